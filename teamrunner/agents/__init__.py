@@ -1,0 +1,1 @@
+"""The built-in executor, and the definitions that shape it."""

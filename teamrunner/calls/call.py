@@ -1,0 +1,122 @@
+"""The call that the running executor or tool is serving."""
+
+import hashlib
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any, Protocol
+
+from teamrunner.core.commands import Ask
+from teamrunner.core.events import Activity, UsageReported
+from teamrunner.core.roster import TeamRole
+from teamrunner.core.tasks import TeamTask
+from teamrunner.core.usage import Usage
+
+
+class CallHost(Protocol):
+    """The driver's side of one call."""
+
+    def report(self, activity: Activity) -> None:
+        """Record something that happened in the call. Any thread may do so."""
+
+    def stop_clock(self) -> None:
+        """Stop counting towards the call's time-out, until the matching `start_clock`."""
+
+    def start_clock(self) -> None: ...
+
+
+class Call:
+    """One call of one member's executor, as `current_call()` gives it."""
+
+    __slots__ = ("_ask", "_host", "context", "run_id", "workspace")
+
+    def __init__(
+        self, run_id: str, ask: Ask, workspace: Path | None, context: Any, host: CallHost
+    ) -> None:
+        self.run_id = run_id
+        self.workspace = workspace
+        self.context = context
+        self._ask = ask
+        self._host = host
+
+    @property
+    def member_id(self) -> str:
+        return self._ask.seat.id
+
+    @property
+    def role(self) -> TeamRole:
+        return self._ask.seat.role
+
+    @property
+    def task(self) -> TeamTask | None:
+        """The task to do or to review; `None` for the lead."""
+        return self._ask.task
+
+    @property
+    def attempt(self) -> int:
+        """The task's attempt, from 1; for the lead, its try at the plan or the output."""
+        return self._ask.attempt
+
+    @property
+    def output_schema(self) -> dict[str, Any] | None:
+        """The JSON schema that the answer should fit, or `None` if text is wanted."""
+        return self._ask.output_schema
+
+    @property
+    def key(self) -> str:
+        """An idempotency key for side effects: 32 hex digits that name this call of this run."""
+        ask = self._ask
+        place = (self.run_id, ask.purpose.value, ask.task and ask.task.id, ask.attempt, ask.repeat)
+        return hashlib.sha256(ascii(place).encode()).hexdigest()[:32]
+
+    def report_usage(
+        self,
+        *,
+        input_tokens: int = 0,
+        output_tokens: int = 0,
+        cached_tokens: int = 0,
+        cost_usd: float | None = None,
+    ) -> None:
+        """Add to what this call has spent. Raises `ValueError` for an amount that cannot be."""
+        tokens = (input_tokens, output_tokens, cached_tokens)
+        if not all(isinstance(count, int) and count >= 0 for count in tokens):
+            raise ValueError(f"token counts must be whole numbers from 0 up, not {tokens}")
+        if cost_usd is not None and not 0 <= cost_usd < math.inf:
+            raise ValueError(f"cost_usd must be an amount from 0 up, or None, not {cost_usd}")
+        cost = None if cost_usd is None else float(cost_usd)
+        self._host.report(UsageReported(Usage(*tokens, calls=0, cost_usd=cost)))
+
+    def __repr__(self) -> str:
+        task = self.task and self.task.id
+        return f"<Call of {self.member_id!r}, task {task!r}, attempt {self.attempt}>"
+
+
+CURRENT: ContextVar[Call | None] = ContextVar("teamrunner.call", default=None)
+
+
+def current_call() -> Call:
+    """Return the call being served. Raises `LookupError` outside an executor or a tool."""
+    if (call := CURRENT.get()) is None:
+        raise LookupError("current_call() works only inside an executor or tool that a run called")
+    return call
+
+
+def report(activity: Activity) -> None:
+    """Add an event to the run that made the current call, if there is one."""
+    if call := CURRENT.get():
+        call._host.report(activity)
+
+
+@contextmanager
+def clock_stopped() -> Iterator[None]:
+    """Keep a wait that is not the executor's fault from counting towards its time-out."""
+    if (call := CURRENT.get()) is None:
+        yield
+        return
+    call._host.stop_clock()
+    try:
+        yield
+    finally:
+        call._host.start_clock()

@@ -1,0 +1,1 @@
+"""Every scheduling decision, with no I/O, clock or randomness."""

@@ -1,0 +1,75 @@
+"""The errors that callers see, and the wording that they share."""
+
+from collections.abc import Iterable, Iterator
+from difflib import get_close_matches
+
+from teamrunner.core.text import clean, cut, quote
+
+_MAX_NAMES_LISTED = 20
+_MAX_ERROR_CHARS = 2_000
+
+
+class TeamRunnerError(Exception):
+    """The base of every error that teamrunner raises."""
+
+
+class TeamConfigError(TeamRunnerError):
+    """The set-up is wrong. Raised before any call is paid for."""
+
+
+class PlanError(TeamRunnerError):
+    """The lead gave no usable plan in three tries, or the plan in `tasks=` is not usable."""
+
+
+class BoardError(TeamRunnerError):
+    """A move on a task board is not allowed, or names a task that is not there."""
+
+
+class OutputError(TeamRunnerError):
+    """A run's output does not fit the model that `TeamRunResult.parsed` was given."""
+
+
+class LLMError(TeamRunnerError):
+    """A model call failed, after any retries."""
+
+
+class FatalError(TeamRunnerError):
+    """A failure that no retry can mend. Raise it in an executor or tool to end the run at once."""
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> str:
+    """Say that there is no `kind` called `name`, and offer the nearest or the valid names."""
+    names = list(known)
+    missing = f"no {kind} {quote(name)}"
+    if nearest := get_close_matches(name[:200], names[:1_000], n=1):
+        return f"{missing}; did you mean {quote(nearest[0])}?"
+    return f"{missing}; choose from {listed(names)}" if names else f"{missing}; there are none"
+
+
+def listed(names: Iterable[str]) -> str:
+    """Quote the first few names, and count the rest."""
+    names = list(names)
+    shown = ", ".join(map(quote, names[:_MAX_NAMES_LISTED]))
+    more = len(names) - _MAX_NAMES_LISTED
+    return f"{shown} and {more:,} more" if more > 0 else shown
+
+
+def leaves(error: BaseException) -> Iterator[BaseException]:
+    """Yield the error itself or, from a group, each error inside it."""
+    if isinstance(error, BaseExceptionGroup):
+        for inner in error.exceptions:
+            yield from leaves(inner)
+    else:
+        yield error
+
+
+def describe(error: BaseException) -> str:
+    """Put an exception into bounded text. Our own messages need no class name before them."""
+    parts = []
+    for leaf in leaves(error):
+        name, message = type(leaf).__name__, str(leaf)
+        if not message:
+            parts.append(name)
+        else:
+            parts.append(message if isinstance(leaf, TeamRunnerError) else f"{name}: {message}")
+    return clean(cut("; ".join(parts), _MAX_ERROR_CHARS))

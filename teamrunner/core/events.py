@@ -1,0 +1,228 @@
+"""Everything that happens in a run. Its state is the fold of these, in order of `seq`."""
+
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, TypeAdapter
+
+from teamrunner.core.roster import Seat, TeamConfig
+from teamrunner.core.tasks import PlannedTask, TeamTask
+from teamrunner.core.usage import Usage
+
+StopReason = Literal[
+    "done", "max_rounds", "checks_failed", "plan_refused", "budget", "timeout", "cancelled", "error"
+]
+
+
+@dataclass(slots=True, kw_only=True)
+class BaseEvent:
+    """What every event has. `time` is in seconds since the epoch."""
+
+    run_id: str = ""
+    seq: int = 0
+    time: float = 0.0
+    task_id: str | None = None
+    member_id: str | None = None
+
+    def to_json(self) -> str:
+        """Return one line of JSON, which `parse_event` reads back."""
+        return _adapter().dump_json(self).decode()
+
+
+@dataclass(slots=True, kw_only=True)
+class TaskEvent(BaseEvent):
+    task_id: str = field()
+
+
+@dataclass(slots=True, kw_only=True)
+class MemberTaskEvent(TaskEvent):
+    member_id: str = field()
+
+
+@dataclass(slots=True)
+class RunStarted(BaseEvent):
+    """The first event. `tasks` were on the board before the run."""
+
+    goal: str
+    team: str
+    config: TeamConfig
+    members: tuple[Seat, ...]
+    tasks: tuple[TeamTask, ...]
+    output_schema: dict[str, Any] | None
+    metadata: dict[str, Any]
+    type: Literal["run_started"] = "run_started"
+
+
+@dataclass(slots=True)
+class LeadAsked(BaseEvent):
+    """The lead began to write the plan or the output."""
+
+    purpose: Literal["plan", "output"]
+    attempt: int
+    type: Literal["lead_asked"] = "lead_asked"
+
+
+@dataclass(slots=True)
+class LeadFailed(BaseEvent):
+    """The lead raised, or its reply was of no use. `reply` is cut if it was long."""
+
+    reason: str
+    reply: str | None
+    type: Literal["lead_failed"] = "lead_failed"
+
+
+@dataclass(slots=True)
+class Planned(BaseEvent):
+    """The plan's tasks went onto the board."""
+
+    tasks: tuple[PlannedTask, ...]
+    type: Literal["planned"] = "planned"
+
+
+@dataclass(slots=True)
+class TaskPosted(TaskEvent):
+    """A task was posted while the run owned the board."""
+
+    task: PlannedTask
+    type: Literal["task_posted"] = "task_posted"
+
+
+@dataclass(slots=True)
+class TaskStarted(MemberTaskEvent):
+    """A worker began an attempt."""
+
+    attempt: int
+    type: Literal["task_started"] = "task_started"
+
+
+@dataclass(slots=True)
+class TaskSubmitted(MemberTaskEvent):
+    """A worker answered, and the task is in review."""
+
+    result: str
+    type: Literal["task_submitted"] = "task_submitted"
+
+
+@dataclass(slots=True)
+class TaskFailed(MemberTaskEvent):
+    """A worker raised, ran out of time or gave no answer, which used the attempt."""
+
+    error: str
+    type: Literal["task_failed"] = "task_failed"
+
+
+@dataclass(slots=True)
+class ReviewStarted(MemberTaskEvent):
+    """A reviewer began to judge a result."""
+
+    type: Literal["review_started"] = "review_started"
+
+
+@dataclass(slots=True)
+class ReviewFailed(MemberTaskEvent):
+    """A reviewer raised or gave no clear verdict. The task is still in review."""
+
+    reason: str
+    type: Literal["review_failed"] = "review_failed"
+
+
+@dataclass(slots=True)
+class TaskApproved(TaskEvent):
+    """The task is done. `member_id` is the reviewer, if the team has one."""
+
+    feedback: str
+    type: Literal["task_approved"] = "task_approved"
+
+
+@dataclass(slots=True)
+class TaskRejected(TaskEvent):
+    """The result was turned down, which used the attempt."""
+
+    feedback: str
+    type: Literal["task_rejected"] = "task_rejected"
+
+
+@dataclass(slots=True)
+class CallCut(BaseEvent):
+    """A call was cut short, which uses no attempt. A task in progress went back to `todo`."""
+
+    type: Literal["call_cut"] = "call_cut"
+
+
+@dataclass(slots=True)
+class OutputWritten(BaseEvent):
+    """The lead wrote the run's output."""
+
+    output: str
+    type: Literal["output_written"] = "output_written"
+
+
+@dataclass(slots=True)
+class UsageReported(BaseEvent):
+    """A call spent this much more."""
+
+    usage: Usage
+    type: Literal["usage"] = "usage"
+
+
+@dataclass(slots=True)
+class TextDelta(BaseEvent):
+    """A piece of a reply. With `restart`, the pieces of that reply so far are void."""
+
+    text: str
+    restart: bool = False
+    type: Literal["text_delta"] = "text_delta"
+
+
+@dataclass(slots=True)
+class RunStopping(BaseEvent):
+    """No more calls will start."""
+
+    reason: StopReason
+    error: str | None
+    type: Literal["run_stopping"] = "run_stopping"
+
+
+@dataclass(slots=True)
+class RunEnded(BaseEvent):
+    """The last event."""
+
+    stop_reason: StopReason
+    error: str | None
+    type: Literal["run_ended"] = "run_ended"
+
+
+# What an executor reports from inside a call.
+Activity = UsageReported | TextDelta
+
+Event = (
+    RunStarted
+    | LeadAsked
+    | LeadFailed
+    | Planned
+    | TaskPosted
+    | TaskStarted
+    | TaskSubmitted
+    | TaskFailed
+    | ReviewStarted
+    | ReviewFailed
+    | TaskApproved
+    | TaskRejected
+    | CallCut
+    | OutputWritten
+    | Activity
+    | RunStopping
+    | RunEnded
+)
+
+
+@cache
+def _adapter() -> TypeAdapter[Any]:
+    return TypeAdapter(Annotated[Event, Field(discriminator="type")])
+
+
+def parse_event(text: str | bytes) -> Event:
+    """Read what `to_json` wrote. Raises `ValueError` for anything else."""
+    event: Event = _adapter().validate_json(text)
+    return event

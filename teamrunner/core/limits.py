@@ -1,0 +1,50 @@
+"""The limits on every input, and the checks that refuse a setting outside them."""
+
+from teamrunner.core.errors import TeamConfigError
+from teamrunner.core.text import clean, quote
+
+MAX_ID_CHARS = 200
+MAX_GOAL_CHARS = 100_000
+MAX_DESCRIPTION_CHARS = 100_000
+MAX_METADATA_CHARS = 1_000_000
+MAX_REPLY_CHARS = 16_000_000
+# A plan, a verdict or a typed output. A plan gets more for each task that it may hold.
+MAX_JSON_CHARS = 1_000_000
+JSON_CHARS_PER_TASK = 1_000
+MAX_NESTING = 64
+
+# For a plan, for an output, and for the review of one attempt.
+TRIES = 3
+
+
+def check_count(name: str, value: object) -> None:
+    if not isinstance(value, int) or isinstance(value, bool) or value < 1:
+        raise TeamConfigError(f"{name} must be a whole number from 1 up, not {value!r}")
+
+
+def check_seconds(name: str, value: object) -> None:
+    if value is None:
+        return
+    if not isinstance(value, int | float) or isinstance(value, bool) or not value > 0:
+        raise TeamConfigError(f"{name} must be seconds above 0, or None, not {value!r}")
+
+
+def checked_text(
+    name: str, value: object, limit: int, error: type[Exception] = TeamConfigError
+) -> str:
+    """Return text that is fit to store, or raise `error` if it is empty, too long or not text."""
+    if not isinstance(value, str):
+        raise error(f"{name} must be text, not {type(value).__name__}")
+    if len(value) > limit:
+        raise error(f"{name} has {len(value):,} characters; shorten it to {limit:,} or fewer")
+    if not value or value.isspace():
+        raise error(f"{name} is empty")
+    return clean(value)
+
+
+def checked_id(name: str, value: object, error: type[Exception] = TeamConfigError) -> str:
+    """Return an id that is one short line with no space around it, or raise `error`."""
+    text = checked_text(name, value, MAX_ID_CHARS, error)
+    if not text.isprintable() or text != text.strip():
+        raise error(f"{name} must be one printable line with no space around it: {quote(text)}")
+    return text

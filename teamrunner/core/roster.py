@@ -1,0 +1,66 @@
+"""Who is on a team, and the rules that its runs keep."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Literal, get_args
+
+from teamrunner.core.errors import TeamConfigError, unknown
+from teamrunner.core.limits import check_count, check_seconds
+
+Schedule = Literal["rounds", "pipelined"]
+
+
+class TeamRole(StrEnum):
+    """What a member does. `MEMBER` is another name for `WORKER`."""
+
+    LEAD = "lead"
+    WORKER = "worker"
+    REVIEWER = "reviewer"
+    MEMBER = "worker"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TeamConfig:
+    """The rules of a team's runs. Raises `TeamConfigError` for a value that cannot work.
+
+    Attributes:
+        max_rounds: The most attempts that one task gets.
+        max_tasks: The most tasks on a run's board.
+        schedule: `rounds` reviews only while no worker is busy; `pipelined` reviews at once.
+        call_timeout: Seconds for one executor call, or `None` for no limit.
+        synthesize: Whether the lead writes the output from the results.
+    """
+
+    max_rounds: int = 3
+    max_tasks: int = 50
+    schedule: Schedule = "rounds"
+    call_timeout: float | None = 1800
+    synthesize: bool = False
+
+    def __post_init__(self) -> None:
+        check_count("max_rounds", self.max_rounds)
+        check_count("max_tasks", self.max_tasks)
+        check_seconds("call_timeout", self.call_timeout)
+        if self.schedule not in get_args(Schedule):
+            raise TeamConfigError(unknown("schedule", str(self.schedule), get_args(Schedule)))
+        if not isinstance(self.synthesize, bool):
+            raise TeamConfigError(f"synthesize must be True or False, not {self.synthesize!r}")
+
+
+@dataclass(frozen=True, slots=True)
+class TeamMember:
+    """A place on a team. `concurrency` counts per run, and `timeout` is seconds for one call."""
+
+    id: str
+    role: TeamRole
+    concurrency: int = 1
+    description: str = ""
+    timeout: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Seat(TeamMember):
+    """A member as one run sees it, with what its executor brings."""
+
+    tools: tuple[str, ...] = ()
+    own_workspace: bool = False

@@ -1,0 +1,38 @@
+"""Making text from users and models safe to store, quote and put into a prompt."""
+
+import json
+import re
+from itertools import count
+
+_MAX_QUOTED_CHARS = 80
+_CLOSING_TAG = re.compile(r"<\s*/\s*([\w-]+)")
+
+
+def clean(text: str) -> str:
+    """Replace lone surrogates, which no JSON encoder or terminal accepts."""
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+def cut(text: str, limit: int) -> str:
+    """Keep `limit` characters from the start and end of a longer text, and mark the gap."""
+    if len(text) <= limit:
+        return text
+    tail = limit // 3
+    gap = f"\n[... {len(text) - limit:,} characters cut ...]\n"
+    return text[: limit - tail] + gap + text[len(text) - tail :]
+
+
+def quote(text: str) -> str:
+    """Show a value in a message: short, on one line, in double quotes."""
+    if len(text) > _MAX_QUOTED_CHARS:
+        text = text[:_MAX_QUOTED_CHARS] + "..."
+    return json.dumps(clean(text), ensure_ascii=False)
+
+
+def fence(tag: str, text: str) -> str:
+    """Wrap the text, unchanged, in a tag that it does not close."""
+    if "<" in text:
+        closed = {name.lower() for name in _CLOSING_TAG.findall(text)}
+        if tag in closed:
+            tag = next(name for n in count(2) if (name := f"{tag}-{n}") not in closed)
+    return f"<{tag}>\n{text}\n</{tag}>"

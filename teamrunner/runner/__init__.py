@@ -1,0 +1,1 @@
+"""TeamRunner, and the driver that carries out the commands of the core."""
