@@ -1,0 +1,65 @@
+"""What an agent is told, and what it may use."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from teamrunner.core.errors import TeamConfigError
+from teamrunner.core.limits import MAX_DESCRIPTION_CHARS, check_count, checked_id, checked_text
+
+if TYPE_CHECKING:
+    from teamrunner.tools.permissions import Permissions
+
+MAX_PROMPT_CHARS = 1_000_000
+MAX_TOOLS = 1_000
+
+
+@dataclass(frozen=True, slots=True)
+class AgentDefinition:
+    """A kind of agent. Raises `TeamConfigError` for a value that cannot work.
+
+    Attributes:
+        name: What a registry finds it by.
+        description: What it is good for. The lead reads this when it assigns tasks.
+        prompt: Its system prompt, used as written.
+        tools: The names of the tools that it gets, kept as a tuple, or `None` for all.
+        permissions: Rules that narrow the operator's, and never widen them.
+        model: A model or an alias, resolved when the agent is bound.
+        max_steps: The most model calls in one piece of work.
+    """
+
+    name: str
+    description: str = ""
+    prompt: str = ""
+    tools: Sequence[str] | None = None
+    permissions: "Permissions | None" = None
+    model: str | None = None
+    max_steps: int | None = None
+
+    def __post_init__(self) -> None:
+        checked_id("an agent's name", self.name)
+        for field, limit in ("description", MAX_DESCRIPTION_CHARS), ("prompt", MAX_PROMPT_CHARS):
+            object.__setattr__(self, field, _optional_text(field, getattr(self, field), limit))
+        if self.tools is not None:
+            object.__setattr__(self, "tools", _tool_names(self.tools))
+        if self.model is not None:
+            checked_id("model", self.model)
+        if self.max_steps is not None:
+            check_count("max_steps", self.max_steps)
+
+
+def _optional_text(name: str, value: object, limit: int) -> str:
+    if isinstance(value, str) and not value.strip():
+        return ""
+    return checked_text(name, value, limit)
+
+
+def _tool_names(tools: object) -> tuple[str, ...]:
+    if isinstance(tools, str | bytes) or not isinstance(tools, Sequence):
+        raise TeamConfigError(
+            f'tools must be a list of names such as ["read"], or None for all, '
+            f"not {type(tools).__name__}"
+        )
+    if len(tools) > MAX_TOOLS:
+        raise TeamConfigError(f"tools has {len(tools):,} names; keep to {MAX_TOOLS:,} or fewer")
+    return tuple(dict.fromkeys(checked_id("a tool's name", name) for name in tools))
