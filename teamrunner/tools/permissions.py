@@ -1,0 +1,149 @@
+"""Which tool calls are allowed, asked about or denied."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from teamrunner.core.errors import TeamConfigError
+from teamrunner.core.text import quote
+from teamrunner.tools.rules import UNKNOWN, Rule
+from teamrunner.tools.shell import Part, Unreadable, split
+
+Outcome = Literal["allow", "ask", "deny"]
+Kind = Literal["path", "command"]
+
+MAX_RULES = 10_000
+_STRICTNESS = {"allow": 0, "ask": 1, "deny": 2}
+# A pattern is about a path, so another tool that reaches the path is no way around it.
+_SHARED_PATTERNS = {"write": "edit", "edit": "write"}
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    """An outcome and, unless it is "allow", why; `grant` is a rule that would allow the call."""
+
+    outcome: Outcome
+    reason: str = ""
+    grant: str | None = None
+
+
+ALLOWED = Decision("allow")
+
+
+def strictest(decisions: Iterable[Decision]) -> Decision:
+    return max(decisions, key=lambda each: _STRICTNESS[each.outcome], default=ALLOWED)
+
+
+@dataclass(frozen=True, init=False)
+class Permissions:
+    """Rules such as `read`, `search_*`, `write(docs/**)` and `bash(git status*)`.
+
+    Deny beats ask, and ask beats allow. A call that no rule matches gets its tool's default,
+    unless `allow` has patterns for that tool: then it is asked about. Raises `TeamConfigError`
+    for a rule that cannot be read.
+    """
+
+    allow: tuple[str, ...]
+    ask: tuple[str, ...]
+    deny: tuple[str, ...]
+    _rules: dict[Outcome, list[Rule]] = field(repr=False, compare=False)
+
+    def __init__(
+        self, allow: Iterable[str] = (), ask: Iterable[str] = (), deny: Iterable[str] = ()
+    ) -> None:
+        given = {"allow": allow, "ask": ask, "deny": deny}
+        rules = {outcome: _parse(outcome, texts) for outcome, texts in given.items()}
+        object.__setattr__(self, "_rules", rules)
+        for outcome, parsed in rules.items():
+            object.__setattr__(self, outcome, tuple(rule.text for rule in parsed))
+
+
+def _parse(outcome: str, texts: Iterable[str]) -> list[Rule]:
+    if isinstance(texts, str | bytes | dict) or not isinstance(texts, Iterable):
+        raise TeamConfigError(
+            f'{outcome} must be a list of rules, as in {outcome}=["read"], not {texts!r:.80}'
+        )
+    texts = list(texts)
+    if len(texts) > MAX_RULES:
+        raise TeamConfigError(f"{outcome} has {len(texts):,} rules; the most is {MAX_RULES:,}")
+    return [Rule.parse(text) for text in texts]
+
+
+class ToolRules:
+    """The rules of one `Permissions` that bear on one tool."""
+
+    def __init__(self, permissions: Permissions, tool: str) -> None:
+        def bearing(outcome: Outcome) -> list[Rule]:
+            shared = {_SHARED_PATTERNS.get(tool)}
+            # Whether an edit matches tells what the file holds.
+            if tool == "edit" and outcome != "allow":
+                shared.add("read")
+            return [
+                rule
+                for rule in permissions._rules[outcome]
+                if rule.names(tool) or (rule.pattern and rule.tool in shared)
+            ]
+
+        self._tool = tool
+        self._allow = bearing("allow")
+        self._limits: list[tuple[Outcome, Rule]] = [
+            (outcome, rule) for outcome in ("deny", "ask") for rule in bearing(outcome)
+        ]
+
+    @property
+    def denies_all(self) -> bool:
+        return any(outcome == "deny" and rule.whole for outcome, rule in self._limits)
+
+    def decide(self, subjects: Sequence[str], kind: Kind | None, default: Outcome) -> Decision:
+        """Judge a call by its paths or its command line, all of which must pass."""
+        rules = [*self._allow, *(rule for _, rule in self._limits)]
+        if not subjects or kind is None or all(rule.whole for rule in rules):
+            return self._blind(default, "this call")
+        judge = self._path if kind == "path" else self._command_line
+        return strictest(judge(subject, default) for subject in subjects)
+
+    def _path(self, path: str, default: Outcome) -> Decision:
+        for outcome, rule in self._limits:
+            # Many file systems ignore case, so a limit does too.
+            if rule.whole or rule.matches_path(path, any_case=True):
+                return _limited(outcome, rule, f"matches {quote(path)}")
+        if any(rule.whole or rule.matches_path(path, any_case=False) for rule in self._allow):
+            return ALLOWED
+        return self._unmatched(default, quote(path), f"{self._tool}(/{path})")
+
+    def _command_line(self, line: str, default: Outcome) -> Decision:
+        try:
+            parts = split(line)
+        except Unreadable as error:
+            return self._blind(default, f"a command line that cannot be checked ({error})")
+        # A line with nothing to run still meets the rules about the whole tool.
+        return strictest(self._command(part, default) for part in parts or [Part("", "", ("",))])
+
+    def _command(self, part: Part, default: Outcome) -> Decision:
+        shown = quote(part.written)
+        for outcome, rule in self._limits:
+            if any(map(rule.matches_command, (part.written, *part.may_run))):
+                return _limited(outcome, rule, f"matches {shown}")
+            if any(map(rule.may_match_command, part.may_run)):
+                return _limited(outcome, rule, f"may match {shown} once the shell has expanded it")
+        for rule in self._allow:
+            if rule.matches_command(part.plain) or rule.pattern == part.written:
+                return ALLOWED
+        return self._unmatched(default, shown, f"bash({part.plain.replace(UNKNOWN, '*')})")
+
+    def _blind(self, default: Outcome, what: str) -> Decision:
+        """Judge a call that no pattern can be tried on: each limit holds, and no pattern allows."""
+        for outcome, rule in self._limits:
+            return _limited(outcome, rule, f"applies to {what}")
+        if any(rule.whole for rule in self._allow):
+            return ALLOWED
+        return self._unmatched(default, what, self._tool)
+
+    def _unmatched(self, default: Outcome, what: str, grant: str) -> Decision:
+        if default == "allow" and not self._allow:
+            return ALLOWED
+        return Decision("ask", f"no allow rule covers {what}", grant)
+
+
+def _limited(outcome: Outcome, rule: Rule, how: str) -> Decision:
+    return Decision(outcome, f"the {outcome} rule {quote(rule.text)} {how}")
