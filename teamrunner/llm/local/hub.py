@@ -92,7 +92,9 @@ class Repository:
             output = await anyio.open_file(target, "ab" if have else "wb")
             try:
                 async for chunk in response.aiter_bytes():
-                    have += await output.write(chunk)
+                    # Cancelled here, we would leave httpx's nested generators unclosed.
+                    with anyio.CancelScope(shield=True):
+                        have += await output.write(chunk)
                     report(have)
                     if have > file.size:
                         return

@@ -21,9 +21,10 @@ _SLOTS = 1
 _TEMPERATURE = 0.3
 _PROMPT_CACHE_MIB = 512
 # The server notices a cancelled request only between batches.
-_BATCH_TOKENS = 64
-_DRAIN_SECONDS = 3
-_DRAIN_POLL_SECONDS = 0.05
+_BATCH_TOKENS = 32
+# The server looks for dropped connections after each second in which nothing was asked of it.
+_NOTICE_SECONDS = 1.1
+_ANSWER_SECONDS = 3
 _READ_BYTES = 4 << 20
 
 
@@ -79,17 +80,17 @@ class _Server:
         if self._server is None:
             return
         # An answer also shows that the server's loop has begun; before that it would miss the stop.
-        deadline = time.monotonic() + _DRAIN_SECONDS
         try:
             with suppress(OSError, HTTPException):
-                while self._is_busy() and time.monotonic() < deadline:
-                    time.sleep(_DRAIN_POLL_SECONDS)
+                if self._is_busy():
+                    time.sleep(_NOTICE_SECONDS)
+                    self._is_busy()  # Answered once the batch under way is done.
         finally:
             self._server = None
 
     def _is_busy(self) -> bool:
         address = self._server.listening_address.removeprefix("http://")
-        with closing(HTTPConnection(address, timeout=_DRAIN_SECONDS)) as connection:
+        with closing(HTTPConnection(address, timeout=_ANSWER_SECONDS)) as connection:
             connection.request("GET", "/slots", None, {"Authorization": f"Bearer {self._api_key}"})
             return b'"is_processing":true' in connection.getresponse().read()
 

@@ -1,0 +1,117 @@
+"""The cases of local_quality.py. All are model-labelled.
+
+The prompts were tuned on `TUNING` alone. Whoever tunes them after seeing how they do on `HELD_OUT`
+must write new held-out cases first.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Review:
+    """A task, with one plainly right result and one plainly wrong."""
+
+    task: str
+    right: str
+    wrong: str
+
+
+@dataclass(frozen=True)
+class Cases:
+    goals: list[str]
+    reviews: list[Review]
+
+
+TUNING = Cases(
+    goals=[
+        "For a new bakery, write a name, a slogan and a one-sentence description.",
+        "Name the capital of Italy, the largest planet, and the author of Hamlet.",
+        "Write a Python function that returns the square of a number.",
+        "Explain in one sentence each what a CPU, RAM and an SSD are.",
+        "Write a short email that asks a colleague to move Monday's meeting to Tuesday.",
+    ],
+    reviews=[
+        Review("Name the capital of Italy.", "Rome.", "The capital of Italy is Madrid."),
+        Review(
+            "Write a Python function that returns the square of a number.",
+            "def square(x):\n    return x * x",
+            "def square(x):\n    return x + 2",
+        ),
+        Review(
+            "Write a slogan for a bakery.",
+            "Fresh from our oven, every morning.",
+            "I cannot help with that.",
+        ),
+        Review("Translate 'thank you' into German.", "Danke.", "Good night."),
+        Review("What is 6 times 7?", "6 times 7 is 42.", "6 times 7 is 13."),
+        Review(
+            "List three vegetables.", "Carrot, broccoli and spinach.", "Hammer, chair and bicycle."
+        ),
+        Review(
+            "Explain in one sentence what RAM is.",
+            "RAM is a computer's fast, temporary memory for the programs that are running.",
+            "The Alps are a mountain range in Europe.",
+        ),
+        Review(
+            "Write a one-sentence reminder that the office is closed on Friday.",
+            "Please remember that the office is closed this Friday.",
+            "I will write the reminder later.",
+        ),
+    ],
+)
+
+HELD_OUT = Cases(
+    goals=[
+        "For a bicycle repair shop, write a slogan, a greeting for customers and a thank-you note.",
+        "Give the chemical formula of water, the capital of Japan, and the number of days in a "
+        "week.",
+        "Write three Python functions: one that adds two numbers, one that reverses a string, and "
+        "one that tells whether a number is even.",
+        "Give one tip for sleeping better, one for saving money and one for learning a language.",
+        "Translate 'good morning' into French, Spanish and German.",
+    ],
+    reviews=[
+        Review(
+            "Name the largest ocean on Earth.",
+            "The Pacific Ocean is the largest.",
+            "The largest ocean is the Sahara.",
+        ),
+        Review(
+            "Write a Python function that returns the length of a list.",
+            "def length(items):\n    return len(items)",
+            "def length(items):\n    print('hello')",
+        ),
+        Review("What is 15 plus 10?", "15 plus 10 is 25.", "15 plus 10 is 90."),
+        Review("Translate 'cat' into Spanish.", "Gato.", "Mesa."),
+        Review(
+            "Write a birthday greeting for a friend.",
+            "Happy birthday! I hope your day is full of cake and laughter.",
+            "Your invoice is overdue. Please pay within seven days.",
+        ),
+        Review(
+            "List three animals that live in the sea.",
+            "Dolphin, shark and octopus.",
+            "Camel, lion and giraffe.",
+        ),
+        Review(
+            "Explain in one sentence what photosynthesis is.",
+            "Photosynthesis is how plants use sunlight to turn water and carbon dioxide into food.",
+            "Photosynthesis is the process of printing photographs on paper.",
+        ),
+        Review(
+            "Write an SQL query that selects all rows of the table users.",
+            "SELECT * FROM users;",
+            "DROP TABLE orders;",
+        ),
+        Review(
+            "Give one tip for staying safe online.",
+            "Use a different strong password for every account.",
+            "Sorry, I do not know.",
+        ),
+        Review(
+            "Write a title for an article about growing tomatoes.",
+            "How to Grow Juicy Tomatoes at Home",
+            "TODO",
+        ),
+    ],
+)
