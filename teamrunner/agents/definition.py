@@ -2,13 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.limits import MAX_DESCRIPTION_CHARS, check_count, checked_id, checked_text
-
-if TYPE_CHECKING:
-    from teamrunner.tools.permissions import Permissions
+from teamrunner.tools.permissions import Permissions
 
 MAX_PROMPT_CHARS = 1_000_000
 MAX_TOOLS = 1_000
@@ -32,7 +29,7 @@ class AgentDefinition:
     description: str = ""
     prompt: str = ""
     tools: Sequence[str] | None = None
-    permissions: "Permissions | None" = None
+    permissions: Permissions | None = None
     model: str | None = None
     max_steps: int | None = None
 
@@ -42,6 +39,11 @@ class AgentDefinition:
             object.__setattr__(self, field, _optional_text(field, getattr(self, field), limit))
         if self.tools is not None:
             object.__setattr__(self, "tools", _tool_names(self.tools))
+        if not isinstance(self.permissions, Permissions | None):
+            raise TeamConfigError(
+                "permissions must be Permissions(allow=, ask=, deny=) or None, "
+                f"not {type(self.permissions).__name__}"
+            )
         if self.model is not None:
             checked_id("model", self.model)
         if self.max_steps is not None:

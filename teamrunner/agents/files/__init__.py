@@ -1,0 +1,1 @@
+"""Reading agent definitions from the files that people already have."""

@@ -1,0 +1,92 @@
+"""What a file lets its agent use. Each step only takes away, so no key undoes another."""
+
+import re
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+from teamrunner.agents.files.tool_names import WRITING, own_names, server_tool
+from teamrunner.core.text import quote
+from teamrunner.tools.permissions import Outcome, Permissions
+from teamrunner.tools.rules import BUILT_IN
+
+WHOLE = (None, "*", "**")
+
+
+class Access:
+    """Starts with every tool and no rule."""
+
+    def __init__(self, warnings: list[str]) -> None:
+        self.warnings = warnings
+        self._tools: list[str] | None = None
+        self._scopes: dict[str, list[str]] = {}
+        self._limits: dict[Outcome, list[str]] = {"ask": [], "deny": []}
+
+    def only(self, names: Iterable[str]) -> None:
+        """Take away every tool but these."""
+        kept = dict.fromkeys(names)
+        self._tools = [n for n in (kept if self._tools is None else self._tools) if n in kept]
+
+    def scope(self, tool: str, patterns: list[str]) -> None:
+        """Allow a built-in tool only the calls that match."""
+        earlier = set(self._scopes.get(tool, patterns))
+        self._scopes[tool] = [pattern for pattern in patterns if pattern in earlier]
+
+    def limit(self, outcome: Outcome, tool: str, pattern: str | None = None) -> None:
+        """Deny, or ask about, a tool or the calls of it that match."""
+        self._limits[outcome].append(tool if pattern in WHOLE else f"{tool}({pattern})")
+
+    def limit_other(self, outcome: Outcome, name: str) -> None:
+        """Limit a tool that is not built in, or a server's tools, under any name they may have."""
+        server = server_tool(name)
+        covered = [name]
+        if "*" in name or (server and server[1] == "*"):
+            if self._tools is None:
+                self.only(BUILT_IN)
+                self.warn_of_unnamed(name)
+            covered = [listed for listed in self._tools or () if _covers(name, listed)]
+        for each in (own for listed in covered for own in own_names(listed)):
+            # No tool that a model can call has any other character in its name.
+            if re.fullmatch(r"[\w-]+", each, re.ASCII):
+                self.limit(outcome, each)
+
+    def warn_of_unnamed(self, name: str) -> None:
+        self.warnings.append(
+            f"which tools {quote(name)} covers cannot be told, so the agent gets only built-in "
+            "tools and those that the file names"
+        )
+
+    def result(self) -> tuple[tuple[str, ...] | None, Permissions | None]:
+        """Return a definition's `tools` and `permissions`."""
+        self._align_writing()
+        for tool, patterns in self._scopes.items():
+            if not patterns:
+                self.limit("deny", tool)
+                self.warnings.append(f"{tool} is withheld: its patterns allow nothing here")
+        denied = set(self._limits["deny"])
+        allow = [
+            f"{tool}({pattern})"
+            for tool, patterns in self._scopes.items()
+            if tool not in denied
+            for pattern in patterns
+        ]
+        tools = None
+        if self._tools is not None:
+            named = (name for listed in self._tools for name in own_names(listed))
+            tools = tuple(name for name in named if name not in denied)
+        rules = [dict.fromkeys(each) for each in (allow, self._limits["ask"], self._limits["deny"])]
+        return tools, Permissions(*map(list, rules)) if any(rules) else None
+
+    def _align_writing(self) -> None:
+        # Our patterns for write and edit hold for both, so two different sets would add up.
+        write, edit = (self._scopes.get(tool) for tool in WRITING)
+        if write and edit and set(write) != set(edit):
+            self.scope("write", edit)
+            self.scope("edit", write)
+            self.warnings.append("write and edit get only the paths that both are allowed")
+
+
+def _covers(wildcard: str, name: str) -> bool:
+    servers, tool = server_tool(wildcard), server_tool(name)
+    if servers and tool:
+        return all(map(fnmatchcase, tool, servers))
+    return fnmatchcase(name.lower(), wildcard.lower())

@@ -1,0 +1,169 @@
+"""Splitting a Markdown definition into its header and its prompt.
+
+Many headers are not valid YAML, mostly through an unquoted description. Those are read a key at
+a time: prose is taken as typed, and a key that limits tools is understood or refuses the file.
+"""
+
+import re
+from collections.abc import Iterator
+from textwrap import dedent
+
+from teamrunner.agents.files.bounded_yaml import Value, YamlSyntaxError, parse_yaml
+from teamrunner.agents.files.fields import folded, limiting_key
+from teamrunner.core.errors import TeamConfigError
+from teamrunner.core.text import quote
+
+MAX_HEADER_LINES = 2_000
+
+_KEY = re.compile(r"""(\s*)["']?(\w[\w-]{0,49})["']?\s*:(.*)""")
+_PROSE = frozenset({"name", "description"})
+# Any other line that looks like a key, such as `user:`, may be part of a description.
+_ENDS_A_DESCRIPTION = _PROSE | {
+    *("model", "maxturns", "maxsteps", "steps", "color", "skills", "hooks", "mcpservers"),
+    *("memory", "effort", "background", "isolation", "mode", "temperature", "disable", "disabled"),
+    *("hidden", "argumenthint", "handoffs", "agents", "target", "metadata", "version", "tags"),
+    *("category", "author", "userinvocable", "disablemodelinvocation"),
+}
+
+
+def split_front_matter(text: str) -> tuple[dict[str, Value], str]:
+    """Return the header's keys and the text after it, or raise `TeamConfigError`."""
+    lines = text.split("\n")
+    start = next((n for n, line in enumerate(lines) if line.strip()), 0)
+    if not _is_rule(lines[start]):
+        raise TeamConfigError("not an agent definition: it does not start with a --- header")
+    # A rule that is indented further belongs to a block of text in the header.
+    margin = _indent(lines[start]) + 1
+    candidates = range(start + 1, min(len(lines), start + MAX_HEADER_LINES + 2))
+    end = next((n for n in candidates if _is_rule(lines[n]) and _indent(lines[n]) <= margin), None)
+    if end is None:
+        raise TeamConfigError(f"no --- line closes the header within {MAX_HEADER_LINES:,} lines")
+
+    header = dedent("\n".join(line.rstrip() for line in lines[start + 1 : end]))
+    keys = _header(header, start + 2)
+    _refuse_cut_header(keys, lines, end + 1)
+    return keys, "\n".join(lines[end + 1 :]).strip()
+
+
+def _header(text: str, first_line: int) -> dict[str, Value]:
+    try:
+        whole = parse_yaml(text, first_line)
+    except YamlSyntaxError:
+        whole = None
+    except TeamConfigError:
+        # Two `user:` lines in a description are no repeated key. A real fault is raised below.
+        if not _has_loose_description(text):
+            raise
+        whole = None
+    if isinstance(whole, dict) and not _has_loose_description(text):
+        return whole
+
+    keys: dict[str, Value] = {}
+    for number, key, lines in _sections(text, first_line):
+        if key in keys:
+            raise TeamConfigError(f"line {number}: {quote(key)} is given twice; keep one")
+        keys[key] = _section_value(key, lines, number)
+    return keys
+
+
+def _has_loose_description(text: str) -> bool:
+    """Whether YAML would take part of the description for a key, a list or a comment."""
+    for _, key, lines in _sections(text, 1, strict=False):
+        if folded(key) == "description":
+            return _is_plain(lines[0]) and bool(
+                lines[0].startswith("[")
+                or re.search(r"\s#\S", lines[0])
+                or any(re.match(r"(user|assistant):", line, re.IGNORECASE) for line in lines)
+            )
+    return False
+
+
+def _sections(
+    text: str, first_line: int, *, strict: bool = True
+) -> Iterator[tuple[int, str, list[str]]]:
+    """Yield each key's line number, the key, and the lines of its value."""
+    section: tuple[int, str, list[str]] | None = None
+    for number, line in enumerate(text.split("\n"), first_line):
+        match = _KEY.fullmatch(line)
+        if match and (section is None or _starts_section(match, section[1], section[2][0])):
+            if section:
+                yield section
+            section = number, match[2], [match[3].strip()]
+        elif section:
+            section[2].append(line)
+        elif strict and line.strip() and not line.lstrip().startswith("#"):
+            raise TeamConfigError(f"line {number}: expected `key: value`, not {quote(line)}")
+    if section:
+        yield section
+
+
+def _starts_section(match: re.Match[str], open_key: str, opening: str) -> bool:
+    indent, key = match[1], match[2]
+    known = folded(key) in _ENDS_A_DESCRIPTION or limiting_key(key) is not None
+    if indent:
+        # A stray space before a key: nothing nests under a value that began on its key's line.
+        nests = not opening or opening[0] in "|>[{#&"
+        return known and (len(indent) == 1 or not nests)
+    return known or folded(open_key) != "description" or not _is_plain(opening)
+
+
+def _section_value(key: str, lines: list[str], number: int) -> Value:
+    raw = "\n".join(lines).strip()
+    prose = folded(key) in _PROSE
+    if folded(key) == "description" and lines[0] and _is_plain(lines[0]):
+        return raw
+    if raw == "*":
+        return raw
+    try:
+        source = "\n".join(_with_space_indent(line) for line in lines)
+        parsed = parse_yaml(f"key: {source}", number)
+    except YamlSyntaxError as error:
+        if not limiting_key(key):
+            _refuse_hidden_key(lines, number)
+            return re.sub(r"\A[|>][+-]?\n", "", raw)
+        raise TeamConfigError(f"{key} cannot be read: {error}") from None
+    assert isinstance(parsed, dict)
+    if len(parsed) > 1 and not prose:
+        _refuse_hidden_key(lines, number)
+    return raw if prose and len(parsed) > 1 else parsed["key"]
+
+
+def _refuse_hidden_key(lines: list[str], first_line: int) -> None:
+    for number, line in enumerate(lines[1:], first_line + 1):
+        if (match := _KEY.fullmatch(line)) and limiting_key(match[2]):
+            raise TeamConfigError(
+                f"line {number}: {quote(match[2])} is inside a value that is not valid YAML"
+            )
+
+
+def _refuse_cut_header(keys: dict[str, Value], lines: list[str], body: int) -> None:
+    """Refuse a header that a --- line in its description closed before its tools were named."""
+    given = {limiting_key(key) for key in keys}
+    stray = None
+    for number, line in enumerate(lines[body : body + MAX_HEADER_LINES], body + 1):
+        if line.lstrip().startswith(("```", "~~~")):
+            return
+        if _is_rule(line) and stray:
+            raise TeamConfigError(f"{stray} comes after the --- on line {body}; move it above")
+        match = _KEY.fullmatch(line)
+        if not match:
+            # Only keys and their values stand between a header's last keys and its end.
+            stray = stray if not line or line[0] in " \t-]" else None
+        elif not match[1] and match[2] in ("tools", "disallowedTools", "permission"):
+            stray = stray if match[2] in given else f"line {number}: {quote(match[2])}"
+
+
+def _with_space_indent(line: str) -> str:
+    return line[: _indent(line)].expandtabs(2).replace("\xa0", " ") + line.lstrip()
+
+
+def _is_plain(value: str) -> bool:
+    return not value.startswith(("'", '"', "|", ">"))
+
+
+def _is_rule(line: str) -> bool:
+    return line.strip() == "---"
+
+
+def _indent(line: str) -> int:
+    return len(line) - len(line.lstrip())
