@@ -1,0 +1,104 @@
+"""A client's connections to its server."""
+
+import ssl
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+
+import anyio
+import httpx
+
+from teamrunner.calls.call import clock_stopped
+from teamrunner.core.errors import TeamConfigError
+from teamrunner.llm.providers import is_loopback
+
+_ONE_CONNECTION = httpx.Limits(max_connections=1, keepalive_expiry=30)
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """How connections are made."""
+
+    tls: ssl.SSLContext
+    proxy: httpx.Proxy | None
+
+    def transport(self) -> httpx.AsyncHTTPTransport:
+        return httpx.AsyncHTTPTransport(verify=self.tls, proxy=self.proxy, limits=_ONE_CONNECTION)
+
+
+def find_route(url: httpx.URL | None) -> Route:
+    """Read the environment's proxies and certificates. Blocks, or raises `TeamConfigError`."""
+    try:
+        # Certificates are slow to load, and plain HTTP needs none.
+        secure = url is not None and url.scheme == "https"
+        tls = httpx.create_ssl_context() if secure else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    except OSError as error:
+        raise TeamConfigError(f"cannot read the certificates in SSL_CERT_FILE: {error}") from None
+    try:
+        route = Route(tls, _proxy(url) if url else None)
+        # The first transport imports httpcore, which is better done here than on the event loop.
+        route.transport()
+    except (ValueError, httpx.InvalidURL):
+        raise TeamConfigError(
+            'HTTPS_PROXY, HTTP_PROXY or ALL_PROXY must be a URL like "http://proxy:3128"'
+        ) from None
+    except ImportError:
+        raise TeamConfigError('a SOCKS proxy needs: pip install "httpx[socks]"') from None
+    return route
+
+
+def _proxy(url: httpx.URL) -> httpx.Proxy | None:
+    from urllib.request import getproxies, proxy_bypass
+
+    if is_loopback(url.host):
+        return None
+    proxies = getproxies()
+    address = proxies.get(url.scheme) or proxies.get("all")
+    if not address or proxy_bypass(url.netloc.decode()):
+        return None
+    return httpx.Proxy(address if "://" in address else f"http://{address}")
+
+
+class Connections:
+    """A slot for each request in flight, and a stack of one-connection transports to fill them.
+
+    httpx's own pool looks at every connection for every request, and stalls at about a hundred.
+    A caller's own transport serves every slot, and is never closed here.
+    """
+
+    def __init__(self, source: Route | httpx.AsyncBaseTransport, slots: int) -> None:
+        self._source = source
+        self._slots = anyio.Semaphore(slots, fast_acquire=True)
+        self._idle: list[httpx.AsyncBaseTransport] = []
+
+    async def acquire(self) -> None:
+        try:
+            self._slots.acquire_nowait()
+        except anyio.WouldBlock:
+            with clock_stopped():
+                await self._slots.acquire()
+
+    def release(self) -> None:
+        self._slots.release()
+
+    def take(self, fresh: bool) -> tuple[httpx.AsyncBaseTransport, bool]:
+        """Return a transport, and whether it has been used before."""
+        if not isinstance(self._source, Route):
+            return self._source, False
+        if self._idle and not fresh:
+            return self._idle.pop(), True
+        return self._source.transport(), False
+
+    def keep(self, transport: httpx.AsyncBaseTransport) -> None:
+        if transport is not self._source:
+            self._idle.append(transport)
+
+    async def discard(self, transport: httpx.AsyncBaseTransport) -> None:
+        if transport is not self._source:
+            with anyio.CancelScope(shield=True):
+                await transport.aclose()
+
+    async def aclose(self) -> None:
+        # The stack closes the rest even if asyncio's own cancellation interrupts one.
+        async with AsyncExitStack() as stack:
+            while self._idle:
+                stack.push_async_callback(self._idle.pop().aclose)

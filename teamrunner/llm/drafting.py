@@ -1,0 +1,128 @@
+"""Writing a request's body, and writing it again without what a server has refused."""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from teamrunner.core.errors import LLMError
+from teamrunner.llm import schemas
+from teamrunner.llm.protocol import LLMRequest
+from teamrunner.llm.wire.base import Json, Wire
+
+_MAX_SCHEMAS_KEPT = 128
+_OTHER_CAP = {"max_tokens": "max_completion_tokens", "max_completion_tokens": "max_tokens"}
+_UNSUPPORTED = re.compile("unsupported|not supported|unrecognized|unknown|not permitted")
+_ABOUT_FORMAT = re.compile(
+    r"schema|grammar|structured output|json.(mode|object)|[_.]format|_config"
+)
+_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode
+
+
+@dataclass(slots=True)
+class _Shape:
+    """An output schema: the ways to ask for it, best first, and how many of those were refused.
+
+    A way is a schema to send, or `None` for plain JSON mode.
+    """
+
+    ways: list[Json | None] = field(default_factory=list)
+    refused: int = 0
+
+
+class Drafter:
+    """Writes one client's requests, and remembers what its server does not take."""
+
+    def __init__(self, wire: Wire, escape: Callable[[str], str] | None) -> None:
+        self.wire = wire
+        self.escape = escape
+        self.refused: frozenset[str] = frozenset()
+        self._shapes: dict[str, _Shape] = {}
+
+    def shape(self, schema: Json) -> _Shape:
+        key = _encoded(schema)
+        if (shape := self._shapes.get(key)) is None:
+            if len(self._shapes) >= _MAX_SCHEMAS_KEPT:
+                self._shapes.clear()
+            shape = self._shapes[key] = _Shape()
+            schema, takes = json.loads(key), self.wire.provider.schemas
+            if takes == "whole":
+                shape.ways.append(schema)
+            elif takes == "strict" and (rewritten := schemas.strict(schema, self.wire.subset)):
+                shape.ways.append(rewritten)
+            # JSON mode can only give an object.
+            if schema.get("type") == "object" or "$ref" in schema:
+                shape.ways.append(None)
+        return shape
+
+
+class Draft:
+    """One call's request, through all its tries."""
+
+    __slots__ = ("_body", "_drafter", "_refused", "_request", "_shape", "_way")
+
+    def __init__(self, drafter: Drafter, request: LLMRequest) -> None:
+        self._drafter = drafter
+        self._request = request
+        self._refused = drafter.refused
+        # Several servers never call a tool while the reply is held to a schema.
+        schema = None if request.tools and request.allow_tool_calls else request.output_schema
+        self._shape = None if schema is None else drafter.shape(schema)
+        self._way = self._shape.refused if self._shape else 0
+
+    def write(self, cap: int | None) -> bytes:
+        wire, escape = self._drafter.wire, self._drafter.escape
+        body = self._body = wire.body(self._request, cap)
+        if self._request.temperature is not None:
+            body["temperature"] = self._request.temperature
+        if self._shape and self._way < len(self._shape.ways):
+            wire.ask_for_json(body, self._shape.ways[self._way])
+        for name in self._refused & body.keys():
+            value = body.pop(name)
+            if name in _OTHER_CAP:
+                body[_OTHER_CAP[name]] = value
+        if escape:
+            for name in body.keys() & {"messages", "tools"}:
+                body[name] = _escaped(body[name], escape)
+        return _encoded(body).encode(errors="replace")
+
+    def give_way(self, words: str) -> str | None:
+        """Leave out the part that a server's refusal names, and return its name, if there is one."""
+        wire = self._drafter.wire
+        names = [name for name in wire.optional if name in self._body]
+        # A cap only changes its name, once, and never just because its value is too high.
+        if _UNSUPPORTED.search(words) and self._refused.isdisjoint(_OTHER_CAP):
+            names += [name for name in _OTHER_CAP if name in self._body]
+            if "max_completion_tokens" not in words:
+                names = [name for name in names if name not in _OTHER_CAP]
+        for name in names:
+            if re.search(rf"\b{name}\b", words):
+                self._refused |= {name}
+                return name
+        if wire.format_field in self._body and _ABOUT_FORMAT.search(words):
+            self._way += 1
+            return wire.format_field
+        return None
+
+    def accepted(self) -> None:
+        """Remember what was left out, now that leaving it out is known to have helped."""
+        if self._refused is not self._drafter.refused:
+            self._drafter.refused |= self._refused
+        if self._shape:
+            self._shape.refused = max(self._shape.refused, self._way)
+
+
+def _encoded(value: Json) -> str:
+    try:
+        return _encode(value)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise LLMError(f"the request cannot be written as JSON: {error}") from None
+
+
+def _escaped(value: Any, escape: Callable[[str], str]) -> Any:
+    if isinstance(value, str):
+        return escape(value)
+    if isinstance(value, dict):
+        return {key: _escaped(inner, escape) for key, inner in value.items()}
+    return [_escaped(inner, escape) for inner in value] if isinstance(value, list) else value

@@ -1,0 +1,90 @@
+"""The rate limits and the cool-down that all calls on one client share."""
+
+import random
+from collections import deque
+from time import monotonic
+
+import anyio
+
+from teamrunner.calls.call import clock_stopped
+
+_MINUTE = 60
+_FIRST_BACKOFF = 0.5
+_LONGEST_BACKOFF = 30
+
+
+def backoff(failures: int) -> float:
+    """Seconds to wait after so many failures, when the server named none."""
+    longest = min(_FIRST_BACKOFF * 2.0 ** min(failures - 1, 16), _LONGEST_BACKOFF)
+    return longest * random.uniform(0.75, 1)
+
+
+class _Window:
+    """What was used in the last minute."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._uses: deque[tuple[float, int]] = deque()
+        self._total = 0
+
+    def add(self, amount: int) -> None:
+        self._uses.append((monotonic() + _MINUTE, amount))
+        self._total += amount
+
+    def delay(self, amount: int) -> float:
+        """Seconds until it is worth asking again, or 0. An empty window takes any amount."""
+        now = monotonic()
+        while self._uses and self._uses[0][0] <= now:
+            self._total -= self._uses.popleft()[1]
+        return self._uses[0][0] - now if self._uses and self._total + amount > self._limit else 0
+
+
+class Pacer:
+    """Says when a request may go. It is bound to no event loop, so it outlives connections."""
+
+    def __init__(self, requests_per_minute: int | None, tokens_per_minute: int | None) -> None:
+        self._requests = _Window(requests_per_minute) if requests_per_minute else None
+        self._tokens = _Window(tokens_per_minute) if tokens_per_minute else None
+        self._cool_until = 0.0
+        self._spread = 0.0
+
+    async def admit(self, tokens: int, queue: anyio.Lock) -> None:
+        """Wait until a request with a prompt of about `tokens` may go, and count it."""
+        if self._requests is None and self._tokens is None:
+            if monotonic() < self._cool_until:
+                with clock_stopped():
+                    await self._cool()
+            return
+        with clock_stopped():
+            while True:
+                await self._cool()
+                # In turn, so that small requests cannot starve a large one.
+                async with queue:
+                    while delay := self._delay(tokens):  # noqa: ASYNC110 (only time makes room)
+                        await anyio.sleep(delay)
+                    if monotonic() >= self._cool_until:
+                        if self._requests:
+                            self._requests.add(1)
+                        self.count(tokens)
+                        return
+
+    def count(self, tokens: int) -> None:
+        """Count tokens that a request used beyond those it was admitted with."""
+        if self._tokens and tokens > 0:
+            self._tokens.add(tokens)
+
+    def cool_down(self, seconds: float) -> None:
+        """Hold every request back for so long."""
+        if (until := monotonic() + seconds) > self._cool_until:
+            self._cool_until, self._spread = until, seconds / 4
+
+    async def _cool(self) -> None:
+        # Each call wakes at its own moment, so that they don't all meet the limit again at once.
+        while (left := self._cool_until - monotonic()) > 0:  # noqa: ASYNC110
+            await anyio.sleep(left + random.uniform(0, self._spread))
+
+    def _delay(self, tokens: int) -> float:
+        return max(
+            self._requests.delay(1) if self._requests else 0,
+            self._tokens.delay(tokens) if self._tokens else 0,
+        )

@@ -1,0 +1,133 @@
+"""What tokens cost: by the user's own price, or by the list in genai-prices."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+from teamrunner.core.errors import TeamConfigError
+
+_HOUR = 3_600
+
+
+class Tokens(NamedTuple):
+    """A call's tokens. Those read from a cache and those written to one are part of `input`."""
+
+    input: int
+    output: int
+    cache_read: int = 0
+    cache_write: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Price:
+    """US dollars for a million tokens, and any fee `per_call`.
+
+    Tokens read from or written to a prompt cache cost as much as other input unless they have a
+    price of their own. Raises `TeamConfigError` for an amount that is negative or not a number.
+    """
+
+    input: float
+    output: float
+    cache_read: float | None = None
+    cache_write: float | None = None
+    per_call: float = 0.0
+
+    def __post_init__(self) -> None:
+        for part in fields(self):
+            amount = getattr(self, part.name)
+            if amount is None and part.default is None:
+                continue
+            if type(amount) not in (int, float) or not 0 <= amount < math.inf:
+                raise TeamConfigError(f"Price.{part.name} must be from 0 up, not {amount!r}")
+
+
+# Prices, each for prompts of more than so many tokens, in rising order from 0.
+_Tiers = tuple[tuple[int, Price], ...]
+
+
+class Tariff:
+    """A model's prices, which may depend on the time and on the length of the prompt."""
+
+    def __init__(self, tiers_at: Callable[[float], _Tiers]) -> None:
+        self._tiers_at = tiers_at
+        self._coming: set[tuple[int, Price]] = set()
+        self._coming_until = 0.0
+
+    @classmethod
+    def flat(cls, price: Price) -> "Tariff":
+        return cls(lambda _: ((0, price),))
+
+    def price(self, input_tokens: int = 0) -> Price:
+        tiers = self._tiers_at(time.time())
+        for start, price in reversed(tiers):
+            if input_tokens > start:
+                return price
+        return tiers[0][1]
+
+    def cost(self, tokens: Tokens) -> float:
+        return _cost(self.price(tokens.input), tokens)
+
+    def max_cost(self, input_tokens: int, output_tokens: int) -> float:
+        """The cost at the dearest tier that such a prompt can reach, at any hour of the next day."""
+        if (now := time.time()) > self._coming_until:
+            self._coming = {tier for n in range(26) for tier in self._tiers_at(now + n * _HOUR)}
+            self._coming_until = now + _HOUR
+        return max(
+            _cost(price, Tokens(input_tokens, output_tokens, read, written))
+            for start, price in self._coming
+            if start == 0 or input_tokens > start
+            for read, written in ((0, 0), (input_tokens, 0), (0, input_tokens))
+        )
+
+
+def listed_tariff(provider_id: str, url: str, name: str) -> Tariff | None:
+    """Look a model up by its host, or else by its provider. The first use loads the list: slow."""
+    import genai_prices
+
+    nothing = genai_prices.Usage()
+    try:
+        model = genai_prices.calc_price(nothing, name, provider_api_url=url).model
+    except LookupError:
+        try:
+            model = genai_prices.calc_price(nothing, name, provider_id=provider_id).model
+        except LookupError:
+            return None
+
+    # The library's own sum takes as long as the rest of a call, so only its rates are used.
+    known: dict[int, _Tiers] = {}
+
+    def tiers_at(when: float) -> _Tiers:
+        rates = model.get_prices(datetime.fromtimestamp(when, UTC))
+        if id(rates) not in known:
+            known[id(rates)] = _tiers(rates)
+        return known[id(rates)]
+
+    return Tariff(tiers_at)
+
+
+def _tiers(rates: Any) -> _Tiers:
+    parts = (rates.input_mtok, rates.output_mtok, rates.cache_read_mtok, rates.cache_write_mtok)
+    starts = {0} | {tier.start for part in parts for tier in getattr(part, "tiers", ())}
+    fee = float(rates.requests_kcount or 0) / 1_000
+    tiers = []
+    for start in sorted(starts):
+        plain, output, read, written = (_rate(part, start) for part in parts)
+        tiers.append((start, Price(plain or 0.0, output or 0.0, read, written, fee)))
+    return tuple(tiers)
+
+
+def _rate(part: Any, start: int) -> float | None:
+    if hasattr(part, "tiers"):
+        part = [part.base, *(tier.price for tier in part.tiers if tier.start <= start)][-1]
+    return None if part is None else float(part)
+
+
+def _cost(price: Price, tokens: Tokens) -> float:
+    read = price.input if price.cache_read is None else price.cache_read
+    written = price.input if price.cache_write is None else price.cache_write
+    plain = tokens.input - tokens.cache_read - tokens.cache_write
+    prompt = plain * price.input + tokens.cache_read * read + tokens.cache_write * written
+    return (prompt + tokens.output * price.output) / 1e6 + price.per_call

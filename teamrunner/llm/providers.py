@@ -1,0 +1,225 @@
+"""The table of providers, and how a model string and the environment become a target."""
+
+import ipaddress
+import os
+from dataclasses import dataclass, field, replace
+from typing import Literal, get_args
+
+import httpx
+
+from teamrunner.core.errors import TeamConfigError, unknown
+from teamrunner.core.limits import checked_text
+from teamrunner.core.text import quote
+
+WireFormat = Literal["chat", "responses", "messages"]
+
+_MAX_SETTING_CHARS = 8_000
+_OLLAMA_PORT = 11434
+
+
+@dataclass(frozen=True, slots=True)
+class Provider:
+    """One row of the table."""
+
+    url: str = ""
+    url_variable: str = ""
+    key_variables: tuple[str, ...] = ()
+    # Its id in genai-prices. With none, the model runs on the user's own machine and is free.
+    price_id: str = ""
+    wire: WireFormat = "chat"
+    # How a base URL ends. It is added to one that people usually write without it.
+    api_path: str = ""
+    key_header: str = "authorization"
+    cap_field: str = "max_tokens"
+    # "strict": a subset of JSON Schema. "whole": any schema. "none": only plain JSON mode.
+    schemas: Literal["strict", "whole", "none"] = "strict"
+    cache_key: bool = False
+    # A field that must be on every turn with tool calls, even if empty.
+    reasoning_field: str = ""
+    concurrency: int = 256
+    timeout: float = 600
+
+
+PROVIDERS = {
+    "openai": Provider(
+        "https://api.openai.com/v1",
+        "OPENAI_BASE_URL",
+        ("OPENAI_API_KEY",),
+        "openai",
+        wire="responses",
+        cap_field="max_completion_tokens",
+        cache_key=True,
+    ),
+    "anthropic": Provider(
+        "https://api.anthropic.com/v1",
+        "ANTHROPIC_BASE_URL",
+        ("ANTHROPIC_API_KEY",),
+        "anthropic",
+        wire="messages",
+        api_path="/v1",
+        key_header="x-api-key",
+    ),
+    "gemini": Provider(
+        "https://generativelanguage.googleapis.com/v1beta/openai",
+        "GEMINI_BASE_URL",
+        ("GEMINI_API_KEY", "GOOGLE_API_KEY"),
+        "google",
+    ),
+    "azure": Provider(
+        "",
+        "AZURE_OPENAI_ENDPOINT",
+        ("AZURE_OPENAI_API_KEY",),
+        "azure",
+        wire="responses",
+        api_path="/openai/v1",
+        key_header="api-key",
+        cap_field="max_completion_tokens",
+        cache_key=True,
+    ),
+    "openrouter": Provider(
+        "https://openrouter.ai/api/v1", "OPENROUTER_BASE_URL", ("OPENROUTER_API_KEY",), "openrouter"
+    ),
+    "deepseek": Provider(
+        "https://api.deepseek.com",
+        "DEEPSEEK_BASE_URL",
+        ("DEEPSEEK_API_KEY",),
+        "deepseek",
+        schemas="none",
+        reasoning_field="reasoning_content",
+    ),
+    "ollama": Provider(
+        f"http://127.0.0.1:{_OLLAMA_PORT}/v1",
+        "OLLAMA_HOST",
+        ("OLLAMA_API_KEY",),
+        api_path="/v1",
+        schemas="whole",
+        concurrency=4,
+        timeout=1800,
+    ),
+    "local": Provider(schemas="whole", timeout=1800),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """A model, and where and how to reach it. A `local/` model has no URL until it is served."""
+
+    model: str
+    provider: Provider
+    url: httpx.URL | None = field(repr=False)
+    key: str = field(repr=False)
+
+    @property
+    def prefix(self) -> str:
+        return self.model.partition("/")[0]
+
+    @property
+    def name(self) -> str:
+        return self.model.partition("/")[2]
+
+    @property
+    def place(self) -> str:
+        """The URL without its query, which may hold a secret."""
+        return str(self.url.copy_with(query=None)) if self.url else "this process"
+
+
+def resolve(model: str, base_url: str | None, api_key: str | None, wire: str | None) -> Target:
+    """Find a model's target, or raise `TeamConfigError`."""
+    prefix, name = _split(model)
+    provider = PROVIDERS[prefix]
+    if wire is not None and wire not in get_args(WireFormat):
+        raise TeamConfigError(unknown("wire format", str(wire), get_args(WireFormat)))
+    if prefix == "local":
+        if base_url or api_key or wire not in (None, "chat"):
+            raise TeamConfigError(
+                "a local/ model runs in this process and takes no base_url, api_key or "
+                'wire_format; for a server of your own, use "openai/NAME" with its base_url'
+            )
+        return Target(f"local/{name}", provider, None, "")
+
+    url, key = _url(prefix, provider, base_url), _key(provider, api_key)
+    if prefix == "azure":
+        hosted = url.host.endswith((".azure.com", ".azure.us", ".azure.cn"))
+    else:
+        hosted = bool(provider.price_id) and url.host == httpx.URL(provider.url).host
+    if hosted and not key:
+        variable = provider.key_variables[0]
+        raise TeamConfigError(f"{prefix}/{name} needs an API key: set {variable}, or pass api_key")
+    if prefix == "openai" and not f".{url.host}".endswith(".api.openai.com"):
+        # Some compatible servers, such as Ollama, silently ignore max_completion_tokens.
+        provider = replace(provider, wire="chat", cap_field="max_tokens", cache_key=False)
+    if "/deployments/" in url.path:
+        provider = replace(provider, wire="chat")
+    if wire is not None:
+        provider = replace(provider, wire=wire)  # type: ignore[arg-type]
+    return Target(f"{prefix}/{name}", provider, url, key)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost" or host.endswith(".localhost")
+    return address.is_loopback or address.is_unspecified
+
+
+def _split(model: str) -> tuple[str, str]:
+    model = checked_text("model", model, _MAX_SETTING_CHARS).strip()
+    prefix, _, name = model.partition("/")
+    prefix, name = prefix.strip().lower(), name.strip()
+    if not prefix or not name or not name.isprintable():
+        raise TeamConfigError(
+            'model must be "provider/name", such as "openai/gpt-5.4-mini" or "local/small", '
+            f"not {quote(model)}"
+        )
+    if prefix not in PROVIDERS:
+        raise TeamConfigError(unknown("provider", prefix, PROVIDERS))
+    return prefix, name
+
+
+def _url(prefix: str, provider: Provider, given: str | None) -> httpx.URL:
+    source = "base_url" if given else provider.url_variable
+    text = given or os.environ.get(source, "").strip() or provider.url
+    if not text:
+        raise TeamConfigError(f"{prefix}/ needs its endpoint: set {source}, or pass base_url")
+    text = checked_text(source, text, _MAX_SETTING_CHARS).strip()
+    # OLLAMA_HOST is usually a bare host, with or without a port.
+    bare = prefix == "ollama" and "://" not in text
+    try:
+        url = httpx.URL(f"http://{text}" if bare else text)
+        usable = url.scheme in ("http", "https") and url.host and 0 < (url.port or 80) < 65_536
+    except (httpx.InvalidURL, ValueError):
+        usable = False
+    if "@" in text.partition("?")[0] and (not usable or url.userinfo):
+        raise TeamConfigError(f"{source} must not hold a user name or password; pass api_key")
+    if not usable or any(map(str.isspace, text)):
+        shown = quote(text.partition("?")[0])
+        raise TeamConfigError(
+            f'{source} must be a URL like "http://localhost:8000/v1", not {shown}'
+        )
+    path = url.path.rstrip("/")
+    for endpoint in ("/chat/completions", "/responses", "/messages"):
+        path = path.removesuffix(endpoint)
+    if not path.endswith(provider.api_path) and "/deployments/" not in path:
+        path = path.removesuffix(provider.api_path.removesuffix("/v1")) + provider.api_path
+    if bare and url.port is None and not text.endswith(":80"):
+        url = url.copy_with(port=_OLLAMA_PORT)
+    return url.copy_with(path=path, fragment=None)
+
+
+def _key(provider: Provider, given: str | None) -> str:
+    if given is not None:
+        candidates = {"api_key": given}
+    else:
+        candidates = {name: os.environ.get(name, "") for name in provider.key_variables}
+    for source, value in candidates.items():
+        if not isinstance(value, str):
+            raise TeamConfigError(f"{source} must be text, not {type(value).__name__}")
+        if key := value.strip():
+            if not (key.isascii() and key.isprintable()) or len(key) > _MAX_SETTING_CHARS:
+                raise TeamConfigError(
+                    f"{source} is not an API key, which is one line of at most "
+                    f"{_MAX_SETTING_CHARS:,} ASCII characters; copy it again"
+                )
+            return key
+    return ""

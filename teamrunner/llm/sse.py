@@ -1,0 +1,82 @@
+"""From a response's bytes to JSON events, within limits of size and nesting."""
+
+import json
+from typing import Any
+
+from pydantic_core import from_json
+
+from teamrunner.core.limits import MAX_NESTING
+from teamrunner.llm.faults import Fault, Kind
+
+# One event may repeat the whole reply, as the last one of a Responses stream does.
+MAX_EVENT_BYTES = 20_000_000
+
+
+class EventSplitter:
+    """Takes a stream of server-sent events, split anywhere, and gives each event's data."""
+
+    __slots__ = ("_after_cr", "_data", "_line")
+
+    def __init__(self) -> None:
+        self._line = bytearray()
+        self._data = bytearray()
+        self._after_cr = False
+
+    def feed(self, chunk: bytes) -> list[bytes]:
+        if not chunk:
+            return []
+        if self._after_cr:
+            chunk = chunk.removeprefix(b"\n")
+        self._after_cr = chunk.endswith(b"\r")
+        # On bytes this breaks at CR and LF only. On text it would also break at U+2028.
+        lines = chunk.splitlines()
+        rest = lines.pop() if lines and not chunk.endswith((b"\n", b"\r")) else b""
+        if lines and self._line:
+            lines[0] = bytes(self._line) + lines[0]
+            self._line.clear()
+        self._line += rest
+
+        events, data = [], self._data
+        for line in lines:
+            if line.startswith((b"data:", b"\xef\xbb\xbfdata:")):
+                data += line.partition(b":")[2]
+                data += b"\n"
+            elif not line and data:
+                check_size(len(data))
+                if event := bytes(data).strip():
+                    events.append(event)
+                data.clear()
+        check_size(len(data) + len(self._line))
+        return events
+
+
+def check_size(size: int) -> None:
+    if size > MAX_EVENT_BYTES:
+        raise Fault(Kind.FINAL, f"an event of the reply is over {MAX_EVENT_BYTES:,} bytes")
+
+
+def decode(data: bytes) -> Any:
+    """Return plain JSON data, with any broken character replaced, or raise `ValueError`."""
+    try:
+        value = from_json(data, allow_inf_nan=False)
+    except ValueError:
+        try:
+            text = json.dumps(json.loads(data.decode(errors="replace")), ensure_ascii=False)
+        except RecursionError:
+            raise ValueError(f"JSON nested more than {MAX_NESTING} deep") from None
+        value = from_json(text.encode(errors="replace"), allow_inf_nan=False)
+    if data.count(b"{") + data.count(b"[") > MAX_NESTING and _too_deep(value):
+        raise ValueError(f"JSON nested more than {MAX_NESTING} deep")
+    return value
+
+
+def _too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_NESTING):
+        level = [
+            inner
+            for outer in level
+            if isinstance(outer, dict | list)
+            for inner in (outer.values() if isinstance(outer, dict) else outer)
+        ]
+    return any(isinstance(inner, dict | list) for inner in level)

@@ -1,0 +1,9 @@
+"""The wire formats. Each writes a request's body and reads a reply's events, and does no I/O."""
+
+from teamrunner.llm.providers import WireFormat
+from teamrunner.llm.wire.base import Wire
+from teamrunner.llm.wire.chat import Chat
+from teamrunner.llm.wire.messages import Messages
+from teamrunner.llm.wire.responses import Responses
+
+WIRES: dict[WireFormat, type[Wire]] = {"chat": Chat, "responses": Responses, "messages": Messages}

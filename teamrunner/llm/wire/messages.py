@@ -1,0 +1,170 @@
+"""Anthropic's Messages."""
+
+import json
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from teamrunner.llm import schemas
+from teamrunner.llm.prices import Tokens
+from teamrunner.llm.protocol import LLMRequest, Message
+from teamrunner.llm.wire.base import (
+    Json,
+    Reader,
+    Stop,
+    Turn,
+    Wire,
+    counted,
+    parsed_arguments,
+    text_of,
+    tool_calls,
+)
+
+# The format requires a cap.
+DEFAULT_CAP = 16_000
+
+_STOPS: dict[str, Stop] = {
+    "end_turn": "end",
+    "tool_use": "end",
+    "stop_sequence": "end",
+    "max_tokens": "length",
+    "model_context_window_exceeded": "length",
+    "refusal": "refusal",
+}
+_DELTA_FIELDS = {
+    "text_delta": "text",
+    "thinking_delta": "thinking",
+    "signature_delta": "signature",
+    "input_json_delta": "partial_json",
+}
+_CACHED = {"type": "ephemeral"}
+
+
+class _MessagesReader(Reader):
+    def __init__(self) -> None:
+        self._blocks: dict[Any, Json] = {}
+        self._pieces: defaultdict[tuple[Any, str], list[str]] = defaultdict(list)
+        self._usage: Json = {}
+        self._stop = ""
+
+    def take(self, event: Json) -> str:
+        match event.get("type"):
+            case "content_block_delta":
+                delta = event["delta"]
+                if (name := _DELTA_FIELDS.get(delta["type"])) and (piece := self.grow(delta[name])):
+                    self._pieces[event["index"], name].append(piece)
+                    return piece if name == "text" else ""
+            case "content_block_start":
+                return self._begin(event["index"], event["content_block"])
+            case "message_start":
+                # Its count of output is only the start of one.
+                self._count({**(event["message"].get("usage") or {}), "output_tokens": None})
+            case "message_delta":
+                self._stop = text_of(event["delta"].get("stop_reason")) or self._stop
+                self._count(event.get("usage") or {})
+            case "message_stop":
+                self.done = True
+            case "message":
+                self._stop, self.done = text_of(event.get("stop_reason")), True
+                self._count(event.get("usage") or {})
+                return "".join(self._begin(*block) for block in enumerate(event["content"]))
+        return ""
+
+    def _begin(self, index: Any, block: Json) -> str:
+        self.grow(str((index, block)))
+        self._blocks[index] = block
+        return text_of(block.get("text"))
+
+    def _count(self, usage: Json) -> None:
+        # Counts are running totals, and null means unchanged.
+        for name in ("input", "output", "cache_read_input", "cache_creation_input"):
+            if (count := usage.get(f"{name}_tokens")) is not None:
+                self._usage[name] = count
+
+    def _tokens(self) -> Tokens | None:
+        usage = self._usage
+        read, written = usage.get("cache_read_input", 0), usage.get("cache_creation_input", 0)
+        parts = (usage.get("input"), read, written)
+        if not all(type(part) is int for part in parts):
+            return None
+        return counted(sum(parts), usage.get("output"), read, written)
+
+    def turn(self) -> Turn | None:
+        if not self.done:
+            return None
+        if self._stop == "schema_enforcement_failed":
+            return Turn("", (), "other", self._tokens())
+        for (index, name), pieces in self._pieces.items():
+            block = self._blocks[index]
+            block[name] = text_of(block.get(name)) + "".join(pieces)
+        blocks = list(self._blocks.values())
+        used = [block for block in blocks if block["type"] == "tool_use"]
+        calls = tool_calls(
+            (b.get("id"), b["name"], b.pop("partial_json", "") or json.dumps(b.get("input") or {}))
+            for b in used
+        )
+        for block, call in zip(used, calls, strict=True):
+            block |= {"id": call.id, "input": parsed_arguments(call.arguments) or {}}
+        text = "".join(block["text"] for block in blocks if block["type"] == "text")
+        raw = None
+        if any(block["type"] not in ("text", "tool_use") for block in blocks):
+            raw = [block for block in blocks if block["type"] != "text" or block["text"]]
+        return Turn(text, calls, _STOPS.get(self._stop, "other"), self._tokens(), raw)
+
+
+class Messages(Wire):
+    path = "/messages"
+    reader = _MessagesReader
+    subset = schemas.ANTHROPIC
+    headers: ClassVar[Mapping[str, str]] = {"anthropic-version": "2023-06-01"}
+    optional = ("temperature", "cache_control", "tool_choice")
+    format_field = "output_config"
+
+    def body(self, request: LLMRequest, cap: int | None) -> Json:
+        turns: list[Json] = []
+        for message in request.messages:
+            role = "assistant" if message.role == "assistant" else "user"
+            blocks = self._blocks(message)
+            # All the results of one turn's calls must be in one message.
+            if turns and turns[-1]["role"] == role:
+                turns[-1]["content"] += blocks
+            elif blocks:
+                turns.append({"role": role, "content": blocks})
+        body: Json = {
+            "model": self.name,
+            "messages": turns,
+            "max_tokens": DEFAULT_CAP if cap is None else cap,
+            "stream": True,
+        }
+        if request.system.strip():
+            body["system"] = [{"type": "text", "text": request.system, "cache_control": _CACHED}]
+        if request.tools:
+            body["tools"] = [
+                {"name": t.name, "description": t.description, "input_schema": t.parameters}
+                for t in request.tools
+            ]
+            if request.allow_tool_calls:
+                # A write costs extra, so a conversation is cached only if it may go on.
+                body["cache_control"] = _CACHED
+            else:
+                body["tool_choice"] = {"type": "none"}
+        return body
+
+    def ask_for_json(self, body: Json, schema: Json | None) -> None:
+        if schema is not None:
+            body["output_config"] = {"format": {"type": "json_schema", "schema": schema}}
+
+    def _blocks(self, message: Message) -> list[Json]:
+        if message.role == "tool":
+            result = {"content": message.text, "is_error": message.is_error}
+            return [{"type": "tool_result", "tool_use_id": message.tool_call_id, **result}]
+        if raw := self.own_raw(message):
+            return list(raw)
+        # A blank text block is refused.
+        blocks: list[Json] = (
+            [{"type": "text", "text": message.text}] if message.text.strip() else []
+        )
+        for call in message.tool_calls:
+            made = {"name": call.name, "input": parsed_arguments(call.arguments) or {}}
+            blocks.append({"type": "tool_use", "id": call.id, **made})
+        return blocks
