@@ -1,0 +1,183 @@
+"""Running a child process to its end, in bounded time and memory, with nothing left behind."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+import anyio
+import anyio.to_thread
+
+from teamrunner.core.errors import TeamRunnerError
+from teamrunner.core.text import quote
+from teamrunner.workspace.environment import child_environment
+
+MAX_OUTPUT_BYTES = 1_000_000
+# Only a process that left the group can still hold a pipe, and it may hold it for ever.
+_DRAIN_SECONDS = 1.0
+
+
+class StartError(TeamRunnerError):
+    """A child process could not be started."""
+
+
+@dataclass(frozen=True, slots=True)
+class Finished:
+    """How a child ended, and what it wrote."""
+
+    status: int | None
+    """The exit status; minus the number of a signal that killed it; `None` after a time-out."""
+    stdout: str
+    stderr: str
+    cut: bool
+    """Whether the middle of either stream was left out. The gap is marked in the text."""
+
+
+async def run_process(
+    argv: Sequence[str],
+    *,
+    cwd: Path | None = None,
+    env: Mapping[str, str] | None = None,
+    stdin: str | None = None,
+    seconds: float | None = None,
+    max_output: int = MAX_OUTPUT_BYTES,
+    merge_stderr: bool = False,
+) -> Finished:
+    """Run `argv`, with no shell, for at most `seconds`, keeping `max_output` bytes of each stream.
+
+    The child inherits no credentials: `env` is added to `child_environment()`. Its whole process
+    group is killed when it exits, times out or is cancelled. Raises `StartError`.
+    """
+    child = _Child(max_output)
+
+    def spawn() -> subprocess.Popen[bytes]:
+        try:
+            return subprocess.Popen(
+                argv,
+                cwd=cwd,
+                env=child_environment(env),
+                stdin=subprocess.DEVNULL if stdin is None else subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT if merge_stderr else subprocess.PIPE,
+                start_new_session=True,
+            )
+        except (OSError, ValueError) as error:
+            raise StartError(f"cannot start {quote(argv[0])}: {error}") from error
+
+    # Long commands must not use up the threads that the rest of the program shares.
+    threads = anyio.CapacityLimiter(1)
+    try:
+        with anyio.move_on_after(seconds):
+            await anyio.to_thread.run_sync(
+                child.run, spawn, stdin or "", abandon_on_cancel=True, limiter=threads
+            )
+    finally:
+        if not child.over:
+            child.stop()
+            with anyio.CancelScope(shield=True):
+                await anyio.to_thread.run_sync(child.wait, limiter=threads)
+    out, err = child.stdout, child.stderr
+    return Finished(child.status, out.text(), err.text(), bool(out.dropped or err.dropped))
+
+
+class _Capture:
+    """The start and the end of a stream. The end gets more: that is where failures are told."""
+
+    def __init__(self, limit: int) -> None:
+        self._head_limit = limit // 3
+        self._limit = limit
+        self._kept = bytearray()
+        self.dropped = 0
+
+    def fill(self, pipe: IO[bytes]) -> None:
+        with pipe:
+            while chunk := os.read(pipe.fileno(), 65_536):
+                self._kept += chunk
+                if (excess := len(self._kept) - self._limit) > 0:
+                    del self._kept[self._head_limit : self._head_limit + excess]
+                    self.dropped += excess
+
+    def text(self) -> str:
+        kept = bytes(self._kept)
+        if self.dropped:
+            gap = f"\n[... {self.dropped:,} bytes cut ...]\n".encode()
+            kept = kept[: self._head_limit] + gap + kept[self._head_limit :]
+        return kept.decode(errors="replace")
+
+
+class _Child:
+    """One process, started and reaped by the same thread.
+
+    `anyio.open_process` will not do. Linux sends the sandbox's parent-death signal when the
+    starting *thread* ends, and trio starts children in a thread that ends after ten idle seconds;
+    asyncio starts them on the event loop, and blocks it.
+    """
+
+    def __init__(self, max_output: int) -> None:
+        self.stdout, self.stderr = _Capture(max_output), _Capture(max_output)
+        self.status: int | None = None
+        self.over = False
+        self._process: subprocess.Popen[bytes] | None = None
+        self._stopped = False
+        self._running = threading.Lock()
+
+    def run(self, spawn: Callable[[], subprocess.Popen[bytes]], stdin: str) -> None:
+        with self._running:
+            if self._stopped:
+                return
+            self._process = process = spawn()
+            try:
+                pumps = [
+                    _pump(job, pipe)
+                    for job, pipe in [
+                        (self.stdout.fill, process.stdout),
+                        (self.stderr.fill, process.stderr),
+                        (lambda pipe: _feed(pipe, stdin), process.stdin),
+                    ]
+                    if pipe
+                ]
+                # A stop that came during the spawn found no process to kill.
+                if not self._stopped:
+                    status = process.wait()
+                    self.status = None if self._stopped else status
+            finally:
+                self.stop()
+                self._process = None
+                process.wait()
+            deadline = time.monotonic() + _DRAIN_SECONDS
+            for pump in pumps:
+                pump.join(deadline - time.monotonic())
+            self.over = True
+
+    def stop(self) -> None:
+        self._stopped = True
+        if process := self._process:
+            # macOS answers with PermissionError where only zombies are left.
+            with suppress(ProcessLookupError, PermissionError):
+                if sys.platform == "win32":
+                    process.kill()
+                else:
+                    os.killpg(process.pid, signal.SIGKILL)
+
+    def wait(self) -> None:
+        with self._running:
+            pass
+
+
+def _pump(job: Callable[[IO[bytes]], None], pipe: IO[bytes]) -> threading.Thread:
+    thread = threading.Thread(target=job, args=[pipe], daemon=True)
+    thread.start()
+    return thread
+
+
+def _feed(pipe: IO[bytes], text: str) -> None:
+    # A child is free to exit without reading its input.
+    with suppress(OSError), pipe:
+        pipe.write(text.encode(errors="replace"))
