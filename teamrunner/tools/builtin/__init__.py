@@ -1,0 +1,147 @@
+"""The tools that an agent gets with a workspace."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+from teamrunner.tools.builtin import bash, files, search
+from teamrunner.tools.builtin.paths import spellings
+from teamrunner.tools.tool import GuardedTool, Tool, ToolError
+from teamrunner.workspace.sandbox import Sandbox, find_sandbox
+
+__all__ = ["NAMES", "Sandbox", "find_sandbox", "workspace_tools"]
+
+NAMES = ("read", "write", "edit", "glob", "grep", "bash")
+
+_TYPE_WORDS = {"string": "a string", "integer": "a whole number from 0 up", "boolean": "a boolean"}
+
+
+def workspace_tools(
+    root: Path, sandbox: Sandbox | None, readable: Callable[[str], bool] = lambda path: True
+) -> list[Tool]:
+    """Return the tools in `NAMES`, working in `root`. Making them touches no file.
+
+    `glob` and `grep` show only the files whose workspace-relative POSIX path is `readable`,
+    which is called in a thread. With no `sandbox`, `bash` needs permission by default.
+    """
+
+    def path_of(arguments: dict[str, Any]) -> Sequence[str]:
+        return spellings(root, arguments.get("path", "."))
+
+    file_tool = partial(_Builtin, subject=path_of, kind="path", default="allow")
+    path = _argument("string", "File path, relative to the workspace")
+    within = _argument("string", "Folder or file to search; default: the whole workspace")
+    return [
+        file_tool(
+            "read",
+            "Read a text file. Each line is shown after its number and a tab.",
+            partial(files.read, root),
+            {"path": path},
+            {
+                "offset": _argument("integer", "First line to show, from 1"),
+                "limit": _argument("integer", "Number of lines to show"),
+            },
+        ),
+        file_tool(
+            "write",
+            "Create a file, or replace all of its content. Missing folders are created.",
+            partial(files.write, root),
+            {"path": path, "content": _argument("string", "The whole new content")},
+            {},
+        ),
+        file_tool(
+            "edit",
+            "Replace one piece of text in a file. It must occur exactly once.",
+            partial(files.edit, root),
+            {
+                "path": path,
+                "old_string": _argument("string", "The exact text, without line numbers"),
+                "new_string": _argument("string", "The text to put in its place"),
+            },
+            {},
+        ),
+        file_tool(
+            "glob",
+            "List the files whose path matches a pattern. Skips files that git ignores.",
+            partial(search.glob, root, readable),
+            {"pattern": _argument("string", "Such as *.py, src/**/*.{ts,tsx}, or * for all")},
+            {"path": within},
+        ),
+        file_tool(
+            "grep",
+            "Find the lines that match a regular expression. Skips files that git ignores.",
+            partial(search.grep, root, readable),
+            {"pattern": _argument("string", "Regular expression")},
+            {
+                "path": within,
+                "glob": _argument("string", "Search only these files, such as *.py"),
+                "ignore_case": _argument("boolean", "Default: false"),
+            },
+        ),
+        _Builtin(
+            "bash",
+            "Run a command in a new shell in the workspace. Background jobs end with it."
+            + (" There is no network, and git can only read." if sandbox else ""),
+            partial(bash.run, root, sandbox),
+            {"command": _argument("string", "The command line")},
+            {"timeout": _argument("integer", f"Seconds; default: {bash.DEFAULT_SECONDS}")},
+            subject=lambda arguments: [arguments["command"]],
+            kind="command",
+            default="allow" if sandbox else "ask",
+        ),
+    ]
+
+
+def _argument(kind: str, description: str) -> dict[str, str]:
+    return {"type": kind, "description": description}
+
+
+class _Builtin(GuardedTool):
+    """A tool whose function and subject both see arguments of the types in its schema."""
+
+    def __init__(
+        self,
+        name: str,
+        description: str,
+        function: Callable[..., Any],
+        required: dict[str, dict[str, str]],
+        optional: dict[str, dict[str, str]],
+        *,
+        subject: Callable[[dict[str, Any]], Sequence[str]],
+        kind: Literal["path", "command"],
+        default: Literal["allow", "ask"],
+    ) -> None:
+        parameters = {
+            "properties": required | optional,
+            "required": list(required),
+            "additionalProperties": False,
+        }
+        super().__init__(
+            name,
+            description,
+            parameters,
+            function,
+            subject=lambda arguments: subject(self._keywords(arguments)),
+            kind=kind,
+            default=default,
+        )
+
+    def _keywords(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        # Models send null for an argument that they mean to leave out.
+        given = super()._keywords({k: v for k, v in arguments.items() if v is not None})
+        properties = self.schema.parameters["properties"]
+        return {name: _typed(name, properties[name]["type"], given[name]) for name in given}
+
+
+def _typed(name: str, kind: str, value: object) -> object:
+    """Return the value as its type. Small models put numbers and booleans in quotes."""
+    if kind == "string":
+        if isinstance(value, str):
+            return value
+    elif kind == "boolean":
+        if (word := str(value).lower()) in ("true", "false"):
+            return word == "true"
+    elif (digits := str(value).removesuffix(".0")).isdecimal() and len(digits) < 20:
+        return int(digits)
+    raise ToolError(f'"{name}" must be {_TYPE_WORDS[kind]}, not {value!r:.80}')

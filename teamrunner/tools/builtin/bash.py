@@ -1,0 +1,44 @@
+"""`bash`: one command line, in the sandbox where there is one."""
+
+import shutil
+from functools import partial
+from pathlib import Path
+
+import anyio.to_thread
+
+from teamrunner.tools.builtin.listing import MAX_CHARS
+from teamrunner.tools.tool import ToolError
+from teamrunner.workspace.process import StartError, run_process
+from teamrunner.workspace.sandbox import Sandbox
+
+DEFAULT_SECONDS = 120
+MAX_SECONDS = 1_200
+# Linux takes 128 kB in one argument.
+MAX_COMMAND_BYTES = 100_000
+
+
+async def run(root: Path, sandbox: Sandbox | None, command: str, timeout: int = 0) -> str:  # noqa: ASYNC109
+    if not command.strip():
+        raise ToolError("the command is empty")
+    if len(command.encode(errors="replace")) > MAX_COMMAND_BYTES:
+        raise ToolError(f"the command is over {MAX_COMMAND_BYTES:,} bytes; write it to a file")
+    # Given a bare name, Windows would start its own WSL launcher before looking on PATH.
+    shell = "bash" if sandbox else await anyio.to_thread.run_sync(shutil.which, "bash")
+    if not shell:
+        raise ToolError("bash is not installed here, so no command can be run")
+    seconds = min(timeout or DEFAULT_SECONDS, MAX_SECONDS)
+    start = partial(sandbox.run, workspace=root) if sandbox else partial(run_process, cwd=root)
+    try:
+        finished = await start(
+            [shell, "-c", "--", command], seconds=seconds, max_output=MAX_CHARS, merge_stderr=True
+        )
+    except StartError as error:
+        raise ToolError(str(error)) from None
+    lines = [finished.stdout.removesuffix("\n")] if finished.stdout else []
+    if finished.cut:
+        lines.append("[the output was cut; filter it with grep, head or tail to see the rest]")
+    if finished.status is None:
+        lines.append(f"[killed after {seconds} s; timeout can be up to {MAX_SECONDS}]")
+    elif finished.status or not lines:
+        lines.append(f"[exit status {finished.status}]")
+    return "\n".join(lines)
