@@ -16,13 +16,16 @@ from teamrunner.core.text import quote
 MAX_HEADER_LINES = 2_000
 
 _KEY = re.compile(r"""(\s*)["']?(\w[\w-]{0,49})["']?\s*:(.*)""")
+# What was meant as a key: in bold, after an invisible character, or with a full-width colon.
+_GARBLED_KEY = re.compile(r"[^\w#-]*(\w[\w -]{0,49})\W{0,3}[:\uff1a=]")
+_SWITCH = re.compile(r"(?:[^:]+:\s+(?:true|false)\s*(?:#.*)?|#.*)?", re.IGNORECASE)
 _PROSE = frozenset({"name", "description"})
 # Any other line that looks like a key, such as `user:`, may be part of a description.
 _ENDS_A_DESCRIPTION = _PROSE | {
     *("model", "maxturns", "maxsteps", "steps", "color", "skills", "hooks", "mcpservers"),
     *("memory", "effort", "background", "isolation", "mode", "temperature", "disable", "disabled"),
     *("hidden", "argumenthint", "handoffs", "agents", "target", "metadata", "version", "tags"),
-    *("category", "author", "userinvocable", "disablemodelinvocation"),
+    *("category", "author", "prompt", "userinvocable", "disablemodelinvocation"),
 }
 
 
@@ -70,9 +73,9 @@ def _has_loose_description(text: str) -> bool:
     """Whether YAML would take part of the description for a key, a list or a comment."""
     for _, key, lines in _sections(text, 1, strict=False):
         if folded(key) == "description":
-            return _is_plain(lines[0]) and bool(
-                lines[0].startswith("[")
-                or re.search(r"\s#\S", lines[0])
+            opening = next(filter(None, lines), "").strip()
+            return _is_plain(opening) and bool(
+                re.search(r"^[\[{]|^- |: |:$|\s#\S", opening)
                 or any(re.match(r"(user|assistant):", line, re.IGNORECASE) for line in lines)
             )
     return False
@@ -110,10 +113,14 @@ def _starts_section(match: re.Match[str], open_key: str, opening: str) -> bool:
 def _section_value(key: str, lines: list[str], number: int) -> Value:
     raw = "\n".join(lines).strip()
     prose = folded(key) in _PROSE
-    if folded(key) == "description" and lines[0] and _is_plain(lines[0]):
+    if folded(key) == "description" and _is_plain(raw):
+        _refuse_hidden_key(lines, number)
         return raw
-    if raw == "*":
-        return raw
+    if raw in ("*", "[*]", "- *"):
+        return "*"
+    if key == "tools" and all(_SWITCH.fullmatch(line.strip()) for line in lines):
+        # Switches do not nest, so uneven indentation among them means nothing.
+        lines = [f"  {line.strip()}" for line in lines]
     try:
         source = "\n".join(_with_space_indent(line) for line in lines)
         parsed = parse_yaml(f"key: {source}", number)
@@ -130,9 +137,9 @@ def _section_value(key: str, lines: list[str], number: int) -> Value:
 
 def _refuse_hidden_key(lines: list[str], first_line: int) -> None:
     for number, line in enumerate(lines[1:], first_line + 1):
-        if (match := _KEY.fullmatch(line)) and limiting_key(match[2]):
+        if (match := _GARBLED_KEY.match(line)) and limiting_key(match[1]):
             raise TeamConfigError(
-                f"line {number}: {quote(match[2])} is inside a value that is not valid YAML"
+                f"line {number}: {quote(line)} is inside another value; type it as `key: value`"
             )
 
 

@@ -8,7 +8,7 @@ from teamrunner.agents.files.access import WHOLE, Access
 from teamrunner.agents.files.bounded_yaml import Value
 from teamrunner.agents.files.fields import flag, shown
 from teamrunner.agents.files.patterns import from_opencode
-from teamrunner.agents.files.tool_names import WRITING, built_in
+from teamrunner.agents.files.tool_names import MAX_ENTRY_CHARS, WRITING, built_in
 from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.text import quote
 from teamrunner.tools.permissions import Outcome
@@ -150,6 +150,7 @@ def _rule(key: str, action: Value, pattern: Value, effect: Value) -> _Rule:
 
 
 def _bounded(rules: list[_Rule]) -> list[_Rule]:
-    if len(rules) > MAX_RULES:
-        raise TeamConfigError(f"has {len(rules):,} rules; keep to {MAX_RULES:,} or fewer")
+    longest = max((len(text) for rule in rules for text in rule), default=0)
+    if len(rules) > MAX_RULES or longest > MAX_ENTRY_CHARS:
+        raise TeamConfigError(f"keep to {MAX_RULES:,} rules of {MAX_ENTRY_CHARS:,} characters")
     return rules

@@ -6,6 +6,8 @@ Where no exact form exists, a pattern that allows comes out narrower and one tha
 import re
 from itertools import product
 
+from teamrunner.agents.files.tool_names import SEARCHING
+
 _OUTSIDE = ("//", "~", "$HOME")
 _MAX_INNER_STARS = 3
 _MAX_FOLDERS = 32
@@ -27,10 +29,15 @@ def from_opencode(tool: str, pattern: str, *, limits: bool) -> list[str]:
         # Here a final `:*` is a colon and any text, as in `npm run test:*`, not our short form.
         exact = re.sub(r":\*$", ":**", pattern)
         return [*dict.fromkeys((exact.replace("?", "*"), pattern))] if limits else [exact]
+    if limits and tool in SEARCHING and not re.search(r"[./]", pattern):
+        # There it limits what is searched for, which our rules cannot see.
+        return ["*"]
     pattern = pattern.replace("\\", "/").removeprefix("./")
     outside = pattern.startswith(("/", *_OUTSIDE)) or pattern[1:3] == ":/"
     if not limits:
-        return [] if outside or _is_odd(pattern) else [_crossing_folders(pattern)]
+        # There `**` is only `*` twice, so `**/*.md` needs a folder.
+        single = re.sub(r"\*+", "*", pattern)
+        return [] if outside or _is_odd(pattern) else [_crossing_folders(single)]
     pattern = _only_stars(pattern)
     forms = _inside_any_root(pattern) if outside else [pattern]
     return [wide for form in forms for wide in _every_crossing(form)]

@@ -30,7 +30,7 @@ def keep_listed(access: Access, key: str, value: Value, *, copilot: bool) -> Non
 
 def apply_rules(access: Access, outcome: Outcome, key: str, value: Value, *, copilot: bool) -> None:
     """Apply `disallowedTools`, or one list of `permissions`."""
-    found = entries(key, value)
+    found = entries(key, value, limits=outcome != "allow")
     if outcome == "allow":
         _keep_to_patterns(access, found, copilot)
         return

@@ -2,11 +2,14 @@
 
 import re
 
+from teamrunner.agents.definition import MAX_TOOLS
 from teamrunner.agents.files.bounded_yaml import Value
 from teamrunner.agents.files.fields import shown
 from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.text import quote
 from teamrunner.tools.rules import BUILT_IN
+
+MAX_ENTRY_CHARS = 1_000
 
 WRITING = ("write", "edit")
 SEARCHING = ("glob", "grep")
@@ -54,7 +57,7 @@ def own_names(name: str) -> tuple[str, ...]:
     return (name,)
 
 
-def entries(key: str, value: Value) -> list[tuple[str, str | None]]:
+def entries(key: str, value: Value, *, limits: bool = False) -> list[tuple[str, str | None]]:
     """Read `Read, Bash(git diff:*)`, or a list of the same, as names with their patterns."""
     items = value if isinstance(value, list) else [value]
     for item in items:
@@ -63,18 +66,23 @@ def entries(key: str, value: Value) -> list[tuple[str, str | None]]:
     # Joined first, because YAML cuts a list in brackets at the commas inside a pattern too.
     text = ",".join(item for item in items if isinstance(item, str))
     found: list[tuple[str, str | None]] = []
-    for part in _split(text, ",\n"):
-        words = _split(part, " \t\xa0")
-        # Spaces separate names too, but "Read but no Bash" is not a list.
-        for entry in words if all(map(_is_tool, words)) else [part]:
-            if not (match := _ENTRY.fullmatch(entry.strip("'\""))):
+    for part in _split(text, ",;|\n"):
+        # YAML folds an unevenly indented list into "Read - Grep".
+        words = [word for word in _split(part, " \t\xa0") if word != "-"]
+        # Spaces separate names too, but "Read but no Bash" grants neither.
+        for entry in words if limits or all(map(_is_tool, words)) else [part]:
+            if not (match := _ENTRY.fullmatch(entry.strip("'\"`"))):
                 raise TeamConfigError(f"{key} has {quote(entry)}; write Tool or Tool(pattern)")
             found += [(match[1], pattern) for pattern in _patterns(match[2])]
+            if len(found) > MAX_TOOLS or len(entry) > MAX_ENTRY_CHARS:
+                raise TeamConfigError(
+                    f"{key} takes up to {MAX_TOOLS:,} entries of {MAX_ENTRY_CHARS:,} characters"
+                )
     return found
 
 
 def _is_tool(word: str) -> bool:
-    name = word.partition("(")[0]
+    name = word.partition("(")[0].strip()
     return bool(built_in(name) or _CAMEL_OR_MCP.fullmatch(name))
 
 
@@ -90,7 +98,7 @@ def _split(text: str, separators: str) -> list[str]:
     parts, start, depth = [], 0, 0
     for index, char in enumerate(text):
         depth += (char == "(") - (char == ")")
-        if char in separators and depth == 0:
+        if char in separators and depth == 0 and text[index : index + 2] != " (":
             parts.append(text[start:index])
             start = index + 1
     if depth:
