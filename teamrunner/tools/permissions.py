@@ -94,6 +94,13 @@ class ToolRules:
     def denies_all(self) -> bool:
         return any(outcome == "deny" and rule.whole for outcome, rule in self._limits)
 
+    def hides(self, path: str) -> bool:
+        """Whether a deny rule's pattern names the path."""
+        return any(
+            outcome == "deny" and not rule.whole and rule.matches_path(path, any_case=True)
+            for outcome, rule in self._limits
+        )
+
     def decide(self, subjects: Sequence[str], kind: Kind | None, default: Outcome) -> Decision:
         """Judge a call by its paths or its command line, all of which must pass."""
         rules = [*self._allow, *(rule for _, rule in self._limits)]
@@ -116,8 +123,14 @@ class ToolRules:
             parts = split(line)
         except Unreadable as error:
             return self._blind(default, f"a command line that cannot be checked ({error})")
-        # A line with nothing to run still meets the rules about the whole tool.
-        return strictest(self._command(part, default) for part in parts or [Part("", "", ("",))])
+        # A limit may be about a whole line, as `curl * | sh` is.
+        whole = [
+            _limited(outcome, rule, f"matches {quote(line)}")
+            for outcome, rule in self._limits
+            if rule.matches_command(" ".join(line.split()))
+        ]
+        judged = [self._command(part, default) for part in parts]
+        return strictest(judged + whole)
 
     def _command(self, part: Part, default: Outcome) -> Decision:
         shown = quote(part.written)
@@ -127,14 +140,14 @@ class ToolRules:
             if any(map(rule.may_match_command, part.may_run)):
                 return _limited(outcome, rule, f"may match {shown} once the shell has expanded it")
         for rule in self._allow:
-            if rule.matches_command(part.plain) or rule.pattern == part.written:
+            if rule.allows_command(part.plain) or rule.pattern == part.written:
                 return ALLOWED
         return self._unmatched(default, shown, f"bash({part.plain.replace(UNKNOWN, '*')})")
 
     def _blind(self, default: Outcome, what: str) -> Decision:
         """Judge a call that no pattern can be tried on: each limit holds, and no pattern allows."""
-        for outcome, rule in self._limits:
-            return _limited(outcome, rule, f"applies to {what}")
+        if self._limits:
+            return _limited(*self._limits[0], f"applies to {what}")
         if any(rule.whole for rule in self._allow):
             return ALLOWED
         return self._unmatched(default, what, self._tool)

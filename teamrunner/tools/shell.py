@@ -25,27 +25,32 @@ MAX_PARTS = 1_000
 _MAX_WRAPPED_WORDS = 64
 
 # Nodes that do nothing themselves but hold commands.
-_GROUPS = frozenset(
-    "program list pipeline subshell compound_statement negated_command redirected_statement "
-    "if_statement elif_clause else_clause while_statement do_group variable_assignments".split()
-)
+_GROUPS = {
+    "program", "list", "pipeline", "subshell", "compound_statement", "negated_command",
+    "redirected_statement", "if_statement", "elif_clause", "else_clause", "while_statement",
+    "do_group", "variable_assignments",
+}  # fmt: skip
 # Programs that run a command found among their arguments.
-_WRAPPERS = frozenset(
-    "builtin busybox command doas env exec find flock ionice nice nohup setsid stdbuf sudo "
-    "time timeout watch xargs".split()
-)
-_SHELLS = frozenset("bash dash ksh sh zsh".split())
-_RUNS_TEXT = frozenset("alias eval trap".split())
+_WRAPPERS = {
+    "builtin", "busybox", "command", "doas", "env", "exec", "find", "flock", "ionice", "nice",
+    "nohup", "setsid", "stdbuf", "sudo", "time", "timeout", "watch", "xargs",
+}  # fmt: skip
+_SHELLS = {"bash", "dash", "ksh", "sh", "zsh"}
+_RUNS_TEXT = {"alias", "eval", "trap"}
 # The parser takes these for a program's name where it has lost its way, and bash does not.
-_KEYWORDS = frozenset(
-    "! [[ ]] { } case coproc do done elif else esac fi for function if in select then until "
-    "while".split()
-)
+_KEYWORDS = {
+    "!", "[[", "]]", "{", "}", "case", "coproc", "do", "done", "elif", "else", "esac", "fi", "for",
+    "function", "if", "in", "select", "then", "until", "while",
+}  # fmt: skip
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f\ud800-\udfff\ufeff]")
 _VARIABLE = re.compile(r"\$(?:[A-Za-z_]\w*|[\d?@*#$!]|\{\w+\})", re.ASCII)
 _NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
-_BARE = re.compile(r"\\([^\n])|([*?~]|[\[{].*)|([\\\s$`'\"<>|&;()])", re.ASCII | re.DOTALL)
-_QUOTED = re.compile(r"\\([$`\"\\])|(\\\n|`|\$(?![\s.,:;/|)]|\Z))")
+# In both: (1) an escaped character, (2) something that the shell expands, (3) something amiss.
+_SPECIAL = r"\\\s$`'\"<>|&;()"
+_BARE = re.compile(rf"\\(.)|([*?]|(?<![^=:])~|[\[{{][^{_SPECIAL}]*)|([{_SPECIAL}])", re.ASCII)
+_QUOTED = re.compile(
+    rf"\\([$`\"\\])|({_VARIABLE.pattern})|(\\\n|`|\"|\$(?![\s.,:;/|)]|\Z))", re.ASCII
+)
 _HARMLESS_REDIRECT = re.compile(r"\d?[<>]& (\d|-)|(\d?[<>]|\d?>>|&>>?) /dev/null")
 
 
@@ -165,7 +170,8 @@ class _Reader:
         if not re.fullmatch(r"\d?[<>&|]+", operator):
             raise self._unusual(node)
         target = self._word(targets[0], depth + 1)
-        plain = f"{operator} {posixpath.normpath(target)}"
+        # An expansion may hold `..`, so then nothing of the path is known.
+        plain = f"{operator} {UNKNOWN if UNKNOWN in target else posixpath.normpath(target)}"
         if node.type == "file_redirect" and not _HARMLESS_REDIRECT.fullmatch(plain):
             self._add(node, plain)
 
@@ -191,9 +197,12 @@ class _Reader:
     def _word(self, node: Node, depth: int) -> str:
         """Return the word as the program would get it, and note the commands inside it."""
         text = self._text(node)
+        # Just before a redirection, `2` and `{name}` are file descriptors and not words.
+        if self._source.startswith((b"<", b">"), node.end_byte) and re.search(r"^\d+$|}$", text):
+            raise self._unusual(node)
         match node.type:
             case "word" | "number" if not node.child_count:
-                return text if text == "{}" else _BARE.sub(_unescape_bare, text)
+                return text if text == "{}" else _BARE.sub(_unescape, text)
             case "raw_string":
                 return text[1:-1]
             case "string":
@@ -213,15 +222,13 @@ class _Reader:
     def _string(self, node: Node, depth: int) -> str:
         pieces, start = [], node.start_byte + 1
         for child in node.named_children:
-            if child.type != "string_content":
-                # The parser counts the space before an expansion as part of it.
+            if child.type == "command_substitution":
                 text = self._text(child)
-                if text != text.lstrip():
-                    raise self._unusual(node)
-                pieces.append(_QUOTED.sub(_unescape_quoted, self._between(start, child.start_byte)))
+                before = self._between(start, child.start_byte) + text.removesuffix(text.lstrip())
+                pieces.append(_QUOTED.sub(_unescape, before))
                 pieces.append(self._word(child, depth + 1))
                 start = child.end_byte
-        pieces.append(_QUOTED.sub(_unescape_quoted, self._between(start, node.end_byte - 1)))
+        pieces.append(_QUOTED.sub(_unescape, self._between(start, node.end_byte - 1)))
         return "".join(pieces)
 
     def _children(self, node: Node, depth: int, *, words: bool = False) -> list[Node]:
@@ -235,6 +242,9 @@ class _Reader:
             space = gap.replace("\\\n", "")
             one_line = words or right.type.endswith("_redirect")
             if space.strip(" \t" if one_line else " \t\n") or (gap and not space):
+                raise self._unusual(node)
+            # A keyword is one only as a word of its own: `!x` names a program.
+            if not gap and left.type in _KEYWORDS and left.type not in ("}", "done", "fi"):
                 raise self._unusual(node)
             if words and not gap and not self._text(right).startswith(("<", ">")):
                 raise self._unusual(node)
@@ -275,19 +285,15 @@ def _touching(nodes: list[Node]) -> bool:
 
 
 def _plain_substitution(text: str) -> bool:
+    # In a string, the parser may count the space before a substitution as part of it.
+    text = text.lstrip()
     if text.startswith("`"):
         # Bash strips backslashes between backticks, and ends at the next one whatever quotes it.
         return "\\" not in text and text.count("`") == 2
     return text.startswith(("$(", "<(", ">(")) and not text.startswith("$((")
 
 
-def _unescape_bare(match: re.Match[str]) -> str:
+def _unescape(match: re.Match[str]) -> str:
     if match[3]:
         raise Unreadable(f"{quote(match.string)} is not plain enough")
     return match[1] or UNKNOWN
-
-
-def _unescape_quoted(match: re.Match[str]) -> str:
-    if match[2]:
-        raise Unreadable(f"{quote(match.string)} is not plain enough")
-    return match[1]

@@ -19,6 +19,7 @@ _NAME = re.compile(rf"[A-Za-z_][A-Za-z0-9_-]{{0,{MAX_NAME_CHARS - 1}}}")
 # The attribute in which `@tool` leaves its name and description.
 MARK = "__teamrunner_tool__"
 
+_Result = TypeVar("_Result")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -135,11 +136,13 @@ def tool(
     return mark if function is None else mark(function)
 
 
-async def in_thread(call: Callable[[], Any]) -> Any:
+async def in_thread(call: Callable[[], _Result]) -> _Result:
     """Run blocking code where `current_call()` works. Cancellation does not wait for it."""
     # A limiter of its own, or 40 slow tools would hold up every other thread user, DNS included.
     limiter = anyio.CapacityLimiter(1)
-    return await anyio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=limiter)
+    # In a list, since trio refuses a result that is a coroutine.
+    held = await anyio.to_thread.run_sync(lambda: [call()], abandon_on_cancel=True, limiter=limiter)
+    return held[0]
 
 
 def _copy(function: _Function) -> _Function:

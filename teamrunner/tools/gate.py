@@ -1,0 +1,126 @@
+"""The one gate that every tool call passes: the rules, and then the approver."""
+
+import copy
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from teamrunner.calls.call import CURRENT, clock_stopped
+from teamrunner.calls.log import logger
+from teamrunner.core.errors import TeamConfigError
+from teamrunner.tools.permissions import Decision, Kind, Outcome, Permissions, ToolRules, strictest
+from teamrunner.tools.tool import GuardedTool, Tool, ToolError, in_thread
+
+_MAX_GRANT_CHARS = 200
+
+
+@dataclass(frozen=True, slots=True)
+class ApprovalRequest:
+    """A tool call that waits for a yes. The ids are `None` outside a run, or with no task."""
+
+    tool: str
+    arguments: dict[str, Any]
+    reason: str
+    member_id: str | None = None
+    task_id: str | None = None
+
+
+Approver = Callable[[ApprovalRequest], Awaitable[bool]]
+
+
+class Gate:
+    """The operator's permissions, narrowed by those of an agent's definition."""
+
+    def __init__(
+        self,
+        operator: Permissions | None = None,
+        definition: Permissions | None = None,
+        approver: Approver | None = None,
+    ) -> None:
+        for given in (operator, definition):
+            if not isinstance(given, Permissions | None):
+                raise TeamConfigError(f"permissions must be a Permissions, not {given!r:.80}")
+        if approver is not None and not callable(approver):
+            raise TeamConfigError(f"approver must be an async function, not {approver!r:.80}")
+        self._permissions = (operator or Permissions(), definition or Permissions())
+        self._approver = approver
+        self._rules_by_tool: dict[str, list[ToolRules]] = {}
+
+    def denies_all(self, tool: str) -> bool:
+        """Whether no call of the tool can pass, so that a model need not hear of it."""
+        return any(rules.denies_all for rules in self._rules(tool))
+
+    def readable(self, path: str) -> bool:
+        """Whether a search may show this file, given by its workspace-relative POSIX path."""
+        return self._decide("read", [path], "path", "allow").outcome == "allow" and not any(
+            rules.hides(path) for tool in ("grep", "glob") for rules in self._rules(tool)
+        )
+
+    def allows_command(self, line: str, *, default: Literal["allow", "ask"]) -> bool:
+        """Whether `bash`, with this default, would run the line without asking."""
+        return self._decide("bash", [line], "command", default).outcome == "allow"
+
+    async def admit(self, tool: Tool, arguments: dict[str, Any]) -> None:
+        """Return if the call may go ahead, and otherwise raise `ToolError`, saying why not."""
+        if isinstance(tool, GuardedTool):
+            decision = await in_thread(
+                lambda: self._decide(tool.name, tool.subject(arguments), tool.kind, tool.default)
+            )
+        else:
+            decision = self._decide(tool.name, (), None, "allow")
+        if decision.outcome == "deny":
+            raise ToolError(f"Refused: {decision.reason}.")
+        if decision.outcome == "ask":
+            await self._ask(tool.name, arguments, decision)
+
+    async def _ask(self, tool: str, arguments: dict[str, Any], decision: Decision) -> None:
+        if self._approver is None:
+            raise ToolError(
+                f"Refused: {decision.reason}, and there is no approver to ask. "
+                f"To allow the call, the operator can {_way_out(tool, decision)}."
+            )
+        call = CURRENT.get()
+        request = ApprovalRequest(
+            tool,
+            # A copy, so that what runs is what the rules saw.
+            copy.deepcopy(arguments),
+            decision.reason,
+            call.member_id if call else None,
+            call.task.id if call and call.task else None,
+        )
+        try:
+            with clock_stopped():
+                answer = await self._approver(request)
+        except Exception as error:
+            if log := logger(logging.WARNING, tool=tool):
+                log.warning("approver failed", error=type(error).__name__)
+            raise ToolError(f"Refused: the approver failed with {type(error).__name__}.") from error
+        if answer is not True:
+            raise ToolError("Refused: the approver did not allow this call.")
+
+    def _decide(
+        self, tool: str, subjects: Sequence[str], kind: Kind | None, default: Outcome
+    ) -> Decision:
+        operator, definition = self._rules(tool)
+        # Where a definition is silent it has no objection; the default is the operator's concern.
+        narrowed = definition.decide(subjects, kind, "allow")
+        if narrowed.outcome != "allow":
+            reason = f"in this agent's definition, {narrowed.reason}"
+            narrowed = replace(narrowed, reason=reason, grant=None)
+        return strictest([narrowed, operator.decide(subjects, kind, default)])
+
+    def _rules(self, tool: str) -> list[ToolRules]:
+        if tool not in self._rules_by_tool:
+            self._rules_by_tool[tool] = [ToolRules(each, tool) for each in self._permissions]
+        return self._rules_by_tool[tool]
+
+
+def _way_out(tool: str, decision: Decision) -> str:
+    if decision.grant is None:
+        return "change those rules, or give the Agent an approver"
+    rule = decision.grant if len(decision.grant) <= _MAX_GRANT_CHARS else tool
+    return (
+        f"add the rule {rule!r} to Permissions(allow=[...]), pass it to --allow, "
+        "or give the Agent an approver"
+    )

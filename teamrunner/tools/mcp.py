@@ -1,0 +1,107 @@
+"""An MCP server as a user names it. The SDK is imported only on connecting."""
+
+import importlib
+import os
+import re
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Self
+from urllib.parse import urlsplit
+
+from teamrunner.core.errors import TeamConfigError
+from teamrunner.core.text import quote
+from teamrunner.tools.tool import Tool, in_thread
+
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+
+
+@dataclass(frozen=True, repr=False)
+class Command:
+    argv: list[str]
+    env: dict[str, str]
+
+
+@dataclass(frozen=True, repr=False)
+class Endpoint:
+    url: str
+    headers: dict[str, str]
+
+
+class MCPServer:
+    """A server whose tools go wherever tools go. Make one with `stdio` or `http`."""
+
+    def __init__(self, target: Command | Endpoint, label: str) -> None:
+        self._target = target
+        # Arguments, paths and queries often hold keys, so messages show only a program or a host.
+        self._label = label
+
+    @classmethod
+    def stdio(
+        cls, argv: Sequence[str | os.PathLike[str]], *, env: Mapping[str, str] | None = None
+    ) -> Self:
+        """A server that is started as a child process, outside the sandbox.
+
+        It gets `env` and a few harmless variables such as PATH and HOME, and no others. Raises
+        `TeamConfigError` unless `argv` is a list of words and `env` maps text to text.
+        """
+        listed = isinstance(argv, Sequence) and not isinstance(argv, str)
+        if not (listed and argv and all(isinstance(word, str | os.PathLike) for word in argv)):
+            raise TeamConfigError(
+                'argv must be a list of words, as in ["mcp-server-git", "--repository", "."]'
+            )
+        words = [os.fspath(word) for word in argv]
+        return cls(Command(words, _texts("env", env)), words[0])
+
+    @classmethod
+    def http(cls, url: str, *, headers: Mapping[str, str] | None = None) -> Self:
+        """A server that speaks Streamable HTTP at `url`, and gets `headers` with each request.
+
+        Raises `TeamConfigError` for a URL that is not http(s), or a header that cannot be sent.
+        """
+        try:
+            parts = urlsplit(url.strip())
+            usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        except (ValueError, AttributeError):
+            usable = False
+        if not usable:
+            raise TeamConfigError('the url of an MCP server must be like "https://host/mcp"')
+        # A token that was read from a file ends with a newline.
+        sent = {name: value.strip() for name, value in _texts("headers", headers).items()}
+        for name, value in sent.items():
+            if not (_HEADER_NAME.fullmatch(name) and value.isascii() and value.isprintable()):
+                raise TeamConfigError(f"the header {quote(name)} must be one line of ASCII")
+        label = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
+        return cls(Endpoint(url.strip(), sent), label)
+
+    @asynccontextmanager
+    async def connect(self) -> AsyncIterator[list[Tool]]:
+        """Open a connection of its own, and give the server's tools until the block is left.
+
+        One task must both enter and leave; any task may call the tools. Raises
+        `TeamConfigError` if the `mcp` extra is missing or the server does not start.
+        """
+        try:
+            # The SDK takes long enough to import that it would stall the event loop.
+            await in_thread(lambda: importlib.import_module("teamrunner.tools.mcp_connection"))
+        except ImportError as error:
+            raise TeamConfigError(
+                f"MCP servers need the mcp extra ({error}); in a clone of teamrunner, "
+                'run: pip install ".[mcp]"'
+            ) from error
+        from teamrunner.tools.mcp_connection import Connection
+
+        async with Connection(self._target, self._label).open() as tools:
+            yield tools
+
+    def __repr__(self) -> str:
+        return f"<MCPServer {self._label!r}>"
+
+
+def _texts(what: str, given: Mapping[str, str] | None) -> dict[str, str]:
+    if not isinstance(given, Mapping | None):
+        raise TeamConfigError(f"{what} must be a dict, not {type(given).__name__}")
+    for name, value in (given or {}).items():
+        if not isinstance(name, str) or not isinstance(value, str):
+            raise TeamConfigError(f"{what}[{name!r}] must be text, not {type(value).__name__}")
+    return dict(given or {})

@@ -1,0 +1,63 @@
+"""Sorting the mixed list that a user gives into tools and MCP servers."""
+
+import inspect
+from collections.abc import AsyncIterator, Iterable
+from contextlib import AsyncExitStack, asynccontextmanager
+
+from teamrunner.core.errors import TeamConfigError
+from teamrunner.tools.functions import FunctionTool, marked_methods
+from teamrunner.tools.mcp import MCPServer
+from teamrunner.tools.tool import Tool
+
+
+class ToolPool:
+    """Tools, typed functions, objects with `@tool` methods and MCP servers, checked once.
+
+    Raises `TeamConfigError` for anything else, and for two tools of one name.
+    """
+
+    def __init__(self, items: Iterable[object] = ()) -> None:
+        if isinstance(items, str | dict) or not isinstance(items, Iterable):
+            raise TeamConfigError(
+                f"tools must be a list, as in tools=[search], not {type(items).__name__}"
+            )
+        items = list(items)
+        self.servers = tuple(item for item in items if isinstance(item, MCPServer))
+        tools = (each for item in items if not isinstance(item, MCPServer) for each in _tools(item))
+        self.tools = tuple(by_name(tools).values())
+
+    @asynccontextmanager
+    async def connect(self) -> AsyncIterator[list[Tool]]:
+        """Connect to each server, and give every tool. One task must both enter and leave."""
+        async with AsyncExitStack() as stack:
+            tools = list(self.tools)
+            for server in self.servers:
+                tools += await stack.enter_async_context(server.connect())
+            yield list(by_name(tools).values())
+
+
+def by_name(tools: Iterable[Tool]) -> dict[str, Tool]:
+    named: dict[str, Tool] = {}
+    for tool in tools:
+        if tool.name in named:
+            raise TeamConfigError(
+                f'two tools are named "{tool.name}"; leave one out, or rename it with '
+                "@tool(name=...)"
+            )
+        named[tool.name] = tool
+    return named
+
+
+def _tools(item: object) -> list[Tool]:
+    if isinstance(item, Tool):
+        return [item]
+    if inspect.isclass(item):
+        raise TeamConfigError(f"the class {item.__name__} is not a tool; give an instance of it")
+    if methods := marked_methods(item):
+        return [FunctionTool(method) for method in methods]
+    if callable(item):
+        return [FunctionTool(item)]
+    raise TeamConfigError(
+        f"a {type(item).__name__} is not a tool; give a function, a Tool, an MCPServer, "
+        "or an object with @tool methods"
+    )

@@ -1,0 +1,227 @@
+import threading
+from contextlib import contextmanager
+from unittest.mock import Mock
+
+import anyio
+import pytest
+
+from teamrunner.calls.call import CURRENT, Call, current_call
+from teamrunner.core.errors import FatalError
+from teamrunner.tools.gate import ApprovalRequest, Gate
+from teamrunner.tools.permissions import Permissions
+from teamrunner.tools.pool import ToolPool
+from teamrunner.tools.tool import Tool, ToolError
+from teamrunner.tools.toolbox import MAX_OUTPUT_CHARS, Toolbox, ToolResult
+
+pytestmark = pytest.mark.anyio
+
+SECRET = 'sk-live"0123456789'
+
+
+def toolbox(*tools, permissions=None, approver=None):
+    return Toolbox(ToolPool(tools).tools, Gate(permissions, None, approver), secrets=[SECRET, ""])
+
+
+async def outcome_of(value):
+    def act():
+        if isinstance(value, BaseException):
+            raise value
+        return value
+
+    return await toolbox(act).run("act", "")
+
+
+@contextmanager
+def in_call(task_id):
+    ask, host = Mock(), Mock()
+    ask.seat.id, ask.task.id = "worker-1", task_id
+    token = CURRENT.set(Call("run", ask, None, None, host))
+    try:
+        yield host
+    finally:
+        CURRENT.reset(token)
+
+
+def send(to: str) -> str:
+    return f"sent to {to}"
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "cause"),
+    [
+        ("sned", "{}", 'did you mean "send"?'),
+        ("send", '{"to": "a', "not valid JSON"),
+        ("send", '{"to": NaN}', "not valid JSON"),
+        ("send", '["a"]', "one JSON object"),
+        ("send", "null", 'missing "to"'),
+        ("send", '{"to": 1}', "to: Input should be a valid string"),
+        ("send", '{"to": "a", "too": 1}', 'no argument "too"'),
+        pytest.param("send", '{"to":' + "[" * 64 + "]" * 64 + "}", "nested more", id="deep"),
+        pytest.param("send", '{"to":' + "[" * 100_000, "recursion limit", id="deeper"),
+        pytest.param("send", " " * 1_000_001, "the most is 1,000,000", id="long"),
+    ],
+)
+async def test_a_wrong_call_goes_back_with_its_cause(name, arguments, cause):
+    result = await toolbox(send).run(name, arguments)
+    assert result.is_error
+    assert cause in result.text
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [
+        ({"é": [1, None]}, '{"é":[1,null]}'),
+        (False, "false"),
+        (None, "(no output)"),
+        (b"a\xff", "a\ufffd"),
+        ("a\ud800", "a?"),
+        ([b"\xff"], "[b'\\xff']"),
+        ([range], "[\"<class 'range'>\"]"),
+    ],
+    ids=ascii,
+)
+async def test_any_result_becomes_text(value, text):
+    assert await outcome_of(value) == ToolResult(text)
+
+
+@pytest.mark.parametrize(
+    ("error", "text"),
+    [
+        (ToolError("no such row"), "no such row"),
+        (KeyError("x"), "KeyError: 'x'"),
+        (SystemExit(2), "SystemExit: 2"),
+        (ExceptionGroup("", [OSError(), ToolError("b")]), "OSError; b"),
+    ],
+)
+async def test_a_tools_exception_goes_back_to_the_model(error, text):
+    assert await outcome_of(error) == ToolResult(text, is_error=True)
+
+
+@pytest.mark.parametrize("error", [FatalError("x"), ExceptionGroup("", [OSError(), FatalError()])])
+async def test_a_fatal_error_is_raised_bare(error):
+    with pytest.raises(FatalError):
+        await outcome_of(error)
+
+
+async def test_seven_megabytes_are_cut_with_a_mark_and_both_ends_kept():
+    text = (await outcome_of("start" + "x" * 7_000_000 + "end")).text
+    assert len(text) < MAX_OUTPUT_CHARS + 100
+    assert (text[:5], text[-3:]) == ("start", "end")
+    assert "6,970,008 characters cut" in text
+
+
+@pytest.mark.parametrize("form", [str, RuntimeError, lambda text: {"key": text}])
+async def test_no_piece_of_a_secret_survives_a_cut(form):
+    text = (await outcome_of(form(SECRET * 10_000))).text
+    assert "characters cut" in text
+    assert not any(piece in text for piece in ("sk-", "789"))
+
+
+async def test_sync_tools_block_neither_the_loop_nor_each_other_and_know_their_call():
+    # More than anyio's shared pool of 40 threads, and the loop must run to join them.
+    everyone = threading.Barrier(51, timeout=30)
+    answers = {}
+
+    def whose() -> str:
+        everyone.wait()
+        return current_call().task.id
+
+    box = toolbox(whose)
+
+    async def work(task_id):
+        with in_call(task_id):
+            answers[task_id] = (await box.run("whose", "{}")).text
+
+    async with anyio.create_task_group() as tasks:
+        for n in range(50):
+            tasks.start_soon(work, str(n))
+        await anyio.to_thread.run_sync(everyone.wait)
+    assert answers == {str(n): str(n) for n in range(50)}
+
+
+async def test_cancellation_does_not_wait_for_a_sync_tool():
+    started, release, finished = threading.Event(), threading.Event(), threading.Event()
+
+    def stuck() -> None:
+        started.set()
+        release.wait(30)
+        finished.set()
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(toolbox(stuck).run, "stuck", "{}")
+        await anyio.to_thread.run_sync(started.wait)
+        tasks.cancel_scope.cancel()
+    assert not finished.is_set()
+    release.set()
+
+
+async def test_a_denied_tool_is_neither_shown_nor_run():
+    function = Mock()
+    box = toolbox(send, Tool("drop", "", {}, function), permissions=Permissions(deny=["dr*"]))
+    assert [schema.name for schema in box.schemas] == ["send"]
+    assert 'the deny rule "dr*"' in (await box.run("drop", "{}")).text
+    function.assert_not_called()
+
+
+async def test_two_approvals_answered_in_reverse_each_reach_their_own_call():
+    answered = {"a": anyio.Event(), "b": anyio.Event()}
+    requests, results = {}, []
+
+    async def approver(request):
+        requests[request.task_id] = request
+        await answered[request.task_id].wait()
+        return request.task_id == "b"
+
+    async def other() -> str:
+        return "still running"
+
+    box = toolbox(send, other, permissions=Permissions(ask=["send"]), approver=approver)
+
+    async def work(to):
+        with in_call(to):
+            results.append((to, (await box.run("send", f'{{"to": "{to}"}}')).text))
+        answered["a"].set()
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(work, "a")
+        tasks.start_soon(work, "b")
+        await anyio.wait_all_tasks_blocked()
+        assert (len(requests), results) == (2, [])
+        assert (await box.run("other", "{}")).text == "still running"
+        answered["b"].set()
+    assert results == [("b", "sent to b"), ("a", "Refused: the approver did not allow this call.")]
+    reason = 'the ask rule "send" applies to this call'
+    assert requests["a"] == ApprovalRequest("send", {"to": "a"}, reason, "worker-1", "a")
+
+
+async def test_the_clock_stops_for_an_approver_who_cannot_change_the_call():
+    async def approver(request):
+        request.arguments["to"] = "another"
+        return host.stop_clock.called and not host.start_clock.called
+
+    raw = Tool("send", "", {}, send)
+    box = toolbox(raw, permissions=Permissions(ask=["send"]), approver=approver)
+    with in_call("a") as host:
+        assert (await box.run("send", '{"to": "a"}')).text == "sent to a"
+    host.start_clock.assert_called_once()
+
+
+@pytest.mark.parametrize("answer", [False, None, "yes", 1, RuntimeError()])
+async def test_anything_but_true_refuses(answer):
+    async def approver(request):
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    box = toolbox(send, permissions=Permissions(ask=["*"]), approver=approver)
+    result = await box.run("send", '{"to": "a"}')
+    assert result.is_error
+    assert result.text.startswith("Refused")
+
+
+async def test_nobody_is_asked_about_a_call_that_is_denied_or_malformed():
+    approver = Mock()
+    for rules, arguments in [({"deny": ["send"]}, '{"to": "a"}'), ({}, "{}")]:
+        box = toolbox(send, permissions=Permissions(ask=["send"], **rules), approver=approver)
+        assert (await box.run("send", arguments)).is_error
+    approver.assert_not_called()
