@@ -8,7 +8,6 @@ import re
 import tempfile
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
-from functools import partial
 from typing import IO, Any, TextIO, cast
 from urllib.parse import parse_qsl, urlsplit
 
@@ -47,7 +46,7 @@ class Connection:
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[list[Tool]]:
-        stderr = await anyio.to_thread.run_sync(partial(tempfile.TemporaryFile, "a+b", buffering=0))
+        stderr = await anyio.to_thread.run_sync(_stderr_file)
         raised: BaseException | None = None
         with stderr:
             async with anyio.create_task_group() as tasks:
@@ -150,6 +149,11 @@ class Connection:
         tokens = [value.rpartition(" ")[2] for value in headers]
         queried = [value for _, value in parse_qsl(url.query)]
         return redact(text, [*headers, *tokens, *queried, url.password or "", url.path])
+
+
+def _stderr_file() -> IO[bytes]:
+    # Unlike a pipe, a file needs no reader to keep a talkative server from blocking.
+    return tempfile.TemporaryFile("a+b", buffering=0)
 
 
 async def _close(http: httpx2.AsyncClient) -> None:

@@ -75,6 +75,9 @@ def split(line: str) -> list[Part]:
         raise Unreadable(f"it is longer than {MAX_COMMAND_CHARS:,} characters")
     if _CONTROL.search(line):
         raise Unreadable("it holds a control character")
+    # The parser's time and memory can grow with the square of these.
+    if max(line.count("|"), line.count("$")) > MAX_PARTS:
+        raise Unreadable(f'it has more than {MAX_PARTS:,} of "|" or "$"')
     import tree_sitter_bash
     from tree_sitter import Language, Parser
 
@@ -82,7 +85,8 @@ def split(line: str) -> list[Part]:
     root = Parser(Language(tree_sitter_bash.language())).parse(source).root_node
     if root.has_error:
         raise Unreadable("its syntax is wrong or unusual")
-    if (source[: root.start_byte] + source[root.end_byte :]).strip():
+    nodes = root.children
+    if (source[: nodes[0].start_byte] + source[nodes[-1].end_byte :] if nodes else source).strip():
         raise Unreadable("it has a stray backslash")
     reader = _Reader(source)
     reader.statement(root, 0)

@@ -65,6 +65,8 @@ def test_a_line_is_split_into_all_that_it_does(line, parts):
         "git >log push",
         "a\rb",
         "a\0",
+        "a\n\\ \n",
+        pytest.param("a|" * 49_000, id="pipes"),
         "a <<<{ }",
         'a "${x:-$(b)}"',
         'a "$((x))"',
