@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 # A server that has never answered is more likely absent than busy.
 _RETRIES_UNTIL_REACHED = 1
-_RETRIED = (Kind.PASSING, Kind.BUSY, Kind.UNREACHABLE, Kind.STALE)
+_RETRIED = (Kind.PASSING, Kind.BUSY, Kind.UNREACHABLE)
 
 
 def llm_client(
@@ -222,9 +222,9 @@ class HTTPModelClient:
 
             # Out here no error is chained to the fault, whose text may hold the key.
             why = reason(fault, link.key)
-            if fault.kind is Kind.STALE and not fresh:
-                fresh = True
-            elif fault.kind is Kind.INVALID and (part := draft.give_way(fault.words)):
+            if fresh := fault.kind is Kind.STALE:
+                continue
+            if fault.kind is Kind.INVALID and (part := draft.give_way(fault.words)):
                 self._log("model refused a parameter", parameter=part, reason=why)
             else:
                 failures += 1

@@ -88,14 +88,13 @@ class Draft:
         return _encoded(body).encode(errors="replace")
 
     def give_way(self, words: str) -> str | None:
-        """Leave out the part that a server's refusal names, and return its name, if there is one."""
+        """Leave out the optional part that a refusal names, if any, and return its name."""
         wire = self._drafter.wire
         names = [name for name in wire.optional if name in self._body]
         # A cap only changes its name, once, and never just because its value is too high.
-        if _UNSUPPORTED.search(words) and self._refused.isdisjoint(_OTHER_CAP):
+        renamed = not self._refused.isdisjoint(_OTHER_CAP)
+        if "max_completion_tokens" in words and _UNSUPPORTED.search(words) and not renamed:
             names += [name for name in _OTHER_CAP if name in self._body]
-            if "max_completion_tokens" not in words:
-                names = [name for name in names if name not in _OTHER_CAP]
         for name in names:
             if re.search(rf"\b{name}\b", words):
                 self._refused |= {name}

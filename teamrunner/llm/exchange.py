@@ -19,6 +19,8 @@ MAX_STREAM_BYTES = 256_000_000
 MAX_TIMEOUTS_A_TRY = 12
 
 _LINGER_SECONDS = 1
+# A connection that fails later than this was alive, and the server may have done the work.
+_STALE_SECONDS = 1
 _ERROR_BODY_SECONDS = 10
 _MAX_BUFFERED_CHUNKS = 20_000
 _NOT_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError)
@@ -36,17 +38,24 @@ class Exchange:
         self._on_text = on_text
         self._timeout = timeout
         self._splitter = EventSplitter()
+        # A body that is not a stream of events.
         self._body = bytearray()
+        self._interruption = ""
 
     async def run(
         self, transport: httpx.AsyncBaseTransport, request: httpx.Request, reused: bool
     ) -> Turn:
         """Return the reply, or raise `Fault`."""
         try:
-            response = await self._fetch(transport, request, reused)
-            if not 200 <= self.status < 300:
+            with anyio.CancelScope(deadline=anyio.current_time() + self._timeout) as scope:
+                response = await _respond(transport, request, reused)
+                self.status = response.status_code
+                await self._read(response, scope)
+            if scope.cancelled_caught:
+                self._interruption = f"the reply stalled (timeout={self._timeout:g} seconds)"
+            if self.status >= 300:
                 raise refusal(self._error_body(response), self.status, response.headers)
-            if self._body:
+            if self._body and not self._interruption:
                 self._take_whole(response)
             return self._turn()
         except Fault as fault:
@@ -54,72 +63,59 @@ class Exchange:
             fault.billed = not unsent and self.status < 300
             raise
 
-    async def _fetch(
-        self, transport: httpx.AsyncBaseTransport, request: httpx.Request, reused: bool
-    ) -> httpx.Response:
-        response = None
-        with anyio.move_on_after(self._timeout) as scope:
-            try:
-                response = await transport.handle_async_request(request)
-            except _NETWORK_ERRORS as error:
-                kind = Kind.STALE if reused else Kind.PASSING
-                if isinstance(error, _NOT_SENT):
-                    kind = Kind.UNREACHABLE
-                raise Fault(kind, f"no response came ({describe(error)})") from None
-            self.status = response.status_code
-            await self._read(response, scope)
-        if response is None or (scope.cancelled_caught and self.status < 300):
-            if not self._reader.done:
-                raise Fault(Kind.PASSING, f"the reply stalled (timeout={self._timeout:g} seconds)")
-        assert response is not None
-        return response
-
     async def _read(self, response: httpx.Response, scope: anyio.CancelScope) -> None:
         assert isinstance(response.stream, httpx.AsyncByteStream)
-        chunks, reader = aiter(response.stream), self._reader
-        failed = self.status >= 300
-        if failed:
-            scope.deadline = min(scope.deadline, anyio.current_time() + _ERROR_BODY_SECONDS)
-        last_deadline = scope.deadline + self._timeout * (MAX_TIMEOUTS_A_TRY - 1)
-        received, size, moved_at, events, ended = 0, 0, monotonic(), None, False
+        chunks = aiter(response.stream)
         try:
-            while (chunk := await self._next(chunks)) is not None:
-                received += len(chunk)
-                if failed:
-                    self._body += chunk
-                    if received >= MAX_ERROR_BYTES:
-                        return
-                elif received > MAX_STREAM_BYTES:
-                    raise Fault(Kind.FINAL, f"the stream is over {MAX_STREAM_BYTES:,} bytes")
-                elif not reader.done:
-                    if events is None:
-                        events = _is_event_stream(response, chunk)
-                    self._feed(chunk, events)
-                    if reader.done:
-                        # Reading on to the end of the body lets the connection be used again.
-                        scope.deadline = anyio.current_time() + _LINGER_SECONDS
-                    elif reader.size > size and monotonic() - moved_at > self._timeout / 100:
-                        # Keep-alives add nothing to the reply, so they buy no time.
-                        size, moved_at = reader.size, monotonic()
-                        scope.deadline = min(anyio.current_time() + self._timeout, last_deadline)
-            ended = True
-        finally:
-            if not ended:
-                await _unwind(chunks)
-            if not self.reusable:
-                with anyio.CancelScope(shield=True):
-                    await response.aclose()
-        await response.aclose()
+            if self.status < 300:
+                await self._read_reply(response, chunks, scope)
+            else:
+                await self._read_error(chunks, scope)
+        except BaseException:
+            await _abandon(response, chunks)
+            raise
+        if self._interruption:
+            await _abandon(response, chunks)
+        else:
+            await response.aclose()
+            self.reusable = True
+
+    async def _read_reply(
+        self, response: httpx.Response, chunks: AsyncIterator[bytes], scope: anyio.CancelScope
+    ) -> None:
+        reader, timeout = self._reader, self._timeout
+        last_deadline = scope.deadline + timeout * (MAX_TIMEOUTS_A_TRY - 1)
+        received, size, moved_at, events = 0, 0, monotonic(), True
+        while (chunk := await self._next(chunks)) is not None:
+            if not received:
+                events = _is_event_stream(response, chunk)
+            if (received := received + len(chunk)) > MAX_STREAM_BYTES:
+                raise Fault(Kind.FINAL, f"the stream is over {MAX_STREAM_BYTES:,} bytes")
+            if reader.done:
+                continue
+            self._feed(chunk, events)
+            if reader.done:
+                # Reading on to the end of the body lets the connection be used again.
+                scope.deadline = anyio.current_time() + _LINGER_SECONDS
+            elif reader.size > size and monotonic() - moved_at > timeout / 100:
+                # Keep-alives add nothing to the reply, so they buy no time.
+                size, moved_at = reader.size, monotonic()
+                scope.deadline = min(anyio.current_time() + timeout, last_deadline)
+
+    async def _read_error(self, chunks: AsyncIterator[bytes], scope: anyio.CancelScope) -> None:
+        scope.deadline = min(scope.deadline, anyio.current_time() + _ERROR_BODY_SECONDS)
+        while (chunk := await self._next(chunks)) is not None:
+            self._body += chunk
+            if len(self._body) >= MAX_ERROR_BYTES:
+                self._interruption = "the error is too long"
+                return
 
     async def _next(self, chunks: AsyncIterator[bytes]) -> bytes | None:
         try:
-            return await anext(chunks)
-        except StopAsyncIteration:
-            self.reusable = True
+            return await anext(chunks, None)
         except _NETWORK_ERRORS as error:
-            if self.status < 300 and not self._reader.done:
-                raise Fault(Kind.PASSING, f"the reply was cut off ({describe(error)})") from None
-        return None
+            self._interruption = f"the reply was cut off ({_explain(error)})"
+            return None
 
     def _feed(self, chunk: bytes, events: bool) -> None:
         if events:
@@ -153,15 +149,15 @@ class Exchange:
         self._take(bytes(self._body))
 
     def _turn(self) -> Turn:
-        # The last event may lack its blank line.
-        for data in () if self._reader.done else self._splitter.feed(b"\n\n"):
-            self._take(data)
+        if not self._reader.done and not self._interruption:
+            # The last event may lack its blank line.
+            self._feed(b"\n\n", events=True)
         try:
             turn = self._reader.turn()
         except MALFORMED as error:
             raise _malformed(error) from None
         if turn is None:
-            raise Fault(Kind.PASSING, "the reply was cut off before its end")
+            raise Fault(Kind.PASSING, self._interruption or "the reply was cut off before its end")
         return turn
 
     def _error_body(self, response: httpx.Response) -> object:
@@ -172,6 +168,28 @@ class Exchange:
             return decode(body)
         except ValueError:
             return body.decode(errors="replace") or response.reason_phrase
+
+
+async def _respond(
+    transport: httpx.AsyncBaseTransport, request: httpx.Request, reused: bool
+) -> httpx.Response:
+    began = monotonic()
+    try:
+        return await transport.handle_async_request(request)
+    except _NOT_SENT as error:
+        raise Fault(Kind.UNREACHABLE, _explain(error)) from None
+    except _NETWORK_ERRORS as error:
+        kind = Kind.STALE if reused and monotonic() - began < _STALE_SECONDS else Kind.PASSING
+        raise Fault(kind, f"no response came ({_explain(error)})") from None
+
+
+def _explain(error: BaseException) -> str:
+    """httpx's errors often have no text of their own, and their cause has."""
+    while not str(error) and (cause := error.__cause__ or error.__context__):
+        if not isinstance(cause, Exception):
+            break
+        error = cause
+    return describe(error)
 
 
 def _is_event_stream(response: httpx.Response, first_chunk: bytes) -> bool:
@@ -185,9 +203,11 @@ def _malformed(error: Exception) -> Fault:
     return Fault(Kind.PASSING, f"the reply is malformed ({describe(error)})")
 
 
-async def _unwind(chunks: AsyncIterator[bytes]) -> None:
-    """End httpx's nested generators with a cancelled read: closing one leaves the rest open."""
+async def _abandon(response: httpx.Response, chunks: AsyncIterator[bytes]) -> None:
+    # A cancelled read ends all of httpx's nested generators. Closing one leaves the rest open.
     with anyio.CancelScope() as scope, suppress(StopAsyncIteration, *_NETWORK_ERRORS):
         scope.cancel()
         for _ in range(_MAX_BUFFERED_CHUNKS):
             await anext(chunks)
+    with anyio.CancelScope(shield=True):
+        await response.aclose()

@@ -39,7 +39,9 @@ def failure(fault: Fault, why: str, target: Target, tries: int, reached: bool) -
             return FatalLLMError(f"{model} was not found at {place}; {mend} ({why})")
         case Kind.UNREACHABLE:
             mend = "check the address, the network and any proxy"
-            if ollama:
+            if "CERTIFICATE_VERIFY_FAILED" in why:
+                mend = "to trust a private authority, set SSL_CERT_FILE to its certificate"
+            elif ollama:
                 mend = f"start Ollama with `ollama serve`, and get the model with {pull}"
             error = LLMError if reached else FatalLLMError
             return error(f"cannot reach {place} for {model}: {why}; {mend}")

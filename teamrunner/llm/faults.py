@@ -11,6 +11,7 @@ from typing import Any
 # A provider that asks for a longer wait is out of its quota for the hour or the day.
 MAX_WAIT_SECONDS = 300
 _MAX_SEARCHED_CHARS = 4_000
+_OPENING_CHARS = 200
 
 
 class Kind(Enum):
@@ -38,21 +39,23 @@ class Fault(Exception):
 
 
 # Servers disagree on statuses, and a fault inside a stream has none, so what is said comes first.
-_KIND_BY_WORDS = {
-    Kind.QUOTA: (
-        r"insufficient_quota|credit_balance_exhausted|spend_limit_(exceeded|reached)"
-        r"|billing_(not_active|error|hard_limit)|credit balance is too low"
-        r"|insufficient (balance|credits)|reached your specified [\w ]*usage limits"
-    ),
-    Kind.KEY: r"invalid_api_key|authentication_error|api key not valid|pass a valid api key",
-    Kind.MODEL: r"model_not_found|deploymentnotfound|model not exist|not a valid model",
+_KIND_BY_LABEL = {
+    Kind.QUOTA: r"insufficient_quota|credit_balance_exhausted|spend_limit_|billing_",
+    Kind.KEY: r"invalid_api_key|authentication_error",
+    Kind.MODEL: r"model_not_found|deploymentnotfound",
+    Kind.OVERFLOW: r"context_length_exceeded|exceed_context_size|request_too_large",
+    Kind.FINAL: r"content_filter|content_policy",
+}
+_KIND_BY_PHRASE = {
+    Kind.QUOTA: r"credit balance is too low|reached your specified [\w ]*usage limits",
+    Kind.KEY: r"api key not valid|pass a valid api key",
+    Kind.MODEL: r"model not exist|not a valid model",
     Kind.OVERFLOW: (
-        r"context_length_exceeded|exceed_context_size|request_too_large|request too large for"
-        r"|(prompt|input) is too long|maximum context length"
+        r"request too large for|(prompt|input) is too long|maximum context length"
         r"|exceeds? (the )?(available )?context (window|limit|size|length)"
         r"|input token count.{0,40}exceeds"
     ),
-    Kind.FINAL: r"content_filter|content_policy|requires moderation",
+    Kind.FINAL: r"requires moderation",
 }
 _STATUS_BY_TYPE = {
     "invalid_request_error": 400,
@@ -92,8 +95,13 @@ def refusal(body: Any, status: int | None = None, headers: Mapping[str, str] = {
         code, name = details.get("code"), str(details.get("type"))
         by_name = _STATUS_BY_TYPE.get(str(code)) or _STATUS_BY_TYPE.get(name, 500)
         status = code if isinstance(code, int) and 400 <= code < 600 else by_name
-    kind = next((kind for kind, sign in _KIND_BY_WORDS.items() if re.search(sign, words)), None)
-    kind = kind or _KIND_BY_STATUS.get(status, Kind.PASSING if status >= 500 else Kind.FINAL)
+    labels = " ".join(str(details.get(name)) for name in ("type", "code", "details"))
+    kind = (
+        _first(_KIND_BY_LABEL, labels[:_MAX_SEARCHED_CHARS])
+        # Further on, a message may quote the request, which can hold any phrase.
+        or _first(_KIND_BY_PHRASE, said[:_OPENING_CHARS])
+        or _KIND_BY_STATUS.get(status, Kind.PASSING if status >= 500 else Kind.FINAL)
+    )
 
     wait, passing = _wait(headers), kind in (Kind.PASSING, Kind.BUSY)
     if passing and headers.get("x-should-retry") == "false":
@@ -103,6 +111,10 @@ def refusal(body: Any, status: int | None = None, headers: Mapping[str, str] = {
     elif kind in (Kind.INVALID, Kind.FINAL) and headers.get("x-should-retry") == "true":
         kind = Kind.PASSING
     return Fault(kind, message, words, wait and min(wait, MAX_WAIT_SECONDS))
+
+
+def _first(signs: Mapping[Kind, str], text: str) -> Kind | None:
+    return next((kind for kind, sign in signs.items() if re.search(sign, text, re.I)), None)
 
 
 def _wait(headers: Mapping[str, str]) -> float | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AsyncExitStack
+from typing import Self
 
 import anyio
 import httpx
@@ -14,6 +15,24 @@ from teamrunner.llm.wire.base import Turn, Wire
 # An exchange keeps its own time once connected.
 _EXTENSIONS = {"timeout": {"connect": 10.0}}
 _BYTES_PER_TOKEN = 4
+
+
+class _Body(httpx.AsyncByteStream):
+    """httpx's own is a generator, which trio warns of if a cancelled write abandons it."""
+
+    def __init__(self, content: bytes) -> None:
+        self._content = content
+        self._given = False
+
+    def __aiter__(self) -> Self:
+        self._given = False
+        return self
+
+    async def __anext__(self) -> bytes:
+        if self._given:
+            raise StopAsyncIteration
+        self._given = True
+        return self._content
 
 
 class Link:
@@ -61,7 +80,7 @@ class Link:
                 "POST",
                 self._url,
                 headers=[*self._headers, (b"content-length", b"%d" % len(body))],
-                stream=httpx.ByteStream(body),
+                stream=_Body(body),
                 extensions=_EXTENSIONS,
             )
             exchange = Exchange(self._wire.reader(), on_text, self._timeout)

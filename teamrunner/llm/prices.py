@@ -71,7 +71,7 @@ class Tariff:
         return _cost(self.price(tokens.input), tokens)
 
     def max_cost(self, input_tokens: int, output_tokens: int) -> float:
-        """The cost at the dearest tier that such a prompt can reach, at any hour of the next day."""
+        """The cost at the dearest tier that such a prompt can reach, within the next day."""
         if (now := time.time()) > self._coming_until:
             self._coming = {tier for n in range(26) for tier in self._tiers_at(now + n * _HOUR)}
             self._coming_until = now + _HOUR
@@ -126,8 +126,10 @@ def _rate(part: Any, start: int) -> float | None:
 
 
 def _cost(price: Price, tokens: Tokens) -> float:
-    read = price.input if price.cache_read is None else price.cache_read
-    written = price.input if price.cache_write is None else price.cache_write
-    plain = tokens.input - tokens.cache_read - tokens.cache_write
-    prompt = plain * price.input + tokens.cache_read * read + tokens.cache_write * written
+    # In this order, rounding cannot lift a cost over the `max_cost` of the same tokens.
+    prompt = tokens.input * price.input
+    if price.cache_read is not None:
+        prompt += tokens.cache_read * (price.cache_read - price.input)
+    if price.cache_write is not None:
+        prompt += tokens.cache_write * (price.cache_write - price.input)
     return (prompt + tokens.output * price.output) / 1e6 + price.per_call

@@ -192,7 +192,7 @@ def _url(prefix: str, provider: Provider, given: str | None) -> httpx.URL:
         usable = False
     if "@" in text.partition("?")[0] and (not usable or url.userinfo):
         raise TeamConfigError(f"{source} must not hold a user name or password; pass api_key")
-    if not usable or any(map(str.isspace, text)):
+    if not usable or "%" in url.host or any(map(str.isspace, text)):
         shown = quote(text.partition("?")[0])
         raise TeamConfigError(
             f'{source} must be a URL like "http://localhost:8000/v1", not {shown}'

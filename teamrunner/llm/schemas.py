@@ -39,7 +39,7 @@ class _Inexpressible(Exception):
 
 
 def strict(schema: Schema, subset: Subset) -> Schema | None:
-    """Return the schema within `subset`, or `None` if it has no form there, as a free dict hasn't."""
+    """Return the schema within `subset`, or `None` if it has no form there, like a free dict."""
     definitions = {f"#/$defs/{name}": part for name, part in schema.get("$defs", {}).items()}
     try:
         root = _rewrite(definitions.get(schema.get("$ref", ""), schema), subset)

@@ -1,0 +1,171 @@
+"""Connections and a local model's server live as long as the client has users."""
+
+import asyncio
+import gc
+from contextlib import asynccontextmanager
+from types import SimpleNamespace
+
+import anyio
+import pytest
+
+from teamrunner.core.errors import TeamConfigError
+from teamrunner.llm.client import llm_client
+from teamrunner.llm.protocol import Message
+from tests.support.model_calls import VERDICT, Recorder, ask, client_for
+from tests.support.model_server import ModelServer, Raw, Reply
+
+pytestmark = pytest.mark.anyio
+
+
+async def test_an_open_client_reuses_its_connection_and_the_last_user_closes_it(wire):
+    with ModelServer() as server:
+        async with client_for(server, wire) as client:
+            async with client:
+                await client.complete(ask())
+            await client.complete(ask())
+            assert (server.connections, server.open_connections) == (1, 1)
+        await server.until(lambda: server.open_connections == 0)
+
+
+def test_one_client_serves_one_event_loop_after_another():
+    async def three_calls():
+        async with anyio.create_task_group() as group:
+            for _ in range(3):
+                group.start_soon(client.complete, ask())
+        await server.until(lambda: server.open_connections == 0)
+
+    with ModelServer() as server:
+        client = client_for(server, max_concurrency=1, requests_per_minute=100)
+        for backend in ("asyncio", "trio", "asyncio"):
+            anyio.run(three_calls, backend=backend)
+    assert len(server.requests) == 9
+
+
+@pytest.mark.parametrize("reply", [Reply(delay=3600), Reply("part", stall=True)])
+async def test_cancelled_calls_leave_no_connection(wire, reply):
+    with ModelServer(reply) as server:
+        client = client_for(server, wire, max_concurrency=3)
+        async with anyio.create_task_group() as group:
+            for _ in range(5):
+                group.start_soon(client.complete, ask())
+            await server.until(lambda: server.in_flight == 3)
+            group.cancel_scope.cancel()
+        await server.until(lambda: server.open_connections == 0)
+
+
+async def cancel_by_scope(call, steps):
+    async with anyio.create_task_group() as group:
+        group.start_soon(call)
+        for _ in range(steps):
+            await anyio.lowlevel.checkpoint()
+        group.cancel_scope.cancel()
+
+
+async def cancel_by_asyncio(call, steps):
+    task = asyncio.create_task(call())
+    for _ in range(steps):
+        await asyncio.sleep(0)
+    task.cancel()
+    await asyncio.wait([task])
+    assert task.cancelled() or task.result()
+
+
+@pytest.mark.parametrize("held", [False, True])
+@pytest.mark.parametrize("cancel", [cancel_by_scope, cancel_by_asyncio])
+async def test_a_call_cancelled_at_any_step_leaks_nothing(anyio_backend, cancel, held):
+    if cancel is cancel_by_asyncio and anyio_backend == "trio":
+        pytest.skip("trio has only scopes")
+    with ModelServer() as server:
+        client = client_for(server, max_concurrency=1, timeout=5, max_retries=0)
+        await client.complete(ask())
+        gc.disable()  # a leaked socket must not be closed by the collector
+        try:
+            for steps in range(70):
+                async with client if held else anyio.create_task_group():
+                    if held:
+                        await client.complete(ask())
+                    await cancel(lambda: client.complete(ask()), steps)
+                    assert (await client.complete(ask())).message.text == "ok"
+                await server.until(lambda: server.open_connections == 0, seconds=3)
+        finally:
+            gc.enable()
+    gc.collect()
+
+
+async def test_a_connection_that_the_server_dropped_is_replaced_at_no_cost():
+    async def restart():
+        raise AssertionError("nothing was billed")
+
+    with ModelServer(["first", Raw(status=None), "second"]) as server:
+        async with client_for(server, max_retries=0) as client:
+            await client.complete(ask())
+            assert (await client.complete(ask(on_restart=restart))).message.text == "second"
+
+
+async def test_a_callers_transport_is_used_and_left_open():
+    transport = Recorder()
+    await llm_client("ollama/m", transport=transport).complete(ask())
+    assert (len(transport.requests), transport.closed) == (1, False)
+
+
+@pytest.fixture
+def local(monkeypatch):
+    """A mock server in the place of the embedded model."""
+    with ModelServer(Reply("ok", delay=0.01)) as server:
+        server.log, server.broken = [], False
+
+        @asynccontextmanager
+        async def serve():
+            if server.broken:
+                raise TeamConfigError("no such file")
+            server.log.append("up")
+            try:
+                yield SimpleNamespace(base_url=server.url, api_key="one-time", slots=2)
+            finally:
+                await anyio.sleep(0.02)
+                server.log.append("down")
+
+        model = SimpleNamespace(serve=serve, escape=lambda text: text.replace("<|", "< |"))
+        monkeypatch.setattr("teamrunner.llm.local.LocalModel", lambda name: model)
+        yield server
+
+
+async def test_a_local_model_is_served_once_for_all_users_within_its_slots(local):
+    client = llm_client("local/any")
+    assert local.log == []
+    async with anyio.create_task_group() as group:
+        for _ in range(6):
+            group.start_soon(client.complete, ask())
+    assert (local.log, local.most_in_flight) == (["up", "down"], 2)
+
+
+async def test_a_local_model_gets_escaped_text_and_the_whole_schema_for_free(local):
+    request = ask(
+        "<|a|>", Message("tool", "<|b|>", tool_call_id="1"), system="<|c|>", output_schema=VERDICT
+    )
+    response = await llm_client("local/any").complete(request)
+    [sent] = local.requests
+    assert [text for _, text in sent.turns] == ["< |c|>", "< |a|>", "< |b|>"]
+    assert (sent.schema, sent.headers["authorization"]) == (VERDICT, "Bearer one-time")
+    assert response.usage.cost_usd == 0
+
+
+async def test_a_new_user_waits_for_a_local_model_that_is_shutting_down(local):
+    client = llm_client("local/any")
+    await client.__aenter__()
+    async with anyio.create_task_group() as group:
+        group.start_soon(client.__aexit__)
+        await anyio.sleep(0.005)
+        await client.complete(ask())
+    assert local.log == ["up", "down", "up", "down"]
+
+
+async def test_a_local_model_stops_under_cancellation_and_starts_after_a_failure(local):
+    client, local.broken = llm_client("local/any"), True
+    with pytest.raises(TeamConfigError, match="no such file"):
+        await client.complete(ask())
+    local.broken = False
+    with anyio.CancelScope() as scope:
+        async with client:
+            scope.cancel()
+    assert local.log == ["up", "down"]

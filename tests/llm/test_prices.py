@@ -1,0 +1,71 @@
+import math
+import subprocess
+import sys
+
+import genai_prices
+import pytest
+from genai_prices.data import providers
+
+from teamrunner.core.errors import TeamConfigError
+from teamrunner.llm.client import llm_client
+from teamrunner.llm.prices import Price, Tariff, Tokens, listed_tariff
+from teamrunner.llm.providers import PROVIDERS
+from tests.support.model_calls import KEY, Recorder, ask
+
+CALLS = [Tokens(900, 70), Tokens(200_000, 9, 5, 7), Tokens(900_000, 800, 300, 899_000)]
+
+
+@pytest.mark.parametrize("price_id", [row.price_id for row in PROVIDERS.values() if row.price_id])
+def test_every_listed_model_costs_what_genai_prices_says_and_at_most_max_cost(price_id):
+    [provider] = [provider for provider in providers if provider.id == price_id]
+    names = [model.id for model in provider.models if provider.find_model(model.id)]
+    assert names
+    for name in names:
+        tariff = listed_tariff(price_id, "http://gateway.invalid", name)
+        for tokens in CALLS:
+            usage = genai_prices.Usage(
+                input_tokens=tokens.input,
+                output_tokens=tokens.output,
+                cache_read_tokens=tokens.cache_read,
+                cache_write_tokens=tokens.cache_write,
+            )
+            listed = genai_prices.calc_price(usage, name, provider_id=price_id).total_price
+            assert tariff.cost(tokens) == pytest.approx(float(listed)), name
+            assert tariff.cost(tokens) <= tariff.max_cost(tokens.input, tokens.output), name
+
+
+def test_max_cost_takes_cache_writes_and_the_dearest_tier_in_reach():
+    tiers = ((0, Price(1, 10, cache_write=2)), (1000, Price(3, 20, cache_write=4)))
+    tariff = Tariff(lambda when: tiers)
+    assert tariff.max_cost(1000, 100) == pytest.approx((1000 * 2 + 100 * 10) / 1e6)
+    assert tariff.max_cost(1001, 100) == pytest.approx((1001 * 4 + 100 * 20) / 1e6)
+
+
+def test_max_cost_takes_the_dearest_hour_of_the_day():
+    tariff = Tariff(lambda when: ((0, Price(0, 9 if when // 3600 % 24 == 5 else 1)),))
+    assert tariff.max_cost(0, 1_000_000) == 9
+
+
+@pytest.mark.anyio
+async def test_an_unknown_price_is_none_until_the_user_gives_one():
+    unknown = llm_client("openai/unheard-of", api_key=KEY, transport=Recorder())
+    assert (unknown.price, unknown.max_cost(1, 1)) == (None, None)
+    assert (await unknown.complete(ask())).usage.cost_usd is None
+    given = llm_client("openai/gpt-4o", api_key=KEY, price=Price(1, 2))
+    assert (given.price, given.max_cost(10**6, 10**6)) == (Price(1, 2), 3)
+    assert llm_client("anthropic/claude-sonnet-4-5", api_key=KEY).price.cache_write > 0
+    assert llm_client("ollama/m").max_cost(10**6, 10**6) == 0
+
+
+@pytest.mark.parametrize("amount", [-1, math.nan, math.inf, "3", None, True])
+def test_a_price_must_be_an_amount(amount):
+    with pytest.raises(TeamConfigError, match=r"Price\.output"):
+        Price(1, amount)
+
+
+def test_making_a_client_does_not_load_the_price_list():
+    code = (
+        "import sys; from teamrunner.llm.client import llm_client;"
+        "llm_client('openai/gpt-4o', api_key='k'); sys.exit('genai_prices' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
