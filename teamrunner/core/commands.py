@@ -20,7 +20,7 @@ class Purpose(Enum):
 class Ask:
     """Call a member's executor, and answer with exactly one `Answered`, `Failed` or `Cut`.
 
-    `repeat` counts the earlier reviews of the same attempt.
+    `repeat` counts the earlier reviews of the same attempt, or the lead's earlier replies.
     """
 
     purpose: Purpose

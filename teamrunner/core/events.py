@@ -36,6 +36,12 @@ class TaskEvent(BaseEvent):
 
 
 @dataclass(slots=True, kw_only=True)
+class MemberEvent(BaseEvent):
+    # An executor leaves this out of what it reports, and the scheduler fills it in.
+    member_id: str = ""
+
+
+@dataclass(slots=True, kw_only=True)
 class MemberTaskEvent(TaskEvent):
     member_id: str = field()
 
@@ -55,7 +61,7 @@ class RunStarted(BaseEvent):
 
 
 @dataclass(slots=True)
-class LeadAsked(BaseEvent):
+class LeadAsked(MemberEvent):
     """The lead began to write the plan or the output."""
 
     purpose: Literal["plan", "output"]
@@ -64,7 +70,7 @@ class LeadAsked(BaseEvent):
 
 
 @dataclass(slots=True)
-class LeadFailed(BaseEvent):
+class LeadFailed(MemberEvent):
     """The lead raised, or its reply was of no use. `reply` is cut if it was long."""
 
     reason: str
@@ -144,14 +150,14 @@ class TaskRejected(TaskEvent):
 
 
 @dataclass(slots=True)
-class CallCut(BaseEvent):
+class CallCut(MemberEvent):
     """A call was cut short, which uses no attempt. A task in progress went back to `todo`."""
 
     type: Literal["call_cut"] = "call_cut"
 
 
 @dataclass(slots=True)
-class OutputWritten(BaseEvent):
+class OutputWritten(MemberEvent):
     """The lead wrote the run's output."""
 
     output: str
@@ -159,7 +165,7 @@ class OutputWritten(BaseEvent):
 
 
 @dataclass(slots=True)
-class UsageReported(BaseEvent):
+class UsageReported(MemberEvent):
     """A call spent this much more."""
 
     usage: Usage
@@ -167,12 +173,33 @@ class UsageReported(BaseEvent):
 
 
 @dataclass(slots=True)
-class TextDelta(BaseEvent):
+class TextDelta(MemberEvent):
     """A piece of a reply. With `restart`, the pieces of that reply so far are void."""
 
     text: str
     restart: bool = False
     type: Literal["text_delta"] = "text_delta"
+
+
+@dataclass(slots=True)
+class ToolCalled(MemberEvent):
+    """A model asked for a tool. `arguments` is its JSON text, cut if it was long."""
+
+    call_id: str
+    tool: str
+    arguments: str
+    type: Literal["tool_called"] = "tool_called"
+
+
+@dataclass(slots=True)
+class ToolReturned(MemberEvent):
+    """A tool call ended, or was refused. `output` is cut if it was long."""
+
+    call_id: str
+    tool: str
+    output: str
+    is_error: bool
+    type: Literal["tool_returned"] = "tool_returned"
 
 
 @dataclass(slots=True)
@@ -194,7 +221,7 @@ class RunEnded(BaseEvent):
 
 
 # What an executor reports from inside a call.
-Activity = UsageReported | TextDelta
+Activity = UsageReported | TextDelta | ToolCalled | ToolReturned
 
 Event = (
     RunStarted

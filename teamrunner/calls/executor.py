@@ -1,0 +1,57 @@
+"""What a member must be able to do."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol, TypeVar, runtime_checkable
+
+T = TypeVar("T")
+Execute = Callable[[str], Awaitable[str]]
+
+
+@runtime_checkable
+class AgentExecutor(Protocol):
+    """Anything that answers a prompt. In each run, calls overlap up to its `concurrency`."""
+
+    async def execute(self, prompt: str) -> str: ...
+
+
+class Resources(AsyncExitStack):
+    """What built-in executors hold open for one run. Members that need one thing share it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._held: dict[int, Any] = {}
+
+    async def hold(self, owner: object, open_: Callable[[], AbstractAsyncContextManager[T]]) -> T:
+        if id(owner) not in self._held:
+            self._held[id(owner)] = await self.enter_async_context(open_())
+        held: T = self._held[id(owner)]
+        return held
+
+
+@dataclass(frozen=True, slots=True)
+class Opened:
+    """A built-in executor that is ready for one run."""
+
+    execute: Execute
+    tools: tuple[str, ...] = ()
+
+
+class BuiltinExecutor(ABC):
+    """An executor of our own. Unlike a user's, the engine opens it, and it counts its own calls."""
+
+    workspace: Path | None = None
+    # Whether no other member shares it, so that a retry must come back to this one.
+    _own_workspace = False
+
+    @abstractmethod
+    async def _open(self, resources: Resources) -> Opened:
+        """Get ready for one run."""
+
+    async def execute(self, prompt: str) -> str:
+        """Answer one prompt. Outside a run, connections last for this call alone."""
+        async with Resources() as resources:
+            return await (await self._open(resources)).execute(prompt)

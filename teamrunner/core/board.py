@@ -1,0 +1,111 @@
+"""The tasks of a run, and the one place where their status changes."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+
+from teamrunner.core.errors import BoardError
+from teamrunner.core.queue import Takers, TaskQueue
+from teamrunner.core.tasks import MOVES, Attempt, PlannedTask, TaskStatus, TeamTask, Verdict
+from teamrunner.core.text import quote
+
+
+def named_worker(task: TeamTask) -> Takers:
+    return None if task.assignee is None else (task.assignee,)
+
+
+class Board:
+    """Tasks in plan order. `ready` holds those that a worker can start, for their `takers`."""
+
+    def __init__(self, takers: Callable[[TeamTask], Takers] = named_worker) -> None:
+        self.tasks: dict[str, TeamTask] = {}
+        self.positions: dict[str, int] = {}
+        self.counts = dict.fromkeys(TaskStatus, 0)
+        self.ready = TaskQueue()
+        self._takers = takers
+        self._unmet: dict[str, int] = {}
+        self._dependents: defaultdict[str, list[TeamTask]] = defaultdict(list)
+
+    @property
+    def all_done(self) -> bool:
+        return self.counts[TaskStatus.DONE] == len(self.tasks)
+
+    def add(self, planned: Iterable[PlannedTask]) -> None:
+        self.adopt(
+            TeamTask(
+                task.id,
+                task.description,
+                list(task.depends_on),
+                task.assignee,
+                task.acceptance,
+                assigned_to=task.assignee,
+            )
+            for task in planned
+        )
+
+    def adopt(self, tasks: Iterable[TeamTask]) -> None:
+        """Take tasks in any status. They may depend on each other in any order."""
+        added = list(tasks)
+        for task in added:
+            self.positions[task.id] = len(self.tasks)
+            self.tasks[task.id] = task
+            self.counts[task.status] += 1
+        for task in added:
+            for needed in task.depends_on:
+                if self.tasks[needed].status is not TaskStatus.DONE:
+                    self._unmet[task.id] = self._unmet.get(task.id, 0) + 1
+                    self._dependents[needed].append(task)
+            if task.id not in self._unmet and task.status in MOVES["claim"][0]:
+                self._offer(task)
+
+    def claim(self, task: TeamTask, member_id: str) -> None:
+        self._move(task, "claim")
+        self.ready.discard(task.id)
+        task.assigned_to = member_id
+        task.attempts += 1
+        task.history.append(Attempt(task.attempts, member_id))
+
+    def complete(self, task: TeamTask, result: str) -> None:
+        self._move(task, "complete")
+        task.result = task.history[-1].result = result
+        task.error = None
+
+    def fail(self, task: TeamTask, error: str) -> None:
+        self._move(task, "fail")
+        task.error = task.history[-1].error = error
+        self._offer(task)
+
+    def release(self, task: TeamTask) -> None:
+        """Undo the claim, so that it uses no attempt."""
+        self._move(task, "release")
+        task.history.pop()
+        task.attempts -= 1
+        task.assigned_to = task.history[-1].member_id if task.history else task.assignee
+        self._offer(task)
+
+    def judge(self, task: TeamTask, verdict: Verdict, reviewer_id: str | None) -> None:
+        self._move(task, "approve" if verdict.approved else "reject")
+        attempt = task.history[-1]
+        attempt.verdict, attempt.reviewer_id = verdict, reviewer_id
+        task.feedback, task.error = verdict.feedback, None
+        if not verdict.approved:
+            self._offer(task)
+            return
+        for dependent in self._dependents.pop(task.id, ()):
+            self._unmet[dependent.id] -= 1
+            if not self._unmet[dependent.id]:
+                del self._unmet[dependent.id]
+                self._offer(dependent)
+
+    def _offer(self, task: TeamTask) -> None:
+        self.ready.put(task.id, self.positions[task.id], self._takers(task))
+
+    def _move(self, task: TeamTask, move: str) -> None:
+        sources, target = MOVES[move]
+        if task.status not in sources:
+            raise BoardError(
+                f"cannot {move} task {quote(task.id)}: "
+                f"it is {task.status}, and must be {' or '.join(sources)}"
+            )
+        self.counts[task.status] -= 1
+        self.counts[target] += 1
+        task.status = target

@@ -1,0 +1,186 @@
+"""Turning a lead's reply, or a caller's list, into tasks that a board can take."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from graphlib import CycleError, TopologicalSorter
+from typing import Any
+
+from teamrunner.core.errors import PlanError, listed, unknown
+from teamrunner.core.limits import (
+    JSON_CHARS_PER_TASK,
+    MAX_DESCRIPTION_CHARS,
+    MAX_JSON_CHARS,
+    checked_id,
+    checked_text,
+)
+from teamrunner.core.replies import UnusableReply, check_size, find_json, without_reasoning
+from teamrunner.core.tasks import PlannedTask
+from teamrunner.core.text import quote
+
+_KEYS = frozenset({"description", "id", "depends_on", "assignee", "acceptance"})
+# Ignoring these like other stray keys would lose the order or the worker that a lead meant.
+_OTHER_SPELLINGS = {
+    "dependencies": "depends_on",
+    "dependsOn": "depends_on",
+    "depends": "depends_on",
+    "assigned_to": "assignee",
+    "acceptance_criteria": "acceptance",
+}
+# Some chat templates open the reasoning block in the prompt, so only its end is in the reply.
+_END_OF_REASONING = re.compile(r"^</think>", re.MULTILINE)
+
+
+@dataclass(frozen=True, slots=True)
+class PlanRules:
+    """What a plan must fit: the tasks on the board and, once a run has it, the team."""
+
+    posted: Collection[str]
+    workers: Collection[str] | None = None
+    max_tasks: int | None = None
+
+
+def read_plan(reply: str, rules: PlanRules) -> tuple[PlannedTask, ...]:
+    """Read a lead's reply, or raise `PlanError` with a reason that the lead can act on."""
+    try:
+        check_size(reply, MAX_JSON_CHARS + JSON_CHARS_PER_TASK * (rules.max_tasks or 0))
+        found = find_json(_END_OF_REASONING.split(without_reasoning(reply), maxsplit=1)[-1])
+    except UnusableReply as error:
+        raise PlanError(str(error)) from None
+    for item in found:
+        if item.broken and "tasks" in item.source:
+            raise PlanError(item.broken)
+    plans = [
+        item.value["tasks"]
+        for item in found
+        if isinstance(item.value, dict) and "tasks" in item.value
+    ]
+    # A list inside a sentence or a line of code is part of an answer, not a plan.
+    if not plans and len(found) == 1 and isinstance(found[0].value, list):
+        plans = [item.value for item in found if item.starts_line and item.ends_line]
+    if not plans:
+        raise PlanError('the reply holds no JSON object with a "tasks" list')
+    if any(plan != plans[0] for plan in plans[1:]):
+        raise PlanError("the reply holds more than one plan")
+    return read_tasks(plans[0], rules, from_model=True)
+
+
+def read_tasks(
+    entries: object, rules: PlanRules, *, from_model: bool = False
+) -> tuple[PlannedTask, ...]:
+    """Check a list of tasks and give each an id. A stray key is a mistake, unless `from_model`."""
+    if not isinstance(entries, list | tuple):
+        raise PlanError(f'"tasks" must be a list, not {_kind(entries)}')
+    total = len(entries) + len(rules.posted)
+    if not total:
+        raise PlanError("the plan has no tasks; it needs at least one")
+    if rules.max_tasks is not None and total > rules.max_tasks:
+        raise PlanError(f"that makes {total:,} tasks, and max_tasks is {rules.max_tasks:,}")
+    tasks = []
+    for number, entry in enumerate(entries, 1):
+        try:
+            tasks.append(_read_task(entry, rules, from_model))
+        except PlanError as error:
+            raise PlanError(f"task {number}: {error}" if len(entries) > 1 else str(error)) from None
+    _check_dependencies(tasks, _give_ids(tasks, rules.posted), rules.posted)
+    return tuple(tasks)
+
+
+def _read_task(entry: object, rules: PlanRules, from_model: bool) -> PlannedTask:
+    if isinstance(entry, str):
+        return PlannedTask("", _text("the description", entry))
+    if isinstance(entry, PlannedTask):
+        entry = asdict(entry)
+    if not isinstance(entry, Mapping):
+        raise PlanError(f"a task must be a string or an object, not {_kind(entry)}")
+    fields = dict(entry)
+    for key in entry.keys() - _KEYS:
+        if not from_model:
+            raise PlanError(unknown("task field", str(key), sorted(_KEYS)))
+        if (meant := _OTHER_SPELLINGS.get(key)) and not fields.get(meant):
+            fields[meant] = fields[key]
+    if fields.get("description") is None:
+        raise PlanError('"description" is missing')
+    task = PlannedTask("", _text("the description", fields["description"]))
+    if _given(id_ := fields.get("id")):
+        task.id = _id("the id", id_)
+    if _given(needs := fields.get("depends_on")):
+        needs = needs if isinstance(needs, list | tuple) else [needs]
+        task.depends_on = tuple(dict.fromkeys([_id("a dependency", need) for need in needs]))
+    if _given(assignee := fields.get("assignee")):
+        task.assignee = _worker(_id("the assignee", assignee), rules.workers)
+    if _given(acceptance := fields.get("acceptance")):
+        if isinstance(acceptance, list) and all(isinstance(line, str) for line in acceptance):
+            acceptance = "\n".join(acceptance)
+        task.acceptance = _text("the acceptance", acceptance)
+    return task
+
+
+def _given(value: object) -> bool:
+    return bool(value.strip()) if isinstance(value, str) else value is not None and value != []
+
+
+def _kind(value: object) -> str:
+    return "null" if value is None else type(value).__name__
+
+
+def _text(name: str, value: object) -> str:
+    return checked_text(name, value, MAX_DESCRIPTION_CHARS, PlanError).strip()
+
+
+def _id(name: str, value: Any) -> str:
+    if type(value) in (int, float):
+        value = str(value)
+    return checked_id(name, value.strip() if isinstance(value, str) else value, PlanError)
+
+
+def _worker(name: str, workers: Collection[str] | None) -> str:
+    if workers is None or name in workers:
+        return name
+    alike = [worker for worker in workers if worker.casefold() == name.casefold()]
+    if len(alike) != 1:
+        raise PlanError(f"no worker {quote(name)}; the workers are {listed(workers)}")
+    return alike[0]
+
+
+def _give_ids(tasks: Sequence[PlannedTask], posted: Collection[str]) -> set[str]:
+    taken: set[str] = set()
+    for task in tasks:
+        if task.id in taken or task.id in posted:
+            raise PlanError(f"two tasks have the id {quote(task.id)}")
+        if task.id:
+            taken.add(task.id)
+    number = 0
+    for position, task in enumerate(tasks, len(posted) + 1):
+        while not task.id:
+            number = max(number + 1, position)
+            if (id_ := f"task-{number}") not in taken and id_ not in posted:
+                task.id = id_
+                taken.add(id_)
+    return taken
+
+
+def _check_dependencies(
+    tasks: Sequence[PlannedTask], ids: set[str], posted: Collection[str]
+) -> None:
+    earlier: set[str] = set()
+    in_order = True
+    for task in tasks:
+        for needed in task.depends_on:
+            if needed in earlier or needed in posted:
+                continue
+            if needed not in ids:
+                known = listed([*posted, *(task.id for task in tasks)])
+                raise PlanError(
+                    f"task {quote(task.id)} depends on {quote(needed)}, which is no task's id; "
+                    f"the ids are {known}"
+                )
+            in_order = False
+        earlier.add(task.id)
+    if in_order:
+        return
+    try:
+        TopologicalSorter({task.id: task.depends_on for task in tasks}).prepare()
+    except CycleError as error:
+        cycle = listed(error.args[1][1:])
+        raise PlanError(f"the dependencies form a cycle through {cycle}") from None

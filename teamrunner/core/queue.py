@@ -1,0 +1,81 @@
+"""Tasks that wait for a member, and members that have room for a task."""
+
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterable
+from heapq import heappop, heappush
+
+from teamrunner.core.roster import Seat
+
+# The members who may take a task; None means any of them.
+Takers = tuple[str, ...] | None
+_Ticket = tuple[int, str]
+
+
+class TaskQueue:
+    """Task ids in plan order, each open to every member or to some. Each move is O(log n)."""
+
+    def __init__(self) -> None:
+        self.tickets: dict[str, _Ticket] = {}
+        self._open: list[_Ticket] = []
+        self._reserved: defaultdict[str, list[_Ticket]] = defaultdict(list)
+
+    def put(self, task_id: str, position: int, takers: Takers) -> None:
+        if takers == ():
+            return
+        self.tickets[task_id] = ticket = (position, task_id)
+        if takers is None:
+            heappush(self._open, ticket)
+        else:
+            for member_id in takers:
+                heappush(self._reserved[member_id], ticket)
+
+    def discard(self, task_id: str) -> None:
+        # The heaps keep the ticket until it reaches the top, where it is seen to be stale.
+        self.tickets.pop(task_id, None)
+
+    def first_for(self, member_id: str) -> str | None:
+        """Return the member's next task. One that not everybody may take goes first."""
+        for heap in (self._reserved.get(member_id), self._open):
+            while heap:
+                ticket = heap[0]
+                if self.tickets.get(ticket[1]) is ticket:
+                    return ticket[1]
+                heappop(heap)
+        return None
+
+
+class Crew:
+    """The members of one role, and how many calls each has in flight."""
+
+    def __init__(self, seats: Iterable[Seat]) -> None:
+        self.seats = {seat.id: seat for seat in seats}
+        self.busy = 0
+        self._load = dict.fromkeys(self.seats, 0)
+        # Whoever took a task longest ago is first, which spreads the work.
+        self._free = OrderedDict(self.seats)
+
+    def take(self, member_id: str) -> None:
+        self.busy += 1
+        self._load[member_id] += 1
+        if self._load[member_id] < self.seats[member_id].concurrency:
+            self._free.move_to_end(member_id)
+        else:
+            del self._free[member_id]
+
+    def release(self, member_id: str) -> None:
+        self.busy -= 1
+        self._load[member_id] -= 1
+        self._free[member_id] = self.seats[member_id]
+
+    def match(self, queue: TaskQueue) -> tuple[Seat, str] | None:
+        """Find a member with room and a waiting task that it may take."""
+        if queue.tickets:
+            for seat in self._free.values():
+                if task_id := queue.first_for(seat.id):
+                    return seat, task_id
+        return None
+
+    def other_than(self, member_ids: Iterable[str]) -> Takers:
+        """Pass over members who have failed at a task, unless all of them have."""
+        failed = set(member_ids)
+        return tuple(id_ for id_ in self.seats if id_ not in failed) or None

@@ -1,0 +1,36 @@
+"""The JSON schemas that hold a model to a plan or a verdict."""
+
+from collections.abc import Collection
+from typing import Any
+
+from teamrunner.core.roster import Seat
+
+
+def _object(**properties: Any) -> dict[str, Any]:
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": list(properties),
+        "additionalProperties": False,
+    }
+
+
+# Keys are generated in this order, so the reasons come before the decision.
+VERDICT = _object(feedback={"type": "string"}, approved={"type": "boolean"})
+
+
+def workers_differ(workers: Collection[Seat]) -> bool:
+    """Say whether naming a worker can help. Among equals it only keeps the others idle."""
+    return len({(worker.description, worker.tools) for worker in workers}) > 1
+
+
+def plan(workers: Collection[Seat], room: int) -> dict[str, Any]:
+    """Describe a plan of at most `room` tasks."""
+    fields: dict[str, Any] = {
+        "id": {"type": "string"},
+        "description": {"type": "string"},
+        "depends_on": {"type": "array", "items": {"type": "string"}},
+    }
+    if workers_differ(workers):
+        fields["assignee"] = {"type": "string", "enum": [worker.id for worker in workers]}
+    return _object(tasks={"type": "array", "items": _object(**fields), "maxItems": room})

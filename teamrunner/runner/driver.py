@@ -1,0 +1,199 @@
+"""Carries out the scheduler's commands on anyio. It decides nothing."""
+
+import asyncio
+import math
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import anyio
+from anyio.lowlevel import current_token
+
+from teamrunner.calls.call import CURRENT, Call
+from teamrunner.calls.task_group import plain_task_group
+from teamrunner.core.commands import Answered, Ask, Cut, Failed, Posted, Reported, Signal, Stop
+from teamrunner.core.errors import BoardError, FatalError, describe, leaves
+from teamrunner.core.events import Activity, StopReason, TextDelta, UsageReported
+from teamrunner.core.plans import read_tasks
+from teamrunner.core.scheduler import Scheduler, Step
+from teamrunner.core.tasks import PlannedTask
+from teamrunner.core.text import quote
+from teamrunner.core.usage import Usage
+from teamrunner.runner.bindings import OpenBinding
+from teamrunner.runner.feed import Feed
+from teamrunner.runner.logs import RunLog
+from teamrunner.runner.slots import Slots
+from teamrunner.runner.watchdog import Watchdog
+
+T = TypeVar("T")
+
+_CALL_OF_UNKNOWN_COST = Usage(calls=1, cost_usd=None)
+_CALL_ALREADY_PRICED = Usage(calls=1)
+
+
+class Driver:
+    """One run. Slots step the scheduler themselves, so no central loop stands between them."""
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        bindings: Mapping[str, OpenBinding],
+        feeds: Sequence[Feed],
+        context: object,
+    ) -> None:
+        self.state = scheduler.state
+        self.watchdog = Watchdog()
+        # The exception behind the run's stop or the lead's last failure, if there was one.
+        self.cause: BaseException | None = None
+        self._scheduler = scheduler
+        self._bindings = bindings
+        self._feeds = feeds
+        self._context = context
+        self._flights: dict[Ask, _Flight] = {}
+        self._log = RunLog(self.state.started.run_id)
+        self._parent = CURRENT.get()
+        self._thread = threading.get_ident()
+        self._loop = current_token()
+
+    async def run(self, plan: Sequence[PlannedTask] | None, started: Callable[[], None]) -> None:
+        """Drive the run to its end, which it reaches even if this is cancelled."""
+        try:
+            async with plain_task_group() as group:
+                self._calls = group.cancel_scope
+                self._slots = Slots(group, self._call, self._land)
+                self._obey(self._scheduler.start(plan, time.time()))
+                started()
+                await self.watchdog.run()
+        finally:
+            self.stop("cancelled")
+            for ask in list(self._scheduler.in_flight):
+                self._land(ask, Cut(ask))
+
+    def stop(self, reason: StopReason, error: str | None = None) -> None:
+        self._step(Stop(reason, error))
+
+    def fail(self, error: BaseException, source: str) -> None:
+        """End the run at once, because of an error that no retry can mend."""
+        if self.state.stopping is None:
+            self.cause = error
+        self.stop("error", f"{source}: {describe(error)}")
+
+    def post(self, entry: dict[str, Any]) -> str:
+        if self._off_loop():
+            return self._on_loop(self.post, entry)
+        if self.state.ended:
+            raise BoardError("cannot post the task: the run has just ended")
+        (task,) = read_tasks([entry], self.state.plan_rules)
+        self._step(Posted(task))
+        return task.id
+
+    def report(self, ask: Ask, activity: Activity) -> None:
+        if self.state.ended or (isinstance(activity, TextDelta) and not self._feeds):
+            return
+        if self._off_loop():
+            self._on_loop(self.report, ask, activity)
+            return
+        self._step(Reported(ask, activity))
+        if self._parent and isinstance(activity, UsageReported):
+            self._parent._host.report(UsageReported(activity.usage))
+
+    def _step(self, signal: Signal) -> None:
+        self._obey(self._scheduler.step(signal, time.time()))
+
+    def _obey(self, step: Step) -> None:
+        events, commands = step
+        self._log.write(events)
+        for feed in self._feeds:
+            feed.put(events)
+        for command in commands:
+            if isinstance(command, Ask):
+                self._slots.submit(command)
+            else:
+                self._calls.cancel()
+        if self.state.ended:
+            self._calls.cancel()
+
+    async def _call(self, ask: Ask, scope: anyio.CancelScope) -> Signal | None:
+        for feed in self._feeds:
+            await feed.room()
+        if self.state.stopping:
+            return Cut(ask)
+        binding = self._bindings[ask.seat.id]
+        self._flights[ask] = flight = _Flight(self, ask, scope, binding.counts_its_calls)
+        if ask.seat.timeout is not None:
+            self.watchdog.watch(scope, ask.seat.timeout)
+        CURRENT.set(Call(self.state.started.run_id, ask, binding.workspace, self._context, flight))
+        try:
+            return Answered(ask, await binding.execute(ask.prompt))
+        except Exception as error:
+            return self._read_error(ask, error, scope)
+        except asyncio.CancelledError as error:
+            # An executor that awaits a cancelled future raises this though nobody cancelled us.
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            return self._read_error(ask, error, scope)
+
+    def _read_error(
+        self, ask: Ask, error: BaseException, scope: anyio.CancelScope
+    ) -> Signal | None:
+        if fatal := next((leaf for leaf in leaves(error) if isinstance(leaf, FatalError)), None):
+            self.fail(fatal, quote(ask.seat.id))
+            return Cut(ask)
+        # An executor may turn its cancellation into an error of its own.
+        if scope.cancel_called:
+            return None
+        if anyio.current_effective_deadline() == -math.inf:
+            return Cut(ask)
+        if ask.task is None:
+            self.cause = error
+        return Failed(ask, describe(error))
+
+    def _land(self, ask: Ask, signal: Signal | None) -> None:
+        if flight := self._flights.pop(ask, None):
+            flight.end()
+        self._step(signal or Failed(ask, f"no answer within {ask.seat.timeout:g} seconds"))
+
+    def _off_loop(self) -> bool:
+        return threading.get_ident() != self._thread
+
+    def _on_loop(self, function: Callable[..., T], *args: object) -> T:
+        return anyio.from_thread.run_sync(function, *args, token=self._loop)
+
+
+class _Flight:
+    """The host of one call, from its start to its end."""
+
+    __slots__ = ("_ask", "_driver", "_pauses", "_scope", "_seconds_left", "_uncounted")
+
+    def __init__(self, driver: Driver, ask: Ask, scope: anyio.CancelScope, counted: bool) -> None:
+        self._driver = driver
+        self._ask = ask
+        self._scope: anyio.CancelScope | None = scope
+        self._pauses = 0
+        self._seconds_left = math.inf
+        # The call itself counts as one, unless model calls inside it were counted.
+        self._uncounted = None if counted else _CALL_OF_UNKNOWN_COST
+
+    def report(self, activity: Activity) -> None:
+        if self._uncounted and isinstance(activity, UsageReported):
+            self._uncounted = None if activity.usage.calls else _CALL_ALREADY_PRICED
+        self._driver.report(self._ask, activity)
+
+    def stop_clock(self) -> None:
+        self._pauses += 1
+        if self._scope and self._pauses == 1:
+            self._seconds_left = self._driver.watchdog.pause(self._scope)
+
+    def start_clock(self) -> None:
+        self._pauses -= 1
+        if self._scope and not self._pauses:
+            self._driver.watchdog.watch(self._scope, self._seconds_left)
+
+    def end(self) -> None:
+        if self._scope:
+            self._driver.watchdog.forget(self._scope)
+        # The scope goes on to the slot's next call, which a straggler from this one must not touch.
+        self._scope = None
+        if self._uncounted:
+            self._driver.report(self._ask, UsageReported(self._uncounted))

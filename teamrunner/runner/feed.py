@@ -1,0 +1,72 @@
+"""Events on their way to one reader."""
+
+from collections import deque
+from collections.abc import Iterable
+
+import anyio
+from anyio.lowlevel import checkpoint
+
+from teamrunner.core.events import Event, TextDelta
+
+# For a reader this many events behind, text deltas are dropped; then no more calls start.
+DROP_DELTAS_AT = 1_000
+HOLD_CALLS_AT = 2_000
+
+
+class Feed:
+    """A buffer that never blocks its writer. The driver keeps it small by waiting for `room`."""
+
+    def __init__(self) -> None:
+        self._events: deque[Event] = deque()
+        self._closed = False
+        self._filled = _Bell()
+        self._drained = _Bell()
+
+    def put(self, events: Iterable[Event]) -> None:
+        if self._closed:
+            return
+        for event in events:
+            behind = len(self._events) >= DROP_DELTAS_AT
+            if not (behind and isinstance(event, TextDelta) and not event.restart):
+                self._events.append(event)
+        self._filled.ring()
+
+    async def room(self) -> None:
+        while len(self._events) >= HOLD_CALLS_AT and not self._closed:
+            await self._drained.wait()
+
+    def close(self) -> None:
+        """Take no more events. Those already here can still be read."""
+        self._closed = True
+        self._filled.ring()
+        self._drained.ring()
+
+    def __aiter__(self) -> "Feed":
+        return self
+
+    async def __anext__(self) -> Event:
+        await checkpoint()
+        while not self._events:
+            if self._closed:
+                raise StopAsyncIteration
+            await self._filled.wait()
+        if len(self._events) <= DROP_DELTAS_AT:
+            self._drained.ring()
+        return self._events.popleft()
+
+
+class _Bell:
+    """Wakes whoever is waiting now, and costs next to nothing when nobody is."""
+
+    def __init__(self) -> None:
+        self._event: anyio.Event | None = None
+
+    def ring(self) -> None:
+        if self._event is not None:
+            self._event.set()
+            self._event = None
+
+    async def wait(self) -> None:
+        if self._event is None:
+            self._event = anyio.Event()
+        await self._event.wait()

@@ -1,0 +1,117 @@
+"""What a run is asked to do, checked before anything is paid for."""
+
+import json
+import secrets
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+from pydantic import BaseModel, PydanticUserError
+
+from teamrunner.core.errors import TeamConfigError, listed, unknown
+from teamrunner.core.events import Event
+from teamrunner.core.limits import MAX_GOAL_CHARS, MAX_METADATA_CHARS, checked_id, checked_text
+from teamrunner.core.replies import UnusableReply, find_json
+from teamrunner.core.roster import TeamMember, TeamRole
+from teamrunner.core.team import AgentTeam
+from teamrunner.core.text import clean
+from teamrunner.runner.bindings import Binding
+
+OnEvent = Callable[[Event], Awaitable[object] | object]
+ReadyPlan = Sequence[str | Mapping[str, Any]] | Mapping[str, Any]
+
+
+class RunOptions(TypedDict, total=False):
+    """The keywords of `run_until_done` and `stream`."""
+
+    tasks: ReadyPlan | None
+    run_id: str | None
+    output_type: type[BaseModel] | None
+    context: object
+    metadata: Mapping[str, Any] | None
+    on_event: OnEvent | None
+
+
+@dataclass(frozen=True, slots=True)
+class RunRequest:
+    team: AgentTeam
+    members: list[tuple[TeamMember, Binding]]
+    goal: str
+    run_id: str
+    tasks: ReadyPlan | None
+    output_type: type[BaseModel] | None
+    output_schema: dict[str, Any] | None
+    context: object
+    metadata: dict[str, Any]
+    on_event: OnEvent | None
+
+
+def checked_request(
+    team: AgentTeam, bindings: Mapping[str, Binding], goal: str, options: RunOptions
+) -> RunRequest:
+    """Raise `TeamConfigError` for a set-up that cannot work, with the way to mend it."""
+    for name in options.keys() - RunOptions.__optional_keys__:
+        raise TypeError(unknown("option", name, sorted(RunOptions.__optional_keys__)))
+    goal = checked_text("the goal", goal, MAX_GOAL_CHARS)
+    _check_roster(team, bindings, options)
+    run_id, on_event = options.get("run_id"), options.get("on_event")
+    if on_event is not None and not callable(on_event):
+        raise TeamConfigError(f"on_event must be a function, not {type(on_event).__name__}")
+    return RunRequest(
+        team=team,
+        members=[(member, bindings[member.id]) for member in team.members.values()],
+        goal=goal,
+        run_id=secrets.token_hex(8) if run_id is None else checked_id("run_id", run_id),
+        tasks=options.get("tasks"),
+        output_type=options.get("output_type"),
+        output_schema=_schema_of(options.get("output_type")),
+        context=options.get("context"),
+        metadata=_as_json(options.get("metadata")),
+        on_event=on_event,
+    )
+
+
+def _check_roster(team: AgentTeam, bindings: Mapping[str, Binding], options: RunOptions) -> None:
+    if not team.members_by_role(TeamRole.WORKER):
+        raise TeamConfigError(
+            "the team has no worker; add one with add_member(id, TeamRole.WORKER)"
+        )
+    if unbound := [id_ for id_ in team.members if id_ not in bindings]:
+        raise TeamConfigError(
+            f"no executor for {listed(unbound)}; call bind_session(id, executor) for each member"
+        )
+    if team.members_by_role(TeamRole.LEAD):
+        return
+    add_lead = "add one with add_member(id, TeamRole.LEAD)"
+    if team.config.synthesize or options.get("output_type"):
+        option = "synthesize" if team.config.synthesize else "output_type"
+        raise TeamConfigError(f"{option} needs a lead to write the output; {add_lead}")
+
+
+def _schema_of(output_type: object) -> dict[str, Any] | None:
+    if output_type is None:
+        return None
+    if not (isinstance(output_type, type) and issubclass(output_type, BaseModel)):
+        raise TeamConfigError(
+            f"output_type must be a subclass of pydantic.BaseModel, not {output_type!r}; "
+            "wrap any other type in pydantic.RootModel"
+        )
+    try:
+        return output_type.model_json_schema()
+    except PydanticUserError as error:
+        raise TeamConfigError(f"output_type has no JSON schema: {error.message}") from error
+
+
+def _as_json(metadata: object) -> dict[str, Any]:
+    if metadata is None:
+        return {}
+    if not isinstance(metadata, Mapping):
+        raise TeamConfigError(f"metadata must be a dict, not {type(metadata).__name__}")
+    try:
+        text = clean(json.dumps(dict(metadata), ensure_ascii=False, allow_nan=False))
+        (found,) = find_json(checked_text("metadata", text, MAX_METADATA_CHARS))
+    except (TypeError, ValueError, RecursionError, UnusableReply) as error:
+        raise TeamConfigError(
+            f"metadata must be JSON ({error}); use context= for objects"
+        ) from None
+    return dict(found.value)

@@ -1,0 +1,63 @@
+"""Long-lived tasks that make a run's calls, which costs far less than a task for each call."""
+
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import Generic, TypeVar
+
+import anyio
+from anyio.abc import TaskGroup
+from anyio.lowlevel import checkpoint
+
+Job = TypeVar("Job")
+Outcome = TypeVar("Outcome")
+
+
+class Slots(Generic[Job, Outcome]):
+    """Starts every job at once, on a slot that is free or else on a new one. It sets no limit.
+
+    `do` gets a scope whose cancellation ends that job alone. `done` gets the job's outcome, or
+    `None` after such a cancellation, and may submit more jobs.
+    """
+
+    def __init__(
+        self,
+        group: TaskGroup,
+        do: Callable[[Job, anyio.CancelScope], Awaitable[Outcome]],
+        done: Callable[[Job, Outcome | None], None],
+    ) -> None:
+        self._group = group
+        self._do = do
+        self._done = done
+        self._jobs: deque[Job] = deque()
+        self._asleep: list[anyio.Event] = []
+        # Slots that are on their way to the queue, and will each take one job.
+        self._coming = 0
+
+    def submit(self, job: Job) -> None:
+        self._jobs.append(job)
+        if len(self._jobs) > self._coming:
+            self._coming += 1
+            if self._asleep:
+                self._asleep.pop().set()
+            else:
+                self._group.start_soon(self._serve, name="teamrunner slot")
+
+    async def _serve(self) -> None:
+        while True:
+            with anyio.CancelScope() as scope:
+                while not scope.cancel_called:
+                    # Executors that never wait must not keep other tasks, or a cancellation, out.
+                    await checkpoint()
+                    while not self._jobs:
+                        self._coming -= 1
+                        self._asleep.append(wake := anyio.Event())
+                        await wake.wait()
+                    self._coming -= 1
+                    job = self._jobs.popleft()
+                    self._finish(job, await self._do(job, scope))
+            if scope.cancelled_caught:
+                self._finish(job, None)
+
+    def _finish(self, job: Job, outcome: Outcome | None) -> None:
+        self._coming += 1
+        self._done(job, outcome)
