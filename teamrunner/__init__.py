@@ -1,0 +1,116 @@
+"""Run a team of LLM agents: a lead plans, workers work at once, a reviewer checks each result."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from teamrunner.agents.agent import Agent as Agent
+    from teamrunner.agents.definition import AgentDefinition as AgentDefinition
+    from teamrunner.agents.options import PromptSlots as PromptSlots
+    from teamrunner.agents.options import TeamMemberOptions as TeamMemberOptions
+    from teamrunner.agents.registry import AgentRegistry as AgentRegistry
+    from teamrunner.agents.registry import LoadReport as LoadReport
+    from teamrunner.agents.session import AgentSession as AgentSession
+    from teamrunner.calls.call import Call as Call
+    from teamrunner.calls.call import current_call as current_call
+    from teamrunner.calls.executor import AgentExecutor as AgentExecutor
+    from teamrunner.core.errors import BoardError as BoardError
+    from teamrunner.core.errors import FatalError as FatalError
+    from teamrunner.core.errors import LLMError as LLMError
+    from teamrunner.core.errors import OutputError as OutputError
+    from teamrunner.core.errors import PlanError as PlanError
+    from teamrunner.core.errors import TeamConfigError as TeamConfigError
+    from teamrunner.core.errors import TeamRunnerError as TeamRunnerError
+    from teamrunner.core.events import Event as Event
+    from teamrunner.core.result import TeamRunResult as TeamRunResult
+    from teamrunner.core.roster import TeamConfig as TeamConfig
+    from teamrunner.core.roster import TeamMember as TeamMember
+    from teamrunner.core.roster import TeamRole as TeamRole
+    from teamrunner.core.task_board import TeamTaskBoard as TeamTaskBoard
+    from teamrunner.core.tasks import Attempt as Attempt
+    from teamrunner.core.tasks import PlannedTask as PlannedTask
+    from teamrunner.core.tasks import TaskStatus as TaskStatus
+    from teamrunner.core.tasks import TeamTask as TeamTask
+    from teamrunner.core.tasks import Verdict as Verdict
+    from teamrunner.core.team import AgentTeam as AgentTeam
+    from teamrunner.core.tool_schema import ToolSchema as ToolSchema
+    from teamrunner.core.usage import Usage as Usage
+    from teamrunner.llm.client import llm_client as llm_client
+    from teamrunner.llm.prices import Price as Price
+    from teamrunner.llm.protocol import ContextOverflowError as ContextOverflowError
+    from teamrunner.llm.protocol import LLMClient as LLMClient
+    from teamrunner.llm.protocol import LLMRequest as LLMRequest
+    from teamrunner.llm.protocol import LLMResponse as LLMResponse
+    from teamrunner.llm.protocol import Message as Message
+    from teamrunner.llm.protocol import ToolCall as ToolCall
+    from teamrunner.runner.run import TeamRun as TeamRun
+    from teamrunner.runner.runner import TeamRunner as TeamRunner
+    from teamrunner.tools.gate import ApprovalRequest as ApprovalRequest
+    from teamrunner.tools.mcp import MCPServer as MCPServer
+    from teamrunner.tools.permissions import Permissions as Permissions
+    from teamrunner.tools.tool import Tool as Tool
+    from teamrunner.tools.tool import ToolError as ToolError
+    from teamrunner.tools.tool import tool as tool
+
+# Each name is imported when it is first used, so that the engine alone stays light.
+_HOMES = {
+    "Agent": "agents.agent",
+    "AgentDefinition": "agents.definition",
+    "PromptSlots": "agents.options",
+    "TeamMemberOptions": "agents.options",
+    "AgentRegistry": "agents.registry",
+    "LoadReport": "agents.registry",
+    "AgentSession": "agents.session",
+    "Call": "calls.call",
+    "current_call": "calls.call",
+    "AgentExecutor": "calls.executor",
+    "BoardError": "core.errors",
+    "FatalError": "core.errors",
+    "LLMError": "core.errors",
+    "OutputError": "core.errors",
+    "PlanError": "core.errors",
+    "TeamConfigError": "core.errors",
+    "TeamRunnerError": "core.errors",
+    "Event": "core.events",
+    "TeamRunResult": "core.result",
+    "TeamConfig": "core.roster",
+    "TeamMember": "core.roster",
+    "TeamRole": "core.roster",
+    "TeamTaskBoard": "core.task_board",
+    "Attempt": "core.tasks",
+    "PlannedTask": "core.tasks",
+    "TaskStatus": "core.tasks",
+    "TeamTask": "core.tasks",
+    "Verdict": "core.tasks",
+    "AgentTeam": "core.team",
+    "ToolSchema": "core.tool_schema",
+    "Usage": "core.usage",
+    "llm_client": "llm.client",
+    "Price": "llm.prices",
+    "ContextOverflowError": "llm.protocol",
+    "LLMClient": "llm.protocol",
+    "LLMRequest": "llm.protocol",
+    "LLMResponse": "llm.protocol",
+    "Message": "llm.protocol",
+    "ToolCall": "llm.protocol",
+    "TeamRun": "runner.run",
+    "TeamRunner": "runner.runner",
+    "ApprovalRequest": "tools.gate",
+    "MCPServer": "tools.mcp",
+    "Permissions": "tools.permissions",
+    "Tool": "tools.tool",
+    "ToolError": "tools.tool",
+    "tool": "tools.tool",
+}
+
+if not TYPE_CHECKING:
+    __all__ = sorted(_HOMES)
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = value = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -39,6 +39,9 @@ class Toolbox:
             tool.schema for name, tool in self._tools.items() if not gate.denies_all(name)
         )
 
+    def redact(self, text: str) -> str:
+        return redact(text, self._secrets)
+
     async def run(self, name: str, arguments_json: str) -> ToolResult:
         """Make the call. Only `FatalError` and cancellation are raised; all else is a result."""
         try:
@@ -50,7 +53,7 @@ class Toolbox:
                     raise leaf from leaf.__cause__
             text, failed = "; ".join(map(_explain, leaves(error))), True
         # Redacted first, since a cut through a secret would leave half of it.
-        text = clean(cut(redact(text, self._secrets), MAX_OUTPUT_CHARS))
+        text = clean(cut(self.redact(text), MAX_OUTPUT_CHARS))
         return ToolResult(text if text.strip() else "(no output)", failed)
 
     async def _call(self, name: str, arguments_json: str) -> Any:

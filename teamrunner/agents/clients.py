@@ -1,0 +1,117 @@
+"""The model clients of one agent, which all its sessions share."""
+
+import logging
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
+
+from teamrunner.agents.options import Model
+from teamrunner.calls.executor import Resources
+from teamrunner.calls.log import logger
+from teamrunner.core.errors import TeamConfigError
+from teamrunner.llm.client import HTTPModelClient, llm_client
+from teamrunner.llm.prices import Price
+from teamrunner.llm.protocol import LLMClient
+from teamrunner.llm.providers import PROVIDERS
+
+
+class Clients:
+    """Finds the client for a model's name, and keeps clients open while the agent is held."""
+
+    def __init__(
+        self,
+        model: Model,
+        base_url: str | None,
+        api_key: str | None,
+        price: Price | None,
+        aliases: Mapping[str, Model] | None,
+    ) -> None:
+        if not isinstance(aliases, Mapping | None):
+            raise TeamConfigError(f"model_aliases must be a dict, not {type(aliases).__name__}")
+        self._aliases = {
+            str(name).casefold(): _checked(target) for name, target in (aliases or {}).items()
+        }
+        self._endpoint = base_url, api_key
+        self._named: dict[str, LLMClient] = {}
+        self._unresolved: set[str] = set()
+        self._holders = 0
+        self._warm: dict[int, HTTPModelClient] = {}
+
+        model = self._unaliased(_checked(model))
+        self._provider = _provider(model) if isinstance(model, str) else None
+        if isinstance(model, str):
+            self._named[model] = llm_client(model, base_url=base_url, api_key=api_key, price=price)
+        elif base_url or api_key or price:
+            raise TeamConfigError("give base_url, api_key and price to the client, not the Agent")
+        self.default = self.get(model)
+
+    def get(self, model: Model) -> LLMClient:
+        """Return the client for a model that the operator named."""
+        model = self._unaliased(_checked(model))
+        if not isinstance(model, str):
+            return model
+        if model not in self._named:
+            # One provider's key must never go to another.
+            url, key = self._endpoint if _provider(model) == self._provider else (None, None)
+            self._named[model] = llm_client(model, base_url=url, api_key=key)
+        return self._named[model]
+
+    def for_definition(self, model: str | None) -> LLMClient:
+        """Return the client for a name from an agent file, which may mean nothing here."""
+        if model is None:
+            return self.default
+        if model.casefold() in self._aliases or ("/" in model and _provider(model) in PROVIDERS):
+            return self.get(model)
+        if model not in self._unresolved and (log := logger(logging.WARNING)):
+            log.warning("no alias for this model, so the agent's own is used", model=model)
+        self._unresolved.add(model)
+        return self.default
+
+    @property
+    def keys(self) -> list[str]:
+        clients = (self.default, *self._named.values(), *self._aliases.values())
+        return [client._target.key for client in clients if isinstance(client, HTTPModelClient)]
+
+    async def open(self, client: LLMClient, resources: Resources) -> None:
+        """Hold a built-in client open for a run. A user's own client is the user's to open."""
+        if isinstance(client, HTTPModelClient):
+            await resources.hold(client, lambda: client)
+            if self._holders:
+                await self._keep_warm(client)
+
+    async def hold(self) -> None:
+        self._holders += 1
+        try:
+            if isinstance(self.default, HTTPModelClient):
+                await self._keep_warm(self.default)
+        except BaseException:
+            await self.release()
+            raise
+
+    async def release(self) -> None:
+        self._holders -= 1
+        if not self._holders:
+            warm, self._warm = self._warm, {}
+            async with AsyncExitStack() as stack:
+                for client in warm.values():
+                    stack.push_async_exit(client)
+
+    async def _keep_warm(self, client: HTTPModelClient) -> None:
+        await client.__aenter__()
+        if id(client) in self._warm or not self._holders:
+            await client.__aexit__()
+        else:
+            self._warm[id(client)] = client
+
+    def _unaliased(self, model: Model) -> Model:
+        return self._aliases.get(model.casefold(), model) if isinstance(model, str) else model
+
+
+def _provider(model: str) -> str:
+    return model.partition("/")[0].strip().lower()
+
+
+def _checked(model: object) -> Model:
+    if not isinstance(model, str | LLMClient):
+        kind = type(model).__name__
+        raise TeamConfigError(f'a model must be "provider/name" or an LLMClient, not {kind}')
+    return model

@@ -1,0 +1,74 @@
+"""The tools of one agent, and the share of them that a definition gets."""
+
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+from teamrunner.agents.definition import AgentDefinition
+from teamrunner.calls.executor import Resources
+from teamrunner.core.errors import TeamConfigError
+from teamrunner.tools.builtin import NAMES, Sandbox, find_sandbox, workspace_tools
+from teamrunner.tools.gate import Approver, Gate
+from teamrunner.tools.permissions import Permissions
+from teamrunner.tools.pool import ToolPool
+from teamrunner.tools.toolbox import Toolbox
+
+# Gives the toolbox for a call's workspace.
+Outfit = Callable[[Path | None], Toolbox]
+
+
+class Equipment:
+    """The operator's tools, permissions and approver."""
+
+    def __init__(
+        self, tools: Iterable[object], permissions: Permissions | None, approver: Approver | None
+    ) -> None:
+        self.pool = ToolPool(tools)
+        self._permissions = permissions
+        self._approver = approver
+        self.gate(None)  # Wrong arguments are refused here, not when the first run starts.
+        self._probed = False
+        self._sandbox: Sandbox | None = None
+
+    def gate(self, narrowing: Permissions | None) -> Gate:
+        return Gate(self._permissions, narrowing, self._approver)
+
+    def check_room_for_workspace_tools(self) -> None:
+        for tool in self.pool.tools:
+            if tool.name in NAMES:
+                raise TeamConfigError(
+                    f'a workspace brings its own tool "{tool.name}"; '
+                    "rename yours with @tool(name=...)"
+                )
+
+    async def sandbox(self) -> Sandbox | None:
+        if not self._probed:
+            self._sandbox, self._probed = await find_sandbox(), True
+        return self._sandbox
+
+    async def open(
+        self,
+        definition: AgentDefinition,
+        workspace: Path | None,
+        secrets: Sequence[str],
+        resources: Resources,
+    ) -> Outfit:
+        """Connect, for one run, to whatever the definition may use."""
+        wanted = definition.tools
+
+        def granted(name: str) -> bool:
+            return wanted is None or name in wanted
+
+        gate = self.gate(definition.permissions)
+        own = {*NAMES, *(tool.name for tool in self.pool.tools)}
+        tools = list(self.pool.tools)
+        if self.pool.servers and (wanted is None or not own.issuperset(wanted)):
+            tools = await resources.hold(self.pool, self.pool.connect)
+        sandbox = await self.sandbox() if workspace and granted("bash") else None
+
+        def toolbox(root: Path | None) -> Toolbox:
+            built_in = workspace_tools(root, sandbox, gate.readable) if root else []
+            chosen = [tool for tool in (*built_in, *tools) if granted(tool.name)]
+            return Toolbox(chosen, gate, secrets=secrets)
+
+        usual = toolbox(workspace)
+        return lambda root: usual if root == workspace else toolbox(root)

@@ -1,0 +1,81 @@
+"""What one member may have that differs from its definition."""
+
+from dataclasses import dataclass, fields
+from os import PathLike
+from pathlib import Path
+
+from teamrunner.core.errors import TeamConfigError
+from teamrunner.core.limits import MAX_DESCRIPTION_CHARS, check_count, checked_text
+from teamrunner.core.text import quote
+from teamrunner.llm.protocol import LLMClient
+
+Model = str | LLMClient
+Workspace = str | PathLike[str] | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PromptSlots:
+    """Additions to a definition's system prompt: `role` goes before it, and the rest after."""
+
+    role: str | None = None
+    guidelines: str | None = None
+    response_style: str | None = None
+    extra: str | None = None
+
+    def __post_init__(self) -> None:
+        for slot in fields(self):
+            if (text := getattr(self, slot.name)) not in (None, ""):
+                checked_text(slot.name, text, MAX_DESCRIPTION_CHARS)
+
+    def _around(self, prompt: str) -> str:
+        parts = [
+            self.role,
+            prompt,
+            self.guidelines and f"Guidelines:\n{self.guidelines}",
+            self.response_style and f"Response style:\n{self.response_style}",
+            self.extra,
+        ]
+        return "\n\n".join(filter(None, parts))
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TeamMemberOptions:
+    """Settings for one member. Each that is left out comes from the definition or the agent.
+
+    Attributes:
+        model: "provider/name", an alias or an `LLMClient`.
+        workspace: A folder of the member's own. Its retries then stay with it.
+        escalate_to: The model for every attempt after the first.
+    """
+
+    model: Model | None = None
+    workspace: Workspace = None
+    prompt_slots: PromptSlots | None = None
+    max_steps: int | None = None
+    concurrency: int | None = None
+    escalate_to: Model | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("max_steps", "concurrency"):
+            if (count := getattr(self, name)) is not None:
+                check_count(name, count)
+        if not isinstance(self.prompt_slots, PromptSlots | None):
+            kind = type(self.prompt_slots).__name__
+            raise TeamConfigError(f"prompt_slots must be a PromptSlots, not {kind}")
+
+
+def checked_workspace(workspace: object) -> Path | None:
+    """Return the folder's real path, or raise `TeamConfigError` if it is not a folder."""
+    if workspace is None:
+        return None
+    if not isinstance(workspace, str | PathLike):
+        raise TeamConfigError(f"workspace must be a path or None, not {type(workspace).__name__}")
+    try:
+        folder = Path(workspace).expanduser().resolve()
+        if workspace != "" and folder.is_dir():
+            return folder
+    except (OSError, ValueError, RuntimeError):
+        pass
+    raise TeamConfigError(
+        f"the workspace {quote(str(workspace))} is not a folder; create it, or name another"
+    )

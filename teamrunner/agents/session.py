@@ -1,0 +1,70 @@
+"""The built-in executor."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from teamrunner.agents.clients import Clients
+from teamrunner.agents.conversation import Conversation
+from teamrunner.agents.definition import AgentDefinition
+from teamrunner.agents.equipment import Equipment
+from teamrunner.agents.options import PromptSlots, TeamMemberOptions
+from teamrunner.calls.call import CURRENT
+from teamrunner.calls.executor import BuiltinExecutor, Opened, Resources
+from teamrunner.llm.protocol import LLMRequest
+
+DEFAULT_MAX_STEPS = 50
+
+
+class AgentSession(BuiltinExecutor):
+    """A definition at work on a model, made by `Agent.session_for_agent`.
+
+    Each call of `execute` is a fresh conversation, so calls may overlap. It raises `LLMError` if
+    the model gives no whole answer.
+    """
+
+    def __init__(
+        self,
+        definition: AgentDefinition,
+        workspace: Path | None,
+        options: TeamMemberOptions,
+        clients: Clients,
+        equipment: Equipment,
+        request: LLMRequest,
+    ) -> None:
+        self.definition = definition
+        self.workspace = workspace
+        self._own_workspace = options.workspace is not None
+        self._clients = clients
+        self._equipment = equipment
+        self._max_steps = options.max_steps or definition.max_steps or DEFAULT_MAX_STEPS
+        slots = options.prompt_slots or PromptSlots()
+        self._request = replace(request, system=slots._around(definition.prompt))
+        if options.model is None:
+            self._first = clients.for_definition(definition.model)
+        else:
+            self._first = clients.get(options.model)
+        self._later = (
+            self._first if options.escalate_to is None else clients.get(options.escalate_to)
+        )
+
+    async def _open(self, resources: Resources) -> Opened:
+        for client in (self._first, self._later):
+            await self._clients.open(client, resources)
+        secrets = self._clients.keys
+        outfit = await self._equipment.open(self.definition, self.workspace, secrets, resources)
+
+        async def execute(prompt: str) -> str:
+            client, schema, workspace = self._first, None, self.workspace
+            # A tool or a wrapper may ask a question of its own, to which none of this applies.
+            if (call := CURRENT.get()) and call._ask.prompt in prompt:
+                client = self._later if call.attempt > 1 else client
+                schema = call.output_schema
+                workspace = workspace and (call.workspace or workspace)
+            conversation = Conversation(client, self._request, outfit(workspace), prompt)
+            return await conversation.answer(self._max_steps, schema)
+
+        return Opened(execute, tuple(schema.name for schema in outfit(self.workspace).schemas))
+
+    def __repr__(self) -> str:
+        model = getattr(self._first, "model", type(self._first).__name__)
+        return f"<AgentSession {self.definition.name!r} on {model}>"

@@ -1,0 +1,42 @@
+"""Running the tool calls of one turn."""
+
+from collections.abc import Sequence
+
+from teamrunner.calls.call import report
+from teamrunner.calls.task_group import plain_task_group
+from teamrunner.core.events import ToolCalled, ToolReturned
+from teamrunner.core.text import clean, cut
+from teamrunner.llm.protocol import Message, ToolCall
+from teamrunner.tools.toolbox import Toolbox, ToolResult
+
+MAX_CALLS_IN_A_TURN = 64
+_MAX_EVENT_CHARS = 4_000
+# A model that writes a file and runs it in one turn means the two in that order.
+_CHANGE_THE_WORKSPACE = frozenset({"write", "edit", "bash"})
+_TOO_MANY = ToolResult(f"Not run: a turn has {MAX_CALLS_IN_A_TURN} calls at most.", is_error=True)
+
+
+async def run_tool_calls(toolbox: Toolbox, calls: Sequence[ToolCall]) -> list[Message]:
+    """Return an answer for each call, in order. Calls run at once unless one changes files."""
+    results = [_TOO_MANY] * len(calls)
+
+    def shown(text: str) -> str:
+        return clean(cut(toolbox.redact(text), _MAX_EVENT_CHARS))
+
+    async def run(index: int, call: ToolCall) -> None:
+        id_, name = shown(call.id), shown(call.name)
+        report(ToolCalled(id_, name, shown(call.arguments)))
+        results[index] = result = await toolbox.run(call.name, call.arguments)
+        report(ToolReturned(id_, name, shown(result.text), result.is_error))
+
+    in_order = len(calls) == 1 or any(call.name in _CHANGE_THE_WORKSPACE for call in calls)
+    async with plain_task_group() as group:
+        for index, call in enumerate(calls[:MAX_CALLS_IN_A_TURN]):
+            if in_order:
+                await run(index, call)
+            else:
+                group.start_soon(run, index, call)
+    return [
+        Message("tool", result.text, tool_call_id=call.id, is_error=result.is_error)
+        for call, result in zip(calls, results, strict=True)
+    ]
