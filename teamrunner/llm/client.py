@@ -218,7 +218,7 @@ class HTTPModelClient:
                 fault = caught
             else:
                 draft.accepted()
-                return self._response(turn)
+                return self._response(turn, cap)
 
             # Out here no error is chained to the fault, whose text may hold the key.
             why = reason(fault, link.key)
@@ -246,14 +246,14 @@ class HTTPModelClient:
             with clock_stopped():
                 await anyio.sleep(wait)
 
-    def _response(self, turn: Turn) -> LLMResponse:
+    def _response(self, turn: Turn, cap: int | None) -> LLMResponse:
         usage = None
         if tokens := turn.tokens:
             cost = self._tariff.cost(tokens) if self._tariff else None
             usage = Usage(tokens.input, tokens.output, tokens.cache_read, 1, cost)
-        if turn.stop != "end":
+        if (stop := self._wire.stop(turn, cap)) != "end":
             # A call that was cut off can look whole, and must not be run.
-            return LLMResponse(Message("assistant", turn.text), usage, turn.stop)
+            return LLMResponse(Message("assistant", turn.text), usage, stop)
         raw = self._wire.sign(turn.raw)
         return LLMResponse(Message("assistant", turn.text, turn.calls, raw=raw), usage)
 

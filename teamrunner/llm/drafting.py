@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from teamrunner.core.errors import LLMError
@@ -27,7 +27,7 @@ class _Shape:
     A way is a schema to send, or `None` for plain JSON mode.
     """
 
-    ways: list[Json | None] = field(default_factory=list)
+    ways: list[Json | None]
     refused: int = 0
 
 
@@ -45,16 +45,17 @@ class Drafter:
         if (shape := self._shapes.get(key)) is None:
             if len(self._shapes) >= _MAX_SCHEMAS_KEPT:
                 self._shapes.clear()
-            shape = self._shapes[key] = _Shape()
-            schema, takes = json.loads(key), self.wire.provider.schemas
-            if takes == "whole":
-                shape.ways.append(schema)
-            elif takes == "strict" and (rewritten := schemas.strict(schema, self.wire.subset)):
-                shape.ways.append(rewritten)
-            # JSON mode can only give an object.
-            if schema.get("type") == "object" or "$ref" in schema:
-                shape.ways.append(None)
+            shape = self._shapes[key] = _Shape(self._ways(json.loads(key)))
         return shape
+
+    def _ways(self, schema: Json) -> list[Json | None]:
+        takes = self.wire.provider.schemas
+        ways: list[Json | None] = [schema] if takes == "whole" else []
+        subset = schemas.PLAIN if takes == "whole" else self.wire.subset
+        if takes != "none" and (rewritten := schemas.strict(schema, subset)):
+            ways.append(rewritten)
+        # JSON mode can only give an object.
+        return [*ways, None] if schemas.root_of(schema).get("type") == "object" else ways
 
 
 class Draft:

@@ -190,7 +190,7 @@ def _url(prefix: str, provider: Provider, given: str | None) -> httpx.URL:
         usable = url.scheme in ("http", "https") and url.host and 0 < (url.port or 80) < 65_536
     except (httpx.InvalidURL, ValueError):
         usable = False
-    if "@" in text.partition("?")[0] and (not usable or url.userinfo):
+    if "@" in text and (not usable or url.userinfo):
         raise TeamConfigError(f"{source} must not hold a user name or password; pass api_key")
     if not usable or "%" in url.host or any(map(str.isspace, text)):
         shown = quote(text.partition("?")[0])

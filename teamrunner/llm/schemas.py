@@ -32,6 +32,8 @@ class Subset:
 
 OPENAI = Subset(frozenset({*_BOUNDS, *_ITEM_COUNTS, "pattern"}), all_required=True, recursion=True)
 ANTHROPIC = Subset(frozenset(), all_required=False, recursion=False)
+# For llama.cpp, when a pattern or a great length is more than its grammars can express.
+PLAIN = Subset(frozenset(_ITEM_COUNTS), all_required=False, recursion=True)
 
 
 class _Inexpressible(Exception):
@@ -40,10 +42,9 @@ class _Inexpressible(Exception):
 
 def strict(schema: Schema, subset: Subset) -> Schema | None:
     """Return the schema within `subset`, or `None` if it has no form there, like a free dict."""
-    definitions = {f"#/$defs/{name}": part for name, part in schema.get("$defs", {}).items()}
     try:
-        root = _rewrite(definitions.get(schema.get("$ref", ""), schema), subset)
-        rewritten = {ref: _rewrite(part, subset) for ref, part in definitions.items()}
+        root = _rewrite(root_of(schema), subset)
+        rewritten = {ref: _rewrite(part, subset) for ref, part in _definitions(schema).items()}
         _check_references(root, rewritten, subset, (), set())
     except (_Inexpressible, RecursionError):
         return None
@@ -52,6 +53,15 @@ def strict(schema: Schema, subset: Subset) -> Schema | None:
     if rewritten:
         root["$defs"] = {ref.removeprefix("#/$defs/"): part for ref, part in rewritten.items()}
     return root
+
+
+def root_of(schema: Schema) -> Schema:
+    """A recursive model's schema is only a reference to its own definition."""
+    return _definitions(schema).get(schema.get("$ref", ""), schema)
+
+
+def _definitions(schema: Schema) -> dict[str, Schema]:
+    return {f"#/$defs/{name}": part for name, part in schema.get("$defs", {}).items()}
 
 
 def _rewrite(node: Any, subset: Subset) -> Schema:
@@ -77,7 +87,7 @@ def _structure(node: Schema, subset: Subset) -> Schema:
         return {"$ref": node["$ref"]}
     if options := node.get("anyOf") or node.get("oneOf"):
         return {"anyOf": [_rewrite(option, subset) for option in options]}
-    new = {keyword: node[keyword] for keyword in ("type", "enum") if keyword in node}
+    new: Schema = {keyword: node[keyword] for keyword in ("type", "enum") if keyword in node}
     if "const" in node:
         new["enum"] = [node["const"]]
     if not new:

@@ -169,3 +169,9 @@ async def test_the_cap_takes_its_other_name_when_a_server_asks_for_that():
         await client_for(server).complete(ask(max_output_tokens=7))
     assert server.requests[1].body["max_completion_tokens"] == 7
     assert "max_tokens" not in server.requests[1].body
+
+
+async def test_a_completed_response_that_used_its_whole_cap_was_cut_off():
+    client, _ = recorded("responses", Reply("part", output_tokens=20))
+    stops = [(await client.complete(ask(max_output_tokens=cap))).stop for cap in (20, 21)]
+    assert stops == ["length", "end"]

@@ -82,6 +82,9 @@ class Wire(ABC):
     def ask_for_json(self, body: Json, schema: Json | None) -> None:
         """Hold the reply to a schema or, with none, to any JSON object if the format can."""
 
+    def stop(self, turn: Turn, cap: int | None) -> Stop:
+        return turn.stop
+
     def sign(self, raw: Any) -> Json | None:
         return None if raw is None else {"author": self._author, "data": raw}
 

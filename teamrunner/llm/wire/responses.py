@@ -125,6 +125,11 @@ class Responses(Wire):
             shape = {"type": "json_schema", "name": "answer", "schema": schema, "strict": True}
             body["text"] = {"format": shape}
 
+    def stop(self, turn: Turn, cap: int | None) -> Stop:
+        # llama.cpp calls a response completed even when the cap has cut it off.
+        used_up = turn.tokens is not None and turn.tokens.output == cap
+        return "length" if used_up and turn.stop == "end" else turn.stop
+
     def _items(self, message: Message) -> list[Json]:
         if message.role == "tool":
             answer = {"call_id": message.tool_call_id, "output": message.text}
