@@ -38,6 +38,8 @@ class Opened:
 
     execute: Execute
     tools: tuple[str, ...] = ()
+    # The clients that it may call, so that a cost cap can be refused if a price is unknown.
+    models: tuple[object, ...] = ()
 
 
 class BuiltinExecutor(ABC):

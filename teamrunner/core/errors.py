@@ -37,6 +37,10 @@ class FatalError(TeamRunnerError):
     """A failure that no retry can mend. Raise it in an executor or tool to end the run at once."""
 
 
+class BudgetExhausted(FatalError):
+    """A model call does not fit the budget. The run stops, and no attempt is used."""
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> str:
     """Say that there is no `kind` called `name`, and offer the nearest or the valid names."""
     names = list(known)
