@@ -63,7 +63,8 @@ class AgentSession(BuiltinExecutor):
             conversation = Conversation(client, self._request, outfit(workspace), prompt)
             return await conversation.answer(self._max_steps, schema)
 
-        return Opened(execute, tuple(schema.name for schema in outfit(self.workspace).schemas))
+        tools = tuple(schema.name for schema in outfit(self.workspace).schemas)
+        return Opened(execute, tools, models=(self._first, self._later))
 
     def __repr__(self) -> str:
         model = getattr(self._first, "model", type(self._first).__name__)
