@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from teamrunner.calls.call import Call as Call
     from teamrunner.calls.call import current_call as current_call
     from teamrunner.calls.executor import AgentExecutor as AgentExecutor
+    from teamrunner.core.budget import Budget as Budget
     from teamrunner.core.errors import BoardError as BoardError
     from teamrunner.core.errors import FatalError as FatalError
     from teamrunner.core.errors import LLMError as LLMError
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
     from teamrunner.llm.client import llm_client as llm_client
     from teamrunner.llm.prices import Price as Price
     from teamrunner.llm.protocol import ContextOverflowError as ContextOverflowError
+    from teamrunner.llm.protocol import FatalLLMError as FatalLLMError
     from teamrunner.llm.protocol import LLMClient as LLMClient
     from teamrunner.llm.protocol import LLMRequest as LLMRequest
     from teamrunner.llm.protocol import LLMResponse as LLMResponse
@@ -64,6 +66,7 @@ _HOMES = {
     "Call": "calls.call",
     "current_call": "calls.call",
     "AgentExecutor": "calls.executor",
+    "Budget": "core.budget",
     "BoardError": "core.errors",
     "FatalError": "core.errors",
     "LLMError": "core.errors",
@@ -88,6 +91,7 @@ _HOMES = {
     "llm_client": "llm.client",
     "Price": "llm.prices",
     "ContextOverflowError": "llm.protocol",
+    "FatalLLMError": "llm.protocol",
     "LLMClient": "llm.protocol",
     "LLMRequest": "llm.protocol",
     "LLMResponse": "llm.protocol",

@@ -1,26 +1,134 @@
-"""One model call, as the run sees it: its text as it comes, and what it cost."""
+"""One model call, as the run sees it: its reservation, its text as it comes, and its cost."""
 
-from dataclasses import replace
+import json
+from dataclasses import dataclass, replace
 
-from teamrunner.calls.call import report
+from teamrunner.calls.call import CURRENT, CallHost, clock_stopped
+from teamrunner.calls.meter import Reservation
+from teamrunner.core.budget import Amount
+from teamrunner.core.errors import BudgetExhausted, FatalError, LLMError
 from teamrunner.core.events import TextDelta, UsageReported
 from teamrunner.core.text import clean
 from teamrunner.core.usage import Usage
-from teamrunner.llm.protocol import LLMClient, LLMRequest, LLMResponse
+from teamrunner.llm.protocol import LLMClient, LLMRequest, LLMResponse, Message
 
-_UNCOUNTED = Usage(calls=1, cost_usd=None)
+DEFAULT_OUTPUT_CAP = 8_192
+# Tokens that a provider adds: to a request, to each turn or call in it, and to explain tools.
+_AROUND_A_REQUEST = 64
+_AROUND_A_TURN = 16
+_AROUND_TOOLS = 600
 
 
-async def call_model(client: LLMClient, request: LLMRequest) -> LLMResponse:
-    async def restart() -> int | None:
-        report(UsageReported(_UNCOUNTED))
-        report(TextDelta("", restart=True))
-        return request.max_output_tokens
+@dataclass(slots=True)
+class Counted:
+    """How many tokens a provider counted for a conversation's first `messages` and the reply."""
 
-    response = await client.complete(replace(request, on_text=_stream, on_restart=restart))
-    report(UsageReported(response.usage or _UNCOUNTED))
+    messages: int = 0
+    tokens: int = 0
+
+
+async def call_model(
+    client: LLMClient, request: LLMRequest, counted: Counted | None = None
+) -> LLMResponse:
+    """Make the call within the run's budget, or raise `BudgetExhausted`.
+
+    A conversation that only grows passes the same `counted` each time, to reserve less.
+    """
+    if (call := CURRENT.get()) is None:
+        return await client.complete(request)
+    bill = _Bill(call._host, client, request, counted or Counted())
+    cap = await bill.open()
+    try:
+        response = await client.complete(
+            replace(request, max_output_tokens=cap, on_text=bill.stream, on_restart=bill.reopen)
+        )
+    except BaseException as error:
+        bill.close(None, billed=not isinstance(error, LLMError) or error._billed)
+        raise
+    bill.close(response.usage)
+    if counted and response.usage:
+        counted.messages, counted.tokens = len(request.messages), response.usage.total_tokens
+    if response.stop == "length" and bill.lowered:
+        raise BudgetExhausted("the budget left too few tokens for the whole reply")
     return response
 
 
-def _stream(text: str) -> None:
-    report(TextDelta(clean(text)))
+class _Bill:
+    """The account of one call. Each try that may be billed is reserved and settled by itself."""
+
+    def __init__(
+        self, host: CallHost, client: LLMClient, request: LLMRequest, counted: Counted
+    ) -> None:
+        self.lowered = False
+        self._host = host
+        self._client = client
+        self._cap = request.max_output_tokens
+        self._input = _most_input(request, counted) if host.meter else 0
+        self._open = False
+        self._reservation: Reservation | None = None
+
+    async def open(self) -> int | None:
+        """Wait for room, and return the output cap."""
+        if meter := self._host.meter:
+            if meter.caps_cost and self._cost(0) is None:
+                raise FatalError("the budget caps cost, but this model's price is unknown")
+            cap = self._cap or DEFAULT_OUTPUT_CAP
+            with clock_stopped():
+                self._reservation = await meter.reserve(self._most, cap, self._host.kept)
+            self.lowered = self._reservation.cap < cap
+        self._open = True
+        return self._reservation.cap if self._reservation else self._cap
+
+    def close(self, usage: Usage | None, *, billed: bool = True) -> None:
+        """Settle the try. One that nobody counted keeps all that it reserved."""
+        held, was_open = self._reservation, self._open
+        self._reservation, self._open = None, False
+        if usage and (usage.cost_usd is not None or held is None):
+            self._host.report(UsageReported(usage))
+        elif usage and held:
+            unpriced = Usage(cost_usd=self._cost(usage.output_tokens)) if held.amount.usd else None
+            self._host.report(UsageReported(usage, unpriced))
+        elif billed and was_open:
+            uncounted = Usage(calls=1, cost_usd=None if self._cost(0) is None else 0.0)
+            forfeited = Usage(self._input, held.cap, cost_usd=held.amount.usd) if held else None
+            self._host.report(UsageReported(uncounted, forfeited))
+        if held:
+            held.release()
+
+    async def reopen(self) -> int | None:
+        self.close(None)
+        self._host.report(TextDelta("", restart=True))
+        return await self.open()
+
+    def stream(self, text: str) -> None:
+        if self._host.streams:
+            self._host.report(TextDelta(clean(text)))
+
+    def _most(self, cap: int) -> Amount:
+        return Amount(self._input + cap, self._cost(cap) or 0, 1)
+
+    def _cost(self, output_tokens: int) -> float | None:
+        max_cost = getattr(self._client, "max_cost", None)
+        cost: float | None = max_cost(self._input, output_tokens) if max_cost else None
+        return cost
+
+
+def _most_input(request: LLMRequest, counted: Counted) -> int:
+    """Take what no provider has counted at one token a byte, which no tokenizer exceeds."""
+    turns = sum(map(_size, request.messages[counted.messages :]))
+    if counted.messages:
+        return counted.tokens + turns + _AROUND_A_REQUEST
+    declared = [[tool.name, tool.description, tool.parameters] for tool in request.tools]
+    shapes = json.dumps([declared, request.output_schema])
+    around = _AROUND_A_REQUEST + (_AROUND_TOOLS if declared else 0)
+    return turns + _bytes(request.system) + len(shapes) + around
+
+
+def _size(message: Message) -> int:
+    calls = [f"{call.id}{call.name}{call.arguments}" for call in message.tool_calls]
+    texts = [message.text + (message.tool_call_id or ""), *calls]
+    return sum(_bytes(text) + _AROUND_A_TURN for text in texts)
+
+
+def _bytes(text: str) -> int:
+    return len(text.encode(errors="replace"))

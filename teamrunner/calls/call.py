@@ -8,6 +8,8 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Protocol
 
+from teamrunner.calls.meter import Meter
+from teamrunner.core.budget import Amount
 from teamrunner.core.commands import Ask
 from teamrunner.core.events import Activity, UsageReported
 from teamrunner.core.roster import TeamRole
@@ -17,6 +19,14 @@ from teamrunner.core.usage import Usage
 
 class CallHost(Protocol):
     """The driver's side of one call."""
+
+    # None if no budget applies.
+    meter: Meter | None
+    # Whether anybody reads text deltas.
+    streams: bool
+
+    def kept(self) -> Amount:
+        """Return the part of the budget that this call must leave for others."""
 
     def report(self, activity: Activity) -> None:
         """Record something that happened in the call. Any thread may do so."""

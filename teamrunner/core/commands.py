@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
-from teamrunner.core.events import Activity, StopReason
+from teamrunner.core.events import Activity, Remark, StopReason
 from teamrunner.core.roster import Seat
 from teamrunner.core.tasks import PlannedTask, TeamTask
 
@@ -58,9 +58,10 @@ class Failed:
 
 @dataclass(slots=True)
 class Cut:
-    """A call ended early, or never began, because the run is stopping."""
+    """A call ended early, or never began, because the run is stopping or the budget refused it."""
 
     ask: Ask
+    out_of_budget: bool = False
 
 
 @dataclass(slots=True)
@@ -69,6 +70,13 @@ class Reported:
 
     ask: Ask
     activity: Activity
+
+
+@dataclass(slots=True)
+class Remarked:
+    """The driver has something to put on record."""
+
+    remark: Remark
 
 
 @dataclass(slots=True)
@@ -86,4 +94,4 @@ class Stop:
     error: str | None = None
 
 
-Signal = Answered | Failed | Cut | Reported | Posted | Stop
+Signal = Answered | Failed | Cut | Reported | Remarked | Posted | Stop

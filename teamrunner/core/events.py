@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter
 
+from teamrunner.core.budget import Budget
 from teamrunner.core.roster import Seat, TeamConfig
 from teamrunner.core.tasks import PlannedTask, TeamTask
 from teamrunner.core.usage import Usage
@@ -57,6 +58,7 @@ class RunStarted(BaseEvent):
     tasks: tuple[TeamTask, ...]
     output_schema: dict[str, Any] | None
     metadata: dict[str, Any]
+    budget: Budget | None = None
     type: Literal["run_started"] = "run_started"
 
 
@@ -153,6 +155,7 @@ class TaskRejected(TaskEvent):
 class CallCut(MemberEvent):
     """A call was cut short, which uses no attempt. A task in progress went back to `todo`."""
 
+    out_of_budget: bool = False
     type: Literal["call_cut"] = "call_cut"
 
 
@@ -166,9 +169,10 @@ class OutputWritten(MemberEvent):
 
 @dataclass(slots=True)
 class UsageReported(MemberEvent):
-    """A call spent this much more."""
+    """A call spent this much more. `forfeited` is a reservation that nobody could settle."""
 
     usage: Usage
+    forfeited: Usage | None = None
     type: Literal["usage"] = "usage"
 
 
@@ -203,6 +207,24 @@ class ToolReturned(MemberEvent):
 
 
 @dataclass(slots=True)
+class RoomReported(BaseEvent):
+    """What is left of the budget. `None` is no limit."""
+
+    tokens: float | None
+    cost_usd: float | None
+    calls: float | None
+    type: Literal["budget"] = "budget"
+
+
+@dataclass(slots=True)
+class Notice(BaseEvent):
+    """Something that does not stop the run, but that its owner should know."""
+
+    message: str
+    type: Literal["warning"] = "warning"
+
+
+@dataclass(slots=True)
 class RunStopping(BaseEvent):
     """No more calls will start."""
 
@@ -222,6 +244,8 @@ class RunEnded(BaseEvent):
 
 # What an executor reports from inside a call.
 Activity = UsageReported | TextDelta | ToolCalled | ToolReturned
+# What a driver reports about the run as a whole.
+Remark = RoomReported | Notice
 
 Event = (
     RunStarted
@@ -239,6 +263,7 @@ Event = (
     | CallCut
     | OutputWritten
     | Activity
+    | Remark
     | RunStopping
     | RunEnded
 )

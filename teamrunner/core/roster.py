@@ -60,7 +60,12 @@ class TeamMember:
 
 @dataclass(frozen=True, slots=True)
 class Seat(TeamMember):
-    """A member as one run sees it, with what its executor brings."""
+    """A member as one run sees it, with what its executor brings.
+
+    `rates` are dollars for an input and an output token, 0 if unknown. Only a built-in session has
+    them, since only it counts and reserves its own model calls.
+    """
 
     tools: tuple[str, ...] = ()
     own_workspace: bool = False
+    rates: tuple[float, float] | None = None

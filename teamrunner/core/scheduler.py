@@ -16,6 +16,7 @@ from teamrunner.core.commands import (
     Failed,
     Posted,
     Purpose,
+    Remarked,
     Reported,
     Signal,
     Stop,
@@ -40,10 +41,13 @@ class Scheduler:
         self._events: list[ev.Event] = []
         self._commands: list[Command] = []
 
-    def start(self, plan: Sequence[PlannedTask] | None, now: float) -> Step:
+    def start(
+        self, plan: Sequence[PlannedTask] | None, remarks: Sequence[ev.Remark], now: float
+    ) -> Step:
         """Begin the run, on a ready plan or by asking the lead for one."""
         self._now = now
-        self._record(self.state.started)
+        for event in (self.state.started, *remarks):
+            self._record(event)
         if plan is not None:
             self._record(ev.Planned(tuple(plan)))
         self._decide()
@@ -63,9 +67,12 @@ class Scheduler:
                 self._settle(signal.ask, event)
             case Failed():
                 self._settle(signal.ask, answers.failed(signal.ask, signal.error))
-            case Cut(ask):
+            case Remarked():
+                self._record(signal.remark)
+                return self._flush()
+            case Cut(ask, out_of_budget):
                 task_id = ask.task.id if ask.task else None
-                self._settle(ask, ev.CallCut(task_id=task_id, member_id=ask.seat.id))
+                self._settle(ask, ev.CallCut(out_of_budget, task_id=task_id, member_id=ask.seat.id))
             case Posted(task):
                 self._record(ev.TaskPosted(task, task_id=task.id))
             case Stop(reason, error):
@@ -105,6 +112,8 @@ class Scheduler:
         state = self.state
         while match := state.workers.match(state.board.ready):
             seat, task = match[0], state.board.tasks[match[1]]
+            if state.out_of_budget or (state.allowance and not state.allowance.lets_work(seat)):
+                return
             self._record(ev.TaskStarted(task.attempts + 1, task_id=task.id, member_id=seat.id))
             prompt = prompts.work(state.started.goal, task, self._needed_by(task))
             self._ask(Ask(Purpose.WORK, seat, task, task.attempts, prompt))
@@ -113,6 +122,8 @@ class Scheduler:
         state = self.state
         while match := state.reviewers.match(state.unreviewed):
             seat, task = match[0], state.board.tasks[match[1]]
+            if state.allowance and not state.allowance.lets_review(seat):
+                return
             self._record(ev.ReviewStarted(task_id=task.id, member_id=seat.id))
             failures = state.review_failures.get(task.id, ())
             reason = failures[-1].reason if failures else None
@@ -142,6 +153,8 @@ class Scheduler:
         state = self.state
         assert state.lead is not None
         attempt = len(state.lead_failures) + 1
+        if state.out_of_budget or (state.allowance and not state.allowance.lets_lead()):
+            return
         if attempt <= TRIES:
             self._record(ev.LeadAsked(purpose.value, attempt, member_id=state.lead.id))
             self._ask(Ask(purpose, state.lead, None, attempt, prompt, schema, state.lead_replies))
@@ -154,9 +167,18 @@ class Scheduler:
             return stopping.reason, stopping.error
         if finished:
             return "done", None
-        if failure := state.lead_failure:
+        if (failure := state.lead_failure) and len(state.lead_failures) == TRIES:
             wanted = "output" if state.planned else "plan"
             return "error", f"the lead gave no usable {wanted} in {TRIES} tries: {failure.reason}"
+        # With no call in flight, only the budget can be what holds back one that is due.
+        lead_is_due = not state.planned or state.board.all_done
+        if (
+            state.out_of_budget
+            or lead_is_due
+            or state.board.ready.tickets
+            or state.unreviewed.tickets
+        ):
+            return "budget", None
         if stuck := state.review_failures:
             reason = next(iter(stuck.values()))[-1].reason
             return "error", f"no verdict on {listed(stuck)} in {TRIES} reviews: {reason}"

@@ -5,7 +5,9 @@ from copy import deepcopy
 from typing import Any, ClassVar
 
 from teamrunner.core import events as ev
+from teamrunner.core.allowance import Allowance
 from teamrunner.core.board import Board, named_worker
+from teamrunner.core.budget import Amount
 from teamrunner.core.limits import TRIES
 from teamrunner.core.plans import PlanRules
 from teamrunner.core.queue import Crew, Takers, TaskQueue
@@ -48,6 +50,9 @@ class RunState:
             elif task.status is TaskStatus.IN_REVIEW:
                 self._await_review(task.id)
 
+        # There is one from the meter's first report on.
+        self.allowance: Allowance | None = None
+        self.out_of_budget = False
         self.stopping: ev.RunStopping | None = None
         self.ended: ev.RunEnded | None = None
 
@@ -132,7 +137,10 @@ class RunState:
 
     def _task_submitted(self, event: ev.TaskSubmitted) -> None:
         self.workers.release(event.member_id)
-        self.board.complete(self.board.tasks[event.task_id], event.result)
+        task = self.board.tasks[event.task_id]
+        self.board.complete(task, event.result)
+        if self.allowance:
+            self.allowance.saw_work(task.history[-1].usage, event.result)
         self._await_review(event.task_id)
 
     def _task_failed(self, event: ev.TaskFailed) -> None:
@@ -153,15 +161,19 @@ class RunState:
         self._await_review(event.task_id)
 
     def _task_judged(self, event: ev.TaskApproved | ev.TaskRejected) -> None:
+        task = self.board.tasks[event.task_id]
         if event.member_id is None:
             self.unreviewed.discard(event.task_id)
         else:
             self.reviewers.release(event.member_id)
+            if self.allowance:
+                self.allowance.saw_review(task.history[-1].review_usage)
         self.review_failures.pop(event.task_id, None)
         verdict = Verdict(isinstance(event, ev.TaskApproved), event.feedback)
-        self.board.judge(self.board.tasks[event.task_id], verdict, event.member_id)
+        self.board.judge(task, verdict, event.member_id)
 
     def _call_cut(self, event: ev.CallCut) -> None:
+        self.out_of_budget |= event.out_of_budget
         if event.task_id is None:
             self.lead_busy = False
         elif event.member_id in self.workers.seats:
@@ -169,7 +181,8 @@ class RunState:
             self.board.release(self.board.tasks[event.task_id])
         else:
             self.reviewers.release(event.member_id)
-            self._await_review(event.task_id)
+            if not event.out_of_budget:
+                self._await_review(event.task_id)
 
     def _usage_reported(self, event: ev.UsageReported) -> None:
         self.usage[event.member_id] += event.usage
@@ -179,6 +192,12 @@ class RunState:
                 attempt.usage += event.usage
             else:
                 attempt.review_usage += event.usage
+
+    def _room_reported(self, event: ev.RoomReported) -> None:
+        if self.allowance is None:
+            crews = self.workers, self.reviewers
+            self.allowance = Allowance(self.started.goal, *crews, self.unreviewed)
+        self.allowance.room = Amount.up_to(event.tokens, event.cost_usd, event.calls)
 
     def _run_stopping(self, event: ev.RunStopping) -> None:
         self.stopping = event
@@ -201,6 +220,7 @@ class RunState:
         ev.TaskRejected: _task_judged,
         ev.CallCut: _call_cut,
         ev.UsageReported: _usage_reported,
+        ev.RoomReported: _room_reported,
         ev.RunStopping: _run_stopping,
         ev.RunEnded: _run_ended,
     }

@@ -240,7 +240,9 @@ class HTTPModelClient:
         if fault.kind is Kind.BUSY:
             self._pacer.cool_down(wait)
         if fault.kind not in _RETRIED or failures > retries:
-            raise failure(fault, why, self._target, failures, reached)
+            error = failure(fault, why, self._target, failures, reached)
+            error._billed = fault.billed
+            raise error
         self._log("model call retried", reason=why, wait=round(wait, 3))
         if fault.kind is not Kind.BUSY:
             with clock_stopped():

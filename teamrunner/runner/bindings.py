@@ -19,7 +19,6 @@ class OpenBinding:
     seat: Seat
     execute: Execute
     workspace: Path | None
-    counts_its_calls: bool
 
 
 def binding_for(member_id: str, executor: object) -> Binding:
@@ -54,10 +53,27 @@ def _is_sync(function: object) -> bool:
     )
 
 
-async def open_binding(member: TeamMember, binding: Binding, resources: Resources) -> OpenBinding:
+async def open_binding(
+    member: TeamMember, binding: Binding, resources: Resources, *, caps_cost: bool
+) -> OpenBinding:
     place = (member.id, member.role, member.concurrency, member.description, member.timeout)
     if not isinstance(binding, BuiltinExecutor):
-        return OpenBinding(Seat(*place), binding, None, counts_its_calls=False)
+        return OpenBinding(Seat(*place), binding, None)
     opened = await binding._open(resources)
-    seat = Seat(*place, opened.tools, own_workspace=binding._own_workspace)
-    return OpenBinding(seat, opened.execute, binding.workspace, counts_its_calls=True)
+    rates = [_rates(model) for model in opened.models]
+    if caps_cost and None in rates:
+        model = opened.models[rates.index(None)]
+        raise TeamConfigError(
+            f"the budget caps cost, but the price of {getattr(model, 'model', 'the model')} for "
+            f"{quote(member.id)} is unknown; give it with price=Price(input=..., output=...), "
+            "or cap tokens instead"
+        )
+    seat = Seat(*place, opened.tools, binding._own_workspace, next(filter(None, rates), (0, 0)))
+    return OpenBinding(seat, opened.execute, binding.workspace)
+
+
+def _rates(model: object) -> tuple[float, float] | None:
+    max_cost = getattr(model, "max_cost", None)
+    if max_cost is None or max_cost(0, 0) is None:
+        return None
+    return max_cost(1_000, 0) / 1_000, max_cost(0, 1_000) / 1_000

@@ -11,25 +11,40 @@ import anyio
 from anyio.lowlevel import current_token
 
 from teamrunner.calls.call import CURRENT, Call
+from teamrunner.calls.meter import Meter
 from teamrunner.calls.task_group import plain_task_group
-from teamrunner.core.commands import Answered, Ask, Cut, Failed, Posted, Reported, Signal, Stop
-from teamrunner.core.errors import BoardError, FatalError, describe, leaves
-from teamrunner.core.events import Activity, StopReason, TextDelta, UsageReported
+from teamrunner.core.commands import (
+    Answered,
+    Ask,
+    Cut,
+    Failed,
+    Posted,
+    Remarked,
+    Reported,
+    Signal,
+    Stop,
+)
+from teamrunner.core.errors import BoardError, BudgetExhausted, FatalError, describe, leaves
+from teamrunner.core.events import (
+    Activity,
+    Notice,
+    Remark,
+    RoomReported,
+    StopReason,
+    UsageReported,
+)
 from teamrunner.core.plans import read_tasks
 from teamrunner.core.scheduler import Scheduler, Step
 from teamrunner.core.tasks import PlannedTask
 from teamrunner.core.text import quote
-from teamrunner.core.usage import Usage
 from teamrunner.runner.bindings import OpenBinding
 from teamrunner.runner.feed import Feed
+from teamrunner.runner.flight import Flight
 from teamrunner.runner.logs import RunLog
 from teamrunner.runner.slots import Slots
 from teamrunner.runner.watchdog import Watchdog
 
 T = TypeVar("T")
-
-_CALL_OF_UNKNOWN_COST = Usage(calls=1, cost_usd=None)
-_CALL_ALREADY_PRICED = Usage(calls=1)
 
 
 class Driver:
@@ -41,16 +56,19 @@ class Driver:
         bindings: Mapping[str, OpenBinding],
         feeds: Sequence[Feed],
         context: object,
+        meter: Meter | None,
     ) -> None:
         self.state = scheduler.state
+        self.meter = meter
         self.watchdog = Watchdog()
         # The exception behind the run's stop or the lead's last failure, if there was one.
         self.cause: BaseException | None = None
         self._scheduler = scheduler
         self._bindings = bindings
-        self._feeds = feeds
+        self.feeds = feeds
         self._context = context
-        self._flights: dict[Ask, _Flight] = {}
+        self._flights: dict[Ask, Flight] = {}
+        self._unpriced: set[str] = set()
         self._log = RunLog(self.state.started.run_id)
         self._parent = CURRENT.get()
         self._thread = threading.get_ident()
@@ -62,9 +80,12 @@ class Driver:
             async with plain_task_group() as group:
                 self._calls = group.cancel_scope
                 self._slots = Slots(group, self._call, self._land)
-                self._obey(self._scheduler.start(plan, time.time()))
+                self._obey(self._scheduler.start(plan, self._room(), time.time()))
                 started()
-                await self.watchdog.run()
+                budget = self.state.started.budget
+                with anyio.move_on_after(budget.max_seconds if budget else None):
+                    await self.watchdog.run()
+                self.stop("timeout")
         finally:
             self.stop("cancelled")
             for ask in list(self._scheduler.in_flight):
@@ -89,14 +110,38 @@ class Driver:
         return task.id
 
     def report(self, ask: Ask, activity: Activity) -> None:
-        if self.state.ended or (isinstance(activity, TextDelta) and not self._feeds):
+        if self.state.ended:
             return
         if self._off_loop():
             self._on_loop(self.report, ask, activity)
             return
         self._step(Reported(ask, activity))
-        if self._parent and isinstance(activity, UsageReported):
-            self._parent._host.report(UsageReported(activity.usage))
+        if isinstance(activity, UsageReported):
+            if self.meter:
+                self._charge(self.meter, ask.seat.id, activity)
+            if self._parent:
+                self._parent._host.report(UsageReported(activity.usage, activity.forfeited))
+
+    def _charge(self, meter: Meter, member_id: str, spent: UsageReported) -> None:
+        meter.charge(spent.usage)
+        if spent.forfeited:
+            meter.charge(spent.forfeited)
+        elif spent.usage.cost_usd is None and meter.caps_cost and member_id not in self._unpriced:
+            self._unpriced.add(member_id)
+            message = (
+                f"{quote(member_id)} reports no cost, so max_cost_usd does not limit it; "
+                "have it call current_call().report_usage(cost_usd=...)"
+            )
+            self._step(Remarked(Notice(message, member_id=member_id)))
+
+    def _room(self) -> list[Remark]:
+        if self.meter is None:
+            return []
+        room = self.meter.room
+        tokens, usd, calls = (
+            None if n == math.inf else n for n in (room.tokens, room.usd, room.calls)
+        )
+        return [RoomReported(tokens, usd, calls)]
 
     def _step(self, signal: Signal) -> None:
         self._obey(self._scheduler.step(signal, time.time()))
@@ -104,7 +149,7 @@ class Driver:
     def _obey(self, step: Step) -> None:
         events, commands = step
         self._log.write(events)
-        for feed in self._feeds:
+        for feed in self.feeds:
             feed.put(events)
         for command in commands:
             if isinstance(command, Ask):
@@ -115,14 +160,12 @@ class Driver:
             self._calls.cancel()
 
     async def _call(self, ask: Ask, scope: anyio.CancelScope) -> Signal | None:
-        for feed in self._feeds:
+        for feed in self.feeds:
             await feed.room()
         if self.state.stopping:
             return Cut(ask)
         binding = self._bindings[ask.seat.id]
-        self._flights[ask] = flight = _Flight(self, ask, scope, binding.counts_its_calls)
-        if ask.seat.timeout is not None:
-            self.watchdog.watch(scope, ask.seat.timeout)
+        self._flights[ask] = flight = Flight(self, ask, scope)
         CURRENT.set(Call(self.state.started.run_id, ask, binding.workspace, self._context, flight))
         try:
             return Answered(ask, await binding.execute(ask.prompt))
@@ -138,6 +181,8 @@ class Driver:
         self, ask: Ask, error: BaseException, scope: anyio.CancelScope
     ) -> Signal | None:
         if fatal := next((leaf for leaf in leaves(error) if isinstance(leaf, FatalError)), None):
+            if isinstance(fatal, BudgetExhausted):
+                return Cut(ask, out_of_budget=True)
             self.fail(fatal, quote(ask.seat.id))
             return Cut(ask)
         # An executor may turn its cancellation into an error of its own.
@@ -152,6 +197,8 @@ class Driver:
     def _land(self, ask: Ask, signal: Signal | None) -> None:
         if flight := self._flights.pop(ask, None):
             flight.end()
+        for remark in self._room():
+            self._step(Remarked(remark))
         self._step(signal or Failed(ask, f"no answer within {ask.seat.timeout:g} seconds"))
 
     def _off_loop(self) -> bool:
@@ -159,41 +206,3 @@ class Driver:
 
     def _on_loop(self, function: Callable[..., T], *args: object) -> T:
         return anyio.from_thread.run_sync(function, *args, token=self._loop)
-
-
-class _Flight:
-    """The host of one call, from its start to its end."""
-
-    __slots__ = ("_ask", "_driver", "_pauses", "_scope", "_seconds_left", "_uncounted")
-
-    def __init__(self, driver: Driver, ask: Ask, scope: anyio.CancelScope, counted: bool) -> None:
-        self._driver = driver
-        self._ask = ask
-        self._scope: anyio.CancelScope | None = scope
-        self._pauses = 0
-        self._seconds_left = math.inf
-        # The call itself counts as one, unless model calls inside it were counted.
-        self._uncounted = None if counted else _CALL_OF_UNKNOWN_COST
-
-    def report(self, activity: Activity) -> None:
-        if self._uncounted and isinstance(activity, UsageReported):
-            self._uncounted = None if activity.usage.calls else _CALL_ALREADY_PRICED
-        self._driver.report(self._ask, activity)
-
-    def stop_clock(self) -> None:
-        self._pauses += 1
-        if self._scope and self._pauses == 1:
-            self._seconds_left = self._driver.watchdog.pause(self._scope)
-
-    def start_clock(self) -> None:
-        self._pauses -= 1
-        if self._scope and not self._pauses:
-            self._driver.watchdog.watch(self._scope, self._seconds_left)
-
-    def end(self) -> None:
-        if self._scope:
-            self._driver.watchdog.forget(self._scope)
-        # The scope goes on to the slot's next call, which a straggler from this one must not touch.
-        self._scope = None
-        if self._uncounted:
-            self._driver.report(self._ask, UsageReported(self._uncounted))

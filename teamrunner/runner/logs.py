@@ -23,6 +23,7 @@ _LINES: dict[type, tuple[int, tuple[str, ...]]] = {
     ev.ToolReturned: (logging.DEBUG, ("tool", "is_error")),
     ev.CallCut: (logging.DEBUG, ()),
     ev.OutputWritten: (logging.DEBUG, ()),
+    ev.Notice: (logging.WARNING, ("message",)),
     ev.RunEnded: (logging.INFO, ("stop_reason", "error")),
 }
 

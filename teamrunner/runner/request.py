@@ -8,6 +8,7 @@ from typing import Any, TypedDict
 
 from pydantic import BaseModel, PydanticUserError
 
+from teamrunner.core.budget import Budget
 from teamrunner.core.errors import TeamConfigError, listed, unknown
 from teamrunner.core.events import Event
 from teamrunner.core.limits import MAX_GOAL_CHARS, MAX_METADATA_CHARS, checked_id, checked_text
@@ -21,11 +22,18 @@ OnEvent = Callable[[Event], Awaitable[object] | object]
 ReadyPlan = Sequence[str | Mapping[str, Any]] | Mapping[str, Any]
 
 
+class RunnerOptions(TypedDict, total=False):
+    """The keywords of `TeamRunner`, for whatever makes one."""
+
+    budget: Budget | None
+
+
 class RunOptions(TypedDict, total=False):
     """The keywords of `run_until_done` and `stream`."""
 
     tasks: ReadyPlan | None
     run_id: str | None
+    budget: Budget | None
     output_type: type[BaseModel] | None
     context: object
     metadata: Mapping[str, Any] | None
@@ -39,6 +47,7 @@ class RunRequest:
     goal: str
     run_id: str
     tasks: ReadyPlan | None
+    budget: Budget | None
     output_type: type[BaseModel] | None
     output_schema: dict[str, Any] | None
     context: object
@@ -63,12 +72,19 @@ def checked_request(
         goal=goal,
         run_id=secrets.token_hex(8) if run_id is None else checked_id("run_id", run_id),
         tasks=options.get("tasks"),
+        budget=checked_budget(options.get("budget")),
         output_type=options.get("output_type"),
         output_schema=_schema_of(options.get("output_type")),
         context=options.get("context"),
         metadata=_as_json(options.get("metadata")),
         on_event=on_event,
     )
+
+
+def checked_budget(budget: object) -> Budget | None:
+    if not isinstance(budget, Budget | None):
+        raise TeamConfigError(f"budget must be a Budget or None, not {type(budget).__name__}")
+    return budget
 
 
 def _check_roster(team: AgentTeam, bindings: Mapping[str, Binding], options: RunOptions) -> None:

@@ -9,8 +9,10 @@ from copy import deepcopy
 import anyio
 from anyio.abc import TaskStatus
 
+from teamrunner.calls.call import CURRENT
 from teamrunner.calls.executor import Resources
 from teamrunner.calls.log import logger
+from teamrunner.calls.meter import Meter
 from teamrunner.calls.task_group import plain_task_group
 from teamrunner.core.errors import PlanError, TeamRunnerError, describe
 from teamrunner.core.events import Event, RunStarted
@@ -81,9 +83,12 @@ class TeamRun:
     async def _live(self, *, task_status: TaskStatus[None]) -> None:
         request = self._request
         feeds = [feed for feed in (self._stream, self._callback) if feed]
+        around = call._host.meter if (call := CURRENT.get()) else None
+        meter = Meter(request.budget, around) if request.budget or around else None
+        caps_cost = meter is not None and meter.caps_cost
         async with Resources() as resources:
             bindings = {
-                member.id: await open_binding(member, binding, resources)
+                member.id: await open_binding(member, binding, resources, caps_cost=caps_cost)
                 for member, binding in request.members
             }
             # No await from here to the run's start, so that two runs never take one board.
@@ -91,7 +96,7 @@ class TeamRun:
             self._task_board = TeamTaskBoard() if board._spent else board
             state, plan = self._begin(bindings)
             scheduler = Scheduler(state, request.output_type)
-            self._driver = driver = Driver(scheduler, bindings, feeds, request.context)
+            self._driver = driver = Driver(scheduler, bindings, feeds, request.context, meter)
             self._task_board._lend(state.board, driver.post)
             try:
                 await driver.run(plan, task_status.started)
@@ -113,6 +118,7 @@ class TeamRun:
             deepcopy(posted),
             request.output_schema,
             request.metadata,
+            request.budget,
             run_id=request.run_id,
         )
         plan = first_plan(started, request.tasks)

@@ -9,7 +9,7 @@ from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.roster import TeamRole
 from teamrunner.core.team import AgentTeam
 from teamrunner.runner.bindings import Binding, binding_for
-from teamrunner.runner.request import RunOptions, checked_request
+from teamrunner.runner.request import RunnerOptions, RunOptions, checked_budget, checked_request
 from teamrunner.runner.run import TeamRun
 
 if TYPE_CHECKING:
@@ -20,18 +20,24 @@ if TYPE_CHECKING:
     from teamrunner.agents.options import TeamMemberOptions
     from teamrunner.agents.registry import AgentRegistry
     from teamrunner.calls.executor import AgentExecutor, Execute
+    from teamrunner.core.budget import Budget
     from teamrunner.core.result import TeamRunResult
     from teamrunner.core.task_board import TeamTaskBoard
     from teamrunner.runner.staffing import Staffing
 
 
 class TeamRunner:
-    """Runs a team on goals: any number of them, in turn or at once."""
+    """Runs a team on goals: any number of them, in turn or at once.
 
-    def __init__(self, team: AgentTeam) -> None:
+    Args:
+        budget: The ceiling for each run that is given none of its own.
+    """
+
+    def __init__(self, team: AgentTeam, *, budget: Budget | None = None) -> None:
         if not isinstance(team, AgentTeam):
             raise TeamConfigError(f"team must be an AgentTeam, not {type(team).__name__}")
         self._team = team
+        self._budget = checked_budget(budget)
         self._bindings: dict[str, Binding] = {}
         self._staffing: Staffing | None = None
 
@@ -42,11 +48,12 @@ class TeamRunner:
         agent: Agent,
         workspace: str | PathLike[str] | None = None,
         registry: AgentRegistry | None = None,
+        **options: Unpack[RunnerOptions],
     ) -> Self:
         """Make a runner whose `add_lead`, `add_worker` and `add_reviewer` draw on this agent."""
         from teamrunner.runner.staffing import Staffing
 
-        runner = cls(team)
+        runner = cls(team, **options)
         runner._staffing = Staffing(team, agent, workspace, registry)
         return runner
 
@@ -100,6 +107,7 @@ class TeamRunner:
             goal: What the team should achieve.
             tasks: A ready plan, in any form that a lead may use. Then no lead is needed.
             run_id: The run's name in events and logs. It is random if left out.
+            budget: The run's ceiling, in place of the runner's.
             output_type: A pydantic model for the lead to write the output as.
             context: Any object, which executors get as `current_call().context`.
             metadata: JSON data that goes onto the result.
@@ -135,6 +143,7 @@ class TeamRunner:
     ) -> AbstractAsyncContextManager[TeamRun]:
         if self._staffing:
             self._staffing.size_reviewers()
+        options["budget"] = options.get("budget") or self._budget
         request = checked_request(self._team, self._bindings, goal, options)
         return TeamRun(request, streamed=streamed)._open()
 

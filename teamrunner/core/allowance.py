@@ -1,0 +1,86 @@
+"""Which calls a budget leaves room to start, so that it buys finished work.
+
+These are forecasts. The ceiling itself is held by the meter, when a session reserves a model call.
+"""
+
+from teamrunner.core.budget import NOTHING, ONE_CALL, Amount
+from teamrunner.core.queue import Crew, TaskQueue
+from teamrunner.core.roster import Seat
+from teamrunner.core.usage import Usage
+
+# What is supposed of a session until the run has seen one finish, in tokens and model calls.
+_PROMPT_BEYOND_THE_GOAL = 1_000
+_RESULT = 2_000
+_VERDICT = 128
+_STEPS_WITH_TOOLS = 8
+
+
+class _Mean:
+    def __init__(self) -> None:
+        self._total, self._count = NOTHING, 0
+        self.value: Amount | None = None
+
+    def add(self, usage: Usage) -> None:
+        self._total += Amount.of(usage)
+        self._count += 1
+        self.value = self._total * (1 / self._count) | ONE_CALL
+
+
+class Allowance:
+    """The room that the meter last reported, and what work and reviews have cost so far."""
+
+    def __init__(self, goal: str, workers: Crew, reviewers: Crew, unreviewed: TaskQueue) -> None:
+        self.room = NOTHING
+        self._workers, self._reviewers, self._unreviewed = workers, reviewers, unreviewed
+        self._prompt = len(goal.encode()) + _PROMPT_BEYOND_THE_GOAL
+        self._longest_result = 0
+        self._work, self._review = _Mean(), _Mean()
+
+    def saw_work(self, usage: Usage, result: str) -> None:
+        self._work.add(usage)
+        self._longest_result = max(self._longest_result, len(result))
+
+    def saw_review(self, usage: Usage) -> None:
+        self._review.add(usage)
+
+    def kept_for_reviews(self) -> Amount:
+        """What workers must leave untouched, for every task that has started to be judged."""
+        return self._for_reviews(self._unjudged)
+
+    def lets_work(self, seat: Seat) -> bool:
+        steps = _STEPS_WITH_TOOLS if seat.tools and seat.rates else 1
+        each = self._work.value or _guess(seat, self._prompt, _RESULT) * steps
+        if self.room.covers(
+            each * (self._workers.busy + 1) + self._for_reviews(self._unjudged + 1)
+        ):
+            return True
+        # Alone, a session may try with what is left: the meter refuses it before it costs too much.
+        calls = Amount(calls=2 if self._reviewers.seats else 1)
+        return seat.rates is not None and not self._unjudged and self.room.covers(calls)
+
+    def lets_review(self, seat: Seat) -> bool:
+        each = ONE_CALL if seat.rates else self._review.value or ONE_CALL
+        return self.room.covers(each * (self._reviewers.busy + 1) + ONE_CALL * self._workers.busy)
+
+    def lets_lead(self) -> bool:
+        return self.room.covers(ONE_CALL)
+
+    @property
+    def _unjudged(self) -> int:
+        return self._workers.busy + len(self._unreviewed.tickets) + self._reviewers.busy
+
+    def _for_reviews(self, count: int) -> Amount:
+        seat = next(iter(self._reviewers.seats.values()), None)
+        if seat is None or not count:
+            return NOTHING
+        each = self._review.value or _guess(seat, self._prompt, _VERDICT)
+        # The last review must be able to reserve its prompt at one token a byte.
+        last = _guess(seat, self._prompt + self._longest_result, _VERDICT)
+        return each * (count - 1) + (each | last)
+
+
+def _guess(seat: Seat, input_tokens: int, output_tokens: int) -> Amount:
+    if seat.rates is None:
+        return ONE_CALL
+    usd = input_tokens * seat.rates[0] + output_tokens * seat.rates[1]
+    return Amount(input_tokens + output_tokens, usd, 1)
