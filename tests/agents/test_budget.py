@@ -1,0 +1,215 @@
+import json
+from random import Random
+
+import anyio
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from teamrunner import (
+    Agent,
+    AgentTeam,
+    Budget,
+    LLMResponse,
+    Message,
+    Price,
+    TeamConfig,
+    TeamConfigError,
+    TeamMemberOptions,
+    TeamRunner,
+    ToolCall,
+    Usage,
+    current_call,
+)
+from tests.support.model_server import Failure, ModelServer, Reply
+
+pytestmark = pytest.mark.anyio
+
+TASKS = [f"part {n}" for n in range(8)]
+PRICE = Price(input=3, output=15)
+APPROVAL = json.dumps({"feedback": "fine", "approved": True})
+
+
+def lookup(word: str) -> str:
+    """Look a word up."""
+    return word * 200
+
+
+def runner_of(agent, workers=8, schedule="rounds", *, reviewed=True):
+    runner = TeamRunner.with_agent(AgentTeam("team", TeamConfig(schedule=schedule)), agent)
+    runner.add_worker("worker", TeamMemberOptions(concurrency=workers))
+    if reviewed:
+        runner.add_reviewer("reviewer")
+    return runner
+
+
+class Model:
+    """Counts up to one token a byte, obeys the cap, and keeps its own total."""
+
+    def __init__(self, seed=0, longest=500):
+        self.rng, self.longest = Random(seed), longest
+        self.spent = Usage()
+        self.caps = []
+
+    def max_cost(self, input_tokens, output_tokens):
+        return (input_tokens * PRICE.input + output_tokens * PRICE.output) / 1e6
+
+    async def complete(self, request):
+        for _ in range(self.rng.randrange(4)):
+            await anyio.lowlevel.checkpoint()
+        self.caps.append(request.max_output_tokens)
+        reviewing = current_call().role == "reviewer"
+        wanted = 20 if reviewing else self.rng.randint(1, self.longest)
+        read = len(request.system) + sum(len(message.text) for message in request.messages)
+        written = min(wanted, request.max_output_tokens)
+        usage = Usage(read, written, 0, 1, self.max_cost(read, written))
+        self.spent += usage
+        message = Message("assistant", APPROVAL if reviewing else "x" * written)
+        if written < wanted:
+            return LLMResponse(message, usage, "length")
+        if request.tools and len(request.messages) < 7 and self.rng.random() < 0.5:
+            message = Message("assistant", "", (ToolCall("1", "lookup", '{"word": "a"}'),))
+        return LLMResponse(message, usage)
+
+
+@settings(max_examples=150)
+@given(
+    seed=st.integers(0, 2**32),
+    workers=st.integers(1, 12),
+    longest=st.sampled_from([10, 1_000, 8_000]),
+    schedule=st.sampled_from(["rounds", "pipelined"]),
+    tools=st.sampled_from([[], [lookup]]),
+    budget=st.builds(Budget, max_total_tokens=st.integers(1, 60_000))
+    | st.builds(Budget, max_cost_usd=st.floats(1e-6, 0.5))
+    | st.builds(Budget, max_calls=st.integers(1, 30))
+    | st.just(Budget(10**6, 20, 200)),
+)
+def test_spend_never_passes_the_cap(seed, workers, longest, schedule, tools, budget):
+    model = Model(seed, longest)
+    runner = runner_of(Agent(model, tools=tools), workers, schedule)
+    result = anyio.run(lambda: runner.run_until_done("goal", tasks=TASKS, budget=budget))
+
+    spent = model.spent
+    assert spent.total_tokens <= (budget.max_total_tokens or spent.total_tokens)
+    assert spent.cost_usd <= (budget.max_cost_usd or spent.cost_usd)
+    assert spent.calls <= (budget.max_calls or spent.calls)
+    assert (result.usage.total_tokens, result.usage.calls) == (spent.total_tokens, spent.calls)
+    assert result.usage.cost_usd == pytest.approx(spent.cost_usd)
+    assert result.stop_reason in (("done",) if budget.max_calls == 200 else ("done", "budget"))
+    assert not result.rejected_tasks
+
+
+async def test_eight_workers_with_money_for_three_calls_finish_a_task_within_it():
+    def answer(request):
+        return Reply(APPROVAL if request.schema else "done", input_tokens=300, output_tokens=1_000)
+
+    with ModelServer(answer) as server:
+        agent = Agent("openai/mock", base_url=server.url, price=PRICE, max_output_tokens=1_000)
+        budget = Budget(max_cost_usd=0.05)
+        result = await runner_of(agent).run_until_done("goal", tasks=TASKS, budget=budget)
+    assert (result.stop_reason, result.output) == ("budget", "done")
+    assert result.usage.calls == len(server.requests) <= 3
+    assert result.usage.total_tokens == 1_300 * len(server.requests)
+    assert result.usage.cost_usd <= 0.05
+
+
+async def test_an_ample_budget_leaves_calls_concurrent_under_the_default_cap():
+    class Gathering(Model):
+        everybody = anyio.Event()
+
+        async def complete(self, request):
+            response = await super().complete(request)
+            if len(self.caps) == len(TASKS):
+                self.everybody.set()
+            await self.everybody.wait()
+            return response
+
+    model = Gathering()
+    budget = Budget(max_cost_usd=5)
+    assert (
+        await runner_of(Agent(model)).run_until_done("goal", tasks=TASKS, budget=budget)
+    ).success
+    assert set(model.caps) == {8_192}
+
+
+async def test_a_reply_cut_by_a_lowered_cap_uses_no_attempt():
+    model = Model(longest=10**6)
+    runner = runner_of(Agent(model), reviewed=False)
+    result = await runner.run_until_done("goal", tasks=TASKS, budget=Budget(max_total_tokens=2_000))
+    assert (result.stop_reason, result.rounds) == ("budget", 0)
+    assert len(model.caps) == 1
+    assert 1_000 < model.caps[0] < 2_000
+
+
+async def test_a_worker_that_runs_on_leaves_room_to_review_the_others():
+    class Endless(Model):
+        async def complete(self, request):
+            response = await super().complete(request)
+            if current_call().task.id == "task-2":
+                calls = (ToolCall("1", "lookup", '{"word": "a"}'),)
+                return LLMResponse(Message("assistant", "", calls), response.usage)
+            return response
+
+    runner = runner_of(Agent(Endless(), tools=[lookup]))
+    result = await runner.run_until_done("goal", tasks=TASKS[:2], budget=Budget(max_calls=40))
+    assert result.stop_reason == "budget"
+    assert [task.id for task in result.done_tasks] == ["task-1"]
+    assert 30 < result.usage.calls <= 40
+
+
+async def test_a_stream_cut_before_its_usage_keeps_its_reservation():
+    class Flaky(Model):
+        async def complete(self, request):
+            self.caps.append(request.max_output_tokens)
+            while True:
+                self.caps.append(await request.on_restart())
+
+    model, events = Flaky(), []
+    runner = runner_of(Agent(model, max_output_tokens=1_000), workers=1, reviewed=False)
+    budget = Budget(max_total_tokens=5_000)
+    result = await runner.run_until_done("goal", tasks=TASKS, budget=budget, on_event=events.append)
+    forfeited = sum(event.forfeited.total_tokens for event in events if event.type == "usage")
+    assert (result.stop_reason, result.usage.total_tokens) == ("budget", 0)
+    assert sum(model.caps) < forfeited <= 5_000
+    assert result.usage.calls == len(model.caps) >= 3
+
+
+async def test_a_refused_request_costs_the_budget_nothing():
+    with ModelServer([Failure(400), Failure(400), "done"]) as server:
+        runner = runner_of(Agent("openai/mock", base_url=server.url), reviewed=False)
+        result = await runner.run_until_done("goal", tasks=["one"], budget=Budget(max_calls=1))
+    assert (result.success, result.rounds, result.usage.calls) == (True, 3, 1)
+
+
+async def test_a_cost_cap_on_a_model_of_unknown_price_is_refused_before_any_call():
+    with ModelServer("done") as server:
+        runner = runner_of(Agent("openai/no-such-model", base_url=server.url))
+        with pytest.raises(TeamConfigError, match=r"no-such-model.*Price"):
+            await runner.run_until_done("goal", tasks=TASKS, budget=Budget(max_cost_usd=1))
+    assert not server.requests
+
+
+async def test_teams_inside_tools_share_the_ceiling_of_the_run_around_them():
+    model, inner = Model(longest=2_000), []
+
+    async def lookup(word: str) -> str:
+        """Ask another team."""
+        inner.append(await runner_of(Agent(model)).run_until_done(word, tasks=TASKS))
+        return inner[-1].stop_reason
+
+    runner = runner_of(Agent(model, tools=[lookup]))
+    budget = Budget(max_total_tokens=60_000)
+    result = await runner.run_until_done("goal", tasks=TASKS, budget=budget)
+    assert "budget" in {each.stop_reason for each in inner}
+    assert 30_000 < result.usage.total_tokens == model.spent.total_tokens <= 60_000
+
+
+async def test_no_call_waits_for_the_one_that_encloses_it():
+    class Delegating(Model):
+        async def complete(self, request):
+            inner = await runner_of(Agent(Model()), reviewed=False).run_until_done("g", tasks=["a"])
+            return LLMResponse(Message("assistant", inner.stop_reason), Usage(calls=1))
+
+    runner = runner_of(Agent(Delegating()), reviewed=False)
+    budget = Budget(max_total_tokens=12_000)
+    assert (await runner.run_until_done("goal", tasks=["one"], budget=budget)).output == "done"

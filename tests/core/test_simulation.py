@@ -1,0 +1,91 @@
+import pytest
+from hypothesis import HealthCheck, Phase, given, settings
+
+from teamrunner.core import answers
+from teamrunner.core import events as ev
+from teamrunner.core.board import Board
+from teamrunner.core.queue import Crew
+from teamrunner.core.state import RunState
+from tests.core.simulation import Simulation, cases
+
+
+def simulate(examples, **options):
+    endings = set()
+
+    @settings(max_examples=examples, suppress_health_check=list(HealthCheck), **options)
+    @given(cases())
+    def each(case):
+        endings.add(Simulation(case).run().stop_reason)
+
+    each()
+    return endings
+
+
+def test_every_run_ends_and_keeps_the_rules():
+    assert simulate(3_000) == {"done", "max_rounds", "error", "cancelled", "budget"}
+
+
+def ignore_dependencies(monkeypatch):
+    adopt = Board.adopt
+
+    def eager(board, tasks):
+        adopt(board, tasks)
+        for task in board.tasks.values():
+            if not task.attempts:
+                board._offer(task)
+
+    monkeypatch.setattr(Board, "adopt", eager)
+
+
+def ignore_max_rounds(monkeypatch):
+    monkeypatch.setattr(
+        RunState, "_workers_for", lambda state, task: task.assignee and (task.assignee,)
+    )
+
+
+def ignore_concurrency(monkeypatch):
+    take = Crew.take
+
+    def greedy(crew, member_id):
+        take(crew, member_id)
+        crew._free[member_id] = crew.seats[member_id]
+
+    monkeypatch.setattr(Crew, "take", greedy)
+
+
+def approve_when_review_fails(monkeypatch):
+    failed = answers.failed
+
+    def lenient(*args):
+        event = failed(*args)
+        if isinstance(event, ev.ReviewFailed):
+            return ev.TaskApproved("", task_id=event.task_id, member_id=event.member_id)
+        return event
+
+    monkeypatch.setattr(answers, "failed", lenient)
+
+
+def change_state_without_an_event(monkeypatch):
+    match = Crew.match
+
+    def marking(crew, queue):
+        crew.asked = True
+        return match(crew, queue)
+
+    monkeypatch.setattr(Crew, "match", marking)
+
+
+@pytest.mark.parametrize(
+    ("fault", "complaint"),
+    [
+        (ignore_dependencies, "before its dependencies"),
+        (ignore_max_rounds, "passes max_rounds"),
+        (ignore_concurrency, "concurrency limit"),
+        (approve_when_review_fails, "without its approval|before its dependencies"),
+        (change_state_without_an_event, "another state"),
+    ],
+)
+def test_the_simulation_catches_a_broken_core(monkeypatch, fault, complaint):
+    fault(monkeypatch)
+    with pytest.raises(AssertionError, match=complaint):
+        simulate(300, phases=[Phase.generate], report_multiple_bugs=False)
