@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from random import Random
 
 import anyio
@@ -197,7 +198,14 @@ async def test_teams_inside_tools_share_the_ceiling_of_the_run_around_them():
         inner.append(await runner_of(Agent(model)).run_until_done(word, tasks=TASKS))
         return inner[-1].stop_reason
 
-    runner = runner_of(Agent(model, tools=[lookup]))
+    class Delegating(Model):
+        async def complete(self, request):
+            if current_call().role == "worker" and len(request.messages) == 1:
+                calls = (ToolCall("1", "lookup", '{"word": "a"}'),) * 8
+                return LLMResponse(Message("assistant", "", calls), Usage(calls=1))
+            return await model.complete(replace(request, tools=()))
+
+    runner = runner_of(Agent(Delegating(), tools=[lookup]))
     budget = Budget(max_total_tokens=60_000)
     result = await runner.run_until_done("goal", tasks=TASKS, budget=budget)
     assert "budget" in {each.stop_reason for each in inner}
