@@ -1,0 +1,1 @@
+"""Teams that a model designs, formations, and team files."""

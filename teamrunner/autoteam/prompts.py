@@ -1,0 +1,118 @@
+"""What the planning model is asked. A small model copies any example, so none is shown."""
+
+from typing import Any
+
+from teamrunner.autoteam.fitting import Offer
+from teamrunner.autoteam.plan import GeneratedAgentConfig, TeamFormation
+from teamrunner.core.prompts import LAST_REPLY_CHARS
+from teamrunner.core.text import cut, fence
+
+_TOOL_SUMMARY_CHARS = 160
+# Providers refuse a schema with much longer enums.
+_MAX_ENUM = 200
+
+
+def roster(task: str, offer: Offer) -> str:
+    parts = ["Design a team of AI agents for this task. Do not do the task.", fence("task", task)]
+    keys = [
+        '"id": its job, in one word',
+        '"role": what it does, in one sentence that would fit other topics too',
+        '"capabilities": a few skills',
+    ]
+    if offer.tools:
+        lines = (f"{name}: {_summary(text)}" for name, text in offer.tools.items())
+        parts.append(fence("tools", "\n".join(lines)))
+        keys.append('"tool_names": only the listed tools that it needs')
+    keys.append('"dependencies": the ids of earlier agents whose results it needs')
+    parameters = '"is_lead", false unless it only directs the others and does no work itself'
+    if len(offer.models) > 1:
+        parts.append(fence("models", "\n".join(offer.models)))
+        parameters += ', and "model", the listed one that suits it, by default the first'
+    keys.append(f'"parameters": an object with {parameters}')
+    parts += [
+        f"Use the smallest team that will do, {offer.max_agents} at most: one agent is often "
+        "enough. Planning and review are provided, so add no agent for them.",
+        'Reply with only a JSON object with "reasoning" (one sentence), "team_name", "agents" and '
+        f'"suggested_formation" ({", ".join(TeamFormation)}). Each agent has:\n' + "\n".join(keys),
+    ]
+    return "\n\n".join(parts)
+
+
+def correction(prompt: str, reply: str, reason: str) -> str:
+    mend = "Your last reply could not be used. Mend it, and reply again in full."
+    last = fence("last-reply", cut(reply, LAST_REPLY_CHARS))
+    return "\n\n".join([prompt, mend, last, fence("reason", reason)])
+
+
+def roster_schema(offer: Offer) -> dict[str, Any]:
+    """Describe a roster. Every list and text is bounded, since a small model may never stop."""
+    agent = {"id": _text(40), "role": _text(300), "capabilities": _list(_text(60), 4)}
+    if tools := list(offer.tools):
+        name = _one_of(tools) if len(tools) <= _MAX_ENUM else _text(64)
+        agent["tool_names"] = _list(name, len(tools))
+    # A map from id to ids is beyond the schemas that hosted providers enforce.
+    agent["dependencies"] = _list(_text(40), max(offer.max_agents - 1, 1))
+    parameters: dict[str, Any] = {"is_lead": {"type": "boolean"}}
+    if len(offer.models) > 1:
+        parameters["model"] = _one_of(list(offer.models))
+    agent["parameters"] = _object(parameters)
+    return _object(
+        {
+            "reasoning": _text(400),
+            "team_name": _text(60),
+            "agents": _list(_object(agent), offer.max_agents) | {"minItems": 1},
+            "suggested_formation": _one_of([formation.value for formation in TeamFormation]),
+        }
+    )
+
+
+def system_prompt(agent: GeneratedAgentConfig) -> str:
+    """Ask for an agent's prompt. The task is not shown, so the prompt cannot be about it."""
+    facts = [f"Role: {agent.role}"]
+    facts += [f"Skills: {', '.join(agent.capabilities)}"] if agent.capabilities else []
+    facts += [f"Tools: {', '.join(agent.tool_names)}"] if agent.tool_names else []
+    facts += ["It leads a team, and plans the work of the others."] * agent.parameters.get(
+        "is_lead", False
+    )
+    return "\n\n".join(
+        [
+            "Write the system prompt for this AI agent.",
+            fence("agent", "\n".join(facts)),
+            'In two to four sentences that begin with "You are", say what its role is and how to '
+            "do it well. It will get many different tasks, so name no topic. "
+            "Reply with only the prompt.",
+        ]
+    )
+
+
+def plain_system_prompt(agent: GeneratedAgentConfig) -> str:
+    """The prompt of an agent for which none was written."""
+    return (
+        f"Your role in a team: {agent._description}\n"
+        "Do the task that you are given, completely, and report only what you really did."
+    )
+
+
+def _summary(description: str) -> str:
+    return " ".join(description.strip().partition("\n\n")[0].split())[:_TOOL_SUMMARY_CHARS]
+
+
+def _text(most: int) -> dict[str, Any]:
+    return {"type": "string", "maxLength": most}
+
+
+def _one_of(names: list[str]) -> dict[str, Any]:
+    return {"type": "string", "enum": names}
+
+
+def _list(items: dict[str, Any], most: int) -> dict[str, Any]:
+    return {"type": "array", "items": items, "maxItems": most}
+
+
+def _object(properties: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": list(properties),
+        "additionalProperties": False,
+    }

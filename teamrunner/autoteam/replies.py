@@ -1,0 +1,234 @@
+"""Reading the roster that a model wrote, however untidy, and the prompts that it wrote."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from teamrunner.autoteam.fields import MAX_AGENTS
+from teamrunner.autoteam.plan import GeneratedAgentConfig, Parameters, TeamFormation, TeamPlan
+from teamrunner.autoteam.seating import free_id, safe_id
+from teamrunner.core.limits import MAX_DESCRIPTION_CHARS, MAX_ID_CHARS
+from teamrunner.core.replies import UnusableReply, check_size, find_json, without_reasoning
+from teamrunner.core.text import clean, quote
+
+_MAX_ROLE_CHARS = 2_000
+_MAX_CAPABILITIES = 20
+_MAX_NAMES = 1_000
+# Keys are compared in lower case, with nothing between their words.
+_AGENTS = ("agents", "members", "roster", "team")
+_NEEDS = ("dependencies", "dependson", "depends", "needs")
+_NOTHING = frozenset({"", "none", "null", "n/a", "default"})
+_FENCED = re.compile(r"```\w*\n(.*)\n```", re.DOTALL)
+
+
+class _Fields:
+    """An object from a model, whose keys may be spelt in several ways."""
+
+    def __init__(self, value: dict[str, Any]) -> None:
+        self.values = {re.sub(r"[\W_]", "", key.lower()): item for key, item in value.items()}
+
+    def get(self, *keys: str) -> Any:
+        found = (self.values.get(key) for key in keys)
+        return next((item for item in found if item not in (None, "", [], {})), None)
+
+
+@dataclass(slots=True)
+class _Entry:
+    """An agent, with the names in which the model spoke of it and of those that it needs."""
+
+    agent: GeneratedAgentConfig
+    name: str
+    needs: list[str]
+
+
+def read_roster(reply: str, task: str) -> TeamPlan:
+    """Return the plan in a reply, or raise `UnusableReply` with a reason for the model.
+
+    Tools, models and dependencies that do not exist are still in it.
+    """
+    roster = _find_roster(reply)
+    entries = _read_agents(roster.get(*_AGENTS))
+    directory = _Directory(entries)
+    warnings = []
+    for name in _names(roster.get("lead", "leadid"), '"lead"'):
+        if not (leads := directory.find(name)):
+            warnings.append(f"dropped the lead {quote(name)}, which is no agent")
+        for entry in leads:
+            entry.agent.parameters["is_lead"] = True
+
+    dependencies: defaultdict[str, list[str]] = defaultdict(list)
+    stated = [([entry.agent.id], entry.needs) for entry in entries]
+    stated += [(directory.ids(name), needs) for name, needs in _edges(roster.get(*_NEEDS))]
+    for ids, needs in stated:
+        needed = dict.fromkeys(id_ for name in needs for id_ in directory.ids(name))
+        for id_ in ids:
+            dependencies[id_] = list(dict.fromkeys([*dependencies[id_], *needed]))
+
+    formation = str(roster.get("suggestedformation", "formation")).strip().lower()
+    plan = TeamPlan(
+        task_description=task,
+        team_name=_name(_prose(roster.get("teamname", "name"))) or "team",
+        reasoning=_prose(roster.get("reasoning"))[:MAX_DESCRIPTION_CHARS],
+        agents=[entry.agent for entry in entries],
+        suggested_formation=next((each for each in TeamFormation if each == formation), None),
+        dependencies=dependencies,
+    )
+    plan._warnings = tuple(warnings)
+    return plan
+
+
+def read_system_prompt(reply: str) -> str:
+    """Return the prompt without its wrapping, or raise `UnusableReply` if there is none."""
+    check_size(reply, MAX_DESCRIPTION_CHARS)
+    text = without_reasoning(clean(reply))
+    if fenced := _FENCED.fullmatch(text):
+        text = fenced[1].strip()
+    if text.startswith("{") and (found := find_json(text)) and isinstance(found[0].value, dict):
+        text = _prose(_Fields(found[0].value).get("systemprompt", "prompt"))
+    if not text:
+        raise UnusableReply("the reply held no prompt")
+    return text
+
+
+def _find_roster(reply: str) -> _Fields:
+    check_size(reply)
+    rosters = []
+    found = find_json(without_reasoning(reply))
+    for item in found:
+        if item.broken and "agents" in item.source:
+            raise UnusableReply(item.broken)
+        value = item.value
+        if isinstance(value, list) and len(found) == 1 and item.starts_line and item.ends_line:
+            value = {"agents": value}
+        if isinstance(value, dict):
+            # Some models put the whole answer under one more key, such as "plan".
+            inner = [each for each in value.values() if isinstance(each, dict) and "agents" in each]
+            fields = _Fields(inner[0] if len(inner) == 1 and "agents" not in value else value)
+            if not fields.values.keys().isdisjoint(_AGENTS):
+                rosters.append(fields)
+    if not rosters:
+        raise UnusableReply('the reply holds no JSON object with an "agents" list')
+    if any(roster.values != rosters[0].values for roster in rosters):
+        raise UnusableReply("the reply holds more than one roster")
+    return rosters[0]
+
+
+def _read_agents(value: object) -> list[_Entry]:
+    if isinstance(value, dict):
+        by_id = all(isinstance(each, dict) for each in value.values())
+        if by_id or "role" in value:
+            value = [{"id": id_} | each for id_, each in value.items()] if by_id else [value]
+    if not isinstance(value, list):
+        raise UnusableReply('"agents" must be a list of at least one agent')
+    if len(value) > MAX_AGENTS:
+        raise UnusableReply(f"{len(value):,} agents are far too many")
+    entries = []
+    for number, each in enumerate(value, 1):
+        try:
+            entries.append(_read_agent({"role": each} if isinstance(each, str) else each))
+        except UnusableReply as error:
+            raise UnusableReply(f"agent {number}: {error}") from None
+    # A made-up id must not take one that a later agent really has.
+    given, taken = {entry.agent.id for entry in entries}, set[str]()
+    for entry in entries:
+        if entry.agent.id in taken:
+            entry.agent.id = free_id(entry.agent.id, given | taken)
+        taken.add(entry.agent.id)
+    return entries
+
+
+def _read_agent(value: object) -> _Entry:
+    if not isinstance(value, dict):
+        raise UnusableReply('it must be an object with an "id" and a "role"')
+    fields = _Fields(value)
+    if isinstance(nested := fields.get("parameters"), dict):
+        fields = _Fields(nested | value)
+    name = _name(_prose(fields.get("id", "agentid", "name")))
+    role = _prose(fields.get("role", "description", "name"))[:_MAX_ROLE_CHARS].strip() or name
+    if not role:
+        raise UnusableReply('it needs an "id" and a "role", as text')
+
+    parameters = Parameters()
+    if str(fields.get("islead", "lead")).strip().lower() in ("true", "yes", "1"):
+        parameters["is_lead"] = True
+    if (model := _name(_prose(fields.get("model")))).lower() not in _NOTHING:
+        parameters["model"] = model
+    skills = _names(fields.get("capabilities", "skills"), '"capabilities"')
+    agent = GeneratedAgentConfig(
+        id=safe_id(name) or safe_id(role) or "agent",
+        role=role,
+        system_prompt=_prose(fields.get("systemprompt", "prompt"))[:MAX_DESCRIPTION_CHARS],
+        tool_names=_names(fields.get("toolnames", "tools"), '"tool_names"'),
+        capabilities=skills[:_MAX_CAPABILITIES],
+        parameters=parameters,
+    )
+    return _Entry(agent, name, _names(fields.get(*_NEEDS), '"dependencies"'))
+
+
+def _edges(value: object) -> list[tuple[str, list[str]]]:
+    """Read dependencies that are stated for the whole team. Bare pairs could point either way."""
+    unclear = UnusableReply('give each agent its own "dependencies": the ids that it needs')
+    if isinstance(value, list) and all(isinstance(each, dict) for each in value):
+        rows = [_Fields(each) for each in value]
+        pairs = [(row.get("agent", "agentid", "id"), row.get(*_NEEDS)) for row in rows]
+    elif isinstance(value, dict):
+        pairs = list(value.items())
+    elif str(value).strip().lower() in _NOTHING:
+        pairs = []
+    else:
+        raise unclear
+    edges = [(_name(_prose(name)), _names(needs, '"dependencies"')) for name, needs in pairs]
+    if len(edges) > _MAX_NAMES or not all(name for name, _ in edges):
+        raise unclear
+    return edges
+
+
+class _Directory:
+    """Finds agents by the id that the model gave, else by one like it, else by their role."""
+
+    def __init__(self, entries: list[_Entry]) -> None:
+        self._entries: defaultdict[tuple[str, str], list[_Entry]] = defaultdict(list)
+        for entry in entries:
+            self._entries["name", entry.name].append(entry)
+            self._entries["id", _loose(entry.agent.id)].append(entry)
+            self._entries["role", _loose(entry.agent.role)].append(entry)
+
+    def find(self, name: str) -> list[_Entry]:
+        keys = ("name", name), ("id", _loose(name)), ("role", _loose(name))
+        return next((self._entries[key] for key in keys if key[1] and key in self._entries), [])
+
+    def ids(self, name: str) -> list[str]:
+        """A name that several agents bear means them all, and one that none bears stays."""
+        return [entry.agent.id for entry in self.find(name)] or [name]
+
+
+def _loose(name: str) -> str:
+    return safe_id(name).replace("_", "-")
+
+
+def _prose(value: object) -> str:
+    if isinstance(value, list) and all(isinstance(line, str) for line in value):
+        value = "\n".join(value)
+    return clean(str(value)).strip() if type(value) in (str, int, float) else ""
+
+
+def _name(text: str) -> str:
+    line = " ".join(text[: MAX_ID_CHARS * 2].split())
+    return "".join(filter(str.isprintable, line))[:MAX_ID_CHARS].strip()
+
+
+def _names(value: object, key: str) -> list[str]:
+    if value is None or value is False:
+        return []
+    items = value.split(",") if isinstance(value, str) else value
+    items = items if isinstance(items, list) else [items]
+    if len(items) > _MAX_NAMES:
+        raise UnusableReply(f"{key} has {len(items):,} items, which is far too many")
+    items = [
+        item.get("name", item.get("id", item)) if type(item) is dict else item for item in items
+    ]
+    if not all(item is None or type(item) in (str, int, float) for item in items):
+        raise UnusableReply(f"{key} must hold only names, as text")
+    names = (_name(_prose(item)) for item in items)
+    return list(dict.fromkeys(name for name in names if name.lower() not in _NOTHING - {"default"}))

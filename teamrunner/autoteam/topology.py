@@ -1,0 +1,35 @@
+"""Choosing a plan's formation from its shape."""
+
+from teamrunner.autoteam.graph import depths
+from teamrunner.autoteam.plan import TeamFormation, TeamPlan
+
+
+class TopologySelector:
+    """Finds the formation that fits a plan. Both methods raise `TeamConfigError` for a cycle."""
+
+    @staticmethod
+    def select(plan: TeamPlan) -> TeamFormation:
+        """Return the formation. The plan's own suggestion counts only if its shape does not."""
+        return _first_fit(plan)[0]
+
+    @staticmethod
+    def reason(plan: TeamPlan) -> str:
+        """Say in a few words why `select` chooses as it does."""
+        return _first_fit(plan)[1]
+
+
+def _first_fit(plan: TeamPlan) -> tuple[TeamFormation, str]:
+    graph, lead, suggested = plan._graph, bool(plan._leads), plan.suggested_formation
+    edges = sum(map(len, graph.values()))
+    longest = max(depths(graph).values(), default=0)
+    rows = (
+        (len(graph) == 1, "parallel", "there is one agent"),
+        (lead and edges, "hierarchical", "there is a lead, and agents depend on each other"),
+        (0 < edges == longest == len(graph) - 1, "sequential", "the agents form one chain"),
+        (longest >= 2, "hierarchical", "the dependencies run two or more steps deep"),
+        (lead, "hierarchical", "there is a lead"),
+        (not edges, "parallel", "no agent depends on another"),
+        (suggested, suggested, "it was suggested, and the dependencies are one step deep"),
+        (True, "parallel", "the dependencies are one step deep"),
+    )
+    return next((TeamFormation(str(name)), reason) for fits, name, reason in rows if fits)
