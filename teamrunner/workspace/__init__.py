@@ -1,1 +1,1 @@
-"""Child processes and the sandbox."""
+"""Child processes, the sandbox and git worktrees."""

@@ -3,7 +3,7 @@
 import os
 import stat
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,6 +22,8 @@ _GO_PARTS = "src go.env VERSION"
 # Toolchains and package stores that no folder on PATH leads to.
 _UNDER_HOME = ".rustup .local/share/uv/python .pyenv/versions .m2/repository go/pkg/mod"
 _MAX_POINTER_CHARS = 4_096
+# For one folder. Bubblewrap takes 9,000 arguments, and a link needs three.
+_MAX_STAND_INS = 1_000
 
 
 def system_paths() -> list[Path]:
@@ -40,8 +42,11 @@ def private_paths(folder: Path) -> Iterator[Path]:
                     yield from private_paths(Path(entry))
 
 
-def toolchain_paths(home: Path) -> list[Path]:
-    """Return what the programs on PATH, and this Python, need outside the system's folders."""
+def toolchain_paths(home: Path, folders: Iterable[str] = ()) -> list[Path]:
+    """Return what the programs in `folders` need outside the system's folders.
+
+    With no `folders`, the programs are those on PATH, and this Python.
+    """
     system = system_paths()
 
     def in_view(path: Path) -> bool:
@@ -49,7 +54,7 @@ def toolchain_paths(home: Path) -> list[Path]:
 
     found = {home / name for name in _UNDER_HOME.split()}
     found.add(Path(os.environ.get("RUSTUP_HOME") or home / ".rustup"))
-    on_path = [*os.get_exec_path(), os.path.dirname(sys.executable)]
+    on_path = list(folders) or [*os.get_exec_path(), os.path.dirname(sys.executable)]
     waiting = [Path(os.path.normpath(name)) for name in on_path if os.path.isabs(name)]
     seen = set()
     while waiting:
@@ -129,6 +134,21 @@ def _pointed_to(file: Path, label: str = "") -> Path | None:
                 target = text.read(_MAX_POINTER_CHARS).removeprefix(label).strip()
             return Path(os.path.realpath(file.parent / target, strict=True))
     return None
+
+
+def stand_ins(checkout: Path, tree: Path, mounted: Collection[Path]) -> Iterator[tuple[Path, Path]]:
+    """Yield the links that make paths in the checkout lead to the worktree, around what is mounted.
+
+    Editable installs, and links in a shared node_modules, name the checkout.
+    """
+    if inside(checkout, mounted) or os.path.islink(tree) or not os.path.isdir(tree):
+        return
+    beneath = [path for path in mounted if path.is_relative_to(checkout)]
+    for name in sorted(set(os.listdir(tree)) - {".git"})[:_MAX_STAND_INS]:
+        if any(path.is_relative_to(checkout / name) for path in beneath):
+            yield from stand_ins(checkout / name, tree / name, beneath)
+        else:
+            yield tree / name, checkout / name
 
 
 def inside(path: Path, folders: Iterable[Path]) -> bool:

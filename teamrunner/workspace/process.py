@@ -18,6 +18,7 @@ import anyio.to_thread
 from teamrunner.core.errors import TeamRunnerError
 from teamrunner.core.text import quote
 from teamrunner.workspace.environment import child_environment
+from teamrunner.workspace.layout import layout_of
 
 MAX_OUTPUT_BYTES = 1_000_000
 # Only a process that left the group can still hold a pipe, and it may hold it for ever.
@@ -53,16 +54,18 @@ async def run_process(
     """Run `argv`, with no shell, for at most `seconds`, keeping `max_output` bytes of each stream.
 
     The child inherits no credentials: `env` is added to `child_environment()`. Its whole process
-    group is killed when it exits, times out or is cancelled. Raises `StartError`.
+    group is killed when it exits, times out or is cancelled. In a task's worktree, Python imports
+    that worktree's code. Raises `StartError`.
     """
     child = _Child(max_output)
 
     def spawn() -> subprocess.Popen[bytes]:
         try:
+            layout = layout_of(cwd) if cwd else None
             return subprocess.Popen(
                 argv,
                 cwd=cwd,
-                env=child_environment(env),
+                env=child_environment(layout.environment(env) if layout else env),
                 stdin=subprocess.DEVNULL if stdin is None else subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT if merge_stderr else subprocess.PIPE,

@@ -12,6 +12,7 @@ import anyio.to_thread
 
 from teamrunner.calls.log import logger
 from teamrunner.workspace import mounts
+from teamrunner.workspace.layout import Layout, layout_of
 from teamrunner.workspace.process import MAX_OUTPUT_BYTES, Finished, StartError, run_process
 
 # No --new-session: the child has a session of its own already, and must stay in its group.
@@ -37,6 +38,7 @@ class Sandbox:
         argv: Sequence[str],
         *,
         workspace: Path,
+        writable: bool = True,
         cwd: Path | None = None,
         network: bool = False,
         read_only: Sequence[Path] = (),
@@ -50,15 +52,16 @@ class Sandbox:
 
         `cwd` and `read_only` are absolute, or relative to the workspace. A `read_only` path
         outside the workspace becomes readable, and one inside it stops being writable.
+        A task's worktree brings what it needs: its shared folders, git's objects, the rest of it.
         Raises `StartError` if the folder to run in is missing. A program that is missing gives
         status 1 and a line from bubblewrap on stderr.
         """
-        options = await anyio.to_thread.run_sync(
-            self._options_for, workspace, cwd, network, read_only
+        options, layout = await anyio.to_thread.run_sync(
+            self._options_for, workspace, writable, cwd, network, read_only
         )
         return await run_process(
             [self._program, *options, "--", *argv],
-            env={**_SCRATCH, **(env or {})},
+            env={**_SCRATCH, **(layout.environment(env) if layout else env or {})},
             stdin=stdin,
             seconds=seconds,
             max_output=max_output,
@@ -66,13 +69,21 @@ class Sandbox:
         )
 
     def _options_for(
-        self, workspace: Path, cwd: Path | None, network: bool, read_only: Sequence[Path]
-    ) -> list[str]:
+        self,
+        workspace: Path,
+        writable: bool,
+        cwd: Path | None,
+        network: bool,
+        read_only: Sequence[Path],
+    ) -> tuple[list[str], Layout | None]:
         root = Path(os.path.realpath(workspace))
         start = root / (cwd or "")
         if not os.path.isdir(start):
             raise StartError(f"cannot run a command in {start}: there is no such folder")
-        shown = mounts.git_paths(root)
+        shown = mounts.git_paths(root) if writable else [root, *mounts.git_paths(root)]
+        if layout := layout_of(root):
+            shown += map(Path, [layout.startup, *layout.readable])
+            shown += [Path(layout.tree)] if root != Path(layout.tree) else []
         for path in read_only:
             written, real = Path(os.path.abspath(root / path)), Path(os.path.realpath(root / path))
             if not written.is_relative_to(root):
@@ -82,9 +93,12 @@ class Sandbox:
         if network:
             shown.append(Path(os.path.realpath("/etc/resolv.conf")))
         sharing = ["--share-net"] if network else []
-        return [*self._options(root, shown), *sharing, "--chdir", os.path.realpath(start)]
+        options = self._options(root if writable else None, shown, layout)
+        return [*options, *sharing, "--chdir", os.path.realpath(start)], layout
 
-    def _options(self, root: Path | None, extra: Sequence[Path]) -> list[str]:
+    def _options(
+        self, root: Path | None, extra: Sequence[Path], layout: Layout | None = None
+    ) -> list[str]:
         writable = [root] if root else []
         shown = [path for path in self._shown if not mounts.inside(path, writable)]
         # A path that is already in view through a link cannot be mounted on.
@@ -100,6 +114,9 @@ class Sandbox:
             *(("--bind", path, path) for path in writable),
             *(("--ro-bind-try", path, path) for path in dict.fromkeys(shown)),
         ]
+        if layout:
+            links = mounts.stand_ins(Path(layout.checkout), Path(layout.tree), [*writable, *shown])
+            steps += [("--symlink", *link) for link in links]
         # A mount covers those beneath it, so the deeper ones go last.
         steps.sort(key=lambda step: len(Path(step[-1]).parts))
         # Root could change the kernel's settings in /proc/sys even with no capabilities.

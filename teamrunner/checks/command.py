@@ -1,0 +1,204 @@
+"""A check that is a command: it passes if the command exits with 0."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import anyio.to_thread
+
+from teamrunner.checks.programs import programs
+from teamrunner.core.errors import FatalError, TeamConfigError
+from teamrunner.core.limits import check_seconds, checked_text
+from teamrunner.core.tasks import Verdict
+from teamrunner.core.text import clean, quote
+from teamrunner.workspace.commands import (
+    GivenCommand,
+    argv_of,
+    checked_command,
+    checked_env,
+    helpful_part,
+    shell,
+    shown,
+)
+from teamrunner.workspace.layout import layout_of
+from teamrunner.workspace.process import Finished, StartError, run_process
+from teamrunner.workspace.sandbox import Sandbox
+
+MAX_FAILURE_CHARS = 6_000
+MAX_SUCCESS_CHARS = 1_500
+_MAX_NAME_CHARS = 200
+_MAX_PATH_CHARS = 1_024
+_PROBE_SECONDS = 60
+# What a shell exits with if a program cannot be run, or is not found.
+_NOT_STARTED = (126, 127)
+_FIRST_MISSING = """
+for program; do
+    case $program in */*) test -x "$program";; *) command -v -- "$program" >/dev/null;; esac ||
+        { printf %s "$program"; exit 3; }
+done
+"""
+
+
+class CheckSetupError(FatalError):
+    """A check cannot start, for a reason that no worker can mend."""
+
+
+class CommandCheck:
+    """A shell line or an argv that must exit with 0, run in the sandbox where there is one.
+
+    It runs in the workspace, or in `cwd` from there, for at most `timeout` seconds, with the
+    task's result or the run's output on stdin. `env` adds variables, and `network` lets it out
+    of the sandbox's own network. Raises `TeamConfigError` for a wrong argument.
+    """
+
+    def __init__(
+        self,
+        command: GivenCommand,
+        *,
+        timeout: float | None = 600,
+        cwd: str | os.PathLike[str] | None = None,
+        env: Mapping[str, str] | None = None,
+        network: bool = False,
+    ) -> None:
+        self._command = checked_command("a check's command", command)
+        check_seconds("timeout", timeout)
+        if not isinstance(network, bool):
+            raise TeamConfigError(f"network must be True or False, not {network!r:.80}")
+        folder = os.fspath(cwd) if isinstance(cwd, os.PathLike) else "." if cwd is None else cwd
+        if "\0" in checked_text("cwd", folder, _MAX_PATH_CHARS):
+            raise TeamConfigError("cwd holds a NUL character")
+        self._cwd = Path(folder)
+        self._timeout = timeout
+        self._env = checked_env(env)
+        self._network = network
+        line = clean(" ".join(shown(self._command).split()))
+        self.name = line if len(line) <= _MAX_NAME_CHARS else line[:_MAX_NAME_CHARS] + "..."
+
+    def __repr__(self) -> str:
+        return f"CommandCheck({self.name!r})"
+
+    async def _run(self, workspace: Path | None, sandbox: Sandbox | None, text: str) -> Verdict:
+        """Judge the work. The feedback opens with a line that names the check and how it ended.
+
+        Raises `CheckSetupError` only for what lies outside the workspace: a script or a folder
+        that is missing inside it is the worker's to make.
+        """
+        folder = await anyio.to_thread.run_sync(self._folder, workspace)
+        if not await anyio.Path(folder).is_dir():
+            if workspace is None or not folder.is_relative_to(workspace):
+                raise CheckSetupError(self._cannot_start(f"there is no folder {folder}"))
+            return Verdict(False, f"`{self.name}` failed: there is no folder {self._cwd}")
+        argv = await anyio.to_thread.run_sync(argv_of, self._command)
+        if sandbox and not isinstance(self._command, str):
+            # Bubblewrap's own status for a missing program is that of an ordinary failure.
+            argv = ["/bin/sh", "-c", 'exec "$@"', "sh", *argv]
+        try:
+            finished = await self._start(argv, workspace, sandbox, text, self._timeout)
+        except StartError as error:
+            if sandbox or workspace is None or not _in_workspace(argv[0]):
+                raise CheckSetupError(self._cannot_start(str(error))) from None
+            return Verdict(False, f"`{self.name}` failed: {error}")
+        # The command's output cannot be told from bubblewrap's, so a second command decides.
+        suspect = finished.status in _NOT_STARTED or finished.stdout.startswith("bwrap: ")
+        if finished.status and suspect and (problem := await self._obstacle(workspace, sandbox)):
+            raise CheckSetupError(self._cannot_start(problem))
+        return self._verdict(finished)
+
+    async def _probe(self, workspace: Path | None, sandbox: Sandbox | None) -> None:
+        """Raise `TeamConfigError` if the check plainly cannot start. The check is not run."""
+        problem = await anyio.to_thread.run_sync(self._missing_path, workspace)
+        if problem := problem or await self._obstacle(workspace, sandbox):
+            raise TeamConfigError(self._cannot_start(problem))
+        if isinstance(self._command, str):
+            argv = [await anyio.to_thread.run_sync(shell), "-n", "-c", "--", self._command]
+            parsed = await run_process(argv, seconds=_PROBE_SECONDS)
+            if parsed.status:
+                raise TeamConfigError(self._cannot_start(helpful_part(parsed.stderr, 500)))
+
+    def _folder(self, workspace: Path | None) -> Path:
+        root, cwd = workspace or Path.cwd(), self._cwd
+        # A folder in the user's checkout means the same folder in the worktree.
+        if cwd.is_absolute() and (layout := layout_of(root)):
+            real = Path(os.path.realpath(cwd))
+            if real.is_relative_to(layout.checkout):
+                return layout.tree / real.relative_to(layout.checkout)
+        return root / cwd
+
+    def _missing_path(self, workspace: Path | None) -> str | None:
+        folder = self._folder(workspace)
+        if not folder.is_dir():
+            return f"there is no folder {folder}; mend its cwd"
+        if (layout := layout_of(folder)) and (first := programs(self._command)[:1]):
+            path = Path(os.path.normpath(folder / first[0]))
+            if _in_workspace(first[0]) and path.is_relative_to(layout.tree) and not path.exists():
+                if (layout.checkout / path.relative_to(layout.tree)).exists():
+                    return (
+                        f"{quote(first[0])} is in your checkout but not in a worktree; "
+                        "commit it, or name its folder in share"
+                    )
+        return None
+
+    async def _obstacle(self, workspace: Path | None, sandbox: Sandbox | None) -> str | None:
+        """Say what keeps the check from starting, if it is nothing that a worker could make."""
+        needed = programs(self._command)
+        if workspace is None:
+            needed = needed[: needed.index("cd")] if "cd" in needed else needed
+        else:
+            needed = [name for name in needed if not _in_workspace(name)]
+            if not all(map(os.path.isabs, self._env.get("PATH", os.sep).split(os.pathsep))):
+                needed = [name for name in needed if os.path.isabs(name)]
+        argv = [await anyio.to_thread.run_sync(shell), "-c", _FIRST_MISSING, "sh", *needed]
+        try:
+            finished = await self._start(argv, workspace, sandbox, "", _PROBE_SECONDS)
+        except StartError as error:
+            return str(error)
+        if finished.status != 3:
+            return helpful_part(finished.stdout, 500) if finished.status else None
+        program = quote(finished.stdout.rpartition("\n")[2])
+        where = " in the sandbox" if sandbox else ""
+        return f"there is no program {program}{where}; install it, or put its folder on PATH"
+
+    async def _start(
+        self,
+        argv: Sequence[str],
+        workspace: Path | None,
+        sandbox: Sandbox | None,
+        stdin: str,
+        seconds: float | None,
+    ) -> Finished:
+        folder = await anyio.to_thread.run_sync(self._folder, workspace)
+        if sandbox is None:
+            return await run_process(
+                argv, cwd=folder, env=self._env, stdin=stdin, seconds=seconds, merge_stderr=True
+            )
+        root = workspace or Path(await anyio.Path.cwd())
+        return await sandbox.run(
+            argv,
+            workspace=root,
+            writable=workspace is not None,
+            cwd=folder,
+            read_only=[] if folder.is_relative_to(root) else [folder],
+            network=self._network,
+            env=self._env,
+            stdin=stdin,
+            seconds=seconds,
+            merge_stderr=True,
+        )
+
+    def _verdict(self, finished: Finished) -> Verdict:
+        passed = finished.status == 0
+        if finished.status is None:
+            how = f"failed: it did not end within {self._timeout:g} seconds"
+        elif finished.status < 0:
+            how = f"failed: signal {-finished.status} killed it"
+        else:
+            how = "passed" if passed else f"failed with exit status {finished.status}"
+        output = helpful_part(finished.stdout, MAX_SUCCESS_CHARS if passed else MAX_FAILURE_CHARS)
+        return Verdict(passed, f"`{self.name}` {how}\n{output}".rstrip())
+
+    def _cannot_start(self, problem: str) -> str:
+        return clean(f"the check {quote(self.name)} cannot start: {problem}")
+
+
+def _in_workspace(program: str) -> bool:
+    return bool(os.path.dirname(program)) and not os.path.isabs(program)

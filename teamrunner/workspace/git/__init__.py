@@ -1,0 +1,8 @@
+"""A worktree for each task, and the branch on which approved work lands."""
+
+from teamrunner.workspace.git.changes import Change
+from teamrunner.workspace.git.command import GitError
+from teamrunner.workspace.git.repository import Bounced, Landed, RunRepository, Shelved
+from teamrunner.workspace.git.worktrees import GitWorktrees
+
+__all__ = ["Bounced", "Change", "GitError", "GitWorktrees", "Landed", "RunRepository", "Shelved"]

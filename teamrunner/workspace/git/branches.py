@@ -1,0 +1,144 @@
+"""A run's branches, and the commits on them. Everything here blocks.
+
+A task's work branch only ever grows: each snapshot is a child of the last, and a redo is a merge.
+"""
+
+import re
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+
+from teamrunner.core.text import clean, cut
+from teamrunner.workspace.git.command import Git, GitError
+from teamrunner.workspace.git.names import escape, unescape
+
+_HEADS = "refs/heads/"
+_LANDED = "teamrunner: landed "
+_MAX_REPORT_CHARS = 4_000
+
+
+@dataclass(frozen=True, slots=True)
+class Merge:
+    """Two commits as one tree, which has markers in it where they conflict."""
+
+    tree: str
+    clean: bool
+    conflicts: list[str]
+    report: str
+
+
+class Branches:
+    """The only writer of refs in the user's repository."""
+
+    def __init__(self, git: Git, run_id: str, git_data: Path, folder: Path) -> None:
+        self.name = f"teamrunner/{escape(run_id)}"
+        self._work_prefix = f"teamrunner-work/{escape(run_id)}/"
+        self._git = git
+        self._git_data = git_data
+        self._deleting = folder / "deleting"
+        self._one_deletion = threading.Lock()
+        self.head = ""
+        self.tips: dict[str, str] = {}
+        """The commit of each task's work branch."""
+        self.landed: dict[str, str] = {}
+
+    def work_branch(self, task_id: str) -> str:
+        return self._work_prefix + escape(task_id)
+
+    def read(self) -> None:
+        """Learn what an earlier run with this id left, and refuse branches that are in the way."""
+        for name, commit in self._list("teamrunner", "teamrunner-work").items():
+            if name == self.name:
+                self.head = commit
+            elif name.startswith(self._work_prefix):
+                self.tips[unescape(name.removeprefix(self._work_prefix))] = commit
+            elif any(ours.startswith(name + "/") for ours in (self.name, self._work_prefix)):
+                raise GitError(
+                    f"the branch {name} is in the way of the run's branches; "
+                    f"rename it with `git branch -m {name} NEW_NAME`"
+                )
+        if self.head:
+            # Unlike a line in a commit message, the reflog cannot stem from an older namesake.
+            log = self._git("log", "-g", "--format=%H %gs", _HEADS + self.name, "--")
+            noted = re.findall(rf"^(\w+) {_LANDED}(\S+)$", log, re.MULTILINE)
+            line = self._git("rev-list", "--first-parent", "-n", "100000", self.head, "--").split()
+            on_branch = set(line)
+            self.landed = {unescape(task): commit for commit, task in noted if commit in on_branch}
+
+    def remove_stale_locks(self) -> None:
+        """Clear up after a git that died. Only the holder of the run's lock may call this."""
+        heads = self._git_data / _HEADS
+        stale = [heads / f"{self.name}.lock", *(heads / self._work_prefix).rglob("*.lock")]
+        # This lock is everybody's, so it goes only if it was made while we deleted a branch.
+        shared = self._git_data / "packed-refs.lock"
+        if self._deleting.exists() and shared.exists():
+            delay = shared.stat().st_mtime - self._deleting.stat().st_mtime
+            stale += [shared, shared.with_suffix(".new")] if 0 <= delay < 10 else []
+        for lock in [*stale, self._deleting]:
+            if lock.is_file():
+                lock.unlink()
+
+    def start(self, commit: str) -> None:
+        self._move(self.name, commit, "", "teamrunner: started")
+        self.head = commit
+
+    def land(self, task_id: str, commit: str) -> None:
+        self._move(self.name, commit, self.head, _LANDED + escape(task_id))
+        self.head = self.landed[task_id] = commit
+
+    def keep(self, task_id: str, commit: str) -> None:
+        old = self.tips.get(task_id, "")
+        self._move(self.work_branch(task_id), commit, old, "teamrunner: unlanded work")
+        self.tips[task_id] = commit
+
+    def drop(self, task_id: str) -> None:
+        if tip := self.tips.pop(task_id, None):
+            branch = self.work_branch(task_id)
+            self._list(branch)
+            with self._one_deletion:
+                self._deleting.touch()
+                try:
+                    self._git("update-ref", "-d", _HEADS + branch, tip)
+                finally:
+                    self._deleting.unlink()
+
+    def commit(self, tree: str, parents: list[str], message: str) -> str:
+        options = [word for parent in parents for word in ("-p", parent)]
+        text = clean(message).replace("\0", "").strip() + "\n"
+        return self._git("commit-tree", "--no-gpg-sign", *options, tree, stdin=text)
+
+    def tree_of(self, commit: str) -> str:
+        return self._git("rev-parse", commit + "^{tree}")
+
+    def fork_point(self, commit: str) -> str:
+        return self._git("merge-base", self.head, commit)
+
+    def merge(self, head: str, work: str, git: Git) -> Merge:
+        """Merge with no worktree. `git` only says where to find `.gitattributes`."""
+        merged, output = git.answer("merge-tree", "--write-tree", "--name-only", "-z", head, work)
+        files, _, notes = output.partition("\0\0")
+        tree, *conflicts = files.rstrip("\0").split("\0")
+        if not tree:
+            raise GitError(f"git merge-tree could not merge {work[:12]} into {head[:12]}")
+        told = [note for note in notes.split("\0") if re.match(r"CONFLICT.*\n", note)]
+        report = "".join(told).replace(head, "the landed work").replace(work, "your change")
+        return Merge(tree, merged, conflicts, cut(clean(report.strip()), _MAX_REPORT_CHARS))
+
+    def _move(self, branch: str, new: str, old: str, why: str) -> None:
+        self._list(branch)
+        self._git("update-ref", "--create-reflog", "-m", why, _HEADS + branch, new, old)
+
+    def _list(self, *names: str) -> dict[str, str]:
+        """Return the branches at or under `names`. Raises if one of this run's is checked out."""
+        fields = "--format=%(refname:lstrip=2) %(objectname) %(worktreepath)%00"
+        output = self._git("for-each-ref", fields, *(_HEADS + name for name in names))
+        found = {}
+        for entry in output.split("\0")[:-1]:
+            name, commit, place = entry.lstrip("\n").split(" ", 2)
+            if place and (name == self.name or name.startswith(self._work_prefix)):
+                raise GitError(
+                    f"the run's branch {name} is checked out in {clean(place)}, which moving it "
+                    "would disturb; run `git switch --detach` there"
+                )
+            found[name] = commit
+        return found

@@ -1,0 +1,154 @@
+"""What we learn from the user's checkout before a run. Nothing here writes to it."""
+
+import os
+import re
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from teamrunner.core.errors import TeamConfigError
+from teamrunner.core.text import quote
+from teamrunner.workspace import mounts
+from teamrunner.workspace.git.command import Git, GitError
+
+# The first with `git merge-tree --write-tree`.
+_OLDEST_GIT = (2, 38)
+_NOBODY = {"name": "teamrunner", "email": "teamrunner@localhost"}
+# What git in a worktree needs in order to see its files as the host's git does.
+_COPIED = re.compile(
+    r"core\.(filemode|ignorecase|symlinks|autocrlf|eol|precomposeunicode)|user\.(name|email)"
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Checkout:
+    """The user's repository."""
+
+    git: Git
+    """Tied to the repository by name, so that it never looks for a `.git` in a worktree."""
+    top: Path
+    prefix: str
+    """The path of the user's folder from the top: empty, or with a "/" at its end."""
+    git_data: Path
+    shared: tuple[str, ...]
+    """Paths from the top."""
+    readable: tuple[str, ...]
+    """What a sandboxed command in a worktree needs from outside it."""
+    seed: dict[str, bytes]
+    """The files of a worktree's own `.git`."""
+    dirty: bool
+
+    def commit_named(self, base: str) -> str:
+        found, commit = self.git.answer("rev-parse", "-q", "--verify", "--end-of-options", base)
+        if found:
+            found, commit = self.git.answer("rev-parse", "-q", "--verify", commit + "^{commit}")
+        if not found and base == "HEAD":
+            raise TeamConfigError(f"{self.top} has no commits; commit your files first")
+        if not found:
+            raise TeamConfigError(
+                f"base {quote(base)} is not a commit in {self.top}; name a branch, tag or commit"
+            )
+        return commit
+
+    def check_fits(self, commit: str) -> None:
+        if self.prefix and not self._tracks(commit, self.prefix):
+            raise TeamConfigError(
+                f"the folder {quote(self.prefix)} is not in commit {commit[:12]} of {self.top}; "
+                "commit it first"
+            )
+        for path in self.shared:
+            if self._tracks(commit, path):
+                raise TeamConfigError(
+                    f"git tracks {quote(path)}, so every worktree has it; take it out of share"
+                )
+
+    def _tracks(self, commit: str, path: str) -> bool:
+        return bool(self.git("ls-tree", commit, "--", f":(literal){path}", limit=100))
+
+
+def survey(root: Path, share: Sequence[str]) -> Checkout:
+    """Look at the repository that `root` lies in. Raises `TeamConfigError` or `GitError`."""
+    if not root.is_dir():
+        raise TeamConfigError(f"repo {root} is not a folder")
+    git = _find_git(root)
+    try:
+        asked = "--show-toplevel --git-dir --git-common-dir --show-object-format --show-prefix"
+        answers = git("rev-parse", "--path-format=absolute", *asked.split())
+    except GitError as error:
+        raise TeamConfigError(
+            f"{root} is not in a git checkout that can be used; "
+            f"for a new project, run `git init` there and commit your files ({error})"
+        ) from None
+    top, git_dir, common, hashes, prefix = answers.split("\n", 4)
+    git = git.using(Path(top), GIT_DIR=git_dir, GIT_WORK_TREE=top)
+    config = dict(entry.partition("\n")[::2] for entry in git.paths("config", "--list"))
+    for part, fallback in _NOBODY.items():
+        value = config[f"user.{part}"] = config.get(f"user.{part}") or fallback
+        for role in ("author", "committer"):
+            name = f"GIT_{role}_{part}".upper()
+            chosen = os.environ.get(name) or config.get(f"{role}.{part}") or value
+            git = git.using(None, **{name: chosen})
+
+    shared = tuple(prefix + path for path in share)
+    stores = [os.path.realpath(Path(common, "objects"))]
+    stores += re.findall(r"^alternate: (.*)", git("count-objects", "-v"), re.MULTILINE)
+    seed = {
+        "config": _config(config, hashes),
+        "objects/info/alternates": stores[0] + "\n",
+        "packed-refs": git("for-each-ref", "--format=%(objectname) %(refname)", *_SEEN) + "\n",
+    }
+    files = {name: os.fsencode(text) for name, text in seed.items() if text.strip()}
+    for name in ("shallow", "info/exclude", "info/attributes"):
+        if (file := Path(common, name)).is_file():
+            files[name] = file.read_bytes()
+    # A rule such as "node_modules/" does not match the link that stands for that folder.
+    links = "".join(f"\n/{literal(path)}" for path in shared)
+    files["info/exclude"] = files.get("info/exclude", b"") + os.fsencode(links + "\n")
+    dirty = bool(git("status", "--porcelain", "-unormal", "--ignore-submodules=dirty", limit=100))
+    readable = (*stores, *_needed_by(Path(top), shared))
+    return Checkout(git, Path(top), prefix, Path(common), shared, readable, files, dirty)
+
+
+_SEEN = ("refs/heads", "refs/tags", "refs/remotes")
+
+
+def literal(path: str) -> str:
+    """Return the pattern that matches just this path."""
+    return re.sub(r"[\\*?\[]", r"\\\g<0>", path)
+
+
+def _find_git(root: Path) -> Git:
+    if not (program := shutil.which("git")):
+        raise TeamConfigError("worktrees need git, which is not on PATH; install it")
+    git = Git(os.path.abspath(program), root)
+    version = git("version")
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_GIT:
+        raise TeamConfigError(f"worktrees need git 2.38 or later, and this is {version}")
+    return git
+
+
+def _config(config: dict[str, str], hashes: str) -> str:
+    settings = {name: value for name, value in config.items() if _COPIED.fullmatch(name)}
+    settings |= {"core.bare": "false", "commit.gpgsign": "false", "gc.auto": "0"}
+    if hashes != "sha1":
+        settings |= {"core.repositoryformatversion": "1", "extensions.objectformat": hashes}
+    lines = []
+    for name, value in settings.items():
+        section, key = name.split(".")
+        text = re.sub(r'["\\]', r"\\\g<0>", value or "true").replace("\n", " ")
+        lines.append(f'[{section}]\n\t{key} = "{text}"\n')
+    return "".join(lines)
+
+
+def _needed_by(top: Path, shared: Sequence[str]) -> list[str]:
+    needed = []
+    for path in shared:
+        if not (top / path).exists():
+            raise TeamConfigError(f"share names {top / path}, which is not there; make it first")
+        needed += [(top / path).resolve(), top / path]
+    # A shared venv's interpreter lies elsewhere.
+    if programs := [str(top / path / "bin") for path in shared]:
+        tools = mounts.toolchain_paths(Path(os.path.expanduser("~")), programs)
+        needed += [path for path in tools if not mounts.inside(path, needed)]
+    return list(dict.fromkeys(map(str, needed)))

@@ -1,0 +1,92 @@
+"""Running git on the host. Everything here blocks, and is called in a worker thread.
+
+`run_process` will not do: paths must pass byte for byte, and a cancelled run must not kill git
+between two writes.
+"""
+
+import os
+import re
+import subprocess
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from teamrunner.core.errors import FatalError
+from teamrunner.core.text import clean
+from teamrunner.workspace.commands import helpful_part
+from teamrunner.workspace.environment import child_environment
+
+_MAX_SECONDS = 1_800
+_MAX_ERROR_CHARS = 1_000
+_INHERITED = re.compile(
+    r"GIT_(CONFIG_(GLOBAL|SYSTEM|NOSYSTEM|COUNT|KEY_\d+|VALUE_\d+)|(AUTHOR|COMMITTER)_(NAME|EMAIL)"
+    r"|CEILING_DIRECTORIES|SSH|SSH_COMMAND|LFS_SKIP_SMUDGE)|SSH_AUTH_SOCK"
+)
+# With no optional locks, `git status` leaves the user's index alone.
+_ENVIRONMENT = {"LC_ALL": "C", "GIT_OPTIONAL_LOCKS": "0", "GIT_TERMINAL_PROMPT": "0"}
+# The user's settings hold, less those that run hooks, overlook edits or suit only their checkout.
+_SETTINGS = f"""
+    core.hooksPath={os.devnull} core.fsmonitor=false core.untrackedCache=false core.splitIndex=false
+    core.sparseCheckout=false core.ignoreStat=false core.trustctime=true core.checkStat=default
+    core.safecrlf=false core.quotePath=false core.filesRefLockTimeout=2000
+    core.packedRefsTimeout=5000 submodule.recurse=false gc.auto=0 maintenance.auto=false
+    merge.conflictStyle=merge merge.directoryRenames=false i18n.commitEncoding=UTF-8
+    log.showSignature=false color.ui=false
+"""
+
+
+class GitError(FatalError):
+    """Git failed for another reason than a conflict, or a worktree could not be made."""
+
+
+@dataclass(frozen=True, slots=True)
+class Git:
+    """The git program, with the folder and the environment to run it in."""
+
+    program: str
+    cwd: Path
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    held: tuple[int, ...] = ()
+    """The run's lock. Git holds it too, so that a resumed run waits for a git that outlived us."""
+
+    def using(self, cwd: Path | None = None, **env: str) -> "Git":
+        return replace(self, cwd=cwd or self.cwd, env={**self.env, **env})
+
+    def __call__(self, *args: str, stdin: str = "", limit: int = -1) -> str:
+        """Return the output, or its first `limit` bytes, less the last newline."""
+        return self.answer(*args, stdin=stdin, limit=limit, allowed=(0,))[1]
+
+    def paths(self, command: str, *args: str) -> list[str]:
+        return self(command, "-z", *args).split("\0")[:-1]
+
+    def answer(
+        self, *args: str, stdin: str = "", limit: int = -1, allowed: tuple[int, ...] = (0, 1)
+    ) -> tuple[bool, str]:
+        """Return whether git said yes, and its output. Raises `GitError` if it failed."""
+        settings = [word for setting in _SETTINGS.split() for word in ("-c", setting)]
+        inherited = {name: text for name, text in os.environ.items() if _INHERITED.fullmatch(name)}
+        try:
+            with tempfile.TemporaryFile() as output:
+                finished = subprocess.run(
+                    [self.program, *settings, *args],
+                    cwd=self.cwd,
+                    env=child_environment({**inherited, **_ENVIRONMENT, **self.env}),
+                    input=stdin.encode(errors="surrogateescape"),
+                    stdout=output,
+                    stderr=subprocess.PIPE,
+                    timeout=_MAX_SECONDS,
+                    # Ctrl-C must reach us alone: we still need git to shelve the work.
+                    start_new_session=True,
+                    pass_fds=self.held,
+                )
+                output.seek(0)
+                text = output.read(limit).decode(errors="surrogateescape")
+        except subprocess.TimeoutExpired:
+            raise GitError(f"git {args[0]} did not end within {_MAX_SECONDS:,} seconds") from None
+        except OSError as error:
+            raise GitError(clean(f"cannot run git {args[0]}: {error}")) from error
+        if finished.returncode not in allowed:
+            said = helpful_part(finished.stderr.decode(errors="replace"), _MAX_ERROR_CHARS)
+            raise GitError(f"git {args[0]} failed: {said or f'status {finished.returncode}'}")
+        return finished.returncode == 0, text.removesuffix("\n")

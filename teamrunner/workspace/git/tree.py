@@ -1,0 +1,231 @@
+"""One worktree on disk. Everything here blocks.
+
+A worktree is not registered with `git worktree add`, whose worktrees share the user's config,
+stash and branches with any git run inside them. It gets a small `.git` of its own that borrows
+the user's objects. That one is for workers and checks: the host's git never reads its config,
+and keeps its own index beside the worktree.
+"""
+
+import json
+import os
+import shutil
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from teamrunner.workspace.git.checkout import Checkout
+from teamrunner.workspace.git.command import GitError
+from teamrunner.workspace.git.folder import remove
+from teamrunner.workspace.layout import Layout
+
+_SUBMODULE_MODE = "160000"
+# Left by running code, and no part of a change even where .gitignore forgets them.
+_CACHES = "--exclude=__pycache__/"
+
+
+@dataclass(frozen=True, slots=True)
+class Tenancy:
+    """Whose a worktree is. It is on disk before anything builds on it."""
+
+    task_id: str | None = None
+    base: str = ""
+    open: bool = False
+    """Whether a worker has had the files since they were recorded, so that they may be newer."""
+    recorded: bool = False
+    conflicts: list[str] = field(default_factory=list)
+    setup_paths: list[str] = field(default_factory=list)
+    """What `setup` made, a whole folder as one path."""
+    setup_files: list[str] = field(default_factory=list)
+    """Each file of those that git does not ignore."""
+
+
+class Tree:
+    """A slot in the run's folder: the worktree, and our notes on it."""
+
+    def __init__(self, slot: Path, checkout: Checkout) -> None:
+        self.slot = slot
+        self.top = slot / "tree" / (checkout.top.name or "repo")
+        self.path = self.top / checkout.prefix
+        self.tenancy = Tenancy()
+        self._checkout = checkout
+        self._index = slot / "index"
+        self._note = slot / "tenancy.json"
+        self.git = checkout.git.using(
+            self.top, GIT_WORK_TREE=str(self.top), GIT_INDEX_FILE=str(self._index)
+        )
+
+    def adopt(self) -> None:
+        """Pick up what an earlier process left."""
+        if self._note.exists() and self.top.is_dir():
+            try:
+                self.tenancy = Tenancy(**json.loads(self._note.read_bytes()))
+            except (ValueError, TypeError):
+                raise GitError(
+                    f"{self._note} is damaged; save what you need from {self.top}, "
+                    f"then remove {self.slot}"
+                ) from None
+            remove(self.slot / "index.lock")
+
+    def note(self, **changes: Any) -> None:
+        tenancy = replace(self.tenancy, **changes)
+        if tenancy != self.tenancy:
+            draft = self._note.with_suffix(".new")
+            draft.write_text(json.dumps(asdict(tenancy)), encoding="utf-8")
+            draft.replace(self._note)
+            self.tenancy = tenancy
+
+    def vacate(self) -> None:
+        self._note.unlink(missing_ok=True)
+        self.tenancy = Tenancy()
+
+    def discard(self) -> None:
+        self.vacate()
+        remove(self.slot)
+
+    def renew(self, commit: str) -> None:
+        """Make this a new worktree of `commit`. In a used one, only what differs is written."""
+        self.vacate()
+        if self.top.is_dir():
+            try:
+                remove(self.top / ".git")
+                for path in self._nested(on_disk=self._folders()):
+                    remove(self.top / path)
+                self.show(commit, commit)
+                return
+            except (GitError, OSError):
+                pass  # Its last tenant left it in a state that is not worth mending.
+        self.discard()
+        self.top.mkdir(parents=True)
+        startup = self.slot / "python"
+        startup.mkdir()
+        places = (str(self._checkout.top), str(self.top))
+        script = files(__package__).joinpath("redirect.py").read_text(encoding="utf-8")
+        (startup / "sitecustomize.py").write_text(f"{script}\n\ninstall{places!a}\n", "utf-8")
+        Layout(places[1], places[0], str(startup), list(self._checkout.readable)).save(self.slot)
+        self.show(commit, commit)
+
+    def note_setup(self, commit: str) -> None:
+        """Let what `setup` made stay, out of every change, and undo its edits to tracked files."""
+        made = [*self._untracked("--directory"), *self._nested(on_disk=self._folders())]
+        self.note(
+            setup_paths=[path for path in made if not path.endswith("__pycache__")],
+            setup_files=self._untracked("--exclude-standard", _CACHES),
+        )
+        self.show(commit, commit)
+
+    def show(self, commit: str, base: str) -> list[str]:
+        """Leave just the files of `commit`, as a change staged on `base`. Return what went."""
+        self.top.mkdir(parents=True, exist_ok=True)
+        removed = list(self._sweep())
+        self.git("read-tree", "--reset", "-u", commit)
+        for path in self._checkout.shared:
+            link = self.top / path
+            # A change may have put a link, or a file, where the link's folder was.
+            if Path(os.path.realpath(link.parent)) == link.parent and not link.parent.is_file():
+                link.parent.mkdir(parents=True, exist_ok=True)
+                link.symlink_to(self._checkout.top / path)
+        if not os.path.lexists(self.path):
+            self.path.mkdir(parents=True)
+        self._seed(base)
+        return [path for path in removed if path not in self._checkout.shared]
+
+    def record(self) -> tuple[str, list[str]]:
+        """Return the files as a git tree, and the nested repositories that are left out of it."""
+        # Not `git add`, which runs git inside submodules, under their own config.
+        found = self.git.paths("ls-files", "-m", "-o", "--exclude-standard", _CACHES)
+        folders = self._folders()
+        theirs = set(self.tenancy.setup_files)
+        found = [
+            path
+            for path in dict.fromkeys([*found, *self._forced()])
+            if path.rstrip("/") not in theirs
+            and not _within(path, self._checkout.shared)
+            and folders.get(path) != _SUBMODULE_MODE
+        ]
+        nested = [path[:-1] for path in found if path.endswith("/")]
+        nested += [path for path in self._nested(folders) if path not in self.tenancy.setup_paths]
+        # Removals go first, as a file may have taken the place of a folder, or the reverse.
+        present = {path: self._holds_file(path) for path in found if not path.endswith("/")}
+        for options, wanted in ((["--force-remove"], False), (["--add", "--replace"], True)):
+            if paths := "".join(f"{path}\0" for path in present if present[path] == wanted):
+                self.git("update-index", *options, "-z", "--stdin", stdin=paths)
+        return self.git("write-tree"), nested
+
+    def _holds_file(self, path: str) -> bool:
+        file = self.top / path
+        direct = Path(os.path.realpath(file.parent)) == file.parent
+        return direct and (os.path.islink(file) or os.path.isfile(file))
+
+    def _forced(self) -> list[str]:
+        """Return the ignored files that the worker added with `git add --force`."""
+        theirs = self.top / ".git" / "index"
+        with suppress(GitError, OSError):  # Its index is its own to break.
+            if theirs.is_file() and theirs.stat().st_mtime_ns != self._index.stat().st_mtime_ns:
+                git = self.git.using(GIT_INDEX_FILE=str(theirs))
+                ignored = git.paths("ls-files", "-c", "-i", "--exclude-standard")
+                return sorted(set(ignored) & set(self._untracked())) if ignored else []
+        return []
+
+    def _untracked(self, *options: str) -> list[str]:
+        return [path.rstrip("/") for path in self.git.paths("ls-files", "-o", *options)]
+
+    def _folders(self) -> dict[str, str]:
+        """Return the mode of each folder and submodule in the index."""
+        entries = self.git.paths("ls-tree", "-r", "-d", self.git("write-tree"))
+        return {entry.partition("\t")[2]: entry[:6] for entry in entries}
+
+    def _nested(self, on_disk: dict[str, str]) -> list[str]:
+        """Return what git overlooks in these folders: a `.git`, or anything in a submodule."""
+        found = []
+        for path, mode in on_disk.items():
+            folder = f"{self.top}/{path}"
+            if mode != _SUBMODULE_MODE:
+                found += [f"{path}/.git"] if os.path.lexists(f"{folder}/.git") else []
+            elif os.path.isdir(folder) and os.listdir(folder):
+                found.append(path)
+        # What lies behind a link is not ours to judge, or to remove.
+        return [path for path in found if os.path.realpath(self.top / path) == str(self.top / path)]
+
+    def _sweep(self) -> Iterator[str]:
+        kept = set(self.tenancy.setup_paths)
+        waiting = self._untracked("--directory")
+        above = {parent.as_posix() for path in kept for parent in Path(path).parents}
+        for path in waiting:
+            if path in above and not (self.top / path).is_symlink() and (self.top / path).is_dir():
+                waiting += [f"{path}/{name}" for name in os.listdir(self.top / path)]
+            elif not _within(path, kept) or path in self._checkout.shared:
+                remove(self.top / path)
+                yield path
+        if kept:
+            for path in set(self._untracked("--exclude-standard")) - set(self.tenancy.setup_files):
+                remove(self.top / path)
+        for path in self._checkout.shared:
+            if (link := self.top / path).parent == Path(os.path.realpath(link.parent)):
+                with suppress(NotADirectoryError):
+                    remove(link)
+
+    def _seed(self, base: str) -> None:
+        own = self.top / ".git"
+        if own.is_symlink() or not own.is_dir():
+            remove(own)
+        else:
+            # Submodules that `setup` fetched keep their data there.
+            for name in set(os.listdir(own)) - {"modules"}:
+                remove(own / name)
+        (own / "refs").mkdir(parents=True)
+        for name, content in {**self._checkout.seed, "HEAD": f"{base}\n".encode()}.items():
+            (own / name).parent.mkdir(parents=True, exist_ok=True)
+            (own / name).write_bytes(content)
+        # With its time, by which git knows which files may have changed unnoticed.
+        shutil.copy2(self._index, own / "index")
+
+
+def _within(path: str, folders: Collection[str]) -> bool:
+    while folders and path:
+        if path in folders:
+            return True
+        path = path.rpartition("/")[0]
+    return False

@@ -1,0 +1,47 @@
+"""What a command needs to work in a task's worktree, found from the worktree's path alone."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+_NOTE = "layout.json"
+
+
+def worktrees_home() -> Path:
+    """Return the folder that holds every run's worktrees, each at `<run>/<slot>/tree/<name>`."""
+    import platformdirs
+
+    data = platformdirs.user_data_dir("teamrunner", appauthor=False)
+    return Path(os.path.realpath(os.path.join(data, "worktrees")))
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """A note in a worktree's slot: beside the worktree, where no sandboxed command can write."""
+
+    tree: str
+    checkout: str
+    """The top of the user's checkout, for which `tree` stands in."""
+    startup: str
+    """The folder of a `sitecustomize` that turns Python's imports from `checkout` to `tree`."""
+    readable: list[str]
+
+    def save(self, slot: Path) -> None:
+        (slot / _NOTE).write_text(json.dumps(asdict(self)), encoding="utf-8")
+
+    def environment(self, given: Mapping[str, str] | None) -> dict[str, str]:
+        # Bytecode would go stale between quick edits, and be written into shared folders.
+        env = {"PYTHONDONTWRITEBYTECODE": "1", **(given or {})}
+        rest = env.get("PYTHONPATH", os.environ.get("PYTHONPATH"))
+        return env | {"PYTHONPATH": os.pathsep.join(filter(None, [self.startup, rest]))}
+
+
+def layout_of(folder: Path) -> Layout | None:
+    """Return the layout of the worktree that `folder` lies in, if it does. This reads the disk."""
+    real, home = Path(os.path.realpath(folder)), worktrees_home()
+    if not real.is_relative_to(home):
+        return None
+    note = home.joinpath(*real.relative_to(home).parts[:2], _NOTE)
+    return Layout(**json.loads(note.read_bytes())) if os.path.isfile(note) else None
