@@ -1,6 +1,7 @@
 """The model clients of one agent, which all its sessions share."""
 
 import logging
+import os
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
 
@@ -12,6 +13,8 @@ from teamrunner.llm.client import HTTPModelClient, llm_client
 from teamrunner.llm.prices import Price
 from teamrunner.llm.protocol import LLMClient
 from teamrunner.llm.providers import PROVIDERS
+
+_KEY_VARIABLES = [name for provider in PROVIDERS.values() for name in provider.key_variables]
 
 
 class Clients:
@@ -66,10 +69,11 @@ class Clients:
         self._unresolved.add(model)
         return self.default
 
-    @property
-    def keys(self) -> list[str]:
-        clients = (self.default, *self._named.values(), *self._aliases.values())
-        return [client._target.key for client in clients if isinstance(client, HTTPModelClient)]
+    def keys(self, *others: LLMClient) -> set[str]:
+        """Return the keys of these clients and `others`, and each provider's in the environment."""
+        clients = (self.default, *self._named.values(), *self._aliases.values(), *others)
+        keys = {client._target.key for client in clients if isinstance(client, HTTPModelClient)}
+        return keys | {os.environ.get(name, "").strip() for name in _KEY_VARIABLES}
 
     async def open(self, client: LLMClient, resources: Resources) -> None:
         """Hold a built-in client open for a run. A user's own client is the user's to open."""
@@ -111,6 +115,8 @@ def _provider(model: str) -> str:
 
 
 def _checked(model: object) -> Model:
+    if isinstance(model, type):
+        raise TeamConfigError(f"the model is the class {model.__name__}; pass an instance of it")
     if not isinstance(model, str | LLMClient):
         kind = type(model).__name__
         raise TeamConfigError(f'a model must be "provider/name" or an LLMClient, not {kind}')

@@ -1,18 +1,17 @@
 """The tool loop: one prompt, taken to an answer."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from teamrunner.agents.model_call import call_model
+from teamrunner.agents.answers import ends_in_a_written_call, has_required_keys, spoken
+from teamrunner.agents.model_call import Counted, call_model
 from teamrunner.agents.tool_calls import run_tool_calls
 from teamrunner.core.errors import LLMError
-from teamrunner.core.replies import UnusableReply, check_size, find_json, without_reasoning
 from teamrunner.core.text import cut, fence
 from teamrunner.llm.protocol import ContextOverflowError, LLMClient, LLMRequest, Message
 from teamrunner.tools.toolbox import Toolbox
 
-_SUMMARY_TRIES = 4
+_SUMMARY_TRIES = 6
 _LAST_TURN = "You have no tool calls left. Give your final answer now, and say what is unfinished."
 _SUMMARISE = (
     "This is a record of work that is not finished. Write notes for going on with it: "
@@ -20,9 +19,18 @@ _SUMMARISE = (
 )
 _GO_ON = "You have begun this work already. Go on from your notes."
 _RESTATE = "You answered as follows. Give that same answer again, as only the JSON asked for."
+_SAY_SOMETHING = "Your reply was empty. Finish the work, and give your answer."
+_CALL_PROPERLY = (
+    "That tool call was written as text, so it did not run. Make it as a real tool call, "
+    "or give a final answer that does not end in one."
+)
+_EMPTY = "the model's reply was empty"
+_WRITTEN_CALL = (
+    "the model wrote a tool call as plain text, which is never run; "
+    "use a model and a server that support tool calls"
+)
 _UNFINISHED = {
-    "length": "the reply was cut off by the limit on output tokens",
-    "refusal": "the model refused",
+    "length": "the reply was cut off by the limit on output tokens; raise max_output_tokens",
     "other": "the model stopped before the end of its reply",
 }
 
@@ -38,37 +46,70 @@ class Conversation:
         self._toolbox = toolbox
         self._prompt = prompt
         self._messages = [Message("user", prompt)]
+        self._counted = Counted()
 
     async def answer(self, max_steps: int, schema: dict[str, Any] | None) -> str:
         """Return the model's last word, as JSON that fits `schema` if there is one."""
-        if not self._toolbox.schemas or max_steps == 1:
-            return (await self._ask(self._messages, output_schema=schema)).text
-        # Some servers never call a tool while they are held to a schema, so that comes after.
-        text = await self._use_tools(max_steps)
-        if schema is None or _has_required_keys(text, schema):
+        if self._toolbox.schemas and max_steps > 1:
+            text = await self._use_tools(max_steps, schema)
+        else:
+            text = await self._ask_alone(self._prompt, schema)
+        if not text or text.isspace():
+            raise LLMError(_EMPTY)
+        return self._toolbox.redact(text)
+
+    async def _use_tools(self, max_steps: int, schema: dict[str, Any] | None) -> str:
+        reminded = False
+        for _ in range(max_steps - 1):
+            reply = await self._turn()
+            if reply.tool_calls:
+                self._messages += [reply, *await run_tool_calls(self._toolbox, reply.tool_calls)]
+                reminded = False
+                continue
+            text = spoken(reply.text)
+            if not (empty := not text.strip()) and not self._is_written_call(text):
+                return await self._fitted(text, schema)
+            if reminded:
+                raise LLMError(_EMPTY if empty else _WRITTEN_CALL)
+            # The work so far is paid for, so it is worth one more turn. Empty turns are refused.
+            said, reminder = ([], _SAY_SOMETHING) if empty else ([reply], _CALL_PROPERLY)
+            self._messages += [*said, Message("user", reminder)]
+            reminded = True
+
+        reply = await self._turn(last=True, schema=schema)
+        if reply.tool_calls or self._is_written_call(text := spoken(reply.text)):
+            raise LLMError(f"the model gave no answer in {max_steps} steps; raise max_steps")
+        return text
+
+    def _is_written_call(self, text: str) -> bool:
+        return ends_in_a_written_call(text, [tool.name for tool in self._toolbox.schemas])
+
+    async def _fitted(self, text: str, schema: dict[str, Any] | None) -> str:
+        """Some servers never call a tool while they are held to a schema, so that comes after."""
+        if schema is None or has_required_keys(text, schema):
             return text
         prompt = f"{self._prompt}\n\n{_RESTATE}\n\n{fence('answer', text)}"
-        return (await self._ask([Message("user", prompt)], output_schema=schema)).text
+        return await self._ask_alone(prompt, schema)
 
-    async def _use_tools(self, max_steps: int) -> str:
-        for steps_left in reversed(range(max_steps)):
-            last_turn = [] if steps_left else [Message("user", _LAST_TURN)]
-            try:
-                reply = await self._ask(
-                    [*self._messages, *last_turn],
-                    tools=self._toolbox.schemas,
-                    allow_tool_calls=bool(steps_left),
-                )
-            except ContextOverflowError:
-                if len(self._messages) == 1 or not steps_left:
-                    raise
-                await self._begin_again()
-                continue
-            if not reply.tool_calls:
-                return reply.text
-            if steps_left:
-                self._messages += [reply, *await run_tool_calls(self._toolbox, reply.tool_calls)]
-        raise LLMError(f"the model gave no answer in {max_steps} steps; raise max_steps")
+    async def _turn(self, *, last: bool = False, schema: dict[str, Any] | None = None) -> Message:
+        async def ask() -> Message:
+            request = replace(
+                self._request,
+                messages=[*self._messages, *([Message("user", _LAST_TURN)] if last else [])],
+                tools=self._toolbox.schemas,
+                allow_tool_calls=not last,
+                output_schema=schema,
+            )
+            # A schema is input that no earlier turn has counted.
+            return await self._ask(request, None if schema else self._counted)
+
+        try:
+            return await ask()
+        except ContextOverflowError:
+            if len(self._messages) == 1:
+                raise
+        await self._begin_again()
+        return await ask()
 
     async def _begin_again(self) -> None:
         """Replace a history that has outgrown the context with the model's notes on it."""
@@ -78,34 +119,28 @@ class Conversation:
             limit //= 2
             prompt = f"{_SUMMARISE}\n\n{fence('record', cut(record, limit))}"
             try:
-                notes = await self._ask([Message("user", prompt)])
+                notes = await self._ask_alone(prompt, None)
                 break
             except ContextOverflowError:
                 if not tries_left:
                     raise
-        prompt = f"{self._prompt}\n\n{_GO_ON}\n\n{fence('notes', notes.text)}"
-        self._messages = [Message("user", prompt)]
+        self._messages = [Message("user", f"{self._prompt}\n\n{_GO_ON}\n\n{fence('notes', notes)}")]
+        self._counted = Counted()
 
-    async def _ask(self, messages: Sequence[Message], **settings: Any) -> Message:
-        request = replace(self._request, messages=messages, **settings)
-        response = await call_model(self._client, request)
+    async def _ask_alone(self, prompt: str, schema: dict[str, Any] | None) -> str:
+        request = replace(self._request, messages=[Message("user", prompt)], output_schema=schema)
+        return spoken((await self._ask(request, None)).text)
+
+    async def _ask(self, request: LLMRequest, counted: Counted | None) -> Message:
+        response = await call_model(self._client, request, counted)
+        if response.stop == "refusal":
+            said = cut(self._toolbox.redact(response.message.text), 500).strip()
+            raise LLMError(f"the model refused: {said}" if said else "the model refused")
         if response.stop != "end":
-            said = f": {cut(response.message.text, 500)}" if response.stop == "refusal" else ""
-            raise LLMError(_UNFINISHED.get(response.stop, _UNFINISHED["other"]) + said.rstrip(": "))
+            raise LLMError(_UNFINISHED.get(response.stop, _UNFINISHED["other"]))
         return response.message
 
 
 def _as_record(message: Message) -> str:
     calls = (f"\ncalled {call.name} with {call.arguments}" for call in message.tool_calls)
     return f"{message.role}: {message.text}{''.join(calls)}"
-
-
-def _has_required_keys(text: str, schema: dict[str, Any]) -> bool:
-    """Say whether an answer looks right already, which saves paying for it twice."""
-    try:
-        check_size(text)
-        found = find_json(without_reasoning(text))
-    except UnusableReply:
-        return False
-    required = set(schema.get("required", ()))
-    return any(isinstance(item.value, dict) and required <= item.value.keys() for item in found)

@@ -1,6 +1,6 @@
 """The tools of one agent, and the share of them that a definition gets."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 from teamrunner.agents.definition import AgentDefinition
@@ -49,7 +49,7 @@ class Equipment:
         self,
         definition: AgentDefinition,
         workspace: Path | None,
-        secrets: Sequence[str],
+        secrets: Collection[str],
         resources: Resources,
     ) -> Outfit:
         """Connect, for one run, to whatever the definition may use."""

@@ -1,18 +1,23 @@
 """The built-in executor."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
 from teamrunner.agents.clients import Clients
 from teamrunner.agents.conversation import Conversation
 from teamrunner.agents.definition import AgentDefinition
+from teamrunner.agents.discreet import DiscreetClient
 from teamrunner.agents.equipment import Equipment
 from teamrunner.agents.options import PromptSlots, TeamMemberOptions
 from teamrunner.calls.call import CURRENT
 from teamrunner.calls.executor import BuiltinExecutor, Opened, Resources
 from teamrunner.llm.protocol import LLMRequest
+from teamrunner.tools.builtin import NAMES
 
 DEFAULT_MAX_STEPS = 50
+# Without the folder's own path, so that all copies of a project share a provider's prompt cache.
+_IN_A_WORKSPACE = 'You work in a project folder. Give paths relative to it: "." is its top.'
 
 
 class AgentSession(BuiltinExecutor):
@@ -33,7 +38,8 @@ class AgentSession(BuiltinExecutor):
     ) -> None:
         self.definition = definition
         self.workspace = workspace
-        self._own_workspace = options.workspace is not None
+        # Unless it is known to be shared, since a retry elsewhere would not find the files.
+        self._own_workspace = workspace is not None
         self._clients = clients
         self._equipment = equipment
         self._max_steps = options.max_steps or definition.max_steps or DEFAULT_MAX_STEPS
@@ -50,8 +56,14 @@ class AgentSession(BuiltinExecutor):
     async def _open(self, resources: Resources) -> Opened:
         for client in (self._first, self._later):
             await self._clients.open(client, resources)
-        secrets = self._clients.keys
+        # One set for the run, since a member's tool may come across another agent's key.
+        secrets = await resources.hold(AgentSession, lambda: nullcontext(set[str]()))
+        secrets |= self._clients.keys(self._first, self._later) - {""}
         outfit = await self._equipment.open(self.definition, self.workspace, secrets, resources)
+        tools = tuple(schema.name for schema in outfit(self.workspace).schemas)
+        request = self._request
+        if self.workspace and not set(tools).isdisjoint(NAMES):
+            request = replace(request, system=f"{request.system}\n\n{_IN_A_WORKSPACE}".lstrip("\n"))
 
         async def execute(prompt: str) -> str:
             client, schema, workspace = self._first, None, self.workspace
@@ -60,10 +72,11 @@ class AgentSession(BuiltinExecutor):
                 client = self._later if call.attempt > 1 else client
                 schema = call.output_schema
                 workspace = workspace and (call.workspace or workspace)
-            conversation = Conversation(client, self._request, outfit(workspace), prompt)
+            if call and call._host.streams and secrets:
+                client = DiscreetClient(client, secrets)
+            conversation = Conversation(client, request, outfit(workspace), prompt)
             return await conversation.answer(self._max_steps, schema)
 
-        tools = tuple(schema.name for schema in outfit(self.workspace).schemas)
         return Opened(execute, tools, models=(self._first, self._later))
 
     def __repr__(self) -> str:

@@ -29,12 +29,13 @@ async def run_tool_calls(toolbox: Toolbox, calls: Sequence[ToolCall]) -> list[Me
         results[index] = result = await toolbox.run(call.name, call.arguments)
         report(ToolReturned(id_, name, shown(result.text), result.is_error))
 
-    in_order = len(calls) == 1 or any(call.name in _CHANGE_THE_WORKSPACE for call in calls)
-    async with plain_task_group() as group:
-        for index, call in enumerate(calls[:MAX_CALLS_IN_A_TURN]):
-            if in_order:
-                await run(index, call)
-            else:
+    admitted = enumerate(calls[:MAX_CALLS_IN_A_TURN])
+    if len(calls) == 1 or any(call.name in _CHANGE_THE_WORKSPACE for call in calls):
+        for index, call in admitted:
+            await run(index, call)
+    else:
+        async with plain_task_group() as group:
+            for index, call in admitted:
                 group.start_soon(run, index, call)
     return [
         Message("tool", result.text, tool_call_id=call.id, is_error=result.is_error)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from teamrunner.calls.call import CURRENT, clock_stopped
 from teamrunner.calls.log import logger
-from teamrunner.core.errors import TeamConfigError
+from teamrunner.core.errors import FatalError, TeamConfigError, leaves
 from teamrunner.tools.permissions import Decision, Kind, Outcome, Permissions, ToolRules, strictest
 from teamrunner.tools.tool import GuardedTool, Tool, ToolError, in_thread
 
@@ -93,6 +93,9 @@ class Gate:
             with clock_stopped():
                 answer = await self._approver(request)
         except Exception as error:
+            # An approver that asks a model can meet the end of the budget.
+            if any(isinstance(leaf, FatalError) for leaf in leaves(error)):
+                raise
             if log := logger(logging.WARNING, tool=tool):
                 log.warning("approver failed", error=type(error).__name__)
             raise ToolError(f"Refused: the approver failed with {type(error).__name__}.") from error

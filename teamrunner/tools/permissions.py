@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from teamrunner.core.errors import TeamConfigError
+from teamrunner.core.errors import TeamConfigError, listed
 from teamrunner.core.text import quote
 from teamrunner.tools.rules import UNKNOWN, Rule
 from teamrunner.tools.shell import Part, Unreadable, split
@@ -39,20 +39,33 @@ class Permissions:
     """Rules such as `read`, `search_*`, `write(docs/**)` and `bash(git status*)`.
 
     Deny beats ask, and ask beats allow. A call that no rule matches gets its tool's default,
-    unless `allow` has patterns for that tool: then it is asked about. Raises `TeamConfigError`
-    for a rule that cannot be read.
+    unless `allow` has patterns for that tool: then it is asked about. `only` keeps a tool to the
+    patterns given for it, and denies its other calls. Raises `TeamConfigError` for a rule that
+    cannot be read.
     """
 
     allow: tuple[str, ...]
     ask: tuple[str, ...]
     deny: tuple[str, ...]
-    _rules: dict[Outcome, list[Rule]] = field(repr=False, compare=False)
+    only: tuple[str, ...]
+    _rules: dict[str, list[Rule]] = field(repr=False, compare=False)
 
     def __init__(
-        self, allow: Iterable[str] = (), ask: Iterable[str] = (), deny: Iterable[str] = ()
+        self,
+        allow: Iterable[str] = (),
+        ask: Iterable[str] = (),
+        deny: Iterable[str] = (),
+        *,
+        only: Iterable[str] = (),
     ) -> None:
-        given = {"allow": allow, "ask": ask, "deny": deny}
+        given = {"allow": allow, "ask": ask, "deny": deny, "only": only}
         rules = {outcome: _parse(outcome, texts) for outcome, texts in given.items()}
+        # `only=["read"]` looks as if it took the other tools away, and would take nothing.
+        if whole := next((rule for rule in rules["only"] if rule.whole), None):
+            raise TeamConfigError(
+                f"only keeps a tool to patterns, as in only=['bash(git diff*)'], and "
+                f"{quote(whole.text)} has none; to take other tools away, deny them"
+            )
         object.__setattr__(self, "_rules", rules)
         for outcome, parsed in rules.items():
             object.__setattr__(self, outcome, tuple(rule.text for rule in parsed))
@@ -73,10 +86,10 @@ class ToolRules:
     """The rules of one `Permissions` that bear on one tool."""
 
     def __init__(self, permissions: Permissions, tool: str) -> None:
-        def bearing(outcome: Outcome) -> list[Rule]:
+        def bearing(outcome: str) -> list[Rule]:
             shared = {_SHARED_PATTERNS.get(tool)}
             # Whether an edit matches tells what the file holds.
-            if tool == "edit" and outcome != "allow":
+            if tool == "edit" and outcome in ("ask", "deny"):
                 shared.add("read")
             return [
                 rule
@@ -86,6 +99,7 @@ class ToolRules:
 
         self._tool = tool
         self._allow = bearing("allow")
+        self._only = bearing("only")
         self._limits: list[tuple[Outcome, Rule]] = [
             (outcome, rule) for outcome in ("deny", "ask") for rule in bearing(outcome)
         ]
@@ -103,13 +117,15 @@ class ToolRules:
 
     def decide(self, subjects: Sequence[str], kind: Kind | None, default: Outcome) -> Decision:
         """Judge a call by its paths or its command line, all of which must pass."""
-        rules = [*self._allow, *(rule for _, rule in self._limits)]
+        rules = [*self._allow, *self._only, *(rule for _, rule in self._limits)]
         if not subjects or kind is None or all(rule.whole for rule in rules):
             return self._blind(default, "this call")
         judge = self._path if kind == "path" else self._command_line
         return strictest(judge(subject, default) for subject in subjects)
 
     def _path(self, path: str, default: Outcome) -> Decision:
+        if self._only and not any(rule.matches_path(path, any_case=False) for rule in self._only):
+            return self._outside(quote(path))
         for outcome, rule in self._limits:
             # Many file systems ignore case, so a limit does too.
             if rule.whole or rule.matches_path(path, any_case=True):
@@ -134,18 +150,21 @@ class ToolRules:
 
     def _command(self, part: Part, default: Outcome) -> Decision:
         shown = quote(part.written)
+        if self._only and not _covered(part, self._only):
+            return self._outside(shown)
         for outcome, rule in self._limits:
             if any(map(rule.matches_command, (part.written, *part.may_run))):
                 return _limited(outcome, rule, f"matches {shown}")
             if any(map(rule.may_match_command, part.may_run)):
                 return _limited(outcome, rule, f"may match {shown} once the shell has expanded it")
-        for rule in self._allow:
-            if rule.allows_command(part.plain) or rule.pattern == part.written:
-                return ALLOWED
+        if _covered(part, self._allow):
+            return ALLOWED
         return self._unmatched(default, shown, f"bash({part.plain.replace(UNKNOWN, '*')})")
 
     def _blind(self, default: Outcome, what: str) -> Decision:
         """Judge a call that no pattern can be tried on: each limit holds, and no pattern allows."""
+        if self._only:
+            return self._outside(what)
         if self._limits:
             return _limited(*self._limits[0], f"applies to {what}")
         if any(rule.whole for rule in self._allow):
@@ -156,6 +175,14 @@ class ToolRules:
         if default == "allow" and not self._allow:
             return ALLOWED
         return Decision("ask", f"no allow rule covers {what}", grant)
+
+    def _outside(self, what: str) -> Decision:
+        rules = listed(rule.text for rule in self._only)
+        return Decision("deny", f"{self._tool} is kept to {rules}, which does not cover {what}")
+
+
+def _covered(part: Part, rules: Iterable[Rule]) -> bool:
+    return any(rule.allows_command(part.plain) or rule.pattern == part.written for rule in rules)
 
 
 def _limited(outcome: Outcome, rule: Rule, how: str) -> Decision:

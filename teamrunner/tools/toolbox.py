@@ -1,6 +1,6 @@
 """The one path that a model's tool call takes, from its JSON to the text that goes back."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,13 +28,14 @@ class ToolResult:
 class Toolbox:
     """The tools of one agent, behind its gate. Any number of calls may run at once.
 
-    `secrets` are taken out of every result. Raises `TeamConfigError` for two tools of one name.
+    `secrets`, which may grow later, are taken out of every result. Raises `TeamConfigError` for
+    two tools of one name.
     """
 
-    def __init__(self, tools: Iterable[Tool], gate: Gate, *, secrets: Iterable[str] = ()) -> None:
+    def __init__(self, tools: Iterable[Tool], gate: Gate, *, secrets: Collection[str] = ()) -> None:
         self._tools = by_name(tools)
         self._gate = gate
-        self._secrets = tuple(secrets)
+        self._secrets = secrets
         self.schemas = tuple(
             tool.schema for name, tool in self._tools.items() if not gate.denies_all(name)
         )
@@ -49,8 +50,11 @@ class Toolbox:
         # A tool that wraps a command-line program's main() may well call sys.exit().
         except (Exception, SystemExit) as error:
             for leaf in leaves(error):
-                if isinstance(leaf, FatalError):
-                    raise leaf from leaf.__cause__
+                if not isinstance(leaf, FatalError):
+                    continue
+                if (said := self.redact(str(leaf))) != str(leaf):
+                    raise FatalError(said) from None
+                raise leaf from leaf.__cause__
             text, failed = "; ".join(map(_explain, leaves(error))), True
         # Redacted first, since a cut through a secret would leave half of it.
         text = clean(cut(self.redact(text), MAX_OUTPUT_CHARS))

@@ -187,6 +187,33 @@ def test_searches_show_only_what_may_be_read_unasked():
     assert list(filter(gate.readable, ["a.py", "secret/a", ".env", "x.log", "mine"])) == ["a.py"]
 
 
+@pytest.mark.parametrize("line", [*COMPOUND, "other", "git status > x", "git status $((1))"])
+async def test_only_denies_every_other_command_whatever_is_allowed_or_asked_about(line):
+    for rules in ({}, {"allow": ["bash"]}, {"ask": ["bash"]}):
+        assert await outcome("bash", line, only=["bash(git status*)"], **rules) == "deny"
+
+
+async def test_only_grants_nothing_and_leaves_other_tools_alone():
+    only = ["bash(ls *)", "write(docs/**)"]
+    assert await outcome("bash", "ls -l", only=only) == "allow"
+    assert await outcome("bash", "ls -l", only=only, default="ask") == "ask"
+    assert await outcome("bash", "ls -l", only=only, deny=["bash(ls -l)"]) == "deny"
+    assert await outcome("edit", "docs/a", only=only) == "allow"
+    assert await outcome("edit", "docs/link", "src/a", only=only) == "deny"
+    assert await outcome("read", "src/a", only=only) == "allow"
+
+
+def test_searches_show_only_what_read_is_kept_to():
+    gate = Gate(Permissions(only=["read(src/**)"]))
+    assert list(filter(gate.readable, ["src/a", "b"])) == ["src/a"]
+
+
+@pytest.mark.parametrize("rule", ["read", "bash(*)", "send_*"])
+def test_only_refuses_a_rule_that_would_limit_nothing(rule):
+    with pytest.raises(TeamConfigError, match="to take other tools away, deny them"):
+        Permissions(only=[rule])
+
+
 async def test_a_definition_only_narrows():
     wide, narrow = Permissions(allow=["*"]), Permissions(allow=["bash(ls)"], deny=["read"])
     assert await outcome("bash", "ls", definition=wide, default="ask") == "ask"
@@ -230,7 +257,7 @@ def test_only_a_tool_with_no_possible_call_is_hidden():
 def test_permissions_are_frozen_values():
     permissions = Permissions(allow=["read"])
     assert {permissions} == {Permissions(allow=("read",))}
-    assert repr(permissions) == "Permissions(allow=('read',), ask=(), deny=())"
+    assert repr(permissions) == "Permissions(allow=('read',), ask=(), deny=(), only=())"
     with pytest.raises(dataclasses.FrozenInstanceError):
         permissions.allow = ()
 

@@ -18,7 +18,8 @@ class Access:
     def __init__(self, warnings: list[str]) -> None:
         self.warnings = warnings
         self._tools: list[str] | None = None
-        self._scopes: dict[str, list[str]] = {}
+        # By what becomes of a call that matches none of the tool's patterns.
+        self._scopes: dict[Outcome, dict[str, list[str]]] = {"ask": {}, "deny": {}}
         self._limits: dict[Outcome, list[str]] = {"ask": [], "deny": []}
 
     def only(self, names: Iterable[str]) -> None:
@@ -26,10 +27,11 @@ class Access:
         kept = dict.fromkeys(names)
         self._tools = [n for n in (kept if self._tools is None else self._tools) if n in kept]
 
-    def scope(self, tool: str, patterns: list[str]) -> None:
-        """Allow a built-in tool only the calls that match."""
-        earlier = set(self._scopes.get(tool, patterns))
-        self._scopes[tool] = [pattern for pattern in patterns if pattern in earlier]
+    def scope(self, tool: str, patterns: list[str], otherwise: Outcome) -> None:
+        """Deny, or ask about, the calls of a built-in tool that match no pattern."""
+        scopes = self._scopes[otherwise]
+        earlier = set(scopes.get(tool, patterns))
+        scopes[tool] = [pattern for pattern in patterns if pattern in earlier]
 
     def limit(self, outcome: Outcome, tool: str, pattern: str | None = None) -> None:
         """Deny, or ask about, a tool or the calls of it that match."""
@@ -57,31 +59,37 @@ class Access:
 
     def result(self) -> tuple[tuple[str, ...] | None, Permissions | None]:
         """Return a definition's `tools` and `permissions`."""
-        self._align_writing()
-        for tool, patterns in self._scopes.items():
-            if not patterns:
-                self.limit("deny", tool)
-                self.warnings.append(f"{tool} is withheld: its patterns allow nothing here")
+        for otherwise, scopes in self._scopes.items():
+            self._align_writing(otherwise)
+            for tool, patterns in scopes.items():
+                if not patterns:
+                    self.limit("deny", tool)
+                    self.warnings.append(f"{tool} is withheld: its patterns allow nothing here")
         denied = set(self._limits["deny"])
-        allow = [
-            f"{tool}({pattern})"
-            for tool, patterns in self._scopes.items()
-            if tool not in denied
-            for pattern in patterns
-        ]
+
+        def scoped(otherwise: Outcome) -> list[str]:
+            scopes = self._scopes[otherwise]
+            return [
+                f"{tool}({pattern})"
+                for tool, patterns in scopes.items()
+                if tool not in denied and (otherwise == "ask" or set(WHOLE).isdisjoint(patterns))
+                for pattern in patterns
+            ]
+
         tools = None
         if self._tools is not None:
             named = (name for listed in self._tools for name in own_names(listed))
             tools = tuple(name for name in named if name not in denied)
-        rules = [dict.fromkeys(each) for each in (allow, self._limits["ask"], self._limits["deny"])]
-        return tools, Permissions(*map(list, rules)) if any(rules) else None
+        lists = (scoped("ask"), self._limits["ask"], self._limits["deny"], scoped("deny"))
+        allow, ask, deny, only = (list(dict.fromkeys(rules)) for rules in lists)
+        return tools, Permissions(allow, ask, deny, only=only) if any(lists) else None
 
-    def _align_writing(self) -> None:
+    def _align_writing(self, otherwise: Outcome) -> None:
         # Our patterns for write and edit hold for both, so two different sets would add up.
-        write, edit = (self._scopes.get(tool) for tool in WRITING)
+        write, edit = (self._scopes[otherwise].get(tool) for tool in WRITING)
         if write and edit and set(write) != set(edit):
-            self.scope("write", edit)
-            self.scope("edit", write)
+            self.scope("write", edit, otherwise)
+            self.scope("edit", write, otherwise)
             self.warnings.append("write and edit get only the paths that both are allowed")
 
 

@@ -7,13 +7,17 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from teamrunner.agents.builtin import BUILTIN
 from teamrunner.agents.definition import AgentDefinition
 from teamrunner.agents.files.bounded_yaml import parse_yaml, read_text
 from teamrunner.agents.files.markdown import read_markdown
+from teamrunner.agents.files.tool_names import WRITING
 from teamrunner.agents.files.walk import SUFFIXES, find_files
 from teamrunner.agents.files.yaml_forms import crew_entries, read_crew_entry, read_own
-from teamrunner.core.errors import TeamConfigError
+from teamrunner.core.errors import TeamConfigError, listed
 from teamrunner.core.text import quote
+from teamrunner.tools.gate import Gate
+from teamrunner.tools.rules import BUILT_IN
 
 
 @dataclass(slots=True)
@@ -42,12 +46,26 @@ def read_collection(root: Path) -> Collection:
         for label, read in entries:
             warnings: list[str] = []
             try:
-                collection.found.append((path, read(warnings)))
+                definition = read(warnings)
             except TeamConfigError as error:
                 collection.skipped.append((path, f"{label}{error}"))
             else:
+                collection.found.append((path, definition))
+                warnings += _gains_over_built_in(definition)
                 collection.warnings += [f"{path}: {label}{w}" for w in dict.fromkeys(warnings)]
     return collection
+
+
+def _gains_over_built_in(definition: AgentDefinition) -> list[str]:
+    """Whoever asks for "reviewer" may count on its being unable to change what it judges."""
+    tools = BUILT_IN if definition.tools is None else definition.tools
+    gate = Gate(definition.permissions)
+    gained = [name for name in (*WRITING, "bash") if name in tools and not gate.denies_all(name)]
+    if gained and any(each.name == definition.name and each.tools for each in BUILTIN):
+        return [
+            f"replaces the built-in {definition.name}, which only reads, and has {listed(gained)}"
+        ]
+    return []
 
 
 def _entries(path: Path) -> list[_Entry]:

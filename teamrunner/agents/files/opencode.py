@@ -70,7 +70,8 @@ def _apply_in_order(access: Access, tool: str, rules: list[_Rule]) -> None:
         access.warnings.append(f'the rules for {tool} before its last "*" have no effect')
     outcomes = {rule.pattern: rule.outcome for rule in rules[last + 1 :]}
 
-    allowed: list[str] = []
+    # The patterns that are excepted from the rule for the rest.
+    spared: list[str] = []
     limiting: list[str] = []
     for pattern, outcome in outcomes.items():
         ours = from_opencode(tool, pattern, limits=outcome != "allow")
@@ -78,19 +79,17 @@ def _apply_in_order(access: Access, tool: str, rules: list[_Rule]) -> None:
             limiting.append(pattern)
             for each in ours:
                 access.limit(outcome, tool, each)
+            if (outcome, rest) == ("ask", "deny"):
+                spared += from_opencode(tool, pattern, limits=False)
             continue
-        allowed += ours
+        spared += ours
         if wider := next((each for each in limiting if fnmatchcase(pattern, each)), None):
             access.warnings.append(f"{quote(pattern)} cannot be an exception to {quote(wider)}")
 
-    if rest != "allow" and not allowed:
+    if rest != "allow" and not spared:
         access.limit(rest, tool)
     elif rest != "allow":
-        access.scope(tool, allowed)
-        if rest == "deny":
-            access.warnings.append(
-                f"{tool} calls outside the allowed patterns are refused unless an approver agrees"
-            )
+        access.scope(tool, spared, rest)
 
 
 def _apply_to_others(access: Access, rules: list[_Rule]) -> None:

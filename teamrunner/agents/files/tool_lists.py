@@ -24,7 +24,7 @@ def keep_listed(access: Access, key: str, value: Value, *, copilot: bool) -> Non
             others.append(written)
     if "*" not in names:
         access.only(names)
-    _keep_to_patterns(access, found, copilot)
+    _keep_to_patterns(access, found, "deny", copilot)
     warn_of_others(access.warnings, others)
 
 
@@ -32,7 +32,7 @@ def apply_rules(access: Access, outcome: Outcome, key: str, value: Value, *, cop
     """Apply `disallowedTools`, or one list of `permissions`."""
     found = entries(key, value, limits=outcome != "allow")
     if outcome == "allow":
-        _keep_to_patterns(access, found, copilot)
+        _keep_to_patterns(access, found, "ask", copilot)
         return
     others = []
     for name, pattern in found:
@@ -54,7 +54,9 @@ def warn_of_others(warnings: list[str], names: list[str]) -> None:
         )
 
 
-def _keep_to_patterns(access: Access, found: list[tuple[str, str | None]], copilot: bool) -> None:
+def _keep_to_patterns(
+    access: Access, found: list[tuple[str, str | None]], otherwise: Outcome, copilot: bool
+) -> None:
     scopes: dict[str, list[str]] = {}
     whole = set()
     for name, pattern in found:
@@ -66,4 +68,4 @@ def _keep_to_patterns(access: Access, found: list[tuple[str, str | None]], copil
                 scopes.setdefault(tool, []).extend(patterns)
     for tool, patterns in scopes.items():
         if tool not in whole:
-            access.scope(tool, patterns)
+            access.scope(tool, patterns, otherwise)

@@ -13,7 +13,7 @@ from teamrunner.tools.permissions import Permissions
 from teamrunner.tools.rules import BUILT_IN
 
 _KEYS = ("name", "description", "prompt", "tools", "permissions", "model", "max_steps")
-_LISTS = ("allow", "ask", "deny")
+_LISTS = ("allow", "ask", "deny", "only")
 _PLACEHOLDER = re.compile(r"\{[A-Za-z_][\w-]*\}")
 
 
@@ -92,7 +92,9 @@ def _permissions(value: Value) -> Permissions | None:
     if value is None:
         return None
     if not isinstance(value, dict):
-        raise TeamConfigError(f"permissions takes allow, ask and deny lists, not {shown(value)}")
+        raise TeamConfigError(
+            f"permissions takes allow, ask, deny and only lists, not {shown(value)}"
+        )
     lists: dict[str, list[str]] = {}
     for key, rules in value.items():
         if key not in _LISTS:

@@ -85,16 +85,18 @@ def test_edit_includes_writing_only_in_copilots_files(agent, name, tools):
 CALLS = {
     "tools: [Bash(ls:*), Bash(git add:*, git diff:*)]": {
         "allow": ["bash ls", "bash ls -l", "bash git diff HEAD", "bash git add x"],
-        "ask": ["bash lsof", "bash git push", "bash ls && rm x"],
-        "deny": ["read x"],
+        "deny": ["read x", "bash lsof", "bash git push", "bash ls && rm x", "bash ls $((1))"],
     },
     "tools: Bash, Bash(ls:*)": {"allow": ["bash rm x"]},
-    "tools: Bash(ls:*)\npermissions: {allow: [Bash]}": {"allow": ["bash ls"], "ask": ["bash rm x"]},
+    "tools: Bash(ls:*)\npermissions: {allow: [Bash]}": {
+        "allow": ["bash ls"],
+        "deny": ["bash rm x"],
+    },
+    "permissions: {allow: [Bash(ls:*)]}": {"allow": ["bash ls"], "ask": ["bash rm x"]},
     "tools: Bash(ls:*)\npermissions: {allow: [Bash(rm:*)]}": {"deny": ["bash rm x"]},
     "tools: Write(docs/**)": {
         "allow": ["write docs/a"],
-        "ask": ["write a"],
-        "deny": ["edit docs/a"],
+        "deny": ["write a", "edit docs/a"],
     },
     "tools: Write(docs/**), Edit(src/**)": {"deny": ["write src/a", "edit docs/a"]},
     "tools: Write(//tmp/**), Read(~/**), Bash()": {"deny": ["write tmp/a", "read a", "bash ls"]},
@@ -113,8 +115,8 @@ CALLS = {
         "deny": ["bash git push"],
     },
     "permission: {bash: {'git *': allow, '*': deny}}": {"deny": ["bash git log"]},
-    "permission: {bash: {'*': deny, 'git *': allow}}": {"allow": ["bash git"], "ask": ["bash ls"]},
-    "permission: {bash: {'*': deny, 'git *': ask}}": {"deny": ["bash ls"]},
+    "permission: {bash: {'*': deny, 'git *': allow}}": {"allow": ["bash git"], "deny": ["bash ls"]},
+    "permission: {bash: {'*': deny, 'git *': ask}}": {"ask": ["bash git"], "deny": ["bash ls"]},
     "permission: {bash: {'git *': allow, 'npm run db:*': deny, 'r? *': deny}}": {
         "allow": ["bash ls"],
         "deny": ["bash npm run db:drop", "bash rm x"],
@@ -166,7 +168,6 @@ def test_patterns_and_other_tools_keep_their_meaning(agent, header, expected):
         ("disallowedTools: Wirte", 'limits no built-in tool by "Wirte"'),
         ("tools: {'db_*': false}", 'which tools "db_*" covers cannot be told'),
         ("permission: {bash: {ls: allow, '*': ask}}", 'before its last "*" have no effect'),
-        ("permission: {bash: {'*': deny, ls: allow}}", "unless an approver agrees"),
         ("permission: {read: {'*.env*': deny, .env.example: allow}}", "cannot be an exception"),
     ],
 )
@@ -195,10 +196,26 @@ def last_match(rules, subject):
     ),
     paths=st.lists(texts("a", "b", "a/", "b/").map(lambda text: text + "a.x"), min_size=20),
 )
-def test_nothing_runs_unasked_that_opencode_would_stop(rules, paths):
+def test_no_call_is_judged_more_leniently_than_opencode_would(rules, paths):
     access = Access([])
     opencode.apply_permission(access, "permission", {"edit": rules})
     translated = access.result()
     for path in paths:
-        if judge(*translated, "write", path) == "allow":
-            assert last_match(rules, path) == "allow", path
+        strictness = ["allow", "ask", "deny"].index
+        ours = judge(*translated, "write", path)
+        assert strictness(ours) >= strictness(last_match(rules, path)), path
+
+
+@pytest.mark.parametrize(
+    ("header", "warnings"),
+    [
+        ("name: reviewer", 1),
+        ("name: lead\ntools: Read, Bash", 1),
+        ("name: reviewer\ntools: Read", 0),
+        ("name: reviewer\ndisallowedTools: Write, Edit, Bash", 0),
+        ("name: worker", 0),
+    ],
+)
+def test_a_file_that_lets_the_lead_or_reviewer_change_files_is_a_warning(load, header, warnings):
+    given = load(f"---\n{header}\n---\nDo it.").warnings
+    assert ["which only reads" in each for each in given] == [True] * warnings

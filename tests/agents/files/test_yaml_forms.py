@@ -41,7 +41,7 @@ def test_our_own_form_holds_every_field(load):
     [
         ("prompt: x\npermisions: {}", 'did you mean "permissions"'),
         ("prompt: x\npermissions: {denny: [bash]}", 'did you mean "deny"'),
-        ("prompt: x\npermissions: [bash]", "allow, ask and deny lists"),
+        ("prompt: x\npermissions: [bash]", "allow, ask, deny and only lists"),
         ("prompt: x\npermissions:\n  deny:\n  - bash(echo a: b)", "put the rule in quotes"),
         ("prompt: x\npermissions: {deny: ['bash(rm']}", "cannot be read"),
         ("prompt: x\ntools: [bash(ls)]", "under permissions"),
