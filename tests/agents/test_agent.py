@@ -20,9 +20,9 @@ from teamrunner import (
     ToolCall,
     Usage,
 )
+from tests.support.agent_runs import APPROVAL, REJECTION, agent_for, calling, run_tasks, runner_for
 from tests.support.model_calls import KEY
 from tests.support.model_server import ModelServer, Reply
-from tests.support.teams import APPROVAL, REJECTION, agent_for, calling, run_tasks, runner_for
 
 pytestmark = pytest.mark.anyio
 
@@ -51,9 +51,9 @@ def read() -> None: ...
 
 async def test_a_team_plans_changes_a_file_and_reviews_it(server, tmp_path):
     def answer(request):
-        if "You lead" in request.system:
+        if request.system.startswith(AgentRegistry().get("lead").prompt):
             return json.dumps({"tasks": ["Write a.txt"]})
-        if "You review" in request.system:
+        if request.system.startswith(AgentRegistry().get("reviewer").prompt):
             if not request.tool_results:
                 return Reply(tool_calls=[("read", {"path": "a.txt"})])
             return APPROVAL if "hello" in request.tool_results[0] else REJECTION

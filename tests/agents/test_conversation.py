@@ -12,9 +12,7 @@ from teamrunner import (
     PromptSlots,
     TeamMemberOptions,
 )
-from tests.support.model_calls import client_for
-from tests.support.model_server import Failure, ModelServer, Reply
-from tests.support.teams import (
+from tests.support.agent_runs import (
     APPROVAL,
     REJECTION,
     agent_for,
@@ -23,6 +21,8 @@ from tests.support.teams import (
     runner_for,
     session_for,
 )
+from tests.support.model_calls import client_for
+from tests.support.model_server import Failure, ModelServer, Reply
 
 pytestmark = pytest.mark.anyio
 

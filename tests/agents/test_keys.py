@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from teamrunner import FatalError, MCPServer, Permissions, TeamMemberOptions
 from teamrunner.tools.redaction import redact, split_unsettled
+from tests.support.agent_runs import agent_for, calling, run_tasks, runner_for
 from tests.support.model_calls import KEY, client_for
 from tests.support.model_server import Failure, ModelServer, Reply
-from tests.support.teams import agent_for, calling, run_tasks, runner_for
 
 pytestmark = pytest.mark.anyio
 

@@ -17,8 +17,15 @@ from teamrunner import (
     current_call,
 )
 from teamrunner.core.errors import BudgetExhausted
+from tests.support.agent_runs import (
+    APPROVAL,
+    agent_for,
+    calling,
+    run_tasks,
+    runner_for,
+    session_for,
+)
 from tests.support.model_server import Failure, ModelServer, Reply
-from tests.support.teams import APPROVAL, agent_for, calling, run_tasks, runner_for, session_for
 
 pytestmark = pytest.mark.anyio
 
