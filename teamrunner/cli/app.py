@@ -1,0 +1,61 @@
+"""Reading the command line, and turning every way of ending into an exit status."""
+
+import signal
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+from teamrunner.cli.commands.agents import agents
+from teamrunner.cli.commands.run import run
+from teamrunner.cli.status import Status
+from teamrunner.cli.streams import complain, write_output
+from teamrunner.cli.wording import in_flags
+from teamrunner.core.errors import TeamConfigError, TeamRunnerError
+
+app = typer.Typer(
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 100},
+)
+for command in (run, agents):
+    app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        write_output(f"teamrunner {version('teamrunner')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Run a team of LLM agents: a lead plans, workers work, a reviewer checks each result."""
+
+
+def main() -> NoReturn:
+    """Run the command in `sys.argv`, and exit."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.exit(_status_of(sys.argv[1:] or ["--help"]))
+
+
+def _status_of(arguments: list[str]) -> int:
+    try:
+        return int(app(arguments, prog_name="teamrunner", standalone_mode=False) or Status.DONE)
+    except typer.TyperException as error:
+        context = getattr(error, "ctx", None)
+        command = context.command_path if context else "teamrunner"
+        complain(f"{error.format_message().rstrip('.')} (see `{command} --help`)")
+        return Status.WRONG_SETUP
+    except TeamRunnerError as error:
+        complain(in_flags(str(error)))
+        return Status.WRONG_SETUP if isinstance(error, TeamConfigError) else Status.NOT_DONE
+    except KeyboardInterrupt:
+        return Status.INTERRUPTED

@@ -1,0 +1,166 @@
+"""A run as a board that fits whatever terminal it is drawn in."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from rich.cells import cell_len
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.text import Text
+
+from teamrunner.cli.progress import Doing, Progress
+from teamrunner.cli.wording import counted, dollars, duration, one_line
+from teamrunner.core.tasks import TaskStatus, TeamTask
+
+
+class _Look(NamedTuple):
+    mark: str
+    word: str
+    style: str
+
+
+# In order of their claim to a row, when there are too few.
+_LOOKS = {
+    TaskStatus.IN_PROGRESS: _Look("●", "working", "cyan"),
+    TaskStatus.IN_REVIEW: _Look("◐", "in review", "magenta"),
+    TaskStatus.REJECTED: _Look("✗", "rejected", "red"),
+    TaskStatus.TODO: _Look("○", "to do", "dim"),
+    TaskStatus.DONE: _Look("✓", "done", "green"),
+}
+_RANKS = {status: rank for rank, status in enumerate(_LOOKS)}
+_SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
+_ASCII = str.maketrans(f"●◐✗○✓·└…{_SPINNER}", "*?xo+|`~" + "*" * len(_SPINNER))
+_WIDTH_FOR_STATUS = 50
+_WIDTH_FOR_MEMBER = 72
+_MAX_NAME_CELLS = 20
+
+
+@dataclass(frozen=True, slots=True)
+class Board:
+    """A Rich renderable: the goal, the lead, the tasks that matter most, and the totals."""
+
+    progress: Progress
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        # With the last row left free, taking the board down never scrolls the terminal.
+        for line in self._lines(options.max_width, max(console.height - 1, 1)):
+            if options.ascii_only:
+                line.plain = line.plain.translate(_ASCII)
+            line.truncate(options.max_width, overflow="crop" if options.ascii_only else "ellipsis")
+            yield line
+
+    def _lines(self, width: int, height: int) -> list[Text]:
+        goal = Text(one_line(self.progress.state.started.goal), "bold")
+        top = [*([goal] if height > 5 else []), *self._lead(width)][: height - 1]
+        return [*top, *self._tasks(width, height - len(top) - 1), self._totals(width)]
+
+    def _lead(self, width: int) -> list[Text]:
+        state, doing = self.progress.state, self.progress.doing.get(None)
+        if doing is None:
+            return []
+        work = "is writing the output" if state.planned else "is planning"
+        again = f" (try {len(state.lead_failures) + 1})" if state.lead_failures else ""
+        line = Text.assemble((_spinner(), "cyan"), f" {one_line(doing.member_id)} {work}{again}  ")
+        line.append(_latest(doing, width - line.cell_len), "dim")
+        return [line]
+
+    def _tasks(self, width: int, room: int) -> list[Text]:
+        tasks = list(self.progress.state.board.tasks.values())
+        ranked = sorted(tasks, key=self._rank)
+        # Tasks with news get a second line before idle ones get a first.
+        in_flight = sum(task.id in self.progress.doing for task in tasks)
+        rejected = sum(task.status is TaskStatus.REJECTED for task in tasks)
+        places = max(room - in_flight - rejected, room // 2, min(in_flight, room))
+        shown = ranked if len(tasks) <= places else ranked[: max(places - 1, 0)]
+        hidden = ranked[len(shown) :]
+        notes = [(task.id, note) for task in shown if (note := self._note(task, width - 4))]
+        noted = dict(notes[: max(room - len(shown) - bool(hidden), 0)])
+
+        id_width = _widest([task.id for task in shown], width // 5)
+        member_width = _widest([self._member(task) for task in shown], width // 6)
+        lines = []
+        for task in sorted(shown, key=lambda task: self.progress.state.board.positions[task.id]):
+            lines.append(self._row(task, width, id_width, member_width))
+            if task.id in noted:
+                lines.append(Text.assemble(("  └ ", "dim"), noted[task.id]))
+        if hidden and room > 0:
+            counts = Counter(_LOOKS[task.status].word for task in hidden)
+            kinds = ", ".join(f"{count:,} {word}" for word, count in counts.items())
+            lines.append(Text(f"  … {len(hidden):,} more: {kinds}", "dim"))
+        return lines
+
+    def _rank(self, task: TeamTask) -> tuple[bool, int]:
+        return task.id not in self.progress.doing, _RANKS[task.status]
+
+    def _member(self, task: TeamTask) -> str:
+        doing = self.progress.doing.get(task.id)
+        return doing.member_id if doing else task.assigned_to or ""
+
+    def _row(self, task: TeamTask, width: int, id_width: int, member_width: int) -> Text:
+        look, most = _LOOKS[task.status], self.progress.state.config.max_rounds
+        mark = _spinner() if task.id in self.progress.doing else look.mark
+        attempt = f"{task.attempts}/{most}" if task.attempts else ""
+        cells = [Text(mark, look.style), _cell(task.id, id_width, "bold")]
+        if width >= _WIDTH_FOR_STATUS:
+            cells.append(_cell(look.word, len("in review"), look.style))
+        cells.append(
+            _cell(attempt, len(f"{most}/{most}"), "yellow" if task.attempts > 1 else "dim")
+        )
+        if width >= _WIDTH_FOR_MEMBER:
+            cells.append(_cell(self._member(task), member_width, "blue"))
+        cells.append(Text(one_line(task.description)))
+        return Text(" " if width < _WIDTH_FOR_MEMBER else "  ").join(
+            [Text(" ").join(cells[:2]), *cells[2:]]
+        )
+
+    def _note(self, task: TeamTask, width: int) -> Text | None:
+        if (doing := self.progress.doing.get(task.id)) and (latest := _latest(doing, width)):
+            return Text(latest, "dim")
+        if task.error:
+            return Text(one_line(task.error), "red")
+        if task.feedback and task.status not in (TaskStatus.DONE, TaskStatus.IN_REVIEW):
+            return Text(one_line(task.feedback), "yellow")
+        return None
+
+    def _totals(self, width: int) -> Text:
+        state, usage = self.progress.state, self.progress.usage
+        tasks = state.board.tasks.values()
+        done = sum(task.status is TaskStatus.DONE for task in tasks)
+        now = state.ended.time if state.ended else time.time()
+        parts = [
+            *([f"{done:,}/{len(tasks):,} done"] if tasks else []),
+            duration(now - state.started.time),
+            counted(usage.total_tokens, "token"),
+            dollars(usage.cost_usd),
+        ]
+        while len(parts) > 1 and len(" · ".join(parts)) > width:
+            parts.pop()
+        return Text(" · ".join(parts), "dim")
+
+
+def _spinner() -> str:
+    return _SPINNER[int(time.monotonic() * 10) % len(_SPINNER)]
+
+
+def _latest(doing: Doing, width: int) -> str:
+    """Return the end of the text so far, where it grows, or else the tool call."""
+    text = one_line(doing.text)
+    if cell_len(text) <= width:
+        return text or one_line(doing.tool)
+    text = text[-max(width, 1) :]
+    while text and cell_len(text) >= width:
+        text = text[1:]
+    return f"…{text}"
+
+
+def _widest(names: Sequence[str], limit: int) -> int:
+    widest = max((cell_len(one_line(name)) for name in names), default=0)
+    return max(min(widest, limit, _MAX_NAME_CELLS), 1)
+
+
+def _cell(text: str, width: int, style: str) -> Text:
+    cell = Text(one_line(text), style)
+    cell.truncate(width, overflow="ellipsis", pad=True)
+    return cell

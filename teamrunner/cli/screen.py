@@ -1,0 +1,107 @@
+"""Stderr, shared by lines of news, a live board and questions."""
+
+import logging
+import sys
+from collections.abc import Iterator, MutableMapping
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import structlog
+from rich.console import Console, RenderableType
+from rich.live import Live
+from rich.text import Text
+
+from teamrunner.cli.streams import silence
+from teamrunner.cli.wording import in_flags, one_line
+
+_MAX_LINE_CHARS = 4_000
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        # Rich would exit, but paid work should go on though nobody reads its progress.
+        self.quiet = True
+        silence(sys.stderr)
+
+
+class Screen:
+    """All that the command says but its output. Making one brings the library's warnings here."""
+
+    def __init__(self) -> None:
+        self.console = _Console(stderr=True, markup=False, emoji=False, highlight=False)
+        self.is_terminal = self.console.file.isatty()
+        self.can_redraw = self.is_terminal and self.console.is_interactive
+        self._board: RenderableType | None = None
+        self._live: Live | None = None
+        self._held: list[Text] | None = None
+        structlog.configure(
+            processors=[self._show_log],
+            wrapper_class=structlog.make_filtering_bound_logger(logging.WARNING),
+        )
+
+    def say(self, message: str, style: str = "") -> None:
+        """Show one line, whatever the message holds."""
+        line = Text(one_line(message, _MAX_LINE_CHARS), style)
+        if self._held is None:
+            self.console.print(line, soft_wrap=True)
+        else:
+            self._held.append(line)
+
+    def warn(self, message: str) -> None:
+        self.say(f"warning: {in_flags(message)}", "yellow")
+
+    @contextmanager
+    def showing(self, board: RenderableType) -> Iterator[None]:
+        """Keep the board below all else, and leave its last state behind."""
+        self._board = board
+        self._raise_board()
+        try:
+            yield
+        finally:
+            self._lower_board()
+            self._board = None
+            self.console.print(board)
+            self.console.line()
+
+    def redraw(self) -> None:
+        if self._live:
+            self._live.refresh()
+
+    @contextmanager
+    def held(self) -> Iterator[Console]:
+        """Give the terminal to a question. What is said meanwhile comes afterwards."""
+        self._lower_board()
+        held: list[Text] = []
+        self._held = held
+        try:
+            yield self.console
+        finally:
+            self._held = None
+            for line in held:
+                self.console.print(line, soft_wrap=True)
+            self._raise_board()
+
+    def _raise_board(self) -> None:
+        if self._board is not None and self._held is None:
+            self._live = Live(
+                self._board,
+                console=self.console,
+                auto_refresh=False,
+                transient=True,
+                redirect_stdout=False,
+                redirect_stderr=False,
+            )
+            self._live.start(refresh=True)
+
+    def _lower_board(self) -> None:
+        live, self._live = self._live, None
+        if live:
+            live.stop()
+
+    def _show_log(self, _logger: object, _level: str, entry: MutableMapping[str, Any]) -> NoReturn:
+        # What is logged about a run is in its events too.
+        if "run_id" not in entry:
+            message = entry.pop("event")
+            details = ", ".join(f"{name}: {value}" for name, value in entry.items())
+            self.warn(f"{message} ({details})" if details else message)
+        raise structlog.DropEvent

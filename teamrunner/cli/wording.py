@@ -1,0 +1,61 @@
+"""Text as the command shows it: harmless to a terminal, and in the command's own terms."""
+
+import re
+
+# Control codes, lone surrogates, and the marks that reorder or break a line.
+_UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_FLAGS = {
+    r", or pass api_key| or api_key|, api_key or wire_format": "",
+    r"pass api_key": "set the provider's key variable, such as OPENAI_API_KEY",
+    r"\bbase_url\b": "--base-url",
+    r"^max_cost_usd (.*), or None": r"--max-cost \1",
+    r"^model (?=must|is empty|has)": "--model ",
+    r"^the workspace\b": "--workspace",
+    r"^(the|a) permission rule\b": "the --allow rule",
+    r"give it with price=Price\(.*": "use --max-total-tokens in place of --max-cost",
+    r"raise max_steps": "raise max_steps in the agent's file",
+}
+
+
+def harmless(text: str) -> str:
+    """Spell out whatever a terminal would obey. Newlines and tabs stay."""
+    return _UNSAFE.sub(lambda found: _spelled(found[0]), text.replace("\r\n", "\n"))
+
+
+def verbatim(line: str) -> str:
+    """Spell out every character that cannot be seen, for text that a person is to vouch for."""
+    return "".join(each if each.isprintable() else _spelled(each) for each in line)
+
+
+def one_line(text: str, limit: int = 1_000) -> str:
+    line = harmless(" ".join(text[:limit].split()))
+    return f"{line}..." if len(text) > limit else line
+
+
+def in_flags(message: str) -> str:
+    """Reword a library error, which names Python arguments, for someone who types flags."""
+    for pattern, replacement in _FLAGS.items():
+        message = re.sub(pattern, replacement, message)
+    return message
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(max(int(seconds), 0), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"
+
+
+def dollars(cost: float | None) -> str:
+    if cost is None:
+        return "cost unknown"
+    if 0 < cost < 0.0001:
+        return "under $0.0001"
+    return f"${cost:,.4f}" if 0 < cost < 1 else f"${cost:,.2f}"
+
+
+def _spelled(character: str) -> str:
+    return character.encode("unicode_escape").decode()

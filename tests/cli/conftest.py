@@ -1,0 +1,138 @@
+"""The real command in a process of its own, against a mock model, on pipes or in a terminal."""
+
+import json
+import os
+import re
+import select
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+
+import pytest
+
+from tests.support.model_server import ModelServer
+from tests.support.obliging_model import oblige, purpose
+
+_STYLE_AND_CURSOR = re.compile(r"\x1b\[[\d;?]*[mAKhl]")
+
+
+class Model:
+    """Answers by purpose. Set `tasks`, and `work`, `review` or `output` to what to answer."""
+
+    def __init__(self):
+        self.tasks = ["alpha job", "beta job"]
+        self.plan = lambda request: json.dumps({"tasks": self.tasks})
+        self.work = lambda request: f"did {self.task_of(request)}"
+        self.review = oblige
+        self.output = "the final answer"
+        self.server = ModelServer(self._answer)
+
+    @staticmethod
+    def task_of(request):
+        found = re.search(r"<task>\n(.*?)\n</task>", request.prompt, re.DOTALL)
+        return found and found[1]
+
+    def _answer(self, request):
+        kind = purpose(request)
+        if kind == "text":
+            kind = "work" if self.task_of(request) else "output"
+        answer = getattr(self, kind)
+        return answer(request) if callable(answer) else answer
+
+
+@pytest.fixture
+def model():
+    model = Model()
+    with model.server:
+        yield model
+
+
+class Command:
+    def __init__(self, model, folder, stack):
+        self._model, self._folder, self._stack = model, folder, stack
+
+    def start(self, *arguments, env=(), before="", **streams):
+        """Start the command. `before` is Python code to run first in its process."""
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        settings = {"TEAMRUNNER_MODEL": "openai/mock", "OPENAI_BASE_URL": self._model.server.url}
+        inherited = {k: v for k, v in os.environ.items() if k not in ("COLUMNS", "LINES")}
+        process = subprocess.Popen(
+            [
+                sys.executable,
+                "-c",
+                f"{before}\nfrom teamrunner.cli import main\nmain()",
+                *arguments,
+            ],
+            cwd=self._folder,
+            env=inherited | settings | {"TERM": "xterm"} | dict(env),
+            start_new_session=True,
+            encoding="utf-8",
+            **pipes | streams,
+        )
+        self._stack.enter_context(process)
+        self._stack.callback(process.kill)
+        return process
+
+    def __call__(self, *arguments, **options):
+        process = self.start(*arguments, **options)
+        out, err = process.communicate(timeout=60)
+        assert "Traceback" not in (err or "")
+        return subprocess.CompletedProcess(arguments, process.returncode, out, err)
+
+    def in_terminal(self, *arguments, **options):
+        pty = pytest.importorskip("pty")
+        ours, theirs = pty.openpty()
+        self._stack.callback(os.close, ours)
+        process = self.start(*arguments, stdin=theirs, stdout=theirs, stderr=theirs, **options)
+        os.close(theirs)
+        return Terminal(process, ours)
+
+
+class Terminal:
+    def __init__(self, process, descriptor):
+        self.process, self._descriptor, self.raw = process, descriptor, b""
+
+    @property
+    def text(self):
+        """All that was ever shown, less the codes that the command itself may send."""
+        return _STYLE_AND_CURSOR.sub("", self.raw.decode(errors="replace"))
+
+    def type(self, keys):
+        os.write(self._descriptor, keys.encode())
+
+    def wait_for(self, text, times=1):
+        deadline = time.monotonic() + 60
+        while self.text.count(text) < times:
+            assert time.monotonic() < deadline, self.text
+            assert self._read(), self.text
+
+    def finish(self):
+        while self._read():
+            pass
+        return self.process.wait(60)
+
+    def _read(self):
+        assert select.select([self._descriptor], [], [], 60)[0], self.text
+        try:
+            data = os.read(self._descriptor, 65_536)
+        except OSError:
+            data = b""
+        self.raw += data
+        return data
+
+
+@pytest.fixture
+def teamrunner(model, tmp_path):
+    with ExitStack() as stack:
+        yield Command(model, tmp_path, stack)
+
+
+@pytest.fixture
+def agent_file(tmp_path):
+    def write(name, header=""):
+        (tmp_path / "team").mkdir(exist_ok=True)
+        text = f"---\nname: {name}\ndescription: Good at {name}\n{header}\n---\nYou are {name}.\n"
+        (tmp_path / "team" / f"{name}.md").write_text(text)
+
+    return write

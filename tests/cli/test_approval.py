@@ -1,0 +1,89 @@
+import signal
+
+import anyio
+
+from teamrunner.workspace.sandbox import find_sandbox
+from tests.support.model_server import Reply
+
+NO_SANDBOX = """
+from teamrunner.agents import equipment
+async def find_sandbox():
+    return None
+equipment.find_sandbox = find_sandbox
+"""
+RUN = ("run", "Go", "--workspace", ".")
+
+
+def calls(model, by_task):
+    """Have each task make its tool calls, and then answer with what they returned."""
+    model.tasks = list(by_task)
+
+    def work(request):
+        wanted = by_task[model.task_of(request)]
+        if wanted and not request.tool_results:
+            return Reply(tool_calls=wanted)
+        return f"got {request.tool_results}"
+
+    model.work = work
+
+
+def bash(command):
+    return "bash", {"command": command}
+
+
+def made(folder):
+    return {path.name for path in folder.iterdir()}
+
+
+def test_allow_grants_its_commands_and_a_pipe_is_told_the_missing_rule(teamrunner, model, tmp_path):
+    write = "write", {"path": "notes", "content": "x"}
+    calls(model, {"job": [bash("touch yes"), bash("touch no && mkdir no2"), write]})
+    ran = teamrunner(*RUN, "--allow", "bash(touch *)", "--allow", "write(a/**)", before=NO_SANDBOX)
+    assert made(tmp_path) == {"yes", "notes"}
+    assert "add --allow 'bash(mkdir no2)'" in ran.stderr
+
+
+def test_allow_makes_no_sandboxed_command_ask(teamrunner, model, tmp_path, require):
+    require(anyio.run(find_sandbox), "a working bubblewrap")
+    calls(model, {"job": [bash("touch other")]})
+    teamrunner(*RUN, "--allow", "bash(pytest *)")
+    assert "other" in made(tmp_path)
+
+
+def test_allow_answers_a_files_ask_but_not_its_deny(teamrunner, model, tmp_path, agent_file):
+    agent_file("careful", "mode: subagent\npermission:\n  edit: ask\n  bash: deny")
+    writes = [("write", {"path": path, "content": "x"}) for path in ("a.md", "b.txt")]
+    calls(model, {"job": [*writes, bash("touch c")]})
+    teamrunner(*RUN, "--agents", "team", "--allow", "write(*.md)", "--allow", "bash")
+    assert made(tmp_path) == {"team", "a.md"}
+
+
+def test_a_terminal_is_asked_one_whole_command_at_a_time(teamrunner, model, tmp_path):
+    padding = f"# {'long ' * 1_000}end\r\x1b[2K\u200b"
+    by_task = {name: [bash(f"touch {name}\n{padding}")] for name in ("one", "two")}
+    calls(model, by_task | {"free": []})
+    terminal = teamrunner.in_terminal(*RUN, "--schedule", "pipelined", before=NO_SANDBOX)
+    terminal.type("y\n")  # Typed ahead, so no answer.
+    terminal.wait_for("Allow all 2 lines? [y/N]")
+    requests = model.server.requests
+    reviewed = lambda: any("got []" in request.prompt for request in requests)  # noqa: E731
+    anyio.run(model.server.until, reviewed)
+    assert f"# {'long ' * 1_000}end\\r\\x1b[2K\\u200b" in terminal.text
+    first, second = ("one", "two") if "| touch one" in terminal.text else ("two", "one")
+    assert f"| touch {second}" not in terminal.text
+    terminal.type("\n")
+    terminal.wait_for("[y/N]", times=2)
+    terminal.type("y\n")
+    assert terminal.finish() == 0
+    assert f"| touch {first}" in terminal.text
+    assert made(tmp_path) == {second}
+
+
+def test_a_signal_at_a_question_allows_nothing(teamrunner, model, tmp_path):
+    calls(model, {"job": [bash("touch no")]})
+    terminal = teamrunner.in_terminal(*RUN, before=NO_SANDBOX)
+    terminal.wait_for("Allow? [y/N]")
+    terminal.process.send_signal(signal.SIGINT)
+    assert terminal.finish() == 130
+    assert not made(tmp_path)
+    assert terminal.raw.rfind(b"\x1b[?25h") > terminal.raw.rfind(b"\x1b[?25l")

@@ -1,0 +1,87 @@
+import io
+import json
+
+import pytest
+from rich.cells import cell_len
+from rich.console import Console
+
+from teamrunner import PlannedTask, TeamConfig, TeamRole
+from teamrunner import events as ev
+from teamrunner.cli.board import Board
+from teamrunner.cli.progress import Progress
+from teamrunner.core.roster import Seat
+from tests.support.model_server import Reply
+
+HOSTILE = "[red]x[/nope] :smile: \x1b]0;title\x07\x1b[2J\x9b1m\u202e"
+
+
+def busy_run(tasks=300, working=3):
+    seats = (Seat("writer", TeamRole.WORKER, 500), Seat("judge", TeamRole.REVIEWER))
+    progress = Progress(ev.RunStarted("A goal", "team", TeamConfig(), seats, (), None, {}))
+    plan = tuple(PlannedTask(f"t{n}", f"仕事 number {n} " * 20) for n in range(tasks))
+    ids = [{"task_id": task.id, "member_id": "writer"} for task in reversed(plan)]
+    judged = ids[2] | {"member_id": "judge"}
+    for event in (
+        ev.Planned(plan),
+        *(ev.TaskStarted(1, **each) for each in ids[:working]),
+        ev.TextDelta("文字 " * 300 + "newest", **ids[0]),
+        ev.ToolCalled("1", "grep", '{"pattern": "x"}', **ids[1]),
+        ev.TaskSubmitted("result", **ids[2]),
+        ev.ReviewStarted(**judged),
+        ev.TaskRejected("too short", **judged),
+    ):
+        progress.apply(event)
+    return progress
+
+
+def drawn(progress, width, height):
+    console = Console(file=io.StringIO(), width=width, height=height)
+    console.print(Board(progress))
+    return console.file.getvalue().splitlines()
+
+
+@pytest.mark.parametrize(("tasks", "working"), [(3, 3), (12, 6), (300, 3), (300, 200)])
+def test_the_board_fits_any_terminal(tasks, working):
+    progress = busy_run(tasks, working)
+    for width in (5, 20, 50, 72, 200):
+        for height in (2, 3, 4, 5, 6, 7, 10, 24, 60):
+            lines = drawn(progress, width, height)
+            assert 0 < len(lines) < height
+            assert max(map(cell_len, lines)) <= width
+
+
+def test_of_hundreds_of_tasks_those_at_work_are_shown():
+    *_, rejected, feedback, calling, tool, writing, text, rest, totals = drawn(busy_run(), 80, 14)
+    assert rejected.split()[1:5] == ["t297", "rejected", "1/3", "writer"]
+    assert feedback.endswith("too short")
+    assert (calling.split()[1], writing.split()[1]) == ("t298", "t299")
+    assert tool.endswith('grep {"pattern": "x"}')
+    assert text.endswith("newest")
+    assert "more: 293 to do" in rest
+    assert totals.startswith("0/300 done")
+
+
+def hostile_run(model):
+    model.tasks = [{"id": "[b]", "description": HOSTILE}]
+    model.work = lambda request: (
+        HOSTILE
+        if request.tool_results
+        else Reply(HOSTILE, tool_calls=[("read", {"path": HOSTILE})])
+    )
+    model.review = json.dumps({"feedback": HOSTILE, "approved": False})
+    return "run", HOSTILE, "--workspace", ".", "--max-rounds", "1"
+
+
+def test_a_terminal_gets_a_board_and_no_outside_control_code(teamrunner, model):
+    terminal = teamrunner.in_terminal(*hostile_run(model))
+    assert terminal.finish() == 1
+    assert "✗ [b]  rejected   1/1  worker  [red]x[/nope] :smile: \\x1b]0;title" in terminal.text
+    assert "[rejected: [b]]\r\n[red]x[/nope] :smile: \\x1b]0;title\\x07\\x1b[2J" in terminal.text
+    assert not set("\x1b\x07\x9b\u202e") & set(terminal.text)
+
+
+def test_a_pipe_gets_the_output_unchanged_and_progress_with_no_control_code(teamrunner, model):
+    ran = teamrunner(*hostile_run(model))
+    assert HOSTILE in ran.stdout
+    assert "[b]: rejected: [red]x[/nope] :smile: \\x1b" in ran.stderr
+    assert not set("\x1b\x07\x9b\u202e") & set(ran.stderr)

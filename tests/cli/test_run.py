@@ -1,0 +1,142 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from teamrunner import TeamRunResult
+from tests.support.model_server import Failure, Reply
+
+REJECTION = '{"feedback": "too short", "approved": false}'
+
+
+def test_only_the_output_goes_to_stdout_and_the_last_line_is_the_cost(teamrunner, model):
+    ran = teamrunner("run", "Write two things")
+    assert (ran.returncode, ran.stdout) == (0, "the final answer\n")
+    lines = ran.stderr.splitlines()
+    assert lines[:3] == ["lead: planning", "planned 2 tasks", "task-1: alpha job"]
+    assert {"task-1: done", "task-2: done", "lead: writing the output"} <= set(lines)
+    assert lines[-1] == "90 tokens (60 in, 30 out) in 6 calls, cost unknown"
+    assert not any(request.tools for request in model.server.requests)
+
+
+def test_json_is_the_whole_result_and_the_goal_may_come_from_stdin(teamrunner, model):
+    model.output = "é \x9b31m"
+    process = teamrunner.start("run", "-", "--json", stdin=subprocess.PIPE)
+    out, _ = process.communicate("\ufeffCafé menu\r\n")
+    result = TeamRunResult.model_validate_json(out)
+    assert (process.returncode, result.output, len(result.done_tasks)) == (0, "é \x9b31m", 2)
+    assert out.isascii()
+    assert "\nCafé menu\n" in model.server.requests[0].prompt
+
+
+def test_a_run_that_is_not_done_says_why_and_marks_what_was_rejected(teamrunner, model):
+    approve = model.review
+    model.review = lambda r: REJECTION if model.task_of(r) == "beta job" else approve(r)
+    ran = teamrunner("run", "Go", "--max-rounds", "2", "--schedule", "pipelined")
+    assert (ran.returncode, ran.stdout) == (
+        1,
+        "did alpha job\n\n[rejected: task-2]\ndid beta job\n",
+    )
+    assert ran.stderr.splitlines()[-2].startswith(
+        'not done (1 of 2 tasks done): "task-2" did not pass in 2 attempts (too short); raise --max'
+    )
+
+
+def test_a_lead_with_no_plan_is_not_done_and_its_cost_is_shown(teamrunner, model):
+    model.plan = "I would rather not."
+    ran = teamrunner("run", "Go", "--json")
+    assert (ran.returncode, json.loads(ran.stdout)["stop_reason"]) == (1, "error")
+    assert "no usable plan" in ran.stderr.splitlines()[-2]
+    assert ran.stderr.splitlines()[-1].startswith("45 tokens")
+
+
+def test_a_refused_key_is_a_wrong_setup(teamrunner, model):
+    model.plan = Failure(401, "no such key")
+    ran = teamrunner("run", "Go")
+    assert (ran.returncode, ran.stdout) == (2, "")
+    assert "check the key in OPENAI_API_KEY (" in ran.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [
+        (["Go", "--model", ""], "local/small (a 3.4 GB download)"),
+        (["Go", "--model", "gpt"], '--model must be "provider/name"'),
+        (["Go", "--model", "anthropic/claude"], "set ANTHROPIC_API_KEY\n"),
+        (["Go", "--base-url", "nowhere"], "--base-url must be a URL"),
+        (["Go", "--model", "local/small", "--base-url", "x"], "takes no --base-url;"),
+        (["Go", "--workers", "0"], "--workers"),
+        (["Go", "--wrokers", "2"], "--workers"),
+        (["Go", "--schedule", "fast"], "pipelined"),
+        (["Go", "--workspace", "absent\x1b[2J"], '--workspace "absent\\u001b[2J" is not a folder'),
+        (["Go", "--workspace", ""], "is not a folder"),
+        (["Go", "--agents", "absent"], "no agents can be loaded from absent"),
+        (["Go", "--agents", "."], "`teamrunner agents .` says why"),
+        (["Go", "--allow", "bash(ls"], "the --allow rule"),
+        (["Go", "--allow", "bsh"], 'did you mean "bash"?'),
+        (["Go", "--max-cost", "nan"], "--max-cost must be dollars above 0, not nan"),
+        (["Go", "--max-cost", "1"], "use --max-total-tokens"),
+        (["-"], "the goal is empty"),
+        ([], "GOAL"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_costs_nothing(teamrunner, model, arguments, advice):
+    ran = teamrunner("run", *arguments)
+    assert (ran.returncode, ran.stdout, model.server.requests) == (2, "", [])
+    assert ran.stderr.startswith("error: ")
+    assert ran.stderr.count("\n") == 1
+    assert advice in ran.stderr
+
+
+@pytest.mark.parametrize(
+    ("data", "advice"),
+    [("Go".encode("utf-16"), "not UTF-8"), (b"x" * 500_000, "too long")],
+    ids=["utf-16", "long"],
+)
+def test_an_unreadable_goal_on_stdin_is_refused(teamrunner, tmp_path, data, advice):
+    (tmp_path / "goal").write_bytes(data)
+    with (tmp_path / "goal").open() as goal:
+        ran = teamrunner("run", "-", stdin=goal)
+    assert ran.returncode == 2
+    assert advice in ran.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "spent", "cap"),
+    [
+        (["--max-total-tokens", "20000"], "total_tokens", 20_000),
+        (["--max-cost", "0.01", "--model", "openai/gpt-4o-mini"], "cost_usd", 0.01),
+    ],
+)
+def test_a_cap_stops_the_run_and_says_so(teamrunner, model, flags, spent, cap):
+    model.tasks = [f"job {n}" for n in range(20)]
+    model.work = lambda request: Reply("done", output_tokens=min(request.cap, 4_000))
+    ran = teamrunner("run", "Go", "--json", *flags)
+    result = json.loads(ran.stdout)
+    assert (ran.returncode, result["stop_reason"]) == (1, "budget")
+    assert 0 < result["usage"][spent] <= cap
+    assert flags[0] in ran.stderr.splitlines()[-2]
+
+
+@pytest.mark.parametrize("closed", ["stdout", "stderr"])
+def test_a_closed_pipe_is_quiet_and_stops_nothing(teamrunner, closed):
+    reading, writing = os.pipe()
+    os.close(reading)
+    ran = teamrunner("run", "Go", **{closed: writing})
+    os.close(writing)
+    assert ran.returncode == 0
+    if closed == "stdout":
+        assert ran.stderr.endswith("cost unknown\n")
+    else:
+        assert ran.stdout == "the final answer\n"
+
+
+def test_help_loads_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "teamrunner", "run", "--help"]
+    ran = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "--max-cost" in ran.stdout
+    loaded = {line.rpartition("|")[2].strip() for line in ran.stderr.splitlines()}
+    assert "typer" in loaded
+    assert not loaded & {"anyio", "httpx", "rich", "structlog"}
