@@ -14,13 +14,12 @@ _ONLY_CLOSING = re.compile(r"[\s`\]]*")
 
 def spoken(text: str) -> str:
     """Return a reply without the reasoning that opens it, or raise `LLMError` if that is cut."""
-    # Any other reply keeps its white space, which may be a first line's indentation.
-    if not text.lstrip().startswith("<"):
-        return text
     try:
-        return without_reasoning(text)
+        rest = without_reasoning(text)
     except UnusableReply as error:
         raise LLMError(str(error)) from None
+    # Any other reply keeps its white space, which may be a first line's indentation.
+    return text if rest == text.strip() else rest
 
 
 def has_required_keys(text: str, schema: dict[str, Any]) -> bool:
@@ -34,7 +33,7 @@ def has_required_keys(text: str, schema: dict[str, Any]) -> bool:
 def ends_in_a_written_call(text: str, tools: Collection[str]) -> bool:
     """Say whether the model wrote out a call of one of its tools, and stopped to await it."""
     if text.rstrip().endswith(_CALL_ENDINGS):
-        return any(name in text for name in tools)
+        return any(f'"{name}"' in text or f"={name}>" in text for name in tools)
     if '"name"' not in text or not (found := _values(text)):
         return False
     last = found[-1]

@@ -206,6 +206,7 @@ async def test_a_tool_call_written_as_text_is_neither_run_nor_an_answer(written)
     [
         ("<think>\nsecret plan\n</think>\n\nHello", "Hello"),
         ("    return x\n", None),
+        ("  <function><doc>An echo</doc></function>\n", None),
         ("Use <think>tags</think> here", None),
         (f"A call looks like {CALL}, as you see.", None),
         ('{"name": "Ada", "arguments": []}', None),

@@ -13,6 +13,7 @@ from teamrunner import (
     FatalError,
     MCPServer,
     Permissions,
+    TeamConfigError,
     TeamMemberOptions,
     current_call,
 )
@@ -194,6 +195,17 @@ async def test_a_reviewer_cannot_use_a_tool_that_it_was_not_shown(tmp_path):
         await run_tasks(runner)
     assert server.requests[2].tool_results[0].startswith('no tool "write"')
     assert not (tmp_path / "a").exists()
+
+
+async def test_a_server_that_does_not_start_is_refused_before_any_call(tmp_path):
+    with ModelServer() as server:
+        agent = agent_for(server, tools=[MCPServer.stdio([tmp_path / "absent"])])
+        with pytest.raises(TeamConfigError, match="absent"):
+            await run_tasks(runner_for(agent))
+        assert server.requests == []
+        # The built-in reviewer can use none of its tools, so it is not started.
+        result, _ = await run_tasks(runner_for(agent, name="reviewer"))
+    assert result.success
 
 
 def started(path):
