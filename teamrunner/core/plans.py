@@ -1,6 +1,5 @@
 """Turning a lead's reply, or a caller's list, into tasks that a board can take."""
 
-import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from graphlib import CycleError, TopologicalSorter
@@ -21,14 +20,14 @@ from teamrunner.core.text import quote
 _KEYS = frozenset({"description", "id", "depends_on", "assignee", "acceptance"})
 # Ignoring these like other stray keys would lose the order or the worker that a lead meant.
 _OTHER_SPELLINGS = {
-    "dependencies": "depends_on",
-    "dependsOn": "depends_on",
-    "depends": "depends_on",
-    "assigned_to": "assignee",
-    "acceptance_criteria": "acceptance",
+    **dict.fromkeys(
+        ("dependencies", "dependson", "depends", "deps", "requires", "needs", "after"), "depends_on"
+    ),
+    **dict.fromkeys(("assignee", "assignedto", "worker", "agent"), "assignee"),
+    **dict.fromkeys(("acceptance", "acceptancecriteria"), "acceptance"),
+    **dict.fromkeys(("id", "taskid"), "id"),
+    "description": "description",
 }
-# Some chat templates open the reasoning block in the prompt, so only its end is in the reply.
-_END_OF_REASONING = re.compile(r"^</think>", re.MULTILINE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +43,7 @@ def read_plan(reply: str, rules: PlanRules) -> tuple[PlannedTask, ...]:
     """Read a lead's reply, or raise `PlanError` with a reason that the lead can act on."""
     try:
         check_size(reply, MAX_JSON_CHARS + JSON_CHARS_PER_TASK * (rules.max_tasks or 0))
-        found = find_json(_END_OF_REASONING.split(without_reasoning(reply), maxsplit=1)[-1])
+        found = find_json(without_reasoning(reply, unopened=True))
     except UnusableReply as error:
         raise PlanError(str(error)) from None
     for item in found:
@@ -62,6 +61,9 @@ def read_plan(reply: str, rules: PlanRules) -> tuple[PlannedTask, ...]:
         raise PlanError('the reply holds no JSON object with a "tasks" list')
     if any(plan != plans[0] for plan in plans[1:]):
         raise PlanError("the reply holds more than one plan")
+    values = (item.value for item in found if isinstance(item.value, dict))
+    if any("description" in value and "tasks" not in value for value in values):
+        raise PlanError('the reply holds a task outside the "tasks" list')
     return read_tasks(plans[0], rules, from_model=True)
 
 
@@ -94,11 +96,16 @@ def _read_task(entry: object, rules: PlanRules, from_model: bool) -> PlannedTask
     if not isinstance(entry, Mapping):
         raise PlanError(f"a task must be a string or an object, not {_kind(entry)}")
     fields = dict(entry)
-    for key in entry.keys() - _KEYS:
+    for key in entry:
+        if key in _KEYS:
+            continue
         if not from_model:
             raise PlanError(unknown("task field", str(key), sorted(_KEYS)))
-        if (meant := _OTHER_SPELLINGS.get(key)) and not fields.get(meant):
-            fields[meant] = fields[key]
+        plain = key.lower().replace("_", "").replace("-", "").replace(" ", "")
+        if plain in ("tasks", "subtasks") and entry[key]:
+            raise PlanError(f"a task cannot hold {quote(key)}; put every task in the one list")
+        if (meant := _OTHER_SPELLINGS.get(plain)) and not _given(fields.get(meant)):
+            fields[meant] = entry[key]
     if fields.get("description") is None:
         raise PlanError('"description" is missing')
     task = PlannedTask("", _text("the description", fields["description"]))

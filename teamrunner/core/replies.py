@@ -10,23 +10,35 @@ from teamrunner.core.limits import MAX_JSON_CHARS, MAX_NESTING
 from teamrunner.core.text import quote
 
 _MAX_VALUES = 100
-# json-repair is slow on some broken input, and runs on the event loop.
-_MAX_REPAIRED_CHARS = 30_000
+_MAX_REASONING_BLOCKS = 100
+# Mending goes token by token, on the event loop.
+_MAX_MENDED_CHARS = 100_000
 
-_REASONING = re.compile(r"\s*<(think|thinking|reasoning)>", re.IGNORECASE)
+_REASONING = re.compile(r"\s*+<(think|thinking|reasoning)>", re.IGNORECASE)
+_END_OF_REASONING = re.compile(r"^</think>", re.MULTILINE)
 # Prose is full of brackets, so a value begins only where JSON plausibly follows one.
 _OPENING = re.compile(r"""\{\s*+(?:["'“}]|/[/*]|\w++\s*+:)|\[\s*+["'“{\[\]]""")
-_TOKEN = re.compile(
-    r"""
-    (?P<open>[{\[]) | (?P<close>[}\]])
-    | "(?:[^"\\]++|\\.)*+"?
-    | (?<=[{\[,:\s])'(?:[^'\\]++|\\.)*+'?
-    | (?<=[{\[,\s])(?P<comment>//[^\n]*+ | /\*.*?(?:\*/|\Z))
-    """,
+_CONTINUATION = re.compile(r"""\s*+,\s*+["'“{\[]""")
+# A string may hold a "quoted phrase" or an apostrophe that its writer did not escape.
+_STRING = r"""
+      "(?: [^"\\]++ | \\. | (?<=[ (])"[^\s,:\]}"\\][^"\\\n]{0,200}+(?<!\s)" )*+"
+    | (?<=[{\[,:\s])'(?: [^'\\]++ | \\. | (?<=\w)'(?=\w) )*+'
+    | “[^“”]*+”
+"""
+_COMMENT = r"(?<=[{\[,\s])(?: //[^\n]*+ | /\*.*?(?:\*/|\Z) )"
+_BRACKET = re.compile(
+    rf"""(?P<open>[{{\[]) | (?P<close>[}}\]]) | {_STRING} | {_COMMENT}
+    | (?P<unclosed>" | (?<=[{{\[,:\s])')""",
     re.VERBOSE | re.DOTALL,
 )
-_ESCAPED_CODE = re.compile(r"(?:\\u[0-9a-fA-F]{4})+")
-_SYNTAX = re.compile(r"""\\++[nrtbf]?|[\s{}\[\],:"'“”]""")
+_TOKEN = re.compile(
+    rf"""(?P<gap>(?: \s++ | {_COMMENT} )*+)
+    (?: (?P<scalar>(?P<string>{_STRING}) | [\w.+-]++) (?P<key>(?=\s*+:))? | (?P<mark>.) )""",
+    re.VERBOSE | re.DOTALL,
+)
+_ESCAPE = re.compile(r"""\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4}|')?|\"""")
+_ESCAPE_SLIPS = {"\\": "\\\\", "\\'": "'", '"': '\\"'}
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
 class UnusableReply(Exception):
@@ -44,13 +56,22 @@ class Found:
     ends_line: bool = True
 
 
-def without_reasoning(reply: str) -> str:
-    """Drop the reasoning blocks that open a reply. Such tags further on are just text."""
+def without_reasoning(reply: str, *, unopened: bool = False) -> str:
+    """Drop the reasoning blocks that open a reply. Such tags further on are just text.
+
+    Some chat templates open the block in the prompt. `unopened` drops a block with only its end.
+    """
     start = 0
-    while opening := _REASONING.match(reply, start):
+    for _ in range(_MAX_REASONING_BLOCKS + 1):
+        if not (opening := _REASONING.match(reply, start)):
+            break
         closing = re.compile(f"</{opening[1]}>", re.IGNORECASE).search(reply, opening.end())
         if closing is None:
             raise UnusableReply("the reply was cut off before the end of its reasoning")
+        start = closing.end()
+    else:
+        raise UnusableReply(f"the reply has more than {_MAX_REASONING_BLOCKS} reasoning blocks")
+    if unopened and not start and (closing := _END_OF_REASONING.search(reply)):
         start = closing.end()
     return reply[start:].strip()
 
@@ -68,18 +89,20 @@ def find_json(text: str) -> list[Found]:
         except ValueError:
             pass
     found: list[Found] = []
-    repairable = _MAX_REPAIRED_CHARS
+    mendable = _MAX_MENDED_CHARS
     for start, end in _spans(text):
         if len(found) == _MAX_VALUES:
             raise UnusableReply(f"the reply holds more than {_MAX_VALUES} JSON values")
+        if _CONTINUATION.match(text, end) and text[start] == "{":
+            raise UnusableReply("the JSON goes on after its last bracket; one closes too early")
         item = Found(text[start:end])
         item.starts_line = not text[text.rfind("\n", 0, start) + 1 : start].strip(" \t`json")
         item.ends_line = not text[end:].partition("\n")[0].strip(" \t\r`.")
         try:
             item.value = _DECODER.decode(item.source)
-        except ValueError as error:
-            repairable -= len(item.source)
-            item.value = _repaired(item.source) if repairable >= 0 else None
+        except (ValueError, RecursionError) as error:
+            mendable -= len(item.source)
+            item.value = _mended(item.source) if mendable >= 0 else None
             if item.value is None:
                 item.broken = f"the JSON is not valid: {error}"
         found.append(item)
@@ -89,38 +112,54 @@ def find_json(text: str) -> list[Found]:
 def _spans(text: str) -> Iterator[tuple[int, int]]:
     end = 0
     while opening := _OPENING.search(text, end):
-        depth = 0
-        for token in _TOKEN.finditer(text, opening.start()):
-            if token.lastgroup == "open":
-                depth += 1
-                if depth > MAX_NESTING:
-                    raise UnusableReply(f"the JSON is nested more than {MAX_NESTING} levels deep")
-            elif token.lastgroup == "close":
-                depth -= 1
-                if not depth:
-                    break
-        else:
-            raise UnusableReply("the JSON was cut off, or a quote or bracket in it is not closed")
-        end = token.end()
+        end = _end_of_value(text, opening.start())
         yield opening.start(), end
 
 
-def _repaired(source: str) -> Any:
-    """Mend slips of punctuation. A repair that adds or loses anything else gives `None`."""
-    import json_repair
+def _end_of_value(text: str, start: int) -> int:
+    depth = 0
+    for token in _BRACKET.finditer(text, start):
+        if token.lastgroup == "open":
+            depth += 1
+            if depth > MAX_NESTING:
+                raise UnusableReply(f"the JSON is nested more than {MAX_NESTING} levels deep")
+        elif token.lastgroup == "close":
+            depth -= 1
+            if not depth:
+                return token.end()
+        elif token.lastgroup == "unclosed":
+            break
+    raise UnusableReply("the JSON was cut off, or a quote or bracket in it is not closed")
 
-    source = _TOKEN.sub(lambda token: "" if token.lastgroup == "comment" else token[0], source)
+
+def _mended(source: str) -> Any:
+    """Read JSON whose slips have one reading, or give `None`. No string is split, joined or cut.
+
+    The slips are comments, commas, quotes, bare keys, stray backslashes and Python's constants.
+    """
+    pieces: list[str] = []
+    for token in _TOKEN.finditer(source):
+        is_key, last = token["key"] is not None, pieces[-1] if pieces else "["
+        if string := token["string"]:
+            piece = f'"{_ESCAPE.sub(lambda m: _ESCAPE_SLIPS.get(m[0], m[0]), string[1:-1])}"'
+        elif word := token["scalar"]:
+            piece = f'"{word}"' if is_key else _PYTHON_WORDS.get(word, word)
+        else:
+            piece = token["mark"]
+            if piece in "\"'“":
+                return None
+        if piece in ("}", "]") and last == ",":
+            pieces.pop()
+        elif piece not in ("}", "]", ",", ":") and last not in ("{", "[", ",", ":"):
+            # Two strings side by side on a line may be one string with quotes in it.
+            if not (is_key or last in ("}", "]") or "\n" in token["gap"]):
+                return None
+            pieces.append(",")
+        pieces.append(piece)
     try:
-        value = json_repair.loads(source, skip_json_loads=True)
-        mended = json.dumps(value)
-    except Exception:  # The library promises nothing about what it raises on wild input.
+        return _DECODER.decode("".join(pieces))
+    except (ValueError, RecursionError):
         return None
-    return value if _substance(mended) == _substance(source) else None
-
-
-def _substance(text: str) -> str:
-    text = _ESCAPED_CODE.sub(lambda codes: json.loads(f'"{codes[0]}"'), text)
-    return _SYNTAX.sub("", text).lower().replace("none", "null")
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

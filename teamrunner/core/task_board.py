@@ -32,16 +32,19 @@ class TeamTaskBoard:
         acceptance: str | None = None,
     ) -> str:
         """Add a task that depends only on tasks already here, and return its id."""
+        if isinstance(depends_on, Iterable) and not isinstance(depends_on, str):
+            depends_on = list(depends_on)
         entry = {
             "description": description,
             "id": id,
-            "depends_on": depends_on if isinstance(depends_on, str) else list(depends_on),
+            "depends_on": depends_on,
             "assignee": assignee,
             "acceptance": acceptance,
         }
         try:
-            if self._owner:
-                return self._owner(entry)
+            # Read once, as the run may end while another thread posts.
+            if owner := self._owner:
+                return owner(entry)
             (task,) = read_tasks([entry], PlanRules(self._board.tasks))
         except PlanError as error:
             raise BoardError(f"cannot post the task: {error}") from None
@@ -68,6 +71,8 @@ class TeamTaskBoard:
 
     def reject(self, id: str, feedback: str) -> None:
         """Send a task in review back, to be claimed again."""
+        if not isinstance(feedback, str):
+            raise BoardError(f"the feedback must be text, not {type(feedback).__name__}")
         self._unowned().judge(self.get(id), Verdict(False, clean(feedback)), None)
 
     def get(self, id: str) -> TeamTask:
@@ -77,8 +82,10 @@ class TeamTaskBoard:
         return task
 
     def by_status(self, status: TaskStatus | str) -> list[TeamTask]:
-        wanted = TaskStatus(status)
-        return [task for task in self if task.status is wanted]
+        """Return the tasks in that status, or raise `BoardError` if there is no such status."""
+        if status not in list(TaskStatus):
+            raise BoardError(unknown("status", str(status), TaskStatus))
+        return [task for task in self if task.status == status]
 
     def by_assignee(self, member_id: str) -> list[TeamTask]:
         """Return the tasks that the member has, had last, or is named for."""

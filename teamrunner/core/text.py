@@ -26,7 +26,9 @@ def quote(text: str) -> str:
     """Show a value in a message: short, on one line, in double quotes."""
     if len(text) > _MAX_QUOTED_CHARS:
         text = text[:_MAX_QUOTED_CHARS] + "..."
-    return json.dumps(clean(text), ensure_ascii=False)
+    quoted = json.dumps(clean(text), ensure_ascii=False)
+    # JSON leaves C1 controls and direction marks as they are, and a terminal obeys them.
+    return "".join(char if char.isprintable() else json.dumps(char)[1:-1] for char in quoted)
 
 
 def fence(tag: str, text: str) -> str:

@@ -7,80 +7,112 @@ from teamrunner.core.replies import Found, UnusableReply, check_size, find_json,
 from teamrunner.core.tasks import Verdict
 from teamrunner.core.text import clean
 
-_OPENING_WORD = re.compile(r"[\s*_#`✅❌]*+(approved|rejected)(?![^\W_])[*_`]*+", re.IGNORECASE)
-_PAUSE = re.compile(r"[ \t]*+(?:[.:!,;\r\n\u2013\u2014✅]|-\s|\Z)")
+_OPENING_WORD = re.compile(
+    r"""[\s*_\#`\[✅\ufeff]*+ (?P<cross>❌[\s*_]*+)?
+    (?: (?:final\ )?(?:verdict|decision|status|review) [*_]*+ [:\n] [\s*_`\[✅]*+ )?
+    (?P<word>approved|rejected|not\ approved) (?![^\W_]) [*_`\]]*+""",
+    re.IGNORECASE | re.VERBOSE,
+)
+# What shows that the word stands alone: "Approved vendors are missing" is no verdict.
+_PAUSE = re.compile(
+    r"[ \t]*+(?:[.:!,;({\r\n\u2013\u2014✅✔✓👍]|-+\s|\Z|(?:because|The|This|It|All)\b)"
+)
 _SEPARATORS = " \t\r\n.:!,;-\u2013\u2014"
-# What turns the word before it into a question, a condition, a denial or the start of a sentence.
+# What turns the approval before it into a question, a condition or a denial.
 _HEDGE = re.compile(
     r"""[\s*_`.:!,;=("'\u2013\u2014-]*+(?:
-        \? | /
-        | (?:no|false|0|not|never|none)[*_`"')]*+[ \t]*+(?:[.,:;!\r\n\u2013\u2014]|-\s|\Z)
-        | (?:if|unless|once|when|after|until|only|provided|assuming|pending|subject|conditionally
-            |but|however|except|or|is|was|would|cannot|can't|not\ yet|rejected)\b
+        [?/❌✗✘👎]
+        | (?:no|none|0)\b (?!\ (?:of|issues?|problems?|errors?|bugs?|changes?|concerns?|further
+            |other|major|notes?|comments?|feedback|corrections?|fail\w*)\b)
+        | after\b (?!\ (?:\w+\ ){0,2}(?:review|check|read|verif|examin|inspect))
+        | (?:n|nope|false|not|never|denied|maybe|partly|partially|if|unless|once|when|until|only
+            |provided|providing|assuming|pending|subject|conditional(?:ly)?|contingent
+            |(?:as|so)\ long
+            |on\ (?:the\ |one\ )?condition|with\ (?:\w+\ )?(?:conditions?|changes|reservations)
+            |but|however|although|except|wait|actually|or|is|was|would|cannot|can't)\b
+        | rejected\b (?!\ \w)
     )""",
     re.IGNORECASE | re.VERBOSE,
 )
 _DENIAL = re.compile(
-    r"""\bREJECTED\b | </(?i:think|thinking|reasoning)>
-    | (?i:^[ \t*_\#`]*+rejected\b
-        | \b(?:not|cannot|can't|never)\ (?:be\ |yet\ )?approved?\b
-        | \b(?:approved|verdict)["'*]*+\s*+[:=][\s"'*]*+(?:false|rejected)\b)""",
-    re.MULTILINE | re.VERBOSE,
+    r"""(?:^|[.!?]\ ) [ \t*_\#`❌]*+ (?: (?-i:REJECTED)\b
+        | rejected [*_`]*+ [ \t]*+ (?:[.:!,;(\r\u2013\u2014-]|$|(?:because|for|due|as|since)\b) )
+    | (?:\bnot|\bcannot|n['\u2019]t|\bnever|\bunable\ to) \ (?:be\ |yet\ ){0,2} approved?\b
+    | \bI\ (?:must\ |have\ to\ |am\ )? (?:reject|disapprov)
+    | \b(?:approved|verdict|decision) ["'*]*+ \s*+ [:=] [\s"'*]*+ (?:false|no\b|reject)""",
+    re.IGNORECASE | re.MULTILINE | re.VERBOSE,
 )
-_TRUTH = {"true": True, "false": False}
+# Outside the JSON these are a second verdict, or reasoning that the result's own text closed.
+_STRAY = re.compile(r"\bREJECTED\b|</(?i:think|thinking|reasoning)>")
+_SUPPOSING = re.compile(r"\b(?:if|would|example|otherwise)\b", re.IGNORECASE)
+_FENCE_CHARS = " \t\r\n`json"
+_TRUTH = {"true": True, "yes": True, "false": False, "no": False}
 
 
 def read_verdict(reply: str, result: str) -> Verdict:
     """Return the verdict on `result`, or raise `UnusableReply` if there is no clear one."""
     check_size(reply)
-    text = without_reasoning(reply)
-    word = _OPENING_WORD.match(text)
-    rest = text[word.end() :] if word else text
-    if word and word[1].lower() == "rejected":
-        return Verdict(False, rest.lstrip(_SEPARATORS))
+    # A closing tag that the result holds may be a quotation of it.
+    text = without_reasoning(reply, unopened="</think>" not in result)
+    opening = _OPENING_WORD.match(text)
+    rest = text[opening.end() :] if opening else text
+    if opening and opening["word"].lower() != "approved":
+        if opening["word"].isupper() or _PAUSE.match(rest):
+            return Verdict(False, rest.lstrip(_SEPARATORS))
+        opening = None
 
-    found = find_json(text)
+    # Code that an approval quotes need not be whole JSON.
+    found = find_json(text) if "approved" in rest.lower() else []
     stated = [(item, verdict) for item in found if (verdict := _stated_in(item))]
     verdicts = [verdict for _, verdict in stated]
-    if word:
-        # In lower case it needs a pause after it: "Approved vendors are missing" is no verdict.
-        if _HEDGE.match(rest) or not (word[1].isupper() or _PAUSE.match(rest)):
+    if opening:
+        if opening["cross"] or _HEDGE.match(rest) or not _PAUSE.match(rest):
             raise UnusableReply("the approval comes with a question or a condition")
         verdicts.append(Verdict(True, rest.lstrip(_SEPARATORS)))
     if not verdicts:
         raise UnusableReply("the reply holds no verdict")
-    if len(verdicts) > 1 and len({verdict.approved for verdict in verdicts}) > 1:
+    if len({verdict.approved for verdict in verdicts}) > 1:
         raise UnusableReply("the reply both approves and rejects")
-    if verdicts[0].approved:
-        _check_approval(text, stated, result)
+    prose = text
+    for item, _ in stated:
+        prose = prose.replace(item.source, "\n")
+    prose = prose if prose.strip(_FENCE_CHARS) else ""
+    if not verdicts[0].approved:
+        return Verdict(False, verdicts[0].feedback or prose.strip())
+    if _DENIAL.search(prose) or _STRAY.search(prose):
+        raise UnusableReply("the reply both approves and rejects")
+    if prose and stated:
+        _check_not_quoted(text, [item for item, _ in stated], _squeezed(result))
     return verdicts[0]
 
 
-def _check_approval(text: str, stated: list[tuple[Found, Verdict]], result: str) -> None:
-    prose = text
-    for item, verdict in stated:
-        prose = prose.replace(item.source, "\n")
-        if _DENIAL.match(verdict.feedback):
-            raise UnusableReply("the feedback rejects what the verdict approves")
-    if _DENIAL.search(prose):
-        raise UnusableReply("the reply both approves and rejects")
-    if prose.strip(" \t\r\n`json"):
-        for item, _ in stated:
-            if not item.ends_line or _squeezed(item.source) in _squeezed(result):
-                raise UnusableReply("the approval may be a quotation, not your verdict")
+def _check_not_quoted(text: str, approvals: list[Found], result: str) -> None:
+    for item in approvals:
+        before, _, after = text.partition(item.source)
+        lead_in = before.rstrip(_FENCE_CHARS)[-200:].rpartition("\n")[2].rpartition(". ")[2]
+        supposed = _SUPPOSING.search(lead_in) or _HEDGE.match(after)
+        if supposed or not item.ends_line or _squeezed(item.source) in result:
+            raise UnusableReply("the approval may be a quotation, not your verdict")
 
 
 def _stated_in(item: Found) -> Verdict | None:
     if item.broken and "approved" in item.source.lower():
         raise UnusableReply(item.broken)
-    if not isinstance(item.value, dict) or "approved" not in item.value:
+    if not isinstance(item.value, dict):
         return None
-    approved = item.value["approved"]
+    fields = {key.lower(): value for key, value in item.value.items()}
+    if "approved" not in fields:
+        return None
+    approved = fields.pop("approved")
     if isinstance(approved, str):
         approved = _TRUTH.get(approved.strip().lower())
     if not isinstance(approved, bool):
         raise UnusableReply('"approved" must be true or false')
-    return Verdict(approved, _as_text(item.value.get("feedback")))
+    # A model that is held to no schema gives its reasons under any key.
+    said = _as_text(list(fields.values())).strip()
+    if approved and (_DENIAL.search(said) or _DENIAL.search(item.source)):
+        raise UnusableReply("the feedback rejects what the verdict approves")
+    return Verdict(approved, _as_text(fields.get("feedback")) or said)
 
 
 def _as_text(feedback: Any) -> str:

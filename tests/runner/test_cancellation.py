@@ -1,0 +1,170 @@
+import asyncio
+
+import anyio
+import pytest
+
+from teamrunner import Agent, AgentTeam, TeamRunner
+from tests.support.model_server import ModelServer, Reply
+from tests.support.teams import Script, hang, plan, runner_of
+
+
+def running():
+    return {task.id for task in anyio.get_running_tasks()}
+
+
+async def by_scope(run, ready):
+    async with anyio.create_task_group() as group:
+        group.start_soon(run)
+        await ready()
+        group.cancel_scope.cancel()
+
+
+async def by_task_cancel(run, ready):
+    task = asyncio.create_task(run())
+    await ready()
+    task.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await task
+
+
+async def by_cancelling_twice(run, ready):
+    task = asyncio.create_task(run())
+    await ready()
+    task.cancel()
+    await asyncio.sleep(0)
+    task.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await task
+
+
+async def by_timeout(run, ready):
+    async def expire():
+        await ready()
+        timeout.reschedule(0)
+
+    timeout, expiry = asyncio.timeout(None), asyncio.create_task(expire())
+    with pytest.raises(TimeoutError):
+        async with timeout:
+            await run()
+    await expiry
+
+
+async def by_wait_for(run, ready):
+    task = asyncio.create_task(run())
+    await ready()
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(task, 0.001)
+
+
+natively = pytest.mark.parametrize(
+    "cancel", [by_task_cancel, by_cancelling_twice, by_timeout, by_wait_for]
+)
+
+
+async def cancel_busy_workers(cancel):
+    cleaned = []
+
+    async def busy(prompt):
+        try:
+            await anyio.sleep_forever()
+        finally:
+            with anyio.CancelScope(shield=True):
+                await anyio.sleep(0.001)
+            cleaned.append(prompt)
+
+    runner, before = runner_of(Script("kept", busy), concurrency=2), running()
+    await cancel(
+        lambda: runner.run_until_done("goal", tasks=list("ABCD")), anyio.wait_all_tasks_blocked
+    )
+    assert (running(), len(cleaned)) == (before, 2)
+    assert [(t.status, t.attempts) for t in runner.task_board] == [("done", 1)] + [("todo", 0)] * 3
+
+
+async def cancel_at_every_step(cancel):
+    for steps in range(1, 16):
+
+        async def ready(steps=steps):
+            for _ in range(steps):
+                await anyio.lowlevel.checkpoint()
+
+        runner = runner_of(lead=Script(plan("A", "B")), reviewer=Script("REJECTED", hang))
+        before = running()
+        await cancel(lambda r=runner: r.run_until_done("goal", on_event=lambda _: None), ready)
+        assert running() == before
+        assert not runner.task_board.by_status("in-progress")
+        runner.task_board.claim("the board is free again")
+
+
+async def cancel_model_calls(cancel):
+    with ModelServer(Reply("part", stall=True)) as server:
+        agent = await anyio.to_thread.run_sync(lambda: Agent("openai/mock", base_url=server.url))
+        runner = TeamRunner.with_agent(AgentTeam("team"), agent)
+        runner.add_worker("worker")
+        runner.add_worker("worker")
+        before = running()
+        await cancel(
+            lambda: runner.run_until_done("goal", tasks=["A", "B"]),
+            lambda: server.until(lambda: server.in_flight == 2),
+        )
+        await server.until(lambda: server.open_connections == 0)
+        assert running() == before
+
+
+scenarios = pytest.mark.parametrize(
+    "scenario", [cancel_busy_workers, cancel_at_every_step, cancel_model_calls]
+)
+
+
+@pytest.mark.anyio
+@scenarios
+async def test_a_cancelled_run_leaves_nothing_behind(scenario):
+    await scenario(by_scope)
+
+
+@pytest.mark.asyncio
+@natively
+@scenarios
+async def test_asyncios_own_cancellation_leaves_nothing_behind(scenario, cancel):
+    await scenario(cancel)
+
+
+@pytest.mark.asyncio
+async def test_asyncios_cancellations_inside_an_executor_fail_that_attempt_only():
+    async def times_out(prompt):
+        async with asyncio.timeout(0):
+            await hang(prompt)
+
+    async def awaits_a_cancelled_future(prompt):
+        (future := asyncio.Future()).cancel()
+        await future
+
+    runner = runner_of(Script(times_out, awaits_a_cancelled_future, "ok"))
+    result = await runner.run_until_done("goal", tasks=["A"])
+    errors = [attempt.error for attempt in result.done_tasks[0].history]
+    assert errors == ["TimeoutError", "CancelledError", None]
+
+
+@pytest.mark.anyio
+async def test_an_executor_that_turns_cancellation_into_an_error_loses_no_attempt():
+    async def worker(prompt):
+        try:
+            await hang(prompt)
+        finally:
+            raise OSError("interrupted")
+
+    runner = runner_of(worker)
+    await by_scope(lambda: runner.run_until_done("g", tasks=["A"]), anyio.wait_all_tasks_blocked)
+    assert [(task.status, task.attempts) for task in runner.task_board] == [("todo", 0)]
+
+
+@pytest.mark.anyio
+async def test_a_users_executor_is_never_opened_or_closed():
+    class Managed(Script):
+        async def aclose(self, *error):
+            touched.append(self)
+
+        __aenter__ = __aexit__ = close = aclose
+
+    touched = []
+    result = await runner_of(Managed("ok")).run_until_done("goal", tasks=["A"])
+    assert (result.success, touched) == (True, [])

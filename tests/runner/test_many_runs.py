@@ -1,0 +1,78 @@
+from contextvars import ContextVar
+
+import anyio
+import pytest
+
+from teamrunner import current_call
+from tests.support.teams import Script, echo, runner_of
+
+pytestmark = pytest.mark.anyio
+TENANT = ContextVar("tenant", default=None)
+
+
+async def test_runs_at_once_share_nothing_and_concurrency_counts_per_run():
+    arrived, everyone, results = [], anyio.Event(), {}
+
+    async def worker(prompt):
+        arrived.append(call := current_call())
+        if len(arrived) == 50:
+            everyone.set()
+        await everyone.wait()
+        call.report_usage(input_tokens=call.context)
+        return f"{call.context} {TENANT.get()}"
+
+    async def run(n):
+        TENANT.set(n)
+        results[n] = await runner.run_until_done("goal", tasks=["A"], context=n)
+
+    runner = runner_of(worker)
+    async with anyio.create_task_group() as group:
+        for n in range(50):
+            group.start_soon(run, n)
+    assert all((r.output, r.usage.input_tokens) == (f"{n} {n}", n) for n, r in results.items())
+    assert len({result.run_id for result in results.values()}) == 50
+    assert len(runner.task_board) == 1
+
+
+async def test_only_the_first_run_uses_the_teams_board():
+    runner = runner_of()
+    for name, uses_it in [("A", True), ("B", False)]:
+        async with runner.stream("goal", tasks=[name]) as run:
+            assert (run.task_board is runner.task_board) is uses_it
+            async for _ in run:
+                pass
+        assert run.result.output == f"did {name}"
+    assert runner.task_board is runner.team.task_board
+    assert [task.result for task in runner.task_board] == ["did A"]
+
+
+async def test_a_run_keeps_the_roster_that_it_started_with():
+    runner = runner_of(Script(lambda _: runner.team.remove_member("worker").id, echo))
+    assert (await runner.run_until_done("goal", tasks=["A", "B"])).output == "worker\n\ndid B"
+
+
+async def test_a_run_inside_a_call_counts_towards_the_outer_run():
+    async def worker(prompt):
+        call = current_call()
+        if call.task.description == "inner":
+            call.report_usage(input_tokens=5, cost_usd=0.25)
+            return "leaf"
+        inner = await runner.run_until_done("goal", tasks=["inner", "inner"])
+        assert current_call() is call
+        return inner.output
+
+    runner = runner_of(worker)
+    result = await runner.run_until_done("goal", tasks=["outer"])
+    assert result.output == "leaf\n\nleaf"
+    assert (result.usage.input_tokens, result.usage.cost_usd, result.usage.calls) == (10, 0.5, 2)
+
+
+async def test_a_context_variable_set_in_one_call_is_not_seen_by_the_next():
+    async def worker(prompt):
+        seen = TENANT.get()
+        TENANT.set(current_call().task.id)
+        return seen
+
+    TENANT.set("caller")
+    result = await runner_of(worker).run_until_done("goal", tasks=["A", "B"])
+    assert result.output == "caller\n\ncaller"
