@@ -33,6 +33,7 @@ def answered(
             text = read_output(reply, output_type)[0] if output_type else _prose(reply)
             return ev.OutputWritten(text, member_id=member_id)
         if ask.purpose is Purpose.WORK:
+            _prose(reply)
             return ev.TaskSubmitted(reply, task_id=task.id, member_id=member_id)
         verdict = read_verdict(reply, task.result or "")
     except (UnusableReply, PlanError) as error:

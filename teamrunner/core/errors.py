@@ -1,6 +1,7 @@
 """The errors that callers see, and the wording that they share."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from difflib import get_close_matches
 
 from teamrunner.core.text import clean, cut, quote
@@ -74,7 +75,9 @@ def describe(error: BaseException) -> str:
     """Put an exception into bounded text. Our own messages need no class name before them."""
     parts = []
     for leaf in leaves(error):
-        name, message = type(leaf).__name__, str(leaf)
+        name, message = type(leaf).__name__, ""
+        with suppress(Exception):  # Its own __str__ may be broken.
+            message = str(leaf)
         if not message:
             parts.append(name)
         else:

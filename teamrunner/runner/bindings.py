@@ -2,6 +2,7 @@
 
 import inspect
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from teamrunner.calls.executor import BuiltinExecutor, Execute, Resources
@@ -44,6 +45,10 @@ def binding_for(member_id: str, executor: object) -> Binding:
 
 
 def _is_sync(function: object) -> bool:
+    while isinstance(function, partial):
+        function = function.func
+    if not (inspect.isroutine(function) or inspect.iscoroutinefunction(function)):
+        function = type(function).__call__
     # A lambda cannot be declared async, so it is taken on trust.
     return (
         inspect.isroutine(function)

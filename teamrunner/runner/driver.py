@@ -4,7 +4,8 @@ import asyncio
 import math
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextvars import copy_context
 from typing import Any, TypeVar
 
 import anyio
@@ -38,6 +39,7 @@ from teamrunner.core.scheduler import Scheduler, Step
 from teamrunner.core.tasks import PlannedTask
 from teamrunner.core.text import quote
 from teamrunner.runner.bindings import OpenBinding
+from teamrunner.runner.contexts import in_context
 from teamrunner.runner.feed import Feed
 from teamrunner.runner.flight import Flight
 from teamrunner.runner.logs import RunLog
@@ -70,7 +72,9 @@ class Driver:
         self._flights: dict[Ask, Flight] = {}
         self._unpriced: set[str] = set()
         self._log = RunLog(self.state.started.run_id)
-        self._parent = CURRENT.get()
+        # The call that this run is inside, if any.
+        self.parent = CURRENT.get()
+        self._variables = copy_context()
         self._thread = threading.get_ident()
         self._loop = current_token()
 
@@ -79,7 +83,7 @@ class Driver:
         try:
             async with plain_task_group() as group:
                 self._calls = group.cancel_scope
-                self._slots = Slots(group, self._call, self._land)
+                self._slots = Slots(group, self._call_apart, self._land)
                 self._obey(self._scheduler.start(plan, self._room(), time.time()))
                 started()
                 budget = self.state.started.budget
@@ -101,8 +105,8 @@ class Driver:
         self.stop("error", f"{source}: {describe(error)}")
 
     def post(self, entry: dict[str, Any]) -> str:
-        if self._off_loop():
-            return self._on_loop(self.post, entry)
+        if self.off_loop():
+            return self.on_loop(self.post, entry)
         if self.state.ended:
             raise BoardError("cannot post the task: the run has just ended")
         (task,) = read_tasks([entry], self.state.plan_rules)
@@ -112,15 +116,15 @@ class Driver:
     def report(self, ask: Ask, activity: Activity) -> None:
         if self.state.ended:
             return
-        if self._off_loop():
-            self._on_loop(self.report, ask, activity)
+        if self.off_loop():
+            self.on_loop(self.report, ask, activity)
             return
         self._step(Reported(ask, activity))
         if isinstance(activity, UsageReported):
             if self.meter:
                 self._charge(self.meter, ask.seat.id, activity)
-            if self._parent:
-                self._parent._host.report(UsageReported(activity.usage, activity.forfeited))
+            if self.parent:
+                self.parent._host.report(UsageReported(activity.usage, activity.forfeited))
 
     def _charge(self, meter: Meter, member_id: str, spent: UsageReported) -> None:
         meter.charge(spent.usage)
@@ -158,6 +162,10 @@ class Driver:
                 self._calls.cancel()
         if self.state.ended:
             self._calls.cancel()
+
+    def _call_apart(self, ask: Ask, scope: anyio.CancelScope) -> Awaitable[Signal | None]:
+        # What one call sets, such as a tenant or a span, must not reach the slot's next call.
+        return in_context(self._variables.copy(), self._call(ask, scope))
 
     async def _call(self, ask: Ask, scope: anyio.CancelScope) -> Signal | None:
         for feed in self.feeds:
@@ -201,8 +209,8 @@ class Driver:
             self._step(Remarked(remark))
         self._step(signal or Failed(ask, f"no answer within {ask.seat.timeout:g} seconds"))
 
-    def _off_loop(self) -> bool:
+    def off_loop(self) -> bool:
         return threading.get_ident() != self._thread
 
-    def _on_loop(self, function: Callable[..., T], *args: object) -> T:
+    def on_loop(self, function: Callable[..., T], *args: object) -> T:
         return anyio.from_thread.run_sync(function, *args, token=self._loop)

@@ -54,11 +54,19 @@ class Flight:
         return allowance.kept_for_reviews() if allowance and working else NOTHING
 
     def stop_clock(self) -> None:
+        if self._driver.off_loop():
+            return self._driver.on_loop(self.stop_clock)
+        if parent := self._driver.parent:
+            parent._host.stop_clock()
         self._pauses += 1
         if self._scope and self._pauses == 1:
             self._seconds_left = self._driver.watchdog.pause(self._scope)
 
     def start_clock(self) -> None:
+        if self._driver.off_loop():
+            return self._driver.on_loop(self.start_clock)
+        if parent := self._driver.parent:
+            parent._host.start_clock()
         self._pauses -= 1
         if self._scope and not self._pauses:
             self._driver.watchdog.watch(self._scope, self._seconds_left)
