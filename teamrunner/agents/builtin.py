@@ -8,7 +8,7 @@ BUILTIN = (
     AgentDefinition(
         "lead",
         "Turns a goal into tasks.",
-        "You lead a team: split the goal into as few clear tasks as it needs.",
+        "You lead a team: you plan its work and put its results together.",
         tools=_READ_ONLY,
     ),
     AgentDefinition(
@@ -19,7 +19,7 @@ BUILTIN = (
     AgentDefinition(
         "reviewer",
         "Judges whether a task was done.",
-        "You review finished work: approve it only if the evidence shows that the task is done.",
+        "You review finished work, by the evidence.",
         tools=_READ_ONLY,
     ),
 )

@@ -15,6 +15,9 @@ def _object(**properties: Any) -> dict[str, Any]:
     }
 
 
+# Held to strings, a small model that wants to write a number writes "{0}".
+_ID = {"anyOf": [{"type": "integer"}, {"type": "string"}]}
+
 # Keys are generated in this order, so the reasons come before the decision.
 VERDICT = _object(feedback={"type": "string"}, approved={"type": "boolean"})
 
@@ -27,9 +30,9 @@ def workers_differ(workers: Collection[Seat]) -> bool:
 def plan(workers: Collection[Seat], room: int) -> dict[str, Any]:
     """Describe a plan of at most `room` tasks."""
     fields: dict[str, Any] = {
-        "id": {"type": "string"},
+        "id": _ID,
         "description": {"type": "string"},
-        "depends_on": {"type": "array", "items": {"type": "string"}},
+        "depends_on": {"type": "array", "items": _ID},
     }
     if workers_differ(workers):
         fields["assignee"] = {"type": "string", "enum": [worker.id for worker in workers]}

@@ -18,7 +18,7 @@ from teamrunner.core.errors import TeamConfigError
 _MAX_CONTEXT_TOKENS = 16_384
 _MIN_REPLY_TOKENS = 1_024
 _SLOTS = 1
-_TEMPERATURE = 0.3
+_TEMPERATURE = 0.2
 _PROMPT_CACHE_MIB = 512
 # The server notices a cancelled request only between batches.
 _BATCH_TOKENS = 32
