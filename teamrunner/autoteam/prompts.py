@@ -29,6 +29,7 @@ def roster(task: str, offer: Offer) -> str:
         parts.append(fence("models", "\n".join(offer.models)))
         parameters += ', and "model", the listed one that suits it, by default the first'
     keys.append(f'"parameters": an object with {parameters}')
+    keys.append('"system_prompt": empty, unless it needs instructions beyond its role')
     parts += [
         f"Use the smallest team that will do, {offer.max_agents} at most: one agent is often "
         "enough. Planning and review are provided, so add no agent for them.",
@@ -55,7 +56,7 @@ def roster_schema(offer: Offer) -> dict[str, Any]:
     parameters: dict[str, Any] = {"is_lead": {"type": "boolean"}}
     if len(offer.models) > 1:
         parameters["model"] = _one_of(list(offer.models))
-    agent["parameters"] = _object(parameters)
+    agent |= {"parameters": _object(parameters), "system_prompt": _text(1_000)}
     return _object(
         {
             "reasoning": _text(400),

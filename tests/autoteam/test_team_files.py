@@ -1,0 +1,294 @@
+import json
+import shutil
+from pathlib import Path
+
+import jsonschema
+import pytest
+import yaml
+
+from teamrunner import (
+    Budget,
+    Message,
+    Permissions,
+    TeamConfig,
+    TeamConfigError,
+    ToolCall,
+    load_team,
+)
+from teamrunner.autoteam.files.team_format import team_file_schema
+from tests.autoteam.rosters import Model, text_of
+from tests.support.model_server import ModelServer
+from tests.support.obliging_model import oblige
+
+ROOT = Path(__file__).parents[2]
+FORMAT_1 = ROOT / "tests" / "data" / "format-1"
+TEXT = (FORMAT_1 / "team.yaml").read_text()
+SCHEMA = json.loads((ROOT / "docs" / "team-file.schema.json").read_text())
+ONE_WORKER = "members: [{id: a}]\n"
+SECRET = "sk-live-0123456789abcdef"
+
+
+@pytest.fixture
+def write(tmp_path, monkeypatch):
+    """Write a team file beside the stored agent file, away from the current folder."""
+    shutil.copytree(FORMAT_1 / "agents", tmp_path / "team" / "agents")
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(tmp_path / "elsewhere")
+    monkeypatch.setenv("GUIDES_KEY", "the-named-key")
+
+    def write(text):
+        (path := tmp_path / "team" / "team.yaml").write_bytes(text.encode())
+        return path
+
+    return write
+
+
+def all_of(runner):
+    sessions = runner._bindings
+    return (
+        runner.team.name,
+        runner.team.config,
+        runner._budget,
+        dict(runner.team.members),
+        {id_: (each.definition, each.workspace, repr(each)) for id_, each in sessions.items()},
+    )
+
+
+def test_format_1_is_read_whole_with_paths_relative_to_the_file(write):
+    path = write(TEXT)
+    name, config, budget, members, sessions = all_of(load_team(path))
+    assert name == "guides"
+    assert config == TeamConfig(
+        max_rounds=2, schedule="pipelined", call_timeout=None, synthesize=True
+    )
+    assert budget == Budget(max_total_tokens=200_000, max_cost_usd=1.5)
+    assert [(m.id, m.role, m.concurrency, m.timeout) for m in members.values()] == [
+        ("editor", "lead", 1, None),
+        ("finder", "worker", 2, 60),
+        ("writer", "worker", 1, None),
+        ("reviewer", "reviewer", 3, None),
+    ]
+    assert members["writer"].description == "Needs the results of finder. Writes prose"
+    finder, folder, shown = sessions["finder"]
+    assert finder.prompt == "You find facts.\nGive a source for each."
+    assert (finder.tools, finder.max_steps, folder) == (("read", "grep"), 5, path.parent)
+    assert "ollama/fast" in shown
+    writer, folder, shown = sessions["writer"]
+    assert (writer.prompt, folder) == ("You write plainly.", path.parent / "agents")
+    assert writer.permissions == Permissions(
+        ask=["bash"], deny=["edit", "read(.env)"], only=["write(docs/**)"]
+    )
+    assert "openai/main" in shown
+
+
+@pytest.mark.parametrize(
+    "untidy",
+    [
+        lambda text: f"\ufeff{text}",
+        lambda text: text.replace("\n", "\r\n"),
+        lambda text: text.replace("\n", "  \t\xa0\n"),
+        lambda text: text.replace(": ", ":   ").replace("[", "[ ").replace("]", " ]"),
+        lambda text: "\n  \n---\n" + text.replace("\n- ", "\n \t\n- ") + "\n\n",
+        lambda text: "".join(f"  {line}\n" for line in text.splitlines()),
+        lambda text: text.replace("fast\n", '" fast "\n').replace('/" fast "', "/fast"),
+        lambda text: text.replace("[read, grep]", "read, grep").replace("[agents]", "agents"),
+        lambda text: text.replace("role: lead", "role: Lead").replace("true", "Yes"),
+        lambda text: text.replace("GUIDES_KEY", "${GUIDES_KEY}").replace("version: 1\n", ""),
+    ],
+)
+def test_a_file_as_people_save_and_type_it_reads_the_same(write, untidy):
+    assert all_of(load_team(write(untidy(TEXT)))) == all_of(load_team(write(TEXT)))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("members:", "memebrs:", 'no key "memebrs"; did you mean "members"?'),
+        ("max_rounds", "max_round", 'config: no key "max_round"; did you mean "max_rounds"?'),
+        ("max_cost_usd", "max_cost", 'budget: no key "max_cost"; did you mean "max_cost_usd"?'),
+        ("  prompt", "  promt", 'members[1]: no key "promt"; did you mean "prompt"?'),
+        ("    base_url", "    baseurl", 'models.strong: no key "baseurl"; did you mean "base_url"'),
+        ("output: 2", "outpt: 2", 'price: no key "outpt"; did you mean "output"?'),
+        ("    ask", "    asks", 'members[2].permissions: no key "asks"; did you mean "ask"?'),
+        ("pipelined", "pipeline", 'config.schedule: no choice "pipeline"; did you mean "pipel'),
+        ("role: lead", "role: leader", 'members[0].role: no choice "leader"; did you mean "lead"'),
+        ("agent: writer", "agent: writr", 'members[2]: agent: no agent "writr"; did you mean "wri'),
+        ("model: fast", "model: fsat", 'members[1]: model: no model "fsat"; did you mean "fast"?'),
+        ("grep]", "grepp]", 'members[1]: tools: no tool "grepp"; did you mean "grep"?'),
+        ("[finder]", "[findr]", 'members[2].depends_on: no worker "findr"; did you mean "finder"'),
+        ("openai/main", "opnai/main", 'no provider "opnai"; did you mean "openai"?'),
+        ("[finder]", "[writer]", "depends_on: the dependencies form a cycle"),
+        ("[read, grep]", "", "members[1].tools: has no value"),
+        ("workspace: .\n", "", 'members[1]: tools: "read" needs a folder'),
+        ("workspace: .", "workspace: gone", "workspace: the workspace"),
+        ("[agents]", "[gone]", "agents: no agents can be loaded"),
+        ("max_rounds: 2", "max_rounds: 0", "config: max_rounds must be a whole number from 1 up"),
+        ("max_rounds: 2", "max_rounds: two", "config.max_rounds: must be a valid integer"),
+        ("1.50", "1,50", "budget.max_cost_usd: must be a valid number"),
+        ("1.50", "nan", "budget.max_cost_usd: must be a finite number"),
+        ("concurrency: 2", "concurrency: 0", "members[1].concurrency: must be greater than or"),
+        ("read(.env)", "'read(.env'", "permissions: "),
+        ("id: finder", "id: editor", 'members[1].id: "editor" is taken'),
+        ("role: reviewer", "role: lead", 'members[3]: a team has one lead, and "editor" is it'),
+        ("- role: reviewer", "- reviewer", "members[3]: must be keys with values"),
+        ("name: guides", "name: a\nname: b", 'line 3: "name" is given twice'),
+        ("Finds and", "Finds: and", "line 28: not valid YAML"),
+        ("version: 1", "version: 2\nnew: key", "version: this teamrunner reads format 1"),
+        ("model: openai/main\n", "", "names no model"),
+        ("    model: anthropic/strong\n", "", 'models.strong: the key "model" is missing'),
+        ("GUIDES_KEY", "UNSET_KEY", "api_key_env: UNSET_KEY is not set"),
+        ("api_key_env: GUIDES_KEY", f"api_key: {SECRET}", "api_key: keys are never written"),
+        ("GUIDES_KEY", SECRET, "api_key_env: must be a variable's name"),
+        ("  deny: [read(.env)]", "  allow: [bash]", 'permissions: a file cannot "allow"'),
+        ("deny: [read(.env)]", "only: [edit(a)]", 'members[2]: permissions: "only" is given twice'),
+        (TEXT, "model: ollama/x\nmembers: []", "members: there is no worker"),
+        (TEXT, "task_description: x", "is a saved plan"),
+        (TEXT, "- a", "holds no keys"),
+        (TEXT, "#" * 1_000_001, "has 1,000,001 bytes"),
+        (TEXT, "a: " + "[" * 100, "line 1: nested over 64"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_mistake_names_the_file_the_key_and_the_nearest_valid_one(write, old, new, message):
+    assert old in TEXT
+    path = write(TEXT.replace(old, new))
+    with pytest.raises(TeamConfigError) as raised:
+        load_team(path)
+    assert str(raised.value).startswith(f"{path}: {message}")
+    assert SECRET not in str(raised.value)
+
+
+@pytest.mark.anyio
+async def test_the_least_file_gets_a_lead_and_the_callers_tools(write):
+    def search(query: str) -> str:
+        """Search."""
+        return query
+
+    model = Model()
+    runner = load_team(write("members: [{id: a, tools: [search]}]"), model=model, tools=[search])
+    assert (await runner.run_until_done("a goal")).output == "work of a"
+    assert list(runner.team.members) == ["a", "lead"]
+    assert "(tools: search)" in text_of(model.asked["lead"][0])
+
+
+def test_the_callers_settings_replace_the_files(write, tmp_path):
+    budget, config = Budget(max_calls=1), TeamConfig(max_rounds=9)
+    runner = load_team(
+        write(TEXT), model="ollama/mine", workspace=tmp_path, config=config, budget=budget
+    )
+    _, found_config, found_budget, _, sessions = all_of(runner)
+    assert (found_config, found_budget) == (config, budget)
+    assert sessions["editor"][1] == tmp_path
+    assert "ollama/mine" in sessions["editor"][2]
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    ("rules", "operator"),
+    [
+        ("{deny: [write]}", {"allow": ["write"]}),
+        ("{only: [write(*.txt)]}", {"deny": ["write(a.txt)"]}),
+    ],
+)
+async def test_the_stricter_of_the_file_and_the_operator_holds(write, rules, operator):
+    path = write(f"workspace: .\npermissions: {rules}\n{ONE_WORKER}")
+    model, call = Model(), ToolCall("1", "write", '{"path": "a.txt", "content": "x"}')
+    model.work = lambda r: (
+        r.messages[-1].text if r.messages[1:] else Message("assistant", "", (call,))
+    )
+    runner = load_team(path, model=model, permissions=Permissions(**operator))
+    assert (await runner.run_until_done("a goal")).output.startswith("Refused")
+    assert not (path.parent / "a.txt").exists()
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    ("line", "sent"), [("", None), ("api_key_env: GUIDES_KEY", "Bearer the-named-key")]
+)
+async def test_a_files_server_gets_only_the_key_that_the_file_names(write, monkeypatch, line, sent):
+    monkeypatch.setenv("OPENAI_API_KEY", SECRET)
+    with ModelServer(oblige) as server:
+        members = "members: [{model: openai/other}, {role: reviewer, model: judge}]"
+        judge = f"models: {{judge: {{model: openai/judge, base_url: '{server.url}', {line}}}}}"
+        path = write(f"model: openai/mock\nbase_url: {server.url}\n{line}\n{judge}\n{members}")
+        assert (await load_team(path).run_until_done("a goal")).success
+    assert [request.body["model"] for request in server.requests] == ["mock", "other", "judge"]
+    assert {request.headers.get("authorization") for request in server.requests} == {sent}
+
+
+@pytest.mark.anyio
+async def test_the_callers_model_gets_neither_the_files_server_nor_its_key(write, monkeypatch):
+    with ModelServer(oblige) as theirs, ModelServer(oblige) as ours:
+        monkeypatch.setenv("OPENAI_BASE_URL", ours.url)
+        path = write(
+            f"model: openai/a\nbase_url: {theirs.url}\napi_key_env: GUIDES_KEY\n{ONE_WORKER}"
+        )
+        assert (await load_team(path, model="openai/b").run_until_done("a goal")).success
+    assert theirs.requests == []
+    assert "authorization" not in ours.requests[0].headers
+
+
+# These are only loaded, never run, so nothing is sent to any address.
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        (
+            "base_url: https://models.example/v1\napi_key_env: GUIDES_KEY",
+            'your prompts and the value of GUIDES_KEY to "models.example"',
+        ),
+        ("base_url: localhost.example:11434", 'your prompts to "localhost.example"'),
+        ("models: {a: {model: ollama/a, base_url: 'http://models.example'}}", "models.a: base_url"),
+        ("price: {input: 0, output: 0}", "price would change what a cost cap counts"),
+        ("workspace: ..", "workspace: .* is outside"),
+        ("workspace: link", "workspace: .* is outside"),
+        ("agents: [../others]", "agents: .* is outside"),
+        ("members: [{workspace: ../others}]", r"members\[0\]: workspace: .* is outside"),
+    ],
+)
+def test_reaching_further_needs_trust(write, tmp_path, keys, message):
+    (tmp_path / "others").mkdir()
+    (tmp_path / "team" / "link").symlink_to(tmp_path / "others")
+    path = write(f"model: ollama/x\n{keys}\n{'' if 'members' in keys else ONE_WORKER}")
+    with pytest.raises(TeamConfigError, match=f"{message}.*pass trust=True"):
+        load_team(path)
+    assert load_team(path, trust=True).team.members_by_role("worker")
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        f"model: Local/owner/weights\n{ONE_WORKER}",
+        f"model: ollama/x\nmodels: {{a: local/owner/weights}}\n{ONE_WORKER}",
+        "model: ollama/x\nmembers: [{escalate_to: local/owner/weights}]",
+        "model: ollama/x\nagents: more.yaml\nmembers: [{agent: greedy}]",
+    ],
+)
+def test_no_key_can_start_a_strangers_download_without_trust(write, keys):
+    path = write(keys)
+    (path.parent / "more.yaml").write_text("name: greedy\nprompt: x\nmodel: local/owner/weights")
+    with pytest.raises(TeamConfigError, match="would download and run the model"):
+        load_team(path)
+
+
+def test_a_path_into_the_current_folder_needs_no_trust(write):
+    assert load_team(write(f"model: ollama/x\nworkspace: ../elsewhere\n{ONE_WORKER}"))
+
+
+def test_the_published_schema_is_up_to_date():
+    def shape(node):
+        if not isinstance(node, dict):
+            return node
+        prose = isinstance(node.get("description"), str)
+        return {
+            key: shape(value) for key, value in node.items() if not prose or key != "description"
+        }
+
+    assert shape(SCHEMA) == shape(team_file_schema()), "run scripts/team_schema.py"
+
+
+def test_the_published_schema_takes_format_1_and_marks_a_stray_key():
+    validator = jsonschema.Draft202012Validator(SCHEMA)
+    validator.check_schema(SCHEMA)
+    validator.validate(yaml.safe_load(TEXT))
+    for old, new in [("max_rounds", "max_round"), ("  prompt", "  promt"), ("n: 1", "n: 2")]:
+        assert not validator.is_valid(yaml.safe_load(TEXT.replace(old, new)))
