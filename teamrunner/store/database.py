@@ -1,0 +1,165 @@
+"""The journal's file: making it, opening it, and refusing one that is not ours. It all blocks."""
+
+import os
+import sqlite3
+import stat
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from teamrunner.core.errors import describe
+from teamrunner.store.locks import Locks
+from teamrunner.store.protocol import StoreError
+
+APPLICATION_ID = int.from_bytes(b"TmRn")
+FORMAT_VERSION = 1
+_BUSY_SECONDS = 60
+# To check every page of a larger file would hold up the start of a run.
+_MAX_CHECKED_BYTES = 64 * 2**20
+
+_SCHEMA = f"""
+BEGIN;
+PRAGMA application_id = {APPLICATION_ID};
+PRAGMA user_version = {FORMAT_VERSION};
+CREATE TABLE runs (run_id TEXT PRIMARY KEY, checksum INTEGER NOT NULL, body TEXT NOT NULL);
+CREATE TABLE heads (run_id TEXT PRIMARY KEY, checksum INTEGER NOT NULL, body TEXT NOT NULL);
+CREATE TABLE batches (
+    run_id TEXT, number INTEGER, checksum INTEGER NOT NULL, body TEXT NOT NULL,
+    PRIMARY KEY (run_id, number)
+);
+COMMIT;
+PRAGMA journal_mode = WAL;
+"""
+
+
+class Refusal(Exception):
+    """What is wrong with the file, as the rest of a sentence that starts with its path."""
+
+
+def damaged(what: str) -> Refusal:
+    return Refusal(f"is damaged ({what}); restore it from a copy, or use another path")
+
+
+_NOT_A_JOURNAL = "is not a teamrunner journal; use another path"
+
+
+class Database:
+    def __init__(self, path: Path) -> None:
+        self._shown = path
+        # Every name of the file must lead to the same locks.
+        self._path = Path(os.path.realpath(path))
+        self.locks = Locks(self._path)
+
+    @contextmanager
+    def explaining(self, verb: str) -> Iterator[None]:
+        """Turn whatever goes wrong with the file into a `StoreError`."""
+        try:
+            yield
+        except (Refusal, sqlite3.Error, OSError, UnicodeDecodeError) as error:
+            raise self.explain(verb, error) from error
+
+    def explain(self, verb: str, error: Exception) -> StoreError:
+        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+        if code == sqlite3.SQLITE_NOTADB:
+            error = Refusal(_NOT_A_JOURNAL)
+        # Our statements are fixed, so a plain error means that a table is not as it was made.
+        elif code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_ERROR):
+            error = damaged(str(error))
+        elif isinstance(error, UnicodeDecodeError):
+            error = damaged("a name in it is not text")
+        if isinstance(error, Refusal):
+            return StoreError(f"{self._shown} {error}")
+        hint = ""
+        if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR) and verb == "write":
+            hint = "; see that its disk has room, then resume the run"
+        elif code == sqlite3.SQLITE_BUSY:
+            hint = f"; another program has held it for {_BUSY_SECONDS} seconds"
+        reason = str(error) if isinstance(error, sqlite3.Error | OSError) else describe(error)
+        return StoreError(f"cannot {verb} the journal {self._shown}: {reason}{hint}")
+
+    def exists(self) -> bool:
+        """Whether there is anything to read. An empty file is as good as none."""
+        try:
+            status = self._path.stat()
+        except FileNotFoundError:
+            return False
+        if not stat.S_ISREG(status.st_mode):
+            raise Refusal("is not a file; give the journal a file name, such as runs.db")
+        return status.st_size > 0
+
+    def create(self) -> None:
+        """Make the journal unless it is there. It appears whole or not at all."""
+        if self.exists():
+            return
+        self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        with self.locks.creation(_BUSY_SECONDS):
+            if self.exists():
+                return
+            # SQLite would replay the log of a deleted journal into the new one.
+            for leftover in ("-wal", "-shm", "-new"):
+                self._beside(leftover).unlink(missing_ok=True)
+            draft = self._beside("-new")
+            draft.touch(0o600)
+            try:
+                with closing(sqlite3.connect(draft, isolation_level=None)) as connection:
+                    connection.executescript(f"PRAGMA journal_mode = OFF; {_SCHEMA}")
+                draft.replace(self._path)
+            finally:
+                draft.unlink(missing_ok=True)
+
+    def check_pages(self) -> None:
+        with self.reading() as connection:
+            if self._path.stat().st_size <= _MAX_CHECKED_BYTES:
+                (finding,) = connection.execute("PRAGMA quick_check(1)").fetchone()
+                if finding != b"ok":
+                    raise damaged(finding.decode(errors="replace").splitlines()[-1])
+
+    @contextmanager
+    def reading(self) -> Iterator[sqlite3.Connection]:
+        """Give one snapshot of the journal, and leave its file as it was."""
+        # A connection that may write folds a log that it finds into the file, whoever's it is.
+        # One that may not leaves behind the empty log that it makes if it finds none.
+        logged = self._has("-wal") or self._has("-journal")
+        with closing(self._connect("ro" if logged else "rw")) as connection:
+            connection.execute("BEGIN")
+            yield connection
+
+    def writing(self) -> sqlite3.Connection:
+        """Open a journal that has been read without fault."""
+        return self._connect("rw", "synchronous = FULL", "fullfsync = ON", "secure_delete = ON")
+
+    def _connect(self, mode: str, *pragmas: str) -> sqlite3.Connection:
+        connection = sqlite3.connect(
+            f"{self._path.as_uri()}?mode={mode}",
+            uri=True,
+            timeout=_BUSY_SECONDS,
+            isolation_level=None,
+            check_same_thread=False,
+        )
+        try:
+            connection.text_factory = bytes
+            if connection.execute("PRAGMA application_id").fetchone() != (APPLICATION_ID,):
+                raise Refusal(_NOT_A_JOURNAL)
+            (version,) = connection.execute("PRAGMA user_version").fetchone()
+            if version > FORMAT_VERSION:
+                raise Refusal(
+                    f"is a journal of format {version}, and this teamrunner reads format "
+                    f"{FORMAT_VERSION}; upgrade teamrunner"
+                )
+            if version < 1:
+                raise damaged(f"its format is {version}")
+            for pragma in pragmas:
+                connection.execute(f"PRAGMA {pragma}")
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def _has(self, suffix: str) -> bool:
+        try:
+            return self._beside(suffix).stat().st_size > 0
+        except FileNotFoundError:
+            return False
+
+    def _beside(self, suffix: str) -> Path:
+        return Path(f"{self._path}{suffix}")

@@ -1,0 +1,133 @@
+"""The store that keeps runs in one SQLite file."""
+
+import os
+import threading
+from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack, asynccontextmanager, closing
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TypeVar
+
+import anyio
+
+from teamrunner.core.errors import TeamConfigError
+from teamrunner.core.events import Event
+from teamrunner.core.result import TeamRunResult
+from teamrunner.core.text import clean
+from teamrunner.store import reading, rows
+from teamrunner.store.database import Database
+from teamrunner.store.protocol import Journal, RunInfo
+from teamrunner.store.threads import CallSoon, call_soon_here, to_the_end
+from teamrunner.store.writer import SQLiteJournal, Writer
+
+T = TypeVar("T")
+
+
+class SQLiteStore:
+    """Keeps runs in a file on a local disk, which any number of processes may share.
+
+    The first run creates the file and its folders. There is nothing to close. Every method raises
+    `StoreError` for a file that is not a journal, is damaged or is of a newer format, and each
+    that reads one run raises `UnknownRunError` if it is not there.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        name = os.fspath(path) if isinstance(path, os.PathLike) else path
+        if not isinstance(name, str) or name in ("", ":memory:") or "\0" in name:
+            raise TeamConfigError(f"a store needs the path of a file, not {path!r}")
+        self._path = Path(os.path.expanduser(name)).absolute()
+        self._mutex = threading.Lock()
+        self._checked = False
+        self._writer: Writer | None = None
+        self._owners = 0
+
+    @property
+    def path(self) -> Path:
+        return self._path
+
+    @asynccontextmanager
+    async def own(self, run_id: str) -> AsyncIterator[Journal]:
+        """Become the run's only writer, or raise `RunBusyError`. See `RunStore.own`."""
+        with_run = ExitStack()
+        try:
+            journal = await to_the_end(partial(self._open, with_run, run_id, call_soon_here()))
+            try:
+                yield journal
+            finally:
+                journal.hurry()
+        finally:
+            await to_the_end(with_run.close)
+        await journal.report()
+
+    async def runs(self) -> list[RunInfo]:
+        """Return every run, the latest to start first. It reads none of their events."""
+        return await self._off_loop("read", reading.runs)
+
+    async def result(self, run_id: str) -> TeamRunResult:
+        """Return a run's result, or its work so far. Raises `RunBusyError` while it runs."""
+        return await self._off_loop("read", reading.result, clean(run_id))
+
+    async def events(self, run_id: str) -> list[Event]:
+        """Return the events that a run has stored so far."""
+        return await self._off_loop("read", reading.events, clean(run_id))
+
+    def follow(self, run_id: str, after: int = 0) -> AsyncIterator[Event]:
+        """Yield the events whose `seq` is above `after`: the stored ones, then live ones.
+
+        It ends once the run has no owner and all are read. It may be abandoned at any point.
+        """
+        return reading.Follower(lambda: self._database, clean(run_id), after)
+
+    async def delete(self, run_id: str) -> None:
+        """Remove a run. Raises `RunBusyError` while it has an owner."""
+        await self._off_loop("write", self._delete, clean(run_id))
+
+    def __repr__(self) -> str:
+        return f"SQLiteStore({str(self._path)!r})"
+
+    @cached_property
+    def _database(self) -> Database:
+        return Database(self._path)
+
+    async def _off_loop(self, verb: str, function: Callable[..., T], *args: str) -> T:
+        def run() -> T:
+            with self._database.explaining(verb):
+                return function(self._database, *args)
+
+        return await anyio.to_thread.run_sync(run)
+
+    def _open(self, with_run: ExitStack, run_id: str, call_soon: CallSoon) -> SQLiteJournal:
+        database, run_id = self._database, clean(run_id)
+        with database.explaining("open"):
+            database.create()
+            self._check()
+            with_run.push(database.locks.own(run_id))
+            stored, batches = reading.load(database, run_id)
+            with self._mutex:
+                self._writer = writer = self._writer or Writer(database)
+                self._owners += 1
+            with_run.callback(self._leave, writer)
+        journal = SQLiteJournal(writer, run_id, stored, batches, call_soon)
+        with_run.callback(journal.close)
+        return journal
+
+    def _leave(self, writer: Writer) -> None:
+        with self._mutex:
+            self._owners -= 1
+            if not self._owners:
+                self._writer = None
+                writer.close()
+
+    def _check(self) -> None:
+        """Look for damage once, before this store first writes."""
+        with self._mutex:
+            if not self._checked:
+                self._database.check_pages()
+                self._checked = True
+
+    def _delete(self, database: Database, run_id: str) -> None:
+        # This refuses a damaged or unknown run before anything is touched.
+        reading.events(database, run_id)
+        self._check()
+        with database.locks.own(run_id), closing(database.writing()) as connection:
+            rows.delete(connection, run_id)
