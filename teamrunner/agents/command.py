@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 import shutil
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 
@@ -11,11 +12,14 @@ from teamrunner.calls.call import CURRENT
 from teamrunner.core.errors import FatalError, TeamConfigError, TeamRunnerError
 from teamrunner.core.limits import MAX_REPLY_CHARS
 from teamrunner.core.text import quote
+from teamrunner.tools.redaction import redact
 from teamrunner.workspace.commands import checked_command, checked_env, helpful_part
 from teamrunner.workspace.process import StartError, run_process
 
 MAX_OUTPUT_BYTES = MAX_REPLY_CHARS
 _MAX_ERROR_CHARS = 1_500
+_SCANNED_CHARS = 100_000
+_KEY_NAME = re.compile("KEY|TOKEN|SECRET|PASSWORD", re.IGNORECASE)
 
 
 class CommandError(TeamRunnerError):
@@ -45,6 +49,7 @@ class CommandExecutor:
         if parse is not None and not callable(parse):
             raise TeamConfigError(f"parse must be a function, not {type(parse).__name__}")
         self._env = checked_env(env)
+        self._keys = [value for name, value in self._env.items() if _KEY_NAME.search(name)]
         self._parse = parse
         self._name = quote(words[0])
         program = shutil.which(os.path.expanduser(words[0]), path=self._env.get("PATH"))
@@ -80,13 +85,13 @@ class CommandExecutor:
             await self._count(finished.stdout)
             # Agents that answer in JSON put their errors there too.
             said = finished.stderr if finished.stderr.strip() else finished.stdout
-            end = helpful_part(said[-10 * _MAX_ERROR_CHARS :], _MAX_ERROR_CHARS)
+            end = helpful_part(redact(said[-_SCANNED_CHARS:], self._keys), _MAX_ERROR_CHARS)
             status = finished.status
             how = f"exited with status {status}" if status > 0 else f"got signal {-status}"
-            raise CommandError(f"{self._name} {how}: {self._hidden(end) or 'no output'}")
+            raise CommandError(f"{self._name} {how}: {end or 'no output'}")
         if finished.cut and len(finished.stdout.encode()) > MAX_OUTPUT_BYTES:
             raise CommandError(f"{self._name} wrote over {MAX_OUTPUT_BYTES:,} bytes to stdout")
-        return self._hidden(await self._answer(finished.stdout))
+        return redact(await self._answer(finished.stdout), self._keys)
 
     async def _answer(self, stdout: str) -> str:
         if self._parse is None:
@@ -106,9 +111,3 @@ class CommandExecutor:
             raise
         except Exception:
             return  # The exit status says more than a parser that met half an answer.
-
-    def _hidden(self, text: str) -> str:
-        for name, value in self._env.items():
-            if len(value) >= 8 and any(word in name.upper() for word in ("KEY", "TOKEN", "SECRET")):
-                text = text.replace(value, "[redacted]")
-        return text

@@ -128,15 +128,16 @@ class CommandCheck:
         folder = self._folder(workspace)
         if not folder.is_dir():
             return f"there is no folder {folder}; mend its cwd"
-        if (layout := layout_of(folder)) and (first := programs(self._command)[:1]):
-            path = Path(os.path.normpath(folder / first[0]))
-            if _in_workspace(first[0]) and path.is_relative_to(layout.tree) and not path.exists():
-                if (layout.checkout / path.relative_to(layout.tree)).exists():
-                    return (
-                        f"{quote(first[0])} is in your checkout but not in a worktree; "
-                        "commit it, or name its folder in share"
-                    )
-        return None
+        layout, program = layout_of(folder), next(iter(programs(self._command)), "")
+        path = Path(os.path.normpath(folder / program))
+        if not layout or not _in_workspace(program) or not path.is_relative_to(layout.tree):
+            return None
+        if path.exists() or not (layout.checkout / path.relative_to(layout.tree)).exists():
+            return None
+        return (
+            f"{quote(program)} is in your checkout but not in a worktree; "
+            "commit it, or name its folder in share"
+        )
 
     async def _obstacle(self, workspace: Path | None, sandbox: Sandbox | None) -> str | None:
         """Say what keeps the check from starting, if it is nothing that a worker could make."""

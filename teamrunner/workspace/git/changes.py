@@ -13,8 +13,8 @@ from teamrunner.workspace.git.command import Git
 
 MAX_DIFF_BYTES = 40_000
 _MARKER = r"^(<{7}|>{7}|\|{7})( |\r?$)"
-# Alone it is also a heading's underline, so it counts only in a file that had a conflict.
-_DIVIDER = r"^={7}\r?$"
+# A heading's underline, and markers of a size set in .gitattributes, count only after a conflict.
+_LEFT_OVER = r"^={7}\r?$|^(<{8,}|>{8,}) [0-9a-f]{40}"
 _LINK_MODE = "120000"
 
 
@@ -107,12 +107,12 @@ def refusal(
 def _marked(git: Git, base: str, work: str, conflicts: Sequence[str]) -> list[str]:
     """Return the files that have more marker lines than they had."""
     wanted = "-G^(<{7}|>{7}|[|]{7}" + ("|={7})" if conflicts else ")")
-    entries = iter(git.paths("diff-tree", "-r", "-M", "--diff-filter=d", wanted, base, work))
+    entries = iter(git.paths("diff-tree", "-r", "-M", "-a", "--diff-filter=d", wanted, base, work))
     found = []
     for entry in entries:
         *_, old, new, status = entry.split()
         path = [next(entries) for _ in range(2 if status[0] == "R" else 1)][-1]
-        marker = re.compile(f"{_MARKER}|{_DIVIDER}" if path in conflicts else _MARKER, re.MULTILINE)
+        marker = re.compile(f"{_MARKER}|{_LEFT_OVER}" if path in conflicts else _MARKER, re.M)
         before, after = (
             len(marker.findall(git("cat-file", "blob", blob))) if blob.strip("0") else 0
             for blob in (old, new)

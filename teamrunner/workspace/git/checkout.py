@@ -14,6 +14,7 @@ from teamrunner.workspace.git.command import Git, GitError
 
 # The first with `git merge-tree --write-tree`.
 _OLDEST_GIT = (2, 38)
+_SEEN = ("refs/heads", "refs/tags", "refs/remotes")
 _NOBODY = {"name": "teamrunner", "email": "teamrunner@localhost"}
 # What git in a worktree needs in order to see its files as the host's git does.
 _COPIED = re.compile(
@@ -108,9 +109,6 @@ def survey(root: Path, share: Sequence[str]) -> Checkout:
     dirty = bool(git("status", "--porcelain", "-unormal", "--ignore-submodules=dirty", limit=100))
     readable = (*stores, *_needed_by(Path(top), shared))
     return Checkout(git, Path(top), prefix, Path(common), shared, readable, files, dirty)
-
-
-_SEEN = ("refs/heads", "refs/tags", "refs/remotes")
 
 
 def literal(path: str) -> str:

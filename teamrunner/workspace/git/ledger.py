@@ -140,7 +140,7 @@ class Ledger:
                 return Bounced(
                     f"Other work landed first, and your change conflicts with it:\n{merge.report}\n"
                     "Your workspace now holds both. Where they clash, the landed lines follow "
-                    "<<<<<<< and yours follow =======. Keep what both meant, and remove the markers."
+                    "<<<<<<< and yours follow =======. Keep what both meant; remove the markers."
                 )
         files = merge.tree if moved else branches.tree_of(work)
         if files == branches.tree_of(head):

@@ -96,7 +96,7 @@ class RunRepository:
     async def workspace(self, task_id: str, *, redo: bool = False, judging: bool = False) -> Path:
         """Return the task's worktree. Call it before each worker call, check and review.
 
-        FOR CHECKS AND REVIEWS, PASS `judging=True`: what is then written is thrown away. Without
+        For checks and reviews, pass `judging=True`: what is then written is thrown away. Without
         it, what is written counts as the worker's, and is kept across cut calls and crashes.
         With `redo`, the change is first brought onto the head, with markers where it conflicts.
         """
@@ -106,7 +106,7 @@ class RunRepository:
             return await self._steps.run(step, task_id)
 
     async def snapshot(self, task_id: str) -> Change:
-        """Record what the worker left. Only that can land, and the worktree then holds only that."""
+        """Record what the worker left. Only that can land, and all else in the worktree goes."""
         async with self._turns[task_id]:
             await self._house(task_id)
             return await self._steps.run(self._ledger.snapshot, task_id)
@@ -148,7 +148,7 @@ class RunRepository:
         return await self._head_workspace(self.head)
 
     async def shelve(self, task_id: str) -> Shelved:
-        """Keep the task's unlanded work on its branch, or else in its worktree. Never raises."""
+        """Keep the task's unlanded work on its branch, or else in its worktree."""
         with anyio.CancelScope(shield=True):
             async with self._turns[task_id]:
                 shelved = await self._steps.run(self._ledger.shelve, task_id)

@@ -126,7 +126,8 @@ class Tree:
             # A change may have put a link, or a file, where the link's folder was.
             if Path(os.path.realpath(link.parent)) == link.parent and not link.parent.is_file():
                 link.parent.mkdir(parents=True, exist_ok=True)
-                link.symlink_to(self._checkout.top / path)
+                with suppress(FileExistsError):
+                    link.symlink_to(self._checkout.top / path)
         if not os.path.lexists(self.path):
             self.path.mkdir(parents=True)
         self._seed(base)

@@ -1,0 +1,153 @@
+import sys
+
+import pytest
+from blockbuster import blockbuster_ctx
+
+from teamrunner.checks import CheckSetupError, CommandCheck
+from teamrunner.checks.command import MAX_FAILURE_CHARS
+from teamrunner.checks.programs import programs
+from teamrunner.core.errors import TeamConfigError
+from teamrunner.core.tasks import Verdict
+from teamrunner.workspace.git import GitWorktrees
+from teamrunner.workspace.sandbox import find_sandbox
+from tests.support.repositories import isolate, make_repository, put
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture(params=["sandbox", "bare"])
+async def sandbox(request, require):
+    found = await find_sandbox() if request.param == "sandbox" else None
+    require(found or request.param == "bare", "bubblewrap")
+    return found
+
+
+@pytest.fixture
+def run(tmp_path, sandbox):
+    return lambda command, **options: CommandCheck(command, **options)._run(tmp_path, sandbox, "hi")
+
+
+async def test_a_check_reads_the_result_and_its_output_is_the_feedback(run):
+    with blockbuster_ctx("teamrunner"):
+        assert await run("cat") == Verdict(True, "`cat` passed\nhi")
+    assert (await run(["printf", "%s", "$HOME *"])).feedback.endswith("\n$HOME *")
+    failed = await run("echo out; echo err >&2; exit 4")
+    assert not failed.approved
+    assert failed.feedback.endswith("exit status 4\nout\nerr")
+
+
+async def test_feedback_is_mostly_the_end_without_terminal_codes(run):
+    code = r"print('first'); print('x\n' * 999_999, '10%\r\x1b[31mlast\x1b[0m\r'); exit(1)"
+    feedback = (await run([sys.executable, "-c", code])).feedback
+    assert "\nfirst\n" in feedback
+    assert feedback.endswith("x\nlast")
+    assert len(feedback) < MAX_FAILURE_CHARS + 400
+
+
+async def test_a_time_out_is_a_failure(run):
+    verdict = await run("sleep 60", timeout=0.1)
+    assert verdict == Verdict(False, "`sleep 60` failed: it did not end within 0.1 seconds")
+
+
+async def test_a_check_gets_its_folder_and_variables_but_no_keys(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("SOME_API_KEY", "secret")
+    put(tmp_path, {"web/file": "in web "})
+    verdict = await run("cat file; echo $A$SOME_API_KEY", cwd="web", env={"A": "a"})
+    assert verdict.feedback.endswith("\nin web a")
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["no-such-tool -q", ["no-such-tool"], "A=1 true && no-such-tool", "/bin/no-such-tool"],
+)
+async def test_a_missing_program_is_an_error_of_set_up(run, tmp_path, sandbox, command):
+    with pytest.raises(TeamConfigError, match=r"no program .*no-such-tool"):
+        await CommandCheck(command)._probe(tmp_path, sandbox)
+    with pytest.raises(CheckSetupError, match="no-such-tool"):
+        await run(command)
+
+
+@pytest.mark.parametrize(
+    "command", ["./unwritten.sh", ["./unwritten.sh"], ["./broken.sh"], "sh broken.sh", "exit 127"]
+)
+async def test_a_missing_or_broken_script_is_the_workers_failure(run, tmp_path, sandbox, command):
+    put(tmp_path, {"broken.sh": "no-such-tool"})
+    await CommandCheck(command)._probe(tmp_path, sandbox)
+    assert not (await run(command)).approved
+
+
+async def test_a_missing_folder_is_refused_before_work_and_fails_after_it(run, tmp_path, sandbox):
+    with pytest.raises(TeamConfigError, match="no folder"):
+        await CommandCheck("true", cwd="web")._probe(tmp_path, sandbox)
+    assert not (await run("true", cwd="web")).approved
+    with pytest.raises(CheckSetupError, match="no folder"):
+        await run("true", cwd="/no/such/folder")
+
+
+async def test_a_probe_finds_bad_syntax_and_runs_nothing(tmp_path, sandbox):
+    with pytest.raises(TeamConfigError, match="unexpected"):
+        await CommandCheck("echo 'open")._probe(tmp_path, sandbox)
+    await CommandCheck("touch ran")._probe(tmp_path, sandbox)
+    assert not (tmp_path / "ran").exists()
+
+
+async def test_with_no_workspace_it_runs_in_the_current_folder(tmp_path, sandbox, monkeypatch):
+    put(tmp_path, {"file": "here"})
+    monkeypatch.chdir(tmp_path)
+    assert (await CommandCheck("cat file")._run(None, sandbox, "")).feedback.endswith("here")
+    assert (await CommandCheck("touch new")._run(None, sandbox, "")).approved == (sandbox is None)
+    with pytest.raises(CheckSetupError):
+        await CommandCheck("./missing.sh")._run(None, sandbox, "")
+
+
+async def test_in_a_worktree_the_checkouts_paths_mean_the_worktrees(tmp_path, sandbox, monkeypatch):
+    isolate(monkeypatch, tmp_path)
+    repo = make_repository(tmp_path / "repo", {"web/who": "user", ".gitignore": ".venv"})
+    put(repo, {".venv/bin/pytest": ""})
+    async with GitWorktrees(repo)._open("run") as run:
+        path = await run.workspace("a")
+        put(path, {"web/who": "worker"})
+        verdict = await CommandCheck("cat who", cwd=repo / "web")._run(path, sandbox, "")
+        assert verdict.feedback.endswith("worker")
+        with pytest.raises(TeamConfigError, match="share"):
+            await CommandCheck(".venv/bin/pytest")._probe(path, sandbox)
+
+
+@pytest.mark.parametrize(
+    ("line", "needed"),
+    [
+        ("CI=1 ruff check . && pytest -q 2>&1 | tail", ["ruff", "pytest", "tail"]),
+        ("cd web\nnpm test", ["cd", "npm"]),
+        ('grep "a ; b" x', ["grep"]),
+        ("grep -e';' x", ["grep"]),
+        ("test -f x &&\n  make", ["test", "make"]),
+        ('A="b c" make', []),
+        ("make --x='a ; b c'", ["make"]),
+        ("source .venv/bin/activate && pytest", []),
+        ("PATH=bin:$PATH tool", []),
+        ("optional || true", []),
+        ("$TOOL x", []),
+        ("if a; then b; fi", []),
+    ],
+)
+def test_only_programs_that_are_plainly_needed_are_looked_for(line, needed):
+    assert programs(line) == needed
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"command": " "},
+        {"command": []},
+        {"command": ["a", 1]},
+        {"command": "a\0"},
+        {"command": None},
+        {"timeout": 0},
+        {"cwd": 3},
+        {"env": {"A": None}},
+        {"network": "no"},
+    ],
+)
+def test_a_wrong_argument_is_refused(options):
+    with pytest.raises(TeamConfigError):
+        CommandCheck(**{"command": "true", **options})
