@@ -1,0 +1,101 @@
+"""What the tests run in other processes: `python -m tests.store.owners PART PATH ...`."""
+
+import os
+import sys
+from contextlib import AsyncExitStack
+from itertools import count
+
+import anyio
+
+from teamrunner.store.protocol import RunBusyError, StoreError
+from teamrunner.store.sqlite import SQLiteStore
+from tests.store.recording import notice, recorded
+
+
+def say(word):
+    print(word, flush=True)
+
+
+async def hold(store, run_id, fork=""):
+    """On a first line of input take the run; on a second finish it."""
+    events, _ = await recorded(run_id)
+    say("ready")
+    sys.stdin.readline()
+    try:
+        async with store.own(run_id) as journal:
+            journal.append(events[:3])
+            await journal.flush()
+            if fork and not os.fork():
+                sys.stdin.read()
+                os._exit(0)
+            say("owner")
+            sys.stdin.readline()
+            for event in events[3:]:
+                journal.append([event])
+                await journal.flush()
+    except RunBusyError:
+        say("busy")
+
+
+async def write_on(store):
+    """Append three events at a time, and name the last of each three once it is durable."""
+    events, _ = await recorded()
+    async with store.own("job") as journal:
+        journal.append(events[:1])
+        for seq in count(2, 3):
+            journal.append([notice(seq + n, "x" * 3_000) for n in range(3)])
+            await journal.flush()
+            say(seq + 2)
+
+
+async def fill(store):
+    import resource
+
+    unlimited = resource.getrlimit(resource.RLIMIT_FSIZE)
+    events, _ = await recorded()
+    async with store.own("bystander") as bystander:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, unlimited[1]))
+        async with store.own("job") as journal:
+            journal.append(events[:1])
+            await journal.flush()
+            journal.append([notice(2), notice(3, "x" * 400_000)])
+            for seq in (4, 5):
+                try:
+                    await journal.flush()
+                except StoreError as error:
+                    say(error)
+                resource.setrlimit(resource.RLIMIT_FSIZE, unlimited)
+                journal.append([notice(seq)])
+        bystander.append(events)
+
+
+async def crowd(store):
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+    events, _ = await recorded()
+    async with AsyncExitStack() as stack:
+        journals = []
+
+        async def take(run_id):
+            journals.append(await stack.enter_async_context(store.own(run_id)))
+            journals[-1].append(events[:3])
+
+        async with anyio.create_task_group() as group:
+            for n in range(1_000):
+                group.start_soon(take, f"run-{n}")
+        for journal in journals:
+            await journal.flush()
+        say("owner")
+        sys.stdin.readline()
+
+
+async def watch(store):
+    say("ready")
+    while True:
+        await store.runs()
+
+
+if __name__ == "__main__":
+    part, path, *arguments = sys.argv[1:]
+    anyio.run(globals()[part], SQLiteStore(path), *arguments)

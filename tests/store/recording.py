@@ -1,0 +1,47 @@
+"""The events of real runs, and ways to put them into a store."""
+
+from copy import deepcopy
+
+from teamrunner import Budget, current_call
+from teamrunner.core.events import Notice
+from tests.support.teams import Script, plan, runner_of, task
+
+
+async def work(prompt):
+    current_call().report_usage(input_tokens=7, output_tokens=3, cost_usd=0.1)
+    return f"línea\n\u2028\0'; DROP TABLE runs; -- 🙂 {current_call().task.id}"
+
+
+async def recorded(run_id="job", tasks=2):
+    """Run a team, and return its events and its result."""
+    events = []
+    lead = Script(plan(*(task(f"t{n}") for n in range(tasks))))
+    reviewer = Script("REJECTED: too short", "APPROVED: good")
+    result = await runner_of(work, lead=lead, reviewer=reviewer).run_until_done(
+        "Write it",
+        run_id=run_id,
+        metadata={"user": ["ü", 1]},
+        budget=Budget(max_cost_usd=1_000),
+        on_event=lambda event: events.append(deepcopy(event)),
+    )
+    return events, result
+
+
+async def keep(store, events, run_id="job"):
+    """Store each event in a commit of its own."""
+    async with store.own(run_id) as journal:
+        for event in events:
+            journal.append([event])
+            await journal.flush()
+
+
+def notice(seq, message="note"):
+    return Notice(message, run_id="job", seq=seq, time=float(seq))
+
+
+async def followed(store, run_id="job", after=0):
+    return [event async for event in store.follow(run_id, after)]
+
+
+def files_of(store):
+    return {path.name: path.read_bytes() for path in store.path.parent.iterdir()}
