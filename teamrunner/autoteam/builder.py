@@ -200,7 +200,7 @@ def _flattened(items: Iterable[object]) -> list[Any]:
 
 
 def _logged(plan: TeamPlan) -> TeamPlan:
-    if plan.warnings and (log := logger(logging.WARNING, team=plan.team_name)):
+    if plan.warnings and (log := logger(logging.WARNING)):
         for warning in plan.warnings:
-            log.warning("roster_mended", detail=warning)
+            log.warning(warning)
     return plan

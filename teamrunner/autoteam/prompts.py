@@ -15,8 +15,8 @@ _MAX_ENUM = 200
 def roster(task: str, offer: Offer) -> str:
     parts = ["Design a team of AI agents for this task. Do not do the task.", fence("task", task)]
     keys = [
-        '"id": its job, in one word',
-        '"role": what it does, in one sentence that would fit other topics too',
+        '"id": a job title, in one word',
+        '"role": the kind of work that it does, in a few words that name no topic',
         '"capabilities": a few skills',
     ]
     if offer.tools:
@@ -29,7 +29,6 @@ def roster(task: str, offer: Offer) -> str:
         parts.append(fence("models", "\n".join(offer.models)))
         parameters += ', and "model", the listed one that suits it, by default the first'
     keys.append(f'"parameters": an object with {parameters}')
-    keys.append('"system_prompt": empty, unless it needs instructions beyond its role')
     parts += [
         f"Use the smallest team that will do, {offer.max_agents} at most: one agent is often "
         "enough. Planning and review are provided, so add no agent for them.",
@@ -47,7 +46,7 @@ def correction(prompt: str, reply: str, reason: str) -> str:
 
 def roster_schema(offer: Offer) -> dict[str, Any]:
     """Describe a roster. Every list and text is bounded, since a small model may never stop."""
-    agent = {"id": _text(40), "role": _text(300), "capabilities": _list(_text(60), 4)}
+    agent = {"id": _text(40), "role": _text(200), "capabilities": _list(_text(60), 4)}
     if tools := list(offer.tools):
         name = _one_of(tools) if len(tools) <= _MAX_ENUM else _text(64)
         agent["tool_names"] = _list(name, len(tools))
@@ -56,7 +55,8 @@ def roster_schema(offer: Offer) -> dict[str, Any]:
     parameters: dict[str, Any] = {"is_lead": {"type": "boolean"}}
     if len(offer.models) > 1:
         parameters["model"] = _one_of(list(offer.models))
-    agent |= {"parameters": _object(parameters), "system_prompt": _text(1_000)}
+    # No "system_prompt": one that is written with the task in view is about the task.
+    agent["parameters"] = _object(parameters)
     return _object(
         {
             "reasoning": _text(400),
@@ -72,9 +72,8 @@ def system_prompt(agent: GeneratedAgentConfig) -> str:
     facts = [f"Role: {agent.role}"]
     facts += [f"Skills: {', '.join(agent.capabilities)}"] if agent.capabilities else []
     facts += [f"Tools: {', '.join(agent.tool_names)}"] if agent.tool_names else []
-    facts += ["It leads a team, and plans the work of the others."] * agent.parameters.get(
-        "is_lead", False
-    )
+    if agent.parameters.get("is_lead"):
+        facts.append("It leads a team, and plans the work of the others.")
     return "\n\n".join(
         [
             "Write the system prompt for this AI agent.",

@@ -7,6 +7,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from teamrunner.cli.commands.agents import agents
+from teamrunner.cli.commands.plan import plan
 from teamrunner.cli.commands.run import run
 from teamrunner.cli.status import Status
 from teamrunner.cli.streams import complain, write_output
@@ -19,7 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 100},
 )
-for command in (run, agents):
+for command in (run, plan, agents):
     app.command()(command)
 
 

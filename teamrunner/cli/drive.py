@@ -4,8 +4,9 @@ import asyncio
 import os
 import signal
 import threading
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, ExitStack, contextmanager
+from typing import TypeVar
 
 import anyio
 
@@ -22,6 +23,7 @@ from teamrunner.core import events as ev
 from teamrunner.core.errors import FatalError, PlanError
 from teamrunner.runner.run import TeamRun
 
+T = TypeVar("T")
 Stream = AbstractAsyncContextManager[TeamRun]
 
 _FRAME_SECONDS = 0.1
@@ -35,6 +37,20 @@ def drive(start: Callable[[], Stream], screen: Screen, *, as_json: bool) -> Stat
     A signal stops the run, and the process then ends within a second of printing the work so far.
     """
     return anyio.run(_drive, start, screen, as_json)
+
+
+def wait_for(work: Callable[[], Awaitable[T]]) -> T:
+    """Return what the work gives. A signal cancels it, and raises `KeyboardInterrupt`."""
+
+    async def interruptible() -> list[T]:
+        with anyio.CancelScope() as scope, _cancelled_by_signals(scope):
+            return [await work()]
+        return []
+
+    if done := anyio.run(interruptible):
+        return done[0]
+    _exit_soon(Status.INTERRUPTED)
+    raise KeyboardInterrupt
 
 
 async def watch(events: AsyncIterator[ev.Event], screen: Screen) -> None:

@@ -316,7 +316,7 @@ async def test_the_schema_admits_only_what_is_on_offer_and_suits_hosted_provider
     other.model = "lab/big"
     await builder(model).tools(search).models(other).max_agents(2).plan("a task")
     schema = model.asked["roster"][0].output_schema
-    one = agent("a", capabilities=[], tool_names=["search"], system_prompt="")
+    one = agent("a", capabilities=[], tool_names=["search"])
     one["parameters"] = {"is_lead": False, "model": "lab/big"}
 
     def fits(*agents):

@@ -93,6 +93,8 @@ def test_format_1_is_read_whole_with_paths_relative_to_the_file(write):
         lambda text: text.replace("fast\n", '" fast "\n').replace('/" fast "', "/fast"),
         lambda text: text.replace("[read, grep]", "read, grep").replace("[agents]", "agents"),
         lambda text: text.replace("role: lead", "role: Lead").replace("true", "Yes"),
+        lambda text: text.replace("pipelined", "' Pipelined'"),
+        lambda text: text.replace("\n  ", "\n\xa0 ").replace("\nname: ", "\nname:\xa0"),
         lambda text: text.replace("GUIDES_KEY", "${GUIDES_KEY}").replace("version: 1\n", ""),
     ],
 )
@@ -133,6 +135,7 @@ def test_a_file_as_people_save_and_type_it_reads_the_same(write, untidy):
         ("- role: reviewer", "- reviewer", "members[3]: must be keys with values"),
         ("name: guides", "name: a\nname: b", 'line 3: "name" is given twice'),
         ("Finds and", "Finds: and", "line 28: not valid YAML"),
+        ("  fast:", "\tfast:", "line 8: not valid YAML: found character that cannot start any "),
         ("version: 1", "version: 2\nnew: key", "version: this teamrunner reads format 1"),
         ("model: openai/main\n", "", "names no model"),
         ("    model: anthropic/strong\n", "", 'models.strong: the key "model" is missing'),

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +12,12 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from teamrunner.agents.files.bounded_yaml import MAX_FILE_BYTES, parse_yaml, read_text
+from teamrunner.agents.files.bounded_yaml import (
+    MAX_FILE_BYTES,
+    YamlSyntaxError,
+    parse_yaml,
+    read_text,
+)
 from teamrunner.core.errors import TeamConfigError, unknown
 from teamrunner.core.replies import UnusableReply, find_json
 from teamrunner.core.text import clean, quote
@@ -20,6 +26,8 @@ VERSION = 1
 
 Shape = TypeVar("Shape", bound=BaseModel)
 
+# Text that is copied from a web page has no-break spaces in its indents and after its keys.
+_PASTED_SPACES = re.compile(r"^[ \xa0-]*+(?:\w++:[ \xa0]*+)?", re.MULTILINE)
 _STRAY_KEY = ("extra_forbidden", "unexpected_keyword_argument")
 _A_MAP = "keys with values"
 # In the words of the file, not of Python. No value is shown, as one may be a misplaced secret.
@@ -52,7 +60,7 @@ def read_document(path: Path) -> dict[str, Any]:
     """Return the keys of a YAML or JSON file in a format that we know, less its version."""
     # Spaces that no editor shows must not change a prompt, or break the syntax.
     text = "\n".join(line.rstrip() for line in read_text(path).split("\n"))
-    document = _parse_json(text.strip()) if _is_json(path) else parse_yaml(text)
+    document = _parse_json(text.strip()) if _is_json(path) else _parse_yaml(text)
     if not isinstance(document, dict):
         found = "is empty" if document is None else "holds no keys"
         raise TeamConfigError(f'{found}; it should start with "version: {VERSION}"')
@@ -132,6 +140,15 @@ def _shown(key: str) -> str:
 
 def _is_json(path: Path) -> bool:
     return path.suffix.lower() == ".json"
+
+
+def _parse_yaml(text: str) -> object:
+    text = _PASTED_SPACES.sub(lambda found: found[0].replace("\xa0", " "), text)
+    try:
+        return parse_yaml(text)
+    except YamlSyntaxError as error:
+        tabs = "; indent with spaces, not tabs" if re.search(r"^ *\t", text, re.MULTILINE) else ""
+        raise TeamConfigError(f"{error}{tabs}") from None
 
 
 def _parse_json(text: str) -> object:

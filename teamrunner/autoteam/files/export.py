@@ -16,11 +16,7 @@ _COMMENT = "Edit this team as you like, then run it with: teamrunner run GOAL --
 def write_team_file(path: Path, plan: TeamPlan, settings: Mapping[str, Any]) -> None:
     """Write the team that `BuiltTeam.runner` would make, with `settings` above it."""
     with at(path):
-        keys = {
-            key: relative_to_file(value, path) if isinstance(value, Path) else value
-            for key, value in settings.items()
-            if value is not None
-        }
+        keys = {key: value for key, value in settings.items() if value is not None}
         write_document(path, {"name": plan.team_name, **keys, "members": _members(plan)}, _COMMENT)
 
 

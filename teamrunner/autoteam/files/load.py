@@ -1,7 +1,7 @@
 """Making a runner from a team file."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from os import PathLike
@@ -69,7 +69,10 @@ class OpenedTeam:
     reach: Reach
 
     @classmethod
-    def read(cls, path: str | PathLike[str], *, trust: bool) -> "OpenedTeam":
+    def read(
+        cls, path: str | PathLike[str], *, trust: bool, config: Mapping[str, object] | None = None
+    ) -> "OpenedTeam":
+        """`config` holds defaults for the keys of that name which the file leaves out."""
         file = checked_path(path)
         with at(file):
             document = read_document(file)
@@ -78,6 +81,8 @@ class OpenedTeam:
                     "is a saved plan, not a team file; read it with TeamPlan.load, "
                     "or write a team file with `teamrunner plan -o`"
                 )
+            if config and isinstance(own := document.get("config", {}), dict):
+                document["config"] = {**config, **own}
             return cls(file, validated(TeamFile, document), Reach(file, trust))
 
     def workspace(self, given: Workspace) -> Path | None:
@@ -143,11 +148,12 @@ class OpenedTeam:
         registry = AgentRegistry()
         for written in self.keys.agents:
             with at("agents"):
-                report = registry.load(self.reach.path(written))
-            notes = [*report.warnings, *(f"{path}: {cause}" for path, cause in report.skipped)]
-            if notes and (log := logger(logging.WARNING, team_file=str(self.path))):
-                for note in notes:
-                    log.warning("agent_file", detail=note)
+                report = registry.load(path := self.reach.path(written))
+            if (report.warnings or report.skipped) and (log := logger(logging.WARNING)):
+                log.warning(
+                    "some agent files were not read as written; `teamrunner agents` says why",
+                    path=str(path),
+                )
         return registry
 
     def _members(self) -> dict[str, Member]:
@@ -210,9 +216,10 @@ class OpenedTeam:
 
 def _check_tools(names: Iterable[str], agent: Agent, workspace: Path | None) -> None:
     pool = agent._equipment.pool
-    known = [*NAMES, *(tool.name for tool in pool.tools)]
+    own = [tool.name for tool in pool.tools]
+    known = [*NAMES, *own]
     for name in names:
-        if name in NAMES and not workspace and name not in known[len(NAMES) :]:
+        if name in NAMES and not workspace and name not in own:
             raise TeamConfigError(f'{quote(name)} needs a folder to work in; add "workspace: ."')
         # What a server offers is known only once a run connects to it.
         if name not in known and not pool.servers:

@@ -39,6 +39,12 @@ def _as_endpoint(value: Any) -> Any:
     return {"model": value} if isinstance(value, str) else value
 
 
+def _any_case_schedule(value: Any) -> Any:
+    if isinstance(value, dict) and isinstance(schedule := value.get("schedule"), str):
+        return value | {"schedule": schedule.strip().lower()}
+    return value
+
+
 def _given(value: Any) -> Any:
     if value is None:
         raise ValueError("has no value")
@@ -135,7 +141,9 @@ class TeamFile(Endpoint):
     agents: Lines = Field(default_factory=list, max_length=100)
     """Agent files or folders of them, relative to this file."""
     permissions: Annotated[Rules, Located] = Field(default_factory=Rules)
-    config: Annotated[TeamConfig, Located] = Field(default_factory=TeamConfig)
+    config: Annotated[TeamConfig, BeforeValidator(_any_case_schedule), Located] = Field(
+        default_factory=TeamConfig
+    )
     members: list[Member] = Field(max_length=MAX_AGENTS + 2)
     budget: Annotated[Budget | None, Located] = None
 

@@ -1,36 +1,30 @@
 """`teamrunner run`."""
 
-import sys
-from typing import Annotated, Literal
+from dataclasses import asdict
+from typing import Annotated, Any, Literal
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
+from teamrunner.cli.commands import flags
 from teamrunner.cli.status import Status
 from teamrunner.core.errors import TeamConfigError
-from teamrunner.core.limits import MAX_GOAL_CHARS, checked_text
 
-_NO_MODEL = (
-    "choose a model with --model or TEAMRUNNER_MODEL: anthropic/claude-sonnet-4-5 or "
-    "openai/gpt-5.4-mini (with an API key), ollama/NAME, or local/small (a 3.4 GB download)"
-)
-_MAX_GOAL_BYTES = MAX_GOAL_CHARS * 4
+_CLASHES = {
+    ("team", "auto"): "--team and --auto each choose the team; keep one",
+    ("team", "agents"): '--team chooses the team; list agent files under "agents" in the file',
+    ("team", "workers"): '--team chooses the workers; set their "concurrency" in the file',
+    ("auto", "agents"): "--auto and --agents each choose the team; keep one",
+}
+_NEEDS = {"trust": "team", "max_agents": "auto"}
 
 
 def run(
+    context: Context,
     goal: Annotated[
         str, Argument(metavar="GOAL", help="What the team should achieve, or - to read stdin.")
     ],
-    model: Annotated[
-        str | None,
-        Option(
-            envvar="TEAMRUNNER_MODEL",
-            metavar="PROVIDER/NAME",
-            help="Such as anthropic/claude-sonnet-4-5, ollama/NAME or local/small.",
-        ),
-    ] = None,
-    base_url: Annotated[
-        str | None, Option(metavar="URL", help="The provider's endpoint, if not its usual one.")
-    ] = None,
+    model: flags.Model = None,
+    base_url: flags.BaseUrl = None,
     workers: Annotated[
         int, Option(min=1, metavar="N", help="The most tasks that are worked on at once.")
     ] = 4,
@@ -49,16 +43,22 @@ def run(
         list[str] | None,
         Option(metavar="DIR", help="Agent files to staff the team from. May be repeated."),
     ] = None,
+    auto: Annotated[
+        bool, Option("--auto", help="Have the model design a team for the goal first.")
+    ] = False,
+    max_agents: flags.MaxAgents = 10,
+    team: Annotated[
+        str | None, Option(metavar="FILE", help="Run the team in this file. Flags override it.")
+    ] = None,
+    trust: Annotated[
+        bool, Option("--trust", help="Let the team file name other servers and folders.")
+    ] = False,
     allow: Annotated[
         list[str] | None,
         Option(metavar="RULE", help="Say yes beforehand, as in 'bash(pytest *)'. May be repeated."),
     ] = None,
-    max_cost: Annotated[
-        float | None, Option(metavar="DOLLARS", help="Stop before the cost could pass this.")
-    ] = None,
-    max_total_tokens: Annotated[
-        int | None, Option(min=1, metavar="N", help="Stop before the tokens could pass this.")
-    ] = None,
+    max_cost: flags.MaxCost = None,
+    max_total_tokens: flags.MaxTotalTokens = None,
     as_json: Annotated[
         bool, Option("--json", help="Print the whole result as JSON, in place of the output.")
     ] = False,
@@ -68,8 +68,9 @@ def run(
     The output goes to stdout, and progress to stderr. Exit status: 0 done, 1 not done,
     2 wrong set-up, 130 interrupted.
     """
-    if not model:
-        raise TeamConfigError(_NO_MODEL)
+    typed = _typed(context)
+    if not model and team is None:
+        raise TeamConfigError(flags.NO_MODEL)
 
     from teamrunner.agents.agent import Agent
     from teamrunner.agents.options import checked_workspace
@@ -77,29 +78,50 @@ def run(
     from teamrunner.cli.drive import drive
     from teamrunner.cli.screen import Screen
     from teamrunner.cli.team import roster_from, runner_for
-    from teamrunner.core.budget import Budget
     from teamrunner.core.roster import TeamConfig
 
     screen = Screen()
-    capped = max_total_tokens is not None or max_cost is not None
-    budget = Budget(max_total_tokens, max_cost) if capped else None
+    text = flags.text_of("the goal", goal)
+    if team is not None:
+        from teamrunner.cli.team_file import runner_from
+
+        runner = runner_from(team, typed, model, screen)
+        return drive(lambda: runner.stream(text), screen, as_json=as_json)
+
+    budget, metadata = flags.budget_of(max_total_tokens, max_cost), None
     folder = checked_workspace(workspace)
-    agent = Agent(model, base_url=base_url, approver=Approvals(allow or (), folder, screen))
+    agent = Agent(model or "", base_url=base_url, approver=Approvals(allow or (), folder, screen))
     if allow and not folder:
         screen.warn("--allow does nothing without --workspace, which brings the tools")
+    if auto:
+        from teamrunner.cli.auto import described, design, left_of, roster_of
+        from teamrunner.cli.summary import spending
+
+        built = design(text, agent, folder, max_agents, budget, screen)
+        for line in (*described(built.plan), f"designing took {spending(built.usage)}"):
+            screen.say(line)
+        roster, budget = roster_of(built), left_of(budget, built.usage)
+        metadata = {"design_usage": asdict(built.usage)}
+    else:
+        roster = roster_from(agents or (), screen)
     config = TeamConfig(max_rounds=max_rounds, schedule=schedule, synthesize=True)
-    runner = runner_for(roster_from(agents or (), screen), agent, folder, config, workers, screen)
-    text = checked_text("the goal", _read_goal() if goal == "-" else goal, MAX_GOAL_CHARS)
-    return drive(lambda: runner.stream(text, budget=budget), screen, as_json=as_json)
+    runner = runner_for(roster, agent, folder, config, workers, screen)
+    return drive(
+        lambda: runner.stream(text, budget=budget, metadata=metadata), screen, as_json=as_json
+    )
 
 
-def _read_goal() -> str:
-    data = sys.stdin.buffer.read(_MAX_GOAL_BYTES + 1) if sys.stdin else b""
-    if len(data) > _MAX_GOAL_BYTES:
-        raise TeamConfigError(f"the goal is too long; shorten it to {MAX_GOAL_CHARS:,} characters")
-    try:
-        return data.decode("utf-8-sig").strip()
-    except UnicodeDecodeError as error:
-        raise TeamConfigError(
-            f"the goal on stdin is not UTF-8 (byte {error.start:,}); save it as UTF-8 text"
-        ) from None
+def _typed(context: Context) -> dict[str, Any]:
+    """Return the flags that were typed, as opposed to defaults, unless they do not go together."""
+    typed = {
+        name: value
+        for name, value in context.params.items()
+        if (source := context.get_parameter_source(name)) and source.name == "COMMANDLINE"
+    }
+    for pair, complaint in _CLASHES.items():
+        if typed.keys() >= set(pair):
+            raise TeamConfigError(complaint)
+    for name, needed in _NEEDS.items():
+        if name in typed and needed not in typed:
+            raise TeamConfigError(f"--{name.replace('_', '-')} does nothing without --{needed}")
+    return typed

@@ -1,0 +1,68 @@
+"""The arguments that several commands take."""
+
+import sys
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from teamrunner.core.errors import TeamConfigError
+from teamrunner.core.limits import MAX_GOAL_CHARS, checked_text
+
+if TYPE_CHECKING:
+    from teamrunner.core.budget import Budget
+
+NO_MODEL = (
+    "choose a model with --model or TEAMRUNNER_MODEL: anthropic/claude-sonnet-4-5 or "
+    "openai/gpt-5.4-mini (with an API key), ollama/NAME, or local/small (a 3.4 GB download)"
+)
+_MAX_GOAL_BYTES = MAX_GOAL_CHARS * 4
+
+Model = Annotated[
+    str | None,
+    Option(
+        envvar="TEAMRUNNER_MODEL",
+        metavar="PROVIDER/NAME",
+        help="Such as anthropic/claude-sonnet-4-5, ollama/NAME or local/small.",
+    ),
+]
+BaseUrl = Annotated[
+    str | None, Option(metavar="URL", help="The provider's endpoint, if not its usual one.")
+]
+MaxAgents = Annotated[
+    int, Option(min=1, metavar="N", help="The most agents in a team that a model designs.")
+]
+MaxCost = Annotated[
+    float | None, Option(metavar="DOLLARS", help="Stop before the cost could pass this.")
+]
+MaxTotalTokens = Annotated[
+    int | None, Option(min=1, metavar="N", help="Stop before the tokens could pass this.")
+]
+
+
+def budget_of(
+    tokens: int | None, cost: float | None, base: "Budget | None" = None
+) -> "Budget | None":
+    """Put the limits that were given in place of those of `base`."""
+    from teamrunner.core.budget import Budget
+
+    limits = {"max_total_tokens": tokens, "max_cost_usd": cost}
+    given: dict[str, Any] = {name: limit for name, limit in limits.items() if limit is not None}
+    return replace(base or Budget(), **given) if given else base
+
+
+def text_of(what: str, argument: str) -> str:
+    """Return a goal or a task, from stdin if the argument is a dash."""
+    return checked_text(what, _read_stdin(what) if argument == "-" else argument, MAX_GOAL_CHARS)
+
+
+def _read_stdin(what: str) -> str:
+    data = sys.stdin.buffer.read(_MAX_GOAL_BYTES + 1) if sys.stdin else b""
+    if len(data) > _MAX_GOAL_BYTES:
+        raise TeamConfigError(f"{what} is too long; shorten it to {MAX_GOAL_CHARS:,} characters")
+    try:
+        return data.decode("utf-8-sig").strip()
+    except UnicodeDecodeError as error:
+        raise TeamConfigError(
+            f"{what} on stdin is not UTF-8 (byte {error.start:,}); save it as UTF-8 text"
+        ) from None

@@ -1,0 +1,51 @@
+"""`teamrunner plan`."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from teamrunner.cli.commands import flags
+from teamrunner.cli.status import Status
+from teamrunner.cli.streams import write_output
+from teamrunner.core.errors import TeamConfigError
+
+
+def plan(
+    task: Annotated[
+        str, Argument(metavar="TASK", help="What the team is for, or - to read stdin.")
+    ],
+    model: flags.Model = None,
+    base_url: flags.BaseUrl = None,
+    workspace: Annotated[
+        str | None,
+        Option(metavar="DIR", help="Offer agents the file and shell tools, for this folder."),
+    ] = None,
+    max_agents: flags.MaxAgents = 10,
+    max_cost: flags.MaxCost = None,
+    max_total_tokens: flags.MaxTotalTokens = None,
+    output: Annotated[
+        str | None,
+        Option("--output", "-o", metavar="FILE", help="Save a team file, for `run --team`."),
+    ] = None,
+    force: Annotated[bool, Option("--force", help="Replace the file if it exists.")] = False,
+) -> Status:
+    """Have a model design a team for a task, and show it. Nothing is run."""
+    if not model:
+        raise TeamConfigError(flags.NO_MODEL)
+
+    from teamrunner.agents.agent import Agent
+    from teamrunner.agents.options import checked_workspace
+    from teamrunner.cli import auto
+    from teamrunner.cli.screen import Screen
+    from teamrunner.cli.summary import spending
+
+    screen = Screen()
+    agent, folder = Agent(model, base_url=base_url), checked_workspace(workspace)
+    file = None if output is None else auto.free_file(output, force=force)
+    budget = flags.budget_of(max_total_tokens, max_cost)
+    built = auto.design(flags.text_of("the task", task), agent, folder, max_agents, budget, screen)
+    write_output("\n".join(auto.described(built.plan)))
+    if file:
+        auto.save(file, built.plan, model, base_url, folder, screen)
+    screen.say(spending(built.usage), "dim")
+    return Status.DONE
