@@ -1,6 +1,7 @@
 """The tools of one agent, and the share of them that a definition gets."""
 
 from collections.abc import Callable, Collection, Iterable
+from functools import partial
 from pathlib import Path
 
 from teamrunner.agents.definition import AgentDefinition
@@ -44,6 +45,16 @@ class Equipment:
         if not self._probed:
             self._sandbox, self._probed = await find_sandbox(), True
         return self._sandbox
+
+    async def command_gate(self, definition: AgentDefinition) -> Callable[[str], bool] | None:
+        """Return a test of whether `bash` would run a line unasked, or `None` if it never would."""
+        granted = self._permissions and any(
+            "bash" in rule.lower() for rule in self._permissions.allow
+        )
+        if await self.sandbox():
+            return partial(self.gate(definition.permissions).allows_command, default="allow")
+        gate = partial(self.gate(definition.permissions).allows_command, default="ask")
+        return gate if granted else None
 
     async def open(
         self,

@@ -77,7 +77,9 @@ class AgentSession(BuiltinExecutor):
             conversation = Conversation(client, request, outfit(workspace), prompt)
             return await conversation.answer(self._max_steps, schema)
 
-        return Opened(execute, tools, models=(self._first, self._later))
+        runs_commands = self.workspace and "bash" in tools
+        may_run = await self._equipment.command_gate(self.definition) if runs_commands else None
+        return Opened(execute, tools, (self._first, self._later), may_run)
 
     def __repr__(self) -> str:
         model = getattr(self._first, "model", type(self._first).__name__)

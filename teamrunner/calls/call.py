@@ -24,6 +24,11 @@ class CallHost(Protocol):
     meter: Meter | None
     # Whether anybody reads text deltas.
     streams: bool
+    # Whether saved steps outlive the process.
+    journaled: bool
+
+    async def save(self, step: object) -> None:
+        """Make a step of this call durable. It is JSON, and comes back in `Ask.steps`."""
 
     def kept(self) -> Amount:
         """Return the part of the budget that this call must leave for others."""

@@ -40,6 +40,8 @@ class Opened:
     tools: tuple[str, ...] = ()
     # The clients that it may call, so that a cost cap can be refused if a price is unknown.
     models: tuple[object, ...] = ()
+    # Whether it may run a command without asking, or None if it may run none.
+    may_run: Callable[[str], bool] | None = None
 
 
 class BuiltinExecutor(ABC):

@@ -60,8 +60,8 @@ class Board:
         state, doing = self.progress.state, self.progress.doing.get(None)
         if doing is None:
             return []
-        work = "is writing the output" if state.planned else "is planning"
-        again = f" (try {len(state.lead_failures) + 1})" if state.lead_failures else ""
+        work = "is writing the output" if state.course.planned else "is planning"
+        again = f" (try {len(state.course.failures) + 1})" if state.course.failures else ""
         line = Text.assemble((_spinner(), "cyan"), f" {one_line(doing.member_id)} {work}{again}  ")
         line.append(_latest(doing, width - line.cell_len), "dim")
         return [line]

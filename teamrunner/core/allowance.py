@@ -4,7 +4,7 @@ These are forecasts. The ceiling itself is held by the meter, when a session res
 """
 
 from teamrunner.core.budget import NOTHING, ONE_CALL, Amount
-from teamrunner.core.queue import Crew, TaskQueue
+from teamrunner.core.pipeline import Pipeline
 from teamrunner.core.roster import Seat
 from teamrunner.core.usage import Usage
 
@@ -29,9 +29,9 @@ class _Mean:
 class Allowance:
     """The room that the meter last reported, and what work and reviews have cost so far."""
 
-    def __init__(self, goal: str, workers: Crew, reviewers: Crew, unreviewed: TaskQueue) -> None:
+    def __init__(self, goal: str, pipeline: Pipeline) -> None:
         self.room = NOTHING
-        self._workers, self._reviewers, self._unreviewed = workers, reviewers, unreviewed
+        self._pipeline = pipeline
         self._prompt = len(goal.encode()) + _PROMPT_BEYOND_THE_GOAL
         self._longest_result = 0
         self._work, self._review = _Mean(), _Mean()
@@ -45,32 +45,31 @@ class Allowance:
 
     def kept_for_reviews(self) -> Amount:
         """What workers must leave untouched, for every task that has started to be judged."""
-        return self._for_reviews(self._unjudged)
+        return self._for_reviews(self._pipeline.unjudged)
 
     def lets_work(self, seat: Seat) -> bool:
         steps = _STEPS_WITH_TOOLS if seat.tools and seat.rates else 1
         each = self._work.value or _guess(seat, self._prompt, _RESULT) * steps
         if self.room.covers(
-            each * (self._workers.busy + 1) + self._for_reviews(self._unjudged + 1)
+            each * (self._pipeline.workers.busy + 1)
+            + self._for_reviews(self._pipeline.unjudged + 1)
         ):
             return True
         # Alone, a session may try with what is left: the meter refuses it before it costs too much.
-        calls = Amount(calls=2 if self._reviewers.seats else 1)
-        return seat.rates is not None and not self._unjudged and self.room.covers(calls)
+        calls = Amount(calls=2 if self._pipeline.reviewers.seats else 1)
+        return seat.rates is not None and not self._pipeline.unjudged and self.room.covers(calls)
 
     def lets_review(self, seat: Seat) -> bool:
         each = ONE_CALL if seat.rates else self._review.value or ONE_CALL
-        return self.room.covers(each * (self._reviewers.busy + 1) + ONE_CALL * self._workers.busy)
+        return self.room.covers(
+            each * (self._pipeline.reviewers.busy + 1) + ONE_CALL * self._pipeline.workers.busy
+        )
 
     def lets_lead(self) -> bool:
         return self.room.covers(ONE_CALL)
 
-    @property
-    def _unjudged(self) -> int:
-        return self._workers.busy + len(self._unreviewed.tickets) + self._reviewers.busy
-
     def _for_reviews(self, count: int) -> Amount:
-        seat = next(iter(self._reviewers.seats.values()), None)
+        seat = next(iter(self._pipeline.reviewers.seats.values()), None)
         if seat is None or not count:
             return NOTHING
         each = self._review.value or _guess(seat, self._prompt, _VERDICT)

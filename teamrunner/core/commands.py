@@ -1,12 +1,13 @@
 """What the scheduler asks of a driver, and what a driver tells it back."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
-from teamrunner.core.events import Activity, Remark, StopReason
+from teamrunner.core.events import Activity, Notice, Remark, StopReason, WorkKept
 from teamrunner.core.roster import Seat
-from teamrunner.core.tasks import PlannedTask, TeamTask
+from teamrunner.core.tasks import CheckResult, PlannedTask, TeamTask, Verdict
 
 
 class Purpose(Enum):
@@ -14,13 +15,20 @@ class Purpose(Enum):
     WORK = "work"
     REVIEW = "review"
     OUTPUT = "output"
+    # The engine's own jobs, each with the signal that answers it.
+    CHECK = "check"  # Checked
+    FINAL_CHECKS = "final checks"  # Checked
+    LAND = "land"  # Landed or Bounced
+    APPROVE = "approve"  # PlanJudged
+    TIDY = "tidy"  # Tidied; it comes last, and must be done even under cancellation
 
 
 @dataclass(slots=True, eq=False)
 class Ask:
-    """Call a member's executor, and answer with exactly one `Answered`, `Failed` or `Cut`.
+    """Make one call, and answer with one signal: for a member `Answered`, `Failed` or `Cut`.
 
-    `repeat` counts the earlier reviews of the same attempt, or the lead's earlier replies.
+    `repeat` tells apart the calls of one purpose on one attempt; for work it is 1 in a redo.
+    `steps` are what this call saved before it was cut short. To land, `prompt` is the message.
     """
 
     purpose: Purpose
@@ -30,6 +38,7 @@ class Ask:
     prompt: str
     output_schema: dict[str, Any] | None = None
     repeat: int = 0
+    steps: tuple[Any, ...] = ()
 
 
 @dataclass(slots=True)
@@ -65,6 +74,43 @@ class Cut:
 
 
 @dataclass(slots=True)
+class Checked:
+    """The checks ran, up to the first that failed."""
+
+    ask: Ask
+    checks: tuple[CheckResult, ...]
+    diff: str | None = None
+
+
+@dataclass(slots=True)
+class Landed:
+    ask: Ask
+    commit: str | None
+
+
+@dataclass(slots=True)
+class Bounced:
+    """Approved work conflicts with the run's head, or fails a check once it is merged."""
+
+    ask: Ask
+    reason: str
+
+
+@dataclass(slots=True)
+class PlanJudged:
+    ask: Ask
+    verdict: Verdict
+
+
+@dataclass(slots=True)
+class Tidied:
+    """Unlanded work was put somewhere safe."""
+
+    ask: Ask
+    events: Sequence[WorkKept | Notice]
+
+
+@dataclass(slots=True)
 class Reported:
     """Something happened inside a call."""
 
@@ -94,4 +140,5 @@ class Stop:
     error: str | None = None
 
 
-Signal = Answered | Failed | Cut | Reported | Remarked | Posted | Stop
+Ending = Answered | Failed | Cut | Checked | Landed | Bounced | PlanJudged
+Signal = Ending | Tidied | Reported | Remarked | Posted | Stop

@@ -41,6 +41,10 @@ class FatalError(TeamRunnerError):
     """A failure that no retry can mend. Raise it in an executor or tool to end the run at once."""
 
 
+class PlanRefused(TeamRunnerError):
+    """Raise this in `approve_plan` to end the run with `plan_refused`."""
+
+
 class BudgetExhausted(FatalError):
     """A model call does not fit the budget. The run stops, and no attempt is used."""
 

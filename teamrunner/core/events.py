@@ -7,13 +7,16 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, TypeAdapter
 
 from teamrunner.core.budget import Budget
-from teamrunner.core.roster import Seat, TeamConfig
-from teamrunner.core.tasks import PlannedTask, TeamTask
+from teamrunner.core.roster import Seat, TeamConfig, Verification
+from teamrunner.core.tasks import CheckResult, PlannedTask, TeamTask
 from teamrunner.core.usage import Usage
 
 StopReason = Literal[
     "done", "max_rounds", "checks_failed", "plan_refused", "budget", "timeout", "cancelled", "error"
 ]
+
+# The `member_id` of what happens inside checks and the engine's other jobs.
+ENGINE = "(engine)"
 
 
 @dataclass(slots=True, kw_only=True)
@@ -49,7 +52,7 @@ class MemberTaskEvent(TaskEvent):
 
 @dataclass(slots=True)
 class RunStarted(BaseEvent):
-    """The first event. `tasks` were on the board before the run."""
+    """The first event. `tasks` were on the board before the run, and `plan` is a ready one."""
 
     goal: str
     team: str
@@ -59,7 +62,19 @@ class RunStarted(BaseEvent):
     output_schema: dict[str, Any] | None
     metadata: dict[str, Any]
     budget: Budget | None = None
+    plan: tuple[PlannedTask, ...] | None = None
+    verification: Verification = field(default_factory=Verification)
     type: Literal["run_started"] = "run_started"
+
+
+@dataclass(slots=True)
+class RunResumed(BaseEvent):
+    """A stored run went on, with these members and this budget for its whole life."""
+
+    members: tuple[Seat, ...]
+    budget: Budget | None
+    running_seconds: float
+    type: Literal["run_resumed"] = "run_resumed"
 
 
 @dataclass(slots=True)
@@ -78,6 +93,30 @@ class LeadFailed(MemberEvent):
     reason: str
     reply: str | None
     type: Literal["lead_failed"] = "lead_failed"
+
+
+@dataclass(slots=True)
+class PlanProposed(BaseEvent):
+    """The lead wrote a plan, which needs approval."""
+
+    tasks: tuple[PlannedTask, ...]
+    type: Literal["plan_proposed"] = "plan_proposed"
+
+
+@dataclass(slots=True)
+class ApprovalAsked(BaseEvent):
+    """`approve_plan` was called with these tasks."""
+
+    tasks: tuple[PlannedTask, ...]
+    type: Literal["approval_asked"] = "approval_asked"
+
+
+@dataclass(slots=True)
+class PlanReturned(BaseEvent):
+    """`approve_plan` sent the plan back to the lead."""
+
+    feedback: str
+    type: Literal["plan_returned"] = "plan_returned"
 
 
 @dataclass(slots=True)
@@ -121,6 +160,22 @@ class TaskFailed(MemberTaskEvent):
 
 
 @dataclass(slots=True)
+class ChecksStarted(TaskEvent):
+    """The engine began to check a result."""
+
+    type: Literal["checks_started"] = "checks_started"
+
+
+@dataclass(slots=True)
+class ChecksPassed(TaskEvent):
+    """A result passed every check. `diff` is its change, with worktrees."""
+
+    checks: tuple[CheckResult, ...]
+    diff: str | None
+    type: Literal["checks_passed"] = "checks_passed"
+
+
+@dataclass(slots=True)
 class ReviewStarted(MemberTaskEvent):
     """A reviewer began to judge a result."""
 
@@ -137,7 +192,7 @@ class ReviewFailed(MemberTaskEvent):
 
 @dataclass(slots=True)
 class TaskApproved(TaskEvent):
-    """The task is done. `member_id` is the reviewer, if the team has one."""
+    """The task is done or, with worktrees, may land. `member_id` is the reviewer, if any."""
 
     feedback: str
     type: Literal["task_approved"] = "task_approved"
@@ -145,10 +200,43 @@ class TaskApproved(TaskEvent):
 
 @dataclass(slots=True)
 class TaskRejected(TaskEvent):
-    """The result was turned down, which used the attempt."""
+    """A reviewer or, with no `member_id`, a check turned the result down, using the attempt."""
 
     feedback: str
+    checks: tuple[CheckResult, ...] = ()
+    diff: str | None = None
     type: Literal["task_rejected"] = "task_rejected"
+
+
+@dataclass(slots=True)
+class LandingStarted(TaskEvent):
+    """Approved work began to be merged into the run's branch."""
+
+    type: Literal["landing_started"] = "landing_started"
+
+
+@dataclass(slots=True)
+class TaskLanded(TaskEvent):
+    """The task is done. `commit` is `None` if it changed no file."""
+
+    commit: str | None
+    type: Literal["task_landed"] = "task_landed"
+
+
+@dataclass(slots=True)
+class TaskBounced(TaskEvent):
+    """Approved work could not land, and goes back to `todo` for a redo that uses no attempt."""
+
+    reason: str
+    type: Literal["task_bounced"] = "task_bounced"
+
+
+@dataclass(slots=True)
+class WorkKept(TaskEvent):
+    """The run is ending, and work that has not landed is kept on this branch."""
+
+    branch: str
+    type: Literal["work_kept"] = "work_kept"
 
 
 @dataclass(slots=True)
@@ -165,6 +253,21 @@ class OutputWritten(MemberEvent):
 
     output: str
     type: Literal["output_written"] = "output_written"
+
+
+@dataclass(slots=True)
+class FinalChecksStarted(BaseEvent):
+    """Every task is done, and the engine began to check the whole."""
+
+    type: Literal["final_checks_started"] = "final_checks_started"
+
+
+@dataclass(slots=True)
+class FinalChecksEnded(BaseEvent):
+    """The final checks ran, up to the first that failed."""
+
+    checks: tuple[CheckResult, ...]
+    type: Literal["final_checks_ended"] = "final_checks_ended"
 
 
 @dataclass(slots=True)
@@ -207,6 +310,14 @@ class ToolReturned(MemberEvent):
 
 
 @dataclass(slots=True)
+class StepSaved(MemberEvent):
+    """In a journaled run, a session saved what it needs to go on from here. `step` is its own."""
+
+    step: Any
+    type: Literal["step_saved"] = "step_saved"
+
+
+@dataclass(slots=True)
 class RoomReported(BaseEvent):
     """What is left of the budget. `None` is no limit."""
 
@@ -243,25 +354,37 @@ class RunEnded(BaseEvent):
 
 
 # What an executor reports from inside a call.
-Activity = UsageReported | TextDelta | ToolCalled | ToolReturned
+Activity = UsageReported | TextDelta | ToolCalled | ToolReturned | StepSaved
 # What a driver reports about the run as a whole.
 Remark = RoomReported | Notice
 
 Event = (
     RunStarted
+    | RunResumed
     | LeadAsked
     | LeadFailed
+    | PlanProposed
+    | ApprovalAsked
+    | PlanReturned
     | Planned
     | TaskPosted
     | TaskStarted
     | TaskSubmitted
     | TaskFailed
+    | ChecksStarted
+    | ChecksPassed
     | ReviewStarted
     | ReviewFailed
     | TaskApproved
     | TaskRejected
+    | LandingStarted
+    | TaskLanded
+    | TaskBounced
+    | WorkKept
     | CallCut
     | OutputWritten
+    | FinalChecksStarted
+    | FinalChecksEnded
     | Activity
     | Remark
     | RunStopping

@@ -6,6 +6,7 @@ from teamrunner.core.text import clean, quote
 MAX_ID_CHARS = 200
 MAX_GOAL_CHARS = 100_000
 MAX_DESCRIPTION_CHARS = 100_000
+MAX_CHECK_CHARS = 10_000
 MAX_METADATA_CHARS = 1_000_000
 MAX_REPLY_CHARS = 16_000_000
 # A plan, a verdict or a typed output. A plan gets more for each task that it may hold.
@@ -15,11 +16,12 @@ MAX_NESTING = 64
 
 # For a plan, for an output, and for the review of one attempt.
 TRIES = 3
+MAX_PLANS_RETURNED = 5
 
 
-def check_count(name: str, value: object) -> None:
-    if not isinstance(value, int) or isinstance(value, bool) or value < 1:
-        raise TeamConfigError(f"{name} must be a whole number from 1 up, not {value!r}")
+def check_count(name: str, value: object, least: int = 1) -> None:
+    if not isinstance(value, int) or isinstance(value, bool) or value < least:
+        raise TeamConfigError(f"{name} must be a whole number from {least} up, not {value!r}")
 
 
 def check_seconds(name: str, value: object) -> None:

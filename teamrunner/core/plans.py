@@ -8,6 +8,7 @@ from typing import Any
 from teamrunner.core.errors import PlanError, listed, unknown
 from teamrunner.core.limits import (
     JSON_CHARS_PER_TASK,
+    MAX_CHECK_CHARS,
     MAX_DESCRIPTION_CHARS,
     MAX_JSON_CHARS,
     checked_id,
@@ -17,7 +18,9 @@ from teamrunner.core.replies import UnusableReply, check_size, find_json, withou
 from teamrunner.core.tasks import PlannedTask
 from teamrunner.core.text import quote
 
-_KEYS = frozenset({"description", "id", "depends_on", "assignee", "acceptance"})
+_KEYS = frozenset(
+    {"description", "id", "depends_on", "assignee", "acceptance", "check", "replaces"}
+)
 # Ignoring these like other stray keys would lose the order or the worker that a lead meant.
 _OTHER_SPELLINGS = {
     **dict.fromkeys(
@@ -26,7 +29,7 @@ _OTHER_SPELLINGS = {
     **dict.fromkeys(("assignee", "assignedto", "worker", "agent"), "assignee"),
     **dict.fromkeys(("acceptance", "acceptancecriteria"), "acceptance"),
     **dict.fromkeys(("id", "taskid"), "id"),
-    "description": "description",
+    **{key: key for key in ("description", "check", "replaces")},
 }
 
 
@@ -112,8 +115,15 @@ def _read_task(entry: object, rules: PlanRules, from_model: bool) -> PlannedTask
     if _given(id_ := fields.get("id")):
         task.id = _id("the id", id_)
     if _given(needs := fields.get("depends_on")):
-        needs = needs if isinstance(needs, list | tuple) else [needs]
-        task.depends_on = tuple(dict.fromkeys([_id("a dependency", need) for need in needs]))
+        task.depends_on = _ids("a dependency", needs)
+    if _given(replaced := fields.get("replaces")):
+        if not from_model:
+            raise PlanError('only a lead\'s new plan can say what a task "replaces"')
+        task.replaces = _ids("a replaced task", replaced)
+    if _given(check := fields.get("check")):
+        task.check = checked_text("the check", check, MAX_CHECK_CHARS, PlanError).strip()
+        if "\0" in task.check:
+            raise PlanError("the check holds a NUL character")
     if _given(assignee := fields.get("assignee")):
         task.assignee = _worker(_id("the assignee", assignee), rules.workers)
     if _given(acceptance := fields.get("acceptance")):
@@ -124,7 +134,7 @@ def _read_task(entry: object, rules: PlanRules, from_model: bool) -> PlannedTask
 
 
 def _given(value: object) -> bool:
-    return bool(value.strip()) if isinstance(value, str) else value is not None and value != []
+    return bool(value.strip()) if isinstance(value, str) else value not in (None, [], ())
 
 
 def _kind(value: object) -> str:
@@ -139,6 +149,11 @@ def _id(name: str, value: Any) -> str:
     if type(value) in (int, float):
         value = str(value)
     return checked_id(name, value.strip() if isinstance(value, str) else value, PlanError)
+
+
+def _ids(name: str, value: object) -> tuple[str, ...]:
+    values = value if isinstance(value, list | tuple) else [value]
+    return tuple(dict.fromkeys([_id(name, each) for each in values]))
 
 
 def _worker(name: str, workers: Collection[str] | None) -> str:
@@ -184,10 +199,13 @@ def _check_dependencies(
                 )
             in_order = False
         earlier.add(task.id)
-    if in_order:
-        return
+    if not in_order:
+        check_no_cycle({task.id: task.depends_on for task in tasks})
+
+
+def check_no_cycle(needs: Mapping[str, Sequence[str]]) -> None:
     try:
-        TopologicalSorter({task.id: task.depends_on for task in tasks}).prepare()
+        TopologicalSorter(needs).prepare()
     except CycleError as error:
         cycle = listed(error.args[1][1:])
         raise PlanError(f"the dependencies form a cycle through {cycle}") from None

@@ -21,6 +21,7 @@ class TaskQueue:
 
     def put(self, task_id: str, position: int, takers: Takers) -> None:
         if takers == ():
+            self.discard(task_id)
             return
         self.tickets[task_id] = ticket = (position, task_id)
         if takers is None:
@@ -49,6 +50,7 @@ class Crew:
 
     def __init__(self, seats: Iterable[Seat]) -> None:
         self.seats = {seat.id: seat for seat in seats}
+        self.capacity = sum(seat.concurrency for seat in self.seats.values())
         self.busy = 0
         self._load = dict.fromkeys(self.seats, 0)
         # Whoever took a task longest ago is first, which spreads the work.
@@ -74,6 +76,9 @@ class Crew:
                 if task_id := queue.first_for(seat.id):
                     return seat, task_id
         return None
+
+    def first_free(self, takers: Takers) -> Seat | None:
+        return next((s for s in self._free.values() if takers is None or s.id in takers), None)
 
     def other_than(self, member_ids: Iterable[str]) -> Takers:
         """Pass over members who have failed at a task, unless all of them have."""

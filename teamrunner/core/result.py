@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from teamrunner.core.errors import OutputError
-from teamrunner.core.events import StopReason
+from teamrunner.core.events import RunEnded, StopReason
 from teamrunner.core.outputs import Model, read_output
 from teamrunner.core.replies import UnusableReply
 from teamrunner.core.state import RunState
@@ -17,10 +17,11 @@ class TeamRunResult(BaseModel):
     """How a run ended, with all its work. Each task is in exactly one list, in plan order.
 
     Attributes:
-        success: Whether every task is done, and the lead wrote any output that was asked for.
-        error: What went wrong, if `stop_reason` is `error`.
+        success: Whether every task is done, any output is written and the final checks pass.
+        error: What went wrong, which final check failed, or why the plan was refused.
         output: What the lead wrote, or else the done results with a blank line between them.
         rounds: The highest attempt that any task reached.
+        branch: With worktrees, the branch that holds the done work.
     """
 
     model_config = ConfigDict(defer_build=True)
@@ -33,11 +34,11 @@ class TeamRunResult(BaseModel):
     done_tasks: list[TeamTask]
     rejected_tasks: list[TeamTask]
     unfinished_tasks: list[TeamTask]
-    replaced_tasks: list[TeamTask] = []
+    replaced_tasks: list[TeamTask]
     rounds: int
     usage: Usage
     usage_by_member: dict[str, Usage]
-    branch: str | None = None
+    branch: str | None
     metadata: dict[str, Any]
 
     def parsed(self, model: type[Model]) -> Model:
@@ -52,22 +53,24 @@ class TeamRunResult(BaseModel):
 
 
 def result_of(state: RunState) -> TeamRunResult:
-    """Sum up a run that has ended."""
-    assert state.ended is not None
+    """Sum up a run. One that never ended counts as cancelled."""
+    ended = state.ended or RunEnded("cancelled", None)
     tasks = state.board.tasks.values()
-    done = [task for task in tasks if task.status is TaskStatus.DONE]
+    rejected = [task for task in tasks if task.status is TaskStatus.REJECTED]
     settled = (TaskStatus.DONE, TaskStatus.REJECTED)
     return TeamRunResult.model_construct(
         run_id=state.started.run_id,
-        success=state.ended.stop_reason == "done",
-        stop_reason=state.ended.stop_reason,
-        error=state.ended.error,
-        output=state.output or "\n\n".join(task.result or "" for task in done),
-        done_tasks=done,
-        rejected_tasks=[task for task in tasks if task.status is TaskStatus.REJECTED],
+        success=ended.stop_reason == "done",
+        stop_reason=ended.stop_reason,
+        error=ended.error,
+        output=state.output(),
+        done_tasks=state.done_tasks(),
+        rejected_tasks=[task for task in rejected if not task.replaced_by],
         unfinished_tasks=[task for task in tasks if task.status not in settled],
+        replaced_tasks=[task for task in rejected if task.replaced_by],
         rounds=max((task.attempts for task in tasks), default=0),
         usage=sum(state.usage.values(), NO_USAGE),
         usage_by_member=dict(state.usage),
+        branch=state.started.verification.branch,
         metadata=state.started.metadata,
     )

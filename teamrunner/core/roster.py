@@ -28,6 +28,7 @@ class TeamConfig:
         max_tasks: The most tasks on a run's board.
         schedule: `rounds` reviews only while no worker is busy; `pipelined` reviews at once.
         call_timeout: Seconds for one executor call, or `None` for no limit.
+        max_replans: How often in a run the lead may replace failed tasks or add new ones.
         synthesize: Whether the lead writes the output from the results.
     """
 
@@ -35,11 +36,13 @@ class TeamConfig:
     max_tasks: int = 50
     schedule: Schedule = "rounds"
     call_timeout: float | None = 1800
+    max_replans: int = 0
     synthesize: bool = False
 
     def __post_init__(self) -> None:
         check_count("max_rounds", self.max_rounds)
         check_count("max_tasks", self.max_tasks)
+        check_count("max_replans", self.max_replans, least=0)
         check_seconds("call_timeout", self.call_timeout)
         if self.schedule not in get_args(Schedule):
             raise TeamConfigError(unknown("schedule", str(self.schedule), get_args(Schedule)))
@@ -69,3 +72,14 @@ class Seat(TeamMember):
     tools: tuple[str, ...] = ()
     own_workspace: bool = False
     rates: tuple[float, float] | None = None
+    runs_commands: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Verification:
+    """How a run's work is verified: the names of its checks, and its branch if it has worktrees."""
+
+    checks: tuple[str, ...] = ()
+    final_checks: tuple[str, ...] = ()
+    branch: str | None = None
+    approves_plans: bool = False

@@ -1,30 +1,27 @@
-"""Every decision of a run: who is asked what, when, and when it is over."""
+"""Every decision of a run: what is started, when, and when the run is over."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
 
-from pydantic import BaseModel
-
-from teamrunner.core import answers, prompts, schemas
+from teamrunner.core import asks
 from teamrunner.core import events as ev
+from teamrunner.core.answers import Reader, event_of
+from teamrunner.core.board import named_worker
+from teamrunner.core.budget import Budget
 from teamrunner.core.commands import (
     Abort,
-    Answered,
     Ask,
     Command,
-    Cut,
-    Failed,
     Posted,
-    Purpose,
     Remarked,
     Reported,
     Signal,
     Stop,
+    Tidied,
 )
-from teamrunner.core.errors import listed
-from teamrunner.core.limits import TRIES
+from teamrunner.core.limits import MAX_PLANS_RETURNED, TRIES
+from teamrunner.core.outcome import outcome
+from teamrunner.core.roster import Seat
 from teamrunner.core.state import RunState
-from teamrunner.core.tasks import PlannedTask, TeamTask
 
 Step = tuple[list[ev.Event], list[Command]]
 
@@ -32,174 +29,190 @@ Step = tuple[list[ev.Event], list[Command]]
 class Scheduler:
     """Takes what happened and the time, and gives back events to publish and commands to obey."""
 
-    def __init__(self, state: RunState, output_type: type[BaseModel] | None = None) -> None:
+    def __init__(self, state: RunState, reader: Reader | None = None) -> None:
         self.state = state
         # In order of asking; the values are unused.
         self.in_flight: dict[Ask, None] = {}
-        self._output_type = output_type
+        self._reader = reader or Reader()
+        self._untidy = state.started.verification.branch is not None
         self._now = 0.0
         self._events: list[ev.Event] = []
         self._commands: list[Command] = []
 
-    def start(
-        self, plan: Sequence[PlannedTask] | None, remarks: Sequence[ev.Remark], now: float
+    def start(self, remarks: Sequence[ev.Remark], now: float) -> Step:
+        """Begin a new run."""
+        return self._open([self.state.started, *remarks], now)
+
+    def resume(
+        self,
+        members: tuple[Seat, ...],
+        budget: Budget | None,
+        remarks: Sequence[ev.Remark],
+        now: float,
     ) -> Step:
-        """Begin the run, on a ready plan or by asking the lead for one."""
-        self._now = now
-        for event in (self.state.started, *remarks):
-            self._record(event)
-        if plan is not None:
-            self._record(ev.Planned(tuple(plan)))
-        self._decide()
-        return self._flush()
+        """Go on with a run whose state was folded from its journal."""
+        state = self.state
+        resumed = ev.RunResumed(members, budget, state.running_seconds)
+        lost = [(None, state.course.active), *state.pipeline.active.items()]
+        cuts = [ev.CallCut(task_id=id_, member_id=member) for id_, member in lost if member]
+        return self._open([*cuts, resumed, *remarks], now)
 
     def step(self, signal: Signal, now: float) -> Step:
         """Take one signal. After the run's end, signals change nothing."""
         if self.state.ended:
             return [], []
         self._now = now
-        match signal:
-            case Reported():
-                self._note(signal.ask, signal.activity)
-                return self._flush()
-            case Answered():
-                event = answers.answered(signal.ask, signal.reply, self.state, self._output_type)
-                self._settle(signal.ask, event)
-            case Failed():
-                self._settle(signal.ask, answers.failed(signal.ask, signal.error))
-            case Remarked():
-                self._record(signal.remark)
-                return self._flush()
-            case Cut(ask, out_of_budget):
-                task_id = ask.task.id if ask.task else None
-                self._settle(ask, ev.CallCut(out_of_budget, task_id=task_id, member_id=ask.seat.id))
-            case Posted(task):
-                self._record(ev.TaskPosted(task, task_id=task.id))
-            case Stop(reason, error):
-                if self.state.stopping is None:
-                    self._record(ev.RunStopping(reason, error))
-                    self._commands.append(Abort())
+        if isinstance(signal, Reported):
+            self._note(signal.ask, signal.activity)
+            return self._flush()
+        if isinstance(signal, Remarked):
+            self._record(signal.remark)
+            return self._flush()
+        if isinstance(signal, Posted):
+            self._record(ev.TaskPosted(signal.task, task_id=signal.task.id))
+        elif isinstance(signal, Stop):
+            if self.state.stopping is None:
+                self._record(ev.RunStopping(signal.reason, signal.error))
+                self._commands.append(Abort())
+        else:
+            del self.in_flight[signal.ask]
+            if isinstance(signal, Tidied):
+                for event in signal.events:
+                    self._record(event)
+            else:
+                self._record(event_of(signal, self.state, self._reader))
+        self._decide()
+        return self._flush()
+
+    def _open(self, events: Sequence[ev.Event], now: float) -> Step:
+        self._now = now
+        for event in events:
+            self._record(event)
         self._decide()
         return self._flush()
 
     def _decide(self) -> None:
-        state = self.state
-        if not state.reviewers.seats:
-            for task_id in list(state.unreviewed.tickets):
+        state, course, pipeline = self.state, self.state.course, self.state.pipeline
+        if course.proposal is not None and not state.started.verification.approves_plans:
+            self._record(ev.Planned(course.proposal))
+        if not pipeline.reviewers.seats:
+            for task_id in list(pipeline.unreviewed.tickets):
                 self._record(ev.TaskApproved("", task_id=task_id))
-        if state.stopping is None and not state.lead_busy:
-            if not state.planned:
-                self._ask_for_plan()
-            elif not state.board.all_done:
+        if state.stopping is None and course.active is None:
+            if course.planned and course.proposal is None:
                 self._start_tasks()
-            elif state.lacks_output:
-                self._ask_for_output()
+            if not self.in_flight:
+                self._steer()
         if not self.in_flight:
-            self._record(ev.RunEnded(*self._outcome()))
+            self._end()
 
     def _start_tasks(self) -> None:
-        state = self.state
-        if state.config.schedule == "pipelined":
+        pipeline = self.state.pipeline
+        if pipeline.unchecked:
+            self._start_checks()
+        if pipeline.unlanded or pipeline.board.redos:
+            self._start_merging()
+        if self.state.config.schedule == "pipelined":
             self._start_reviews()
             self._start_work()
-            return
-        if not (state.reviewing and (state.reviewers.busy or state.unreviewed.tickets)):
-            self._start_work()
-        if not state.workers.busy:
-            self._start_reviews()
+        else:
+            judging = pipeline.reviewers.busy or pipeline.unreviewed.tickets or pipeline.merging
+            if not (pipeline.reviewing and judging):
+                self._start_work()
+            if not (pipeline.workers.busy or pipeline.checking):
+                self._start_reviews()
+        # A redo that the budget holds back must not keep approved work from landing.
+        if pipeline.unlanded and not self.in_flight:
+            self._ask(*asks.land(self.state, next(iter(pipeline.unlanded))))
 
     def _start_work(self) -> None:
-        state = self.state
-        while match := state.workers.match(state.board.ready):
-            seat, task = match[0], state.board.tasks[match[1]]
-            if state.out_of_budget or (state.allowance and not state.allowance.lets_work(seat)):
-                return
-            self._record(ev.TaskStarted(task.attempts + 1, task_id=task.id, member_id=seat.id))
-            prompt = prompts.work(state.started.goal, task, self._needed_by(task))
-            self._ask(Ask(Purpose.WORK, seat, task, task.attempts, prompt))
+        pipeline = self.state.pipeline
+        while (match := pipeline.workers.match(pipeline.board.ready)) and self._may_work(match[0]):
+            self._ask(*asks.work(self.state, *match))
+
+    def _start_checks(self) -> None:
+        pipeline = self.state.pipeline
+        while pipeline.unchecked and len(pipeline.checking) < pipeline.workers.capacity:
+            self._ask(*asks.check(self.state, next(iter(pipeline.unchecked))))
 
     def _start_reviews(self) -> None:
-        state = self.state
-        while match := state.reviewers.match(state.unreviewed):
-            seat, task = match[0], state.board.tasks[match[1]]
-            if state.allowance and not state.allowance.lets_review(seat):
-                return
-            self._record(ev.ReviewStarted(task_id=task.id, member_id=seat.id))
-            failures = state.review_failures.get(task.id, ())
-            reason = failures[-1].reason if failures else None
-            prompt = prompts.review(state.started.goal, task, self._needed_by(task), reason)
-            schema, repeat = schemas.VERDICT, len(failures)
-            self._ask(Ask(Purpose.REVIEW, seat, task, task.attempts, prompt, schema, repeat))
-
-    def _ask_for_plan(self) -> None:
-        state = self.state
-        workers, posted = state.workers.seats.values(), state.board.tasks.values()
-        room = state.config.max_tasks - len(posted)
-        prompt = prompts.plan(state.started.goal, workers, posted, room, state.lead_failure)
-        self._ask_lead(Purpose.PLAN, prompt, schemas.plan(workers, room))
-
-    def _ask_for_output(self) -> None:
-        state = self.state
-        done, schema = list(state.board.tasks.values()), state.started.output_schema
-        prompt = prompts.output(state.started.goal, done, schema, state.lead_failure)
-        self._ask_lead(Purpose.OUTPUT, prompt, schema)
-
-    def _ask_lead(
-        self,
-        purpose: Literal[Purpose.PLAN, Purpose.OUTPUT],
-        prompt: str,
-        schema: dict[str, Any] | None,
-    ) -> None:
-        state = self.state
-        assert state.lead is not None
-        attempt = len(state.lead_failures) + 1
-        if state.out_of_budget or (state.allowance and not state.allowance.lets_lead()):
-            return
-        if attempt <= TRIES:
-            self._record(ev.LeadAsked(purpose.value, attempt, member_id=state.lead.id))
-            self._ask(Ask(purpose, state.lead, None, attempt, prompt, schema, state.lead_replies))
-
-    def _outcome(self) -> tuple[ev.StopReason, str | None]:
-        state = self.state
-        stopping = state.stopping
-        finished = state.planned and state.board.all_done and not state.lacks_output
-        if stopping and (stopping.reason == "error" or not finished):
-            return stopping.reason, stopping.error
-        if finished:
-            return "done", None
-        if (failure := state.lead_failure) and len(state.lead_failures) == TRIES:
-            wanted = "output" if state.planned else "plan"
-            return "error", f"the lead gave no usable {wanted} in {TRIES} tries: {failure.reason}"
-        # With no call in flight, only the budget can be what holds back one that is due.
-        lead_is_due = not state.planned or state.board.all_done
-        if (
-            state.out_of_budget
-            or lead_is_due
-            or state.board.ready.tickets
-            or state.unreviewed.tickets
+        pipeline = self.state.pipeline
+        while (match := pipeline.reviewers.match(pipeline.unreviewed)) and self._may_review(
+            match[0]
         ):
-            return "budget", None
-        if stuck := state.review_failures:
-            reason = next(iter(stuck.values()))[-1].reason
-            return "error", f"no verdict on {listed(stuck)} in {TRIES} reviews: {reason}"
-        return "max_rounds", None
+            self._ask(*asks.review(self.state, *match))
 
-    def _needed_by(self, task: TeamTask) -> list[TeamTask]:
-        return [self.state.board.tasks[id_] for id_ in task.depends_on] if task.depends_on else []
+    def _start_merging(self) -> None:
+        """Move on the one task that holds the merge queue, ahead of all others and in any phase."""
+        state, pipeline = self.state, self.state.pipeline
+        task_id = pipeline.merging or next(
+            iter(pipeline.board.waiting_redos() or pipeline.unlanded), None
+        )
+        if task_id is None or task_id in pipeline.active:
+            return
+        if task_id in pipeline.unlanded:
+            self._ask(*asks.land(state, task_id))
+        elif task_id in pipeline.unreviewed.tickets:
+            seat = pipeline.reviewers.first_free(pipeline.reviewers_for(task_id))
+            if seat and self._may_review(seat):
+                self._ask(*asks.review(state, seat, task_id))
+        elif task_id in pipeline.board.waiting_redos():
+            seat = pipeline.workers.first_free(named_worker(pipeline.board.tasks[task_id]))
+            if seat and self._may_work(seat):
+                self._ask(*asks.work(state, seat, task_id))
 
-    def _ask(self, ask: Ask) -> None:
+    def _steer(self) -> None:
+        """With no task under way, take the next step for the run as a whole, if there is one."""
+        state, course = self.state, self.state.course
+        if course.proposal is not None:
+            self._ask(*asks.approval(state))
+        elif course.returned and (len(course.returned) == MAX_PLANS_RETURNED or not state.lead):
+            self._record(ev.RunStopping("plan_refused", course.returned[-1][1] or None))
+        elif not course.planned or (state.may_replan and not state.pipeline.has_work_waiting):
+            if self._may_ask_lead():
+                self._ask(*asks.plan(state))
+        elif state.board.all_done and state.lacks_output:
+            if self._may_ask_lead():
+                self._ask(*asks.output(state))
+        elif state.board.all_done and state.lacks_final_checks and not state.out_of_budget:
+            self._ask(*asks.final_checks(state))
+
+    def _end(self) -> None:
+        stop_reason, error = outcome(self.state)
+        if not self._untidy:
+            self._record(ev.RunEnded(stop_reason, error))
+            return
+        self._untidy = False
+        if self.state.stopping is None:
+            self._record(ev.RunStopping(stop_reason, error))
+        self._ask(None, asks.tidy())
+
+    def _may_work(self, seat: Seat) -> bool:
+        allowance = self.state.allowance
+        return not self.state.out_of_budget and (allowance is None or allowance.lets_work(seat))
+
+    def _may_review(self, seat: Seat) -> bool:
+        return self.state.allowance is None or self.state.allowance.lets_review(seat)
+
+    def _may_ask_lead(self) -> bool:
+        state = self.state
+        if state.out_of_budget or len(state.course.failures) == TRIES:
+            return False
+        return state.allowance is None or state.allowance.lets_lead()
+
+    def _ask(self, event: ev.Event | None, ask: Ask) -> None:
+        if event:
+            self._record(event)
         self.in_flight[ask] = None
         self._commands.append(ask)
 
-    def _settle(self, ask: Ask, event: ev.Event) -> None:
-        del self.in_flight[ask]
-        self._record(event)
-
     def _note(self, ask: Ask, activity: ev.Activity) -> None:
         activity.member_id = ask.seat.id
-        # What a call reports after its end counts for the member, as its attempt may be gone.
-        if ask.task and ask in self.in_flight:
-            activity.task_id = ask.task.id
+        if ask in self.in_flight:
+            activity.task_id = ask.task.id if ask.task else None
+        # Usage that comes after a call's end counts for the member, as its attempt may be gone.
+        elif not isinstance(activity, ev.UsageReported):
+            return
         self._record(activity)
 
     def _record(self, event: ev.Event) -> None:

@@ -1,6 +1,6 @@
 """The JSON schemas that hold a model to a plan or a verdict."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from teamrunner.core.roster import Seat
@@ -27,8 +27,13 @@ def workers_differ(workers: Collection[Seat]) -> bool:
     return len({(worker.description, worker.tools) for worker in workers}) > 1
 
 
-def plan(workers: Collection[Seat], room: int) -> dict[str, Any]:
-    """Describe a plan of at most `room` tasks."""
+def checks_are_of_use(workers: Collection[Seat]) -> bool:
+    """Say whether any task that the lead can write may have a `check`."""
+    return any(worker.runs_commands for worker in workers)
+
+
+def plan(workers: Collection[Seat], room: int, failed: Sequence[str] = ()) -> dict[str, Any]:
+    """Describe a plan of at most `room` tasks, which may replace those that `failed`."""
     fields: dict[str, Any] = {
         "id": _ID,
         "description": {"type": "string"},
@@ -36,4 +41,8 @@ def plan(workers: Collection[Seat], room: int) -> dict[str, Any]:
     }
     if workers_differ(workers):
         fields["assignee"] = {"type": "string", "enum": [worker.id for worker in workers]}
+    if checks_are_of_use(workers):
+        fields["check"] = {"type": ["string", "null"]}
+    if failed:
+        fields["replaces"] = {"type": "array", "items": {"type": "string", "enum": list(failed)}}
     return _object(tasks={"type": "array", "items": _object(**fields), "maxItems": room})

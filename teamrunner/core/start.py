@@ -1,11 +1,13 @@
-"""Where a run's first tasks come from: the board, the caller or the lead."""
+"""Where a run's first tasks come from: the board, the caller, the lead or a journal."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from teamrunner.core.errors import TeamConfigError, unknown
+from teamrunner.core.errors import TeamConfigError, listed, unknown
 from teamrunner.core.events import RunStarted
 from teamrunner.core.plans import PlanRules, read_plan, read_tasks
-from teamrunner.core.roster import TeamRole
+from teamrunner.core.roster import Seat, TeamRole, Verification
+from teamrunner.core.state import RunState
 from teamrunner.core.tasks import PlannedTask, TaskStatus
 from teamrunner.core.text import quote
 
@@ -38,3 +40,42 @@ def first_plan(started: RunStarted, given: object) -> tuple[PlannedTask, ...] | 
             "add one with add_member(id, TeamRole.LEAD), or pass a ready plan as tasks="
         )
     return ()
+
+
+def check_fits_stored(
+    stored: RunState,
+    members: Sequence[Seat],
+    verification: Verification,
+    output_schema: dict[str, Any] | None,
+) -> None:
+    """Raise `TeamConfigError` if a run cannot go on with this set-up. New members are welcome."""
+    roles = {seat.id: seat.role for seat in members}
+    was, course = stored.started.verification, stored.course
+    differences = [
+        f"its {seat.role} {quote(seat.id)} is "
+        + (f"now a {roles[seat.id]}" if seat.id in roles else "missing")
+        for seat in stored.members
+        if roles.get(seat.id) is not seat.role
+    ]
+    for option, then, now in (
+        ("checks", was.checks, verification.checks),
+        ("final_checks", was.final_checks, verification.final_checks),
+    ):
+        if then != now:
+            differences.append(
+                f"its {option} were {listed(then) or 'none'}, not {listed(now) or 'none'}"
+            )
+    if was.branch != verification.branch:
+        differences.append(f"it ran {'with' if was.branch else 'without'} worktrees")
+    may_plan = not course.planned or course.replans < stored.config.max_replans
+    if may_plan and was.approves_plans != verification.approves_plans:
+        differences.append(f"it ran {'with' if was.approves_plans else 'without'} approve_plan")
+    if (schema := stored.started.output_schema) != output_schema:
+        name = schema and str(schema.get("title", "a model"))
+        differences.append(
+            f"its output_type was {name}"
+            + (", with another schema" if name and output_schema else "")
+        )
+    if differences:
+        run_id = quote(stored.started.run_id)
+        raise TeamConfigError(f"the stored run {run_id} does not fit: {'; '.join(differences)}")

@@ -2,18 +2,23 @@
 
 from collections.abc import Callable, Iterable
 from copy import deepcopy
-from typing import Any, ClassVar
+from typing import Any
 
 from teamrunner.core import events as ev
 from teamrunner.core.allowance import Allowance
-from teamrunner.core.board import Board, named_worker
 from teamrunner.core.budget import Amount
-from teamrunner.core.limits import TRIES
+from teamrunner.core.course import Course
+from teamrunner.core.pipeline import Pipeline
 from teamrunner.core.plans import PlanRules
-from teamrunner.core.queue import Crew, Takers, TaskQueue
-from teamrunner.core.roster import TeamRole
-from teamrunner.core.tasks import TaskStatus, TeamTask, Verdict
+from teamrunner.core.roster import Seat, TeamRole
+from teamrunner.core.tasks import TaskStatus, TeamTask
 from teamrunner.core.usage import NO_USAGE, Usage
+
+# The events that end a member's call for good, so that its saved steps are of no more use.
+_ANSWERS = (
+    *(ev.LeadFailed, ev.PlanProposed, ev.Planned, ev.OutputWritten),
+    *(ev.TaskSubmitted, ev.TaskFailed, ev.ReviewFailed, ev.TaskApproved, ev.TaskRejected),
+)
 
 
 class RunState:
@@ -26,33 +31,21 @@ class RunState:
         self.started = started
         self.config = started.config
         self.seq = 0
-        seats = started.members
-        self.lead = next((seat for seat in seats if seat.role is TeamRole.LEAD), None)
-        self.workers = Crew(seat for seat in seats if seat.role is TeamRole.WORKER)
-        self.reviewers = Crew(seat for seat in seats if seat.role is TeamRole.REVIEWER)
-        self.usage: dict[str, Usage] = {seat.id: NO_USAGE for seat in seats}
+        self.pipeline = Pipeline(started, tasks)
+        self.board = self.pipeline.board
+        self.course = Course(started, self.board)
+        self.usage: dict[str, Usage] = {}
+        self._seat(started.members)
+        # The saved steps of the unfinished call on each task, or on None for the lead.
+        self.steps: dict[str | None, list[ev.StepSaved]] = {}
 
-        self.lead_busy = False
-        self.lead_replies = 0
-        self.lead_failures: list[ev.LeadFailed] = []
-        self.planned = False
-        self.output: str | None = None
-
-        self.board = Board(self._workers_for)
-        self.board.adopt(tasks)
-        self.unreviewed = TaskQueue()
-        self.review_failures: dict[str, list[ev.ReviewFailed]] = {}
-        # Whether the latest call to start was a review: the phase, under the rounds schedule.
-        self.reviewing = False
-        for task in self.board.tasks.values():
-            if task.status is TaskStatus.IN_PROGRESS:
-                self.board.release(task)
-            elif task.status is TaskStatus.IN_REVIEW:
-                self._await_review(task.id)
-
+        self.budget = started.budget
+        self.forfeited = NO_USAGE
         # There is one from the meter's first report on.
         self.allowance: Allowance | None = None
         self.out_of_budget = False
+        self.running_seconds = 0.0
+        self._time: float | None = None
         self.stopping: ev.RunStopping | None = None
         self.ended: ev.RunEnded | None = None
 
@@ -68,135 +61,107 @@ class RunState:
 
     def apply(self, event: ev.Event) -> None:
         self.seq = event.seq
-        if change := self._CHANGES.get(type(event)):
+        if self._time is not None and event.time > self._time:
+            self.running_seconds += event.time - self._time
+        self._time = event.time
+        if change := _CHANGES.get(type(event)):
             change(self, event)
+        if self.steps and isinstance(event, _ANSWERS):
+            self.steps.pop(event.task_id, None)
 
     @property
     def plan_rules(self) -> PlanRules:
-        return PlanRules(self.board.tasks, self.workers.seats, self.config.max_tasks)
-
-    @property
-    def lead_failure(self) -> ev.LeadFailed | None:
-        return self.lead_failures[-1] if self.lead_failures else None
+        room = self.config.max_tasks + self.board.replaced
+        return PlanRules(self.board.tasks, self.pipeline.workers.seats, room)
 
     @property
     def lacks_output(self) -> bool:
         wanted = self.config.synthesize or self.started.output_schema is not None
-        return wanted and self.output is None
+        return wanted and self.course.output is None
 
-    def _workers_for(self, task: TeamTask) -> Takers:
-        if task.attempts >= self.config.max_rounds:
-            return ()
-        if task.assignee is not None or not task.history:
-            return named_worker(task)
-        last = task.history[-1]
-        seat = self.workers.seats.get(last.member_id)
-        if seat and seat.own_workspace:
-            return (seat.id,)
-        if last.error is None:
-            return None
-        return self.workers.other_than(a.member_id for a in task.history if a.error is not None)
+    @property
+    def lacks_final_checks(self) -> bool:
+        return bool(self.started.verification.final_checks) and self.course.final_checks is None
 
-    def _await_review(self, task_id: str) -> None:
-        takers: Takers = None
-        if failures := self.review_failures.get(task_id):
-            others = self.reviewers.other_than(failure.member_id for failure in failures)
-            takers = others if len(failures) < TRIES else ()
-        self.unreviewed.put(task_id, self.board.positions[task_id], takers)
+    @property
+    def finished(self) -> bool:
+        """Whether all that the run was to do is done and has passed."""
+        if not (self.course.planned and self.board.all_done):
+            return False
+        return not (self.lacks_output or self.lacks_final_checks or self.course.failed_checks)
 
-    def _lead_asked(self, event: ev.LeadAsked) -> None:
-        self.lead_busy = True
+    @property
+    def may_replan(self) -> bool:
+        """Whether something has failed for good, and the lead may still be asked about it."""
+        course = self.course
+        if course.given_up or course.replans >= self.config.max_replans:
+            return False
+        return bool(course.failed_checks or self.pipeline.exhausted())
 
-    def _lead_failed(self, event: ev.LeadFailed) -> None:
-        self.lead_busy = False
-        self.lead_replies += 1
-        self.lead_failures.append(event)
+    @property
+    def can_go_on(self) -> bool:
+        """Whether resuming could change anything."""
+        stops = ("budget", "timeout", "cancelled", "error")
+        return self.ended is None or self.ended.stop_reason in stops
 
-    def _lead_succeeded(self) -> None:
-        self.lead_busy = False
-        self.lead_replies += 1
-        self.lead_failures = []
+    def done_tasks(self) -> list[TeamTask]:
+        return [task for task in self.board.tasks.values() if task.status is TaskStatus.DONE]
 
-    def _planned(self, event: ev.Planned) -> None:
-        self._lead_succeeded()
-        self.planned = True
-        self.board.add(event.tasks)
+    def output(self) -> str:
+        return self.course.output or "\n\n".join(task.result or "" for task in self.done_tasks())
 
-    def _output_written(self, event: ev.OutputWritten) -> None:
-        self._lead_succeeded()
-        # A task that was posted while the lead wrote is not in this output.
-        self.output = event.output if self.board.all_done else None
+    def _seat(self, seats: tuple[Seat, ...]) -> None:
+        self.members = seats
+        self.lead = next((seat for seat in seats if seat.role is TeamRole.LEAD), None)
+        self.usage = {seat.id: NO_USAGE for seat in seats} | self.usage
 
-    def _task_posted(self, event: ev.TaskPosted) -> None:
-        self.board.add([event.task])
-
-    def _task_started(self, event: ev.TaskStarted) -> None:
-        self.reviewing = False
-        self.workers.take(event.member_id)
-        self.board.claim(self.board.tasks[event.task_id], event.member_id)
+    def _resumed(self, event: ev.RunResumed) -> None:
+        self.running_seconds = event.running_seconds
+        self._seat(event.members)
+        self.pipeline.resumed(event)
+        self.course.resumed(event)
+        self.budget, self.out_of_budget, self.ended = event.budget, False, None
+        if self.allowance:
+            self.allowance.room = Amount.up_to(None, None, None)
+        if self.stopping and self.stopping.reason != "plan_refused":
+            self.stopping = None
 
     def _task_submitted(self, event: ev.TaskSubmitted) -> None:
-        self.workers.release(event.member_id)
-        task = self.board.tasks[event.task_id]
-        self.board.complete(task, event.result)
+        self.pipeline.task_submitted(event)
         if self.allowance:
-            self.allowance.saw_work(task.history[-1].usage, event.result)
-        self._await_review(event.task_id)
-
-    def _task_failed(self, event: ev.TaskFailed) -> None:
-        self.workers.release(event.member_id)
-        self.board.fail(self.board.tasks[event.task_id], event.error)
-
-    def _review_started(self, event: ev.ReviewStarted) -> None:
-        self.reviewing = True
-        self.reviewers.take(event.member_id)
-        self.unreviewed.discard(event.task_id)
-
-    def _review_failed(self, event: ev.ReviewFailed) -> None:
-        self.reviewers.release(event.member_id)
-        failures = self.review_failures.setdefault(event.task_id, [])
-        failures.append(event)
-        if len(failures) == TRIES:
-            self.board.tasks[event.task_id].error = f"no verdict in {TRIES} reviews: {event.reason}"
-        self._await_review(event.task_id)
+            self.allowance.saw_work(self.board.tasks[event.task_id].history[-1].usage, event.result)
 
     def _task_judged(self, event: ev.TaskApproved | ev.TaskRejected) -> None:
-        task = self.board.tasks[event.task_id]
-        if event.member_id is None:
-            self.unreviewed.discard(event.task_id)
+        if self.allowance and event.member_id:
+            self.allowance.saw_review(self.board.tasks[event.task_id].history[-1].review_usage)
+        if isinstance(event, ev.TaskApproved):
+            self.pipeline.task_approved(event)
         else:
-            self.reviewers.release(event.member_id)
-            if self.allowance:
-                self.allowance.saw_review(task.history[-1].review_usage)
-        self.review_failures.pop(event.task_id, None)
-        verdict = Verdict(isinstance(event, ev.TaskApproved), event.feedback)
-        self.board.judge(task, verdict, event.member_id)
+            self.pipeline.task_rejected(event)
 
     def _call_cut(self, event: ev.CallCut) -> None:
         self.out_of_budget |= event.out_of_budget
-        if event.task_id is None:
-            self.lead_busy = False
-        elif event.member_id in self.workers.seats:
-            self.workers.release(event.member_id)
-            self.board.release(self.board.tasks[event.task_id])
-        else:
-            self.reviewers.release(event.member_id)
-            if not event.out_of_budget:
-                self._await_review(event.task_id)
+        (self.course if event.task_id is None else self.pipeline).call_cut(event)
+
+    def _step_saved(self, event: ev.StepSaved) -> None:
+        steps = self.steps.setdefault(event.task_id, [])
+        if steps and steps[0].member_id != event.member_id:
+            steps.clear()
+        steps.append(event)
 
     def _usage_reported(self, event: ev.UsageReported) -> None:
-        self.usage[event.member_id] += event.usage
+        self.usage[event.member_id] = self.usage.get(event.member_id, NO_USAGE) + event.usage
+        if event.forfeited:
+            self.forfeited += event.forfeited
         if event.task_id is not None:
             attempt = self.board.tasks[event.task_id].history[-1]
-            if event.member_id in self.workers.seats:
+            if event.member_id in self.pipeline.workers.seats:
                 attempt.usage += event.usage
             else:
                 attempt.review_usage += event.usage
 
     def _room_reported(self, event: ev.RoomReported) -> None:
-        if self.allowance is None:
-            crews = self.workers, self.reviewers
-            self.allowance = Allowance(self.started.goal, *crews, self.unreviewed)
+        self.allowance = self.allowance or Allowance(self.started.goal, self.pipeline)
         self.allowance.room = Amount.up_to(event.tokens, event.cost_usd, event.calls)
 
     def _run_stopping(self, event: ev.RunStopping) -> None:
@@ -205,22 +170,49 @@ class RunState:
     def _run_ended(self, event: ev.RunEnded) -> None:
         self.ended = event
 
-    _CHANGES: ClassVar[dict[type, Callable[["RunState", Any], None]]] = {
-        ev.LeadAsked: _lead_asked,
-        ev.LeadFailed: _lead_failed,
-        ev.Planned: _planned,
-        ev.OutputWritten: _output_written,
-        ev.TaskPosted: _task_posted,
-        ev.TaskStarted: _task_started,
-        ev.TaskSubmitted: _task_submitted,
-        ev.TaskFailed: _task_failed,
-        ev.ReviewStarted: _review_started,
-        ev.ReviewFailed: _review_failed,
-        ev.TaskApproved: _task_judged,
-        ev.TaskRejected: _task_judged,
-        ev.CallCut: _call_cut,
-        ev.UsageReported: _usage_reported,
-        ev.RoomReported: _room_reported,
-        ev.RunStopping: _run_stopping,
-        ev.RunEnded: _run_ended,
-    }
+
+_Change = Callable[[RunState, Any], None]
+
+
+def _of_a_task(change: Callable[[Pipeline, Any], None]) -> _Change:
+    return lambda state, event: change(state.pipeline, event)
+
+
+def _of_the_run(change: Callable[[Course, Any], None]) -> _Change:
+    return lambda state, event: change(state.course, event)
+
+
+_CHANGES: dict[type, _Change] = {
+    ev.LeadAsked: _of_the_run(Course.call_started),
+    ev.LeadFailed: _of_the_run(Course.lead_failed),
+    ev.PlanProposed: _of_the_run(Course.plan_proposed),
+    ev.ApprovalAsked: _of_the_run(Course.call_started),
+    ev.PlanReturned: _of_the_run(Course.plan_returned),
+    ev.Planned: _of_the_run(Course.plan_accepted),
+    ev.TaskPosted: _of_the_run(Course.task_posted),
+    ev.OutputWritten: _of_the_run(Course.output_written),
+    ev.FinalChecksStarted: _of_the_run(Course.call_started),
+    ev.FinalChecksEnded: _of_the_run(Course.final_checks_ended),
+    ev.TaskStarted: _of_a_task(Pipeline.task_started),
+    ev.ToolCalled: _of_a_task(Pipeline.tool_called),
+    ev.ToolReturned: _of_a_task(Pipeline.tool_returned),
+    ev.TaskSubmitted: RunState._task_submitted,
+    ev.TaskFailed: _of_a_task(Pipeline.task_failed),
+    ev.ChecksStarted: _of_a_task(Pipeline.checks_started),
+    ev.ChecksPassed: _of_a_task(Pipeline.checks_passed),
+    ev.ReviewStarted: _of_a_task(Pipeline.review_started),
+    ev.ReviewFailed: _of_a_task(Pipeline.review_failed),
+    ev.TaskApproved: RunState._task_judged,
+    ev.TaskRejected: RunState._task_judged,
+    ev.LandingStarted: _of_a_task(Pipeline.landing_started),
+    ev.TaskLanded: _of_a_task(Pipeline.task_landed),
+    ev.TaskBounced: _of_a_task(Pipeline.task_bounced),
+    ev.WorkKept: _of_a_task(Pipeline.work_kept),
+    ev.CallCut: RunState._call_cut,
+    ev.StepSaved: RunState._step_saved,
+    ev.UsageReported: RunState._usage_reported,
+    ev.RoomReported: RunState._room_reported,
+    ev.RunResumed: RunState._resumed,
+    ev.RunStopping: RunState._run_stopping,
+    ev.RunEnded: RunState._run_ended,
+}

@@ -30,6 +30,7 @@ class TeamTaskBoard:
         depends_on: Iterable[str] = (),
         assignee: str | None = None,
         acceptance: str | None = None,
+        check: str | None = None,
     ) -> str:
         """Add a task that depends only on tasks already here, and return its id."""
         if isinstance(depends_on, Iterable) and not isinstance(depends_on, str):
@@ -40,6 +41,7 @@ class TeamTaskBoard:
             "depends_on": depends_on,
             "assignee": assignee,
             "acceptance": acceptance,
+            "check": check,
         }
         try:
             # Read once, as the run may end while another thread posts.
@@ -67,13 +69,17 @@ class TeamTaskBoard:
 
     def approve(self, id: str) -> None:
         """Mark a task in review as done, which frees the tasks that wait for it."""
-        self._unowned().judge(self.get(id), Verdict(True), None)
+        board, task = self._unowned(), self.get(id)
+        board.note_verdict(task, Verdict(True), None)
+        board.approve(task)
 
     def reject(self, id: str, feedback: str) -> None:
         """Send a task in review back, to be claimed again."""
         if not isinstance(feedback, str):
             raise BoardError(f"the feedback must be text, not {type(feedback).__name__}")
-        self._unowned().judge(self.get(id), Verdict(False, clean(feedback)), None)
+        board, task = self._unowned(), self.get(id)
+        board.note_verdict(task, Verdict(False, clean(feedback)), None)
+        board.reject(task)
 
     def get(self, id: str) -> TeamTask:
         """Return the task, or raise `BoardError` if there is none of that id."""
@@ -114,7 +120,7 @@ class TeamTaskBoard:
             raise BoardError("a run owns this board; until it ends, only read it and post to it")
         return self._board
 
-    def _lend(self, board: Board, post: Callable[[dict[str, Any]], str]) -> None:
+    def _lend(self, board: Board, post: Callable[[dict[str, Any]], str] | None) -> None:
         self._board, self._owner, self._spent = board, post, True
 
     def _take_back(self, *, used: bool) -> None:

@@ -23,6 +23,7 @@ MOVES: dict[str, tuple[tuple[TaskStatus, ...], TaskStatus]] = {
     "complete": ((TaskStatus.IN_PROGRESS,), TaskStatus.IN_REVIEW),
     "fail": ((TaskStatus.IN_PROGRESS,), TaskStatus.REJECTED),
     "release": ((TaskStatus.IN_PROGRESS,), TaskStatus.TODO),
+    "redo": ((TaskStatus.IN_REVIEW,), TaskStatus.TODO),
     "approve": ((TaskStatus.IN_REVIEW,), TaskStatus.DONE),
     "reject": ((TaskStatus.IN_REVIEW,), TaskStatus.REJECTED),
 }
@@ -35,12 +36,38 @@ class Verdict:
     approved: bool
     feedback: str = ""
 
+    def __post_init__(self) -> None:
+        # A text such as "no" is true in Python, and must not pass for approval.
+        if not (isinstance(self.approved, bool) and isinstance(self.feedback, str)):
+            given = f"{type(self.approved).__name__} and {type(self.feedback).__name__}"
+            raise TypeError(f"a Verdict takes True or False, and text, not {given}")
+
+
+@dataclass(frozen=True, slots=True)
+class CheckResult:
+    """How one check went. `output` says so in a line, and then gives its feedback or output."""
+
+    name: str
+    passed: bool
+    output: str = ""
+
+
+@dataclass(slots=True)
+class ToolUse:
+    """A tool call that a worker really made. `succeeded` is `None` if it never returned."""
+
+    call_id: str
+    tool: str
+    arguments: str
+    succeeded: bool | None = None
+
 
 @dataclass(slots=True)
 class Attempt:
     """One worker's go at a task: a `result` or an `error`, and the `verdict` on a result.
 
-    `usage` is what the worker spent, and `review_usage` what judging the result did.
+    `usage` is what the worker spent, and `review_usage` what judging the result did. `diff` is
+    the change, with worktrees. `redo` says why approved work could not land, if it was done again.
     """
 
     number: int
@@ -51,17 +78,27 @@ class Attempt:
     reviewer_id: str | None = None
     usage: Usage = NO_USAGE
     review_usage: Usage = NO_USAGE
+    tool_calls: tuple[ToolUse, ...] = ()
+    checks: tuple[CheckResult, ...] = ()
+    diff: str | None = None
+    redo: str | None = None
 
 
 @dataclass(slots=True)
 class PlannedTask:
-    """A task as a plan states it. `assignee` is the only worker who may do it, if any."""
+    """A task as a plan states it.
+
+    `assignee` is the only worker who may do it, `check` a command that its result must pass, and
+    `replaces` the failed tasks that it stands in for.
+    """
 
     id: str
     description: str
     depends_on: tuple[str, ...] = ()
     assignee: str | None = None
     acceptance: str | None = None
+    check: str | None = None
+    replaces: tuple[str, ...] = ()
 
 
 @dataclass(slots=True)
@@ -75,6 +112,9 @@ class TeamTask:
         feedback: The feedback of the latest verdict.
         error: Why the latest attempt failed, or why it could not be reviewed.
         attempts: The length of `history`, which includes an attempt in progress.
+        replaced_by: The tasks that a replan put in its place.
+        branch: With worktrees, the run's branch once it has landed, else where its work is kept.
+        commit: The commit that landed it, unless it changed nothing.
     """
 
     id: str
@@ -82,6 +122,7 @@ class TeamTask:
     depends_on: list[str] = field(default_factory=list)
     assignee: str | None = None
     acceptance: str | None = None
+    check: str | None = None
     status: TaskStatus = TaskStatus.TODO
     assigned_to: str | None = None
     result: str | None = None
@@ -89,3 +130,6 @@ class TeamTask:
     error: str | None = None
     attempts: int = 0
     history: list[Attempt] = field(default_factory=list)
+    replaced_by: tuple[str, ...] = ()
+    branch: str | None = None
+    commit: str | None = None

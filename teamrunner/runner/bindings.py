@@ -1,6 +1,7 @@
 """Tying members to their executors."""
 
 import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -20,6 +21,7 @@ class OpenBinding:
     seat: Seat
     execute: Execute
     workspace: Path | None
+    may_run: Callable[[str], bool]
 
 
 def binding_for(member_id: str, executor: object) -> Binding:
@@ -35,7 +37,7 @@ def binding_for(member_id: str, executor: object) -> Binding:
             f"{subject} must be an async function or have `async def execute(self, prompt)`, "
             f"and a {type(executor).__name__} is neither"
         )
-    if _is_sync(execute):
+    if is_sync(execute):
         raise TeamConfigError(
             f"{subject} is not async; define it with `async def`, "
             "and run blocking code in it through anyio.to_thread.run_sync"
@@ -44,7 +46,7 @@ def binding_for(member_id: str, executor: object) -> Binding:
     return found
 
 
-def _is_sync(function: object) -> bool:
+def is_sync(function: object) -> bool:
     while isinstance(function, partial):
         function = function.func
     if not (inspect.isroutine(function) or inspect.iscoroutinefunction(function)):
@@ -63,7 +65,7 @@ async def open_binding(
 ) -> OpenBinding:
     place = (member.id, member.role, member.concurrency, member.description, member.timeout)
     if not isinstance(binding, BuiltinExecutor):
-        return OpenBinding(Seat(*place), binding, None)
+        return OpenBinding(Seat(*place), binding, None, _never)
     opened = await binding._open(resources)
     rates = [_rates(model) for model in opened.models]
     if caps_cost and None in rates:
@@ -73,8 +75,13 @@ async def open_binding(
             f"{quote(member.id)} is unknown; give it with price=Price(input=..., output=...), "
             "or cap tokens instead"
         )
-    seat = Seat(*place, opened.tools, binding._own_workspace, next(filter(None, rates), (0, 0)))
-    return OpenBinding(seat, opened.execute, binding.workspace)
+    price = next(filter(None, rates), (0, 0))
+    seat = Seat(*place, opened.tools, binding._own_workspace, price, opened.may_run is not None)
+    return OpenBinding(seat, opened.execute, binding.workspace, opened.may_run or _never)
+
+
+def _never(command: str) -> bool:
+    return False
 
 
 def _rates(model: object) -> tuple[float, float] | None:

@@ -4,7 +4,7 @@ import asyncio
 import math
 import threading
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextvars import copy_context
 from typing import Any, TypeVar
 
@@ -15,19 +15,28 @@ from teamrunner.calls.call import CURRENT, Call
 from teamrunner.calls.meter import Meter
 from teamrunner.calls.task_group import plain_task_group
 from teamrunner.core.commands import (
-    Answered,
     Ask,
     Cut,
     Failed,
     Posted,
+    Purpose,
     Remarked,
     Reported,
     Signal,
     Stop,
 )
-from teamrunner.core.errors import BoardError, BudgetExhausted, FatalError, describe, leaves
+from teamrunner.core.errors import (
+    BoardError,
+    BudgetExhausted,
+    FatalError,
+    PlanRefused,
+    describe,
+    leaves,
+)
 from teamrunner.core.events import (
+    ENGINE,
     Activity,
+    Event,
     Notice,
     Remark,
     RoomReported,
@@ -35,65 +44,94 @@ from teamrunner.core.events import (
     UsageReported,
 )
 from teamrunner.core.plans import read_tasks
-from teamrunner.core.scheduler import Scheduler, Step
-from teamrunner.core.tasks import PlannedTask
+from teamrunner.core.scheduler import Step
 from teamrunner.core.text import quote
-from teamrunner.runner.bindings import OpenBinding
 from teamrunner.runner.contexts import in_context
 from teamrunner.runner.feed import Feed
 from teamrunner.runner.flight import Flight
 from teamrunner.runner.logs import RunLog
+from teamrunner.runner.opening import Opening
 from teamrunner.runner.slots import Slots
 from teamrunner.runner.watchdog import Watchdog
+from teamrunner.store.protocol import Journal, StoreError
 
 T = TypeVar("T")
+
+_SOURCES = {
+    Purpose.CHECK: "checking",
+    Purpose.FINAL_CHECKS: "checking",
+    Purpose.LAND: "landing",
+    Purpose.APPROVE: "approve_plan",
+}
 
 
 class Driver:
     """One run. Slots step the scheduler themselves, so no central loop stands between them."""
 
     def __init__(
-        self,
-        scheduler: Scheduler,
-        bindings: Mapping[str, OpenBinding],
-        feeds: Sequence[Feed],
-        context: object,
-        meter: Meter | None,
+        self, opening: Opening, journal: Journal | None, feeds: Sequence[Feed], context: object
     ) -> None:
-        self.state = scheduler.state
-        self.meter = meter
+        self.state = opening.scheduler.state
+        self.meter = opening.meter
+        self.journal = journal
+        self.feeds = feeds
         self.watchdog = Watchdog()
         # The exception behind the run's stop or the lead's last failure, if there was one.
         self.cause: BaseException | None = None
-        self._scheduler = scheduler
-        self._bindings = bindings
-        self.feeds = feeds
+        # The call that this run is inside, if any.
+        self.parent = CURRENT.get()
+        self._opening = opening
+        self._scheduler = opening.scheduler
+        self._jobs = opening.jobs
         self._context = context
+        self._variables = copy_context()
         self._flights: dict[Ask, Flight] = {}
         self._unpriced: set[str] = set()
         self._log = RunLog(self.state.started.run_id)
-        # The call that this run is inside, if any.
-        self.parent = CURRENT.get()
-        self._variables = copy_context()
         self._thread = threading.get_ident()
         self._loop = current_token()
 
-    async def run(self, plan: Sequence[PlannedTask] | None, started: Callable[[], None]) -> None:
+    async def run(self, started: Callable[[], None]) -> None:
         """Drive the run to its end, which it reaches even if this is cancelled."""
         try:
             async with plain_task_group() as group:
                 self._calls = group.cancel_scope
                 self._slots = Slots(group, self._call_apart, self._land)
-                self._obey(self._scheduler.start(plan, self._room(), time.time()))
+                self._begin()
                 started()
-                budget = self.state.started.budget
-                with anyio.move_on_after(budget.max_seconds if budget else None):
-                    await self.watchdog.run()
+                limit = self.state.budget.max_seconds if self.state.budget else None
+                seconds = math.inf if limit is None else limit - self.state.running_seconds
+                if seconds > 0:
+                    with anyio.move_on_after(seconds):
+                        await self.watchdog.run()
                 self.stop("timeout")
         finally:
-            self.stop("cancelled")
-            for ask in list(self._scheduler.in_flight):
-                self._land(ask, Cut(ask))
+            with anyio.CancelScope(shield=True):
+                await self._wind_up()
+
+    def _begin(self) -> None:
+        opening, now = self._opening, time.time()
+        remarks = [*opening.notices, *self._room()]
+        if self.state.seq:
+            self._obey(self._scheduler.resume(opening.members, opening.budget, remarks, now))
+        else:
+            self._obey(self._scheduler.start(remarks, now))
+
+    async def _wind_up(self) -> None:
+        self.stop("cancelled")
+        while in_flight := list(self._scheduler.in_flight):
+            for ask in in_flight:
+                tidying = ask.purpose is Purpose.TIDY
+                self._land(ask, await self._jobs.tidy(ask) if tidying else Cut(ask))
+        ended = self.state.ended
+        assert ended is not None
+        try:
+            if self.journal:
+                await self.journal.flush()
+        except StoreError as error:
+            self.cause = self.cause or error
+            ended.stop_reason, ended.error = "error", f"the journal: {describe(error)}"
+        self._publish([ended])
 
     def stop(self, reason: StopReason, error: str | None = None) -> None:
         self._step(Stop(reason, error))
@@ -107,8 +145,10 @@ class Driver:
     def post(self, entry: dict[str, Any]) -> str:
         if self.off_loop():
             return self.on_loop(self.post, entry)
-        if self.state.ended:
-            raise BoardError("cannot post the task: the run has just ended")
+        if self.state.ended or self.state.stopping:
+            raise BoardError("cannot post the task: the run is ending")
+        if self.state.course.proposal is not None:
+            raise BoardError("cannot post a task while a plan waits for approval")
         (task,) = read_tasks([entry], self.state.plan_rules)
         self._step(Posted(task))
         return task.id
@@ -152,16 +192,23 @@ class Driver:
 
     def _obey(self, step: Step) -> None:
         events, commands = step
-        self._log.write(events)
-        for feed in self.feeds:
-            feed.put(events)
+        if self.journal:
+            self.journal.append(events)
+        if self.state.ended:
+            self._calls.cancel()
+            # Nobody hears of the end before it is durable.
+            events = events[:-1]
+        self._publish(events)
         for command in commands:
-            if isinstance(command, Ask):
+            if isinstance(command, Ask) and command.purpose is not Purpose.TIDY:
                 self._slots.submit(command)
             else:
                 self._calls.cancel()
-        if self.state.ended:
-            self._calls.cancel()
+
+    def _publish(self, events: list[Event]) -> None:
+        self._log.write(events)
+        for feed in self.feeds:
+            feed.put(events)
 
     def _call_apart(self, ask: Ask, scope: anyio.CancelScope) -> Awaitable[Signal | None]:
         # What one call sets, such as a tenant or a span, must not reach the slot's next call.
@@ -170,13 +217,16 @@ class Driver:
     async def _call(self, ask: Ask, scope: anyio.CancelScope) -> Signal | None:
         for feed in self.feeds:
             await feed.room()
-        if self.state.stopping:
-            return Cut(ask)
-        binding = self._bindings[ask.seat.id]
-        self._flights[ask] = flight = Flight(self, ask, scope)
-        CURRENT.set(Call(self.state.started.run_id, ask, binding.workspace, self._context, flight))
         try:
-            return Answered(ask, await binding.execute(ask.prompt))
+            if self.journal:
+                # Whatever this call builds on, and the answer that freed its slot, come first.
+                await self.journal.flush()
+            if self.state.stopping:
+                return Cut(ask)
+            workspace = await self._jobs.workspace_for(ask)
+            self._flights[ask] = flight = Flight(self, ask, scope)
+            CURRENT.set(Call(self.state.started.run_id, ask, workspace, self._context, flight))
+            return await self._jobs.do(ask, workspace)
         except Exception as error:
             return self._read_error(ask, error, scope)
         except asyncio.CancelledError as error:
@@ -188,19 +238,26 @@ class Driver:
     def _read_error(
         self, ask: Ask, error: BaseException, scope: anyio.CancelScope
     ) -> Signal | None:
-        if fatal := next((leaf for leaf in leaves(error) if isinstance(leaf, FatalError)), None):
-            if isinstance(fatal, BudgetExhausted):
-                return Cut(ask, out_of_budget=True)
-            self.fail(fatal, quote(ask.seat.id))
-            return Cut(ask)
-        # An executor may turn its cancellation into an error of its own.
-        if scope.cancel_called:
-            return None
-        if anyio.current_effective_deadline() == -math.inf:
-            return Cut(ask)
-        if ask.task is None:
-            self.cause = error
-        return Failed(ask, describe(error))
+        causes = list(leaves(error))
+        fatal = next((cause for cause in causes if isinstance(cause, FatalError)), None)
+        if isinstance(fatal, BudgetExhausted):
+            return Cut(ask, out_of_budget=True)
+        if fatal is None:
+            # An executor may turn its cancellation into an error of its own.
+            if scope.cancel_called:
+                return None
+            if anyio.current_effective_deadline() == -math.inf:
+                return Cut(ask)
+            if ask.seat.id != ENGINE:
+                self.cause = error if ask.task is None else self.cause
+                return Failed(ask, describe(error))
+        if ask.purpose is Purpose.APPROVE and isinstance(causes[0], PlanRefused):
+            self.stop("plan_refused", describe(causes[0]) if causes[0].args else None)
+        elif isinstance(fatal, StoreError):
+            self.fail(fatal, "the journal")
+        else:
+            self.fail(fatal or causes[0], _SOURCES.get(ask.purpose) or quote(ask.seat.id))
+        return Cut(ask)
 
     def _land(self, ask: Ask, signal: Signal | None) -> None:
         if flight := self._flights.pop(ask, None):

@@ -7,7 +7,7 @@ import anyio
 
 from teamrunner.core.budget import NOTHING, Amount
 from teamrunner.core.commands import Ask, Purpose
-from teamrunner.core.events import Activity, UsageReported
+from teamrunner.core.events import Activity, StepSaved, UsageReported
 from teamrunner.core.usage import Usage
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ class Flight:
         "_scope",
         "_seconds_left",
         "_uncounted",
+        "journaled",
         "meter",
         "streams",
     )
@@ -34,6 +35,7 @@ class Flight:
     def __init__(self, driver: "Driver", ask: Ask, scope: anyio.CancelScope) -> None:
         self.meter = driver.meter
         self.streams = bool(driver.feeds)
+        self.journaled = driver.journal is not None
         self._driver = driver
         self._ask = ask
         self._scope: anyio.CancelScope | None = scope
@@ -48,6 +50,11 @@ class Flight:
             self._uncounted = None if activity.usage.calls else _CALL_ALREADY_PRICED
         self._driver.report(self._ask, activity)
 
+    async def save(self, step: object) -> None:
+        if journal := self._driver.journal:
+            self.report(StepSaved(step))
+            await journal.flush()
+
     def kept(self) -> Amount:
         allowance = self._driver.state.allowance
         working = self._ask.purpose is Purpose.WORK
@@ -55,7 +62,8 @@ class Flight:
 
     def stop_clock(self) -> None:
         if self._driver.off_loop():
-            return self._driver.on_loop(self.stop_clock)
+            self._driver.on_loop(self.stop_clock)
+            return
         if parent := self._driver.parent:
             parent._host.stop_clock()
         self._pauses += 1
@@ -64,7 +72,8 @@ class Flight:
 
     def start_clock(self) -> None:
         if self._driver.off_loop():
-            return self._driver.on_loop(self.start_clock)
+            self._driver.on_loop(self.start_clock)
+            return
         if parent := self._driver.parent:
             parent._host.start_clock()
         self._pauses -= 1

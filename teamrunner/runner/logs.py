@@ -9,6 +9,8 @@ from teamrunner.core import events as ev
 # Each event's level, and the fields that its line carries beside the ids.
 _LINES: dict[type, tuple[int, tuple[str, ...]]] = {
     ev.RunStarted: (logging.INFO, ("team",)),
+    ev.RunResumed: (logging.INFO, ()),
+    ev.PlanReturned: (logging.INFO, ()),
     ev.LeadAsked: (logging.DEBUG, ("purpose", "attempt")),
     ev.LeadFailed: (logging.WARNING, ("reason",)),
     ev.Planned: (logging.INFO, ()),
@@ -20,6 +22,9 @@ _LINES: dict[type, tuple[int, tuple[str, ...]]] = {
     ev.ReviewFailed: (logging.WARNING, ("reason",)),
     ev.TaskApproved: (logging.INFO, ()),
     ev.TaskRejected: (logging.INFO, ()),
+    ev.TaskLanded: (logging.INFO, ("commit",)),
+    ev.TaskBounced: (logging.INFO, ()),
+    ev.WorkKept: (logging.INFO, ("branch",)),
     ev.ToolReturned: (logging.DEBUG, ("tool", "is_error")),
     ev.CallCut: (logging.DEBUG, ()),
     ev.OutputWritten: (logging.DEBUG, ()),

@@ -2,49 +2,82 @@
 
 import json
 import secrets
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from pydantic import BaseModel, PydanticUserError
 
 from teamrunner.core.budget import Budget
 from teamrunner.core.errors import TeamConfigError, listed, unknown
 from teamrunner.core.events import Event
-from teamrunner.core.limits import MAX_GOAL_CHARS, MAX_METADATA_CHARS, checked_id, checked_text
+from teamrunner.core.limits import MAX_METADATA_CHARS, checked_id, checked_text
 from teamrunner.core.replies import UnusableReply, find_json
 from teamrunner.core.roster import TeamMember, TeamRole
+from teamrunner.core.tasks import PlannedTask, Verdict
 from teamrunner.core.team import AgentTeam
 from teamrunner.core.text import clean
-from teamrunner.runner.bindings import Binding
+from teamrunner.runner.bindings import Binding, is_sync
+from teamrunner.runner.checking import Check, Checker
+from teamrunner.store.protocol import RunStore
+
+if TYPE_CHECKING:
+    from teamrunner.workspace.git import GitWorktrees
 
 OnEvent = Callable[[Event], Awaitable[object] | object]
+ApprovePlan = Callable[[list[PlannedTask]], Awaitable[Verdict]]
 ReadyPlan = Sequence[str | Mapping[str, Any]] | Mapping[str, Any]
 
 
 class RunnerOptions(TypedDict, total=False):
     """The keywords of `TeamRunner`, for whatever makes one."""
 
+    checks: Iterable[Check]
+    final_checks: Iterable[Check]
+    isolation: "GitWorktrees | None"
+    store: RunStore | None
     budget: Budget | None
 
 
-class RunOptions(TypedDict, total=False):
-    """The keywords of `run_until_done` and `stream`."""
+class ResumeOptions(TypedDict, total=False):
+    """The keywords of `resume`."""
 
-    tasks: ReadyPlan | None
-    run_id: str | None
     budget: Budget | None
     output_type: type[BaseModel] | None
     context: object
     metadata: Mapping[str, Any] | None
     on_event: OnEvent | None
+    approve_plan: ApprovePlan | None
+
+
+class RunOptions(ResumeOptions, total=False):
+    """The keywords of `run_until_done` and `stream`."""
+
+    tasks: ReadyPlan | None
+    run_id: str | None
+
+
+@dataclass(slots=True)
+class RunnerSetup:
+    """What all the runs of one runner have in common."""
+
+    checker: Checker
+    isolation: "GitWorktrees | None"
+    isolated_folder: Path | None
+    store: RunStore | None
+    budget: Budget | None
+    workspace: Path | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class RunRequest:
+    """One run to start or, with no `goal`, to resume."""
+
     team: AgentTeam
+    setup: RunnerSetup
     members: list[tuple[TeamMember, Binding]]
-    goal: str
+    goal: str | None
     run_id: str
     tasks: ReadyPlan | None
     budget: Budget | None
@@ -53,21 +86,46 @@ class RunRequest:
     context: object
     metadata: dict[str, Any]
     on_event: OnEvent | None
+    approve_plan: ApprovePlan | None
+
+
+def checked_setup(
+    checker: Checker,
+    isolation: "GitWorktrees | None",
+    store: RunStore | None,
+    budget: Budget | None,
+) -> RunnerSetup:
+    if isolation is not None:
+        from teamrunner.workspace.git import GitWorktrees
+
+        if not isinstance(isolation, GitWorktrees):
+            raise TeamConfigError(f"isolation must be GitWorktrees(repo), not {isolation!r:.80}")
+    if store is not None and not isinstance(store, RunStore):
+        raise TeamConfigError(f"store must be SQLiteStore(path), not {store!r:.80}")
+    folder = isolation.root.resolve() if isolation else None
+    return RunnerSetup(checker, isolation, folder, store, checked_budget(budget))
 
 
 def checked_request(
-    team: AgentTeam, bindings: Mapping[str, Binding], goal: str, options: RunOptions
+    team: AgentTeam,
+    setup: RunnerSetup,
+    bindings: Mapping[str, Binding],
+    goal: str | None,
+    options: RunOptions,
 ) -> RunRequest:
     """Raise `TeamConfigError` for a set-up that cannot work, with the way to mend it."""
     for name in options.keys() - RunOptions.__optional_keys__:
         raise TypeError(unknown("option", name, sorted(RunOptions.__optional_keys__)))
-    goal = checked_text("the goal", goal, MAX_GOAL_CHARS)
     _check_roster(team, bindings, options)
     run_id, on_event = options.get("run_id"), options.get("on_event")
     if on_event is not None and not callable(on_event):
         raise TeamConfigError(f"on_event must be a function, not {type(on_event).__name__}")
+    approve_plan = options.get("approve_plan")
+    if approve_plan is not None and (not callable(approve_plan) or is_sync(approve_plan)):
+        raise TeamConfigError("approve_plan must be an async function from tasks to a Verdict")
     return RunRequest(
         team=team,
+        setup=setup,
         members=[(member, bindings[member.id]) for member in team.members.values()],
         goal=goal,
         run_id=secrets.token_hex(8) if run_id is None else checked_id("run_id", run_id),
@@ -78,6 +136,7 @@ def checked_request(
         context=options.get("context"),
         metadata=_as_json(options.get("metadata")),
         on_event=on_event,
+        approve_plan=approve_plan,
     )
 
 
@@ -99,6 +158,8 @@ def _check_roster(team: AgentTeam, bindings: Mapping[str, Binding], options: Run
     if team.members_by_role(TeamRole.LEAD):
         return
     add_lead = "add one with add_member(id, TeamRole.LEAD)"
+    if team.config.max_replans:
+        raise TeamConfigError(f"max_replans needs a lead to write new plans; {add_lead}")
     if team.config.synthesize or options.get("output_type"):
         option = "synthesize" if team.config.synthesize else "output_type"
         raise TeamConfigError(f"{option} needs a lead to write the output; {add_lead}")

@@ -1,30 +1,25 @@
-"""The life of one run, from opening its executors to its result."""
+"""The life of one run, from opening it to its result."""
 
 import inspect
 import logging
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from copy import deepcopy
 
 import anyio
 from anyio.abc import TaskStatus
 
-from teamrunner.calls.call import CURRENT
 from teamrunner.calls.executor import Resources
 from teamrunner.calls.log import logger
-from teamrunner.calls.meter import Meter
 from teamrunner.calls.task_group import plain_task_group
 from teamrunner.core.errors import PlanError, TeamRunnerError, describe
-from teamrunner.core.events import Event, RunStarted
+from teamrunner.core.events import Event
+from teamrunner.core.limits import TRIES
 from teamrunner.core.result import TeamRunResult, result_of
-from teamrunner.core.scheduler import Scheduler
-from teamrunner.core.start import first_plan
 from teamrunner.core.state import RunState
 from teamrunner.core.task_board import TeamTaskBoard
-from teamrunner.core.tasks import PlannedTask
-from teamrunner.runner.bindings import OpenBinding, open_binding
 from teamrunner.runner.driver import Driver
 from teamrunner.runner.feed import Feed
+from teamrunner.runner.opening import open_run, stored_state
 from teamrunner.runner.request import OnEvent, RunRequest
 
 
@@ -36,6 +31,8 @@ class TeamRun:
         self._stream = Feed() if streamed else None
         self._callback = Feed() if request.on_event else None
         self._over = anyio.Event()
+        self._task_board = TeamTaskBoard()
+        self._driver: Driver | None = None
         self._result: TeamRunResult | None = None
         self._failure: BaseException | None = None
 
@@ -77,62 +74,49 @@ class TeamRun:
             if self._callback and self._request.on_event:
                 group.start_soon(self._call_back, self._callback, self._request.on_event)
             yield self
-            self._driver.stop("cancelled")
+            if self._driver:
+                self._driver.stop("cancelled")
         self._raise_failure()
 
     async def _live(self, *, task_status: TaskStatus[None]) -> None:
-        request = self._request
+        request, store = self._request, self._request.setup.store
         feeds = [feed for feed in (self._stream, self._callback) if feed]
-        around = call._host.meter if (call := CURRENT.get()) else None
-        meter = Meter(request.budget, around) if request.budget or around else None
-        caps_cost = meter is not None and meter.caps_cost
-        async with Resources() as resources:
-            bindings = {
-                member.id: await open_binding(member, binding, resources, caps_cost=caps_cost)
-                for member, binding in request.members
-            }
-            # No await from here to the run's start, so that two runs never take one board.
-            board = request.team.task_board
-            self._task_board = TeamTaskBoard() if board._spent else board
-            state, plan = self._begin(bindings)
-            scheduler = Scheduler(state, request.output_type)
-            self._driver = driver = Driver(scheduler, bindings, feeds, request.context, meter)
-            self._task_board._lend(state.board, driver.post)
-            try:
-                await driver.run(plan, task_status.started)
-            finally:
-                self._task_board._take_back(used=state.planned)
-                self._end(state, driver.cause)
-                for feed in feeds:
-                    feed.close()
-
-    def _begin(
-        self, bindings: Mapping[str, OpenBinding]
-    ) -> tuple[RunState, tuple[PlannedTask, ...] | None]:
-        request, posted = self._request, tuple(self._task_board)
-        started = RunStarted(
-            request.goal,
-            request.team.name,
-            request.team.config,
-            tuple(binding.seat for binding in bindings.values()),
-            deepcopy(posted),
-            request.output_schema,
-            request.metadata,
-            request.budget,
-            run_id=request.run_id,
-        )
-        plan = first_plan(started, request.tasks)
-        return RunState(started, posted), plan
+        try:
+            async with Resources() as resources:
+                journal = (
+                    await resources.enter_async_context(store.own(self.run_id)) if store else None
+                )
+                stored = await stored_state(request, journal)
+                if stored and stored.ended and not stored.can_go_on:
+                    self._task_board._lend(stored.board, None)
+                    self._end(stored, None)
+                    for feed in feeds:
+                        feed.put([stored.ended])
+                    task_status.started()
+                    return
+                opening = await open_run(request, stored, resources)
+                self._driver = driver = Driver(opening, journal, feeds, request.context)
+                self._task_board = opening.task_board
+                self._task_board._lend(driver.state.board, driver.post)
+                try:
+                    await driver.run(task_status.started)
+                finally:
+                    self._task_board._take_back(used=driver.state.course.planned)
+                    self._end(driver.state, driver.cause)
+        finally:
+            # Only now is the run free, for a reader that wants to resume it.
+            for feed in feeds:
+                feed.close()
+            self._over.set()
 
     def _end(self, state: RunState, cause: BaseException | None) -> None:
         self._result = result = result_of(state)
-        if result.stop_reason == "error" and not state.planned:
-            if state.stopping and cause:
+        if result.stop_reason == "error" and not state.course.planned:
+            if cause and len(state.course.failures) < TRIES:
                 self._failure = cause
             else:
                 self._failure = PlanError(result.error)
                 self._failure.__cause__ = cause
-        self._over.set()
 
     def _raise_failure(self) -> None:
         """Raise, once, what kept the run from getting a plan."""
@@ -147,6 +131,7 @@ class TeamRun:
                     await returned
         except Exception as error:
             feed.close()
-            self._driver.fail(error, "on_event")
+            if self._driver:
+                self._driver.fail(error, "on_event")
             if log := logger(logging.ERROR, run_id=self.run_id):
                 log.error("on_event_failed", error=describe(error))

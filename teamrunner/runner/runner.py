@@ -6,13 +6,22 @@ from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Self
 
 from teamrunner.core.errors import TeamConfigError
+from teamrunner.core.limits import MAX_GOAL_CHARS, checked_id, checked_text
 from teamrunner.core.roster import TeamRole
 from teamrunner.core.team import AgentTeam
 from teamrunner.runner.bindings import Binding, binding_for
-from teamrunner.runner.request import RunnerOptions, RunOptions, checked_budget, checked_request
+from teamrunner.runner.checking import Check, Checker
+from teamrunner.runner.request import (
+    ResumeOptions,
+    RunnerOptions,
+    RunOptions,
+    checked_request,
+    checked_setup,
+)
 from teamrunner.runner.run import TeamRun
 
 if TYPE_CHECKING:
+    from collections.abc import Iterable
     from os import PathLike
     from typing import Unpack
 
@@ -24,20 +33,36 @@ if TYPE_CHECKING:
     from teamrunner.core.result import TeamRunResult
     from teamrunner.core.task_board import TeamTaskBoard
     from teamrunner.runner.staffing import Staffing
+    from teamrunner.store.protocol import RunStore
+    from teamrunner.workspace.git import GitWorktrees
 
 
 class TeamRunner:
     """Runs a team on goals: any number of them, in turn or at once.
 
     Args:
+        checks: What each task must pass before its review: `CommandCheck`s, or async functions
+            from the task and its workspace to a `Verdict`.
+        final_checks: What the whole goal must pass. A function gets the output in place of a task.
+        isolation: `GitWorktrees`, to give each task a worktree and land done work on a branch.
+        store: A journal such as `SQLiteStore`, so that runs can go on after a stop or a crash.
         budget: The ceiling for each run that is given none of its own.
     """
 
-    def __init__(self, team: AgentTeam, *, budget: Budget | None = None) -> None:
+    def __init__(
+        self,
+        team: AgentTeam,
+        *,
+        checks: Iterable[Check] = (),
+        final_checks: Iterable[Check] = (),
+        isolation: GitWorktrees | None = None,
+        store: RunStore | None = None,
+        budget: Budget | None = None,
+    ) -> None:
         if not isinstance(team, AgentTeam):
             raise TeamConfigError(f"team must be an AgentTeam, not {type(team).__name__}")
         self._team = team
-        self._budget = checked_budget(budget)
+        self._setup = checked_setup(Checker(checks, final_checks), isolation, store, budget)
         self._bindings: dict[str, Binding] = {}
         self._staffing: Staffing | None = None
 
@@ -55,6 +80,7 @@ class TeamRunner:
 
         runner = cls(team, **options)
         runner._staffing = Staffing(team, agent, workspace, registry)
+        runner._setup.workspace = runner._staffing.workspace
         return runner
 
     @property
@@ -106,21 +132,39 @@ class TeamRunner:
         Args:
             goal: What the team should achieve.
             tasks: A ready plan, in any form that a lead may use. Then no lead is needed.
-            run_id: The run's name in events and logs. It is random if left out.
+            run_id: The run's name in events and logs. It is random if left out. With a
+                store, the call starts that run, goes on with it, or returns its stored result.
             budget: The run's ceiling, in place of the runner's.
             output_type: A pydantic model for the lead to write the output as.
             context: Any object, which executors get as `current_call().context`.
             metadata: JSON data that goes onto the result.
             on_event: A function, sync or async, that gets each event in order.
+            approve_plan: An async function from each plan's tasks to a `Verdict`. It may raise
+                `PlanRefused`.
 
         Raises:
             TeamConfigError: The set-up is wrong. No call was made.
             PlanError: There is no usable plan.
             FatalError: The lead met one before there was a plan.
+            RunBusyError: The stored run has another owner.
         """
-        async with self._run(goal, options, streamed=False) as run:
-            await run._over.wait()
-        return run.result
+        return await self._result(checked_text("the goal", goal, MAX_GOAL_CHARS), options)
+
+    async def resume(self, run_id: str, **options: Unpack[ResumeOptions]) -> TeamRunResult:
+        """Go on with a stored run that was killed or stopped, or return its stored result.
+
+        Only the calls that were in flight are made again. A `budget` replaces the stored one and
+        counts the run's whole life. It raises as `run_until_done` does, and `UnknownRunError`.
+        """
+        if self._setup.store is None:
+            raise TeamConfigError(
+                "resume needs a journal; pass store=SQLiteStore(path) to the runner"
+            )
+        if "tasks" in options:
+            raise TypeError("resume takes no tasks: a stored run has its own")
+        return await self._result(
+            None, {**options, "tasks": None, "run_id": checked_id("run_id", run_id)}
+        )
 
     def stream(
         self, goal: str, **options: Unpack[RunOptions]
@@ -129,7 +173,7 @@ class TeamRunner:
 
         Leaving the block early stops the run, and its `result` holds the work so far.
         """
-        return self._run(goal, options, streamed=True)
+        return self._run(checked_text("the goal", goal, MAX_GOAL_CHARS), options, streamed=True)
 
     def __repr__(self) -> str:
         members = ", ".join(
@@ -138,13 +182,17 @@ class TeamRunner:
         )
         return f"<TeamRunner {self._team.name!r}: {members or 'no members'}>"
 
+    async def _result(self, goal: str | None, options: RunOptions) -> TeamRunResult:
+        async with self._run(goal, options, streamed=False) as run:
+            await run._over.wait()
+        return run.result
+
     def _run(
-        self, goal: str, options: RunOptions, *, streamed: bool
+        self, goal: str | None, options: RunOptions, *, streamed: bool
     ) -> AbstractAsyncContextManager[TeamRun]:
         if self._staffing:
             self._staffing.size_reviewers()
-        options["budget"] = options.get("budget") or self._budget
-        request = checked_request(self._team, self._bindings, goal, options)
+        request = checked_request(self._team, self._setup, self._bindings, goal, options)
         return TeamRun(request, streamed=streamed)._open()
 
     def _add(self, role: TeamRole, agent_name: str, opts: TeamMemberOptions | None) -> str:

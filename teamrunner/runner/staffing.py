@@ -33,20 +33,20 @@ class Staffing:
             )
         self._team = team
         self._agent = agent
-        self._workspace = checked_workspace(workspace)
+        self.workspace = checked_workspace(workspace)
         self._registry = AgentRegistry() if registry is None else registry
         self._unsized_reviewers: list[TeamMember] = []
 
     def session(self, agent_name: str, options: TeamMemberOptions | None = None) -> AgentSession:
         definition = self._registry.get(agent_name)
-        return self._agent.session_for_agent(self._workspace, definition, options)
+        return self._agent.session_for_agent(self.workspace, definition, options)
 
     def hire(
         self, role: TeamRole, agent_name: str, options: TeamMemberOptions | None
     ) -> tuple[str, AgentSession]:
         """Add a member. Whatever can fail comes first, so that a failure changes nothing."""
         session = self.session(agent_name, options)
-        session._own_workspace = session.workspace != self._workspace
+        session._own_workspace = session.workspace != self.workspace
         concurrency = options.concurrency if options else None
         member = self._team.add_member(
             self._free_id(role),

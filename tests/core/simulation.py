@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from random import Random
 
 from hypothesis import strategies as st
@@ -10,15 +10,18 @@ from hypothesis import strategies as st
 from teamrunner import TaskStatus, TeamConfig, TeamRole, Usage
 from teamrunner.core import commands as cmd
 from teamrunner.core import events as ev
+from teamrunner.core.answers import Reader
 from teamrunner.core.commands import Purpose
 from teamrunner.core.plans import read_tasks
 from teamrunner.core.result import result_of
-from teamrunner.core.roster import Seat
+from teamrunner.core.roster import Seat, Verification
 from teamrunner.core.scheduler import Scheduler
 from teamrunner.core.start import first_plan
 from teamrunner.core.state import RunState
+from teamrunner.core.tasks import CheckResult, Verdict
 
 MAX_STEPS = 5_000
+READER = Reader(may_run=lambda worker_id, command: True)
 
 
 @dataclass
@@ -31,6 +34,7 @@ class Case:
     meddling: float  # how often something happens from outside
     max_calls: int | None
     seed: int
+    verification: Verification
 
 
 @st.composite
@@ -51,6 +55,7 @@ def cases(draw):
             "description": f"do {n}",
             "depends_on": [f"t{m}" for m in range(n) if rng.random() < density],
             "assignee": rng.choice(workers).id if rng.random() < 0.2 else None,
+            "check": "make test" if rng.random() < 0.1 else None,
         }
         for n in range(draw(st.integers(1, 12)))
     ]
@@ -58,6 +63,7 @@ def cases(draw):
     config = TeamConfig(
         max_rounds=draw(st.integers(1, 4)),
         max_tasks=16,
+        max_replans=draw(st.integers(0, 2)),
         schedule=draw(st.sampled_from(["rounds", "pipelined"])),
         synthesize=draw(st.booleans()),
     )
@@ -70,51 +76,148 @@ def cases(draw):
         meddling=draw(st.sampled_from([0, 0, 0.05])),
         max_calls=draw(st.none() | st.integers(1, 40)) if draw(st.booleans()) else None,
         seed=seed,
+        verification=Verification(
+            checks=draw(st.sampled_from([(), ("lint",)])),
+            final_checks=draw(st.sampled_from([(), ("tests",)])),
+            branch=draw(st.sampled_from([None, "teamrunner/r"])),
+            approves_plans=draw(st.sampled_from([False, False, True])),
+        ),
     )
 
 
-@dataclass
+def begin(case):
+    started = ev.RunStarted("goal", "team", case.config, case.seats, (), None, {}, run_id="r")
+    started.verification = case.verification
+    started.plan = first_plan(started, case.plan if case.ready_plan else None)
+    return Scheduler(RunState(started, ()), READER)
+
+
+def new_plan(state, rng):
+    """What a lead might answer about failed tasks or a failed final check."""
+    failed = [task.id for task in state.pipeline.exhausted()]
+    wanted = [[id_] for id_ in failed if rng.random() < 0.8 for _ in range(rng.randint(1, 2))]
+    return [
+        {
+            "id": f"new-{len(state.board.tasks) + n}",
+            "description": "again",
+            "depends_on": [],
+            "assignee": None,
+            "replaces": replaces,
+        }
+        for n, replaces in enumerate(wanted if failed else [[]] * rng.randint(0, 1))
+    ]
+
+
+def answer(ask, state, case, rng, troubled):
+    """End the call well or, if `troubled`, in one of the ways that it can go wrong."""
+    match ask.purpose:
+        case Purpose.TIDY:
+            return cmd.Tidied(ask, [])
+        case Purpose.CHECK | Purpose.FINAL_CHECKS:
+            return cmd.Checked(ask, (CheckResult("check", not troubled, "output"),))
+        case Purpose.LAND:
+            return cmd.Bounced(ask, "conflict") if troubled else cmd.Landed(ask, "commit")
+        case Purpose.APPROVE:
+            return cmd.PlanJudged(ask, Verdict(rng.random() >= 2 * case.trouble, "feedback"))
+        case Purpose.REVIEW if troubled and rng.random() < 0.5:
+            return cmd.Answered(ask, "REJECTED: no")
+    if troubled:
+        junk = [None, " "] if ask.purpose in (Purpose.WORK, Purpose.OUTPUT) else ["{}", "Hm."]
+        return rng.choice([cmd.Failed(ask, "boom"), cmd.Answered(ask, rng.choice(junk))])
+    if ask.purpose is Purpose.PLAN:
+        plan = new_plan(state, rng) if state.course.planned else case.plan
+        return cmd.Answered(ask, json.dumps({"tasks": plan}))
+    return cmd.Answered(ask, "APPROVED")
+
+
 class Witness:
-    """What the members saw and said, kept apart from the scheduler's own books."""
+    """What each task is waiting for, by the answers given, apart from the scheduler's own books."""
 
-    needs: dict = field(default_factory=dict)
-    assignee: dict = field(default_factory=dict)
-    attempts: Counter = field(default_factory=Counter)
-    submitted: set = field(default_factory=set)
-    approved: set = field(default_factory=set)
-    calls: int = 0
+    def __init__(self, case):
+        self.case = case
+        self.needs, self.assignee, self.stage, self.own_check = {}, {}, {}, set()
+        self.attempts = Counter()
+        self.redone, self.replaced = set(), set()
+        # The task whose redo everything else must wait for.
+        self.redoing = None
+        self.calls = self.plans = 0
+        self.final_passed = False
 
-    def learn(self, plan):
-        for task in plan:
-            self.needs[task["id"]] = task["depends_on"]
-            self.assignee[task["id"]] = task["assignee"]
+    def at(self, stage):
+        return {id_ for id_, its in self.stage.items() if its == stage}
+
+    @property
+    def all_done(self):
+        return self.at("done") | self.replaced == set(self.needs)
+
+    def learn(self, tasks):
+        for task in tasks:
+            self.needs[task.id], self.assignee[task.id] = set(task.depends_on), task.assignee
+            self.stage[task.id], self.final_passed = Purpose.WORK, False
+            self.own_check |= {task.id} if task.check else set()
+        for old in {old for task in tasks for old in task.replaces}:
+            assert self.attempts[old] == self.case.config.max_rounds, "a live task is replaced"
+            heirs = {task.id for task in tasks if old in task.replaces}
+            assert old not in self.own_check or heirs & self.own_check, "a replan dodges a check"
+            self.replaced.add(old)
+            for needs in self.needs.values():
+                needs |= heirs if old in needs else set()
+                needs.discard(old)
+
+    def hear(self, signal):
+        ask = signal.ask
+        if ask.task is None:
+            if ask.purpose is Purpose.FINAL_CHECKS:
+                self.final_passed = signal.checks[0].passed and self.all_done
+            return
+        id_, reply = ask.task.id, getattr(signal, "reply", None)
+        if ask.purpose is Purpose.WORK and id_ not in self.redone:
+            self.attempts[id_] += 1
+        if isinstance(signal, cmd.Bounced) and id_ not in self.redone:
+            self.redone.add(id_)
+            self.stage[id_], self.redoing = Purpose.WORK, id_
+            return
+        passed = isinstance(signal, cmd.Landed) or reply == "APPROVED"
+        if passed or (isinstance(signal, cmd.Checked) and signal.checks[0].passed):
+            stages = self.stages(id_)
+            self.stage[id_] = stages[stages.index(ask.purpose) + 1]
+        elif ask.purpose is not Purpose.REVIEW or reply == "REJECTED: no":
+            self.stage[id_] = Purpose.WORK
+            self.redone.discard(id_)
+        if self.redoing == id_ and (self.stage[id_] == "done" or id_ not in self.redone):
+            self.redoing = None
+
+    def stages(self, id_):
+        verification = self.case.verification
+        needed = {
+            Purpose.WORK: True,
+            Purpose.CHECK: verification.checks or verification.branch or id_ in self.own_check,
+            Purpose.REVIEW: any(seat.role is TeamRole.REVIEWER for seat in self.case.seats),
+            Purpose.LAND: verification.branch,
+            "done": True,
+        }
+        return [stage for stage in needed if needed[stage]]
 
 
 class Simulation:
     def __init__(self, case):
         self.case = case
         self.rng = Random(case.seed)
-        self.seen = Witness()
+        self.seen = Witness(case)
         self.flying = []
         self.events = []
         self.aborted = False
-        self.reviewed = any(seat.role is TeamRole.REVIEWER for seat in case.seats)
 
     def run(self):
-        case = self.case
-        started = ev.RunStarted("goal", "team", case.config, case.seats, (), None, {}, run_id="r")
-        self.scheduler = Scheduler(RunState(started, ()))
+        self.scheduler = begin(self.case)
         self.state = self.scheduler.state
-        if case.ready_plan:
-            self.seen.learn(case.plan)
-        plan = first_plan(started, case.plan if case.ready_plan else None)
-        self.take(self.scheduler.start(plan, self.room(), 0))
+        self.take(self.scheduler.start(self.room(), 0))
         for _ in range(MAX_STEPS):
             if self.state.ended:
                 return self.check_the_end()
             assert self.flying, "the run is stuck: nothing is in flight, and it has not ended"
             self.check_nobody_idles()
-            self.meddle() if self.rng.random() < case.meddling else self.land()
+            self.meddle() if self.rng.random() < self.case.meddling else self.land()
         raise AssertionError("the run does not end")
 
     def send(self, signal):
@@ -123,6 +226,10 @@ class Simulation:
     def take(self, step):
         events, commands = step
         self.events += events
+        for event in events:
+            if isinstance(event, ev.Planned):
+                self.seen.plans += 1
+                self.seen.learn(event.tasks)
         for command in commands:
             if isinstance(command, cmd.Abort):
                 self.aborted = True
@@ -135,71 +242,65 @@ class Simulation:
         return [] if limit is None else [ev.RoomReported(None, None, limit - self.seen.calls)]
 
     def meddle(self):
-        rules = self.state.plan_rules
+        rules, course = self.state.plan_rules, self.state.course
         if self.rng.random() < 0.3:
             self.send(cmd.Stop("cancelled"))
-        elif self.state.planned and len(rules.posted) < rules.max_tasks:
-            needs = [self.rng.choice(list(self.seen.needs))]
-            id_ = f"posted-{len(self.seen.needs)}"
-            plan = [{"id": id_, "description": "more", "depends_on": needs, "assignee": None}]
-            self.seen.learn(plan)
-            self.send(cmd.Posted(read_tasks(plan, rules)[0]))
+        elif (
+            course.planned
+            and course.proposal is None
+            and not self.state.stopping
+            and len(rules.posted) < rules.max_tasks
+        ):
+            needs = [self.rng.choice(sorted(self.seen.needs.keys() - self.seen.replaced))]
+            tasks = read_tasks([{"description": "more", "depends_on": needs}], rules)
+            self.seen.learn(tasks)
+            self.send(cmd.Posted(tasks[0]))
 
     def land(self):
         ask = self.flying.pop(self.rng.randrange(len(self.flying)))
-        if self.aborted and self.rng.random() < 0.8:
+        if self.aborted and ask.purpose is not Purpose.TIDY and self.rng.random() < 0.8:
             return self.send(cmd.Cut(ask))
-        self.seen.calls += 1
-        self.send(cmd.Reported(ask, ev.UsageReported(Usage(3, 2, 0, 1, 0.5))))
+        if ask.seat.id != ev.ENGINE:
+            self.seen.calls += 1
+            self.send(cmd.Reported(ask, ev.UsageReported(Usage(3, 2, 0, 1, 0.5))))
         for remark in self.room():
             self.send(cmd.Remarked(remark))
-        return self.send(self.outcome(ask))
-
-    def outcome(self, ask):
-        rng, seen = self.rng, self.seen
-        troubled = rng.random() < self.case.trouble
-        if ask.purpose is Purpose.WORK:
-            seen.attempts[ask.task.id] += 1
-        if troubled and (ask.purpose is not Purpose.REVIEW or rng.random() < 0.5):
-            junk = [None, " "] if ask.purpose in (Purpose.WORK, Purpose.OUTPUT) else ["{}", "Hm."]
-            return rng.choice([cmd.Failed(ask, "boom"), cmd.Answered(ask, rng.choice(junk))])
-        if ask.purpose is Purpose.PLAN:
-            seen.learn(self.case.plan)
-            return cmd.Answered(ask, json.dumps({"tasks": self.case.plan}))
-        if ask.purpose is Purpose.WORK:
-            (seen.submitted if self.reviewed else seen.approved).add(ask.task.id)
-        elif ask.purpose is Purpose.REVIEW:
-            seen.submitted.remove(ask.task.id)
-            if troubled:
-                return cmd.Answered(ask, "REJECTED: no")
-            seen.approved.add(ask.task.id)
-        return cmd.Answered(ask, "APPROVED")
+        signal = answer(ask, self.state, self.case, self.rng, self.rng.random() < self.case.trouble)
+        self.seen.hear(signal)
+        return self.send(signal)
 
     def check_ask(self, ask):
         seen, config = self.seen, self.case.config
-        assert not self.aborted, "a call starts after the run was stopped"
-        held = [other for other in self.flying if other.seat is ask.seat]
-        assert len(held) < ask.seat.concurrency, "a concurrency limit is passed"
-        if self.case.max_calls:
-            assert seen.calls + len(self.flying) < self.case.max_calls, "the budget is passed"
+        assert ask.purpose is Purpose.TIDY or not self.aborted, "a call starts after the stop"
+        if ask.seat.id != ev.ENGINE:
+            paid = [other for other in self.flying if other.seat.id != ev.ENGINE]
+            held = [other for other in paid if other.seat is ask.seat]
+            assert len(held) < ask.seat.concurrency, "a concurrency limit is passed"
+            assert seen.calls + len(paid) < (self.case.max_calls or 10**9), "the budget is passed"
         if ask.task is None:
-            assert ask.purpose is Purpose.PLAN or seen.approved == set(seen.needs)
+            assert not self.flying, "the run is steered while tasks are under way"
+            assert seen.all_done or ask.purpose not in (Purpose.OUTPUT, Purpose.FINAL_CHECKS)
+            assert ask.purpose is not Purpose.PLAN or seen.plans <= config.max_replans
             return
         id_ = ask.task.id
         assert all(other.task is not ask.task for other in self.flying), "a task is held twice"
-        assert id_ not in seen.approved, "a done task is taken again"
+        assert ask.purpose is seen.stage[id_], "a task goes on without its approval or its checks"
         if ask.purpose is Purpose.WORK:
-            assert id_ not in seen.submitted, "a task in review is worked on"
-            assert ask.attempt == seen.attempts[id_] + 1
+            assert ask.attempt == seen.attempts[id_] + (id_ not in seen.redone)
             assert ask.attempt <= config.max_rounds, "a task passes max_rounds"
-            assert seen.approved.issuperset(seen.needs[id_]), (
-                "a task starts before its dependencies"
-            )
+            assert seen.needs[id_] <= seen.at("done"), "a task starts before its dependencies"
             assert seen.assignee[id_] in (None, ask.seat.id), "a task goes past its assignee"
-        else:
-            assert id_ in seen.submitted, "a task with no result is reviewed"
+        elif ask.purpose is Purpose.REVIEW and id_ not in seen.redone:
             working = any(other.purpose is Purpose.WORK for other in self.flying)
             assert config.schedule == "pipelined" or not working, "a review starts during work"
+        elif ask.purpose is Purpose.LAND:
+            assert all(other.purpose is not Purpose.LAND for other in self.flying), (
+                "two land at once"
+            )
+            if seen.redoing not in (None, id_):
+                stuck = self.state.board.tasks[seen.redoing].error
+                assert stuck or (self.case.max_calls and not self.flying), "work lands past a redo"
+                seen.redoing = None
 
     def check_nobody_idles(self):
         """When pipelined, a fresh task that is ready never waits beside a free worker."""
@@ -209,32 +310,40 @@ class Simulation:
         if any(ask.task is None for ask in self.flying):
             return
         load = Counter(ask.seat.id for ask in self.flying)
-        free = {
-            s.id for s in case.seats if s.role is TeamRole.WORKER and load[s.id] < s.concurrency
-        }
-        held = {ask.task.id for ask in self.flying}
+        workers = [seat for seat in case.seats if seat.role is TeamRole.WORKER]
+        free = {seat.id for seat in workers if load[seat.id] < seat.concurrency}
+        held, done = {ask.task.id for ask in self.flying}, seen.at("done")
         for id_, needs in seen.needs.items():
-            if not seen.attempts[id_] and id_ not in held and seen.approved.issuperset(needs):
+            if not seen.attempts[id_] and id_ not in held and needs <= done:
                 takers = free & {seen.assignee[id_]} if seen.assignee[id_] else free
                 assert not takers, "a ready task waits beside a free worker"
 
     def check_the_end(self):
-        seen, result = self.seen, result_of(self.state)
+        case, seen, result = self.case, self.seen, result_of(self.state)
         assert not self.flying, "the run ends with a call in flight"
-        tasks = [*result.done_tasks, *result.rejected_tasks, *result.unfinished_tasks]
+        lists = (
+            result.done_tasks,
+            result.rejected_tasks,
+            result.unfinished_tasks,
+            result.replaced_tasks,
+        )
+        tasks = [task for each in lists for task in each]
         assert sorted(task.id for task in tasks) == sorted(seen.needs), "a task is lost"
-        assert {t.id for t in result.done_tasks} == seen.approved, "done without its approval"
+        assert {t.id for t in result.done_tasks} == seen.at("done"), "done without its approval"
+        assert {t.id for t in result.replaced_tasks} == seen.replaced
         for task in tasks:
             assert task.status is not TaskStatus.IN_PROGRESS
             assert task.attempts == len(task.history) == seen.attempts[task.id]
         assert result.usage.calls == seen.calls
-        assert not result.success or seen.approved == set(seen.needs)
+        if result.success:
+            assert seen.all_done
+            assert seen.final_passed or not case.verification.final_checks
         if result.stop_reason == "max_rounds":
-            assert result.rejected_tasks
-            assert all(t.attempts == self.case.config.max_rounds for t in result.rejected_tasks)
-            assert not any(seen.approved.issuperset(t.depends_on) for t in result.unfinished_tasks)
-        assert result.stop_reason != "budget" or self.case.max_calls
-        if not (self.case.trouble or self.aborted or self.case.max_calls):
+            assert {t.attempts for t in result.rejected_tasks} == {case.config.max_rounds}
+            assert not any(seen.needs[t.id] <= seen.at("done") for t in result.unfinished_tasks)
+        assert self.aborted or not seen.at(Purpose.LAND), "approved work is left unlanded"
+        assert result.stop_reason != "budget" or case.max_calls
+        if not (case.trouble or self.aborted or case.max_calls):
             assert result.success, "a run with nothing in its way fails"
 
         assert [event.seq for event in self.events] == list(range(1, len(self.events) + 1))

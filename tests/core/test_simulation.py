@@ -4,8 +4,9 @@ from hypothesis import HealthCheck, Phase, given, settings
 from teamrunner.core import answers
 from teamrunner.core import events as ev
 from teamrunner.core.board import Board
+from teamrunner.core.pipeline import Pipeline
 from teamrunner.core.queue import Crew
-from teamrunner.core.state import RunState
+from teamrunner.core.scheduler import Scheduler
 from tests.core.simulation import Simulation, cases
 
 
@@ -22,7 +23,15 @@ def simulate(examples, **options):
 
 
 def test_every_run_ends_and_keeps_the_rules():
-    assert simulate(3_000) == {"done", "max_rounds", "error", "cancelled", "budget"}
+    assert simulate(3_000) == {
+        "done",
+        "max_rounds",
+        "error",
+        "cancelled",
+        "budget",
+        "checks_failed",
+        "plan_refused",
+    }
 
 
 def ignore_dependencies(monkeypatch):
@@ -39,7 +48,7 @@ def ignore_dependencies(monkeypatch):
 
 def ignore_max_rounds(monkeypatch):
     monkeypatch.setattr(
-        RunState, "_workers_for", lambda state, task: task.assignee and (task.assignee,)
+        Pipeline, "_workers_for", lambda pipeline, task: task.assignee and (task.assignee,)
     )
 
 
@@ -65,6 +74,17 @@ def approve_when_review_fails(monkeypatch):
     monkeypatch.setattr(answers, "failed", lenient)
 
 
+def free_the_merge_queue_during_a_redo(monkeypatch):
+    def next_in_line(scheduler):
+        pipeline = scheduler.state.pipeline
+        if pipeline.unlanded and pipeline.merging not in pipeline.active:
+            pipeline.merging = next(iter(pipeline.unlanded))
+        start_merging(scheduler)
+
+    start_merging = Scheduler._start_merging
+    monkeypatch.setattr(Scheduler, "_start_merging", next_in_line)
+
+
 def change_state_without_an_event(monkeypatch):
     match = Crew.match
 
@@ -82,6 +102,7 @@ def change_state_without_an_event(monkeypatch):
         (ignore_max_rounds, "passes max_rounds"),
         (ignore_concurrency, "concurrency limit"),
         (approve_when_review_fails, "without its approval|before its dependencies"),
+        (free_the_merge_queue_during_a_redo, "lands past a redo"),
         (change_state_without_an_event, "another state"),
     ],
 )

@@ -27,11 +27,15 @@ class Merge:
     report: str
 
 
+def run_branch(run_id: str) -> str:
+    return f"teamrunner/{escape(run_id)}"
+
+
 class Branches:
     """The only writer of refs in the user's repository."""
 
     def __init__(self, git: Git, run_id: str, git_data: Path, folder: Path) -> None:
-        self.name = f"teamrunner/{escape(run_id)}"
+        self.name = run_branch(run_id)
         self._work_prefix = f"teamrunner-work/{escape(run_id)}/"
         self._git = git
         self._git_data = git_data

@@ -13,7 +13,7 @@ from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.limits import checked_text
 from teamrunner.core.text import quote
 from teamrunner.workspace.commands import GivenCommand, checked_command, checked_env
-from teamrunner.workspace.git.branches import Branches
+from teamrunner.workspace.git.branches import Branches, run_branch
 from teamrunner.workspace.git.changes import Protection
 from teamrunner.workspace.git.checkout import survey
 from teamrunner.workspace.git.command import GitError
@@ -56,6 +56,9 @@ class GitWorktrees:
 
     def __repr__(self) -> str:
         return f"GitWorktrees({str(self.root)!r}, base={self._base!r})"
+
+    def _branch(self, run_id: str) -> str:
+        return run_branch(run_id)
 
     def _pattern(self, pattern: str) -> str:
         import bracex

@@ -1,0 +1,229 @@
+"""The way of a task from its worker to done: checks, review and the merge queue."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Iterable
+
+from teamrunner.core import events as ev
+from teamrunner.core.board import Board, named_worker
+from teamrunner.core.limits import TRIES
+from teamrunner.core.queue import Crew, Takers, TaskQueue
+from teamrunner.core.roster import Seat, TeamRole
+from teamrunner.core.tasks import TaskStatus, TeamTask, ToolUse, Verdict
+from teamrunner.core.text import cut
+
+_MAX_ARGUMENT_CHARS = 300
+
+
+class Pipeline:
+    """The part of a run's state that is about single tasks. Each public method folds one event."""
+
+    def __init__(self, started: ev.RunStarted, tasks: Iterable[TeamTask]) -> None:
+        self._max_rounds = started.config.max_rounds
+        self._verification = started.verification
+        self._seat(started.members)
+        # The member whose call each task is in, or the engine.
+        self.active: dict[str, str] = {}
+        self.unchecked: OrderedDict[str, None] = OrderedDict()
+        self.checking: set[str] = set()
+        self.unreviewed = TaskQueue()
+        self.review_failures: dict[str, list[ev.ReviewFailed]] = {}
+        self.reviews_failed: Counter[str] = Counter()
+        self.unlanded: OrderedDict[str, None] = OrderedDict()
+        # The task that holds the merge queue, from its landing to the end of any redo.
+        self.merging: str | None = None
+        # Whether the latest call to start was a review: the phase, under the rounds schedule.
+        self.reviewing = False
+
+        self.board = Board(self._workers_for)
+        self.board.adopt(tasks)
+        for task in self.board.tasks.values():
+            if task.status is TaskStatus.IN_PROGRESS:
+                self.board.release(task)
+            elif task.status is TaskStatus.IN_REVIEW:
+                self._await_checks(task)
+
+    @property
+    def unjudged(self) -> int:
+        """The number of tasks that have started and will need a review."""
+        waiting = len(self.unchecked) + len(self.checking) + len(self.unreviewed.tickets)
+        return self.workers.busy + waiting + self.reviewers.busy
+
+    @property
+    def has_work_waiting(self) -> bool:
+        return bool(self.board.ready.tickets or self.board.redos or self.unreviewed.tickets)
+
+    def exhausted(self) -> list[TeamTask]:
+        """Return the tasks that have used up their attempts and are not replaced."""
+        return [
+            task
+            for task in self.board.tasks.values()
+            if task.status is TaskStatus.REJECTED
+            and task.attempts >= self._max_rounds
+            and not task.replaced_by
+        ]
+
+    def reviewers_for(self, task_id: str) -> Takers:
+        if not (failures := self.review_failures.get(task_id)):
+            return None
+        others = self.reviewers.other_than(failure.member_id for failure in failures)
+        return others if len(failures) < TRIES else ()
+
+    def resumed(self, event: ev.RunResumed) -> None:
+        self._seat(event.members)
+        self.review_failures.clear()
+        queued = self.unchecked.keys() | self.unlanded.keys()
+        for task in self.board.tasks.values():
+            if task.status is TaskStatus.IN_REVIEW and task.id not in queued:
+                task.error = None
+                self._await_review(task.id)
+
+    def task_started(self, event: ev.TaskStarted) -> None:
+        if event.task_id in self.board.redos:
+            self.merging = event.task_id
+        else:
+            self.reviewing = False
+        self.workers.take(event.member_id)
+        self.active[event.task_id] = event.member_id
+        self.board.claim(self.board.tasks[event.task_id], event.member_id)
+
+    def tool_called(self, event: ev.ToolCalled) -> None:
+        if event.task_id and event.member_id in self.workers.seats:
+            use = ToolUse(event.call_id, event.tool, cut(event.arguments, _MAX_ARGUMENT_CHARS))
+            self.board.tasks[event.task_id].history[-1].tool_calls += (use,)
+
+    def tool_returned(self, event: ev.ToolReturned) -> None:
+        if event.task_id and event.member_id in self.workers.seats:
+            uses = reversed(self.board.tasks[event.task_id].history[-1].tool_calls)
+            for use in uses:
+                if use.call_id == event.call_id and use.succeeded is None:
+                    use.succeeded = not event.is_error
+                    break
+
+    def task_submitted(self, event: ev.TaskSubmitted) -> None:
+        task = self._settle(event.task_id)
+        self.board.complete(task, event.result)
+        self._await_checks(task)
+
+    def task_failed(self, event: ev.TaskFailed) -> None:
+        self.board.fail(self._settle(event.task_id), event.error)
+        self._leave_merge_queue(event.task_id)
+
+    def checks_started(self, event: ev.ChecksStarted) -> None:
+        del self.unchecked[event.task_id]
+        self.checking.add(event.task_id)
+        self.active[event.task_id] = ev.ENGINE
+
+    def checks_passed(self, event: ev.ChecksPassed) -> None:
+        attempt = self._settle(event.task_id).history[-1]
+        attempt.checks, attempt.diff = event.checks, event.diff
+        self._await_review(event.task_id)
+
+    def review_started(self, event: ev.ReviewStarted) -> None:
+        self.reviewing |= event.task_id not in self.board.redos
+        self.reviewers.take(event.member_id)
+        self.active[event.task_id] = event.member_id
+        self.unreviewed.discard(event.task_id)
+
+    def review_failed(self, event: ev.ReviewFailed) -> None:
+        task = self._settle(event.task_id)
+        self.reviews_failed[task.id] += 1
+        failures = self.review_failures.setdefault(task.id, [])
+        failures.append(event)
+        if len(failures) == TRIES:
+            task.error = f"no verdict in {TRIES} reviews: {event.reason}"
+            self._leave_merge_queue(task.id)
+        self._await_review(task.id)
+
+    def task_approved(self, event: ev.TaskApproved) -> None:
+        task = self._judge(event, Verdict(True, event.feedback))
+        if self._verification.branch:
+            self.unlanded[task.id] = None
+        else:
+            self.board.approve(task)
+
+    def task_rejected(self, event: ev.TaskRejected) -> None:
+        task = self._judge(event, Verdict(False, event.feedback))
+        if event.checks:
+            task.history[-1].checks, task.history[-1].diff = event.checks, event.diff
+        self.board.reject(task)
+        self._leave_merge_queue(task.id)
+
+    def landing_started(self, event: ev.LandingStarted) -> None:
+        del self.unlanded[event.task_id]
+        self.merging = event.task_id
+        self.active[event.task_id] = ev.ENGINE
+
+    def task_landed(self, event: ev.TaskLanded) -> None:
+        task = self._settle(event.task_id)
+        task.branch, task.commit = self._verification.branch, event.commit
+        self.board.approve(task)
+        self._leave_merge_queue(task.id)
+
+    def task_bounced(self, event: ev.TaskBounced) -> None:
+        self.board.redo(self._settle(event.task_id), event.reason)
+
+    def work_kept(self, event: ev.WorkKept) -> None:
+        self.board.tasks[event.task_id].branch = event.branch
+
+    def call_cut(self, event: ev.CallCut) -> None:
+        assert event.task_id is not None
+        was_checking = event.task_id in self.checking
+        task = self._settle(event.task_id)
+        if event.member_id in self.workers.seats:
+            self.board.release(task)
+        elif event.member_id != ev.ENGINE:
+            if not event.out_of_budget:
+                self._await_review(task.id)
+        elif was_checking:
+            self.unchecked[task.id] = None
+        else:
+            self.unlanded[task.id] = None
+
+    def _seat(self, seats: tuple[Seat, ...]) -> None:
+        self.workers = Crew(seat for seat in seats if seat.role is TeamRole.WORKER)
+        self.reviewers = Crew(seat for seat in seats if seat.role is TeamRole.REVIEWER)
+
+    def _settle(self, task_id: str) -> TeamTask:
+        """End whatever call the task is in."""
+        member_id = self.active.pop(task_id, ev.ENGINE)
+        if member_id in self.workers.seats:
+            self.workers.release(member_id)
+        elif member_id != ev.ENGINE:
+            self.reviewers.release(member_id)
+        self.checking.discard(task_id)
+        return self.board.tasks[task_id]
+
+    def _judge(self, event: ev.TaskEvent, verdict: Verdict) -> TeamTask:
+        task = self._settle(event.task_id)
+        self.unreviewed.discard(task.id)
+        self.review_failures.pop(task.id, None)
+        self.board.note_verdict(task, verdict, event.member_id)
+        return task
+
+    def _await_checks(self, task: TeamTask) -> None:
+        if task.check or self._verification.checks or self._verification.branch:
+            self.unchecked[task.id] = None
+        else:
+            self._await_review(task.id)
+
+    def _await_review(self, task_id: str) -> None:
+        self.unreviewed.put(task_id, self.board.positions[task_id], self.reviewers_for(task_id))
+
+    def _leave_merge_queue(self, task_id: str) -> None:
+        if self.merging == task_id:
+            self.merging = None
+
+    def _workers_for(self, task: TeamTask) -> Takers:
+        if task.attempts >= self._max_rounds:
+            return ()
+        interrupted = self.board.interrupted.get(task.id)
+        if task.assignee is not None or not (task.history or interrupted):
+            return named_worker(task)
+        # A call that was cut short goes on from its last step, which only its own member has.
+        last = interrupted or task.history[-1]
+        seat = self.workers.seats.get(last.member_id)
+        if seat and (interrupted or seat.own_workspace):
+            return (seat.id,)
+        if last.error is None:
+            return None
+        return self.workers.other_than(a.member_id for a in task.history if a.error is not None)

@@ -1,0 +1,98 @@
+"""Plans after the first: for tasks that used up their attempts, or after failed final checks."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+
+from teamrunner.core.errors import PlanError, listed, unknown
+from teamrunner.core.evidence import feedback_of
+from teamrunner.core.plans import check_no_cycle
+from teamrunner.core.tasks import CheckResult, PlannedTask, TeamTask
+from teamrunner.core.text import cut, fence, quote
+
+_MAX_SHOWN = 20
+_TEXT_CHARS = 4_000
+_PLAN_CHARS = 30_000
+
+
+def notes(
+    failed: Sequence[TeamTask],
+    failed_checks: Sequence[CheckResult],
+    returned: Sequence[tuple[Sequence[PlannedTask], str]],
+) -> list[str]:
+    """Return the parts of the lead's prompt that say why it is asked again."""
+    parts = []
+    if failed:
+        parts.append(
+            "These tasks used up their attempts. Write new tasks that get the same thing done "
+            'another way, each with the id of the task that it stands in for under "replaces".'
+        )
+        for task in failed[:_MAX_SHOWN]:
+            why = cut(task.error or task.feedback or "", _TEXT_CHARS)
+            parts.append(
+                fence("failed", f"{task.id}: {cut(task.description, _TEXT_CHARS)}\n\n{why}")
+            )
+    if failed_checks:
+        parts.append("Every task is done, but the whole fails a check. Write tasks that mend it.")
+        parts.append(fence("check", cut(feedback_of(failed_checks), _PLAN_CHARS)))
+    if parts:
+        parts.append("Give only new tasks, with new ids. If nothing can help, give an empty list.")
+    if returned:
+        tasks = [{k: v for k, v in asdict(task).items() if v} for task in returned[-1][0]]
+        parts.append("A person sent this plan back. Write it again, with all their feedback met.")
+        parts.append(fence("last-plan", cut(json.dumps({"tasks": tasks}), _PLAN_CHARS)))
+        parts += [fence("feedback", cut(feedback, _TEXT_CHARS)) for _, feedback in returned]
+    return parts
+
+
+def fit_in(
+    tasks: Sequence[PlannedTask], board: Mapping[str, TeamTask], failed: Sequence[TeamTask]
+) -> None:
+    """Tie new tasks to those that they replace, or raise `PlanError`."""
+    failed_ids = [task.id for task in failed]
+    if tasks and failed and not any(task.replaces for task in tasks):
+        if len(failed) > 1:
+            raise PlanError(
+                f'no task says under "replaces" which of {listed(failed_ids)} it is for'
+            )
+        for task in tasks:
+            task.replaces = (failed[0].id,)
+    heirs: dict[str, list[PlannedTask]] = {}
+    for task in tasks:
+        for old_id in task.replaces:
+            if old_id not in failed_ids:
+                missing = unknown("failed task", old_id, failed_ids)
+                raise PlanError(f"task {quote(task.id)} cannot replace that: {missing}")
+            heirs.setdefault(old_id, []).append(task)
+
+    def standing_for(id_: str) -> list[str]:
+        later = [heir.id for heir in heirs.get(id_, ())] or (
+            id_ in board and board[id_].replaced_by
+        )
+        return [each for next_id in later for each in standing_for(next_id)] if later else [id_]
+
+    for task in tasks:
+        inherited = [id_ for old_id in task.replaces for id_ in board[old_id].depends_on]
+        needs = [id_ for id_ in (*inherited, *task.depends_on) if id_ not in task.replaces]
+        task.depends_on = tuple(dict.fromkeys(each for id_ in needs for each in standing_for(id_)))
+    for old_id, replacements in heirs.items():
+        _hand_down_terms(board[old_id], replacements)
+    graph = {
+        id_: [e for d in old.depends_on for e in standing_for(d)] for id_, old in board.items()
+    }
+    check_no_cycle(graph | {task.id: list(task.depends_on) for task in tasks})
+
+
+def _hand_down_terms(old: TeamTask, replacements: list[PlannedTask]) -> None:
+    """Keep a replan from dodging a check: the last replacement must meet the old task's terms."""
+    if not (old.check or old.acceptance):
+        return
+    needed = {id_ for task in replacements for id_ in task.depends_on}
+    last = next(
+        (task for task in reversed(replacements) if task.id not in needed), replacements[-1]
+    )
+    others = (task.id for task in replacements if task is not last)
+    last.depends_on = tuple(dict.fromkeys((*last.depends_on, *others)))
+    last.acceptance = "\n".join(filter(None, (old.acceptance, last.acceptance))) or None
+    # The lead's own check gives way: joined in one shell line, it could mask the other's failure.
+    last.check = old.check or last.check

@@ -1,0 +1,122 @@
+"""Doing what an `Ask` says: calling a member, checking, landing, or asking a person."""
+
+from collections.abc import Mapping
+from copy import deepcopy
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from teamrunner.core.commands import (
+    Answered,
+    Ask,
+    Bounced,
+    Checked,
+    Ending,
+    Landed,
+    PlanJudged,
+    Purpose,
+    Tidied,
+)
+from teamrunner.core.errors import describe
+from teamrunner.core.events import Notice, WorkKept
+from teamrunner.core.evidence import feedback_of
+from teamrunner.core.state import RunState
+from teamrunner.core.tasks import CheckResult, TeamTask
+from teamrunner.core.text import clean, quote
+from teamrunner.runner.bindings import OpenBinding
+from teamrunner.runner.checking import checked_verdict
+from teamrunner.runner.request import RunRequest
+
+if TYPE_CHECKING:
+    from teamrunner.workspace.git import Change, RunRepository
+
+
+class Jobs:
+    """The executors, checks and repository of one run."""
+
+    def __init__(
+        self,
+        request: RunRequest,
+        state: RunState,
+        bindings: Mapping[str, OpenBinding],
+        repository: "RunRepository | None",
+        workspace: Path | None,
+    ) -> None:
+        self._request = request
+        self._checker = request.setup.checker
+        self._state = state
+        self._bindings = bindings
+        self._repository = repository
+        self._workspace = workspace
+        self._changes: dict[str, Change] = {}
+        self._warnings_given = len(repository.warnings) if repository else 0
+
+    async def workspace_for(self, ask: Ask) -> Path | None:
+        """Return the folder that the call is about. Checks and reviews see the worker's."""
+        task, purpose = ask.task, ask.purpose
+        if self._repository is None:
+            own = self._folder_of(ask.seat.id)
+            judged = task and purpose is not Purpose.WORK and task.history[-1].member_id
+            return (self._folder_of(judged) if judged else None) or own or self._workspace
+        if task is None:
+            return await self._repository.head_workspace()
+        if purpose is Purpose.WORK:
+            return await self._repository.workspace(task.id, redo=bool(ask.repeat))
+        if purpose is Purpose.CHECK:
+            # What the worker left is recorded before anything else can write there.
+            self._changes[task.id] = await self._repository.snapshot(task.id)
+        return await self._repository.workspace(task.id, judging=True)
+
+    async def do(self, ask: Ask, workspace: Path | None) -> Ending:
+        if binding := self._bindings.get(ask.seat.id):
+            return Answered(ask, await binding.execute(ask.prompt))
+        if ask.purpose is Purpose.APPROVE:
+            assert self._request.approve_plan is not None
+            plan = list(deepcopy(self._state.course.proposal or ()))
+            return PlanJudged(ask, checked_verdict(await self._request.approve_plan(plan), "it"))
+        if ask.task is None:
+            seconds = self._state.config.call_timeout
+            return Checked(
+                ask, await self._checker.for_output(self._state.output(), workspace, seconds)
+            )
+        if ask.purpose is Purpose.LAND:
+            return await self._land(ask, ask.task)
+        change = self._changes.pop(ask.task.id, None)
+        if change and change.refusal:
+            return Checked(ask, (CheckResult("the change", False, change.refusal),), change.diff)
+        return Checked(ask, await self._check(ask.task, workspace), change.diff if change else None)
+
+    async def tidy(self, ask: Ask) -> Tidied:
+        """Keep all unlanded work. This never raises: what cannot be done becomes a warning."""
+        assert self._repository is not None
+        events: list[WorkKept | Notice] = []
+        try:
+            for task_id, place in (await self._repository.shelve_all()).items():
+                if place.branch and task_id in self._state.board.tasks:
+                    events.append(WorkKept(place.branch, task_id=task_id))
+                if place.path:
+                    message = f"the work on {quote(task_id)} could not be committed, and is in "
+                    events.append(Notice(clean(message + str(place.path)), task_id=task_id))
+        except Exception as error:
+            events.append(Notice(f"worktrees were left in place: {describe(error)}"))
+        events += map(Notice, self._repository.warnings[self._warnings_given :])
+        return Tidied(ask, events)
+
+    async def _land(self, ask: Ask, task: TeamTask) -> Landed | Bounced:
+        from teamrunner.workspace import git
+
+        async def verify(merged: Path) -> str | None:
+            results = await self._check(task, merged)
+            return None if all(result.passed for result in results) else feedback_of(results)
+
+        assert self._repository is not None
+        outcome = await self._repository.land(task.id, ask.prompt, verify)
+        if isinstance(outcome, git.Landed):
+            return Landed(ask, outcome.commit)
+        return Bounced(ask, outcome.reason)
+
+    async def _check(self, task: TeamTask, workspace: Path | None) -> tuple[CheckResult, ...]:
+        return await self._checker.for_task(task, workspace, self._state.config.call_timeout)
+
+    def _folder_of(self, member_id: str) -> Path | None:
+        binding = self._bindings.get(member_id)
+        return binding.workspace if binding else None

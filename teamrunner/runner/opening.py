@@ -1,0 +1,174 @@
+"""Getting a run ready: its journal, executors, repository and state. Nothing is paid for yet."""
+
+from collections.abc import Mapping
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import anyio.to_thread
+
+from teamrunner.calls.call import CURRENT
+from teamrunner.calls.executor import Resources
+from teamrunner.calls.meter import Meter
+from teamrunner.core.answers import Reader
+from teamrunner.core.budget import Budget
+from teamrunner.core.errors import TeamConfigError, unknown
+from teamrunner.core.events import Notice, RunStarted
+from teamrunner.core.roster import Seat, TeamRole, Verification
+from teamrunner.core.scheduler import Scheduler
+from teamrunner.core.start import check_fits_stored, first_plan
+from teamrunner.core.state import RunState
+from teamrunner.core.task_board import TeamTaskBoard
+from teamrunner.core.tasks import PlannedTask, TeamTask
+from teamrunner.core.text import quote
+from teamrunner.runner.bindings import OpenBinding, open_binding
+from teamrunner.runner.checking import name_of
+from teamrunner.runner.jobs import Jobs
+from teamrunner.runner.request import RunRequest
+from teamrunner.store.protocol import Journal, UnknownRunError
+
+if TYPE_CHECKING:
+    from teamrunner.workspace.git import RunRepository
+
+
+@dataclass(frozen=True, slots=True)
+class Opening:
+    """A run that can be driven. It must take its board before the next await."""
+
+    scheduler: Scheduler
+    jobs: Jobs
+    task_board: TeamTaskBoard
+    members: tuple[Seat, ...]
+    budget: Budget | None
+    meter: Meter | None
+    notices: list[Notice]
+
+
+async def stored_state(request: RunRequest, journal: Journal | None) -> RunState | None:
+    """Return the run as it was stored, or `None` if it is new."""
+    if journal is None or not journal.stored:
+        if request.goal is None:
+            assert request.setup.store is not None
+            known = [run.run_id for run in await request.setup.store.runs()]
+            raise UnknownRunError(unknown("stored run", request.run_id, known))
+        return None
+    state = await anyio.to_thread.run_sync(RunState.fold, journal.stored)
+    if request.goal not in (None, state.started.goal):
+        raise TeamConfigError(
+            f"the run {quote(request.run_id)} has another goal, {quote(state.started.goal)}; "
+            "give a new goal a new run_id"
+        )
+    return state
+
+
+async def open_run(request: RunRequest, stored: RunState | None, resources: Resources) -> Opening:
+    setup = request.setup
+    budget = request.budget or (stored.budget if stored else None) or setup.budget
+    meter = _meter(budget, stored)
+    bindings = {
+        member.id: await open_binding(
+            member, binding, resources, caps_cost=meter is not None and meter.caps_cost
+        )
+        for member, binding in request.members
+    }
+    members = _seats(request, bindings)
+    verification = Verification(
+        tuple(map(name_of, setup.checker.checks)),
+        tuple(map(name_of, setup.checker.final_checks)),
+        setup.isolation._branch(request.run_id) if setup.isolation else None,
+        approves_plans=request.approve_plan is not None,
+    )
+    if stored:
+        check_fits_stored(stored, members, verification, request.output_schema)
+    # Made now to find its mistakes early, and again below if the board has changed meanwhile.
+    board = _free_board(request, stored)
+    state = stored or _new_state(request, board, members, budget, verification)
+    posted = len(board)
+
+    repository = None
+    if setup.isolation:
+        opening = setup.isolation._open(request.run_id, resume=stored is not None)
+        repository = await resources.enter_async_context(opening)
+    workspace = setup.workspace or _workers_folder(bindings)
+    warnings = await _prepare_checks(request, state, repository, workspace)
+    if board._spent or len(board) != posted:
+        board = _free_board(request, stored)
+        state = stored or _new_state(request, board, members, budget, verification)
+
+    reader = Reader(request.output_type, lambda id_, command: bindings[id_].may_run(command))
+    jobs = Jobs(request, state, bindings, repository, workspace)
+    notices = [Notice(text) for text in (*(repository.warnings if repository else ()), *warnings)]
+    return Opening(Scheduler(state, reader), jobs, board, members, budget, meter, notices)
+
+
+def _meter(budget: Budget | None, stored: RunState | None) -> Meter | None:
+    around = call._host.meter if (call := CURRENT.get()) else None
+    if budget is None and around is None:
+        return None
+    meter = Meter(budget, around)
+    for spent in (*stored.usage.values(), stored.forfeited) if stored else ():
+        meter.charge(spent)
+    return meter
+
+
+def _seats(request: RunRequest, bindings: Mapping[str, OpenBinding]) -> tuple[Seat, ...]:
+    if (isolation := request.setup.isolation) is None:
+        return tuple(binding.seat for binding in bindings.values())
+    for id_, binding in bindings.items():
+        if binding.workspace not in (None, request.setup.isolated_folder):
+            raise TeamConfigError(
+                f"{quote(id_)} has a workspace of its own, {binding.workspace}, but with worktrees "
+                f"every member works in copies of {isolation.root}; give it that folder"
+            )
+    return tuple(replace(binding.seat, own_workspace=False) for binding in bindings.values())
+
+
+def _free_board(request: RunRequest, stored: RunState | None) -> TeamTaskBoard:
+    board = request.team.task_board
+    return TeamTaskBoard() if board._spent or (stored and len(board)) else board
+
+
+def _new_state(
+    request: RunRequest,
+    board: TeamTaskBoard,
+    members: tuple[Seat, ...],
+    budget: Budget | None,
+    verification: Verification,
+) -> RunState:
+    posted = tuple(board)
+    started = RunStarted(
+        request.goal or "",
+        request.team.name,
+        request.team.config,
+        members,
+        deepcopy(posted),
+        request.output_schema,
+        request.metadata,
+        budget,
+        verification=verification,
+        run_id=request.run_id,
+    )
+    started.plan = first_plan(started, request.tasks)
+    return RunState(started, posted)
+
+
+def _workers_folder(bindings: Mapping[str, OpenBinding]) -> Path | None:
+    folders = {b.workspace for b in bindings.values() if b.seat.role is TeamRole.WORKER} - {None}
+    return folders.pop() if len(folders) == 1 else None
+
+
+async def _prepare_checks(
+    request: RunRequest, state: RunState, repository: "RunRepository | None", workspace: Path | None
+) -> list[str]:
+    checker = request.setup.checker
+    tasks: tuple[PlannedTask | TeamTask, ...] = (
+        *(state.course.proposal or ()),
+        *state.board.tasks.values(),
+    )
+    own = dict.fromkeys(task.check for task in tasks if task.check)
+    if not (own or checker.checks or checker.final_checks):
+        return []
+    folder = await repository.head_workspace() if repository else workspace
+    await checker.probe(own, folder)
+    return [] if state.seq else await checker.already_failing(folder)
