@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from teamrunner.agents.agent import Agent as Agent
+    from teamrunner.agents.command import CommandExecutor as CommandExecutor
     from teamrunner.agents.definition import AgentDefinition as AgentDefinition
     from teamrunner.agents.options import PromptSlots as PromptSlots
     from teamrunner.agents.options import TeamMemberOptions as TeamMemberOptions
@@ -23,12 +24,14 @@ if TYPE_CHECKING:
     from teamrunner.calls.call import Call as Call
     from teamrunner.calls.call import current_call as current_call
     from teamrunner.calls.executor import AgentExecutor as AgentExecutor
+    from teamrunner.checks.command import CommandCheck as CommandCheck
     from teamrunner.core.budget import Budget as Budget
     from teamrunner.core.errors import BoardError as BoardError
     from teamrunner.core.errors import FatalError as FatalError
     from teamrunner.core.errors import LLMError as LLMError
     from teamrunner.core.errors import OutputError as OutputError
     from teamrunner.core.errors import PlanError as PlanError
+    from teamrunner.core.errors import PlanRefused as PlanRefused
     from teamrunner.core.errors import TeamConfigError as TeamConfigError
     from teamrunner.core.errors import TeamRunnerError as TeamRunnerError
     from teamrunner.core.events import Event as Event
@@ -38,6 +41,7 @@ if TYPE_CHECKING:
     from teamrunner.core.roster import TeamRole as TeamRole
     from teamrunner.core.task_board import TeamTaskBoard as TeamTaskBoard
     from teamrunner.core.tasks import Attempt as Attempt
+    from teamrunner.core.tasks import CheckResult as CheckResult
     from teamrunner.core.tasks import PlannedTask as PlannedTask
     from teamrunner.core.tasks import TaskStatus as TaskStatus
     from teamrunner.core.tasks import TeamTask as TeamTask
@@ -56,16 +60,23 @@ if TYPE_CHECKING:
     from teamrunner.llm.protocol import ToolCall as ToolCall
     from teamrunner.runner.run import TeamRun as TeamRun
     from teamrunner.runner.runner import TeamRunner as TeamRunner
+    from teamrunner.store.protocol import RunBusyError as RunBusyError
+    from teamrunner.store.protocol import RunInfo as RunInfo
+    from teamrunner.store.protocol import StoreError as StoreError
+    from teamrunner.store.protocol import UnknownRunError as UnknownRunError
+    from teamrunner.store.sqlite import SQLiteStore as SQLiteStore
     from teamrunner.tools.gate import ApprovalRequest as ApprovalRequest
     from teamrunner.tools.mcp import MCPServer as MCPServer
     from teamrunner.tools.permissions import Permissions as Permissions
     from teamrunner.tools.tool import Tool as Tool
     from teamrunner.tools.tool import ToolError as ToolError
     from teamrunner.tools.tool import tool as tool
+    from teamrunner.workspace.git.worktrees import GitWorktrees as GitWorktrees
 
 # Each name is imported when it is first used, so that the engine alone stays light.
 _HOMES = {
     "Agent": "agents.agent",
+    "CommandExecutor": "agents.command",
     "AgentDefinition": "agents.definition",
     "PromptSlots": "agents.options",
     "TeamMemberOptions": "agents.options",
@@ -84,12 +95,14 @@ _HOMES = {
     "Call": "calls.call",
     "current_call": "calls.call",
     "AgentExecutor": "calls.executor",
+    "CommandCheck": "checks.command",
     "Budget": "core.budget",
     "BoardError": "core.errors",
     "FatalError": "core.errors",
     "LLMError": "core.errors",
     "OutputError": "core.errors",
     "PlanError": "core.errors",
+    "PlanRefused": "core.errors",
     "TeamConfigError": "core.errors",
     "TeamRunnerError": "core.errors",
     "Event": "core.events",
@@ -99,6 +112,7 @@ _HOMES = {
     "TeamRole": "core.roster",
     "TeamTaskBoard": "core.task_board",
     "Attempt": "core.tasks",
+    "CheckResult": "core.tasks",
     "PlannedTask": "core.tasks",
     "TaskStatus": "core.tasks",
     "TeamTask": "core.tasks",
@@ -117,12 +131,18 @@ _HOMES = {
     "ToolCall": "llm.protocol",
     "TeamRun": "runner.run",
     "TeamRunner": "runner.runner",
+    "RunBusyError": "store.protocol",
+    "RunInfo": "store.protocol",
+    "StoreError": "store.protocol",
+    "UnknownRunError": "store.protocol",
+    "SQLiteStore": "store.sqlite",
     "ApprovalRequest": "tools.gate",
     "MCPServer": "tools.mcp",
     "Permissions": "tools.permissions",
     "Tool": "tools.tool",
     "ToolError": "tools.tool",
     "tool": "tools.tool",
+    "GitWorktrees": "workspace.git.worktrees",
 }
 
 if not TYPE_CHECKING:
