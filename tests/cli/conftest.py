@@ -15,6 +15,13 @@ from tests.support.model_server import ModelServer
 from tests.support.obliging_model import oblige, purpose
 
 _STYLE_AND_CURSOR = re.compile(r"\x1b\[[\d;?]*[mAKhl]")
+# Tests that a shell has put in the background inherit an ignored SIGINT.
+_MAIN = """
+import signal
+signal.signal(signal.SIGINT, signal.default_int_handler)
+from teamrunner.cli import main
+main()
+"""
 
 
 class Model:
@@ -61,7 +68,7 @@ class Command:
             [
                 sys.executable,
                 "-c",
-                f"{before}\nfrom teamrunner.cli import main\nmain()",
+                before + _MAIN,
                 *arguments,
             ],
             cwd=self._folder,
