@@ -4,6 +4,7 @@
 
 Each task edits one file and adds one. Tasks are started in waves and then land in turn, so in a
 wave of more than one the head has moved. Opening and closing the run are part of our time.
+CPU time counts child processes, and is the steadier figure on a busy machine.
 """
 
 import argparse
@@ -11,7 +12,6 @@ import os
 import statistics
 import subprocess
 import tempfile
-import time
 from pathlib import Path
 
 import anyio
@@ -76,20 +76,25 @@ async def ours(repo: Path, name: str, waves: list[range]) -> str:
     return run.branch
 
 
-def compare(repo: Path, tasks: int, width: int, repeats: int) -> tuple[float, float]:
-    """Return the median milliseconds for each task: the bare commands', and ours."""
+def clocks() -> tuple[float, float]:
+    now = os.times()
+    return now.elapsed, sum(now[:4])
+
+
+def compare(repo: Path, tasks: int, width: int, repeats: int) -> list[list[float]]:
+    """Return the median wall and CPU milliseconds for each task: the bare commands', and ours."""
     waves = [range(at, min(at + width, tasks)) for at in range(0, tasks, width)]
-    times: tuple[list[float], list[float]] = ([], [])
+    times: list[list[list[float]]] = [[], []]
     for repeat in range(repeats):
         name, trees = f"run-{width}-{repeat}", set()
         for way, taken in zip((bare, lambda *args: anyio.run(ours, *args)), times, strict=True):
-            start = time.perf_counter()
+            start = clocks()
             branch = way(repo, name, waves)
-            taken.append((time.perf_counter() - start) * 1_000 / tasks)
+            taken.append([(b - a) * 1_000 / tasks for a, b in zip(start, clocks(), strict=True)])
             trees.add(git(repo, "rev-parse", branch + "^{tree}"))
             git(repo, "switch", "-q", "main")
         assert len(trees) == 1, "the two ways must end with the same files"
-    return statistics.median(times[0]), statistics.median(times[1])
+    return [list(map(statistics.median, zip(*taken, strict=True))) for taken in times]
 
 
 def main() -> None:
@@ -102,10 +107,12 @@ def main() -> None:
         os.environ |= {"XDG_DATA_HOME": scratch, "GIT_CONFIG_GLOBAL": os.devnull}
         repo = Path(scratch, "repo")
         make_repository(repo, options.files)
-        print("| Tasks at once | Bare git, ms | teamrunner, ms | Ratio |\n|---|---|---|---|")
+        print("| Tasks at once | Wall ms: git | Ours | Ratio | CPU ms: git | Ours | Ratio |")
+        print("|---" * 7 + "|")
         for width in sorted({1, min(4, options.tasks), options.tasks}):
             theirs, own = compare(repo, options.tasks, width, options.repeats)
-            print(f"| {width} | {theirs:.0f} | {own:.0f} | {own / theirs:.2f} |", flush=True)
+            cells = (f"{a:.0f} | {b:.0f} | {b / a:.2f}" for a, b in zip(theirs, own, strict=True))
+            print(f"| {width} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -94,9 +94,10 @@ class CommandExecutor:
         return redact(await self._answer(finished.stdout), self._keys)
 
     async def _answer(self, stdout: str) -> str:
-        if self._parse is None:
+        if (parse := self._parse) is None:
             return stdout.rstrip()
-        answer = await anyio.to_thread.run_sync(self._parse, stdout)
+        # In a list, as trio refuses a thread's result that is a coroutine.
+        [answer] = await anyio.to_thread.run_sync(lambda: [parse(stdout)])
         if inspect.isawaitable(answer):
             answer = await answer
         if not isinstance(answer, str):

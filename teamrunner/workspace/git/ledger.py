@@ -64,6 +64,7 @@ class Ledger:
         self._checkout = checkout
         self._folder = folder
         self._free: list[Tree] = []
+        self._unjudged: set[str] = set()
         self._numbers = count(1)
 
     def adopt(self) -> None:
@@ -109,8 +110,11 @@ class Ledger:
         if redo and tree.tenancy.base != head and not self._record(task_id):
             self._bring_onto(task_id, head)
             fresh = False
-        if not tree.tenancy.open and not fresh:
+            self._unjudged.discard(task_id)
+        # The first judge after a snapshot finds the files as the snapshot left them.
+        if not tree.tenancy.open and not fresh and not (judging and task_id in self._unjudged):
             tree.show(self._work(task_id), tree.tenancy.base)
+        self._unjudged.discard(task_id)
         if not judging:
             tree.note(open=True)
         return tree.path
@@ -122,6 +126,7 @@ class Ledger:
         base, work = tree.tenancy.base, self._work(task_id)
         # Checks must see what would land, so files that git ignores go now.
         gone = [] if nested else tree.show(work, base)
+        self._unjudged.add(task_id)
         diff = changes.diff(tree.git, base, work)
         if was_open and (gone := [path for path in gone if not _is_cache(path)]):
             diff += clean(f"\n[left out, as git ignores them or they are empty: {listed(gone)}]")
@@ -133,6 +138,7 @@ class Ledger:
         if refusal := self._refusal(task_id, nested):
             return Bounced(refusal)
         tree.note(open=False)
+        self._unjudged.discard(task_id)
         head, work = branches.head, self._work(task_id)
         if moved := tree.tenancy.base != head:
             merge = branches.merge(head, work, tree.git)
