@@ -5,14 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import anyio
-
 from teamrunner.agents.agent import Agent
 from teamrunner.agents.definition import AgentDefinition
 from teamrunner.agents.registry import AgentRegistry
 from teamrunner.agents.session import AgentSession
-from teamrunner.calls.call import clock_stopped
-from teamrunner.calls.executor import BuiltinExecutor, Opened, Resources
 from teamrunner.cli.screen import Screen
 from teamrunner.cli.wording import counted
 from teamrunner.core.errors import TeamConfigError
@@ -64,16 +60,15 @@ def runner_for(
 ) -> TeamRunner:
     """Make a runner on which `at_once` tasks are worked on at a time, by whichever workers."""
     team = AgentTeam("teamrunner", config)
+    team._crew_limit = at_once
     runner = TeamRunner(team)
-    places = anyio.Semaphore(at_once)
     unusable: set[str] = set()
     for role, definition in roster:
         session = _session(agent, workspace, definition, unusable, screen)
         team.add_member(
             definition.name, role, concurrency=at_once, description=definition.description
         )
-        queued = role is TeamRole.WORKER
-        runner.bind_session(definition.name, _Queued(session, places) if queued else session)
+        runner.bind_session(definition.name, session)
     return runner
 
 
@@ -96,25 +91,3 @@ def _session(
         unusable.add(model)
         screen.warn(f"agents that ask for {quote(model)} get --model instead: {why}")
     return agent.session_for_agent(workspace, replace(definition, model=None))
-
-
-class _Queued(BuiltinExecutor):
-    """A session that waits for a place. The engine limits each member, but not their sum."""
-
-    def __init__(self, session: AgentSession, places: anyio.Semaphore) -> None:
-        self.workspace = session.workspace
-        self._session = session
-        self._places = places
-
-    async def _open(self, resources: Resources) -> Opened:
-        opened = await self._session._open(resources)
-
-        async def execute(prompt: str) -> str:
-            with clock_stopped():
-                await self._places.acquire()
-            try:
-                return await opened.execute(prompt)
-            finally:
-                self._places.release()
-
-        return replace(opened, execute=execute)

@@ -50,7 +50,8 @@ class Crew:
 
     def __init__(self, seats: Iterable[Seat]) -> None:
         self.seats = {seat.id: seat for seat in seats}
-        self.capacity = sum(seat.concurrency for seat in self.seats.values())
+        total = sum(seat.concurrency for seat in self.seats.values())
+        self.capacity = min([total, *(s.crew_limit for s in self.seats.values() if s.crew_limit)])
         self.busy = 0
         self._load = dict.fromkeys(self.seats, 0)
         # Whoever took a task longest ago is first, which spreads the work.
@@ -71,14 +72,15 @@ class Crew:
 
     def match(self, queue: TaskQueue) -> tuple[Seat, str] | None:
         """Find a member with room and a waiting task that it may take."""
-        if queue.tickets:
+        if queue.tickets and self.busy < self.capacity:
             for seat in self._free.values():
                 if task_id := queue.first_for(seat.id):
                     return seat, task_id
         return None
 
     def first_free(self, takers: Takers) -> Seat | None:
-        return next((s for s in self._free.values() if takers is None or s.id in takers), None)
+        free = self._free.values() if self.busy < self.capacity else ()
+        return next((seat for seat in free if takers is None or seat.id in takers), None)
 
     def other_than(self, member_ids: Iterable[str]) -> Takers:
         """Pass over members who have failed at a task, unless all of them have."""

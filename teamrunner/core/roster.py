@@ -66,13 +66,15 @@ class Seat(TeamMember):
     """A member as one run sees it, with what its executor brings.
 
     `rates` are dollars for an input and an output token, 0 if unknown. Only a built-in session has
-    them, since only it counts and reserves its own model calls.
+    them, since only it counts and reserves its own model calls. `crew_limit` is the most calls
+    that all the members of its role may have in flight together.
     """
 
     tools: tuple[str, ...] = ()
     own_workspace: bool = False
     rates: tuple[float, float] | None = None
     runs_commands: bool = False
+    crew_limit: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -28,6 +28,8 @@ class AgentTeam:
         self._config = config or TeamConfig()
         self._members: dict[str, TeamMember] = {}
         self._task_board = TeamTaskBoard()
+        # The most calls that the members of one role have in flight together.
+        self._crew_limit: int | None = None
 
     @property
     def name(self) -> str:

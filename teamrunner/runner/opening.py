@@ -88,7 +88,12 @@ async def open_run(request: RunRequest, stored: RunState | None, resources: Reso
 
     repository = None
     if setup.isolation:
-        opening = setup.isolation._open(request.run_id, resume=stored is not None)
+        opening = setup.isolation._open(
+            request.run_id,
+            resume=stored is not None,
+            owned=setup.store is not None,
+            landed=[task.commit for task in state.done_tasks() if task.commit],
+        )
         repository = await resources.enter_async_context(opening)
     workspace = setup.workspace or _workers_folder(bindings)
     warnings = await _prepare_checks(request, state, repository, workspace)
@@ -103,25 +108,24 @@ async def open_run(request: RunRequest, stored: RunState | None, resources: Reso
 
 
 def _meter(budget: Budget | None, stored: RunState | None) -> Meter | None:
-    around = call._host.meter if (call := CURRENT.get()) else None
-    if budget is None and around is None:
-        return None
-    meter = Meter(budget, around)
-    for spent in (*stored.usage.values(), stored.forfeited) if stored else ():
-        meter.charge(spent)
-    return meter
+    spent = (*stored.usage.values(), stored.forfeited) if stored else ()
+    if (call := CURRENT.get()) and call._host.meter:
+        return Meter(budget, call._host.meter, call._host.kept, spent)
+    return None if budget is None else Meter(budget, None, spent=spent)
 
 
 def _seats(request: RunRequest, bindings: Mapping[str, OpenBinding]) -> tuple[Seat, ...]:
+    limit = request.team._crew_limit
+    seats = tuple(replace(b.seat, crew_limit=limit) if limit else b.seat for b in bindings.values())
     if (isolation := request.setup.isolation) is None:
-        return tuple(binding.seat for binding in bindings.values())
+        return seats
     for id_, binding in bindings.items():
         if binding.workspace not in (None, request.setup.isolated_folder):
             raise TeamConfigError(
                 f"{quote(id_)} has a workspace of its own, {binding.workspace}, but with worktrees "
                 f"every member works in copies of {isolation.root}; give it that folder"
             )
-    return tuple(replace(binding.seat, own_workspace=False) for binding in bindings.values())
+    return tuple(replace(seat, own_workspace=False) for seat in seats)
 
 
 def _free_board(request: RunRequest, stored: RunState | None) -> TeamTaskBoard:
