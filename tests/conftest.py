@@ -1,6 +1,9 @@
 import os
+import sys
 from pathlib import Path
+from uuid import uuid4
 
+import platformdirs
 import pytest
 from hypothesis import settings
 
@@ -21,6 +24,28 @@ def no_real_providers(monkeypatch):
             monkeypatch.delenv(name)
     monkeypatch.delenv("OLLAMA_HOST", raising=False)
     monkeypatch.delenv("TEAMRUNNER_MODEL", raising=False)
+
+
+def move_user_data(patch, folder):
+    patch.setenv("XDG_DATA_HOME", str(folder))
+    patch.setenv("WIN_PD_OVERRIDE_LOCAL_APPDATA", str(folder))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_real_user_data(tmp_path_factory):
+    """Keep journals and worktrees out of the developer's data folder, in subprocesses too."""
+    with pytest.MonkeyPatch.context() as patch:
+        if sys.platform == "win32" and not os.environ.get("TEAMRUNNER_CACHE"):
+            # There the cache of models lies in the data folder, and would move with it.
+            patch.setenv("TEAMRUNNER_CACHE", platformdirs.user_cache_dir("teamrunner"))
+        move_user_data(patch, folder := tmp_path_factory.mktemp("data"))
+        yield folder
+
+
+@pytest.fixture(autouse=True)
+def own_user_data(no_real_user_data, monkeypatch):
+    """Let no test find another's runs. The folder is made by whatever first writes to it."""
+    move_user_data(monkeypatch, no_real_user_data / uuid4().hex[:12])
 
 
 @pytest.fixture
