@@ -1,11 +1,13 @@
 """The tool loop: one prompt, taken to an answer."""
 
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
 from teamrunner.agents.answers import ends_in_a_written_call, has_required_keys, spoken
 from teamrunner.agents.model_call import Counted, call_model
-from teamrunner.agents.tool_calls import run_tool_calls
+from teamrunner.agents.steps import SavedTurn, Steps
+from teamrunner.agents.tool_calls import recall_tool_calls, run_tool_calls
 from teamrunner.core.errors import LLMError
 from teamrunner.core.text import cut, fence
 from teamrunner.llm.protocol import ContextOverflowError, LLMClient, LLMRequest, Message
@@ -39,12 +41,13 @@ class Conversation:
     """A history that is only ever added to or begun again, as providers' caches and seals need."""
 
     def __init__(
-        self, client: LLMClient, request: LLMRequest, toolbox: Toolbox, prompt: str
+        self, client: LLMClient, request: LLMRequest, toolbox: Toolbox, prompt: str, steps: Steps
     ) -> None:
         self._client = client
         self._request = request
         self._toolbox = toolbox
         self._prompt = prompt
+        self._steps = steps
         self._messages = [Message("user", prompt)]
         self._counted = Counted()
 
@@ -60,15 +63,28 @@ class Conversation:
 
     async def _use_tools(self, max_steps: int, schema: dict[str, Any] | None) -> str:
         reminded = False
-        for _ in range(max_steps - 1):
-            reply = await self._turn()
-            if reply.tool_calls:
-                self._messages += [reply, *await run_tool_calls(self._toolbox, reply.tool_calls)]
+        for step in count(1):
+            if not (saved := self._recall()) and step >= max_steps:
+                break
+            reply = saved.reply if saved else await self._turn()
+            text = "" if reply.tool_calls else spoken(reply.text)
+            empty = not text.strip()
+            final = not (empty or self._is_written_call(text))
+            if final and (schema is None or has_required_keys(text, schema)):
+                # This needs no step: nothing is awaited before the run journals it as the answer.
+                return text
+            if not saved:
+                await self._steps.save_reply(reply, self._counted)
+            if final:
+                return await self._restated(text, schema)
+            if calls := reply.tool_calls:
+                self._messages.append(reply)
+                if saved:
+                    self._messages += recall_tool_calls(calls, saved.results)
+                else:
+                    self._messages += await run_tool_calls(self._toolbox, calls, self._steps)
                 reminded = False
                 continue
-            text = spoken(reply.text)
-            if not (empty := not text.strip()) and not self._is_written_call(text):
-                return await self._fitted(text, schema)
             if reminded:
                 raise LLMError(_EMPTY if empty else _WRITTEN_CALL)
             # The work so far is paid for, so it is worth one more turn. Empty turns are refused.
@@ -81,13 +97,20 @@ class Conversation:
             raise LLMError(f"the model gave no answer in {max_steps} steps; raise max_steps")
         return text
 
+    def _recall(self) -> SavedTurn | None:
+        """Return the next turn from before the call was cut short, if one is left."""
+        while self._steps.earlier:
+            if isinstance(step := self._steps.earlier.popleft(), SavedTurn):
+                self._counted = step.counted
+                return step
+            self._begin_from(step)
+        return None
+
     def _is_written_call(self, text: str) -> bool:
         return ends_in_a_written_call(text, [tool.name for tool in self._toolbox.schemas])
 
-    async def _fitted(self, text: str, schema: dict[str, Any] | None) -> str:
+    async def _restated(self, text: str, schema: dict[str, Any] | None) -> str:
         """Some servers never call a tool while they are held to a schema, so that comes after."""
-        if schema is None or has_required_keys(text, schema):
-            return text
         prompt = f"{self._prompt}\n\n{_RESTATE}\n\n{fence('answer', text)}"
         return await self._ask_alone(prompt, schema)
 
@@ -124,6 +147,10 @@ class Conversation:
             except ContextOverflowError:
                 if not tries_left:
                     raise
+        await self._steps.save_notes(notes)
+        self._begin_from(notes)
+
+    def _begin_from(self, notes: str) -> None:
         self._messages = [Message("user", f"{self._prompt}\n\n{_GO_ON}\n\n{fence('notes', notes)}")]
         self._counted = Counted()
 

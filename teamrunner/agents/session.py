@@ -10,6 +10,7 @@ from teamrunner.agents.definition import AgentDefinition
 from teamrunner.agents.discreet import DiscreetClient
 from teamrunner.agents.equipment import Equipment
 from teamrunner.agents.options import PromptSlots, TeamMemberOptions
+from teamrunner.agents.steps import Steps
 from teamrunner.calls.call import CURRENT
 from teamrunner.calls.executor import BuiltinExecutor, Opened, Resources
 from teamrunner.llm.protocol import LLMRequest
@@ -53,7 +54,13 @@ class AgentSession(BuiltinExecutor):
             self._first if options.escalate_to is None else clients.get(options.escalate_to)
         )
 
-    async def _open(self, resources: Resources) -> Opened:
+    async def execute(self, prompt: str) -> str:
+        """Answer one prompt. Outside a run, connections last for this call alone."""
+        # A run never calls this. A tool or a wrapper may, many times in one call of the run's.
+        async with Resources() as resources:
+            return await (await self._open(resources, saves_steps=False)).execute(prompt)
+
+    async def _open(self, resources: Resources, *, saves_steps: bool = True) -> Opened:
         for client in (self._first, self._later):
             await self._clients.open(client, resources)
         # One set for the run, since a member's tool may come across another agent's key.
@@ -72,9 +79,12 @@ class AgentSession(BuiltinExecutor):
                 client = self._later if call.attempt > 1 else client
                 schema = call.output_schema
                 workspace = workspace and (call.workspace or workspace)
+            toolbox = outfit(workspace)
+            basis = (getattr(client, "model", None), request.system, toolbox.schemas, prompt)
+            steps = Steps(call if saves_steps and tools else None, toolbox.redact, basis)
             if call and call._host.streams and secrets:
                 client = DiscreetClient(client, secrets)
-            conversation = Conversation(client, request, outfit(workspace), prompt)
+            conversation = Conversation(client, request, toolbox, prompt, steps)
             return await conversation.answer(self._max_steps, schema)
 
         runs_commands = self.workspace and "bash" in tools
