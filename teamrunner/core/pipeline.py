@@ -23,6 +23,8 @@ class Pipeline:
         self._seat(started.members)
         # The member whose call each task is in, or the engine.
         self.active: dict[str, str] = {}
+        # The member whose review or redo was cut short. Only it has the steps to go on from.
+        self.cut_short: dict[str, str] = {}
         self.unchecked: OrderedDict[str, None] = OrderedDict()
         self.checking: set[str] = set()
         self.unreviewed = TaskQueue()
@@ -62,7 +64,13 @@ class Pipeline:
             and not task.replaced_by
         ]
 
+    def redoers_for(self, task_id: str) -> Takers:
+        member_id = self.cut_short.get(task_id)
+        return (member_id,) if member_id else named_worker(self.board.tasks[task_id])
+
     def reviewers_for(self, task_id: str) -> Takers:
+        if member_id := self.cut_short.get(task_id):
+            return (member_id,)
         if not (failures := self.review_failures.get(task_id)):
             return None
         others = self.reviewers.other_than(failure.member_id for failure in failures)
@@ -171,7 +179,10 @@ class Pipeline:
         task = self._settle(event.task_id)
         if event.member_id in self.workers.seats:
             self.board.release(task)
+            if task.id in self.board.redos:
+                self.cut_short[task.id] = event.member_id
         elif event.member_id != ev.ENGINE:
+            self.cut_short[task.id] = event.member_id
             if not event.out_of_budget:
                 self._await_review(task.id)
         elif was_checking:
@@ -191,6 +202,7 @@ class Pipeline:
         elif member_id != ev.ENGINE:
             self.reviewers.release(member_id)
         self.checking.discard(task_id)
+        self.cut_short.pop(task_id, None)
         return self.board.tasks[task_id]
 
     def _judge(self, event: ev.TaskEvent, verdict: Verdict) -> TeamTask:

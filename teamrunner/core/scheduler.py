@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from teamrunner.core import asks
 from teamrunner.core import events as ev
 from teamrunner.core.answers import Reader, event_of
-from teamrunner.core.board import named_worker
 from teamrunner.core.budget import Budget
 from teamrunner.core.commands import (
     Abort,
@@ -157,7 +156,7 @@ class Scheduler:
             if seat and self._may_review(seat):
                 self._ask(*asks.review(state, seat, task_id))
         elif task_id in pipeline.board.waiting_redos():
-            seat = pipeline.workers.first_free(named_worker(pipeline.board.tasks[task_id]))
+            seat = pipeline.workers.first_free(pipeline.redoers_for(task_id))
             if seat and self._may_work(seat):
                 self._ask(*asks.work(state, seat, task_id))
 
