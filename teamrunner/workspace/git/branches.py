@@ -13,6 +13,7 @@ from teamrunner.workspace.git.command import Git, GitError
 from teamrunner.workspace.git.names import escape, unescape
 
 _HEADS = "refs/heads/"
+_STARTED = "teamrunner: started"
 _LANDED = "teamrunner: landed "
 _MAX_REPORT_CHARS = 4_000
 
@@ -45,6 +46,10 @@ class Branches:
         self.tips: dict[str, str] = {}
         """The commit of each task's work branch."""
         self.landed: dict[str, str] = {}
+        self.found: set[str] = set()
+        """The commits that the run's branch had when it was read."""
+        self.unused = False
+        """Whether a run had made that branch, and nothing else had moved it."""
 
     def work_branch(self, task_id: str) -> str:
         return self._work_prefix + escape(task_id)
@@ -66,7 +71,8 @@ class Branches:
             log = self._git("log", "-g", "--format=%H %gs", _HEADS + self.name, "--")
             noted = re.findall(rf"^(\w+) {_LANDED}(\S+)$", log, re.MULTILINE)
             line = self._git("rev-list", "--first-parent", "-n", "100000", self.head, "--").split()
-            on_branch = set(line)
+            self.found = on_branch = set(line)
+            self.unused = bool(log) and all(e.endswith(_STARTED) for e in log.splitlines())
             self.landed = {unescape(task): commit for commit, task in noted if commit in on_branch}
 
     def remove_stale_locks(self) -> None:
@@ -83,7 +89,7 @@ class Branches:
                 lock.unlink()
 
     def start(self, commit: str) -> None:
-        self._move(self.name, commit, "", "teamrunner: started")
+        self._move(self.name, commit, self.head, _STARTED)
         self.head = commit
 
     def land(self, task_id: str, commit: str) -> None:

@@ -89,16 +89,19 @@ class GitWorktrees:
         return "/".join(inner)
 
     @asynccontextmanager
-    async def _open(self, run_id: str, *, resume: bool = False) -> AsyncIterator[RunRepository]:
-        """Make the run's branch, or with `resume` go on from what is there.
+    async def _open(
+        self, run_id: str, *, resume: bool = False, owned: bool = False, landed: Iterable[str] = ()
+    ) -> AsyncIterator[RunRepository]:
+        """Make the run's branch, or with `resume` go on from what is there, which has `landed`.
 
+        If the run is `owned` in a journal, only a git that outlived a kill can be in its way.
         Raises `TeamConfigError`, having changed nothing. Leaving shelves all unlanded work.
         """
-        opening = _Opening(self, run_id, resume)
+        opening = _Opening(self, run_id, resume, owned)
         steps, repository = Steps(), None
         try:
             try:
-                ledger, start = await steps.run(opening.begin)
+                ledger, start = await steps.run(opening.begin, landed)
                 opened = RunRepository(ledger, steps, self._setup, self._env)
                 await opened._head_workspace(start)
                 await steps.run(opening.complete, ledger, start)
@@ -116,20 +119,21 @@ class GitWorktrees:
 class _Opening:
     """The blocking steps at the start and the end of a run."""
 
-    def __init__(self, settings: GitWorktrees, run_id: str, resume: bool) -> None:
+    def __init__(self, settings: GitWorktrees, run_id: str, resume: bool, owned: bool) -> None:
         self._settings = settings
         self._run_id = run_id
         self._resume = resume
+        self._owned = owned
         self._folder: RunFolder | None = None
         self._ledger: Ledger | None = None
 
-    def begin(self) -> tuple[Ledger, str]:
+    def begin(self, landed: Iterable[str]) -> tuple[Ledger, str]:
         settings = self._settings
         checkout = survey(settings.root, settings._share)
         # A resumed run may have its branch, and then needs no base.
         start = "" if self._resume else checkout.commit_named(settings._base)
         folder = RunFolder(checkout.git_data, self._run_id)
-        folder.lock(wait=self._resume)
+        folder.lock(wait=self._resume or self._owned)
         self._folder = folder
         checkout = replace(checkout, git=replace(checkout.git, held=folder.held))
         branches = Branches(checkout.git, self._run_id, checkout.git_data, folder.path)
@@ -137,7 +141,13 @@ class _Opening:
         ledger = Ledger(checkout, folder, branches, Protection(settings._protect, checkout.prefix))
         ledger.adopt()
         self._ledger = ledger
-        left = [f"the branch {branches.name}"] if branches.head else []
+        if lost := next((commit for commit in landed if commit not in branches.found), None):
+            raise TeamConfigError(
+                f"the branch {branches.name} in {checkout.top} lacks commit {lost[:12]}, which the "
+                "run had landed; put the branch back where the run left it, or use another run_id"
+            )
+        # A run that was killed as it began leaves a branch with no work, and nothing to resume.
+        left = [f"the branch {branches.name}"] if branches.head and not branches.unused else []
         left += [f"the branch {branches.work_branch(task_id)}" for task_id in branches.tips]
         left += [f"the worktree {tree.top}" for tree in ledger.trees.values()]
         if left and not self._resume:
@@ -145,7 +155,7 @@ class _Opening:
                 f"{left[0]} exists already, from an earlier run with the id {quote(self._run_id)}; "
                 "resume that run, use another run_id, or delete it"
             )
-        start = branches.head or start or checkout.commit_named(settings._base)
+        start = start or branches.head or checkout.commit_named(settings._base)
         checkout.check_fits(start)
         if checkout.dirty:
             ledger.warnings.append(
@@ -161,7 +171,7 @@ class _Opening:
             ledger.warnings.append(
                 'submodules are empty in worktrees; setup="git submodule update --init" fills them'
             )
-        if not ledger.branches.head:
+        if ledger.branches.head != start:
             ledger.branches.remove_stale_locks()
             ledger.branches.start(start)
         ledger.mend()
