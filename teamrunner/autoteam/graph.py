@@ -8,6 +8,10 @@ from teamrunner.core.errors import TeamConfigError, listed
 Graph = Mapping[str, Sequence[str]]
 
 
+class DependencyCycle(TeamConfigError):
+    """Agents wait for each other."""
+
+
 def depths(graph: Graph) -> dict[str, int]:
     """Count the edges of the longest path behind each agent. A cycle is a `TeamConfigError`."""
     found: dict[str, int] = {}
@@ -16,7 +20,7 @@ def depths(graph: Graph) -> dict[str, int]:
             found[agent] = max((found[needed] + 1 for needed in graph[agent]), default=0)
     except CycleError as error:
         cycle = listed(error.args[1][1:])
-        raise TeamConfigError(
+        raise DependencyCycle(
             f"the dependencies form a cycle through {cycle}; take one of them out"
         ) from None
     return found

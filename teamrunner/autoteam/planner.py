@@ -8,6 +8,7 @@ from teamrunner.agents.agent import Agent
 from teamrunner.agents.model_call import call_model
 from teamrunner.autoteam import prompts
 from teamrunner.autoteam.fitting import Offer, fitted
+from teamrunner.autoteam.graph import DependencyCycle
 from teamrunner.autoteam.plan import GeneratedAgentConfig, TeamPlan
 from teamrunner.autoteam.replies import read_roster, read_system_prompt
 from teamrunner.calls.executor import BuiltinExecutor, Opened, Resources
@@ -72,15 +73,19 @@ class Planner(BuiltinExecutor):
         return "planned"
 
     async def _decompose(self) -> TeamPlan:
-        prompt = first = prompts.roster(self._task, self._offer)
+        prompt, in_stages = prompts.roster(self._task, self._offer, in_stages=False), False
         for _ in range(TRIES):
-            response = await self._ask(prompt, prompts.roster_schema(self._offer))
+            schema = prompts.roster_schema(self._offer, in_stages=in_stages)
+            response = await self._ask(prompt, schema)
             try:
                 draft = read_roster(_whole(response), self._task)
                 plan = fitted(draft, self._offer)
             except (UnusableReply, TeamConfigError) as error:
                 reason = str(error)
-                prompt = prompts.correction(first, response.message.text, reason)
+                # A small model that is told of its cycle only writes it again.
+                in_stages = in_stages or isinstance(error, DependencyCycle)
+                again = prompts.roster(self._task, self._offer, in_stages=in_stages)
+                prompt = prompts.correction(again, response.message.text, reason)
             else:
                 plan._warnings = draft.warnings + plan.warnings
                 return plan

@@ -12,7 +12,8 @@ _TOOL_SUMMARY_CHARS = 160
 _MAX_ENUM = 200
 
 
-def roster(task: str, offer: Offer) -> str:
+def roster(task: str, offer: Offer, *, in_stages: bool) -> str:
+    """Ask for a roster. Stages say less than dependencies can, but cannot form a cycle."""
     parts = ["Design a team of AI agents for this task. Do not do the task.", fence("task", task)]
     keys = [
         '"id": a job title, in one word',
@@ -23,7 +24,10 @@ def roster(task: str, offer: Offer) -> str:
         lines = (f"{name}: {_summary(text)}" for name, text in offer.tools.items())
         parts.append(fence("tools", "\n".join(lines)))
         keys.append('"tool_names": only the listed tools that it needs')
-    keys.append('"dependencies": the ids of earlier agents whose results it needs')
+    if in_stages:
+        keys.append('"stage": a number from 1; it gets the results of the stage before its own')
+    else:
+        keys.append('"dependencies": the ids of earlier agents whose results it needs')
     parameters = '"is_lead", false unless it only directs the others and does no work itself'
     if len(offer.models) > 1:
         parts.append(fence("models", "\n".join(offer.models)))
@@ -44,14 +48,17 @@ def correction(prompt: str, reply: str, reason: str) -> str:
     return "\n\n".join([prompt, mend, last, fence("reason", reason)])
 
 
-def roster_schema(offer: Offer) -> dict[str, Any]:
+def roster_schema(offer: Offer, *, in_stages: bool) -> dict[str, Any]:
     """Describe a roster. Every list and text is bounded, since a small model may never stop."""
     agent = {"id": _text(40), "role": _text(200), "capabilities": _list(_text(60), 4)}
     if tools := list(offer.tools):
         name = _one_of(tools) if len(tools) <= _MAX_ENUM else _text(64)
         agent["tool_names"] = _list(name, len(tools))
-    # A map from id to ids is beyond the schemas that hosted providers enforce.
-    agent["dependencies"] = _list(_text(40), max(offer.max_agents - 1, 1))
+    if in_stages:
+        agent["stage"] = {"type": "integer", "minimum": 1, "maximum": offer.max_agents}
+    else:
+        # A map from id to ids is beyond the schemas that hosted providers enforce.
+        agent["dependencies"] = _list(_text(40), max(offer.max_agents - 1, 1))
     parameters: dict[str, Any] = {"is_lead": {"type": "boolean"}}
     if len(offer.models) > 1:
         parameters["model"] = _one_of(list(offer.models))

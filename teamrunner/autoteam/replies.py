@@ -40,6 +40,7 @@ class _Entry:
     agent: GeneratedAgentConfig
     name: str
     needs: list[str]
+    stage: int | None
 
 
 def read_roster(reply: str, task: str) -> TeamPlan:
@@ -64,6 +65,9 @@ def read_roster(reply: str, task: str) -> TeamPlan:
         needed = dict.fromkeys(id_ for name in needs for id_ in directory.ids(name))
         for id_ in ids:
             dependencies[id_] = list(dict.fromkeys([*dependencies[id_], *needed]))
+
+    for entry in entries:
+        dependencies[entry.agent.id] = dependencies[entry.agent.id] or _stage_before(entry, entries)
 
     formation = str(roster.get("suggestedformation", "formation")).strip().lower()
     plan = TeamPlan(
@@ -163,7 +167,14 @@ def _read_agent(value: object) -> _Entry:
         capabilities=skills[:_MAX_CAPABILITIES],
         parameters=parameters,
     )
-    return _Entry(agent, name, _names(fields.get(*_NEEDS), '"dependencies"'))
+    needs, stage = _names(fields.get(*_NEEDS), '"dependencies"'), _prose(fields.get("stage"))[:9]
+    return _Entry(agent, name, needs, int(stage) if stage.isdecimal() else None)
+
+
+def _stage_before(entry: _Entry, entries: list[_Entry]) -> list[str]:
+    stages = {each.agent.id: each.stage for each in entries if each.stage is not None}
+    before = max((stage for stage in stages.values() if stage < (entry.stage or 0)), default=None)
+    return [id_ for id_, stage in stages.items() if stage == before]
 
 
 def _edges(value: object) -> list[tuple[str, list[str]]]:

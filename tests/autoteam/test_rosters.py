@@ -136,6 +136,17 @@ async def test_the_rest_goes_back_with_the_reason_and_three_tries_are_all(reply,
     assert model.calls == 3
 
 
+async def test_after_a_cycle_the_model_is_asked_for_stages_which_cannot_form_one():
+    stages = {"d": 7, "a": 1, "b": "1", "c": 2}
+    staged = roster(*(agent(id_, stage=stage) for id_, stage in stages.items()))
+    model = Model(roster(agent("a", "b"), agent("b", "a")), staged)
+    plan = await builder(model).plan("a task")
+    assert plan.dependencies == {"c": ["a", "b"], "d": ["c"]}
+    first, second = (json.dumps(request.output_schema) for request in model.asked["roster"])
+    assert ('"stage"' in first, '"stage"' in second) == (False, True)
+    assert '"dependencies"' not in second
+
+
 async def test_the_default_cap_is_ten_and_keeps_a_lead_that_is_listed_last():
     workers = [agent(f"w{n}") for n in range(12)]
     plan = await planned(roster(*workers, agent("boss", is_lead=True)))

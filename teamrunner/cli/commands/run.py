@@ -98,8 +98,8 @@ def run(
         from teamrunner.cli.summary import spending
 
         built = design(text, agent, folder, max_agents, budget, screen)
-        for line in (*described(built.plan), f"designing took {spending(built.usage)}"):
-            screen.say(line)
+        screen.console.print("\n".join(described(built.plan)), soft_wrap=True)
+        screen.say(f"designing took {spending(built.usage)}", "dim")
         roster, budget = roster_of(built), left_of(budget, built.usage)
         metadata = {"design_usage": asdict(built.usage)}
     else:
