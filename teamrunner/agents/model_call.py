@@ -70,7 +70,7 @@ class _Bill:
     async def open(self) -> int | None:
         """Wait for room, and return the output cap."""
         if meter := self._host.meter:
-            if meter.caps_cost and self._cost(0) is None:
+            if meter.caps_cost and self._cost(0, 0) is None:
                 raise FatalError("the budget caps cost, but this model's price is unknown")
             cap = self._cap or DEFAULT_OUTPUT_CAP
             with clock_stopped():
@@ -83,13 +83,16 @@ class _Bill:
         """Settle the try. One that nobody counted keeps all that it reserved."""
         held, was_open = self._reservation, self._open
         self._reservation, self._open = None, False
-        if usage and (usage.cost_usd is not None or held is None):
-            self._host.report(UsageReported(usage))
-        elif usage and held:
-            unpriced = Usage(cost_usd=self._cost(usage.output_tokens)) if held.amount.usd else None
+        if usage:
+            # A user's client may count only tokens, and `Usage` takes the rest for 0.
+            if usage.total_tokens and not usage.calls:
+                usage = replace(usage, calls=1)
+            unpriced = None
+            if held and held.amount.usd and usage.total_tokens and not usage.cost_usd:
+                unpriced = Usage(cost_usd=self._cost(usage.input_tokens, usage.output_tokens))
             self._host.report(UsageReported(usage, unpriced))
         elif billed and was_open:
-            uncounted = Usage(calls=1, cost_usd=None if self._cost(0) is None else 0.0)
+            uncounted = Usage(calls=1, cost_usd=None if self._cost(0, 0) is None else 0.0)
             forfeited = Usage(self._input, held.cap, cost_usd=held.amount.usd) if held else None
             self._host.report(UsageReported(uncounted, forfeited))
         if held:
@@ -105,17 +108,20 @@ class _Bill:
             self._host.report(TextDelta(clean(text)))
 
     def _most(self, cap: int) -> Amount:
-        return Amount(self._input + cap, self._cost(cap) or 0, 1)
+        return Amount(self._input + cap, self._cost(self._input, cap) or 0, 1)
 
-    def _cost(self, output_tokens: int) -> float | None:
+    def _cost(self, input_tokens: int, output_tokens: int) -> float | None:
         max_cost = getattr(self._client, "max_cost", None)
-        cost: float | None = max_cost(self._input, output_tokens) if max_cost else None
+        cost: float | None = max_cost(input_tokens, output_tokens) if max_cost else None
         return cost
 
 
 def _most_input(request: LLMRequest, counted: Counted) -> int:
     """Take what no provider has counted at one token a byte, which no tokenizer exceeds."""
-    turns = sum(map(_size, request.messages[counted.messages :]))
+    new = request.messages[counted.messages :]
+    # Reasoning that is sent back is input too. That of the counted reply was counted as its output.
+    thoughts = [str(message.raw) for message in new[bool(counted.messages) :] if message.raw]
+    turns = sum(map(_size, new)) + sum(map(_bytes, thoughts))
     if counted.messages:
         return counted.tokens + turns + _AROUND_A_REQUEST
     declared = [[tool.name, tool.description, tool.parameters] for tool in request.tools]

@@ -13,6 +13,10 @@ _PROMPT_BEYOND_THE_GOAL = 1_000
 _RESULT = 2_000
 _VERDICT = 128
 _STEPS_WITH_TOOLS = 8
+# A step with tools reads all the steps before it, and writes little.
+_MEAN_HISTORY, _STEP_OUTPUT = 7_000, 500
+# Too high a guess only delays a task, but too much kept back cuts off one that has started.
+_STEPS_KEPT_FOR_A_REVIEW = 3
 
 
 class _Mean:
@@ -45,37 +49,45 @@ class Allowance:
 
     def kept_for_reviews(self) -> Amount:
         """What workers must leave untouched, for every task that has started to be judged."""
-        return self._for_reviews(self._pipeline.unjudged)
+        return self._for_reviews(self._pipeline.unjudged, _STEPS_KEPT_FOR_A_REVIEW)
 
     def lets_work(self, seat: Seat) -> bool:
-        steps = _STEPS_WITH_TOOLS if seat.tools and seat.rates else 1
-        each = self._work.value or _guess(seat, self._prompt, _RESULT) * steps
-        if self.room.covers(
-            each * (self._pipeline.workers.busy + 1)
-            + self._for_reviews(self._pipeline.unjudged + 1)
-        ):
+        call = _guess(seat, self._prompt, _RESULT)
+        step = _guess(seat, self._prompt + _MEAN_HISTORY, _STEP_OUTPUT)
+        each = self._work.value or (step * _STEPS_WITH_TOOLS if _loops(seat) else call)
+        # A call reserves more than it costs, and one that cannot would stop the run.
+        work = each * self._pipeline.workers.busy + (each | call)
+        if self.room.covers(work + self._for_reviews(self._pipeline.unjudged + 1)):
             return True
         # Alone, a session may try with what is left: the meter refuses it before it costs too much.
         calls = Amount(calls=2 if self._pipeline.reviewers.seats else 1)
         return seat.rates is not None and not self._pipeline.unjudged and self.room.covers(calls)
 
     def lets_review(self, seat: Seat) -> bool:
-        each = ONE_CALL if seat.rates else self._review.value or ONE_CALL
-        return self.room.covers(
-            each * (self._pipeline.reviewers.busy + 1) + ONE_CALL * self._pipeline.workers.busy
-        )
+        busy = self._pipeline.reviewers.busy
+        if seat.rates is None:
+            reviews = (self._review.value or ONE_CALL) * (busy + 1)
+        else:
+            # Reviews that share too little room would all stop half-way. Alone, one may try.
+            reviews = self._for_reviews(busy + 1) if busy else ONE_CALL
+        return self.room.covers(reviews + ONE_CALL * self._pipeline.workers.busy)
 
     def lets_lead(self) -> bool:
         return self.room.covers(ONE_CALL)
 
-    def _for_reviews(self, count: int) -> Amount:
+    def _for_reviews(self, count: int, steps: int = _STEPS_WITH_TOOLS) -> Amount:
         seat = next(iter(self._pipeline.reviewers.seats.values()), None)
         if seat is None or not count:
             return NOTHING
-        each = self._review.value or _guess(seat, self._prompt, _VERDICT)
+        call = _guess(seat, self._prompt, _VERDICT)
+        each = self._review.value or (call * steps if _loops(seat) else call)
         # The last review must be able to reserve its prompt at one token a byte.
         last = _guess(seat, self._prompt + self._longest_result, _VERDICT)
-        return each * (count - 1) + (each | last)
+        return each * (count - 1) + ((self._review.value or last) | last)
+
+
+def _loops(seat: Seat) -> bool:
+    return bool(seat.tools and seat.rates)
 
 
 def _guess(seat: Seat, input_tokens: int, output_tokens: int) -> Amount:

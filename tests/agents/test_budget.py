@@ -1,4 +1,5 @@
 import json
+import threading
 from dataclasses import replace
 from random import Random
 
@@ -9,6 +10,8 @@ from hypothesis import strategies as st
 
 from teamrunner import (
     Agent,
+    AgentDefinition,
+    AgentRegistry,
     AgentTeam,
     Budget,
     LLMResponse,
@@ -22,6 +25,7 @@ from teamrunner import (
     Usage,
     current_call,
 )
+from teamrunner.core.budget import Amount
 from tests.support.model_server import Failure, ModelServer, Reply
 
 pytestmark = pytest.mark.anyio
@@ -212,12 +216,164 @@ async def test_teams_inside_tools_share_the_ceiling_of_the_run_around_them():
     assert 30_000 < result.usage.total_tokens == model.spent.total_tokens <= 60_000
 
 
-async def test_no_call_waits_for_the_one_that_encloses_it():
+@pytest.mark.parametrize("calls", [1, 2])
+async def test_no_call_waits_for_one_that_encloses_it_or_another_that_waits(calls):
     class Delegating(Model):
         async def complete(self, request):
             inner = await runner_of(Agent(Model()), reviewed=False).run_until_done("g", tasks=["a"])
             return LLMResponse(Message("assistant", inner.stop_reason), Usage(calls=1))
 
     runner = runner_of(Agent(Delegating()), reviewed=False)
-    budget = Budget(max_total_tokens=12_000)
-    assert (await runner.run_until_done("goal", tasks=["one"], budget=budget)).output == "done"
+    budget = Budget(max_total_tokens=3_500 + 8_500 * calls)
+    with anyio.fail_after(10):
+        result = await runner.run_until_done("goal", tasks=TASKS[:calls], budget=budget)
+    assert [task.result for task in result.done_tasks] == ["done"] * calls
+
+
+class Reading(Model):
+    """Looks words up before it answers, as a reviewer too, and reads more at each step."""
+
+    def __init__(self, lookups):
+        super().__init__()
+        self.lookups = lookups
+
+    async def complete(self, request):
+        await anyio.lowlevel.checkpoint()
+        reviewing = current_call().role == "reviewer"
+        message = Message("assistant", APPROVAL if reviewing else "done")
+        if len(request.messages) // 2 < (2 if reviewing else self.lookups):
+            message = Message("assistant", "", (ToolCall("1", "lookup", '{"word": "long word"}'),))
+        read = 1_000 + sum(len(message.text) for message in request.messages) // 2
+        return LLMResponse(message, Usage(read, 50, 0, 1, self.max_cost(read, 50)))
+
+
+@pytest.mark.parametrize("schedule", ["rounds", "pipelined"])
+@pytest.mark.parametrize(("lookups", "share"), [(2, 4), (2, 6), (10, 2), (10, 3)])
+async def test_calls_of_many_steps_are_not_all_left_half_done(schedule, lookups, share):
+    registry = AgentRegistry()
+    registry.register(AgentDefinition("checker", prompt="Check it."))
+
+    async def run(budget):
+        team = AgentTeam("team", TeamConfig(schedule=schedule))
+        agent = Agent(Reading(lookups), tools=[lookup])
+        runner = TeamRunner.with_agent(team, agent, None, registry)
+        runner.add_worker("worker", TeamMemberOptions(concurrency=4))
+        runner.add_reviewer("checker")
+        return await runner.run_until_done("goal", tasks=TASKS, budget=budget)
+
+    part = Amount.of((await run(None)).usage) * (share / len(TASKS))
+    for budget in (
+        Budget(max_total_tokens=int(part.tokens)),
+        Budget(max_cost_usd=part.usd),
+        Budget(max_calls=int(part.calls)),
+    ):
+        assert len((await run(budget)).done_tasks) >= share - 1
+
+
+@pytest.mark.parametrize("budget", [Budget(max_calls=3), Budget(max_cost_usd=0.02)])
+async def test_a_client_that_counts_only_tokens_is_held_to_calls_and_cost(budget):
+    class Terse(Model):
+        async def complete(self, request):
+            response = await super().complete(request)
+            tokens = Usage(response.usage.input_tokens, response.usage.output_tokens)
+            return replace(response, usage=tokens)
+
+    model = Terse()
+    runner = runner_of(Agent(model), reviewed=False)
+    result = await runner.run_until_done("goal", tasks=TASKS, budget=budget)
+    assert (result.stop_reason, result.usage.calls) == ("budget", model.spent.calls)
+    assert result.done_tasks
+    assert model.spent.calls <= (budget.max_calls or len(TASKS))
+    assert model.spent.cost_usd <= (budget.max_cost_usd or 1)
+
+
+async def test_reasoning_that_is_sent_back_is_reserved_for():
+    class Thinking(Model):
+        async def complete(self, request):
+            thought = sum(len(message.raw or "") for message in request.messages)
+            self.spent += (usage := Usage(100 + thought, min(request.max_output_tokens, 8_000)))
+            calls = (ToolCall("1", "lookup", '{"word": "a"}'),) * request.allow_tool_calls
+            return LLMResponse(Message("assistant", APPROVAL, calls, raw="t" * 8_000), usage)
+
+    async def work(prompt):
+        return "the result"
+
+    model, team = Thinking(), AgentTeam("team")
+    team.add_member("worker", "worker")
+    team.add_member("reviewer", "reviewer")
+    runner = TeamRunner(team, budget=Budget(max_total_tokens=20_000))
+    runner.bind_session("worker", work)
+    checker = AgentDefinition("checker", prompt="Check it.", max_steps=2)
+    runner.bind_session("reviewer", Agent(model, tools=[lookup]).session_for_agent(None, checker))
+    await runner.run_until_done("goal", tasks=["one"])
+    assert 16_000 < model.spent.total_tokens <= 20_000
+
+
+class Asking(Model):
+    """As a worker, calls the tool `ask` so many times at once, and then answers."""
+
+    def __init__(self, times):
+        super().__init__()
+        self.calls = (ToolCall("1", "ask", "{}"),) * times
+
+    async def complete(self, request):
+        if current_call().task.id == "task-2" and request.tools and len(request.messages) == 1:
+            return LLMResponse(Message("assistant", "", self.calls), Usage(calls=1))
+        return await super().complete(replace(request, tools=()))
+
+
+async def test_a_team_inside_a_tool_leaves_the_room_kept_for_reviews():
+    async def ask() -> str:
+        """Ask another team."""
+        await runner_of(Agent(Model()), reviewed=False).run_until_done("g", tasks=TASKS)
+        return "asked"
+
+    runner = runner_of(Agent(Asking(1), tools=[ask]), workers=1)
+    result = await runner.run_until_done("goal", tasks=TASKS[:2], budget=Budget(max_calls=11))
+    # Of the 11, one is still there for the review that the second task never came to.
+    assert (result.stop_reason, result.usage.calls) == ("budget", 10)
+
+
+async def test_teams_on_other_threads_share_the_ceiling():
+    models, all_begun = [], threading.Barrier(3, timeout=10)
+
+    class Meeting(Model):
+        async def complete(self, request):
+            if not self.caps:
+                all_begun.wait()
+            return await super().complete(request)
+
+    def ask() -> str:
+        """Ask another team."""
+        models.append(model := Meeting())
+        runner = runner_of(Agent(model), workers=1, reviewed=False)
+        return anyio.run(lambda: runner.run_until_done("g", tasks=TASKS)).stop_reason
+
+    runner = runner_of(Agent(Asking(3), tools=[ask]), workers=1, reviewed=False)
+    result = await runner.run_until_done("goal", tasks=TASKS[:2], budget=Budget(max_calls=12))
+    assert result.usage.calls == 2 + sum(model.spent.calls for model in models) == 12
+
+
+async def test_a_team_that_outlives_the_run_around_it_is_still_held_to_its_budget():
+    model, begun, over = Model(), anyio.Event(), anyio.Event()
+
+    class Late(Model):
+        async def complete(self, request):
+            begun.set()
+            await over.wait()
+            return await model.complete(request)
+
+    async def leave_running(prompt):
+        inner = runner_of(Agent(Late()), workers=1, reviewed=False)
+        group.start_soon(lambda: inner.run_until_done("g", tasks=TASKS))
+        await begun.wait()
+        return "started"
+
+    team = AgentTeam("team")
+    team.add_member("worker", "worker")
+    runner = TeamRunner(team, budget=Budget(max_calls=3))
+    runner.bind_session("worker", leave_running)
+    async with anyio.create_task_group() as group:
+        await runner.run_until_done("goal", tasks=["one"])
+        over.set()
+    assert 0 < model.spent.calls <= 3
