@@ -10,36 +10,50 @@ from teamrunner.core.text import clean
 _OPENING_WORD = re.compile(
     r"""[\s*_\#`\[✅\ufeff]*+ (?P<cross>❌[\s*_]*+)?
     (?: (?:final\ )?(?:verdict|decision|status|review) [*_]*+ [:\n] [\s*_`\[✅]*+ )?
-    (?P<word>approved|rejected|not\ approved) (?![^\W_]) [*_`\]]*+""",
+    (?P<word>approved|rejected|not\ approved) (?![^\W_]) [*_`\]]*+
+    (?: \ (?:as[\ -](?:is|written|submitted) | without\ changes
+        | with\ (?:minor\ )?(?:suggestions|comments|notes|nits)) \b [*_`]*+ )?""",
     re.IGNORECASE | re.VERBOSE,
 )
 # What shows that the word stands alone: "Approved vendors are missing" is no verdict.
 _PAUSE = re.compile(
-    r"[ \t]*+(?:[.:!,;({\r\n\u2013\u2014✅✔✓👍]|-+\s|\Z|(?:because|The|This|It|All)\b)"
+    r"""[ \t]*+ (?: [.:!,;({\r\n\u2013\u2014✅✔✓👍🎉] | -+\s | \Z
+        | (?:because|The|This|It|All|Looks|Good|Great|Nice|Well)\b )""",
+    re.VERBOSE,
 )
 _SEPARATORS = " \t\r\n.:!,;-\u2013\u2014"
+# A no or a false that is an answer, unlike those of "no issues" and "false positives".
+_NO = r"""(?: false\b (?!\ positive|\ negative)
+    | (?:no|none|0)\b (?!\ (?:of|further|other|major|notes?|comments?|feedback|fail\w*
+        |(?:\w+\ )?(?:issue|problem|error|bug|change|concern|correction|mistake|fixe?|edit
+            |revision|defect|objection|blocker)s?)\b) )"""
 # What turns the approval before it into a question, a condition or a denial.
 _HEDGE = re.compile(
-    r"""[\s*_`.:!,;=("'\u2013\u2014-]*+(?:
-        [?/❌✗✘👎]
-        | (?:no|none|0)\b (?!\ (?:of|issues?|problems?|errors?|bugs?|changes?|concerns?|further
-            |other|major|notes?|comments?|feedback|corrections?|fail\w*)\b)
-        | after\b (?!\ (?:\w+\ ){0,2}(?:review|check|read|verif|examin|inspect))
-        | (?:n|nope|false|not|never|denied|maybe|partly|partially|if|unless|once|when|until|only
-            |provided|providing|assuming|pending|subject|conditional(?:ly)?|contingent
-            |(?:as|so)\ long
-            |on\ (?:the\ |one\ )?condition|with\ (?:\w+\ )?(?:conditions?|changes|reservations)
-            |but|however|although|except|wait|actually|or|is|was|would|cannot|can't)\b
+    rf"""[\s*_`.:!,;=("'\u2013\u2014-]*+(?:
+        [?/❌✗✘👎☐] | {_NO}
+        | after\b (?!\ (?:\w+\ ){{0,2}}(?:review|check|read|verif|examin|inspect))
+        | (?:n|nope|null|not(?!\ much\ to)|never|denied|maybe
+            |partly|partially|in\ part|(?:tentative|provisional|conditional)(?:ly)?
+            |if|unless|once|when|until|should|only(?!\ minor)|provided|providing|assuming|pending
+            |subject\ to|contingent|(?:as|so)\ long|on\ (?:the\ |one\ )?condition
+            |with\ (?!no\ )(?:\w+\ )?(?:condition|change|reservation|caveat|exception)s?
+            |but|however|(?:al)?though|yet|except|wait|actually|or|is|was|would|cannot|can't)\b
         | rejected\b (?!\ \w)
     )""",
     re.IGNORECASE | re.VERBOSE,
 )
 _DENIAL = re.compile(
-    r"""(?:^|[.!?]\ ) [ \t*_\#`❌]*+ (?: (?-i:REJECTED)\b
+    rf"""(?:^|[.!?]\ ) [ \t*_\#`❌]*+ (?: (?-i:REJECT(?:ED)?)\b
+        | (?:final\ )?(?:status|answer) [*_]*+ : [ *_]*+ reject | on\ second\ thought
+        | (?:no,\ )? (?:the|this)\ (?:result|answer|work)
+            \ (?:is\ (?:wrong|incorrect|not\ correct) | does\ not\ do\ what)
+        | (?:incorrect|not\ correct|changes\ requested) [*_]*+ (?:[.:,]|$)
         | rejected [*_`]*+ [ \t]*+ (?:[.:!,;(\r\u2013\u2014-]|$|(?:because|for|due|as|since)\b) )
-    | (?:\bnot|\bcannot|n['\u2019]t|\bnever|\bunable\ to) \ (?:be\ |yet\ ){0,2} approved?\b
+    | (?:(?<!that\ are\ )\bnot|\bcannot|n['\u2019]t|\bnever|\bunable\ to)
+        \ (?:be\ |yet\ ){{0,2}} approved?\b
     | \bI\ (?:must\ |have\ to\ |am\ )? (?:reject|disapprov)
-    | \b(?:approved|verdict|decision) ["'*]*+ \s*+ [:=] [\s"'*]*+ (?:false|no\b|reject)""",
+    | \b(?:approved|verdict|decision) ["'*]*+ \s*+ [:=] [\s"'*]*+ (?:{_NO}|reject)
+    | "rejected" \s*+ : \s*+ true""",
     re.IGNORECASE | re.MULTILINE | re.VERBOSE,
 )
 # Outside the JSON these are a second verdict, or reasoning that the result's own text closed.
