@@ -26,6 +26,7 @@ _OTHER_SPELLINGS = {
     **dict.fromkeys(
         ("dependencies", "dependson", "depends", "deps", "requires", "needs", "after"), "depends_on"
     ),
+    **dict.fromkeys(("blockedby", "prerequisites"), "depends_on"),
     **dict.fromkeys(("assignee", "assignedto", "worker", "agent"), "assignee"),
     **dict.fromkeys(("acceptance", "acceptancecriteria"), "acceptance"),
     **dict.fromkeys(("id", "taskid"), "id"),

@@ -3,13 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from teamrunner.core.errors import TeamConfigError, listed, unknown
+from teamrunner.core.errors import PlanError, TeamConfigError, listed, unknown
 from teamrunner.core.events import RunStarted
 from teamrunner.core.plans import PlanRules, read_plan, read_tasks
 from teamrunner.core.roster import Seat, TeamRole, Verification
 from teamrunner.core.state import RunState
 from teamrunner.core.tasks import PlannedTask, TaskStatus
 from teamrunner.core.text import quote
+
+_HINT = "pass a list, even for one task"
 
 
 def first_plan(started: RunStarted, given: object) -> tuple[PlannedTask, ...] | None:
@@ -29,9 +31,14 @@ def first_plan(started: RunStarted, given: object) -> tuple[PlannedTask, ...] | 
 
     rules = PlanRules({task.id for task in posted}, workers, max_tasks)
     if isinstance(given, str):
-        return read_plan(given, rules)
+        try:
+            return read_plan(given, rules)
+        except PlanError as error:
+            raise PlanError(f"tasks= is text, read as a lead's reply: {error}; {_HINT}") from None
+    if isinstance(given, Mapping) and "tasks" not in given:
+        raise PlanError(f'tasks= is a dict with no "tasks" in it; {_HINT}')
     if given is not None:
-        return read_tasks(given.get("tasks") if isinstance(given, Mapping) else given, rules)
+        return read_tasks(given["tasks"] if isinstance(given, Mapping) else given, rules)
     if any(seat.role is TeamRole.LEAD for seat in started.members):
         return None if len(posted) < max_tasks else ()
     if not posted:

@@ -37,11 +37,22 @@ def binding_for(member_id: str, executor: object) -> Binding:
             f"{subject} must be an async function or have `async def execute(self, prompt)`, "
             f"and a {type(executor).__name__} is neither"
         )
+    if inspect.isasyncgenfunction(execute):
+        raise TeamConfigError(f"{subject} yields its answer; have it return the whole text")
     if is_sync(execute):
         raise TeamConfigError(
             f"{subject} is not async; define it with `async def`, "
             "and run blocking code in it through anyio.to_thread.run_sync"
         )
+    try:
+        inspect.signature(execute, follow_wrapped=False).bind("prompt")
+    except TypeError as error:
+        raise TeamConfigError(
+            f"{subject} must take the prompt as its one argument ({error}); "
+            "it can read all else from current_call()"
+        ) from None
+    except ValueError:
+        pass  # Compiled code may have no signature.
     found: Execute = execute
     return found
 

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 OnEvent = Callable[[Event], Awaitable[object] | object]
 ApprovePlan = Callable[[list[PlannedTask]], Awaitable[Verdict]]
-ReadyPlan = Sequence[str | Mapping[str, Any]] | Mapping[str, Any]
+ReadyPlan = Sequence[str | Mapping[str, Any] | PlannedTask] | Mapping[str, Any]
 
 
 class RunnerOptions(TypedDict, total=False):

@@ -201,5 +201,6 @@ class TeamRunner:
                 f"add_{role} needs an agent; make the runner with "
                 "TeamRunner.with_agent(team, agent), or use add_member and bind_session"
             )
-        member_id, self._bindings[member_id] = self._staffing.hire(role, agent_name, opts)
+        member_id, session = self._staffing.hire(role, agent_name, opts)
+        self._bindings[member_id] = session
         return member_id

@@ -99,7 +99,9 @@ def test_given_ids_are_kept_and_the_others_are_numbered_around_them():
     assert [task.id for task in read_plan(reply, RULES)] == ["task-2", "task-1", "0", "task-4"]
 
 
-@pytest.mark.parametrize("key", ["depends_on", "dependencies", "dependsOn", "Depends on", "deps"])
+@pytest.mark.parametrize(
+    "key", ["depends_on", "dependencies", "dependsOn", "Depends on", "blocked_by"]
+)
 @pytest.mark.parametrize("value", [[1], "1", 1, ["1", 1]])
 def test_a_dependency_is_kept_however_it_is_spelled(key, value):
     reply = plan({"description": "B", key: value}, {"task_id": 1, "description": "A"})

@@ -79,6 +79,8 @@ async def test_a_ready_plan_is_run_without_asking_the_lead(tasks):
     ("tasks", "message"),
     [
         ([], "no tasks"),
+        ("Write it", "pass a list, even for one task"),
+        (task("a"), "pass a list, even for one task"),
         ([task("a", "b"), task("b", "a")], "cycle"),
         ([task("a", assignee="ghost")], "ghost"),
         ([task("a", depend_on=["b"])], 'did you mean "depends_on"'),

@@ -23,6 +23,14 @@ class BlockingCallable:
         return "sync"
 
 
+async def needs_more(prompt, task):
+    return "never"
+
+
+async def streaming(prompt):
+    yield "piece"
+
+
 @pytest.mark.anyio
 @pytest.mark.parametrize(
     ("change", "options", "message"),
@@ -67,6 +75,9 @@ async def test_synthesis_needs_a_lead_and_a_misspelt_option_is_named():
         ("wroker", echo, 'did you mean "worker"'),
         ("worker", Script, "instance"),
         ("worker", "a model name", "async function"),
+        ("worker", needs_more, "prompt as its one argument .*'task'"),
+        ("worker", partial(echo, "bound already"), "prompt as its one argument"),
+        ("worker", streaming, "return the whole text"),
         ("worker", Blocking(), "not async"),
         ("worker", BlockingCallable(), "not async"),
         ("worker", partial(Blocking.execute, None), "not async"),
