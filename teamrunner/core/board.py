@@ -68,6 +68,10 @@ class Board:
             if task.id not in self._unmet and task.status in MOVES["claim"][0]:
                 self._offer(task)
 
+    def disown(self) -> None:
+        """Let go of the run that chose the takers, so that no cycle keeps its work alive."""
+        self._takers = named_worker
+
     def waiting_redos(self) -> list[str]:
         return [id_ for id_ in self.redos if self.tasks[id_].status is TaskStatus.TODO]
 

@@ -125,6 +125,7 @@ class TeamTaskBoard:
 
     def _take_back(self, *, used: bool) -> None:
         self._owner, self._spent = None, used
+        self._board.disown()
         if not used:
             tasks, self._board = self._board.tasks.values(), Board()
             self._board.adopt(tasks)

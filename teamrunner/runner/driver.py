@@ -65,6 +65,15 @@ _SOURCES = {
 }
 
 
+def _asyncio_cancellations() -> int:
+    """Count this task's cancellations. An earlier call's `asyncio.TaskGroup` may have left one."""
+    try:
+        task = asyncio.current_task()
+    except RuntimeError:
+        return 0
+    return task.cancelling() if task else 0
+
+
 class Driver:
     """One run. Slots step the scheduler themselves, so no central loop stands between them."""
 
@@ -132,6 +141,8 @@ class Driver:
             self.cause = self.cause or error
             ended.stop_reason, ended.error = "error", f"the journal: {describe(error)}"
         self._publish([ended])
+        # The slots refer back to us, which would leave all the run's work to the garbage collector.
+        del self._slots
 
     def stop(self, reason: StopReason, error: str | None = None) -> None:
         self._step(Stop(reason, error))
@@ -217,6 +228,7 @@ class Driver:
     async def _call(self, ask: Ask, scope: anyio.CancelScope) -> Signal | None:
         for feed in self.feeds:
             await feed.room()
+        cancellations = _asyncio_cancellations()
         try:
             if self.journal:
                 # Whatever this call builds on, and the answer that freed its slot, come first.
@@ -231,7 +243,7 @@ class Driver:
             return self._read_error(ask, error, scope)
         except asyncio.CancelledError as error:
             # An executor that awaits a cancelled future raises this though nobody cancelled us.
-            if (task := asyncio.current_task()) and task.cancelling():
+            if _asyncio_cancellations() > cancellations:
                 raise
             return self._read_error(ask, error, scope)
 

@@ -43,6 +43,14 @@ class Slots(Generic[Job, Outcome]):
                 self._group.start_soon(self._serve, name="teamrunner slot")
 
     async def _serve(self) -> None:
+        try:
+            await self._take_jobs()
+        except anyio.get_cancelled_exc_class():
+            # A task that ends cancelled leaves its frames, and so the run, in a reference cycle.
+            if not self._group.cancel_scope.cancel_called:
+                raise
+
+    async def _take_jobs(self) -> None:
         while True:
             with anyio.CancelScope() as scope:
                 while not scope.cancel_called:

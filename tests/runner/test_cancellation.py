@@ -134,14 +134,21 @@ async def test_asyncios_cancellations_inside_an_executor_fail_that_attempt_only(
         async with asyncio.timeout(0):
             await hang(prompt)
 
+    async def fails_in_a_task_group(prompt):
+        async def child():
+            raise OSError
+
+        async with asyncio.TaskGroup() as group:
+            group.create_task(child())
+
     async def awaits_a_cancelled_future(prompt):
         (future := asyncio.Future()).cancel()
         await future
 
-    runner = runner_of(Script(times_out, awaits_a_cancelled_future, "ok"))
-    result = await runner.run_until_done("goal", tasks=["A"])
+    worker = Script(times_out, fails_in_a_task_group, awaits_a_cancelled_future, "ok")
+    result = await runner_of(worker, max_rounds=4).run_until_done("goal", tasks=["A"])
     errors = [attempt.error for attempt in result.done_tasks[0].history]
-    assert errors == ["TimeoutError", "CancelledError", None]
+    assert errors == ["TimeoutError", "OSError", "CancelledError", None]
 
 
 @pytest.mark.anyio

@@ -1,9 +1,11 @@
+import gc
+import weakref
 from contextvars import ContextVar
 
 import anyio
 import pytest
 
-from teamrunner import current_call
+from teamrunner import TeamTask, current_call
 from tests.support.teams import Script, echo, runner_of
 
 pytestmark = pytest.mark.anyio
@@ -44,6 +46,28 @@ async def test_only_the_first_run_uses_the_teams_board():
         assert run.result.output == f"did {name}"
     assert runner.task_board is runner.team.task_board
     assert [task.result for task in runner.task_board] == ["did A"]
+
+
+@pytest.mark.parametrize("options", [{}, {"on_event": lambda event: None}])
+async def test_a_finished_run_is_freed_without_the_garbage_collector(options):
+    async def worker(prompt):
+        return "the work"
+
+    def tasks_alive():
+        return sum(type(each) is TeamTask for each in gc.get_objects())
+
+    runner = runner_of(worker)
+    await runner.run_until_done("The team's board keeps the first run", tasks=["A"])
+    gc.disable()
+    try:
+        before = tasks_alive()
+        kept = weakref.ref(context := Script())
+        await runner.run_until_done("goal", tasks=["A", "B"], context=context, **options)
+        del context
+        await anyio.lowlevel.checkpoint()
+        assert (kept(), tasks_alive()) == (None, before)
+    finally:
+        gc.enable()
 
 
 async def test_a_run_keeps_the_roster_that_it_started_with():
