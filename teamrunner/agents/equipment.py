@@ -51,6 +51,8 @@ class Equipment:
         granted = self._permissions and any(
             "bash" in rule.lower() for rule in self._permissions.allow
         )
+        if self.gate(definition.permissions).asks_all("bash"):
+            return None
         if await self.sandbox():
             return partial(self.gate(definition.permissions).allows_command, default="allow")
         gate = partial(self.gate(definition.permissions).allows_command, default="ask")

@@ -4,6 +4,8 @@ from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
+import anyio.to_thread
+
 from teamrunner.agents.clients import Clients
 from teamrunner.agents.conversation import Conversation
 from teamrunner.agents.definition import AgentDefinition
@@ -15,6 +17,7 @@ from teamrunner.calls.call import CURRENT
 from teamrunner.calls.executor import BuiltinExecutor, Opened, Resources
 from teamrunner.llm.protocol import LLMRequest
 from teamrunner.tools.builtin import NAMES
+from teamrunner.workspace.layout import stand_in
 
 DEFAULT_MAX_STEPS = 50
 # Without the folder's own path, so that all copies of a project share a provider's prompt cache.
@@ -79,6 +82,9 @@ class AgentSession(BuiltinExecutor):
                 client = self._later if call.attempt > 1 else client
                 schema = call.output_schema
                 workspace = workspace and (call.workspace or workspace)
+            elif call and call.workspace and workspace:
+                # But from a task's worktree, nobody reaches the user's checkout.
+                workspace = await anyio.to_thread.run_sync(stand_in, workspace, call.workspace)
             toolbox = outfit(workspace)
             basis = (getattr(client, "model", None), request.system, toolbox.schemas, prompt)
             steps = Steps(call if saves_steps and tools else None, toolbox.redact, basis)

@@ -27,20 +27,22 @@ from teamrunner.core.prompts import LAST_REPLY_CHARS
 from teamrunner.core.replans import fit_in
 from teamrunner.core.replies import UnusableReply, check_size, without_reasoning
 from teamrunner.core.state import RunState
-from teamrunner.core.tasks import PlannedTask
+from teamrunner.core.tasks import PlannedTask, TeamTask
 from teamrunner.core.text import clean, cut, quote
 from teamrunner.core.verdicts import read_verdict
 
 
 @dataclass(frozen=True, slots=True)
 class Reader:
-    """What reading a lead's replies takes that no event can hold. Neither part does any I/O.
+    """What reading a lead's replies takes that no event can hold. No part does any I/O.
 
-    `may_run` says whether a worker's permissions let it run a command without asking.
+    `may_run` says whether a worker's permissions let it run a command without asking, and
+    `obstacle` why a command cannot start, if the driver has found that it cannot.
     """
 
     output_type: type[BaseModel] | None = None
     may_run: Callable[[str, str], bool] = lambda worker_id, command: False
+    obstacle: Callable[[str], str | None] = lambda command: None
 
 
 def event_of(signal: Ending, state: RunState, reader: Reader) -> ev.Event:
@@ -80,6 +82,15 @@ def failed(ask: Ask, reason: str, reply: str | None = None) -> ev.Event:
     return failure(reason, task_id=ask.task.id, member_id=ask.seat.id)
 
 
+def checks_in(reply: object, state: RunState) -> set[str]:
+    """Return the commands in a lead's plan, for a driver to try before the plan is judged."""
+    try:
+        tasks = _tasks(reply, state)[0] if isinstance(reply, str) else ()
+    except PlanError:
+        return set()
+    return {task.check for task in tasks if task.check}
+
+
 def _answered(ask: Ask, reply: object, state: RunState, reader: Reader) -> ev.Event:
     if not isinstance(reply, str):
         return failed(ask, f"the executor must return text, not {type(reply).__name__}")
@@ -105,10 +116,17 @@ def _answered(ask: Ask, reply: object, state: RunState, reader: Reader) -> ev.Ev
     return judged(verdict.feedback, task_id=task.id, member_id=member_id)
 
 
-def _plan(reply: str, state: RunState, reader: Reader) -> tuple[PlannedTask, ...]:
-    rules, workers = state.plan_rules, state.pipeline.workers.seats
+def _tasks(reply: str, state: RunState) -> tuple[tuple[PlannedTask, ...], list[TeamTask]]:
+    """Return a plan's tasks, and the failed tasks that they may replace."""
+    rules = state.plan_rules
     exhausted = state.pipeline.exhausted() if state.course.planned else []
-    tasks = read_plan(reply, replace(rules, max_tasks=(rules.max_tasks or 0) + len(exhausted)))
+    room = (rules.max_tasks or 0) + len(exhausted)
+    return read_plan(reply, replace(rules, max_tasks=room)), exhausted
+
+
+def _plan(reply: str, state: RunState, reader: Reader) -> tuple[PlannedTask, ...]:
+    tasks, exhausted = _tasks(reply, state)
+    workers = state.pipeline.workers.seats
     for task in tasks:
         for worker_id in (task.assignee,) if task.assignee else workers:
             if task.check and not reader.may_run(worker_id, task.check):
@@ -116,6 +134,8 @@ def _plan(reply: str, state: RunState, reader: Reader) -> tuple[PlannedTask, ...
                     f"task {quote(task.id)}: {quote(worker_id)} is not allowed to run the check "
                     f'{quote(task.check)}; leave "check" out, or give a command that is allowed'
                 )
+        if task.check and (obstacle := reader.obstacle(task.check)):
+            raise PlanError(f'task {quote(task.id)}: {obstacle}. Or leave "check" out')
     if exhausted or any(task.replaces for task in tasks) or state.board.replaced:
         fit_in(tasks, state.board.tasks, exhausted)
     return tasks

@@ -31,6 +31,8 @@ class Pipeline:
         self.review_failures: dict[str, list[ev.ReviewFailed]] = {}
         self.reviews_failed: Counter[str] = Counter()
         self.unlanded: OrderedDict[str, None] = OrderedDict()
+        # Checks and landings that the budget refused, each with its queue, until the run resumes.
+        self._starved: dict[str, OrderedDict[str, None]] = {}
         # The task that holds the merge queue, from its landing to the end of any redo.
         self.merging: str | None = None
         # Whether the latest call to start was a review: the phase, under the rounds schedule.
@@ -52,7 +54,8 @@ class Pipeline:
 
     @property
     def has_work_waiting(self) -> bool:
-        return bool(self.board.ready.tickets or self.board.redos or self.unreviewed.tickets)
+        board = self.board
+        return bool(board.ready.tickets or board.waiting_redos() or self.unreviewed.tickets)
 
     def exhausted(self) -> list[TeamTask]:
         """Return the tasks that have used up their attempts and are not replaced."""
@@ -79,6 +82,9 @@ class Pipeline:
     def resumed(self, event: ev.RunResumed) -> None:
         self._seat(event.members)
         self.review_failures.clear()
+        for task_id, queue in self._starved.items():
+            queue[task_id] = None
+        self._starved.clear()
         queued = self.unchecked.keys() | self.unlanded.keys()
         for task in self.board.tasks.values():
             if task.status is TaskStatus.IN_REVIEW and task.id not in queued:
@@ -168,7 +174,10 @@ class Pipeline:
         self._leave_merge_queue(task.id)
 
     def task_bounced(self, event: ev.TaskBounced) -> None:
-        self.board.redo(self._settle(event.task_id), event.reason)
+        task = self._settle(event.task_id)
+        self.board.redo(task, event.reason)
+        # Should the redo fail with an error, this is what the next attempt has to mend.
+        task.feedback = event.reason
 
     def work_kept(self, event: ev.WorkKept) -> None:
         self.board.tasks[event.task_id].branch = event.branch
@@ -185,10 +194,12 @@ class Pipeline:
             self.cut_short[task.id] = event.member_id
             if not event.out_of_budget:
                 self._await_review(task.id)
-        elif was_checking:
-            self.unchecked[task.id] = None
         else:
-            self.unlanded[task.id] = None
+            queue = self.unchecked if was_checking else self.unlanded
+            if event.out_of_budget:
+                self._starved[task.id] = queue
+            else:
+                queue[task.id] = None
 
     def _seat(self, seats: tuple[Seat, ...]) -> None:
         self.workers = Crew(seat for seat in seats if seat.role is TeamRole.WORKER)

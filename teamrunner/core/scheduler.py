@@ -164,7 +164,8 @@ class Scheduler:
         """With no task under way, take the next step for the run as a whole, if there is one."""
         state, course = self.state, self.state.course
         if course.proposal is not None:
-            self._ask(*asks.approval(state))
+            if not state.out_of_budget:
+                self._ask(*asks.approval(state))
         elif course.returned and (len(course.returned) == MAX_PLANS_RETURNED or not state.lead):
             self._record(ev.RunStopping("plan_refused", course.returned[-1][1] or None))
         elif not course.planned or (state.may_replan and not state.pipeline.has_work_waiting):

@@ -64,6 +64,14 @@ class Checker:
             if not callable(check):
                 await check._probe(workspace, await self._find_sandbox())
 
+    async def obstacle(self, line: str, workspace: Path | None) -> str | None:
+        """Say why a command that a lead wrote cannot start, if it cannot."""
+        try:
+            await _command(line)._probe(workspace, await self._find_sandbox())
+        except TeamConfigError as error:
+            return str(error)
+        return None
+
     async def already_failing(self, workspace: Path | None) -> list[str]:
         """Return a warning for each command in `checks` that fails before any work."""
         warnings = []
@@ -132,7 +140,9 @@ async def _call(
     name = name_of(check)
     try:
         with anyio.move_on_after(seconds):
-            verdict = checked_verdict(await check(subject, workspace), f"the check {name}")
+            if not inspect.isawaitable(pending := check(subject, workspace)):
+                raise FatalError(f"the check {name} must be async; define it with `async def`")
+            verdict = checked_verdict(await pending, f"the check {name}")
             outcome = "passed" if verdict.approved else "failed"
             return Verdict(verdict.approved, f"`{name}` {outcome}\n{verdict.feedback}".rstrip())
     except Exception as error:

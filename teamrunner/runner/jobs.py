@@ -5,6 +5,10 @@ from copy import deepcopy
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import anyio.to_thread
+
+from teamrunner.calls.call import CURRENT, current_call
+from teamrunner.core.answers import checks_in
 from teamrunner.core.commands import (
     Answered,
     Ask,
@@ -19,6 +23,7 @@ from teamrunner.core.commands import (
 from teamrunner.core.errors import describe
 from teamrunner.core.events import Notice, WorkKept
 from teamrunner.core.evidence import feedback_of
+from teamrunner.core.schemas import checks_are_of_use
 from teamrunner.core.state import RunState
 from teamrunner.core.tasks import CheckResult, TeamTask
 from teamrunner.core.text import clean, quote
@@ -47,7 +52,10 @@ class Jobs:
         self._bindings = bindings
         self._repository = repository
         self._workspace = workspace
+        self._enclosing = call.workspace if (call := CURRENT.get()) else None
         self._changes: dict[str, Change] = {}
+        # Why each check that the lead wrote cannot start, or None if it can.
+        self.obstacles: dict[str, str | None] = {}
         self._warnings_given = len(repository.warnings) if repository else 0
 
     async def workspace_for(self, ask: Ask) -> Path | None:
@@ -56,7 +64,13 @@ class Jobs:
         if self._repository is None:
             own = self._folder_of(ask.seat.id)
             judged = task and purpose is not Purpose.WORK and task.history[-1].member_id
-            return (self._folder_of(judged) if judged else None) or own or self._workspace
+            folder = (self._folder_of(judged) if judged else None) or own or self._workspace
+            if folder and self._enclosing:
+                from teamrunner.workspace.layout import stand_in
+
+                # A run inside a task stays in that task's worktree.
+                return await anyio.to_thread.run_sync(stand_in, folder, self._enclosing)
+            return folder
         if task is None:
             return await self._repository.head_workspace()
         if purpose is Purpose.WORK:
@@ -64,15 +78,22 @@ class Jobs:
         if purpose is Purpose.CHECK:
             # What the worker left is recorded before anything else can write there.
             self._changes[task.id] = await self._repository.snapshot(task.id)
+        # Putting a worktree in order takes time, so it is done only for one who will look.
+        if purpose is Purpose.LAND or (purpose is Purpose.CHECK and not self._has_checks(task)):
+            return None
         return await self._repository.workspace(task.id, judging=True)
 
     async def do(self, ask: Ask, workspace: Path | None) -> Ending:
         if binding := self._bindings.get(ask.seat.id):
-            return Answered(ask, await binding.execute(ask.prompt))
+            reply = await binding.execute(ask.prompt)
+            if ask.purpose is Purpose.PLAN:
+                await self._try_checks(reply, workspace)
+            return Answered(ask, reply)
         if ask.purpose is Purpose.APPROVE:
             assert self._request.approve_plan is not None
             plan = list(deepcopy(self._state.course.proposal or ()))
-            return PlanJudged(ask, checked_verdict(await self._request.approve_plan(plan), "it"))
+            verdict = await self._request.approve_plan(plan)
+            return PlanJudged(ask, checked_verdict(verdict, "approve_plan"))
         if ask.task is None:
             seconds = self._state.config.call_timeout
             return Checked(
@@ -98,24 +119,39 @@ class Jobs:
                     events.append(Notice(clean(message + str(place.path)), task_id=task_id))
         except Exception as error:
             events.append(Notice(f"worktrees were left in place: {describe(error)}"))
+        stopping = self._state.stopping
+        if stopping and stopping.reason == "error" and not self._state.course.planned:
+            # The caller gets an exception, and so never hears of the branch.
+            await self._repository.withdraw()
         events += map(Notice, self._repository.warnings[self._warnings_given :])
         return Tidied(ask, events)
+
+    async def _try_checks(self, reply: object, workspace: Path | None) -> None:
+        """A lead's check that cannot start would end the run, after its task was paid for."""
+        if checks_are_of_use(self._state.pipeline.workers.seats.values()):
+            for line in checks_in(reply, self._state):
+                self.obstacles[line] = await self._checker.obstacle(line, workspace)
 
     async def _land(self, ask: Ask, task: TeamTask) -> Landed | Bounced:
         from teamrunner.workspace import git
 
         async def verify(merged: Path) -> str | None:
+            current_call().workspace = merged
             results = await self._check(task, merged)
             return None if all(result.passed for result in results) else feedback_of(results)
 
         assert self._repository is not None
-        outcome = await self._repository.land(task.id, ask.prompt, verify)
+        checking = verify if self._has_checks(task) else None
+        outcome = await self._repository.land(task.id, ask.prompt, checking)
         if isinstance(outcome, git.Landed):
             return Landed(ask, outcome.commit)
         return Bounced(ask, outcome.reason)
 
     async def _check(self, task: TeamTask, workspace: Path | None) -> tuple[CheckResult, ...]:
         return await self._checker.for_task(task, workspace, self._state.config.call_timeout)
+
+    def _has_checks(self, task: TeamTask) -> bool:
+        return bool(self._checker.checks or task.check)
 
     def _folder_of(self, member_id: str) -> Path | None:
         binding = self._bindings.get(member_id)

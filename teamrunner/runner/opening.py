@@ -1,6 +1,7 @@
 """Getting a run ready: its journal, executors, repository and state. Nothing is paid for yet."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,7 +15,7 @@ from teamrunner.calls.meter import Meter
 from teamrunner.core.answers import Reader
 from teamrunner.core.budget import Budget
 from teamrunner.core.errors import TeamConfigError, unknown
-from teamrunner.core.events import Notice, RunStarted
+from teamrunner.core.events import Event, Notice, RunEnded, RunStarted
 from teamrunner.core.roster import Seat, TeamRole, Verification
 from teamrunner.core.scheduler import Scheduler
 from teamrunner.core.start import check_fits_stored, first_plan
@@ -26,7 +27,7 @@ from teamrunner.runner.bindings import OpenBinding, open_binding
 from teamrunner.runner.checking import name_of
 from teamrunner.runner.jobs import Jobs
 from teamrunner.runner.request import RunRequest
-from teamrunner.store.protocol import Journal, UnknownRunError
+from teamrunner.store.protocol import Journal, RunBusyError, UnknownRunError
 
 if TYPE_CHECKING:
     from teamrunner.workspace.git import RunRepository
@@ -45,15 +46,32 @@ class Opening:
     notices: list[Notice]
 
 
-async def stored_state(request: RunRequest, journal: Journal | None) -> RunState | None:
-    """Return the run as it was stored, or `None` if it is new."""
-    if journal is None or not journal.stored:
-        if request.goal is None:
-            assert request.setup.store is not None
-            known = [run.run_id for run in await request.setup.store.runs()]
-            raise UnknownRunError(unknown("stored run", request.run_id, known))
-        return None
-    state = await anyio.to_thread.run_sync(RunState.fold, journal.stored)
+async def take_run(
+    request: RunRequest, resources: Resources
+) -> tuple[Journal | None, RunState | None]:
+    """Become the run's owner. Return its journal, and its stored state unless it is new."""
+    if (store := request.setup.store) is None:
+        return None, None
+    try:
+        journal = await resources.enter_async_context(store.own(request.run_id))
+    except RunBusyError:
+        # The owner of a finished run is only reading its result, as any number of callers may.
+        with suppress(UnknownRunError):
+            events = await store.events(request.run_id)
+            ended = events and isinstance(events[-1], RunEnded)
+            if ended and not (state := await _fold(request, events)).can_go_on:
+                return None, state
+        raise
+    if journal.stored:
+        return journal, await _fold(request, journal.stored)
+    if request.goal is None:
+        known = [run.run_id for run in await store.runs()]
+        raise UnknownRunError(unknown("stored run", request.run_id, known))
+    return journal, None
+
+
+async def _fold(request: RunRequest, events: list[Event]) -> RunState:
+    state = await anyio.to_thread.run_sync(RunState.fold, events)
     if request.goal not in (None, state.started.goal):
         raise TeamConfigError(
             f"the run {quote(request.run_id)} has another goal, {quote(state.started.goal)}; "
@@ -96,13 +114,26 @@ async def open_run(request: RunRequest, stored: RunState | None, resources: Reso
         )
         repository = await resources.enter_async_context(opening)
     workspace = setup.workspace or _workers_folder(bindings)
-    warnings = await _prepare_checks(request, state, repository, workspace)
+    try:
+        warnings = await _prepare_checks(request, state, repository, workspace)
+    except BaseException:
+        if repository and not stored:
+            await repository.withdraw()
+        raise
+    workers = [seat for seat in members if seat.role is TeamRole.WORKER]
+    if repository and all(seat.rates and not seat.tools for seat in workers):
+        warnings.append(
+            "no worker has a tool to change its worktree with; "
+            "give the repository as the workspace, as in with_agent(team, agent, repo)"
+        )
     if board._spent or len(board) != posted:
         board = _free_board(request, stored)
         state = stored or _new_state(request, board, members, budget, verification)
 
-    reader = Reader(request.output_type, lambda id_, command: bindings[id_].may_run(command))
     jobs = Jobs(request, state, bindings, repository, workspace)
+    reader = Reader(
+        request.output_type, lambda id_, line: bindings[id_].may_run(line), jobs.obstacles.get
+    )
     notices = [Notice(text) for text in (*(repository.warnings if repository else ()), *warnings)]
     return Opening(Scheduler(state, reader), jobs, board, members, budget, meter, notices)
 

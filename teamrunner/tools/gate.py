@@ -51,6 +51,11 @@ class Gate:
         """Whether no call of the tool can pass, so that a model need not hear of it."""
         return any(rules.denies_all for rules in self._rules(tool))
 
+    def asks_all(self, tool: str) -> bool:
+        """Whether no call of the tool can pass without a question."""
+        asking = (rule for given in self._permissions for rule in given._rules["ask"])
+        return any(rule.whole and rule.names(tool) for rule in asking)
+
     def readable(self, path: str) -> bool:
         """Whether a search may show this file, given by its workspace-relative POSIX path."""
         return self._decide("read", [path], "path", "allow").outcome == "allow" and not any(

@@ -7,6 +7,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 _NOTE = "layout.json"
+# What a file tool writes before it renames it. A kill can leave one, which is no part of the work.
+DRAFTS = ".teamrunner-*.tmp"
 
 
 def worktrees_home() -> Path:
@@ -36,6 +38,15 @@ class Layout:
         env = {"PYTHONDONTWRITEBYTECODE": "1", **(given or {})}
         rest = env.get("PYTHONPATH", os.environ.get("PYTHONPATH"))
         return env | {"PYTHONPATH": os.pathsep.join(filter(None, [self.startup, rest]))}
+
+
+def stand_in(folder: Path, workspace: Path) -> Path:
+    """Return a checkout's `folder` as the worktree at `workspace` has it. This reads the disk."""
+    layout, real = layout_of(workspace), Path(os.path.realpath(folder))
+    if layout and real.is_relative_to(layout.checkout):
+        inner = layout.tree / real.relative_to(layout.checkout)
+        return inner if inner.is_dir() else folder
+    return folder
 
 
 def layout_of(folder: Path) -> Layout | None:

@@ -102,6 +102,7 @@ class Sandbox:
         writable = [root] if root else []
         shown = [path for path in self._shown if not mounts.inside(path, writable)]
         # A path that is already in view through a link cannot be mounted on.
+        shown = [p for p in shown if not mounts.inside(p, extra) or p == Path(os.path.realpath(p))]
         shown += [p for p in extra if p == Path(os.path.realpath(p)) or not mounts.inside(p, shown)]
         hidden = [path for path in self._hidden if not mounts.inside(path, [*writable, *extra])]
         folders = [path for path in hidden if os.path.isdir(path)]

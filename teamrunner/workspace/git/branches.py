@@ -90,7 +90,11 @@ class Branches:
 
     def start(self, commit: str) -> None:
         self._move(self.name, commit, self.head, _STARTED)
-        self.head = commit
+        self.head, self.unused = commit, True
+
+    def withdraw(self) -> None:
+        if self.unused and not (self.landed or self.tips):
+            self._delete(self.name, self.head)
 
     def land(self, task_id: str, commit: str) -> None:
         self._move(self.name, commit, self.head, _LANDED + escape(task_id))
@@ -103,14 +107,7 @@ class Branches:
 
     def drop(self, task_id: str) -> None:
         if tip := self.tips.pop(task_id, None):
-            branch = self.work_branch(task_id)
-            self._list(branch)
-            with self._one_deletion:
-                self._deleting.touch()
-                try:
-                    self._git("update-ref", "-d", _HEADS + branch, tip)
-                finally:
-                    self._deleting.unlink()
+            self._delete(self.work_branch(task_id), tip)
 
     def commit(self, tree: str, parents: list[str], message: str) -> str:
         options = [word for parent in parents for word in ("-p", parent)]
@@ -137,6 +134,15 @@ class Branches:
     def _move(self, branch: str, new: str, old: str, why: str) -> None:
         self._list(branch)
         self._git("update-ref", "--create-reflog", "-m", why, _HEADS + branch, new, old)
+
+    def _delete(self, branch: str, tip: str) -> None:
+        self._list(branch)
+        with self._one_deletion:
+            self._deleting.touch()
+            try:
+                self._git("update-ref", "-d", _HEADS + branch, tip)
+            finally:
+                self._deleting.unlink()
 
     def _list(self, *names: str) -> dict[str, str]:
         """Return the branches at or under `names`. Raises if one of this run's is checked out."""

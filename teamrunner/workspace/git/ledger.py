@@ -151,10 +151,7 @@ class Ledger:
         files = merge.tree if moved else branches.tree_of(work)
         if files == branches.tree_of(head):
             return Landed(None)
-        commit = branches.commit(files, [head], message)
-        if moved:
-            tree.show(commit, head)
-        return Candidate(commit, moved)
+        return Candidate(branches.commit(files, [head], message), moved)
 
     def finish(self, task_id: str) -> None:
         """Let go of all that a landed task had."""

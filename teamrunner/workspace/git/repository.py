@@ -4,6 +4,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -112,7 +113,7 @@ class RunRepository:
             return await self._steps.run(self._ledger.snapshot, task_id)
 
     async def land(
-        self, task_id: str, message: str, verify: Callable[[Path], Awaitable[str | None]]
+        self, task_id: str, message: str, verify: Callable[[Path], Awaitable[str | None]] | None
     ) -> Landed | Bounced:
         """Put the last snapshot on the run's branch as one commit, and release the worktree.
 
@@ -129,7 +130,10 @@ class RunRepository:
             if isinstance(outcome, Bounced):
                 return outcome
             if isinstance(outcome, Candidate):
-                feedback = await verify(ledger.trees[task_id].path) if outcome.merged else None
+                feedback, tree = None, ledger.trees[task_id]
+                if outcome.merged and verify:
+                    await self._steps.run(tree.show, outcome.commit, self.head)
+                    feedback = await verify(tree.path)
                 if feedback is not None:
                     return Bounced(
                         "Other work landed first. Your change merges with it, but together they "
@@ -161,6 +165,11 @@ class RunRepository:
             task_ids = dict.fromkeys([*self._ledger.trees, *self._ledger.branches.tips])
             shelved = {task_id: await self.shelve(task_id) for task_id in task_ids}
         return {task_id: place for task_id, place in shelved.items() if place != Shelved()}
+
+    async def withdraw(self) -> None:
+        """Delete the run's branch if nothing was done on it. This never raises."""
+        with anyio.CancelScope(shield=True), suppress(GitError):
+            await self._steps.run(self._ledger.branches.withdraw)
 
     async def _head_workspace(self, commit: str) -> Path:
         tree = self._ledger.head_tree
