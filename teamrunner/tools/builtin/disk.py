@@ -14,6 +14,7 @@ import anyio.from_thread
 
 from teamrunner.tools.builtin.paths import Place
 from teamrunner.tools.tool import ToolError
+from teamrunner.workspace.layout import DRAFTS
 
 MAX_FILE_BYTES = 10_000_000
 _LOCK_SECONDS = 30
@@ -42,7 +43,7 @@ class Entry:
             old = os.stat(self.name, dir_fd=self.folder, follow_symlinks=False)
         if old and not os.access(self.name, os.W_OK, dir_fd=self.folder):
             raise ToolError(f"{self.place} is read-only")
-        draft = os.path.join(os.path.dirname(self.name), f".{secrets.token_hex(8)}.tmp")
+        draft = os.path.join(os.path.dirname(self.name), DRAFTS.replace("*", secrets.token_hex(8)))
         try:
             with open(draft, "xb", opener=self._open) as file:
                 if old and sys.platform != "win32":

@@ -19,7 +19,7 @@ from typing import Any
 from teamrunner.workspace.git.checkout import Checkout
 from teamrunner.workspace.git.command import GitError
 from teamrunner.workspace.git.folder import remove
-from teamrunner.workspace.layout import Layout
+from teamrunner.workspace.layout import DRAFTS, Layout
 
 _SUBMODULE_MODE = "160000"
 # Left by running code, and no part of a change even where .gitignore forgets them.
@@ -136,7 +136,8 @@ class Tree:
     def record(self) -> tuple[str, list[str]]:
         """Return the files as a git tree, and the nested repositories that are left out of it."""
         # Not `git add`, which runs git inside submodules, under their own config.
-        found = self.git.paths("ls-files", "-m", "-o", "--exclude-standard", _CACHES)
+        left_out = ("--exclude-standard", _CACHES, f"--exclude={DRAFTS}")
+        found = self.git.paths("ls-files", "-m", "-o", *left_out)
         folders = self._folders()
         theirs = set(self.tenancy.setup_files)
         found = [
