@@ -19,7 +19,7 @@ from teamrunner.core.state import RunState
 from teamrunner.core.task_board import TeamTaskBoard
 from teamrunner.runner.driver import Driver
 from teamrunner.runner.feed import Feed
-from teamrunner.runner.opening import open_run, stored_state
+from teamrunner.runner.opening import open_run, take_run
 from teamrunner.runner.request import OnEvent, RunRequest
 
 
@@ -79,14 +79,11 @@ class TeamRun:
         self._raise_failure()
 
     async def _live(self, *, task_status: TaskStatus[None]) -> None:
-        request, store = self._request, self._request.setup.store
+        request = self._request
         feeds = [feed for feed in (self._stream, self._callback) if feed]
         try:
             async with Resources() as resources:
-                journal = (
-                    await resources.enter_async_context(store.own(self.run_id)) if store else None
-                )
-                stored = await stored_state(request, journal)
+                journal, stored = await take_run(request, resources)
                 if stored and stored.ended and not stored.can_go_on:
                     self._task_board._lend(stored.board, None)
                     self._end(stored, None)

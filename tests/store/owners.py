@@ -7,9 +7,11 @@ from itertools import count
 
 import anyio
 
+from teamrunner import current_call
 from teamrunner.store.protocol import RunBusyError, StoreError
 from teamrunner.store.sqlite import SQLiteStore
-from tests.store.recording import notice, recorded
+from tests.store.recording import notice, recorded, stored_runner
+from tests.support.teams import Script, plan, task
 
 
 def say(word):
@@ -35,6 +37,41 @@ async def hold(store, run_id, fork=""):
                 await journal.flush()
     except RunBusyError:
         say("busy")
+
+
+async def run(store, run_id):
+    """On a first line of input start the run; on a second let its lead answer."""
+
+    async def lead(prompt):
+        say("owner")
+        await anyio.to_thread.run_sync(sys.stdin.readline)
+        return plan(*(task(f"t{n}") for n in range(20)))
+
+    runner = stored_runner(store, lead=lead, reviewer=Script("APPROVED"), concurrency=3)
+    say("ready")
+    sys.stdin.readline()
+    try:
+        say((await runner.run_until_done("Write it", run_id=run_id)).stop_reason)
+    except RunBusyError:
+        say("busy")
+
+
+async def stall(store):
+    """Bring a to done, b into its review and c into its work, and name the keys of those calls."""
+
+    def stalling_on(task_id, reply):
+        async def execute(prompt):
+            current_call().report_usage(input_tokens=1)
+            if current_call().task.id == task_id:
+                say(f"{task_id} {current_call().key}")
+                await anyio.sleep_forever()
+            return reply
+
+        return execute
+
+    worker, reviewer = stalling_on("c", "old work"), stalling_on("b", "APPROVED")
+    runner = stored_runner(store, worker, reviewer=reviewer, schedule="pipelined")
+    await runner.run_until_done("Write it", run_id="job", tasks=[*map(task, "abc")])
 
 
 async def write_on(store):

@@ -2,14 +2,26 @@
 
 from copy import deepcopy
 
-from teamrunner import Budget, current_call
+from teamrunner import AgentTeam, Budget, TeamConfig, TeamRunner, current_call
 from teamrunner.core.events import Notice
-from tests.support.teams import Script, plan, runner_of, task
+from tests.support.teams import Script, echo, plan, runner_of, task
 
 
 async def work(prompt):
     current_call().report_usage(input_tokens=7, output_tokens=3, cost_usd=0.1)
     return f"línea\n\u2028\0'; DROP TABLE runs; -- 🙂 {current_call().task.id}"
+
+
+def stored_runner(
+    store, worker=echo, *, lead=None, reviewer=None, concurrency=1, options=None, **config
+):
+    """Make a runner with a journal and `options`, whose members are named for their roles."""
+    runner = TeamRunner(AgentTeam("team", TeamConfig(**config)), store=store, **(options or {}))
+    for role, executor in {"lead": lead, "worker": worker, "reviewer": reviewer}.items():
+        if executor is not None:
+            runner.team.add_member(role, role, concurrency=concurrency)
+            runner.bind_session(role, executor)
+    return runner
 
 
 async def recorded(run_id="job", tasks=2):

@@ -6,7 +6,8 @@ import anyio
 import pytest
 
 from teamrunner.store.protocol import RunBusyError
-from tests.store.recording import followed, keep, notice, recorded
+from tests.store.recording import followed, keep, notice, recorded, stored_runner
+from tests.support.teams import Script
 
 pytestmark = pytest.mark.anyio
 posix = pytest.mark.skipif(os.name != "posix", reason="needs fork or resource limits")
@@ -51,8 +52,11 @@ async def test_an_owner_blocks_others_until_it_is_killed(store, spawn, fork):
         assert len(journal.stored) == 3
 
 
-async def test_of_two_that_start_one_id_only_one_owns_it(spawn):
-    assert start_together([spawn("hold", "job") for _ in range(2)]) == ["busy", "owner"]
+async def test_of_two_that_start_one_id_only_one_runs_it(store, spawn):
+    runners = [spawn("run", "job") for _ in range(2)]
+    assert start_together(runners) == ["busy", "owner"]
+    assert sorted(runner.communicate("\n")[0] for runner in runners) == ["", "done\n"]
+    assert [event.type for event in await store.events("job")].count("lead_asked") == 1
 
 
 async def test_a_lock_outlasts_reads_and_other_runs_in_its_process(store, spawn):
@@ -117,23 +121,46 @@ async def test_a_thousand_runs_fit_in_256_descriptors(store, spawn):
     assert await statuses(store) == ["interrupted"] * 1_000
 
 
-async def test_eight_processes_write_while_a_ninth_follows(store, spawn):
-    writers = {f"run-{n}": spawn("hold", f"run-{n}") for n in range(8)}
-    assert start_together(writers.values()) == ["owner"] * 8
-    expected, _ = await recorded()
-    seen = {run_id: [] for run_id in writers}
+async def test_eight_processes_run_while_a_ninth_follows(store, spawn):
+    runners = {f"run-{n}": spawn("run", f"run-{n}") for n in range(8)}
+    assert start_together(runners.values()) == ["owner"] * 8
+    assert await statuses(store) == ["running"] * 8
+    seen = {run_id: [] for run_id in runners}
 
     async def follow(run_id):
         async for event in store.follow(run_id):
-            seen[run_id].append((event.run_id, event.seq, event.type))
-            if event.seq == 3:
-                tell(writers[run_id])
+            seen[run_id].append(event)
+            if event.type == "lead_asked":
+                tell(runners[run_id])
 
     async with anyio.create_task_group() as group:
-        for run_id in writers:
+        for run_id in runners:
             group.start_soon(follow, run_id)
-    assert seen == {id_: [(id_, event.seq, event.type) for event in expected] for id_ in writers}
-    assert [writer.wait() for writer in writers.values()] == [0] * 8
+    assert [hear(runner) for runner in runners.values()] == ["done"] * 8
+    for run_id, events in seen.items():
+        assert events == await store.events(run_id)
+        assert [(e.run_id, e.seq) for e in events] == [(run_id, n + 1) for n in range(len(events))]
+        assert len((await store.result(run_id)).done_tasks) == 20
     assert await statuses(store) == ["ended"] * 8
     with closing(sqlite3.connect(store.path)) as connection:
         assert connection.execute("PRAGMA integrity_check").fetchone() == ("ok",)
+
+
+async def test_killed_with_a_done_b_in_review_and_c_in_progress(store, spawn):
+    process = spawn("stall")
+    keys = dict(hear(process).split() for _ in range(2))
+    process.kill()
+    process.wait()
+    killed = await store.result("job")
+    assert [task.status for task in killed.unfinished_tasks] == ["in-review", "in-progress"]
+
+    worker, reviewer = Script("new work"), Script("APPROVED")
+    result = await stored_runner(store, worker, reviewer=reviewer).resume("job")
+    assert [(call.task.id, call.attempt, call.key) for call in worker.calls] == [
+        ("c", 1, keys["c"])
+    ]
+    assert [call.task.id for call in reviewer.calls] == ["b", "c"]
+    assert reviewer.calls[0].key == keys["b"]
+    assert [task.result for task in result.done_tasks] == ["old work", "old work", "new work"]
+    assert (result.usage.calls, result.usage.input_tokens) == (6, killed.usage.input_tokens)
+    assert result.usage.input_tokens >= 3

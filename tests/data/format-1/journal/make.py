@@ -1,0 +1,110 @@
+"""Record the runs that runs.db lacks: `PYTHONPATH=. python tests/data/format-1/journal/make.py`.
+
+A run that is there stands for users' journals, and is never recorded again. For a new kind of
+event, add a run to RUNS.
+"""
+
+import json
+import os
+import tempfile
+from pathlib import Path
+
+import anyio
+
+from teamrunner import (
+    Agent,
+    Budget,
+    FatalError,
+    GitWorktrees,
+    SQLiteStore,
+    Verdict,
+    current_call,
+)
+from teamrunner.llm.protocol import ContextOverflowError, LLMResponse, Message, ToolCall
+from tests.store.recording import keep, stored_runner
+from tests.support.repositories import make_repository
+from tests.support.teams import Script, plan, task
+
+
+async def tidy(subject, workspace):
+    return Verdict(True, "tidy")
+
+
+async def merged(store, folder):
+    """A finished run with worktrees. It was stopped once, and had a conflict."""
+    verdicts = [Verdict(False, "Make it two tasks"), Verdict(True, "")]
+
+    async def approve(tasks):
+        return verdicts.pop(0)
+
+    async def work(prompt):
+        call = current_call()
+        if call.task.id == "a" and call.attempt == 1:
+            raise OSError("no network")
+        await anyio.Path(call.workspace, "shared").write_text(call.task.id)
+        call.report_usage(input_tokens=100, output_tokens=10, cached_tokens=40)
+        return f"wrote {call.task.id}"
+
+    repo = make_repository(folder / "repo", {"shared": ""})
+    runner = stored_runner(
+        store,
+        work,
+        lead=Script("Gladly!", plan(task("a")), plan(task("a"), task("b")), "Both are written."),
+        reviewer=Script(FatalError("no credit"), "Hm", "REJECTED: too short", "APPROVED"),
+        options={"checks": [tidy], "final_checks": [tidy], "isolation": GitWorktrees(repo)},
+        synthesize=True,
+    )
+    options = {"approve_plan": approve, "budget": Budget(max_cost_usd=5), "metadata": {"ü": [1]}}
+    for _ in range(2):
+        result = await runner.run_until_done("Write both", run_id="merged", **options)
+    assert result.success
+    return await store.events("merged")
+
+
+async def killed(store, folder):
+    """A run with a done, b in review, and c in the second of two tool calls."""
+
+    async def look(at: str) -> str:
+        return f"saw {at}" if at != "never" else await anyio.sleep_forever()
+
+    def looking(*places):
+        calls = (ToolCall(f"call-{at}", "look", json.dumps({"at": at})) for at in places)
+        return Message("assistant", "Looking", tuple(calls), raw={"sealed": places[0]})
+
+    replies = [Message("assistant", f"did {id_}") for id_ in "ab"]
+    replies += [looking("first"), None, Message("assistant", "my notes"), looking("this", "never")]
+
+    class Model:
+        async def complete(self, request):
+            if (reply := replies.pop(0)) is None:
+                raise ContextOverflowError("too long")
+            return LLMResponse(reply)
+
+    runner = stored_runner(
+        store, reviewer=Script("APPROVED", lambda _: anyio.sleep_forever()), schedule="pipelined"
+    )
+    runner.bind_agent("worker", Agent(Model(), tools=[look]), None, "worker")
+    async with runner.stream("Look", run_id="killed", tasks=[task("a"), task("b")]) as run:
+        run.task_board.post("c", id="c")
+        async for event in run:
+            if event.type == "step_saved" and event.step.get("text") == "saw this":
+                break
+    return [stored for stored in await store.events("killed") if stored.seq <= event.seq]
+
+
+RUNS = [merged, killed]
+
+
+async def record(folder):
+    fixture = SQLiteStore(Path(__file__).with_name("runs.db"))
+    there = {info.run_id for info in await fixture.runs()}
+    for run in RUNS:
+        if run.__name__ not in there:
+            await keep(fixture, await run(SQLiteStore(folder / "runs.db"), folder), run.__name__)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["XDG_DATA_HOME"] = f"{scratch}/data"
+        anyio.run(record, Path(scratch))
+    Path(__file__).with_name("runs.db-lock").unlink(missing_ok=True)

@@ -1,0 +1,82 @@
+"""A journaled run with worktrees picks up its branches and its unlanded work."""
+
+import anyio
+import pytest
+
+from teamrunner import FatalError, GitWorktrees, SQLiteStore, TeamConfigError, current_call
+from teamrunner.workspace.layout import DRAFTS
+from tests.store.recording import stored_runner
+from tests.support.repositories import commit, files_at, git, isolate, make_repository, put
+from tests.support.teams import Script, task
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture
+def repo(tmp_path, monkeypatch):
+    isolate(monkeypatch, tmp_path)
+    return make_repository(tmp_path / "repo", {"old": ""})
+
+
+@pytest.fixture
+def run(repo, tmp_path):
+    async def run(worker, *tasks, **members):
+        store, options = SQLiteStore(tmp_path / "runs.db"), {"isolation": GitWorktrees(repo)}
+        runner = stored_runner(store, worker, options=options, max_rounds=1, **members)
+        return await runner.run_until_done("The goal", run_id="job", tasks=tasks or [task("a")])
+
+    return run
+
+
+def writing(files, then="written"):
+    async def write(prompt):
+        await anyio.to_thread.run_sync(put, current_call().workspace, files)
+        if isinstance(then, Exception):
+            raise then
+        return then
+
+    return write
+
+
+async def test_the_files_of_a_cut_call_are_there_when_it_goes_on(run, repo):
+    stopped = await run(writing({"half": "1"}, FatalError("no credit")))
+    assert stopped.unfinished_tasks[0].branch == "teamrunner-work/job/a"
+    result = await run(writing({"rest": "2"}))
+    assert files_at(repo, result.branch) == {"old": "", "half": "1", "rest": "2"}
+
+
+async def test_the_draft_that_a_killed_write_leaves_does_not_land(run, repo):
+    result = await run(writing({f"src/{DRAFTS.replace('*', '0a1b')}": "ha", "src/new": "half"}))
+    assert files_at(repo, result.branch) == {"old": "", "src/new": "half"}
+
+
+@pytest.mark.parametrize("later", [{}, {"later": ""}], ids=["at its base", "the base has moved"])
+async def test_the_branch_of_a_run_that_died_before_its_first_commit_is_adopted(run, repo, later):
+    async with GitWorktrees(repo)._open("job"):
+        pass
+    if later:
+        commit(repo, later)
+    result = await run(writing({"new": ""}))
+    assert files_at(repo, result.branch) == {"old": "", "new": "", **later}
+
+
+async def test_a_branch_with_work_that_the_journal_does_not_know_is_refused(run, tmp_path):
+    await run(writing({"new": ""}))
+    await SQLiteStore(tmp_path / "runs.db").delete("job")
+    with pytest.raises(TeamConfigError, match="exists already"):
+        await run(writing({"other": ""}))
+
+
+async def test_a_run_does_not_go_on_without_the_work_that_it_landed(run, repo):
+    worker = Script(writing({"a": ""}), FatalError("no credit"), writing({"b": ""}))
+    (done,) = (await run(worker, task("a"), task("b", "a"))).done_tasks
+    git(repo, "branch", "-D", done.branch)
+    with pytest.raises(TeamConfigError, match=f"lacks commit {done.commit[:12]}"):
+        await run(worker)
+    git(repo, "branch", done.branch, done.commit)
+    assert files_at(repo, (await run(worker)).branch) == {"old": "", "a": "", "b": ""}
