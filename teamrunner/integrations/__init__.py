@@ -1,0 +1,1 @@
+"""Teams inside other systems. Each integration needs an extra of its own."""
