@@ -1,10 +1,10 @@
-"""The time that worktrees add to each task, beside the bare git commands.
+"""The time that a whole run in worktrees takes for each task, beside the bare git commands.
 
     python benchmarks/worktrees.py [--files 5000] [--tasks 20] [--repeats 3]
 
-Each task edits one file and adds one. Tasks are started in waves and then land in turn, so in a
-wave of more than one the head has moved. Opening and closing the run are part of our time.
-CPU time counts child processes, and is the steadier figure on a busy machine.
+Each task edits one file and adds one. Ours is all of `run_until_done`, with a protected path, and a
+worker, a check and a reviewer that take no time. CPU time counts child processes; it is the fairer
+figure, as the bare commands run one at a time. The stall is the event loop's longest delay.
 """
 
 import argparse
@@ -12,11 +12,17 @@ import os
 import statistics
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 import anyio
+import anyio.to_thread
 
-from teamrunner.workspace.git import GitWorktrees, Landed
+from teamrunner import AgentTeam, GitWorktrees, TeamConfig, TeamRunner, Verdict, current_call
+
+# Under "rounds" no task lands before the last is written, so no worktree is used twice.
+CASES = [("pipelined", 1), ("pipelined", 4), ("rounds", 4)]
+TICK = 0.02
 
 
 def git(folder: Path, *args: str) -> str:
@@ -45,10 +51,11 @@ def edit(top: Path, task: int) -> None:
     (top / f"new{task}.py").write_text("new = True\n")
 
 
-def bare(repo: Path, name: str, waves: list[range]) -> str:
+def bare(repo: Path, name: str, tasks: int, workers: int) -> str:
     """Merge in the checkout itself, which spares these commands a worktree for the branch."""
     git(repo, "switch", "-qc", name)
-    for wave in waves:
+    for first in range(0, tasks, workers):
+        wave = range(first, min(first + workers, tasks))
         trees = {task: repo.parent / f"tree{task}" for task in wave}
         for task, tree in trees.items():
             git(repo, "worktree", "add", "-q", "-b", f"{name}-{task}", str(tree), name)
@@ -61,40 +68,67 @@ def bare(repo: Path, name: str, waves: list[range]) -> str:
     return name
 
 
-async def ours(repo: Path, name: str, waves: list[range]) -> str:
-    async def verify(path: Path) -> None:
-        return None
-
-    async with GitWorktrees(repo, protect=["tests/**"])._open(name) as run:
-        for wave in waves:
-            for task in wave:
-                edit(await run.workspace(str(task)), task)
-                await run.snapshot(str(task))
-                await run.workspace(str(task), judging=True)
-            for task in wave:
-                assert isinstance(await run.land(str(task), f"Task {task}", verify), Landed)
-    return run.branch
+async def worker(prompt: str) -> str:
+    call = current_call()
+    await anyio.to_thread.run_sync(edit, call.workspace, int(call.task.description))
+    return "Done."
 
 
-def clocks() -> tuple[float, float]:
+async def reviewer(prompt: str) -> str:
+    return "APPROVED"
+
+
+async def check(task: object, workspace: Path) -> Verdict:
+    return Verdict(True)
+
+
+def make_runner(repo: Path, tasks: int, schedule: str, workers: int) -> TeamRunner:
+    team = AgentTeam("benchmark", TeamConfig(schedule=schedule, max_tasks=tasks))
+    runner = TeamRunner(team, isolation=GitWorktrees(repo, protect=["tests/**"]), checks=[check])
+    for executor in (worker, reviewer):
+        team.add_member(executor.__name__, executor.__name__, concurrency=workers)
+        runner.bind_session(executor.__name__, executor)
+    return runner
+
+
+async def ours(runner: TeamRunner, tasks: int, stalls: list[float]) -> str:
+    async def watch() -> None:
+        while True:
+            before = time.perf_counter()
+            await anyio.sleep(TICK)
+            stalls.append((time.perf_counter() - before - TICK) * 1_000)
+
+    async with anyio.create_task_group() as group:
+        group.start_soon(watch)
+        result = await runner.run_until_done("Edit", tasks=list(map(str, range(tasks))))
+        group.cancel_scope.cancel()
+    assert result.success, result.error
+    return result.branch
+
+
+def clocks(tasks: int) -> list[float]:
     now = os.times()
-    return now.elapsed, sum(now[:4])
+    return [seconds * 1_000 / tasks for seconds in (now.elapsed, sum(now[:4]))]
 
 
-def compare(repo: Path, tasks: int, width: int, repeats: int) -> list[list[float]]:
-    """Return the median wall and CPU milliseconds for each task: the bare commands', and ours."""
-    waves = [range(at, min(at + width, tasks)) for at in range(0, tasks, width)]
-    times: list[list[list[float]]] = [[], []]
+def compare(repo: Path, tasks: int, repeats: int, schedule: str, workers: int) -> str:
+    """Return a row of the table, with the median milliseconds for each task."""
+    taken, stalls = [], []
     for repeat in range(repeats):
-        name, trees = f"run-{width}-{repeat}", set()
-        for way, taken in zip((bare, lambda *args: anyio.run(ours, *args)), times, strict=True):
-            start = clocks()
-            branch = way(repo, name, waves)
-            taken.append([(b - a) * 1_000 / tasks for a, b in zip(start, clocks(), strict=True)])
-            trees.add(git(repo, "rev-parse", branch + "^{tree}"))
-            git(repo, "switch", "-q", "main")
-        assert len(trees) == 1, "the two ways must end with the same files"
-    return [list(map(statistics.median, zip(*taken, strict=True))) for taken in times]
+        runner = make_runner(repo, tasks, schedule, workers)
+        start = clocks(tasks)
+        own = anyio.run(ours, runner, tasks, stalls)
+        middle = clocks(tasks)
+        theirs = bare(repo, f"{schedule}-{workers}-{repeat}", tasks, workers)
+        end = clocks(tasks)
+        taken.append(
+            [t for a, b, c in zip(start, middle, end, strict=True) for t in (c - b, b - a)]
+        )
+        assert not git(repo, "diff", own, theirs), "the two ways must end with the same files"
+        git(repo, "switch", "-q", "main")
+    medians = [statistics.median(column) for column in zip(*taken, strict=True)]
+    cells = (f"{a:.0f} | {b:.0f} | {b / a:.2f}" for a, b in (medians[:2], medians[2:]))
+    return f"| `{schedule}` | {workers} | {' | '.join(cells)} | {max(stalls):.0f} |"
 
 
 def main() -> None:
@@ -107,12 +141,10 @@ def main() -> None:
         os.environ |= {"XDG_DATA_HOME": scratch, "GIT_CONFIG_GLOBAL": os.devnull}
         repo = Path(scratch, "repo")
         make_repository(repo, options.files)
-        print("| Tasks at once | Wall ms: git | Ours | Ratio | CPU ms: git | Ours | Ratio |")
-        print("|---" * 7 + "|")
-        for width in sorted({1, min(4, options.tasks), options.tasks}):
-            theirs, own = compare(repo, options.tasks, width, options.repeats)
-            cells = (f"{a:.0f} | {b:.0f} | {b / a:.2f}" for a, b in zip(theirs, own, strict=True))
-            print(f"| {width} | {' | '.join(cells)} |", flush=True)
+        print("| Schedule | Workers | Wall: git | Ours | Ratio | CPU: git | Ours | Ratio | Stall |")
+        print("|---" * 9 + "|")
+        for case in CASES:
+            print(compare(repo, options.tasks, options.repeats, *case), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,3 @@
+def count_words(text):
+    """Return the number of words. Any white space separates them."""
+    return len(text.split(" "))
