@@ -99,10 +99,9 @@ async def open_run(request: RunRequest, stored: RunState | None, resources: Reso
     )
     if stored:
         check_fits_stored(stored, members, verification, request.output_schema)
-    # Made now to find its mistakes early, and again below if the board has changed meanwhile.
-    board = _free_board(request, stored)
-    state = stored or _new_state(request, board, members, budget, verification)
-    posted = len(board)
+    # Made now to find its mistakes early, from copies, so that a refusal leaves the board alone.
+    posted = deepcopy(tuple(_free_board(request, stored)))
+    state = stored or _new_state(request, posted, members, budget, verification)
 
     repository = None
     if setup.isolation:
@@ -126,9 +125,9 @@ async def open_run(request: RunRequest, stored: RunState | None, resources: Reso
             "no worker has a tool to change its worktree with; "
             "give the repository as the workspace, as in with_agent(team, agent, repo)"
         )
-    if board._spent or len(board) != posted:
-        board = _free_board(request, stored)
-        state = stored or _new_state(request, board, members, budget, verification)
+    board = _free_board(request, stored)
+    if posted or len(board):
+        state = _new_state(request, tuple(board), members, budget, verification)
 
     jobs = Jobs(request, state, bindings, repository, workspace)
     reader = Reader(
@@ -166,12 +165,11 @@ def _free_board(request: RunRequest, stored: RunState | None) -> TeamTaskBoard:
 
 def _new_state(
     request: RunRequest,
-    board: TeamTaskBoard,
+    posted: tuple[TeamTask, ...],
     members: tuple[Seat, ...],
     budget: Budget | None,
     verification: Verification,
 ) -> RunState:
-    posted = tuple(board)
     started = RunStarted(
         request.goal or "",
         request.team.name,

@@ -1,6 +1,9 @@
 import pytest
 import structlog  # noqa: F401 (or the first run that logs imports it on the loop)
 from blockbuster import blockbuster_ctx
+from pydantic import TypeAdapter
+
+TypeAdapter(int)  # The first one in a process looks on the disk for plugins.
 
 _SET_UP = {
     "agents/agent": {"session_for_agent"},

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from teamrunner import TeamConfigError
+from teamrunner import CommandCheck, TeamConfigError
 from tests.support.teams import Script, echo, plan, runner_of
 
 DEEP = {}
@@ -126,3 +126,16 @@ def test_the_engine_examples_succeed():
         example = Path(__file__).parents[2] / "examples" / f"{name}.py"
         ran = subprocess.run([sys.executable, example], capture_output=True, text=True, check=True)
         assert last_words in ran.stdout.splitlines()[-1]
+
+
+async def test_a_run_that_is_refused_leaves_the_board_as_it_was():
+    team = AgentTeam("team")
+    team.add_member("worker", "worker")
+    runner = TeamRunner(team, checks=[CommandCheck("no-such-program-anywhere")])
+    runner.bind_session("worker", Script("done"))
+    task_id = team.task_board.post("A")
+    team.task_board.claim("worker")
+    with pytest.raises(TeamConfigError, match="no-such-program"):
+        await runner.run_until_done("goal")
+    team.task_board.complete(task_id, "by hand")
+    assert team.task_board.stats()["in-review"] == 1
