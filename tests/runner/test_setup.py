@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from teamrunner import CommandCheck, TeamConfigError
+from teamrunner import AgentTeam, CommandCheck, TeamConfigError, TeamRunner
 from tests.support.teams import Script, echo, plan, runner_of
 
 DEEP = {}
@@ -128,6 +128,7 @@ def test_the_engine_examples_succeed():
         assert last_words in ran.stdout.splitlines()[-1]
 
 
+@pytest.mark.anyio
 async def test_a_run_that_is_refused_leaves_the_board_as_it_was():
     team = AgentTeam("team")
     team.add_member("worker", "worker")
