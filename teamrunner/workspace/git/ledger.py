@@ -121,11 +121,11 @@ class Ledger:
 
     def snapshot(self, task_id: str) -> Change:
         tree = self.trees[task_id]
-        was_open = tree.tenancy.open
+        was_open = tree.tenancy.open and tree.top.is_dir()
         nested = self._record(task_id)
         base, work = tree.tenancy.base, self._work(task_id)
         # Checks must see what would land, so files that git ignores go now.
-        gone = [] if nested else tree.show(work, base)
+        gone = [] if nested else tree.show(work, base, just_recorded=was_open)
         self._unjudged.add(task_id)
         diff = changes.diff(tree.git, base, work)
         if was_open and (gone := [path for path in gone if not _is_cache(path)]):

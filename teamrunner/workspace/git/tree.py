@@ -116,11 +116,12 @@ class Tree:
         )
         self.show(commit, commit)
 
-    def show(self, commit: str, base: str) -> list[str]:
+    def show(self, commit: str, base: str, *, just_recorded: bool = False) -> list[str]:
         """Leave just the files of `commit`, as a change staged on `base`. Return what went."""
         self.top.mkdir(parents=True, exist_ok=True)
         removed = list(self._sweep())
-        self.git("read-tree", "--reset", "-u", commit)
+        if not just_recorded:
+            self.git("read-tree", "--reset", "-u", commit)
         for path in self._checkout.shared:
             link = self.top / path
             # A change may have put a link, or a file, where the link's folder was.
