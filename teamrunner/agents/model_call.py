@@ -42,6 +42,7 @@ async def call_model(
         response = await client.complete(
             replace(request, max_output_tokens=cap, on_text=bill.stream, on_restart=bill.reopen)
         )
+        _check(response.usage)
     except BaseException as error:
         bill.close(None, billed=not isinstance(error, LLMError) or error._billed)
         raise
@@ -51,6 +52,15 @@ async def call_model(
     if response.stop == "length" and bill.lowered:
         raise BudgetExhausted("the budget left too few tokens for the whole reply")
     return response
+
+
+def _check(usage: Usage | None) -> None:
+    """Refuse what could be neither added up nor read back from a journal."""
+    if usage is None:
+        return
+    counts = (usage.input_tokens, usage.output_tokens, usage.cached_tokens, usage.calls)
+    if not all(isinstance(count, int) for count in counts):
+        raise FatalError(f"the model client must count in whole numbers, and returned {usage}")
 
 
 class _Bill:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from pydantic_core import to_json
+
 from teamrunner.core.errors import PlanError, TeamConfigError, listed, unknown
 from teamrunner.core.events import RunStarted
 from teamrunner.core.plans import PlanRules, read_plan, read_tasks
@@ -77,7 +79,9 @@ def check_fits_stored(
     may_plan = not course.planned or course.replans < stored.config.max_replans
     if may_plan and was.approves_plans != verification.approves_plans:
         differences.append(f"it ran {'with' if was.approves_plans else 'without'} approve_plan")
-    if (schema := stored.started.output_schema) != output_schema:
+    schema = stored.started.output_schema
+    # As a journal writes them, which knows no infinity.
+    if to_json(schema, inf_nan_mode="null") != to_json(output_schema, inf_nan_mode="null"):
         name = schema and str(schema.get("title", "a model"))
         differences.append(
             f"its output_type was {name}"

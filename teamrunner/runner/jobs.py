@@ -117,6 +117,8 @@ class Jobs:
                 if place.path:
                     message = f"the work on {quote(task_id)} could not be committed, and is in "
                     events.append(Notice(clean(message + str(place.path)), task_id=task_id))
+            # Before the end is journaled, since nothing comes back to a run that has ended.
+            await self._repository.clear()
         except Exception as error:
             events.append(Notice(f"worktrees were left in place: {describe(error)}"))
         stopping = self._state.stopping

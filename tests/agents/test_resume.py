@@ -13,8 +13,10 @@ from teamrunner import (
     SQLiteStore,
     TeamMemberOptions,
     TeamRunner,
+    Usage,
 )
 from teamrunner.llm.protocol import LLMResponse, Message, ToolCall
+from tests.store.recording import fill_disk
 from tests.support.agent_runs import APPROVAL, agent_for, calling, session_for
 from tests.support.model_calls import KEY, client_for
 from tests.support.model_server import Failure, ModelServer, Reply
@@ -250,6 +252,31 @@ async def test_whatever_a_client_returns_leaves_the_journal_readable(store, look
     assert "gone" in (await run(runner)).error
     assert (await run(runner)).success
     assert seen[2][1].raw == (raw if kept else None)
+
+
+@pytest.mark.parametrize("usage", [Usage(1, 2, cached_tokens=None), Usage(1.5, 2)])
+async def test_a_count_that_is_no_whole_number_stops_the_run_and_spares_the_journal(store, usage):
+    class Client:
+        async def complete(self, request):
+            return LLMResponse(Message("assistant", "done"), usage)
+
+    await run(staffed(store, Agent(Client())))
+    assert "must count in whole numbers" in (await store.result("job")).error
+
+
+async def test_a_full_disk_stops_a_tool_loop_before_its_next_request(store, monkeypatch):
+    async def fetch() -> str:
+        return "€" * 30_000
+
+    make_room = fill_disk(monkeypatch)
+    with ModelServer(calling(("fetch", {}), ("fetch", {}))) as server:
+        runner = staffed(store, agent_for(server, tools=[fetch]))
+        stopped = await run(runner)
+        assert (stopped.stop_reason, len(server.requests)) == ("error", 1)
+        assert "see that its disk has room" in stopped.error
+        make_room()
+        result = await run(runner)
+    assert (result.rounds, result.output.count("was interrupted")) == (1, 2)
 
 
 async def test_a_session_inside_a_wrapper_uses_no_steps(store, look):

@@ -1,5 +1,6 @@
 """A runner with a journal: one id is one run, however often it is stopped and called again."""
 
+import math
 import sqlite3
 from contextlib import closing
 
@@ -19,8 +20,7 @@ from teamrunner import (
     Verdict,
     current_call,
 )
-from teamrunner.store.database import Database
-from tests.store.recording import followed, stored_runner
+from tests.store.recording import fill_disk, followed, stored_runner
 from tests.support.teams import Script, echo, hang, ids, plan, task
 
 pytestmark = pytest.mark.anyio
@@ -201,6 +201,7 @@ async def test_a_plan_that_waited_for_approval_is_not_written_again_nor_approved
 async def test_a_typed_output_survives(store):
     class Answer(BaseModel):
         number: int
+        most: float = math.inf
 
     lead = Script(FatalError("no"), '{"number": 4}')
     runner = stored_runner(store, lead=lead)
@@ -250,35 +251,23 @@ async def test_runs_at_once_on_one_runner_are_stored_apart(store):
     assert [(await store.result(name)).output for name in "xyz"] == ["did x", "did y", "did z"]
 
 
-@pytest.fixture
-def fill_disk(monkeypatch):
-    """Let the journal grow by only a few pages, until what is returned is called."""
-    writing = Database.writing
-
-    def cramped(database):
-        connection = writing(database)
-        connection.execute("PRAGMA max_page_count = 20")
-        return connection
-
-    monkeypatch.setattr(Database, "writing", cramped)
-    return lambda: monkeypatch.setattr(Database, "writing", writing)
-
-
-@pytest.mark.parametrize(("large", "made_again"), [(2, ["b", "c"]), (3, ["c"])])
-async def test_a_full_disk_stops_the_run_and_it_goes_on_later(store, fill_disk, large, made_again):
+@pytest.mark.parametrize(("large", "redone"), [(2, ["b", "c"]), (3, ["c"])])
+async def test_a_full_disk_stops_the_run_and_it_goes_on_later(store, monkeypatch, large, redone):
+    make_room = fill_disk(monkeypatch)
     worker = Script(*["small"] * (large - 1), "x" * 200_000)
     result = await run(stored_runner(store, worker))
     assert (result.success, result.stop_reason) == (False, "error")
     assert "see that its disk has room" in result.error
     assert len(worker.calls) == len(result.done_tasks) == large
     assert [info.status for info in await store.runs()] == ["interrupted"]
-    fill_disk()
+    make_room()
     worker = Script("again")
     assert (await run(stored_runner(store, worker))).success
-    assert asked(worker) == made_again
+    assert asked(worker) == redone
 
 
-async def test_no_call_is_made_for_a_run_whose_start_cannot_be_stored(store, fill_disk):
+async def test_no_call_is_made_for_a_run_whose_start_cannot_be_stored(store, monkeypatch):
+    fill_disk(monkeypatch)
     lead = Script(plan(*TASKS))
     with pytest.raises(StoreError, match="see that its disk has room"):
         await stored_runner(store, lead=lead).run_until_done("x" * 90_000)

@@ -4,9 +4,18 @@ import anyio
 import pytest
 
 from teamrunner import FatalError, GitWorktrees, SQLiteStore, TeamConfigError, current_call
+from teamrunner.store.writer import SQLiteJournal
 from teamrunner.workspace.layout import DRAFTS
 from tests.store.recording import stored_runner
-from tests.support.repositories import commit, files_at, git, isolate, make_repository, put
+from tests.support.repositories import (
+    commit,
+    files_at,
+    git,
+    isolate,
+    make_repository,
+    put,
+    worktrees_left,
+)
 from tests.support.teams import Script, task
 
 pytestmark = pytest.mark.anyio
@@ -48,6 +57,25 @@ async def test_the_files_of_a_cut_call_are_there_when_it_goes_on(run, repo):
     assert stopped.unfinished_tasks[0].branch == "teamrunner-work/job/a"
     result = await run(writing({"rest": "2"}))
     assert files_at(repo, result.branch) == {"old": "", "half": "1", "rest": "2"}
+
+
+@pytest.mark.parametrize("anyio_backend", ["trio"])  # where the test itself may block the loop
+async def test_no_worktree_is_left_by_the_time_that_the_end_is_journaled(run, monkeypatch):
+    append, left = SQLiteJournal.append, []
+
+    def watching(journal, events):
+        if any(event.type == "run_ended" for event in events):
+            left.extend(list(folder.glob("*")) for folder in folders)
+        append(journal, events)
+
+    async def work(prompt):
+        folders.extend(await anyio.to_thread.run_sync(worktrees_left))
+        return "done"
+
+    folders = []
+    monkeypatch.setattr(SQLiteJournal, "append", watching)
+    await run(work)
+    assert (len(folders), left) == (1, [[]])
 
 
 async def test_the_draft_that_a_killed_write_leaves_does_not_land(run, repo):

@@ -4,6 +4,7 @@ from copy import deepcopy
 
 from teamrunner import AgentTeam, Budget, TeamConfig, TeamRunner, current_call
 from teamrunner.core.events import Notice
+from teamrunner.store.database import Database
 from tests.support.teams import Script, echo, plan, runner_of, task
 
 
@@ -45,6 +46,19 @@ async def keep(store, events, run_id="job"):
         for event in events:
             journal.append([event])
             await journal.flush()
+
+
+def fill_disk(monkeypatch):
+    """Let the journal grow by only a few pages, until what is returned is called."""
+    writing = Database.writing
+
+    def cramped(database):
+        connection = writing(database)
+        connection.execute("PRAGMA max_page_count = 20")
+        return connection
+
+    monkeypatch.setattr(Database, "writing", cramped)
+    return lambda: monkeypatch.setattr(Database, "writing", writing)
 
 
 def notice(seq, message="note"):

@@ -171,6 +171,10 @@ class RunRepository:
         with anyio.CancelScope(shield=True), suppress(GitError):
             await self._steps.run(self._ledger.branches.withdraw)
 
+    async def clear(self) -> None:
+        """Remove every worktree that holds no task's work. No more can be asked for after this."""
+        await self._steps.run(self._ledger.clear)
+
     async def _head_workspace(self, commit: str) -> Path:
         tree = self._ledger.head_tree
         async with self._turns[None]:
