@@ -8,4 +8,4 @@ import sys
 from environment import ROOT, launch
 
 if __name__ == "__main__":
-    launch(["-m", "pytest", *sys.argv[1:]], ["dev", "local", "mcp"], ROOT)
+    launch(["-m", "pytest", *sys.argv[1:]], ["dev", "local", "mcp", "temporal"], ROOT)
