@@ -91,6 +91,7 @@ class Meter:
         """
         in_flight = self._chain[-1]._held
         while True:
+            await self._chain[-1]._top_up(most(cap) + kept())
             with self._lock:
                 depth = len(in_flight.intersection(_ENCLOSING.get()))
                 if (free := self._free() - kept()).covers(most(cap)):
@@ -102,6 +103,9 @@ class Meter:
                 freed = self._freed.setdefault(loop := current_token(), anyio.Event())
             with anyio.move_on_after(None if loops == {loop} else _POLL_SECONDS):
                 await freed.wait()
+
+    async def _top_up(self, need: Amount) -> None:
+        """Ask for more, in a meter that holds only a slice of its budget."""
 
     def _hold(self, reservation: Reservation) -> Reservation:
         for meter in self._chain:

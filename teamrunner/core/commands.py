@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
-from teamrunner.core.events import Activity, Notice, Remark, StopReason, WorkKept
+from teamrunner.core.events import Activity, Event, Notice, Remark, StopReason, WorkKept
 from teamrunner.core.roster import Seat
 from teamrunner.core.tasks import CheckResult, PlannedTask, TeamTask, Verdict
 
@@ -103,6 +103,14 @@ class PlanJudged:
 
 
 @dataclass(slots=True)
+class Read:
+    """A call ended in another process, which has already turned its end into an event."""
+
+    ask: Ask
+    event: Event
+
+
+@dataclass(slots=True)
 class Tidied:
     """Unlanded work was put somewhere safe."""
 
@@ -141,4 +149,4 @@ class Stop:
 
 
 Ending = Answered | Failed | Cut | Checked | Landed | Bounced | PlanJudged
-Signal = Ending | Tidied | Reported | Remarked | Posted | Stop
+Signal = Ending | Read | Tidied | Reported | Remarked | Posted | Stop

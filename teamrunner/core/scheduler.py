@@ -11,6 +11,7 @@ from teamrunner.core.commands import (
     Ask,
     Command,
     Posted,
+    Read,
     Remarked,
     Reported,
     Signal,
@@ -32,6 +33,8 @@ class Scheduler:
         self.state = state
         # In order of asking; the values are unused.
         self.in_flight: dict[Ask, None] = {}
+        # While a driver sets this, no call starts and only a stop ends the run.
+        self.paused = False
         self._reader = reader or Reader()
         self._untidy = state.started.verification.branch is not None
         self._now = 0.0
@@ -56,6 +59,10 @@ class Scheduler:
         cuts = [ev.CallCut(task_id=id_, member_id=member) for id_, member in lost if member]
         return self._open([*cuts, resumed, *remarks], now)
 
+    def carry_on(self, now: float) -> Step:
+        """Go on with a run that was paused until no call was in flight. Its tries still count."""
+        return self._open([], now)
+
     def step(self, signal: Signal, now: float) -> Step:
         """Take one signal. After the run's end, signals change nothing."""
         if self.state.ended:
@@ -78,6 +85,8 @@ class Scheduler:
             if isinstance(signal, Tidied):
                 for event in signal.events:
                     self._record(event)
+            elif isinstance(signal, Read):
+                self._record(signal.event)
             else:
                 self._record(event_of(signal, self.state, self._reader))
         self._decide()
@@ -97,6 +106,8 @@ class Scheduler:
         if not pipeline.reviewers.seats:
             for task_id in list(pipeline.unreviewed.tickets):
                 self._record(ev.TaskApproved("", task_id=task_id))
+        if self.paused and state.stopping is None:
+            return
         if state.stopping is None and course.active is None:
             if course.planned and course.proposal is None:
                 self._start_tasks()

@@ -91,12 +91,7 @@ async def open_run(request: RunRequest, stored: RunState | None, resources: Reso
         for member, binding in request.members
     }
     members = _seats(request, bindings)
-    verification = Verification(
-        tuple(map(name_of, setup.checker.checks)),
-        tuple(map(name_of, setup.checker.final_checks)),
-        setup.isolation._branch(request.run_id) if setup.isolation else None,
-        approves_plans=request.approve_plan is not None,
-    )
+    verification = verification_of(request)
     if stored:
         check_fits_stored(stored, members, verification, request.output_schema)
     # Made now to find its mistakes early, from copies, so that a refusal leaves the board alone.
@@ -112,7 +107,7 @@ async def open_run(request: RunRequest, stored: RunState | None, resources: Reso
             landed=[task.commit for task in state.done_tasks() if task.commit],
         )
         repository = await resources.enter_async_context(opening)
-    workspace = setup.workspace or _workers_folder(bindings)
+    workspace = setup.workspace or workers_folder(bindings)
     try:
         warnings = await _prepare_checks(request, state, repository, workspace)
     except BaseException:
@@ -135,6 +130,16 @@ async def open_run(request: RunRequest, stored: RunState | None, resources: Reso
     )
     notices = [Notice(text) for text in (*(repository.warnings if repository else ()), *warnings)]
     return Opening(Scheduler(state, reader), jobs, board, members, budget, meter, notices)
+
+
+def verification_of(request: RunRequest) -> Verification:
+    setup = request.setup
+    return Verification(
+        tuple(map(name_of, setup.checker.checks)),
+        tuple(map(name_of, setup.checker.final_checks)),
+        setup.isolation._branch(request.run_id) if setup.isolation else None,
+        approves_plans=request.approve_plan is not None,
+    )
 
 
 def _meter(budget: Budget | None, stored: RunState | None) -> Meter | None:
@@ -186,7 +191,7 @@ def _new_state(
     return RunState(started, posted)
 
 
-def _workers_folder(bindings: Mapping[str, OpenBinding]) -> Path | None:
+def workers_folder(bindings: Mapping[str, OpenBinding]) -> Path | None:
     folders = {b.workspace for b in bindings.values() if b.seat.role is TeamRole.WORKER} - {None}
     return folders.pop() if len(folders) == 1 else None
 

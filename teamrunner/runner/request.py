@@ -116,7 +116,7 @@ def checked_request(
     """Raise `TeamConfigError` for a set-up that cannot work, with the way to mend it."""
     for name in options.keys() - RunOptions.__optional_keys__:
         raise TypeError(unknown("option", name, sorted(RunOptions.__optional_keys__)))
-    _check_roster(team, bindings, options)
+    check_roster(team, bindings, options)
     run_id, on_event = options.get("run_id"), options.get("on_event")
     if on_event is not None and not callable(on_event):
         raise TeamConfigError(f"on_event must be a function, not {type(on_event).__name__}")
@@ -132,9 +132,9 @@ def checked_request(
         tasks=options.get("tasks"),
         budget=checked_budget(options.get("budget")),
         output_type=options.get("output_type"),
-        output_schema=_schema_of(options.get("output_type")),
+        output_schema=schema_of(options.get("output_type")),
         context=options.get("context"),
-        metadata=_as_json(options.get("metadata")),
+        metadata=checked_metadata(options.get("metadata")),
         on_event=on_event,
         approve_plan=approve_plan,
     )
@@ -146,7 +146,7 @@ def checked_budget(budget: object) -> Budget | None:
     return budget
 
 
-def _check_roster(team: AgentTeam, bindings: Mapping[str, Binding], options: RunOptions) -> None:
+def check_roster(team: AgentTeam, bindings: Mapping[str, object], options: RunOptions) -> None:
     if not team.members_by_role(TeamRole.WORKER):
         raise TeamConfigError(
             "the team has no worker; add one with add_member(id, TeamRole.WORKER)"
@@ -165,7 +165,7 @@ def _check_roster(team: AgentTeam, bindings: Mapping[str, Binding], options: Run
         raise TeamConfigError(f"{option} needs a lead to write the output; {add_lead}")
 
 
-def _schema_of(output_type: object) -> dict[str, Any] | None:
+def schema_of(output_type: object) -> dict[str, Any] | None:
     if output_type is None:
         return None
     if not (isinstance(output_type, type) and issubclass(output_type, BaseModel)):
@@ -179,7 +179,7 @@ def _schema_of(output_type: object) -> dict[str, Any] | None:
         raise TeamConfigError(f"output_type has no JSON schema: {error.message}") from error
 
 
-def _as_json(metadata: object) -> dict[str, Any]:
+def checked_metadata(metadata: object) -> dict[str, Any]:
     if metadata is None:
         return {}
     if not isinstance(metadata, Mapping):
