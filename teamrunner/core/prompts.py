@@ -167,13 +167,15 @@ def _results(tasks: Sequence[TeamTask]) -> list[str]:
 
 def _fair_share(lengths: list[int], total: int) -> int:
     """Find the longest that any text may be, if the short ones stay whole and all fit `total`."""
+    if sum(lengths) <= total:
+        return total
     lengths.sort()
     for index, length in enumerate(lengths):
         share = total // (len(lengths) - index)
         if length > share:
             return share
         total -= length
-    return lengths[-1] if lengths else 0
+    return total
 
 
 def _introduce(worker: Seat) -> str:

@@ -61,6 +61,8 @@ def without_reasoning(reply: str, *, unopened: bool = False) -> str:
 
     Some chat templates open the block in the prompt. `unopened` drops a block with only its end.
     """
+    if "<" not in reply:
+        return reply.strip()
     start = 0
     for _ in range(_MAX_REASONING_BLOCKS + 1):
         if not (opening := _REASONING.match(reply, start)):

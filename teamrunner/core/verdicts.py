@@ -7,6 +7,10 @@ from teamrunner.core.replies import Found, UnusableReply, check_size, find_json,
 from teamrunner.core.tasks import Verdict
 from teamrunner.core.text import clean
 
+# Nearly every reply is just what the schema asks for, and needs none of the search below.
+_AS_ASKED = re.compile(
+    r'\{\s*+"feedback":\s*+"([^"\\]*+)",\s*+"approved":\s*+(true|false)\s*+\}\s*+'
+)
 _OPENING_WORD = re.compile(
     r"""[\s*_\#`\[✅\ufeff]*+ (?P<cross>❌[\s*_]*+)?
     (?: (?:final\ )?(?:verdict|decision|status|review) [*_]*+ [:\n] [\s*_`\[✅]*+ )?
@@ -42,20 +46,25 @@ _HEDGE = re.compile(
     )""",
     re.IGNORECASE | re.VERBOSE,
 )
-_DENIAL = re.compile(
-    rf"""(?:^|[.!?]\ ) [ \t*_\#`❌]*+ (?: (?-i:REJECT(?:ED)?)\b
+_DENYING_SENTENCE = re.compile(
+    r"""[.!?\n] (?:(?<=\n)|\ ) [ \t*_\#`❌]*+ (?: (?-i:REJECT(?:ED)?)\b
         | (?:final\ )?(?:status|answer) [*_]*+ : [ *_]*+ reject | on\ second\ thought
         | (?:no,\ )? (?:the|this)\ (?:result|answer|work)
             \ (?:is\ (?:wrong|incorrect|not\ correct) | does\ not\ do\ what)
         | (?:incorrect|not\ correct|changes\ requested) [*_]*+ (?:[.:,]|$)
-        | rejected [*_`]*+ [ \t]*+ (?:[.:!,;(\r\u2013\u2014-]|$|(?:because|for|due|as|since)\b) )
-    | (?:(?<!that\ are\ )\bnot|\bcannot|n['\u2019]t|\bnever|\bunable\ to)
+        | rejected [*_`]*+ [ \t]*+ (?:[.:!,;(\r\u2013\u2014-]|$|(?:because|for|due|as|since)\b) )""",
+    re.IGNORECASE | re.MULTILINE | re.VERBOSE,
+)
+_DENYING_PHRASE = re.compile(
+    rf"""(?:(?<!that\ are\ )\bnot|\bcannot|n['\u2019]t|\bnever|\bunable\ to)
         \ (?:be\ |yet\ ){{0,2}} approved?\b
     | \bI\ (?:must\ |have\ to\ |am\ )? (?:reject|disapprov)
     | \b(?:approved|verdict|decision) ["'*]*+ \s*+ [:=] [\s"'*]*+ (?:{_NO}|reject)
     | "rejected" \s*+ : \s*+ true""",
-    re.IGNORECASE | re.MULTILINE | re.VERBOSE,
+    re.IGNORECASE | re.VERBOSE,
 )
+# Each such phrase has one of these, and looking for them first is many times quicker.
+_VERDICT_WORDS = re.compile("approv|reject|verdict|decision")
 # Outside the JSON these are a second verdict, or reasoning that the result's own text closed.
 _STRAY = re.compile(r"\bREJECTED\b|</(?i:think|thinking|reasoning)>")
 _SUPPOSING = re.compile(r"\b(?:if|would|example|otherwise)\b", re.IGNORECASE)
@@ -66,6 +75,8 @@ _TRUTH = {"true": True, "yes": True, "false": False, "no": False}
 def read_verdict(reply: str, result: str) -> Verdict:
     """Return the verdict on `result`, or raise `UnusableReply` if there is no clear one."""
     check_size(reply)
+    if (plain := _AS_ASKED.fullmatch(reply)) and not _denies(plain[1]):
+        return Verdict(plain[2] == "true", clean(plain[1]).strip())
     # A closing tag that the result holds may be a quotation of it.
     text = without_reasoning(reply, unopened="</think>" not in result)
     opening = _OPENING_WORD.match(text)
@@ -93,11 +104,16 @@ def read_verdict(reply: str, result: str) -> Verdict:
     prose = prose if prose.strip(_FENCE_CHARS) else ""
     if not verdicts[0].approved:
         return Verdict(False, verdicts[0].feedback or prose.strip())
-    if _DENIAL.search(prose) or _STRAY.search(prose):
+    if prose and (_denies(prose) or _STRAY.search(prose)):
         raise UnusableReply("the reply both approves and rejects")
     if prose and stated:
         _check_not_quoted(text, [item for item, _ in stated], _squeezed(result))
     return verdicts[0]
+
+
+def _denies(text: str) -> bool:
+    phrase = _VERDICT_WORDS.search(text.lower()) and _DENYING_PHRASE.search(text)
+    return bool(phrase or _DENYING_SENTENCE.search(f"\n{text}"))
 
 
 def _check_not_quoted(text: str, approvals: list[Found], result: str) -> None:
@@ -124,7 +140,8 @@ def _stated_in(item: Found) -> Verdict | None:
         raise UnusableReply('"approved" must be true or false')
     # A model that is held to no schema gives its reasons under any key.
     said = _as_text(list(fields.values())).strip()
-    if approved and (_DENIAL.search(said) or _DENIAL.search(item.source)):
+    other_keys = len(item.value) > 1 + ("feedback" in fields)
+    if approved and (_denies(said) or (other_keys and _denies(item.source))):
         raise UnusableReply("the feedback rejects what the verdict approves")
     return Verdict(approved, _as_text(fields.get("feedback")) or said)
 
