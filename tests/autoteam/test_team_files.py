@@ -48,7 +48,7 @@ def all_of(runner):
     return (
         runner.team.name,
         runner.team.config,
-        runner._budget,
+        runner._setup.budget,
         dict(runner.team.members),
         {id_: (each.definition, each.workspace, repr(each)) for id_, each in sessions.items()},
     )

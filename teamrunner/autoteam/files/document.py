@@ -35,6 +35,8 @@ _WANTED = {
     "model_type": _A_MAP,
     "dict_type": _A_MAP,
     "dataclass_type": _A_MAP,
+    "bool_parsing": "true or false",
+    "bool_type": "true or false",
     "list_type": "a list, such as [a, b]",
     "string_type": "text; put it in quotes if it holds a colon or a bracket",
 }

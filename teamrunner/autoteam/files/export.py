@@ -17,7 +17,12 @@ def write_team_file(path: Path, plan: TeamPlan, settings: Mapping[str, Any]) -> 
     """Write the team that `BuiltTeam.runner` would make, with `settings` above it."""
     with at(path):
         keys = {key: value for key, value in settings.items() if value is not None}
-        write_document(path, {"name": plan.team_name, **keys, "members": _members(plan)}, _COMMENT)
+        comment = _COMMENT + (" --trust" if needs_trust(keys) else "")
+        write_document(path, {"name": plan.team_name, **keys, "members": _members(plan)}, comment)
+
+
+def needs_trust(settings: Mapping[str, Any]) -> bool:
+    return bool(settings.get("checks") or settings.get("final_checks"))
 
 
 def relative_to_file(target: Path, file: Path) -> str:

@@ -16,6 +16,7 @@ from teamrunner.agents.session import AgentSession
 from teamrunner.autoteam.files.document import at, checked_path, read_document, validated
 from teamrunner.autoteam.files.reach import Reach
 from teamrunner.autoteam.files.team_format import Member, Rules, TeamFile
+from teamrunner.autoteam.files.verifying import checks_from, worktrees_from
 from teamrunner.autoteam.graph import depths
 from teamrunner.autoteam.seating import free_id, introduction, safe_id
 from teamrunner.calls.log import logger
@@ -48,8 +49,8 @@ def load_team(
 
     `model`, `base_url`, `workspace`, `config` and `TeamRunner`'s options replace the file's.
     `tools`, `permissions` and `approver` are as on `Agent`, and the file can only narrow them.
-    With `trust`, the file may name a server on another machine, a price, a model to download
-    and paths outside its own folder and the current one.
+    With `trust`, the file may name commands, a server on another machine, a price, a model to
+    download and paths outside its own folder and the current one.
 
     Raises `TeamConfigError`, naming the file and the key at fault.
     """
@@ -86,10 +87,19 @@ class OpenedTeam:
             return cls(file, validated(TeamFile, document), Reach(file, trust))
 
     def workspace(self, given: Workspace) -> Path | None:
+        """Return the folder to work in. One that is given takes the place of the file's."""
         if given is not None or self.keys.workspace is None:
+            self.keys.workspace = None
             return checked_workspace(given)
         with at(f"{self.path}: workspace"):
             return checked_workspace(self.reach.path(self.keys.workspace))
+
+    def own_workspaces(self) -> list[Path]:
+        folders = []
+        for index, member in enumerate(self.keys.members):
+            with at(f"{self.path}: members[{index}]: workspace"):
+                folders += [self.reach.path(member.workspace)] if member.workspace else []
+        return folders
 
     def agent(
         self,
@@ -121,12 +131,9 @@ class OpenedTeam:
     def runner(
         self, agent: Agent, workspace: Path | None, **options: Unpack[RunnerOptions]
     ) -> TeamRunner:
-        # A key that is named as one of TeamRunner's options is that option.
-        named = RunnerOptions.__optional_keys__ & self.keys.model_fields_set
-        given = {name: value for name, value in options.items() if value is not None}
-        merged: dict[str, Any] = {name: getattr(self.keys, name) for name in named} | given
         team = AgentTeam(self.keys.name or safe_id(self.path.stem) or "team", self.keys.config)
-        runner = TeamRunner(team, **merged)
+        runner = TeamRunner(team, **self._options(workspace, options))
+        runner._setup.workspace = workspace
         with at(self.path):
             registry, members = self._registry(), self._members()
             total = sum(m.concurrency or 1 for m in members.values() if m.role is TeamRole.WORKER)
@@ -143,6 +150,20 @@ class OpenedTeam:
                     )
                     runner.bind_session(id_, session)
         return runner
+
+    def _options(self, workspace: Path | None, given: RunnerOptions) -> dict[str, Any]:
+        """Fill in what the caller left out. What the caller replaces needs no trust."""
+        keys, reach = self.keys, self.reach
+        options: dict[str, Any] = {name: each for name, each in given.items() if each is not None}
+        with at(self.path):
+            for name in ("checks", "final_checks"):
+                if name not in options:
+                    options[name] = checks_from(name, getattr(keys, name), reach)
+            if "isolation" not in options:
+                options["isolation"] = worktrees_from(
+                    keys.worktrees, workspace, reach, files_choice=keys.workspace is not None
+                )
+        return {"budget": keys.budget} | options
 
     def _registry(self) -> AgentRegistry:
         registry = AgentRegistry()

@@ -1,4 +1,4 @@
-"""What a team file may reach on this machine and beyond: folders, endpoints and keys."""
+"""What a team file may reach on this machine and beyond: folders, programs, endpoints, keys."""
 
 import os
 from pathlib import Path
@@ -10,6 +10,7 @@ from teamrunner.autoteam.files.team_format import Endpoint
 from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.text import quote
 from teamrunner.llm.providers import is_loopback
+from teamrunner.workspace.commands import checked_command, shown
 
 
 class Reach:
@@ -27,6 +28,18 @@ class Reach:
         if not path.is_relative_to(self._folder) and not path.is_relative_to(Path.cwd()):
             self._need_trust(f"{path} is outside both the file's folder and the current one")
         return path
+
+    def unresolved(self, written: str) -> Path:
+        """Return the place of what may be a link, for a caller that keeps it to one folder."""
+        return Path(os.path.normpath(self._folder / os.path.expanduser(written)))
+
+    def command(self, command: str | list[str], where: str = "") -> None:
+        self._need_trust(f"this would run {quote(shown(checked_command('it', command)))}{where}")
+
+    def repository(self, folder: Path) -> None:
+        # A repository's own settings can name programs, such as filters, for git to run.
+        if folder != Path.cwd():
+            self._need_trust(f"this would run git in {folder}, which is not the current folder")
 
     def model(self, name: str) -> str:
         """Return a model's name, with the path of a local model's file resolved."""

@@ -3,7 +3,14 @@
 import re
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    TypeAdapter,
+    WithJsonSchema,
+    model_validator,
+)
 from pydantic.json_schema import GenerateJsonSchema
 
 from teamrunner.agents.definition import MAX_PROMPT_CHARS
@@ -39,6 +46,30 @@ def _as_endpoint(value: Any) -> Any:
     return {"model": value} if isinstance(value, str) else value
 
 
+def _as_check(value: Any) -> Any:
+    return {"command": value} if isinstance(value, str | list) else value
+
+
+def _as_checks(value: Any) -> Any:
+    return [value] if isinstance(value, str | dict) else value
+
+
+def _as_worktrees(value: Any) -> Any:
+    if isinstance(_given(value), dict):
+        return value
+    try:
+        return {} if TypeAdapter(bool).validate_python(value) else None
+    except ValueError:
+        raise ValueError("must be true, false, or keys such as base and protect") from None
+
+
+def _command(value: Any) -> Any:
+    words = value if isinstance(value, list) else [_given(value)]
+    if not all(type(word) in (str, int) for word in words):
+        raise ValueError("must be a shell line or a list of words; put it in quotes")
+    return value
+
+
 def _any_case_schedule(value: Any) -> Any:
     if isinstance(value, dict) and isinstance(schedule := value.get("schedule"), str):
         return value | {"schedule": schedule.strip().lower()}
@@ -53,6 +84,10 @@ def _given(value: Any) -> Any:
 
 Line = Annotated[str, Field(min_length=1, max_length=4_096)]
 Lines = Annotated[list[Line], BeforeValidator(_listed, json_schema_input_type=list[str] | str)]
+Command = Annotated[str | list[str], BeforeValidator(_command)]
+Variables = dict[str, Annotated[str, WithJsonSchema({"type": ["string", "number", "boolean"]})]]
+
+_MAX_CHECKS = 100
 
 
 class Rules(Edited):
@@ -126,6 +161,45 @@ class Member(Edited):
     """Workers whose results it needs. The lead is told so."""
 
 
+class Check(Edited):
+    """A command that must exit with 0. It runs in the sandbox where there is one."""
+
+    command: Command
+    """A shell line, or a program and its arguments."""
+    timeout: Annotated[float, Field(gt=0)] | None = 600
+    """Seconds, or null for no limit."""
+    cwd: Line | None = None
+    """The folder to run in, relative to this file. By default the workspace."""
+    env: Variables = Field(default_factory=dict)
+    """Further environment variables."""
+    network: bool = False
+    """Whether it may use the network."""
+
+
+Checks = Annotated[
+    list[
+        Annotated[Check, BeforeValidator(_as_check, json_schema_input_type=Check | str | list[str])]
+    ],
+    Field(max_length=_MAX_CHECKS),
+    BeforeValidator(_as_checks, json_schema_input_type=list[Check | str | list[str]] | Check | str),
+]
+
+
+class Worktrees(Edited):
+    """A git worktree of the workspace for each task, and a branch for the done work."""
+
+    base: Line = "HEAD"
+    """The branch, tag or commit that the run's branch starts at."""
+    protect: Lines = Field(default_factory=list)
+    """Patterns, from the workspace, of paths that no task may change."""
+    setup: Command | None = None
+    """A command that runs in each new worktree, outside the sandbox."""
+    share: Lines = Field(default_factory=list)
+    """Ignored folders to link into each worktree, relative to this file."""
+    env: Variables = Field(default_factory=dict)
+    """Further environment variables for setup."""
+
+
 class TeamFile(Endpoint):
     """A team for teamrunner."""
 
@@ -146,6 +220,13 @@ class TeamFile(Endpoint):
     )
     members: list[Member] = Field(max_length=MAX_AGENTS + 2)
     budget: Annotated[Budget | None, Located] = None
+    checks: Checks = Field(default_factory=list)
+    """What each task must pass before its review."""
+    final_checks: Checks = Field(default_factory=list)
+    """What the whole goal must pass."""
+    worktrees: Annotated[
+        Worktrees | None, BeforeValidator(_as_worktrees, json_schema_input_type=Worktrees | bool)
+    ] = None
 
 
 class _ForEditors(GenerateJsonSchema):
