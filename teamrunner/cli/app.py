@@ -8,7 +8,10 @@ import typer
 
 from teamrunner.cli.commands.agents import agents
 from teamrunner.cli.commands.plan import plan
+from teamrunner.cli.commands.resume import resume
 from teamrunner.cli.commands.run import run
+from teamrunner.cli.commands.runs import runs
+from teamrunner.cli.commands.show import show
 from teamrunner.cli.status import Status
 from teamrunner.cli.streams import complain, write_output
 from teamrunner.cli.wording import in_flags
@@ -20,7 +23,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 100},
 )
-for command in (run, plan, agents):
+for command in (run, resume, runs, show, plan, agents):
     app.command()(command)
 
 

@@ -1,8 +1,7 @@
 """A team that a model designs: asking for it, showing it, seating it and saving it."""
 
 import os
-import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,22 +10,28 @@ from teamrunner.agents.session import AgentSession
 from teamrunner.autoteam.builder import AutoTeamBuilder
 from teamrunner.autoteam.built import BuiltTeam
 from teamrunner.autoteam.files.document import checked_path
-from teamrunner.autoteam.files.export import relative_to_file, write_team_file
+from teamrunner.autoteam.files.export import needs_trust, relative_to_file, write_team_file
 from teamrunner.autoteam.graph import in_order
 from teamrunner.autoteam.plan import TeamPlan
 from teamrunner.autoteam.topology import TopologySelector
 from teamrunner.cli.drive import wait_for
+from teamrunner.cli.journal import Entry, command_line
+from teamrunner.cli.recipe import Designed, Recipe, may_hold_a_key
 from teamrunner.cli.screen import Screen
-from teamrunner.cli.team import Roster
+from teamrunner.cli.summary import spending
+from teamrunner.cli.team import FlagTeam
 from teamrunner.cli.wording import counted, one_line
 from teamrunner.core.budget import Budget
-from teamrunner.core.errors import FatalError, PlanError, TeamConfigError
+from teamrunner.core.errors import FatalError, TeamConfigError
 from teamrunner.core.text import quote
 from teamrunner.core.usage import Usage
 from teamrunner.llm.providers import PROVIDERS
+from teamrunner.runner.checking import Checker
+from teamrunner.workspace.git.checkout import survey
+from teamrunner.workspace.git.command import GitError
 
 
-def design(
+async def design(
     task: str,
     agent: Agent,
     workspace: Path | None,
@@ -37,9 +42,37 @@ def design(
     builder = AutoTeamBuilder.create().llm(agent).workspace(workspace).max_agents(max_agents)
     screen.say("designing a team", "dim")
     try:
-        return wait_for(lambda: builder.budget(budget).build(task))
+        return await builder.budget(budget).build(task)
     except FatalError as error:
         # With no plan yet, a bad key, model or address is a mistake in the command.
+        raise TeamConfigError(str(error)) from None
+
+
+def design_for_run(
+    goal: str, recipe: Recipe, max_agents: int, budget: Budget | None, entry: Entry, screen: Screen
+) -> tuple[Recipe, Usage]:
+    """Return the recipe with a roster, and what that cost. What can fail for free fails first."""
+    team = FlagTeam(recipe, entry.store, screen)
+    agent = team.agent()
+    if team.isolation:
+        _try_repository(team.isolation.root)
+
+    async def as_owner() -> BuiltTeam:
+        await Checker(team.checks, team.final_checks).probe((), team.workspace)
+        async with entry.store.own(entry.run_id):
+            return await design(goal, agent, team.workspace, max_agents, budget, screen)
+
+    built = wait_for(as_owner)
+    screen.show("\n".join(described(built.plan)))
+    screen.say(f"designing took {spending(built.usage)}", "dim")
+    return replace(recipe, roster=_roster_of(built)), built.usage
+
+
+def _try_repository(folder: Path) -> None:
+    try:
+        checkout = survey(folder, ())
+        checkout.check_fits(checkout.commit_named("HEAD"))
+    except GitError as error:
         raise TeamConfigError(str(error)) from None
 
 
@@ -61,26 +94,18 @@ def described(plan: TeamPlan) -> Iterator[str]:
     yield f"formation: {plan.suggested_formation}, as {TopologySelector.reason(plan)}"
 
 
-def roster_of(built: BuiltTeam) -> Roster:
+def _roster_of(built: BuiltTeam) -> list[Designed]:
     """Return the seats of `built.runner()`, for a runner that keeps to --workers."""
     runner, roster = built.runner(), []
     for id_, member in runner.team.members.items():
         session = runner._bindings[id_]
         assert isinstance(session, AgentSession)
-        definition = replace(session.definition, name=id_, description=member.description)
-        roster.append((member.role, replace(definition, model=None)))
+        own = session.definition
+        tools = None if own.tools is None else list(own.tools)
+        roster.append(
+            Designed(member.role, id_, member.description, own.prompt, tools, own.max_steps)
+        )
     return roster
-
-
-def left_of(budget: Budget | None, spent: Usage) -> Budget | None:
-    """Return what the run may spend, so that one ceiling holds for the design and the run."""
-    if budget is None:
-        return None
-    tokens = budget.max_total_tokens and budget.max_total_tokens - spent.total_tokens
-    cost = budget.max_cost_usd and budget.max_cost_usd - (spent.cost_usd or 0)
-    if any(left is not None and left <= 0 for left in (tokens, cost)):
-        raise PlanError("designing the team spent the budget; raise it")
-    return replace(budget, max_total_tokens=tokens, max_cost_usd=cost)
 
 
 def free_file(name: str, *, force: bool) -> Path:
@@ -99,13 +124,14 @@ def save(
     model: str,
     base_url: str | None,
     workspace: Path | None,
+    verification: Mapping[str, object],
     screen: Screen,
 ) -> None:
     provider, _, name = (part.strip() for part in model.partition("/"))
     if provider.lower() == "local" and name.lower().endswith(".gguf"):
         model = f"local/{relative_to_file(Path(name).expanduser(), file)}"
-    if base_url and "?" in base_url:
-        screen.warn("base_url is not saved, as its query may hold a key; give it to each run")
+    if may_hold_a_key(base_url):
+        screen.warn("base_url is not saved, as it may hold a key; give it to each run")
         base_url = None
     # A file's endpoint gets only a key that the file names.
     variables = PROVIDERS[provider.lower()].key_variables if base_url else ()
@@ -114,6 +140,9 @@ def save(
         "base_url": base_url,
         "api_key_env": next((each for each in variables if os.environ.get(each, "").strip()), None),
         "workspace": workspace and relative_to_file(workspace, file),
+        **{key: value for key, value in verification.items() if value},
     }
     write_team_file(file, plan, settings)
-    screen.say(f"saved; run it with: teamrunner run GOAL --team {shlex.quote(str(file))}")
+    trust = ["--trust"] if needs_trust(settings) else []
+    command = command_line("run", "GOAL", "--team", str(file), *trust)
+    screen.show(f"saved; run it with: {command}")

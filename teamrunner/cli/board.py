@@ -12,6 +12,7 @@ from rich.text import Text
 
 from teamrunner.cli.progress import Doing, Progress
 from teamrunner.cli.wording import counted, dollars, duration, one_line
+from teamrunner.core.events import ENGINE
 from teamrunner.core.tasks import TaskStatus, TeamTask
 
 
@@ -23,15 +24,30 @@ class _Look(NamedTuple):
 
 # In order of their claim to a row, when there are too few.
 _LOOKS = {
-    TaskStatus.IN_PROGRESS: _Look("●", "working", "cyan"),
-    TaskStatus.IN_REVIEW: _Look("◐", "in review", "magenta"),
-    TaskStatus.REJECTED: _Look("✗", "rejected", "red"),
-    TaskStatus.TODO: _Look("○", "to do", "dim"),
-    TaskStatus.DONE: _Look("✓", "done", "green"),
+    look.word: look
+    for look in (
+        _Look("●", "working", "cyan"),
+        _Look("↻", "redo", "yellow"),
+        _Look("◐", "checking", "magenta"),
+        _Look("◐", "in review", "magenta"),
+        _Look("◐", "landing", "green"),
+        _Look("◐", "approved", "green"),
+        _Look("✗", "rejected", "red"),
+        _Look("○", "to do", "dim"),
+        _Look("✓", "done", "green"),
+        _Look("✗", "replaced", "dim"),
+    )
 }
-_RANKS = {status: rank for rank, status in enumerate(_LOOKS)}
+_WORDS = {
+    TaskStatus.IN_PROGRESS: "working",
+    TaskStatus.IN_REVIEW: "in review",
+    TaskStatus.REJECTED: "rejected",
+    TaskStatus.TODO: "to do",
+    TaskStatus.DONE: "done",
+}
+_RANKS = {word: rank for rank, word in enumerate(_LOOKS)}
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
-_ASCII = str.maketrans(f"●◐✗○✓·└…{_SPINNER}", "*?xo+|`~" + "*" * len(_SPINNER))
+_ASCII = str.maketrans(f"●↻◐✗○✓·└…{_SPINNER}", "*<?xo+|`~" + "*" * len(_SPINNER))
 _WIDTH_FOR_STATUS = 50
 _WIDTH_FOR_MEMBER = 72
 _MAX_NAME_CELLS = 20
@@ -59,12 +75,24 @@ class Board:
     def _lead(self, width: int) -> list[Text]:
         state, doing = self.progress.state, self.progress.doing.get(None)
         if doing is None:
-            return []
+            return self._final_checks()
+        if doing.member_id == ENGINE:
+            checks = one_line(doing.tool)
+            return [Text.assemble((_spinner(), "cyan"), " final checks  ", (checks, "dim"))]
         work = "is writing the output" if state.course.planned else "is planning"
+        if state.may_replan:
+            work = f"is replanning ({state.course.replans + 1}/{state.config.max_replans})"
         again = f" (try {len(state.course.failures) + 1})" if state.course.failures else ""
         line = Text.assemble((_spinner(), "cyan"), f" {one_line(doing.member_id)} {work}{again}  ")
         line.append(_latest(doing, width - line.cell_len), "dim")
         return [line]
+
+    def _final_checks(self) -> list[Text]:
+        course = self.progress.state.course
+        if failed := course.failed_checks:
+            return [Text.assemble(("✗", "red"), f" final check failed: {one_line(failed[0].name)}")]
+        passed = Text.assemble(("✓", "green"), " final checks passed")
+        return [passed] if course.final_checks else []
 
     def _tasks(self, width: int, room: int) -> list[Text]:
         tasks = list(self.progress.state.board.tasks.values())
@@ -86,20 +114,32 @@ class Board:
             if task.id in noted:
                 lines.append(Text.assemble(("  └ ", "dim"), noted[task.id]))
         if hidden and room > 0:
-            counts = Counter(_LOOKS[task.status].word for task in hidden)
+            counts = Counter(self._word(task) for task in hidden)
             kinds = ", ".join(f"{count:,} {word}" for word, count in counts.items())
             lines.append(Text(f"  … {len(hidden):,} more: {kinds}", "dim"))
         return lines
 
     def _rank(self, task: TeamTask) -> tuple[bool, int]:
-        return task.id not in self.progress.doing, _RANKS[task.status]
+        return task.id not in self.progress.doing, _RANKS[self._word(task)]
+
+    def _word(self, task: TeamTask) -> str:
+        pipeline = self.progress.state.pipeline
+        if task.replaced_by:
+            return "replaced"
+        if task.status is not TaskStatus.IN_REVIEW:
+            return "redo" if task.id in pipeline.board.redos else _WORDS[task.status]
+        if task.id in pipeline.checking or task.id in pipeline.unchecked:
+            return "checking"
+        if pipeline.active.get(task.id) == ENGINE:
+            return "landing"
+        return "approved" if task.id in pipeline.unlanded else "in review"
 
     def _member(self, task: TeamTask) -> str:
         doing = self.progress.doing.get(task.id)
-        return doing.member_id if doing else task.assigned_to or ""
+        return doing.member_id if doing and doing.member_id != ENGINE else task.assigned_to or ""
 
     def _row(self, task: TeamTask, width: int, id_width: int, member_width: int) -> Text:
-        look, most = _LOOKS[task.status], self.progress.state.config.max_rounds
+        look, most = _LOOKS[self._word(task)], self.progress.state.config.max_rounds
         mark = _spinner() if task.id in self.progress.doing else look.mark
         attempt = f"{task.attempts}/{most}" if task.attempts else ""
         cells = [Text(mark, look.style), _cell(task.id, id_width, "bold")]
@@ -118,6 +158,10 @@ class Board:
     def _note(self, task: TeamTask, width: int) -> Text | None:
         if (doing := self.progress.doing.get(task.id)) and (latest := _latest(doing, width)):
             return Text(latest, "dim")
+        if task.replaced_by:
+            return Text(one_line(f"replaced by {', '.join(task.replaced_by)}"), "dim")
+        if self._word(task) == "redo":
+            return Text(one_line(task.history[-1].redo or ""), "yellow")
         if task.error:
             return Text(one_line(task.error), "red")
         if task.feedback and task.status not in (TaskStatus.DONE, TaskStatus.IN_REVIEW):
@@ -126,12 +170,13 @@ class Board:
 
     def _totals(self, width: int) -> Text:
         state, usage = self.progress.state, self.progress.usage
-        tasks = state.board.tasks.values()
+        tasks = [task for task in state.board.tasks.values() if not task.replaced_by]
         done = sum(task.status is TaskStatus.DONE for task in tasks)
-        now = state.ended.time if state.ended else time.time()
+        running = self.progress.live and not state.ended
+        since = time.time() - self.progress.updated_at if running else 0
         parts = [
             *([f"{done:,}/{len(tasks):,} done"] if tasks else []),
-            duration(now - state.started.time),
+            duration(state.running_seconds + since),
             counted(usage.total_tokens, "token"),
             dollars(usage.cost_usd),
         ]

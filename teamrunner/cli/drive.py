@@ -12,13 +12,15 @@ import anyio
 
 from teamrunner.calls.task_group import plain_task_group
 from teamrunner.cli.board import Board
+from teamrunner.cli.ending import Ending
+from teamrunner.cli.journal import Entry
 from teamrunner.cli.lines import lines_for
 from teamrunner.cli.progress import Progress
 from teamrunner.cli.screen import Screen
 from teamrunner.cli.status import Status
 from teamrunner.cli.streams import complain
-from teamrunner.cli.summary import spending, sum_up, write_result
-from teamrunner.cli.wording import in_flags
+from teamrunner.cli.summary import spending, write_result
+from teamrunner.cli.wording import counted, in_flags
 from teamrunner.core import events as ev
 from teamrunner.core.errors import FatalError, PlanError
 from teamrunner.runner.run import TeamRun
@@ -31,12 +33,13 @@ _SECONDS_TO_EXIT = 1
 _STOP_SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
 
-def drive(start: Callable[[], Stream], screen: Screen, *, as_json: bool) -> Status:
+def drive(start: Callable[[], Stream], ending: Ending) -> Status:
     """Show the run that `start` opens, print its result, and return the exit status.
 
-    A signal stops the run, and the process then ends within a second of printing the work so far.
+    A signal stops the run. Its journal and worktrees get all the time that they need, and the
+    process then ends within a second of printing the work so far.
     """
-    return anyio.run(_drive, start, screen, as_json)
+    return anyio.run(_drive, start, ending)
 
 
 def wait_for(work: Callable[[], Awaitable[T]]) -> T:
@@ -53,28 +56,53 @@ def wait_for(work: Callable[[], Awaitable[T]]) -> T:
     raise KeyboardInterrupt
 
 
-async def watch(events: AsyncIterator[ev.Event], screen: Screen) -> None:
-    """Show a run's events from its first: as a board in a terminal, and elsewhere as lines."""
-    progress = None
-    with ExitStack() as stack:
-        async with plain_task_group() as group:
-            try:
-                async for event in events:
-                    if isinstance(event, ev.RunStarted) and screen.can_redraw:
-                        progress = Progress(event)
-                        stack.enter_context(screen.showing(Board(progress)))
-                        group.start_soon(_animate, screen)
-                    elif isinstance(event, ev.Notice):
-                        screen.warn(event.message)
-                    if progress:
-                        progress.apply(event)
-                    else:
-                        for line in lines_for(event):
-                            screen.say(line)
-            finally:
-                if progress:
-                    progress.doing.clear()
-            group.cancel_scope.cancel()
+class Watcher:
+    """Shows a run's events: as a board in a terminal, and elsewhere as lines."""
+
+    def __init__(self, screen: Screen) -> None:
+        self.progress: Progress | None = None
+        self._screen = screen
+
+    async def watch(self, events: AsyncIterator[ev.Event], entry: Entry) -> None:
+        screen = self._screen
+        with ExitStack() as stack:
+            async with plain_task_group() as group:
+                try:
+                    async for event in events:
+                        if self.progress is None:
+                            self.progress = await self._catch_up(event, entry)
+                            if screen.can_redraw:
+                                stack.enter_context(screen.showing(Board(self.progress)))
+                                group.start_soon(_animate, screen)
+                        self._show(event, self.progress)
+                finally:
+                    if self.progress:
+                        self.progress.doing.clear()
+                        self.progress.live = False
+                group.cancel_scope.cancel()
+
+    async def _catch_up(self, first: ev.Event, entry: Entry) -> Progress:
+        """Fold what came before the first event, which for a resumed run is in the middle."""
+        if isinstance(first, ev.RunStarted):
+            self._screen.say(f"run {entry.run_id}", "dim")
+            return Progress(first)
+        # Read only now that the run is ours, so that no other process can have added to it.
+        past = [event for event in await entry.store.events(entry.run_id) if event.seq < first.seq]
+        assert isinstance(past[0], ev.RunStarted)
+        progress = Progress(past[0])
+        for event in past:
+            progress.apply(event)
+        done = len(progress.state.done_tasks())
+        self._screen.say(f"run {entry.run_id} goes on, with {counted(done, 'task')} done", "dim")
+        return progress
+
+    def _show(self, event: ev.Event, progress: Progress) -> None:
+        progress.apply(event)
+        if isinstance(event, ev.Notice):
+            self._screen.warn(event.message)
+        elif not self._screen.can_redraw:
+            for line in lines_for(event, progress):
+                self._screen.say(line)
 
 
 async def _animate(screen: Screen) -> None:
@@ -83,36 +111,36 @@ async def _animate(screen: Screen) -> None:
         screen.redraw()
 
 
-async def _drive(start: Callable[[], Stream], screen: Screen, as_json: bool) -> Status:
-    run, failure = None, None
-    with anyio.CancelScope() as scope, _cancelled_by_signals(scope):
-        try:
-            async with start() as run:
-                # The run ends its events when it is cancelled, so the last of them are shown too.
-                with anyio.CancelScope(shield=True):
-                    await watch(run, screen)
-        except (PlanError, FatalError) as error:
-            failure = error
+async def _drive(start: Callable[[], Stream], ending: Ending) -> Status:
+    screen, scope = ending.screen, anyio.CancelScope()
+    watcher, run, failure = Watcher(screen), None, None
+    # The handlers stay to the last line, which is the one that says how to go on.
+    with _cancelled_by_signals(scope):
+        with scope:
+            try:
+                async with start() as run:
+                    # A cancelled run ends its events, so the last of them are shown too.
+                    with anyio.CancelScope(shield=True):
+                        await watcher.watch(run, ending.entry)
+            except (PlanError, FatalError) as error:
+                failure = error
 
-    status = Status.INTERRUPTED
-    if run:
-        write_result(run.result, as_json=as_json)
-    if isinstance(failure, FatalError):
-        # With no plan yet, a bad key, model or address is a mistake in the command.
-        complain(in_flags(str(failure)))
-        if run and run.result.usage.total_tokens:
-            screen.say(spending(run.result.usage), "dim")
-        status = Status.WRONG_SETUP
-    elif run:
-        sum_up(run.result, screen)
-        if run.result.success:
-            status = Status.DONE
-        elif not scope.cancel_called:
-            status = Status.NOT_DONE
-    elif failure:
-        raise failure
-    else:
-        screen.say("not done: interrupted before the run began", "red")
+        status = Status.INTERRUPTED
+        if run is None or watcher.progress is None:
+            if failure:
+                raise failure
+            screen.say("not done: interrupted before the run began", "red")
+        elif isinstance(failure, FatalError):
+            # With no plan yet, a bad key, model or address is a mistake in the command.
+            write_result(run.result, as_json=ending.as_json)
+            complain(in_flags(str(failure)))
+            if run.result.usage.total_tokens:
+                screen.say(spending(run.result.usage), "dim")
+            ending.offer_to_go_on(watcher.progress.state)
+            status = Status.WRONG_SETUP
+        else:
+            told = ending.tell(run.result, watcher.progress.state)
+            status = told if told is Status.DONE or not scope.cancel_called else status
     if scope.cancel_called:
         _exit_soon(status)
     return status

@@ -12,7 +12,10 @@ _KEPT_CHARS = 500
 
 @dataclass(slots=True)
 class Doing:
-    """A call in flight: whose it is, and the end of its text or else its latest tool call."""
+    """A call in flight: whose it is, and the end of its text or else its latest tool call.
+
+    For the engine's own calls, `tool` names the checks.
+    """
 
     member_id: str
     text: str = ""
@@ -25,6 +28,9 @@ class Progress:
     def __init__(self, started: ev.RunStarted) -> None:
         self.state = RunState(started, deepcopy(started.tasks))
         self.doing: dict[str | None, Doing] = {}
+        self.updated_at = started.time
+        # False once nothing more will happen, so that the clock stands still.
+        self.live = True
 
     @property
     def usage(self) -> Usage:
@@ -32,10 +38,13 @@ class Progress:
 
     def apply(self, event: ev.Event) -> None:
         self.state.apply(event)
+        self.updated_at = event.time
         doing = self.doing.get(event.task_id)
         match event:
             case ev.LeadAsked() | ev.TaskStarted() | ev.ReviewStarted():
                 self.doing[event.task_id] = Doing(event.member_id)
+            case ev.ChecksStarted() | ev.LandingStarted() | ev.FinalChecksStarted():
+                self.doing[event.task_id] = Doing(ev.ENGINE, tool=", ".join(self._checks(event)))
             case ev.TextDelta() if doing:
                 doing.text = ("" if event.restart else doing.text + event.text)[-_KEPT_CHARS:]
             case ev.ToolCalled() if doing:
@@ -50,5 +59,18 @@ class Progress:
                 | ev.TaskApproved()
                 | ev.TaskRejected()
                 | ev.CallCut()
+                | ev.PlanProposed()
+                | ev.ChecksPassed()
+                | ev.TaskLanded()
+                | ev.TaskBounced()
+                | ev.FinalChecksEnded()
             ):
                 self.doing.pop(event.task_id, None)
+
+    def _checks(self, event: ev.Event) -> list[str]:
+        verification = self.state.started.verification
+        if event.task_id is None:
+            return list(verification.final_checks)
+        if isinstance(event, ev.LandingStarted):
+            return []
+        return [*verification.checks, *filter(None, [self.state.board.tasks[event.task_id].check])]

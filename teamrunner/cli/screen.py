@@ -12,7 +12,7 @@ from rich.live import Live
 from rich.text import Text
 
 from teamrunner.cli.streams import silence
-from teamrunner.cli.wording import in_flags, one_line
+from teamrunner.cli.wording import harmless, in_flags, one_line
 
 _MAX_LINE_CHARS = 4_000
 
@@ -41,7 +41,13 @@ class Screen:
 
     def say(self, message: str, style: str = "") -> None:
         """Show one line, whatever the message holds."""
-        line = Text(one_line(message, _MAX_LINE_CHARS), style)
+        self.show(one_line(message, _MAX_LINE_CHARS), style)
+
+    def show(self, text: str, style: str = "") -> None:
+        """Show text with its lines and spaces as they are, such as a command to paste."""
+        line = Text(harmless(text), style)
+        if not text:
+            return
         if self._held is None:
             self.console.print(line, soft_wrap=True)
         else:

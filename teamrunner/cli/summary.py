@@ -5,12 +5,15 @@ import json
 from teamrunner.cli.screen import Screen
 from teamrunner.cli.streams import write_output
 from teamrunner.cli.wording import counted, dollars, in_flags, one_line
+from teamrunner.core.budget import Budget
 from teamrunner.core.errors import listed
 from teamrunner.core.result import TeamRunResult
-from teamrunner.core.tasks import TaskStatus
+from teamrunner.core.state import RunState
+from teamrunner.core.tasks import CheckResult, TaskStatus, TeamTask
 from teamrunner.core.usage import Usage
 
 _MAX_FEEDBACK_CHARS = 300
+_MAX_CHECKS_SHOWN = 3
 
 
 def write_result(result: TeamRunResult, *, as_json: bool) -> None:
@@ -18,13 +21,17 @@ def write_result(result: TeamRunResult, *, as_json: bool) -> None:
     write_output(json.dumps(result.model_dump(mode="json"), indent=2) if as_json else _work(result))
 
 
-def sum_up(result: TeamRunResult, screen: Screen) -> None:
+def sum_up(result: TeamRunResult, state: RunState, screen: Screen) -> None:
     """Say why the run is not done, if it is not, and what it cost."""
     if not result.success:
+        for subject, check in _failed_checks(result, state)[:_MAX_CHECKS_SHOWN]:
+            how, _, output = check.output.partition("\n")
+            screen.say(f"{subject}: {how}", "red")
+            screen.show("\n".join(f"  | {line}" for line in output.splitlines()))
         done = len(result.done_tasks)
         total = done + len(result.rejected_tasks) + len(result.unfinished_tasks)
         tally = f" ({done:,} of {counted(total, 'task')} done)" if total else ""
-        screen.say(f"not done{tally}: {_reason(result)}", "red")
+        screen.say(f"not done{tally}: {_reason(result, state)}", "red")
     screen.say(spending(result.usage), "dim")
 
 
@@ -47,16 +54,40 @@ def _work(result: TeamRunResult) -> str:
     return "\n\n".join(parts)
 
 
-def _reason(result: TeamRunResult) -> str:
+def _failed_checks(result: TeamRunResult, state: RunState) -> list[tuple[str, CheckResult]]:
+    """Return the checks that are why the run is not done, each after what it checked."""
+    if result.stop_reason == "checks_failed":
+        return [("final check", check) for check in state.course.failed_checks]
+    tasks = result.rejected_tasks if result.stop_reason == "max_rounds" else []
+    return [(task.id, check) for task in tasks if (check := _last_failed(task))]
+
+
+def _last_failed(task: TeamTask) -> CheckResult | None:
+    checks = task.history[-1].checks if task.history and not task.error else ()
+    return next((check for check in checks if not check.passed), None)
+
+
+def _reason(result: TeamRunResult, state: RunState) -> str:
     match result.stop_reason:
         case "cancelled":
             return "interrupted"
+        case "timeout":
+            return "the time is up; raise budget.max_seconds"
         case "budget":
-            return (
-                "the budget has no room for the next call; raise --max-cost or --max-total-tokens"
-            )
+            budget = state.budget or Budget()
+            limits = {
+                "--max-cost": budget.max_cost_usd,
+                "--max-total-tokens": budget.max_total_tokens,
+                "budget.max_calls": budget.max_calls,
+            }
+            names = " or ".join(name for name, limit in limits.items() if limit) or "it"
+            return f"the budget has no room for the next call; raise {names}"
+        case "checks_failed":
+            return f"the final check {listed(c.name for c in state.course.failed_checks)} failed"
         case "max_rounds" if tasks := result.rejected_tasks:
             last = in_flags(tasks[0].error) if tasks[0].error else tasks[0].feedback
+            if check := _last_failed(tasks[0]):
+                last = check.output.partition("\n")[0]
             return (
                 f"{listed(task.id for task in tasks)} did not pass in "
                 f"{counted(result.rounds, 'attempt')} "

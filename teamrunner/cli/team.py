@@ -7,8 +7,13 @@ from pathlib import Path
 
 from teamrunner.agents.agent import Agent
 from teamrunner.agents.definition import AgentDefinition
+from teamrunner.agents.options import checked_workspace
 from teamrunner.agents.registry import AgentRegistry
 from teamrunner.agents.session import AgentSession
+from teamrunner.checks import CommandCheck
+from teamrunner.cli.approval import Approvals
+from teamrunner.cli.journal import kept_from
+from teamrunner.cli.recipe import Designed, Recipe
 from teamrunner.cli.screen import Screen
 from teamrunner.cli.wording import counted
 from teamrunner.core.errors import TeamConfigError
@@ -17,6 +22,9 @@ from teamrunner.core.roster import TeamConfig, TeamRole
 from teamrunner.core.team import AgentTeam
 from teamrunner.core.text import quote
 from teamrunner.runner.runner import TeamRunner
+from teamrunner.store.sqlite import SQLiteStore
+from teamrunner.tools.permissions import Permissions
+from teamrunner.workspace.git import GitWorktrees
 
 _SEATS = {"lead": TeamRole.LEAD, "reviewer": TeamRole.REVIEWER}
 
@@ -50,26 +58,65 @@ def roster_from(paths: Sequence[str], screen: Screen) -> Roster:
     return [*seats.items(), *((TeamRole.WORKER, each) for each in workers.values() or [anyone])]
 
 
-def runner_for(
-    roster: Roster,
-    agent: Agent,
-    workspace: Path | None,
-    config: TeamConfig,
-    at_once: int,
-    screen: Screen,
-) -> TeamRunner:
-    """Make a runner on which `at_once` tasks are worked on at a time, by whichever workers."""
-    team = AgentTeam("teamrunner", config)
-    team._crew_limit = at_once
-    runner = TeamRunner(team)
-    unusable: set[str] = set()
-    for role, definition in roster:
-        session = _session(agent, workspace, definition, unusable, screen)
-        team.add_member(
-            definition.name, role, concurrency=at_once, description=definition.description
+class FlagTeam:
+    """A team that no team file describes."""
+
+    def __init__(self, recipe: Recipe, store: SQLiteStore, screen: Screen) -> None:
+        self._recipe, self._store, self._screen = recipe, store, screen
+        self.workspace = folder = checked_workspace(
+            recipe.workspace or (recipe.folder if recipe.worktrees else None)
         )
-        runner.bind_session(definition.name, session)
-    return runner
+        self.isolation = GitWorktrees(folder) if folder and recipe.worktrees else None
+        self.checks = [CommandCheck(line) for line in recipe.check]
+        self.final_checks = [CommandCheck(line) for line in recipe.final_check]
+
+    def agent(self, permissions: Permissions | None = None) -> Agent:
+        recipe = self._recipe
+        return Agent(
+            recipe.model or recipe.usual_model or "",
+            base_url=recipe.base_url,
+            permissions=permissions,
+            approver=Approvals(recipe.allow, self.workspace, self._screen),
+        )
+
+    def runner(self) -> TeamRunner:
+        """Make a runner on which --workers tasks are worked on at a time, by whichever workers."""
+        recipe, folder, screen = self._recipe, self.workspace, self._screen
+        agent = self.agent(kept_from([] if self.isolation else [folder], self._store, screen))
+        if recipe.allow and not folder:
+            screen.warn("--allow does nothing without --workspace, which brings the tools")
+        team = AgentTeam("teamrunner", with_flags(TeamConfig(synthesize=True), recipe))
+        team._crew_limit = recipe.workers
+        runner = TeamRunner(
+            team,
+            checks=self.checks,
+            final_checks=self.final_checks,
+            isolation=self.isolation,
+            store=self._store,
+        )
+        unusable: set[str] = set()
+        roster = [*map(_seat, recipe.roster)] or roster_from(recipe.agents, screen)
+        for role, each in roster:
+            team.add_member(
+                each.name, role, concurrency=recipe.workers, description=each.description
+            )
+            runner.bind_session(each.name, _session(agent, folder, each, unusable, screen))
+        return runner
+
+
+def with_flags(config: TeamConfig, recipe: Recipe) -> TeamConfig:
+    return replace(
+        config,
+        max_rounds=recipe.max_rounds or config.max_rounds,
+        schedule=recipe.schedule or config.schedule,
+    )
+
+
+def _seat(member: Designed) -> tuple[TeamRole, AgentDefinition]:
+    definition = AgentDefinition(
+        member.name, member.description, member.prompt, member.tools, max_steps=member.max_steps
+    )
+    return member.role, definition
 
 
 def _session(

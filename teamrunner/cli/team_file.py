@@ -1,40 +1,62 @@
 """The team in a file, with the flags that were typed laid over it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from hashlib import sha256
 
 import typer
 
 from teamrunner.autoteam.files.document import checked_path
 from teamrunner.autoteam.files.load import OpenedTeam
+from teamrunner.autoteam.files.reach import Reach
+from teamrunner.autoteam.files.team_format import Worktrees
+from teamrunner.checks import CommandCheck
 from teamrunner.cli.approval import Approvals
-from teamrunner.cli.commands.flags import budget_of
+from teamrunner.cli.journal import kept_from
+from teamrunner.cli.recipe import Recipe
 from teamrunner.cli.screen import Screen
 from teamrunner.cli.status import Status
 from teamrunner.cli.streams import complain
+from teamrunner.cli.team import with_flags
 from teamrunner.core.errors import TeamConfigError
+from teamrunner.runner.request import RunnerOptions
 from teamrunner.runner.runner import TeamRunner
+from teamrunner.store.sqlite import SQLiteStore
 
 
-def runner_from(
-    path: str, typed: Mapping[str, Any], usual_model: str | None, screen: Screen
-) -> TeamRunner:
-    """`typed` holds the flags by their parameters' names. A file's model beats `usual_model`."""
+def runner_from(recipe: Recipe, store: SQLiteStore, screen: Screen) -> tuple[TeamRunner, str]:
+    """Return the runner, and a digest of what the file says."""
+    path = recipe.team or ""
     with _in_the_files_words(path):
-        team = OpenedTeam.read(path, trust="trust" in typed, config={"synthesize": True})
-        rules = {name: typed[name] for name in ("max_rounds", "schedule") if name in typed}
-        team.keys.config = replace(team.keys.config, **rules)
-        budget = budget_of(typed.get("max_total_tokens"), typed.get("max_cost"), team.keys.budget)
-        folder = team.workspace(typed.get("workspace"))
-        allow: Sequence[str] = typed.get("allow", ())
-        model = typed.get("model", None if team.keys.model else usual_model)
-        agent = team.agent(model, typed.get("base_url"), approver=Approvals(allow, folder, screen))
-        runner = team.runner(agent, folder, budget=budget)
-    if folder and "workspace" not in typed:
-        screen.say(f"agents work in {folder}", "dim")
-    return runner
+        team = OpenedTeam.read(path, trust=recipe.trust, config={"synthesize": True})
+        keys = team.keys
+        digest = sha256(ascii(keys.model_dump(exclude_defaults=True)).encode()).hexdigest()
+        if recipe.team_digest not in (None, digest):
+            # An agent may have changed it, and the user trusted only what it said before.
+            screen.warn(f"{team.path} has changed since the run began")
+            team = replace(team, reach=Reach(team.path, trust=False))
+        keys.config = with_flags(keys.config, recipe)
+        if recipe.worktrees:
+            keys.worktrees = keys.worktrees or Worktrees()
+        here = recipe.folder if recipe.worktrees and keys.workspace is None else None
+        folder = team.workspace(recipe.workspace or here)
+        folders = [*([] if keys.worktrees else [folder]), *team.own_workspaces()]
+        agent = team.agent(
+            recipe.model or (None if keys.model else recipe.usual_model),
+            recipe.base_url,
+            permissions=kept_from(folders, store, screen),
+            approver=Approvals(recipe.allow, folder, screen),
+        )
+        options: RunnerOptions = {"store": store}
+        if recipe.check:
+            options["checks"] = [CommandCheck(line) for line in recipe.check]
+        if recipe.final_check:
+            options["final_checks"] = [CommandCheck(line) for line in recipe.final_check]
+        runner = team.runner(agent, folder, **options)
+    if folder and not recipe.workspace:
+        screen.say(f"agents work in {'worktrees of ' if keys.worktrees else ''}{folder}", "dim")
+    return runner, digest
 
 
 @contextmanager

@@ -13,6 +13,10 @@ _FLAGS = {
     r"^the workspace\b": "--workspace",
     r"^(the|a) permission rule\b": "the --allow rule",
     r"give it with price=Price\(.*": "use --max-total-tokens in place of --max-cost",
+    r"\b(another|a new) run_id\b": r"\1 --run-id",
+    r"^run_id\b": "--run-id",
+    r"^a check's command\b": "the command of --check or --final-check",
+    r"^a store needs\b": "--store needs",
     r"raise max_steps": "raise max_steps in the agent's file",
 }
 

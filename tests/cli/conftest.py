@@ -1,18 +1,23 @@
-"""The real command in a process of its own, against a mock model, on pipes or in a terminal."""
+"""The real command against a mock model: in this process, on pipes or in a terminal."""
 
 import json
 import os
 import re
 import select
+import shlex
 import subprocess
 import sys
 import time
 from contextlib import ExitStack
+from typing import NamedTuple
 
 import pytest
+import structlog
 
-from tests.support.model_server import ModelServer
+from teamrunner.cli.app import _status_of
+from tests.support.model_server import ModelServer, Reply
 from tests.support.obliging_model import oblige, purpose
+from tests.support.repositories import isolate, make_repository
 
 _STYLE_AND_CURSOR = re.compile(r"\x1b\[[\d;?]*[mAKhl]")
 # Tests that a shell has put in the background inherit an ignored SIGINT.
@@ -133,6 +138,51 @@ class Terminal:
 def teamrunner(model, tmp_path):
     with ExitStack() as stack:
         yield Command(model, tmp_path, stack)
+
+
+class Ran(NamedTuple):
+    returncode: int
+    stdout: str
+    stderr: str
+
+    def after(self, label):
+        """Return the words of the command that stderr offers after the label."""
+        (line,) = (line for line in self.stderr.splitlines() if line.startswith(f"{label}: "))
+        return shlex.split(line.removeprefix(f"{label}: "))
+
+    @property
+    def way_on(self):
+        words = self.after("to go on")
+        return words[words.index("resume") :]
+
+
+@pytest.fixture
+def cli(model, tmp_path, monkeypatch, capsys):
+    """The command in this process, which is quicker where no signal or terminal matters."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TEAMRUNNER_MODEL", "openai/mock")
+    monkeypatch.setenv("OPENAI_BASE_URL", model.server.url)
+    monkeypatch.setattr(sys, "stdin", None)
+
+    def run(*arguments):
+        return Ran(_status_of([*map(str, arguments)]), *capsys.readouterr())
+
+    yield run
+    structlog.reset_defaults()
+
+
+@pytest.fixture
+def repo(tmp_path, monkeypatch, model):
+    """A repository, and workers who do a task such as "a.txt=one" by writing that file."""
+    isolate(monkeypatch, tmp_path)
+
+    def write(request):
+        name, _, text = model.task_of(request).partition("=")
+        call = ("write", {"path": name, "content": f"{text}\n"})
+        return f"wrote {name}" if request.tool_results else Reply(tool_calls=[call])
+
+    model.tasks, model.work = ["a.txt=one", "b.txt=two"], write
+    return make_repository(tmp_path / "my  repo", {"README": "hello\n"})
 
 
 @pytest.fixture

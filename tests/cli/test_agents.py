@@ -1,3 +1,5 @@
+from itertools import accumulate
+
 from tests.support.model_server import Reply
 
 
@@ -10,6 +12,8 @@ def test_files_fill_the_seats_and_workers_caps_their_sum(teamrunner, model, agen
     ran = teamrunner("run", "Go", "--agents", "team", "--workers", "3")
     assert ran.returncode == 0
     assert model.server.most_in_flight == 3
+    moves = [("started by" in line) - ("in review" in line) for line in ran.stderr.splitlines()]
+    assert max(accumulate(moves)) == 3
     plan, *_ = requests = model.server.requests
     assert all(f"Good at {name}" in plan.prompt for name in names)
     seated = {"Lead", "reviewer", *names[:64:9]}

@@ -166,13 +166,14 @@ def test_trust_lets_a_file_reach_further(teamrunner, tmp_path, tmp_path_factory)
         (("run", "x", "--auto", "--agents", "."), "--auto and --agents each choose the team"),
         (("run", "x", "--max-agents", "2"), "--max-agents does nothing without --auto"),
         (("run", "x", "--auto", "--max-cost", "1"), "use --max-total-tokens"),
+        (("plan", "x", "--check", "true"), "add -o FILE"),
         (("plan", " "), "the task is empty"),
         (("plan", "x", "--max-agents", "0"), "--max-agents"),
     ],
 )
-def test_a_mistake_gets_one_line_and_no_call(teamrunner, model, tmp_path, arguments, complaint):
+def test_a_mistake_gets_one_line_and_no_call(cli, model, tmp_path, arguments, complaint):
     (tmp_path / "t.yaml").write_text("baseurl: x\nmembers: []")
-    ran = teamrunner(*arguments)
+    ran = cli(*arguments)
     assert (ran.returncode, model.server.requests) == (2, [])
     (line,) = (line for line in ran.stderr.splitlines() if line != "designing a team")
     assert complaint in line

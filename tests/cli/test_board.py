@@ -9,7 +9,8 @@ from teamrunner import PlannedTask, TeamConfig, TeamRole
 from teamrunner import events as ev
 from teamrunner.cli.board import Board
 from teamrunner.cli.progress import Progress
-from teamrunner.core.roster import Seat
+from teamrunner.core.roster import Seat, Verification
+from teamrunner.core.tasks import CheckResult
 from tests.support.model_server import Reply
 
 HOSTILE = "[red]x[/nope] :smile: \x1b]0;title\x07\x1b[2J\x9b1m\u202e"
@@ -85,3 +86,33 @@ def test_a_pipe_gets_the_output_unchanged_and_progress_with_no_control_code(team
     assert HOSTILE in ran.stdout
     assert "[b]: rejected: [red]x[/nope] :smile: \\x1b" in ran.stderr
     assert not set("\x1b\x07\x9b\u202e") & set(ran.stderr)
+
+
+def test_the_board_follows_checks_landing_a_redo_final_checks_and_a_replan():
+    seats = (Seat("lead", TeamRole.LEAD), Seat("writer", TeamRole.WORKER))
+    config, verification = TeamConfig(max_replans=1), Verification(("lint",), ("pytest",), "b")
+    progress = Progress(
+        ev.RunStarted("", "", config, seats, (), None, {}, None, None, verification)
+    )
+    task, writer = {"task_id": "t"}, {"task_id": "t", "member_id": "writer"}
+
+    def shown(*events):
+        for event in events:
+            progress.apply(event)
+        return " ".join(" ".join(drawn(progress, 80, 10)).split())
+
+    submit = (ev.TaskSubmitted("result", **writer), ev.ChecksStarted(**task))
+    approve = (ev.ChecksPassed((), "", **task), ev.TaskApproved("", **task))
+    shown(ev.Planned((PlannedTask("t", "job"),)), ev.TaskStarted(1, **writer))
+    assert "t checking 1/3 writer job └ lint" in shown(*submit)
+    assert "t approved" in shown(*approve)
+    assert "t landing" in shown(ev.LandingStarted(**task))
+    assert "↻ t redo 1/3 writer job └ a conflict" in shown(ev.TaskBounced("a conflict", **task))
+    assert "t redo 1/3" in shown(ev.TaskStarted(1, **writer))
+    assert "✓ t done" in shown(
+        *submit, *approve, ev.LandingStarted(**task), ev.TaskLanded("abc", **task)
+    )
+    assert "final checks pytest" in shown(ev.FinalChecksStarted())
+    failed = ev.FinalChecksEnded((CheckResult("pytest", False),))
+    assert "✗ final check failed: pytest" in shown(failed)
+    assert "lead is replanning (1/1)" in shown(ev.LeadAsked("plan", 1, member_id="lead"))

@@ -15,7 +15,7 @@ def test_only_the_output_goes_to_stdout_and_the_last_line_is_the_cost(teamrunner
     ran = teamrunner("run", "Write two things")
     assert (ran.returncode, ran.stdout) == (0, "the final answer\n")
     lines = ran.stderr.splitlines()
-    assert lines[:3] == ["lead: planning", "planned 2 tasks", "task-1: alpha job"]
+    assert lines[1:4] == ["lead: planning", "planned 2 tasks", "task-1: alpha job"]
     assert {"task-1: done", "task-2: done", "lead: writing the output"} <= set(lines)
     assert lines[-1] == "90 tokens (60 in, 30 out) in 6 calls, cost unknown"
     assert not any(request.tools for request in model.server.requests)
@@ -48,15 +48,15 @@ def test_a_lead_with_no_plan_is_not_done_and_its_cost_is_shown(teamrunner, model
     model.plan = "I would rather not."
     ran = teamrunner("run", "Go", "--json")
     assert (ran.returncode, json.loads(ran.stdout)["stop_reason"]) == (1, "error")
-    assert "no usable plan" in ran.stderr.splitlines()[-2]
-    assert ran.stderr.splitlines()[-1].startswith("45 tokens")
+    assert "no usable plan" in ran.stderr.splitlines()[-3]
+    assert ran.stderr.splitlines()[-2].startswith("45 tokens")
 
 
 def test_a_refused_key_is_a_wrong_setup(teamrunner, model):
     model.plan = Failure(401, "no such key")
     ran = teamrunner("run", "Go")
     assert (ran.returncode, ran.stdout) == (2, "")
-    assert "check the key in OPENAI_API_KEY (" in ran.stderr.splitlines()[-1]
+    assert "check the key in OPENAI_API_KEY (" in ran.stderr.splitlines()[-2]
 
 
 @pytest.mark.parametrize(
@@ -72,18 +72,26 @@ def test_a_refused_key_is_a_wrong_setup(teamrunner, model):
         (["Go", "--schedule", "fast"], "pipelined"),
         (["Go", "--workspace", "absent\x1b[2J"], '--workspace "absent\\u001b[2J" is not a folder'),
         (["Go", "--workspace", ""], "is not a folder"),
-        (["Go", "--agents", "absent"], "no agents can be loaded from absent"),
-        (["Go", "--agents", "."], "`teamrunner agents .` says why"),
+        (["Go", "--agents", "absent"], "no agents can be loaded from "),
+        (["Go", "--agents", "."], "` says why"),
         (["Go", "--allow", "bash(ls"], "the --allow rule"),
         (["Go", "--allow", "bsh"], 'did you mean "bash"?'),
         (["Go", "--max-cost", "nan"], "--max-cost must be dollars above 0, not nan"),
         (["Go", "--max-cost", "1"], "use --max-total-tokens"),
+        (["Go", "--check", " "], "the command of --check or --final-check is empty"),
+        (["Go", "--final-check", "no-such-program"], 'no program "no-such-program"'),
+        (["Go", "--worktrees"], "git"),
+        (["Go", "--worktrees", "--auto"], "git"),
+        (["Go", "--check", "no-such-program", "--auto"], "cannot start"),
+        (["Go", "--store", ".", "--auto"], "give the journal a file name"),
+        (["Go", "--store", ""], "--store needs the path of a file"),
+        (["Go", "--run-id", ""], "--run-id is empty"),
         (["-"], "the goal is empty"),
         ([], "GOAL"),
     ],
 )
-def test_a_mistake_gets_one_line_and_costs_nothing(teamrunner, model, arguments, advice):
-    ran = teamrunner("run", *arguments)
+def test_a_mistake_gets_one_line_and_costs_nothing(cli, model, arguments, advice):
+    ran = cli("run", *arguments)
     assert (ran.returncode, ran.stdout, model.server.requests) == (2, "", [])
     assert ran.stderr.startswith("error: ")
     assert ran.stderr.count("\n") == 1
@@ -117,7 +125,7 @@ def test_a_cap_stops_the_run_and_says_so(teamrunner, model, flags, spent, cap):
     result = json.loads(ran.stdout)
     assert (ran.returncode, result["stop_reason"]) == (1, "budget")
     assert 0 < result["usage"][spent] <= cap
-    assert flags[0] in ran.stderr.splitlines()[-2]
+    assert flags[0] in ran.stderr.splitlines()[-3]
 
 
 @pytest.mark.parametrize("closed", ["stdout", "stderr"])

@@ -1,5 +1,7 @@
+import os
 import signal
 import socket
+import subprocess
 import sys
 import threading
 from importlib.util import find_spec
@@ -7,6 +9,7 @@ from importlib.util import find_spec
 import pytest
 
 from tests.support.model_server import Reply
+from tests.support.repositories import files_at, worktrees_left
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
 
@@ -38,7 +41,7 @@ def test_a_signal_prints_the_work_so_far(teamrunner, model, number):
     process.send_signal(number)
     assert process.wait(30) == 130
     assert process.stdout.read() == "did alpha job\n\n[not reviewed: task-2]\ndid beta job\n"
-    reason, cost = process.stderr.read().splitlines()[-2:]
+    reason, cost, _ = process.stderr.read().splitlines()[-3:]
     assert reason == "not done (1 of 3 tasks done): interrupted"
     assert cost.startswith("60 tokens")
 
@@ -68,3 +71,77 @@ def test_a_signal_stops_a_download(teamrunner, tmp_path, require):
                 "not done: interrupted before the run began\n",
             )
     assert process.returncode == 130
+
+
+def hold_second_task(model):
+    """The second task writes its file and then hangs. Return what lets it go on."""
+    write, gate, reached = model.work, threading.Event(), threading.Event()
+
+    def work(request):
+        if request.tool_results and model.task_of(request).startswith("b"):
+            reached.set()
+            return Reply("wrote b.txt", hold=gate)
+        return write(request)
+
+    model.tasks = ["a.txt=one", {"description": "b.txt=two", "depends_on": ["task-1"]}]
+    model.work = work
+    return reached, gate
+
+
+def test_after_many_ctrl_cs_the_work_is_kept_and_the_printed_command_finishes_it(
+    teamrunner, cli, model, repo
+):
+    reached, gate = hold_second_task(model)
+    flags = ("--worktrees", "--workspace", repo, "--run-id", "-it's", "--store", "my  runs.db")
+    process = teamrunner.start("run", "Go", *flags)
+    assert reached.wait(60)
+    process.send_signal(signal.SIGINT)
+    lines = []
+    for line in process.stderr:
+        lines.append(line)
+        process.send_signal(signal.SIGINT)
+    assert worktrees_left() == []
+    kept = "teamrunner-work/-it%27s/task-2"
+    assert lines[-2] == f"unlanded work on task-2 is on the branch {kept}\n"
+    assert files_at(repo, kept)["b.txt"] == "two"
+    assert cli("runs", "--store", "my  runs.db").stdout.split()[1] == "cancelled"
+
+    gate.set()
+    command = lines[-1].removeprefix("to go on: ")
+    env = os.environ | {"TEAMRUNNER_MODEL": ""}
+    assert subprocess.run(command, shell=True, cwd=repo, env=env, timeout=60).returncode == 0
+    assert files_at(repo, "teamrunner/-it%27s").keys() == {"README", "a.txt", "b.txt"}
+
+
+def test_a_run_in_another_process_is_busy_and_is_followed_to_its_end(teamrunner, cli, model, repo):
+    reached, gate = hold_second_task(model)
+    process = teamrunner.start("run", "Go", "--workspace", repo, "--run-id", "job")
+    assert reached.wait(60)
+    assert cli("runs").stdout.split()[:2] == ["job", "running"]
+    ran = cli("resume", "job")
+    assert (ran.returncode, ran.stderr.count("\n")) == (2, 1)
+    assert ran.stderr.endswith("teamrunner show job\n")
+
+    follower = teamrunner.start("show", "job")
+    read_up_to(follower, "task-2: started by worker (attempt 1)")
+    gate.set()
+    assert (follower.stdout.read(), follower.wait(30)) == ("the final answer\n", 0)
+    assert "task-2: done" in follower.stderr.read()
+    assert process.wait(30) == 0
+
+
+def test_a_killed_run_goes_on_with_its_whole_board(teamrunner, cli, model, repo):
+    reached, gate = hold_second_task(model)
+    process = teamrunner.start("run", "Go", "--worktrees", "--workspace", repo, "--run-id", "job")
+    assert reached.wait(60)
+    process.kill()
+    process.wait(30)
+    assert cli("runs").stdout.split()[:2] == ["job", "interrupted"]
+    assert cli("show", "job").way_on == ["resume", "job"]
+
+    gate.set()
+    terminal = teamrunner.in_terminal("resume", "job")
+    assert terminal.finish() == 0
+    assert "run job goes on, with 1 task done" in terminal.text
+    assert "✓ task-1  done" in terminal.text
+    assert "2/2 done" in terminal.text

@@ -4,7 +4,7 @@ import sys
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Argument, Context, Option
 
 from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.limits import MAX_GOAL_CHARS, checked_text
@@ -16,6 +16,7 @@ NO_MODEL = (
     "choose a model with --model or TEAMRUNNER_MODEL: anthropic/claude-sonnet-4-5 or "
     "openai/gpt-5.4-mini (with an API key), ollama/NAME, or local/small (a 3.4 GB download)"
 )
+MAX_AGENTS = 10
 _MAX_GOAL_BYTES = MAX_GOAL_CHARS * 4
 
 Model = Annotated[
@@ -38,6 +39,45 @@ MaxCost = Annotated[
 MaxTotalTokens = Annotated[
     int | None, Option(min=1, metavar="N", help="Stop before the tokens could pass this.")
 ]
+Allow = Annotated[
+    list[str] | None,
+    Option(metavar="RULE", help="Say yes beforehand, as in 'bash(pytest *)'. May be repeated."),
+]
+Trust = Annotated[
+    bool, Option("--trust", help="Let the team file run commands, and name servers and folders.")
+]
+Check = Annotated[
+    list[str] | None,
+    Option(metavar="COMMAND", help="What each task must pass before its review. May be repeated."),
+]
+FinalCheck = Annotated[
+    list[str] | None,
+    Option(metavar="COMMAND", help="What the whole goal must pass. May be repeated."),
+]
+Worktrees = Annotated[
+    bool,
+    Option(
+        "--worktrees",
+        help="Give each task a git worktree of --workspace, or else of the current folder, "
+        "and land done work on a new branch.",
+    ),
+]
+Store = Annotated[
+    str | None, Option(metavar="FILE", help="The journal, if not the one in your data folder.")
+]
+RunId = Annotated[str, Argument(metavar="RUN_ID", help="As `teamrunner runs` lists it.")]
+AsJson = Annotated[
+    bool, Option("--json", help="Print the whole result as JSON, in place of the output.")
+]
+
+
+def typed_in(context: Context) -> dict[str, Any]:
+    """Return the arguments that were typed, as opposed to defaults, by their parameters' names."""
+    return {
+        name: value
+        for name, value in context.params.items()
+        if (source := context.get_parameter_source(name)) and source.name == "COMMANDLINE"
+    }
 
 
 def budget_of(

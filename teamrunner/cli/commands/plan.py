@@ -20,7 +20,10 @@ def plan(
         str | None,
         Option(metavar="DIR", help="Offer agents the file and shell tools, for this folder."),
     ] = None,
-    max_agents: flags.MaxAgents = 10,
+    worktrees: flags.Worktrees = False,
+    check: flags.Check = None,
+    final_check: flags.FinalCheck = None,
+    max_agents: flags.MaxAgents = flags.MAX_AGENTS,
     max_cost: flags.MaxCost = None,
     max_total_tokens: flags.MaxTotalTokens = None,
     output: Annotated[
@@ -32,20 +35,29 @@ def plan(
     """Have a model design a team for a task, and show it. Nothing is run."""
     if not model:
         raise TeamConfigError(flags.NO_MODEL)
+    verification = {"worktrees": worktrees, "checks": check, "final_checks": final_check}
+    if output is None and any(verification.values()):
+        raise TeamConfigError("checks and worktrees only go into a team file; add -o FILE")
 
     from teamrunner.agents.agent import Agent
     from teamrunner.agents.options import checked_workspace
+    from teamrunner.checks import CommandCheck
     from teamrunner.cli import auto
+    from teamrunner.cli.drive import wait_for
     from teamrunner.cli.screen import Screen
     from teamrunner.cli.summary import spending
 
     screen = Screen()
-    agent, folder = Agent(model, base_url=base_url), checked_workspace(workspace)
+    agent = Agent(model, base_url=base_url)
+    folder = checked_workspace("." if worktrees and workspace is None else workspace)
+    for line in (*(check or ()), *(final_check or ())):
+        CommandCheck(line)  # One that cannot be read is refused before the plan is paid for.
     file = None if output is None else auto.free_file(output, force=force)
     budget = flags.budget_of(max_total_tokens, max_cost)
-    built = auto.design(flags.text_of("the task", task), agent, folder, max_agents, budget, screen)
+    text = flags.text_of("the task", task)
+    built = wait_for(lambda: auto.design(text, agent, folder, max_agents, budget, screen))
     write_output("\n".join(auto.described(built.plan)))
     if file:
-        auto.save(file, built.plan, model, base_url, folder, screen)
+        auto.save(file, built.plan, model, base_url, folder, verification, screen)
     screen.say(spending(built.usage), "dim")
     return Status.DONE
