@@ -52,7 +52,8 @@ _DENYING_SENTENCE = re.compile(
         | (?:no,\ )? (?:the|this)\ (?:result|answer|work)
             \ (?:is\ (?:wrong|incorrect|not\ correct) | does\ not\ do\ what)
         | (?:incorrect|not\ correct|changes\ requested) [*_]*+ (?:[.:,]|$)
-        | rejected [*_`]*+ [ \t]*+ (?:[.:!,;(\r\u2013\u2014-]|$|(?:because|for|due|as|since)\b) )""",
+        | rejected [*_`]*+ [ \t]*+
+            (?:[.:!,;(\r\u2013\u2014-]|$|(?:because|for|due|as|since)\b) )""",
     re.IGNORECASE | re.MULTILINE | re.VERBOSE,
 )
 _DENYING_PHRASE = re.compile(
