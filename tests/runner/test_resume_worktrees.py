@@ -108,3 +108,23 @@ async def test_a_run_does_not_go_on_without_the_work_that_it_landed(run, repo):
         await run(worker)
     git(repo, "branch", done.branch, done.commit)
     assert files_at(repo, (await run(worker)).branch) == {"old": "", "a": "", "b": ""}
+
+
+async def test_a_cut_redo_returns_to_its_worker(repo, tmp_path):
+    async def work(prompt):
+        call = current_call()
+        if "could not be merged" in prompt:
+            redoers.append(call.member_id)
+            if len(redoers) == 1:
+                raise FatalError("no credit")
+        return await writing({"old": call.task.id})(prompt)
+
+    redoers = []
+    store, options = SQLiteStore(tmp_path / "runs.db"), {"isolation": GitWorktrees(repo)}
+    for members in (["first"], ["newcomer", "first"]):
+        runner = stored_runner(store, None, reviewer=Script("APPROVED"), options=options)
+        for member_id in members:
+            runner.team.add_member(member_id, "worker")
+            runner.bind_session(member_id, work)
+        result = await runner.run_until_done("The goal", run_id="job", tasks=["a", "b"])
+    assert (result.success, redoers) == (True, ["first", "first"])
