@@ -1,5 +1,6 @@
 """Reading the command line, and turning every way of ending into an exit status."""
 
+import os
 import signal
 import sys
 from typing import Annotated, NoReturn
@@ -42,6 +43,10 @@ def _options(
     ] = False,
 ) -> None:
     """Run a team of LLM agents: a lead plans, workers work, a reviewer checks each result."""
+    try:
+        os.getcwd()
+    except FileNotFoundError:
+        raise TeamConfigError("the current folder has been deleted; cd to another") from None
 
 
 def main() -> NoReturn:

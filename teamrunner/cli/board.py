@@ -74,6 +74,8 @@ class Board:
 
     def _lead(self, width: int) -> list[Text]:
         state, doing = self.progress.state, self.progress.doing.get(None)
+        if state.stopping and not state.ended and self.progress.live:
+            return [Text.assemble((_spinner(), "cyan"), " stopping, and saving the work")]
         if doing is None:
             return self._final_checks()
         if doing.member_id == ENGINE:

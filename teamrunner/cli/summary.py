@@ -45,13 +45,21 @@ def spending(usage: Usage) -> str:
 
 
 def _work(result: TeamRunResult) -> str:
-    """Return the output, and after it each result that has no approval, marked as such."""
+    """Return the output, and after it each result that is not done, marked as such."""
     parts = [result.output] if result.output else []
     for task in (*result.unfinished_tasks, *result.rejected_tasks):
         if task.result:
-            mark = "not reviewed" if task.status is TaskStatus.IN_REVIEW else "rejected"
-            parts.append(f"[{mark}: {task.id}]\n{task.result}")
+            parts.append(f"[{_mark(task)}: {task.id}]\n{task.result}")
     return "\n\n".join(parts)
+
+
+def _mark(task: TeamTask) -> str:
+    last = task.history[-1] if task.history else None
+    if last and task.status is not TaskStatus.REJECTED:
+        approved = last.verdict.approved if last.verdict else bool(last.redo)
+        if approved:
+            return "not landed"
+    return "not reviewed" if task.status is TaskStatus.IN_REVIEW else "rejected"
 
 
 def _failed_checks(result: TeamRunResult, state: RunState) -> list[tuple[str, CheckResult]]:

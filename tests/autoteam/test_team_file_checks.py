@@ -22,7 +22,7 @@ def load(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path / "shop")
 
     def load(text, **options):
-        (tmp_path / "t.yaml").write_text(text)
+        (tmp_path / "t.yaml").write_text(text, encoding="utf-8")
         return load_team(tmp_path / "t.yaml", **options)
 
     return load
@@ -79,6 +79,7 @@ def test_worktrees_of_the_users_own_folder_and_what_the_user_replaces_need_none(
     ("keys", "complaint"),
     [
         ("check: x", 'did you mean "checks"?'),
+        ("checks: pytest\xa0-q", "checks[0].command: holds a no-break space"),
         ("checks:", "checks: has no value"),
         ("checks: [{comand: x}]", 'checks[0]: no key "comand"; did you mean "command"?'),
         ("checks: [{command: {a: b}}]", "checks[0].command: must be a shell line"),

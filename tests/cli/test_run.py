@@ -141,6 +141,16 @@ def test_a_closed_pipe_is_quiet_and_stops_nothing(teamrunner, closed):
         assert ran.stdout == "the final answer\n"
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot delete the current folder")
+def test_a_deleted_current_folder_is_named(cli, tmp_path):
+    tmp_path.rmdir()
+    assert cli("run", "Go") == (
+        2,
+        "",
+        "error: the current folder has been deleted; cd to another\n",
+    )
+
+
 def test_help_loads_nothing_heavy():
     command = [sys.executable, "-X", "importtime", "-m", "teamrunner", "run", "--help"]
     ran = subprocess.run(command, capture_output=True, text=True, check=True)

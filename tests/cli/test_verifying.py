@@ -6,6 +6,7 @@ import subprocess
 import yaml
 
 from tests.autoteam.rosters import agent, roster
+from tests.support.model_server import Failure
 from tests.support.repositories import files_at, fingerprint
 
 
@@ -42,6 +43,13 @@ def test_worktrees_are_of_the_current_folder_and_a_conflict_shows_as_a_redo(
     assert (ran.returncode, ran.after("to merge it")) == (0, ["git", "merge", "teamrunner/job"])
     assert ": could not land, and gets a redo: " in ran.stderr
     assert ": redo started by worker" in ran.stderr
+
+
+def test_approved_work_whose_redo_was_cut_short_is_not_called_rejected(cli, model, repo):
+    write, model.tasks = model.work, ["a.txt=one", "a.txt=two"]
+    model.work = lambda r: Failure(401, "no") if "landed first" in r.prompt else write(r)
+    ran = cli("run", "Go", "--worktrees", "--workspace", repo)
+    assert (ran.returncode, "[not landed: task-" in ran.stdout) == (1, True)
 
 
 def test_a_failed_check_is_shown_with_the_branch_of_its_unlanded_work(cli, repo):

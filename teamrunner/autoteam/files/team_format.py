@@ -67,6 +67,9 @@ def _command(value: Any) -> Any:
     words = value if isinstance(value, list) else [_given(value)]
     if not all(type(word) in (str, int) for word in words):
         raise ValueError("must be a shell line or a list of words; put it in quotes")
+    # Pasted from a web page, it looks like a space, but a shell does not split words there.
+    if isinstance(value, str) and "\xa0" in value:
+        raise ValueError("holds a no-break space; type a plain one")
     return value
 
 
