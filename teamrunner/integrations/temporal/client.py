@@ -1,0 +1,226 @@
+"""Starting, watching and stopping runs from any process."""
+
+import asyncio
+import hashlib
+import secrets
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, TypedDict, Unpack
+
+from pydantic import BaseModel
+from temporalio.client import (
+    Client,
+    WorkflowExecutionDescription,
+    WorkflowExecutionStatus,
+    WorkflowFailureError,
+)
+from temporalio.common import WorkflowIDReusePolicy
+from temporalio.exceptions import WorkflowAlreadyStartedError
+from temporalio.service import RPCError, RPCStatusCode
+
+from teamrunner.core.budget import Budget
+from teamrunner.core.errors import (
+    FatalError,
+    PlanError,
+    TeamConfigError,
+    TeamRunnerError,
+    describe,
+    unknown,
+)
+from teamrunner.core.limits import MAX_GOAL_CHARS, TRIES, checked_id, checked_text
+from teamrunner.core.plans import PlanRules, read_plan, read_tasks
+from teamrunner.core.result import TeamRunResult, result_of
+from teamrunner.core.state import RunState
+from teamrunner.core.task_board import TeamTaskBoard
+from teamrunner.core.tasks import PlannedTask
+from teamrunner.core.text import quote
+from teamrunner.integrations.temporal import messages
+from teamrunner.integrations.temporal.messages import Order, Outcome, Tasks, state_of
+from teamrunner.integrations.temporal.payloads import (
+    Payloads,
+    by_reference,
+    checked_store,
+    leave_mark,
+)
+from teamrunner.runner.request import ReadyPlan, checked_budget, checked_metadata, schema_of
+from teamrunner.store.protocol import UnknownRunError
+
+_UNDER_WAY = (WorkflowExecutionStatus.RUNNING, WorkflowExecutionStatus.CONTINUED_AS_NEW)
+_OPENING_PAUSE = 0.1
+
+
+class StartOptions(TypedDict, total=False):
+    """The keywords of `start` and `run_until_done`, which mean what they do on `TeamRunner`."""
+
+    tasks: ReadyPlan | None
+    run_id: str | None
+    budget: Budget | None
+    output_type: type[BaseModel] | None
+    metadata: Mapping[str, Any] | None
+
+
+class TeamClient:
+    """The runs of the team that is served on a task queue. `payloads` must be its workers' store.
+
+    A run does not depend on its client: to cancel a call here only stops the waiting. Methods that
+    take a run's id raise `UnknownRunError` if Temporal has no such run.
+    """
+
+    def __init__(self, client: Client, task_queue: str, *, payloads: Payloads) -> None:
+        self._store = checked_store(payloads)
+        self._client = by_reference(client, self._store)
+        self._task_queue = checked_id("task_queue", task_queue)
+
+    async def run_until_done(self, goal: str, **options: Unpack[StartOptions]) -> TeamRunResult:
+        """`start` a run and wait for its `result`."""
+        return await self.result(await self.start(goal, **options))
+
+    async def start(self, goal: str, **options: Unpack[StartOptions]) -> str:
+        """Start a run, and return its id.
+
+        A `run_id` that is under way or finished is left as it is, and one that stopped for
+        `budget`, `timeout`, `cancelled` or `error` goes on. Another goal under the same id raises
+        `TeamConfigError`, and a plan in `tasks` that no team could use raises `PlanError`.
+        """
+        order = _order(goal, options)
+        # Each is a few bytes that Temporal keeps beside the run, whatever the goal's length.
+        memo = {
+            "goal": quote(order.goal),
+            "digest": hashlib.sha256(order.goal.encode()).hexdigest(),
+        }
+        while True:
+            latest, chapters = await self._latest(order.run_id), []
+            if latest and latest.status not in _UNDER_WAY:
+                chapters = (await self._outcome(order.run_id, latest.run_id)).chapters
+            if latest and (chapters or latest.status in _UNDER_WAY):
+                if (known := await latest.memo())["digest"] != memo["digest"]:
+                    raise TeamConfigError(
+                        f"the run {quote(order.run_id)} has another goal, {known['goal']}; "
+                        "give a new goal a new run_id"
+                    )
+                state = await asyncio.to_thread(state_of, chapters)
+                if state is None or not state.can_go_on:
+                    return order.run_id
+            if await self._begin(order, chapters, memo, latest):
+                return order.run_id
+
+    async def result(self, run_id: str) -> TeamRunResult:
+        """Wait for the run's end, and return all its work.
+
+        Raises:
+            TeamConfigError: The set-up is wrong. No call was made.
+            PlanError: There is no usable plan.
+            FatalError: The lead met one before there was a plan.
+        """
+        state = await self._ended(run_id)
+        result = result_of(state)
+        if result.stop_reason == "error" and not state.course.planned:
+            raise (FatalError if len(state.course.failures) < TRIES else PlanError)(result.error)
+        return result
+
+    async def task_board(self, run_id: str) -> TeamTaskBoard:
+        """Return a copy of the run's board as it is now. While it runs, a worker must answer."""
+        board, run = TeamTaskBoard(), self._client.get_workflow_handle(_workflow_id(run_id))
+        while (await self._known(run_id)).status in _UNDER_WAY:
+            if tasks := await run.query(messages.BOARD):
+                board._board.adopt(Tasks.model_validate_json(tasks).tasks)
+                return board
+            await asyncio.sleep(_OPENING_PAUSE)
+        board._board.adopt((await self._ended(run_id)).board.tasks.values())
+        return board
+
+    async def cancel(self, run_id: str) -> None:
+        """Ask the run to stop, if it has not. Its `result` then holds the work so far."""
+        if (await self._known(run_id)).status in _UNDER_WAY:
+            await self._client.get_workflow_handle(_workflow_id(run_id)).cancel()
+
+    def __repr__(self) -> str:
+        return f"<TeamClient of {self._task_queue!r}>"
+
+    async def _begin(
+        self,
+        order: Order,
+        chapters: list[str],
+        memo: dict[str, str],
+        after: WorkflowExecutionDescription | None,
+    ) -> bool:
+        """Start the workflow, unless another client has done so meanwhile."""
+        await leave_mark(self._store, order.run_id)
+        if after and (await self._known(order.run_id)).run_id != after.run_id:
+            return False
+        reuse = WorkflowIDReusePolicy
+        with suppress(WorkflowAlreadyStartedError):
+            await self._client.start_workflow(
+                messages.WORKFLOW,
+                args=[order.model_dump_json(), *chapters],
+                id=_workflow_id(order.run_id),
+                task_queue=self._task_queue,
+                id_reuse_policy=reuse.ALLOW_DUPLICATE if after else reuse.REJECT_DUPLICATE,
+                memo=memo,
+            )
+            return True
+        return False
+
+    async def _latest(self, run_id: str) -> WorkflowExecutionDescription | None:
+        try:
+            latest = await self._client.get_workflow_handle(_workflow_id(run_id)).describe()
+        except RPCError as error:
+            if error.status is RPCStatusCode.NOT_FOUND:
+                return None
+            raise
+        if latest.task_queue != self._task_queue:
+            raise TeamConfigError(
+                f"the run {quote(run_id)} belongs to the task queue {quote(latest.task_queue)}; "
+                "run ids must differ across a namespace"
+            )
+        return latest
+
+    async def _known(self, run_id: str) -> WorkflowExecutionDescription:
+        if (latest := await self._latest(run_id)) is None:
+            raise UnknownRunError(f"Temporal has no run {quote(run_id)}, or keeps it no longer")
+        return latest
+
+    async def _outcome(self, run_id: str, execution: str) -> Outcome:
+        run = self._client.get_workflow_handle(_workflow_id(run_id), run_id=execution)
+        try:
+            return Outcome.model_validate_json(await run.result())
+        except WorkflowFailureError as error:
+            raise TeamRunnerError(
+                f"Temporal ended the run {quote(run_id)} with no result "
+                f"({describe(error.cause)}); reset its workflow, or use a new run_id"
+            ) from error
+
+    async def _ended(self, run_id: str) -> RunState:
+        outcome = await self._outcome(run_id, (await self._known(run_id)).run_id)
+        if refusal := outcome.refusal:
+            raise (PlanError if refusal.of_the_plan else TeamConfigError)(refusal.message)
+        state = await asyncio.to_thread(state_of, outcome.chapters)
+        assert state is not None
+        return state
+
+
+def _workflow_id(run_id: str) -> str:
+    return f"teamrunner/{checked_id('run_id', run_id)}"
+
+
+def _order(goal: str, options: StartOptions) -> Order:
+    for name in options.keys() - StartOptions.__optional_keys__:
+        raise TypeError(unknown("option", name, sorted(StartOptions.__optional_keys__)))
+    run_id = options.get("run_id")
+    return Order(
+        run_id=secrets.token_hex(8) if run_id is None else checked_id("run_id", run_id),
+        goal=checked_text("the goal", goal, MAX_GOAL_CHARS),
+        tasks=_tasks(options.get("tasks")),
+        budget=checked_budget(options.get("budget")),
+        output_schema=schema_of(options.get("output_type")),
+        metadata=checked_metadata(options.get("metadata")),
+    )
+
+
+def _tasks(given: object) -> tuple[PlannedTask, ...] | None:
+    """Read a ready plan. The worker, which knows the team, holds it to the team's rules."""
+    if given is None:
+        return None
+    if isinstance(given, str):
+        return read_plan(given, PlanRules(()))
+    return read_tasks(given.get("tasks") if isinstance(given, Mapping) else given, PlanRules(()))

@@ -1,0 +1,274 @@
+"""Carries out the scheduler's commands as a Temporal workflow. It decides nothing.
+
+Only plain asyncio may be used here: anyio cancels in an order that a replay does not repeat.
+"""
+
+import asyncio
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from dataclasses import astuple
+from datetime import timedelta
+from functools import partial
+from itertools import count
+
+from temporalio import workflow
+from temporalio.common import RetryPolicy
+from temporalio.exceptions import ActivityError, ApplicationError
+from temporalio.exceptions import TimeoutError as ActivityTimeout
+
+from teamrunner.core import events as ev
+from teamrunner.core.budget import NOTHING
+from teamrunner.core.commands import Ask, Cut, Read, Remarked, Reported, Signal, Stop
+from teamrunner.core.errors import describe
+from teamrunner.core.scheduler import Scheduler, Step
+from teamrunner.core.state import RunState
+from teamrunner.core.text import quote
+from teamrunner.integrations.temporal import messages
+from teamrunner.integrations.temporal.messages import (
+    Draw,
+    Job,
+    Opened,
+    Order,
+    Outcome,
+    Refusal,
+    Report,
+    Tasks,
+    chapters_of,
+    lines_of,
+)
+from teamrunner.integrations.temporal.purse import Purse, written_off
+from teamrunner.runner.logs import RunLog
+
+# A call keeps its own time-out, whose clock can stop. Temporal only has to notice a dead worker.
+_NO_LIMIT = timedelta(days=3_650)
+# A call that takes its worker down with it must not go on to take them all.
+_MAX_LOSSES = 5
+# The server allows a history 2,000 updates, and the calls in flight go on drawing to their end.
+_MAX_DRAWS = 500
+
+
+# The core is pure, so the sandbox would add nothing but the time to import it for every run.
+@workflow.defn(name=messages.WORKFLOW, sandboxed=False)
+class RunWorkflow:
+    """Opens or takes over a run, and drives it until it ends or its history is long."""
+
+    def __init__(self) -> None:
+        self._scheduler: Scheduler | None = None
+        self._lines: list[str] = []
+        self._inbox: deque[Callable[[], None]] = deque()
+        self._stops: list[Stop] = []
+        self._due: list[Ask] = []
+        self._running: dict[str, workflow.ActivityHandle[str]] = {}
+        self._ids = count(1)
+        self._purse: Purse | None = None
+        self._draws = 0
+        self._warned: set[str] = set()
+
+    @workflow.run
+    async def run(self, order: str, *chapters: str) -> str:
+        self._order = Order.model_validate_json(order)
+        self._lost = Counter(self._order.lost)
+        self._log = RunLog(self._order.run_id)
+        # Even a cancelled run must end in good order, and give back its work.
+        living = asyncio.create_task(self._live(chapters))
+        while not living.done():
+            try:
+                await asyncio.shield(living)
+            except asyncio.CancelledError:
+                self._stops.append(Stop("cancelled"))
+        refusal, so_far = living.result(), chapters_of(self._lines)
+        if not (refusal or self._state.ended):
+            self._order.tasks, self._order.lost = None, dict(self._lost)
+            workflow.continue_as_new(args=[self._order.model_dump_json(), *so_far])
+        return Outcome(chapters=so_far, refusal=refusal).model_dump_json()
+
+    @workflow.query(name=messages.BOARD)
+    def board(self) -> bytes:
+        """Give the tasks as JSON, or nothing while the run is being opened."""
+        if self._scheduler is None:
+            return b""
+        return Tasks(tasks=list(self._state.board.tasks.values())).model_dump_json().encode()
+
+    @workflow.update(name=messages.DRAW)
+    def draw(self, draw: str) -> list[float] | None:
+        assert self._purse is not None
+        self._draws += 1
+        granted = self._purse.draw(Draw.model_validate_json(draw))
+        return list(astuple(granted)) if granted else None
+
+    @draw.validator
+    def _refuse_if_waiting(self, draw: str) -> None:
+        # An update that is refused here leaves nothing in the history.
+        if self._purse is None or self._purse.keeps_waiting(Draw.model_validate_json(draw)):
+            raise ApplicationError("the budget has no room yet")
+
+    @property
+    def _state(self) -> RunState:
+        assert self._scheduler is not None
+        return self._scheduler.state
+
+    async def _live(self, chapters: Sequence[str]) -> Refusal | None:
+        state = await self._fold(chapters)
+        if self._order.heartbeat_timeout is None:
+            opened = await self._open(chapters)
+            if opened.refusal:
+                return opened.refusal
+            self._order.heartbeat_timeout = opened.heartbeat_timeout
+            self._begin(state, opened)
+        else:
+            assert state is not None
+            self._scheduler = Scheduler(state)
+            self._purse = Purse(state, state.budget) if state.budget else None
+            self._obey(self._scheduler.carry_on(workflow.time()))
+        await self._drive()
+        return None
+
+    async def _fold(self, chapters: Sequence[str]) -> RunState | None:
+        state = None
+        for chapter in chapters:
+            self._lines += (lines := lines_of(chapter))
+            if state is None:
+                state = RunState.fold(map(ev.parse_event, lines))
+                continue
+            # Temporal takes a workflow that computes for two seconds on end to be stuck.
+            await workflow.sleep(0.001)
+            for line in lines:
+                state.apply(ev.parse_event(line))
+        return state
+
+    async def _open(self, chapters: Sequence[str]) -> Opened:
+        try:
+            opened = await workflow.execute_activity(
+                messages.OPEN,
+                args=[self._order.model_dump_json(), *chapters],
+                activity_id="open",
+                start_to_close_timeout=_NO_LIMIT,
+                heartbeat_timeout=timedelta(seconds=messages.HEARTBEAT_TIMEOUT),
+                retry_policy=RetryPolicy(maximum_attempts=3),
+            )
+        except ActivityError as error:
+            message = f"no worker could open the run: {describe(error.cause or error)}"
+            return Opened(refusal=Refusal(message=message))
+        return Opened.model_validate_json(opened)
+
+    def _begin(self, stored: RunState | None, opened: Opened) -> None:
+        started = opened.started
+        state = RunState(started, deepcopy(started.tasks)) if started else stored
+        assert state is not None
+        self._scheduler = scheduler = Scheduler(state)
+        self._purse = Purse(state, opened.budget) if opened.budget else None
+        remarks = [*opened.notices, *self._room()]
+        if stored:
+            self._obey(scheduler.resume(opened.members, opened.budget, remarks, workflow.time()))
+        else:
+            self._obey(scheduler.start(remarks, workflow.time()))
+
+    async def _drive(self) -> None:
+        state, scheduler = self._state, self._scheduler
+        assert scheduler is not None
+        if state.budget and (limit := state.budget.max_seconds):
+            seconds = min(limit - state.running_seconds, _NO_LIMIT.total_seconds())
+            if seconds > 0:
+                asyncio.get_running_loop().call_later(seconds, self._stops.append, Stop("timeout"))
+            else:
+                self._stops.append(Stop("timeout"))
+        while True:
+            while self._stops:
+                self._step(self._stops.pop(0))
+            while self._inbox:
+                self._inbox.popleft()()
+            while self._due:
+                self._start(self._due.pop(0))
+            if not scheduler.in_flight:
+                return
+            await workflow.wait_condition(lambda: bool(self._stops or self._inbox))
+            # A new history cannot hear from this one's activities, so they must all end first.
+            if workflow.info().is_continue_as_new_suggested() or self._draws >= _MAX_DRAWS:
+                scheduler.paused = True
+
+    def _start(self, ask: Ask) -> None:
+        state = self._state
+        if state.stopping:
+            self._step(Cut(ask))
+            return
+        # A replay compares ids, so one that would give an answer to another call fails instead.
+        about = (next(self._ids), ask.purpose.value, ask.seat.id, ask.task.id if ask.task else "")
+        activity_id = " ".join(str(part)[:40] for part in about).strip()
+        job = Job(
+            run_id=self._order.run_id,
+            config=state.config,
+            verification=state.started.verification,
+            output_schema=state.started.output_schema,
+            ask=ask,
+            room=self._purse.open(activity_id, ask) if self._purse else None,
+        )
+        self._running[activity_id] = handle = workflow.start_activity(
+            messages.CALL,
+            args=[job.model_dump_json(), *(() if ask.task else chapters_of(self._lines))],
+            activity_id=activity_id,
+            start_to_close_timeout=_NO_LIMIT,
+            heartbeat_timeout=timedelta(seconds=self._order.heartbeat_timeout or 0),
+            # The server's own retry would spend the same slice again, so the core repeats calls.
+            retry_policy=RetryPolicy(maximum_attempts=1),
+            cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
+        )
+        handle.add_done_callback(lambda _: self._inbox.append(partial(self._end, activity_id, ask)))
+
+    def _end(self, activity_id: str, ask: Ask) -> None:
+        handle = self._running.pop(activity_id)
+        held = self._purse.close(activity_id) if self._purse else NOTHING
+        try:
+            events = Report.model_validate_json(handle.result()).events
+        except asyncio.CancelledError:
+            events = []
+        except ActivityError as error:
+            events = [written_off(held), *self._lose(ask, error)] if error.started_event_id else []
+        end: Signal = Cut(ask)
+        for event in events:
+            if isinstance(event, ev.Activity):
+                self._step(Reported(ask, event))
+                if self._purse and isinstance(event, ev.UsageReported):
+                    self._purse.charge(event)
+            elif isinstance(event, ev.Notice):
+                if event.message not in self._warned:
+                    self._warned.add(event.message)
+                    self._step(Remarked(event))
+            elif isinstance(event, ev.RunStopping):
+                self._step(Stop(event.reason, event.error))
+            else:
+                end = Read(ask, event)
+        for remark in self._room():
+            self._step(Remarked(remark))
+        self._step(end)
+
+    def _lose(self, ask: Ask, error: ActivityError) -> list[ev.Event]:
+        """Say what follows from a call that gave no report: it is repeated, or the run stops."""
+        call = f"the {ask.purpose.value} call" + (f" for {quote(ask.task.id)}" if ask.task else "")
+        if isinstance(error.cause, ApplicationError) and error.cause.type != "WorkerShutdown":
+            return [ev.RunStopping("error", f"a worker failed {call}: {describe(error.cause)}")]
+        if not isinstance(error.cause, ActivityTimeout):
+            return []
+        self._lost[call] += 1
+        if self._lost[call] < _MAX_LOSSES:
+            return [ev.Notice(f"the worker that had {call} went silent; it is made again")]
+        return [ev.RunStopping("error", f"{_MAX_LOSSES} workers went silent during {call}")]
+
+    def _room(self) -> list[ev.Remark]:
+        return [self._purse.room()] if self._purse else []
+
+    def _step(self, signal: Signal) -> None:
+        assert self._scheduler is not None
+        self._obey(self._scheduler.step(signal, workflow.time()))
+
+    def _obey(self, step: Step) -> None:
+        events, commands = step
+        self._lines += (event.to_json() for event in events)
+        if not workflow.unsafe.is_replaying():
+            self._log.write(events)
+        for command in commands:
+            if isinstance(command, Ask):
+                self._due.append(command)
+            else:
+                for handle in self._running.values():
+                    handle.cancel()

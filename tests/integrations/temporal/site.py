@@ -1,0 +1,165 @@
+"""One test's own task queue and payload folder on the dev server, and workers in other processes.
+
+python -m tests.integrations.temporal.site ADDRESS QUEUE FOLDER TEAM
+"""
+
+import json
+import os
+import sys
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import anyio
+from temporalio.client import Client
+
+from teamrunner import (
+    Agent,
+    AgentTeam,
+    LLMResponse,
+    Message,
+    TeamMemberOptions,
+    TeamRunner,
+    ToolCall,
+    Usage,
+    current_call,
+)
+from teamrunner.integrations.temporal import TeamClient, team_worker
+from tests.support.teams import runner_of
+
+ROOT = Path(__file__).parents[3]
+
+
+@dataclass
+class Site:
+    address: str
+    queue: str
+    folder: Path
+    temporal: Client
+
+    @classmethod
+    async def connect(cls, address, queue, folder):
+        return cls(address, queue, Path(folder), await Client.connect(address))
+
+    @property
+    def payloads(self):
+        return self.folder / "payloads"
+
+    @property
+    def client(self):
+        return TeamClient(self.temporal, self.queue, payloads=self.payloads)
+
+    def worker(self, runner, **options):
+        return team_worker(runner, self.temporal, self.queue, payloads=self.payloads, **options)
+
+    async def run(self, runner, **options):
+        async with self.worker(runner):
+            return await self.client.run_until_done("The goal", **options)
+
+    async def histories(self, run_id):
+        """Return the history of each execution since the run was last started, oldest first."""
+        found, execution = [], None
+        while execution != "":
+            handle = self.temporal.get_workflow_handle(f"teamrunner/{run_id}", run_id=execution)
+            found.insert(0, await handle.fetch_history())
+            started = found[0].events[0].workflow_execution_started_event_attributes
+            execution = started.continued_execution_run_id
+        return found
+
+    @asynccontextmanager
+    async def process(self, team):
+        """Serve one of `TEAMS` from another process."""
+        command = [sys.executable, "-m", __name__, self.address, self.queue, self.folder, team]
+        async with await anyio.open_process(command, cwd=ROOT, stderr=None) as process:
+            try:
+                await process.stdout.receive()
+                yield process
+            finally:
+                if process.returncode is None:
+                    process.kill()
+
+    def note(self, **fields):
+        with open(self.folder / "calls", "a") as calls:
+            calls.write(json.dumps({"pid": os.getpid(), **fields}) + "\n")
+
+    def notes(self):
+        return [json.loads(line) for line in (self.folder / "calls").read_text().splitlines()]
+
+    def is_first(self, name):
+        """Say whether no process has come here before."""
+        try:
+            (self.folder / name).mkdir()
+        except FileExistsError:
+            return False
+        return True
+
+
+class Model:
+    """Takes `steps` tool steps at one token a byte, and notes what each costs before it answers."""
+
+    def __init__(self, note, steps=2):
+        self.note, self.steps = note, steps
+
+    def max_cost(self, input_tokens, output_tokens):
+        return (input_tokens * 3 + output_tokens * 15) / 1e6
+
+    async def complete(self, request):
+        reviewing = current_call().role == "reviewer"
+        read = len(request.system) + sum(len(message.text) for message in request.messages)
+        written = min(20 if reviewing else 3_000, request.max_output_tokens)
+        usage = Usage(read, written, 0, 1, self.max_cost(read, written))
+        await self.note(usage)
+        if reviewing:
+            return LLMResponse(Message("assistant", "APPROVED"), usage)
+        if written < 3_000:
+            return LLMResponse(Message("assistant", "cut"), usage, "length")
+        if len(request.messages) < 2 * self.steps:
+            return LLMResponse(Message("assistant", "", (ToolCall("1", "look", "{}"),)), usage)
+        return LLMResponse(Message("assistant", "found"), usage)
+
+
+async def look() -> str:
+    """Look around."""
+    return "nothing"
+
+
+def agents_on(model, workers=4):
+    runner = TeamRunner.with_agent(AgentTeam("team"), Agent(model, tools=[look]))
+    runner.add_worker("worker", TeamMemberOptions(concurrency=workers))
+    runner.add_reviewer("reviewer")
+    return runner
+
+
+def plain_team(site):
+    async def work(prompt):
+        call = current_call()
+        site.note(task=call.task.id, key=call.key)
+        if call.task.id == "task-80" and site.is_first("died"):
+            os.kill(os.getpid(), 9)
+        return f"did {call.task.description}"
+
+    return runner_of(work, concurrency=20, max_tasks=200)
+
+
+def spending_team(site):
+    async def note(usage):
+        site.note(tokens=usage.total_tokens, task=current_call().task.id)
+        if len(site.notes()) >= 8 and site.is_first("died"):
+            os.kill(os.getpid(), 9)
+
+    return agents_on(Model(note))
+
+
+TEAMS = {"plain": (plain_team, 10), "spending": (spending_team, 2)}
+
+
+async def serve(address, queue, folder, team):
+    site = await Site.connect(address, queue, folder)
+    make, slots = TEAMS[team]
+    async with site.worker(make(site), heartbeat_timeout=5, max_concurrent_activities=slots):
+        print("ready", flush=True)
+        await anyio.sleep_forever()
+
+
+if __name__ == "__main__":
+    anyio.run(serve, *sys.argv[1:])
