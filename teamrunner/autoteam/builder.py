@@ -1,7 +1,7 @@
 """From one sentence to a team."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, KeysView, ValuesView
 from copy import copy
 from pathlib import Path
 from typing import Any, Self, TypeAlias
@@ -195,7 +195,9 @@ class AutoTeamBuilder:
 
 
 def _flattened(items: Iterable[object]) -> list[Any]:
-    lists = (item if isinstance(item, list | tuple | set) else [item] for item in items)
+    # Not any iterable: an object with `@tool` methods may be one.
+    several = (list, tuple, set, Iterator, KeysView, ValuesView)
+    lists = (item if isinstance(item, several) else [item] for item in items)
     return [each for items in lists for each in items]
 
 

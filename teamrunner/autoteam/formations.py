@@ -3,18 +3,22 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 from teamrunner.autoteam.built import GeneratedAgent
-from teamrunner.autoteam.graph import among
+from teamrunner.autoteam.graph import Graph, among
 from teamrunner.autoteam.plan import TeamFormation
 from teamrunner.autoteam.seating import introduction
 from teamrunner.core.errors import TeamConfigError, listed
 from teamrunner.core.limits import MAX_DESCRIPTION_CHARS
 from teamrunner.core.roster import TeamConfig, TeamRole
+from teamrunner.core.task_board import TeamTaskBoard
+from teamrunner.core.tasks import CheckResult
 from teamrunner.core.team import AgentTeam
 from teamrunner.core.text import cut
 from teamrunner.runner.bindings import Binding
+from teamrunner.runner.checking import Checker
 
 _MAX_ROLE_CHARS = 1_000
 
@@ -39,16 +43,21 @@ class Lineup:
         led = formation is TeamFormation.HIERARCHICAL and len(doers) > 1
         self.lead = _lead(doers) if led else None
         self.workers = [member for member in doers if member is not self.lead]
+        self._needs = _planned_needs(self.workers)
         if formation is TeamFormation.SEQUENTIAL:
-            self._needs = {after.id: [before.id] for before, after in pairwise(self.workers)}
-        else:
-            self._needs = _planned_needs(self.workers)
+            self._needs = _in_sequence([worker.id for worker in self.workers], self._needs)
+
+    def check_lead_for(self, **options: object) -> None:
+        """Raise `TeamConfigError` for an option that is set and that only a lead can serve."""
+        if not self.lead and (name := next(filter(options.get, options), None)):
+            raise TeamConfigError(
+                f"{name} needs a lead; use the hierarchical formation, with two members or more"
+            )
 
     def team(self, name: str, config: TeamConfig) -> AgentTeam:
+        self.check_lead_for(synthesize=config.synthesize, max_replans=config.max_replans)
         if self.lead:
             config = replace(config, synthesize=True)
-        elif config.synthesize:
-            raise TeamConfigError("synthesize needs a lead; use the hierarchical formation")
         else:
             config = replace(config, max_tasks=max(config.max_tasks, len(self.workers)))
         team = AgentTeam(name, config)
@@ -79,6 +88,21 @@ class Lineup:
         ]
 
 
+class LastResultChecker(Checker):
+    """Gives final checks a sequence's output. The engine's own holds the earlier drafts too."""
+
+    def __init__(self, checker: Checker, board: TeamTaskBoard, last: str) -> None:
+        super().__init__(checker.checks, checker.final_checks)
+        self._board = board
+        self._last = last
+
+    async def for_output(
+        self, output: str, workspace: Path | None, seconds: float | None
+    ) -> tuple[CheckResult, ...]:
+        result = self._board.get(self._last).result
+        return await super().for_output(result or "", workspace, seconds)
+
+
 def _part(task: str, worker: Member) -> str:
     """A reviewer must not hold a researcher to the whole task."""
     part = f"{task}\n\nDo the part that fits your role: {cut(worker.description, _MAX_ROLE_CHARS)}"
@@ -92,6 +116,14 @@ def _lead(doers: Sequence[Member]) -> Member:
         raise TeamConfigError(f"{leads} are all leads; a hierarchical team has one")
     by_plan = [m for m in doers if isinstance(m.executor, GeneratedAgent) and m.executor._is_lead]
     return (by_role or by_plan or doers)[0]
+
+
+def _in_sequence(ids: Sequence[str], planned: Graph) -> dict[str, list[str]]:
+    """Each needs the one before, and any earlier one that its plan says it needs."""
+    return {
+        after: [id_ for id_ in ids[:place] if id_ in planned.get(after, ())] + [before]
+        for place, (before, after) in enumerate(pairwise(ids))
+    }
 
 
 def _planned_needs(workers: Sequence[Member]) -> dict[str, list[str]]:

@@ -1,6 +1,5 @@
 """The model calls that turn a task into a plan."""
 
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +13,7 @@ from teamrunner.autoteam.replies import read_roster, read_system_prompt
 from teamrunner.calls.executor import BuiltinExecutor, Opened, Resources
 from teamrunner.calls.task_group import plain_task_group
 from teamrunner.core.budget import Budget
-from teamrunner.core.errors import BudgetExhausted, FatalError, LLMError, PlanError, TeamConfigError
+from teamrunner.core.errors import BudgetExhausted, FatalError, PlanError, TeamConfigError, describe
 from teamrunner.core.limits import TRIES
 from teamrunner.core.replies import UnusableReply
 from teamrunner.core.roster import TeamConfig, TeamRole
@@ -36,6 +35,7 @@ class Planner(BuiltinExecutor):
         self._offer = offer
         self._plan: TeamPlan | None = None
         self._failure: Exception | None = None
+        self._unwritten: dict[str, str] = {}
 
     async def plan(self, budget: Budget | None) -> TeamPlan:
         """Return the plan, or raise `PlanError` or whatever the model's client raised."""
@@ -50,7 +50,8 @@ class Planner(BuiltinExecutor):
         for agent in plan.agents:
             if not agent.system_prompt:
                 agent.system_prompt = prompts.plain_system_prompt(agent)
-                plan._warnings += (f"{quote(agent.id)} has a plain prompt, as none was written",)
+                why = self._unwritten.get(agent.id, "the budget was spent")
+                plan._warnings += (f"{quote(agent.id)} has a plain prompt: {why}",)
         plan._usage = result.usage
         return plan
 
@@ -94,12 +95,16 @@ class Planner(BuiltinExecutor):
     async def _write_prompt(self, agent: GeneratedAgentConfig) -> None:
         """The roster is paid for, so only a failure that would stop the team as well is raised."""
         try:
-            with suppress(BudgetExhausted, UnusableReply):
-                response = await self._ask(prompts.system_prompt(agent), None)
-                agent.system_prompt = read_system_prompt(_whole(response))
-        except LLMError as error:
-            if isinstance(error, FatalError):
-                raise
+            response = await self._ask(prompts.system_prompt(agent), None)
+            agent.system_prompt = read_system_prompt(_whole(response))
+        except BudgetExhausted:
+            pass
+        except FatalError:
+            raise
+        except UnusableReply as error:
+            self._unwritten[agent.id] = str(error)
+        except Exception as error:
+            self._unwritten[agent.id] = describe(error)
 
     async def _ask(self, prompt: str, schema: dict[str, Any] | None) -> LLMResponse:
         request = replace(self._request, messages=[Message("user", prompt)], output_schema=schema)

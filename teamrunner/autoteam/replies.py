@@ -85,7 +85,7 @@ def read_roster(reply: str, task: str) -> TeamPlan:
 def read_system_prompt(reply: str) -> str:
     """Return the prompt without its wrapping, or raise `UnusableReply` if there is none."""
     check_size(reply, MAX_DESCRIPTION_CHARS)
-    text = without_reasoning(clean(reply))
+    text = without_reasoning(clean(reply), unopened=True)
     if fenced := _FENCED.fullmatch(text):
         text = fenced[1].strip()
     if text.startswith("{") and (found := find_json(text)) and isinstance(found[0].value, dict):
@@ -98,7 +98,7 @@ def read_system_prompt(reply: str) -> str:
 def _find_roster(reply: str) -> _Fields:
     check_size(reply)
     rosters = []
-    found = find_json(without_reasoning(reply))
+    found = find_json(without_reasoning(reply, unopened=True))
     for item in found:
         if item.broken and "agents" in item.source:
             raise UnusableReply(item.broken)
@@ -106,9 +106,11 @@ def _find_roster(reply: str) -> _Fields:
         if isinstance(value, list) and len(found) == 1 and item.starts_line and item.ends_line:
             value = {"agents": value}
         if isinstance(value, dict):
-            # Some models put the whole answer under one more key, such as "plan".
-            inner = [each for each in value.values() if isinstance(each, dict) and "agents" in each]
-            fields = _Fields(inner[0] if len(inner) == 1 and "agents" not in value else value)
+            # Some models put the agents, or all of it, under one more key such as "plan".
+            inner = list(filter(_has_agents, value.values()))
+            fields = _Fields(
+                value | inner[0] if len(inner) == 1 and not _has_agents(value) else value
+            )
             if not fields.values.keys().isdisjoint(_AGENTS):
                 rosters.append(fields)
     if not rosters:
@@ -116,6 +118,10 @@ def _find_roster(reply: str) -> _Fields:
     if any(roster.values != rosters[0].values for roster in rosters):
         raise UnusableReply("the reply holds more than one roster")
     return rosters[0]
+
+
+def _has_agents(value: object) -> bool:
+    return isinstance(value, dict) and not _Fields(value).values.keys().isdisjoint(_AGENTS[:2])
 
 
 def _read_agents(value: object) -> list[_Entry]:
@@ -237,7 +243,8 @@ def _names(value: object, key: str) -> list[str]:
     if len(items) > _MAX_NAMES:
         raise UnusableReply(f"{key} has {len(items):,} items, which is far too many")
     items = [
-        item.get("name", item.get("id", item)) if type(item) is dict else item for item in items
+        _Fields(item).get("name", "id", "agentid", "agent") or item if type(item) is dict else item
+        for item in items
     ]
     if not all(item is None or type(item) in (str, int, float) for item in items):
         raise UnusableReply(f"{key} must hold only names, as text")

@@ -1,13 +1,15 @@
 """A fixed set of members with a mission and a formation."""
 
 from contextlib import AsyncExitStack
+from copy import copy
+from dataclasses import replace
 from typing import Self, Unpack
 
 from pydantic import BaseModel, ConfigDict
 
 from teamrunner.agents.session import AgentSession
 from teamrunner.autoteam.built import GeneratedAgent
-from teamrunner.autoteam.formations import Lineup, Member
+from teamrunner.autoteam.formations import LastResultChecker, Lineup, Member
 from teamrunner.autoteam.plan import TeamFormation
 from teamrunner.autoteam.seating import free_id, safe_id
 from teamrunner.calls.executor import AgentExecutor, Execute
@@ -37,7 +39,7 @@ class TeamResult(BaseModel):
         output: By formation: all results, the last result, or what the lead wrote.
         member_results: By member id, the work that was accepted.
         member_errors: By member id, why work was not: the last error, or the reviewer's feedback.
-        run: The engine's own result, with every task and attempt.
+        run: The engine's own result, with every task and attempt, and the `error` that ended it.
     """
 
     model_config = ConfigDict(defer_build=True)
@@ -182,10 +184,12 @@ class Team:
             raise TeamConfigError("the team is closed; await team.start() to use it again")
         if "tasks" in options:
             raise TeamConfigError("a formation is the plan; for tasks= of your own, use TeamRunner")
+        self._lineup.check_lead_for(output_type=options.get("output_type"))
         same = task.strip() == self._mission.strip()
         goal = task if same else f"{task}\n\nThe team's mission: {self._mission}"
+        checked_text("the task with the mission", goal, MAX_GOAL_CHARS)
         options["tasks"] = self._lineup.tasks(task)
-        return self._summed_up(await self._runner.run_until_done(goal, **options))
+        return self._summed_up(await self._runner_for_a_task().run_until_done(goal, **options))
 
     async def __aenter__(self) -> Self:
         await self.start()
@@ -197,6 +201,17 @@ class Team:
     def __repr__(self) -> str:
         return f"<Team {self.name!r}, {self._formation}: {', '.join(self._runner.team.members)}>"
 
+    def _runner_for_a_task(self) -> TeamRunner:
+        setup = self._runner._setup
+        if self._formation is not TeamFormation.SEQUENTIAL or not setup.checker.final_checks:
+            return self._runner
+        # A new team's board is that of its first run, so the checker reads this task's alone.
+        runner = copy(self._runner)
+        runner._team = team = self._lineup.team(self.name, self._runner.team.config)
+        checker = LastResultChecker(setup.checker, team.task_board, self._lineup.workers[-1].id)
+        runner._setup = replace(setup, checker=checker)
+        return runner
+
     def _summed_up(self, run: TeamRunResult) -> TeamResult:
         results: dict[str, list[str]] = {}
         for task in run.done_tasks:
@@ -206,13 +221,14 @@ class Team:
             output = run.done_tasks[-1].result or ""
         if self._lineup.lead and run.success:
             results[self._lineup.lead.id] = [output]
+        failed = [*run.rejected_tasks, *(task for task in run.unfinished_tasks if task.error)]
         return TeamResult(
             output=output,
             success=run.success,
             member_results={id_: "\n\n".join(texts) for id_, texts in results.items()},
             member_errors={
                 task.assigned_to or "": task.error or task.feedback or "rejected with no reason"
-                for task in run.rejected_tasks
+                for task in failed
             },
             usage=run.usage,
             run=run,

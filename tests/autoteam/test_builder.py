@@ -181,14 +181,34 @@ async def test_a_reply_that_was_sent_back_is_counted_too():
 
 
 @pytest.mark.parametrize(
-    "answer", [" ", LLMError("busy"), LLMResponse(Message("assistant", "You a"), CALL, "length")]
+    ("answer", "why"),
+    [
+        (" ", "no prompt"),
+        (LLMError("busy"), "busy"),
+        (OSError("reset"), "OSError: reset"),
+        (LLMResponse(Message("assistant", "You a"), CALL, "length"), "cut off"),
+    ],
 )
-async def test_a_prompt_that_cannot_be_written_does_not_lose_the_roster(answer):
+async def test_a_prompt_that_cannot_be_written_does_not_lose_the_roster(answer, why):
     model = Model(PAIR)
     model.prompt = answer
     plan = await builder(model).plan("a task")
     assert "role of writer" in plan.agents[0].system_prompt
-    assert len(plan.warnings) == 2
+    assert [why in warning for warning in plan.warnings] == [True, True]
+
+
+async def test_reasoning_is_no_part_of_a_prompt():
+    model = Model(PAIR)
+    model.prompt = "They want a prompt.\n</think>\nYou write."
+    assert (await builder(model).plan("a task")).agents[0].system_prompt == "You write."
+
+
+async def test_tools_and_models_may_come_from_a_generator_or_a_dicts_values():
+    model, other = Model(roster(agent("a", tool_names=["search"], model="lab/big"))), Model()
+    other.model = "lab/big"
+    made = builder(model).tools({"web": search}.values()).models(each for each in [other])
+    (one,) = (await made.plan("a task")).agents
+    assert (one.tool_names, one.parameters) == (["search"], {"model": "lab/big"})
 
 
 @pytest.mark.parametrize("step", ["roster", "prompt"])

@@ -5,12 +5,15 @@ from teamrunner import (
     Agent,
     AgentDefinition,
     Budget,
+    PlanError,
+    SQLiteStore,
     Team,
     TeamConfig,
     TeamConfigError,
     TeamFormation,
     TeamResult,
     TeamRole,
+    Verdict,
 )
 from tests.autoteam.rosters import Model, builder, plan_of, text_of
 from tests.support.model_server import ModelServer
@@ -121,6 +124,30 @@ async def test_in_sequence_each_gets_the_result_before_and_the_last_is_the_outpu
     assert outcome.member_results == {"a": "first", "b": "second", "c": "third"}
 
 
+async def test_in_sequence_a_generated_member_also_reads_the_earlier_ones_that_it_needs():
+    made, model = await generated(SEQUENTIAL, {"a": "", "b": "", "c": "", "d": "ac"})
+    await made.build().execute("the task")
+    prompt = prompts_by_agent(model)["d"]
+    assert [prompt.count(f"work of {id_}") for id_ in "abc"] == [1, 0, 1]
+
+
+async def test_in_sequence_final_checks_judge_the_output_and_not_an_earlier_draft(tmp_path):
+    seen = []
+
+    async def has_price(output, workspace):
+        seen.append(output)
+        return Verdict("$5" in output, "")
+
+    made = team_of(SEQUENTIAL, a=Script("a $5 draft"), b=Script("no price", "only $5"))
+    team = made.build(final_checks=[has_price], store=SQLiteStore(tmp_path / "runs.db"))
+    lost = await team.execute("the task")
+    await team.execute("the task", run_id="resumed", budget=Budget(max_calls=1))
+    kept = await team.execute("the task", run_id="resumed", budget=Budget(max_calls=5))
+
+    assert (lost.success, lost.run.stop_reason, kept.success) == (False, "checks_failed", True)
+    assert seen == [lost.output, kept.output] == ["no price", "only $5"]
+
+
 async def test_in_sequence_a_failure_is_retried_and_then_stops_those_after_it():
     b, c = Script(OSError("down")), Script("third")
     made = team_of(SEQUENTIAL, a=Script("first"), b=b, c=c).config(TeamConfig(max_rounds=2))
@@ -152,6 +179,38 @@ async def test_in_a_hierarchy_a_failure_keeps_the_other_work_and_the_lead_writes
     outcome = await made.build().execute("the task")
     assert (outcome.success, outcome.output, len(lead.prompts)) == (False, "B", 1)
     assert (outcome.member_results, outcome.member_errors) == ({"b": "B"}, {"a": "OSError: down"})
+
+
+async def test_a_lead_that_fails_raises_before_any_work_and_keeps_the_work_after_it():
+    with pytest.raises(PlanError, match="down"):
+        await team_of(HIERARCHICAL, lead=Script(OSError("down")), a=Script()).build().execute("x")
+    made = team_of(HIERARCHICAL, lead=Script(plan("dig"), OSError("down")), a=Script("A"))
+    outcome = await made.build().execute("the task")
+    assert (outcome.success, outcome.output, outcome.member_results) == (False, "A", {"a": "A"})
+    assert "down" in outcome.run.error
+
+
+async def test_work_that_could_not_be_reviewed_is_among_the_errors():
+    made = team_of(SEQUENTIAL, a=Script("A"), b=Script("B"), reviewer=Script(OSError("down")))
+    outcome = await made.build().execute("the task")
+    assert (outcome.success, outcome.member_results) == (False, {})
+    assert list(outcome.member_errors) == ["a"]
+    assert "down" in outcome.member_errors["a"]
+
+
+@pytest.mark.parametrize(
+    ("formation", "output"), [(PARALLEL, "A\n\nB"), (SEQUENTIAL, "B"), (HIERARCHICAL, "A")]
+)
+async def test_a_stored_task_goes_on_and_repeats_no_call(formation, output, tmp_path):
+    replies = [plan("dig"), "A"] if formation is HIERARCHICAL else ["A"]
+    a, b = Script(*replies), Script("B")
+    outcomes = []
+    for calls in (1, 5, 5):
+        team = team_of(formation, a=a, b=b).build(store=SQLiteStore(tmp_path / "runs.db"))
+        outcomes.append(await team.execute("x", run_id="one", budget=Budget(max_calls=calls)))
+    assert [each.success for each in outcomes] == [False, True, True]
+    assert outcomes[1].output == outcomes[2].output == output
+    assert (len(a.prompts), len(b.prompts)) == (len(replies), 1)
 
 
 @pytest.mark.parametrize(
@@ -246,6 +305,15 @@ async def test_your_own_executor_is_never_opened_or_closed():
             lambda one: team_of(PARALLEL, a=one).config(TeamConfig(synthesize=True)).build(),
             "use the hierarchical formation",
         ),
+        (
+            lambda one: team_of(HIERARCHICAL, a=one).config(TeamConfig(max_replans=1)).build(),
+            "max_replans needs a lead; use the hierarchical formation, with two members",
+        ),
+        (
+            lambda one: team_of(PARALLEL, a=one).build().execute("x", output_type=TeamResult),
+            "output_type needs a lead; use the hierarchical formation",
+        ),
+        (lambda one: team_of(PARALLEL, a=one).build().execute("x" * 100_000), "with the mission"),
         (lambda one: team_of(PARALLEL, a=one).build().execute(""), "the task is empty"),
         (lambda one: team_of(PARALLEL, a=one).build().execute("x", tasks=["y"]), "use TeamRunner"),
     ],
