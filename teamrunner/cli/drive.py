@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import sys
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, ExitStack, contextmanager
@@ -151,15 +152,20 @@ def _cancelled_by_signals(scope: anyio.CancelScope) -> Iterator[None]:
     """A second signal does no more than the first, so an impatient hand loses no work."""
     # anyio's own signal receiver does not work on Windows.
     loop = asyncio.get_running_loop()
-    before = {
-        number: signal.signal(number, lambda *_: loop.call_soon_threadsafe(scope.cancel))
-        for number in _STOP_SIGNALS
-        if signal.getsignal(number) is not signal.SIG_IGN
-    }
+    handlers = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
+    before = {number: each for number, each in handlers.items() if each is not signal.SIG_IGN}
+    for number in before:
+        if sys.platform == "win32":
+            signal.signal(number, lambda *_: loop.call_soon_threadsafe(scope.cancel))
+        else:
+            # A plain handler would not wake an idle loop if another thread got the signal.
+            loop.add_signal_handler(number, scope.cancel)
     try:
         yield
     finally:
         for number, handler in before.items():
+            if sys.platform != "win32":
+                loop.remove_signal_handler(number)
             signal.signal(number, handler)
 
 

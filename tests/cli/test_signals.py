@@ -56,6 +56,14 @@ def test_a_stuck_sync_tool_does_not_hold_up_the_exit(teamrunner, model):
     assert "interrupted" in process.stderr.read()
 
 
+def test_a_signal_that_another_thread_gets_wakes_an_idle_run(teamrunner, model):
+    model.tasks = ["alpha job"]
+    model.work = Reply(tool_calls=[("read", {"path": "a.txt"})])
+    send = "time.sleep(0.5); signal.pthread_kill(threading.get_ident(), signal.SIGINT)"
+    before = "import signal, time" + STUCK_READ.replace('print("stuck", file=sys.stderr)', send)
+    assert teamrunner("run", "Go", "--workspace", ".", before=before).returncode == 130
+
+
 def test_a_signal_stops_a_download(teamrunner, tmp_path, require):
     require(find_spec("xllamacpp"), "the extra `local`")
     with socket.create_server(("127.0.0.1", 0)) as hub:
