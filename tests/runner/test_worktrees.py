@@ -1,5 +1,6 @@
 """Whole runs in worktrees of real repositories."""
 
+import asyncio
 import os
 import subprocess
 import sys
@@ -200,6 +201,40 @@ async def test_a_redo_that_the_budget_holds_back_lets_the_rest_land_and_resumes(
     result = await runner.resume("job", budget=Budget(max_calls=8))
     assert (result.success, files_at(repo, result.branch)["line.txt"]) == (True, "a b")
     assert branches(repo) == ["main", "teamrunner/job"]
+
+
+async def test_a_landing_whose_judge_the_budget_refuses_is_checked_on_resuming(repo, tmp_path):
+    async def judge(task, workspace):
+        merged = await read("a.txt") and await read("b.txt")
+        return Verdict(not merged or await session.execute("Do they fit?") == "Yes.")
+
+    with ModelServer("Yes.") as server:
+        session = agent_for(server).session_for_agent(None, AgentDefinition("judge"))
+        runner = isolated(repo, checks=[judge], concurrency=2, store=SQLiteStore(tmp_path / "db"))
+        result, _ = await run(runner, *map(task, "ab"), run_id="job", budget=Budget(max_calls=2))
+        assert (result.stop_reason, len(subjects(repo, result.branch))) == ("budget", 1)
+        result = await runner.resume("job", budget=Budget(max_calls=3))
+    assert (result.success, len(server.requests)) == (True, 1)
+
+
+async def test_cancelling_the_asyncio_task_during_a_merged_check_keeps_the_work(repo):
+    merging = anyio.Event()
+
+    async def check(task, workspace):
+        if await read("a.txt") and await read("b.txt"):
+            merging.set()
+            await anyio.sleep_forever()
+        return Verdict(True)
+
+    runner = isolated(repo, checks=[check], concurrency=2)
+    running = asyncio.create_task(run(runner, task("a"), task("b"), run_id="job"))
+    await merging.wait()
+    running.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await running
+    (waiting,) = runner.task_board.by_status(TaskStatus.IN_REVIEW)
+    assert git(repo, "diff", "--name-only", "main", waiting.branch) == f"{waiting.id}.txt"
+    assert (len(subjects(repo, "teamrunner/job")), worktrees_left()) == (1, [])
 
 
 async def test_a_worker_who_only_claims_that_the_tests_pass_fails_the_check(repo):
