@@ -13,6 +13,7 @@ from teamrunner.cli.commands.resume import resume
 from teamrunner.cli.commands.run import run
 from teamrunner.cli.commands.runs import runs
 from teamrunner.cli.commands.show import show
+from teamrunner.cli.commands.worker import worker
 from teamrunner.cli.status import Status
 from teamrunner.cli.streams import complain, write_output
 from teamrunner.cli.wording import in_flags
@@ -24,7 +25,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 100},
 )
-for command in (run, resume, runs, show, plan, agents):
+for command in (run, resume, runs, show, plan, agents, worker):
     app.command()(command)
 
 

@@ -28,7 +28,7 @@ from teamrunner.store.sqlite import SQLiteStore
 def runner_from(recipe: Recipe, store: SQLiteStore, screen: Screen) -> tuple[TeamRunner, str]:
     """Return the runner, and a digest of what the file says."""
     path = recipe.team or ""
-    with _in_the_files_words(path):
+    with in_the_files_words(path):
         team = OpenedTeam.read(path, trust=recipe.trust, config={"synthesize": True})
         keys = team.keys
         digest = sha256(ascii(keys.model_dump(exclude_defaults=True)).encode()).hexdigest()
@@ -60,7 +60,7 @@ def runner_from(recipe: Recipe, store: SQLiteStore, screen: Screen) -> tuple[Tea
 
 
 @contextmanager
-def _in_the_files_words(path: str) -> Iterator[None]:
+def in_the_files_words(path: str) -> Iterator[None]:
     """Keep an error about a key such as base_url from being reworded as one about a flag."""
     file = str(checked_path(path))
     try:

@@ -84,6 +84,7 @@ class Draw(BaseModel):
     number: int
     used: Amount
     need: Amount
+    insists: bool = False
 
 
 class Tasks(BaseModel):

@@ -36,7 +36,7 @@ class Purse:
 
     def keeps_waiting(self, draw: Draw) -> bool:
         """Say whether the call has been told to wait, and nothing has changed for it."""
-        return draw.activity_id in self._waiting and self._must_wait(draw)
+        return not draw.insists and draw.activity_id in self._waiting and self._must_wait(draw)
 
     def draw(self, draw: Draw) -> Amount | None:
         """Return the call's whole slice from now on, or `None` if it is to ask again later."""

@@ -67,12 +67,15 @@ class SliceMeter(Meter):
             draw = Draw(
                 activity_id=self._id, number=next(self._numbers), used=used, need=need + _MARGIN
             )
-            for tries in count():
+            for tries in count(1):
+                # A worker that replays the run hears a draw ahead of the last call's end, and would
+                # refuse it for ever. Now and then one goes on record, and the next comes after it.
+                draw.insists = tries > 2 and tries.bit_count() == 1
                 if granted := await _ask(self._run, draw):
                     self._slice = granted
                     return
                 # The server lets only ten updates wait at once, so calls do their waiting here.
-                await anyio.sleep(min(_FIRST_PAUSE * (tries + 1), _LONGEST_PAUSE))
+                await anyio.sleep(min(_FIRST_PAUSE * tries, _LONGEST_PAUSE))
 
 
 async def _ask(run: WorkflowHandle[Any, Any], draw: Draw) -> Amount | None:

@@ -65,6 +65,14 @@ async def test_more_calls_draw_at_once_than_the_server_takes_updates(site):
     assert (result.success, len(till)) == (True, 28)
 
 
+async def test_a_run_that_is_replayed_at_every_step_keeps_the_same_account(site):
+    till = Till()
+    async with site.worker(agents_on(Model(till.note, steps=1)), max_cached_workflows=0):
+        result = await site.client.run_until_done("Go", tasks=TASKS, budget=Budget(30_000))
+    assert result.stop_reason == "budget"
+    assert 15_000 < till.spent.total_tokens == result.usage.total_tokens <= 30_000
+
+
 @pytest.mark.parametrize("threaded", [False, True])
 async def test_a_run_inside_a_call_draws_on_the_budget(site, threaded):
     till = Till()

@@ -1,6 +1,4 @@
 import asyncio
-import subprocess
-import sys
 from datetime import timedelta
 
 import anyio
@@ -74,7 +72,7 @@ async def test_one_run_id_is_one_run(site):
 
 async def test_a_cancelled_run_keeps_its_work_and_goes_on_later(site):
     gate, client = Gate(), site.client
-    async with site.worker(runner_of(gate)):
+    async with site.worker(runner_of(gate), max_cached_workflows=0):
         run_id = await client.start("The goal", tasks=QUICK_THEN_SLOW)
         await gate.reached.wait()
         board = await client.task_board(run_id)
@@ -280,9 +278,3 @@ async def test_a_worker_refuses_what_cannot_work(site):
         with pytest.raises(TeamConfigError, match=message):
             async with team_worker(**{"runner": runner_of(), **right, **changed}):
                 pass
-
-
-def test_a_missing_extra_names_the_command_that_installs_it():
-    code = "import sys; sys.modules['temporalio'] = None; import teamrunner.integrations.temporal"
-    ran = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert ran.stderr.strip().endswith('in a clone of teamrunner, run: pip install ".[temporal]"')

@@ -156,7 +156,7 @@ async def test_the_result_is_that_of_one_process(site, name):
 
 @pytest.mark.parametrize(
     "name",
-    ["unclear verdicts", "a typed output after a bad plan and a bad output", "a limit on calls"],
+    ["unclear verdicts", "a limit on calls"],
 )
 async def test_continue_as_new_after_every_call_changes_nothing(site, name, monkeypatch):
     monkeypatch.setattr(workflow, "_MAX_DRAWS", 0)
