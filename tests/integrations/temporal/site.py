@@ -143,11 +143,12 @@ def plain_team(site):
 
 def spending_team(site):
     async def note(usage):
-        site.note(tokens=usage.total_tokens, task=current_call().task.id)
-        if len(site.notes()) >= 8 and site.is_first("died"):
+        site.note(tokens=usage.total_tokens, key=(key := current_call().key))
+        # At a call's last step, so that much is spent that the workflow never hears of.
+        if [note["key"] for note in site.notes()].count(key) == 6 and site.is_first("died"):
             os.kill(os.getpid(), 9)
 
-    return agents_on(Model(note))
+    return agents_on(Model(note, steps=5))
 
 
 TEAMS = {"plain": (plain_team, 10), "spending": (spending_team, 2)}

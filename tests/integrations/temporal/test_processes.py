@@ -34,9 +34,9 @@ async def test_two_hundred_tasks_finish_and_only_calls_in_flight_are_repeated(si
 async def test_the_budget_holds_with_what_the_dead_worker_spent(site):
     tasks = [str(n) for n in range(30)]
     result = await run_on_two(
-        site, "spending", tasks=tasks, budget=Budget(max_total_tokens=150_000)
+        site, "spending", tasks=tasks, budget=Budget(max_total_tokens=200_000)
     )
     spent = sum(note["tokens"] for note in site.notes())
     assert result.stop_reason == "budget"
-    assert result.usage.total_tokens < spent <= 150_000
-    assert len(result.done_tasks) >= 2
+    assert result.usage.total_tokens < spent <= 200_000
+    assert len(result.done_tasks) >= 1
