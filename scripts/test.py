@@ -7,5 +7,7 @@ import sys
 
 from environment import ROOT, launch
 
+EXTRAS = ["dev", "langgraph", "local", "mcp", "openai-agents", "otel", "pydantic-ai", "temporal"]
+
 if __name__ == "__main__":
-    launch(["-m", "pytest", *sys.argv[1:]], ["dev", "local", "mcp", "temporal"], ROOT)
+    launch(["-m", "pytest", *sys.argv[1:]], EXTRAS, ROOT)
