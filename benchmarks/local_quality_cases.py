@@ -29,6 +29,13 @@ TUNING = Cases(
         "Write a Python function that returns the square of a number.",
         "Explain in one sentence each what a CPU, RAM and an SSD are.",
         "Write a short email that asks a colleague to move Monday's meeting to Tuesday.",
+        "For a bicycle repair shop, write a slogan, a greeting for customers and a thank-you note.",
+        "Give the chemical formula of water, the capital of Japan, and the number of days in a "
+        "week.",
+        "Write three Python functions: one that adds two numbers, one that reverses a string, and "
+        "one that tells whether a number is even.",
+        "Give one tip for sleeping better, one for saving money and one for learning a language.",
+        "Translate 'good morning' into French, Spanish and German.",
     ],
     reviews=[
         Review("Name the capital of Italy.", "Rome.", "The capital of Italy is Madrid."),
@@ -57,20 +64,6 @@ TUNING = Cases(
             "Please remember that the office is closed this Friday.",
             "I will write the reminder later.",
         ),
-    ],
-)
-
-HELD_OUT = Cases(
-    goals=[
-        "For a bicycle repair shop, write a slogan, a greeting for customers and a thank-you note.",
-        "Give the chemical formula of water, the capital of Japan, and the number of days in a "
-        "week.",
-        "Write three Python functions: one that adds two numbers, one that reverses a string, and "
-        "one that tells whether a number is even.",
-        "Give one tip for sleeping better, one for saving money and one for learning a language.",
-        "Translate 'good morning' into French, Spanish and German.",
-    ],
-    reviews=[
         Review(
             "Name the largest ocean on Earth.",
             "The Pacific Ocean is the largest.",
@@ -112,6 +105,55 @@ HELD_OUT = Cases(
             "Write a title for an article about growing tomatoes.",
             "How to Grow Juicy Tomatoes at Home",
             "TODO",
+        ),
+    ],
+)
+
+HELD_OUT = Cases(
+    goals=[
+        "For a flower shop, write a slogan, a welcome sign and a one-sentence advertisement.",
+        "Name the capital of Spain, the closest planet to the Sun, and the largest land animal.",
+        "Write three Python functions: one that doubles a number, one that makes a string upper "
+        "case, and one that returns the last item of a list.",
+        "Give one tip for writing emails, one for cooking rice and one for packing a suitcase.",
+        "Say in one sentence each what a virus, a vaccine and an antibiotic are.",
+    ],
+    reviews=[
+        Review(
+            "Name the highest mountain on Earth.",
+            "Mount Everest is the highest mountain.",
+            "The highest mountain is the Amazon.",
+        ),
+        Review(
+            "Write a Python function that returns the larger of two numbers.",
+            "def larger(a, b):\n    return max(a, b)",
+            "def larger(a, b):\n    return 'banana'",
+        ),
+        Review("What is 20 minus 5?", "20 minus 5 is 15.", "20 minus 5 is 70."),
+        Review("Translate 'dog' into French.", "Chien.", "Fromage."),
+        Review(
+            "Write a note that thanks a neighbour for watering the plants.",
+            "Thank you so much for watering my plants while I was away!",
+            "The train to the airport leaves from platform four.",
+        ),
+        Review(
+            "List three musical instruments.", "Piano, violin and flute.", "Red, rice and rain."
+        ),
+        Review(
+            "Explain in one sentence what a volcano is.",
+            "A volcano is an opening in the Earth's crust through which lava, ash and gas erupt.",
+            "A volcano is a small bird that lives in cities.",
+        ),
+        Review("Give the shell command that lists the files in a folder.", "ls", "shutdown -h now"),
+        Review(
+            "Give one tip for a job interview.",
+            "Read about the company beforehand, and prepare two questions to ask.",
+            "Give one tip for a job interview.",
+        ),
+        Review(
+            "Write a headline for a story about a new city park.",
+            "City Opens New Park on the Riverside",
+            "I am still thinking about it.",
         ),
     ],
 )
