@@ -9,9 +9,11 @@ import typer
 
 from teamrunner.cli.commands.agents import agents
 from teamrunner.cli.commands.plan import plan
+from teamrunner.cli.commands.report import report
 from teamrunner.cli.commands.resume import resume
 from teamrunner.cli.commands.run import run
 from teamrunner.cli.commands.runs import runs
+from teamrunner.cli.commands.serve import serve
 from teamrunner.cli.commands.show import show
 from teamrunner.cli.commands.worker import worker
 from teamrunner.cli.status import Status
@@ -25,7 +27,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 100},
 )
-for command in (run, resume, runs, show, plan, agents, worker):
+for command in (run, resume, runs, show, report, plan, agents, serve, worker):
     app.command()(command)
 
 

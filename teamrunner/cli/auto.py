@@ -55,7 +55,7 @@ def design_for_run(
     team = FlagTeam(recipe, entry.store, screen)
     agent = team.agent()
     if team.isolation:
-        _try_repository(team.isolation.root)
+        try_repository(team.isolation.root)
 
     async def as_owner() -> BuiltTeam:
         await Checker(team.checks, team.final_checks).probe((), team.workspace)
@@ -68,7 +68,7 @@ def design_for_run(
     return replace(recipe, roster=_roster_of(built)), built.usage
 
 
-def _try_repository(folder: Path) -> None:
+def try_repository(folder: Path) -> None:
     try:
         checkout = survey(folder, ())
         checkout.check_fits(checkout.commit_named("HEAD"))

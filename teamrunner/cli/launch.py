@@ -3,11 +3,11 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import chdir, suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from teamrunner.cli.commands.flags import MAX_AGENTS, budget_of
-from teamrunner.cli.drive import drive
+from teamrunner.cli.drive import Stream, drive
 from teamrunner.cli.ending import Ending, design_usage
 from teamrunner.cli.journal import Entry
 from teamrunner.cli.recipe import CHANGEABLE, Recipe, flag, may_hold_a_key
@@ -20,11 +20,42 @@ from teamrunner.core.result import result_of
 from teamrunner.core.state import RunState
 from teamrunner.core.text import quote
 from teamrunner.core.usage import NO_USAGE, Usage
+from teamrunner.runner.request import OnEvent
 from teamrunner.runner.runner import TeamRunner
 from teamrunner.store.protocol import UnknownRunError
+from teamrunner.store.sqlite import SQLiteStore
 
 # The flags that were typed, by their parameters' names.
 Typed = Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class ReadyTeam:
+    """A team for new runs, each of which `teamrunner resume` can go on with."""
+
+    runner: TeamRunner
+    budget: Budget | None
+    metadata: dict[str, Any]
+
+    @classmethod
+    def of(
+        cls,
+        recipe: Recipe,
+        typed: Typed,
+        store: SQLiteStore,
+        screen: Screen,
+        spent: Usage = NO_USAGE,
+    ) -> "ReadyTeam":
+        """`spent` is what --auto paid for the recipe's roster."""
+        runner, recipe = _runner(recipe, store, screen)
+        design = {"design_usage": asdict(spent)} if recipe.auto else {}
+        budget = _budget(typed, runner._setup.budget, spent)
+        return cls(runner, budget, design | recipe.as_metadata())
+
+    def stream(self, goal: str, run_id: str, on_event: OnEvent | None = None) -> Stream:
+        return self.runner.stream(
+            goal, run_id=run_id, budget=self.budget, metadata=self.metadata, on_event=on_event
+        )
 
 
 def start(goal: str, recipe: Recipe, typed: Typed, entry: Entry, screen: Screen) -> Status:
@@ -42,19 +73,15 @@ def start(goal: str, recipe: Recipe, typed: Typed, entry: Entry, screen: Screen)
             )
         return go_on(stored, typed, entry, screen)
 
-    metadata, spent = {}, NO_USAGE
+    spent = NO_USAGE
     if recipe.auto:
         from teamrunner.cli.auto import design_for_run
 
         most = typed.get("max_agents", MAX_AGENTS)
         recipe, spent = design_for_run(goal, recipe, most, _budget(typed, None), entry, screen)
-        metadata["design_usage"] = asdict(spent)
-    runner, recipe = _runner(recipe, entry, screen)
-    budget = _budget(typed, runner._setup.budget, spent)
-    metadata |= recipe.as_metadata()
+    ready = ReadyTeam.of(recipe, typed, entry.store, screen, spent)
     return drive(
-        lambda: runner.stream(goal, run_id=entry.run_id, budget=budget, metadata=metadata),
-        Ending(entry, screen, as_json="as_json" in typed),
+        lambda: ready.stream(goal, entry.run_id), Ending(entry, screen, as_json="as_json" in typed)
     )
 
 
@@ -74,7 +101,7 @@ def go_on(stored: RunState, typed: Typed, entry: Entry, screen: Screen) -> Statu
     if needs_folder and not recipe.workspace and not os.path.isdir(recipe.folder):
         raise TeamConfigError(f"the run began in {recipe.folder}, which is gone; put it back")
     with chdir(recipe.folder if os.path.isdir(recipe.folder) else os.curdir):
-        runner, _ = _runner(changed, entry, screen)
+        runner, _ = _runner(changed, entry.store, screen)
         # No flag sets these two, so a team file is the place to raise them.
         filed = runner._setup.budget or Budget()
         base = stored.budget and replace(
@@ -86,14 +113,14 @@ def go_on(stored: RunState, typed: Typed, entry: Entry, screen: Screen) -> Statu
         )
 
 
-def _runner(recipe: Recipe, entry: Entry, screen: Screen) -> tuple[TeamRunner, Recipe]:
+def _runner(recipe: Recipe, store: SQLiteStore, screen: Screen) -> tuple[TeamRunner, Recipe]:
     """Make the team, and note in the recipe what only that could tell."""
     if recipe.team is None:
-        runner = FlagTeam(recipe, entry.store, screen).runner()
+        runner = FlagTeam(recipe, store, screen).runner()
     else:
         from teamrunner.cli.team_file import runner_from
 
-        runner, digest = runner_from(recipe, entry.store, screen)
+        runner, digest = runner_from(recipe, store, screen)
         recipe = replace(recipe, team_digest=digest)
     isolation = runner._setup.isolation
     return runner, replace(recipe, repository=str(isolation.root) if isolation else None)

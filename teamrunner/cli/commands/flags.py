@@ -2,7 +2,7 @@
 
 import sys
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Context, Option
 
@@ -18,6 +18,13 @@ NO_MODEL = (
 )
 MAX_AGENTS = 10
 _MAX_GOAL_BYTES = MAX_GOAL_CHARS * 4
+_CLASHES = {
+    ("team", "auto"): "--team and --auto each choose the team; keep one",
+    ("team", "agents"): '--team chooses the team; list agent files under "agents" in the file',
+    ("team", "workers"): '--team chooses the workers; set their "concurrency" in the file',
+    ("auto", "agents"): "--auto and --agents each choose the team; keep one",
+}
+_NEEDS = {"trust": "team", "max_agents": "auto", "host": "http", "port": "http"}
 
 Model = Annotated[
     str | None,
@@ -29,6 +36,25 @@ Model = Annotated[
 ]
 BaseUrl = Annotated[
     str | None, Option(metavar="URL", help="The provider's endpoint, if not its usual one.")
+]
+Workers = Annotated[
+    int, Option(min=1, metavar="N", help="The most tasks that are worked on at once.")
+]
+Schedule = Annotated[
+    Literal["rounds", "pipelined"],
+    Option(help="Review when no worker is busy, or as soon as each result is in."),
+]
+MaxRounds = Annotated[int, Option(min=1, metavar="N", help="The most attempts that one task gets.")]
+Workspace = Annotated[
+    str | None, Option(metavar="DIR", help="Let agents read, change and run things in this folder.")
+]
+Agents = Annotated[
+    list[str] | None,
+    Option(metavar="DIR", help="Agent files to staff the team from. May be repeated."),
+]
+Auto = Annotated[bool, Option("--auto", help="Have the model design a team for the goal first.")]
+Team = Annotated[
+    str | None, Option(metavar="FILE", help="Run the team in this file. Flags override it.")
 ]
 MaxAgents = Annotated[
     int, Option(min=1, metavar="N", help="The most agents in a team that a model designs.")
@@ -78,6 +104,20 @@ def typed_in(context: Context) -> dict[str, Any]:
         for name, value in context.params.items()
         if (source := context.get_parameter_source(name)) and source.name == "COMMANDLINE"
     }
+
+
+def typed_for_team(context: Context) -> dict[str, Any]:
+    """Return what `typed_in` does, unless the flags clash or leave the team without a model."""
+    typed = typed_in(context)
+    for pair, complaint in _CLASHES.items():
+        if typed.keys() >= set(pair):
+            raise TeamConfigError(complaint)
+    for name, needed in _NEEDS.items():
+        if name in typed and needed not in typed:
+            raise TeamConfigError(f"--{name.replace('_', '-')} does nothing without --{needed}")
+    if not context.params["model"] and "team" not in typed:
+        raise TeamConfigError(NO_MODEL)
+    return typed
 
 
 def budget_of(

@@ -1,22 +1,13 @@
 """`teamrunner run`."""
 
 import secrets
-from typing import Annotated, Any, Literal
+from typing import Annotated
 
 from typer import Argument, Context, Option
 
 from teamrunner.cli.commands import flags
 from teamrunner.cli.status import Status
-from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.limits import checked_id
-
-_CLASHES = {
-    ("team", "auto"): "--team and --auto each choose the team; keep one",
-    ("team", "agents"): '--team chooses the team; list agent files under "agents" in the file',
-    ("team", "workers"): '--team chooses the workers; set their "concurrency" in the file',
-    ("auto", "agents"): "--auto and --agents each choose the team; keep one",
-}
-_NEEDS = {"trust": "team", "max_agents": "auto"}
 
 
 def run(
@@ -26,34 +17,17 @@ def run(
     ],
     model: flags.Model = None,
     base_url: flags.BaseUrl = None,
-    workers: Annotated[
-        int, Option(min=1, metavar="N", help="The most tasks that are worked on at once.")
-    ] = 4,
-    schedule: Annotated[
-        Literal["rounds", "pipelined"],
-        Option(help="Review when no worker is busy, or as soon as each result is in."),
-    ] = "rounds",
-    max_rounds: Annotated[
-        int, Option(min=1, metavar="N", help="The most attempts that one task gets.")
-    ] = 3,
-    workspace: Annotated[
-        str | None,
-        Option(metavar="DIR", help="Let agents read, change and run things in this folder."),
-    ] = None,
+    workers: flags.Workers = 4,
+    schedule: flags.Schedule = "rounds",
+    max_rounds: flags.MaxRounds = 3,
+    workspace: flags.Workspace = None,
     worktrees: flags.Worktrees = False,
     check: flags.Check = None,
     final_check: flags.FinalCheck = None,
-    agents: Annotated[
-        list[str] | None,
-        Option(metavar="DIR", help="Agent files to staff the team from. May be repeated."),
-    ] = None,
-    auto: Annotated[
-        bool, Option("--auto", help="Have the model design a team for the goal first.")
-    ] = False,
+    agents: flags.Agents = None,
+    auto: flags.Auto = False,
     max_agents: flags.MaxAgents = flags.MAX_AGENTS,
-    team: Annotated[
-        str | None, Option(metavar="FILE", help="Run the team in this file. Flags override it.")
-    ] = None,
+    team: flags.Team = None,
     trust: flags.Trust = False,
     allow: flags.Allow = None,
     max_cost: flags.MaxCost = None,
@@ -70,9 +44,7 @@ def run(
     The output goes to stdout, and progress to stderr. Exit status: 0 done, 1 not done,
     2 wrong set-up, 130 interrupted.
     """
-    typed = _typed(context)
-    if not model and team is None:
-        raise TeamConfigError(flags.NO_MODEL)
+    typed = flags.typed_for_team(context)
 
     from teamrunner.cli.journal import Entry, store_at
     from teamrunner.cli.launch import start
@@ -85,15 +57,3 @@ def run(
     entry = Entry(store_at(store), name)
     with entry.explaining():
         return start(text, recipe, typed, entry, Screen())
-
-
-def _typed(context: Context) -> dict[str, Any]:
-    """Return the flags that were typed, as opposed to defaults, unless they do not go together."""
-    typed = flags.typed_in(context)
-    for pair, complaint in _CLASHES.items():
-        if typed.keys() >= set(pair):
-            raise TeamConfigError(complaint)
-    for name, needed in _NEEDS.items():
-        if name in typed and needed not in typed:
-            raise TeamConfigError(f"--{name.replace('_', '-')} does nothing without --{needed}")
-    return typed

@@ -1,0 +1,45 @@
+"""The tenants and the team: the part to replace with your own."""
+
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from teamrunner import (
+    Agent,
+    AgentTeam,
+    Budget,
+    SQLiteStore,
+    TeamMemberOptions,
+    TeamRunner,
+    current_call,
+    tool,
+)
+
+
+@dataclass(frozen=True)
+class Tenant:
+    name: str
+    token: str = field(repr=False)
+    notes: str
+
+
+TENANTS = {each["name"]: Tenant(**each) for each in json.loads(Path("tenants.json").read_bytes())}
+
+
+@tool
+async def read_notes() -> str:
+    """Read the customer's notes."""
+    # The tenant comes from the run, so a model has no way to ask for another's.
+    tenant: Tenant = current_call().context
+    return tenant.notes
+
+
+agent = Agent(os.environ.get("TEAMRUNNER_MODEL", "anthropic/claude-sonnet-4-5"), tools=[read_notes])
+store = SQLiteStore("data/runs.db")
+runner = TeamRunner.with_agent(
+    AgentTeam("service"), agent, store=store, budget=Budget(max_total_tokens=500_000)
+)
+runner.add_lead("lead")
+runner.add_worker("worker", TeamMemberOptions(concurrency=4))
+runner.add_reviewer("reviewer")
