@@ -65,6 +65,8 @@ class Database:
         # Our statements are fixed, so a plain error means that a table is not as it was made.
         elif code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_ERROR):
             error = damaged(str(error))
+        elif code == sqlite3.SQLITE_CONSTRAINT:
+            error = Refusal("has a second writer for this run; never remove its -lock file")
         elif isinstance(error, UnicodeDecodeError):
             error = damaged("a name in it is not text")
         if isinstance(error, Refusal):
@@ -86,6 +88,14 @@ class Database:
         if not stat.S_ISREG(status.st_mode):
             raise Refusal("is not a file; give the journal a file name, such as runs.db")
         return status.st_size > 0
+
+    def identity(self, suffix: str = "") -> tuple[int, int] | None:
+        """Say which file has the journal's name now or, with a suffix, that of a companion."""
+        try:
+            status = os.stat(f"{self._path}{suffix}")
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        return (status.st_dev, status.st_ino) if suffix or status.st_size else None
 
     def create(self) -> None:
         """Make the journal unless it is there. It appears whole or not at all."""

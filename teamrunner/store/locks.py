@@ -29,6 +29,37 @@ if sys.platform == "win32":
         # Windows refuses to read a locked byte.
         os.read(descriptor, 1)
 
+elif sys.platform == "linux":
+    import errno
+    import fcntl
+    import struct
+
+    # F_OFD_GETLK and F_OFD_SETLK, which a Python that was built for old systems does not name.
+    # Their locks belong to the descriptor, so they hold when a tool reads the file and closes it.
+    _OF_THE_DESCRIPTOR = {fcntl.F_GETLK: 36, fcntl.F_SETLK: 37}
+    _FLOCK = struct.Struct("hhqqi0q")
+
+    def _control(descriptor: int, command: int, kind: int) -> int:
+        one_byte = _FLOCK.pack(kind, os.SEEK_CUR, 0, 1, 0)
+        try:
+            answer = fcntl.fcntl(descriptor, _OF_THE_DESCRIPTOR[command], one_byte)
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
+            # Some emulated kernels have only the locks of a process.
+            answer = fcntl.fcntl(descriptor, command, one_byte)
+        return int(_FLOCK.unpack(answer)[0])
+
+    def _lock(descriptor: int) -> None:
+        _control(descriptor, fcntl.F_SETLK, fcntl.F_WRLCK)
+
+    def _unlock(descriptor: int) -> None:
+        _control(descriptor, fcntl.F_SETLK, fcntl.F_UNLCK)
+
+    def _test(descriptor: int) -> None:
+        if _control(descriptor, fcntl.F_GETLK, fcntl.F_WRLCK) != fcntl.F_UNLCK:
+            raise BlockingIOError
+
 else:
 
     def _lock(descriptor: int) -> None:
@@ -81,11 +112,20 @@ class _Process:
     """
 
     def __init__(self) -> None:
-        self.forget()
-
-    def forget(self) -> None:
         self._mutex = threading.Lock()
         self._files: dict[tuple[int, int], _LockFile] = {}
+        if sys.platform != "win32":
+            os.register_at_fork(
+                before=self._mutex.acquire,
+                after_in_parent=self._mutex.release,
+                after_in_child=self._forget,
+            )
+
+    def _forget(self) -> None:
+        """A child must not keep its parent's locks alive."""
+        while self._files:
+            os.close(self._files.popitem()[1].descriptor)
+        self._mutex.release()
 
     @contextmanager
     def using(self, path: Path, *, create: bool) -> Iterator[_LockFile]:
@@ -115,9 +155,6 @@ class _Process:
 
 
 _PROCESS = _Process()
-if sys.platform != "win32":
-    # A child holds none of its parent's locks.
-    os.register_at_fork(after_in_child=_PROCESS.forget)
 
 
 class Locks:

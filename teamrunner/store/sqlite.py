@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager, closing
 from functools import cached_property, partial
@@ -12,6 +13,7 @@ import anyio
 
 from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.events import Event
+from teamrunner.core.limits import check_count
 from teamrunner.core.result import TeamRunResult
 from teamrunner.core.text import clean
 from teamrunner.store import reading, rows
@@ -39,7 +41,7 @@ class SQLiteStore:
         self._mutex = threading.Lock()
         self._checked = False
         self._writer: Writer | None = None
-        self._owners = 0
+        self._owners: Counter[Writer] = Counter()
 
     @property
     def path(self) -> Path:
@@ -65,22 +67,23 @@ class SQLiteStore:
 
     async def result(self, run_id: str) -> TeamRunResult:
         """Return a run's result, or its work so far. Raises `RunBusyError` while it runs."""
-        return await self._off_loop("read", reading.result, clean(run_id))
+        return await self._off_loop("read", reading.result, _checked(run_id))
 
     async def events(self, run_id: str) -> list[Event]:
         """Return the events that a run has stored so far."""
-        return await self._off_loop("read", reading.events, clean(run_id))
+        return await self._off_loop("read", reading.events, _checked(run_id))
 
     def follow(self, run_id: str, after: int = 0) -> AsyncIterator[Event]:
         """Yield the events whose `seq` is above `after`: the stored ones, then live ones.
 
         It ends once the run has no owner and all are read. It may be abandoned at any point.
         """
-        return reading.Follower(lambda: self._database, clean(run_id), after)
+        check_count("after", after, least=0)
+        return reading.Follower(lambda: self._database, _checked(run_id), after)
 
     async def delete(self, run_id: str) -> None:
         """Remove a run. Raises `RunBusyError` while it has an owner."""
-        await self._off_loop("write", self._delete, clean(run_id))
+        await self._off_loop("write", self._delete, _checked(run_id))
 
     def __repr__(self) -> str:
         return f"SQLiteStore({str(self._path)!r})"
@@ -104,8 +107,11 @@ class SQLiteStore:
             with_run.push(database.locks.own(run_id))
             stored, batches = reading.load(database, run_id)
             with self._mutex:
-                self._writer = writer = self._writer or Writer(database)
-                self._owners += 1
+                # Runs that still write to a journal that was removed must not doom new ones.
+                if self._writer is None or self._writer.file != database.identity():
+                    self._writer = Writer(database)
+                writer = self._writer
+                self._owners[writer] += 1
             with_run.callback(self._leave, writer)
         journal = SQLiteJournal(writer, run_id, stored, batches, call_soon)
         with_run.callback(journal.close)
@@ -113,9 +119,11 @@ class SQLiteStore:
 
     def _leave(self, writer: Writer) -> None:
         with self._mutex:
-            self._owners -= 1
-            if not self._owners:
-                self._writer = None
+            self._owners[writer] -= 1
+            if not self._owners[writer]:
+                del self._owners[writer]
+                if self._writer is writer:
+                    self._writer = None
                 writer.close()
 
     def _check(self) -> None:
@@ -131,3 +139,9 @@ class SQLiteStore:
         self._check()
         with database.locks.own(run_id), closing(database.writing()) as connection:
             rows.delete(connection, run_id)
+
+
+def _checked(run_id: object) -> str:
+    if not isinstance(run_id, str):
+        raise TeamConfigError(f"run_id must be text, not {type(run_id).__name__}")
+    return clean(run_id)

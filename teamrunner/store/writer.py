@@ -11,7 +11,7 @@ import anyio
 from teamrunner.core.events import Event, RunEnded, TextDelta
 from teamrunner.core.text import quote
 from teamrunner.store import rows
-from teamrunner.store.database import Database
+from teamrunner.store.database import Database, Refusal
 from teamrunner.store.protocol import StoreError
 from teamrunner.store.threads import CallSoon
 
@@ -39,8 +39,10 @@ class Writer:
         self._work = threading.Condition(self.mutex)
         self._queue: list[_Queued] = []
         self._urgent = self._closing = False
+        connection = database.writing()
+        self.file, self._log = database.identity(), database.identity("-wal")
         self._thread = threading.Thread(
-            target=self._run, args=[database.writing()], name="teamrunner-journal", daemon=True
+            target=self._run, args=[connection], name="teamrunner-journal", daemon=True
         )
         self._thread.start()
 
@@ -66,12 +68,25 @@ class Writer:
                 # After a failed commit, a run's later batches would leave a gap.
                 sound = [batch for batch in batches if not batch.journal.lost_a_batch]
                 try:
-                    rows.write(connection, sound)
+                    self._commit(connection, sound)
                 except Exception as error:
                     for batch in sound:
                         batch.journal.lost_a_batch = True
                         batch.journal.fail(error)
                 self._settle(batches)
+
+    def _commit(self, connection: Connection, batches: list[_Queued]) -> None:
+        """SQLite goes on committing to files that have lost their names, where nobody can read."""
+        identity = self.database.identity
+        # A log that another process has folded in and removed must get no more pages.
+        if identity("-wal") == self._log:
+            rows.write(connection, batches)
+            if (identity(), identity("-wal")) == (self.file, self._log):
+                return
+        raise Refusal(
+            "or its -wal file was removed or replaced while in use; "
+            "keep the journal where no agent or clean-up reaches it"
+        )
 
     def _take(self) -> list[_Queued]:
         with self.mutex:

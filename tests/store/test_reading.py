@@ -3,6 +3,7 @@ from dataclasses import replace
 import anyio
 import pytest
 
+from teamrunner import TeamConfigError
 from teamrunner.store.protocol import RunBusyError, RunInfo, UnknownRunError
 from teamrunner.store.sqlite import SQLiteStore
 from tests.store.recording import files_of, followed, keep, notice, recorded
@@ -123,3 +124,12 @@ async def test_a_follower_does_not_run_on_into_a_new_run_of_the_same_id(store):
     await keep(store, [replace(events[0], time=1.0), *events[1:]])
     with pytest.raises(UnknownRunError, match="was deleted"):
         await anext(follower)
+
+
+async def test_an_id_that_is_no_text_or_a_place_that_is_no_count_is_refused(store):
+    for use in (store.result, store.events, store.delete, lambda id_: followed(store, id_)):
+        with pytest.raises(TeamConfigError, match="run_id must be text, not int"):
+            await use(42)
+    for after in ("5", -1, None):
+        with pytest.raises(TeamConfigError, match="after must be"):
+            store.follow("job", after)
