@@ -93,7 +93,7 @@ def kept_from(
 ) -> Permissions:
     """Return rules that keep the file tools off this journal and the default one.
 
-    They hold other runs' work, and a tool that closed one of their files would drop our locks.
+    They hold other runs' work, and a tool that closed one of their files would drop its locks.
     """
     rules = []
     for journal in {Path(os.path.realpath(path)) for path in (store.path, default_path())}:
@@ -102,10 +102,11 @@ def kept_from(
             # Rules have no escapes, and a wider one errs on the safe side.
             pattern = re.sub(r"[{}()\\]", "*", journal.relative_to(folder).as_posix())
             rules += [f"{tool}(/{pattern}{_COMPANIONS})" for tool in ("read", "write")]
-        if holders and (journal.exists() or journal == store.path.resolve()):
+        # The run itself warns of its own journal.
+        if holders and journal.exists() and journal != store.path.resolve():
             screen.warn(
-                f"the journal {journal} is inside the workspace; file tools are kept from it, "
-                "but commands that agents run are not"
+                f"the journal {journal} is inside the workspace, where an agent's commands can "
+                "read or remove it"
             )
     return Permissions(deny=rules)
 

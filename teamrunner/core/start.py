@@ -1,6 +1,8 @@
 """Where a run's first tasks come from: the board, the caller, the lead or a journal."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict
 from typing import Any
 
 from pydantic_core import to_json
@@ -8,7 +10,7 @@ from pydantic_core import to_json
 from teamrunner.core.errors import PlanError, TeamConfigError, listed, unknown
 from teamrunner.core.events import RunStarted
 from teamrunner.core.plans import PlanRules, read_plan, read_tasks
-from teamrunner.core.roster import Seat, TeamRole, Verification
+from teamrunner.core.roster import Seat, TeamConfig, TeamRole, Verification
 from teamrunner.core.state import RunState
 from teamrunner.core.tasks import PlannedTask, TaskStatus
 from teamrunner.core.text import quote
@@ -51,6 +53,44 @@ def first_plan(started: RunStarted, given: object) -> tuple[PlannedTask, ...] | 
     return ()
 
 
+def check_same_work(started: RunStarted, goal: str | None, tasks: object) -> None:
+    """Raise `TeamConfigError` if a stored run's id is given with another goal or ready plan."""
+    if goal not in (None, started.goal):
+        raise another_goal(started.run_id, quote(started.goal))
+    if tasks is not None:
+        with suppress(PlanError):
+            if first_plan(started, tasks) == started.plan:
+                return
+        raise other_tasks(started.run_id)
+
+
+def another_goal(run_id: str, quoted: str) -> TeamConfigError:
+    return TeamConfigError(
+        f"the run {quote(run_id)} has another goal, {quoted}; give a new goal a new run_id"
+    )
+
+
+def other_tasks(run_id: str) -> TeamConfigError:
+    return TeamConfigError(
+        f"the run {quote(run_id)} did not begin with these tasks; "
+        "give new tasks a new run_id, or leave out tasks= to go on with its own"
+    )
+
+
+def passed_over(started: RunStarted, config: TeamConfig, metadata: dict[str, Any]) -> list[str]:
+    """Return a warning for each setting that is given anew, but that a stored run keeps."""
+    now = asdict(config)
+    warnings = [
+        f"the stored run keeps {name}={value!r}; {now[name]!r} is for new runs only"
+        for name, value in asdict(started.config).items()
+        # Members bring their time-outs with them.
+        if value != now[name] and name != "call_timeout"
+    ]
+    if metadata and metadata != started.metadata:
+        warnings.append("the stored run keeps the metadata that it began with")
+    return warnings
+
+
 def check_fits_stored(
     stored: RunState,
     members: Sequence[Seat],
@@ -88,5 +128,7 @@ def check_fits_stored(
             + (", with another schema" if name and output_schema else "")
         )
     if differences:
-        run_id = quote(stored.started.run_id)
-        raise TeamConfigError(f"the stored run {run_id} does not fit: {'; '.join(differences)}")
+        raise TeamConfigError(
+            f"the stored run {quote(stored.started.run_id)} does not fit: "
+            f"{'; '.join(differences)}; set it up as it was, or start a new run"
+        )

@@ -1,6 +1,7 @@
 """Getting a run ready: its journal, executors, repository and state. Nothing is paid for yet."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -18,14 +19,15 @@ from teamrunner.core.errors import TeamConfigError, unknown
 from teamrunner.core.events import Event, Notice, RunEnded, RunStarted
 from teamrunner.core.roster import Seat, TeamRole, Verification
 from teamrunner.core.scheduler import Scheduler
-from teamrunner.core.start import check_fits_stored, first_plan
+from teamrunner.core.start import check_fits_stored, check_same_work, first_plan, passed_over
 from teamrunner.core.state import RunState
 from teamrunner.core.task_board import TeamTaskBoard
 from teamrunner.core.tasks import PlannedTask, TeamTask
-from teamrunner.core.text import quote
+from teamrunner.core.text import clean, quote
 from teamrunner.runner.bindings import OpenBinding, open_binding
 from teamrunner.runner.checking import name_of
 from teamrunner.runner.jobs import Jobs
+from teamrunner.runner.logs import RunLog
 from teamrunner.runner.request import RunRequest
 from teamrunner.store.protocol import Journal, RunBusyError, UnknownRunError
 
@@ -72,11 +74,13 @@ async def take_run(
 
 async def _fold(request: RunRequest, events: list[Event]) -> RunState:
     state = await anyio.to_thread.run_sync(RunState.fold, events)
-    if request.goal not in (None, state.started.goal):
-        raise TeamConfigError(
-            f"the run {quote(request.run_id)} has another goal, {quote(state.started.goal)}; "
-            "give a new goal a new run_id"
-        )
+    await anyio.to_thread.run_sync(check_same_work, state.started, request.goal, request.tasks)
+    if not state.can_go_on:
+        # Nothing more is opened for a finished run, and it has no more events to warn in.
+        RunLog(request.run_id).write(map(Notice, _not_taken(request, state)))
+        board = _free_board(request, state)
+        board._lend(state.board, None)
+        board._take_back(used=state.course.planned)
     return state
 
 
@@ -95,7 +99,7 @@ async def open_run(request: RunRequest, stored: RunState | None, resources: Reso
     if stored:
         check_fits_stored(stored, members, verification, request.output_schema)
     # Made now to find its mistakes early, from copies, so that a refusal leaves the board alone.
-    posted = deepcopy(tuple(_free_board(request, stored)))
+    posted = () if stored else deepcopy(tuple(_free_board(request, None)))
     state = stored or _new_state(request, posted, members, budget, verification)
 
     repository = None
@@ -120,8 +124,12 @@ async def open_run(request: RunRequest, stored: RunState | None, resources: Reso
             "no worker has a tool to change its worktree with; "
             "give the repository as the workspace, as in with_agent(team, agent, repo)"
         )
+    if not repository:
+        warnings += await _journal_in_reach(setup.store, bindings.values())
     board = _free_board(request, stored)
-    if posted or len(board):
+    if stored:
+        warnings += _not_taken(request, stored)
+    elif posted or len(board):
         state = _new_state(request, tuple(board), members, budget, verification)
 
     jobs = Jobs(request, state, bindings, repository, workspace)
@@ -165,7 +173,44 @@ def _seats(request: RunRequest, bindings: Mapping[str, OpenBinding]) -> tuple[Se
 
 def _free_board(request: RunRequest, stored: RunState | None) -> TeamTaskBoard:
     board = request.team.task_board
-    return TeamTaskBoard() if board._spent or (stored and len(board)) else board
+    taken = board._spent or (stored and _posted_for_another(board, stored))
+    return TeamTaskBoard() if taken else board
+
+
+def _posted_for_another(board: TeamTaskBoard, stored: RunState) -> bool:
+    """A program that starts again posts a run's tasks again, and no other run must do those."""
+    if board._spent or not len(board):
+        return False
+    posted = [(task.id, task.description) for task in board]
+    return posted != [(task.id, task.description) for task in stored.started.tasks]
+
+
+def _not_taken(request: RunRequest, stored: RunState) -> list[str]:
+    """Return a warning for all that the caller has changed to no effect."""
+    warnings = passed_over(stored.started, request.team.config, request.metadata)
+    if _posted_for_another(request.team.task_board, stored):
+        warnings.append("the stored run keeps its own tasks; those posted wait for a new run")
+    ran_out = stored.ended and stored.ended.stop_reason in ("budget", "timeout")
+    if ran_out and not request.budget and request.setup.budget not in (None, stored.budget):
+        warnings.append("the stored run keeps its budget; to replace it, pass budget= in the call")
+    return warnings
+
+
+async def _journal_in_reach(store: object, bindings: Iterable[OpenBinding]) -> list[str]:
+    folders = {binding.workspace for binding in bindings if binding.workspace}
+    if not (folders and isinstance(path := getattr(store, "path", None), Path)):
+        return []
+
+    def is_inside() -> bool:
+        real = Path(os.path.realpath(path))
+        return any(real.is_relative_to(os.path.realpath(folder)) for folder in folders)
+
+    if not await anyio.to_thread.run_sync(is_inside):
+        return []
+    return [
+        clean(f"the journal {path} is inside the workspace, where an agent's commands can read ")
+        + "or remove it; keep it elsewhere"
+    ]
 
 
 def _new_state(

@@ -209,7 +209,7 @@ def test_file_tools_cannot_reach_a_journal_in_the_workspace(
         results.extend(r.tool_results) or "done" if r.tool_results else Reply(tool_calls=calls)
     )
     ran = cli("run", "Go", "--workspace", ".", "--store", "j.db", *team)
-    assert (ran.returncode, "commands that agents run are not" in ran.stderr) == (0, True)
+    assert (ran.returncode, ran.stderr.count("commands can read or remove it")) == (0, 2)
     assert ["Refused: the deny rule" in each for each in results[:-1]] == [True] * len(refused)
     assert results[-1] == "j.db.txt"
 

@@ -41,6 +41,12 @@ def asked(script):
     return [call.task.id for call in script.calls]
 
 
+class Warnings(list):
+    def hear(self, event):
+        if event.type == "warning":
+            self.append(event.message)
+
+
 async def passes(subject, workspace):
     return Verdict(True, "")
 
@@ -144,15 +150,19 @@ async def test_the_time_between_two_lives_is_not_running_time(store, monkeypatch
 
 async def test_the_budget_is_the_given_one_else_the_stored_one_else_the_runners(store):
     async def calls_under(**options):
-        return (await run(runner, **options)).usage.calls
+        return (await runner.resume("job", on_event=warnings.hear, **options)).usage.calls
+
+    warnings = Warnings()
 
     async with stored_runner(store).stream("The goal", run_id="job", tasks=[*"abcdefgh"]):
         pass
     runner = stored_runner(store, options={"budget": Budget(max_calls=3)})
     assert await calls_under() == 3
     assert await calls_under(budget=Budget(max_calls=5)) == 5
+    assert warnings == []
     runner = stored_runner(store, options={"budget": Budget(max_calls=7)})
     assert await calls_under() == 5
+    assert warnings == ["the stored run keeps its budget; to replace it, pass budget= in the call"]
 
 
 async def test_usage_carries_over(store):

@@ -102,12 +102,13 @@ async def test_a_branch_with_work_that_the_journal_does_not_know_is_refused(run,
 
 async def test_a_run_does_not_go_on_without_the_work_that_it_landed(run, repo):
     worker = Script(writing({"a": ""}), FatalError("no credit"), writing({"b": ""}))
-    (done,) = (await run(worker, task("a"), task("b", "a"))).done_tasks
+    tasks = task("a"), task("b", "a")
+    (done,) = (await run(worker, *tasks)).done_tasks
     git(repo, "branch", "-D", done.branch)
     with pytest.raises(TeamConfigError, match=f"lacks commit {done.commit[:12]}"):
-        await run(worker)
+        await run(worker, *tasks)
     git(repo, "branch", done.branch, done.commit)
-    assert files_at(repo, (await run(worker)).branch) == {"old": "", "a": "", "b": ""}
+    assert files_at(repo, (await run(worker, *tasks)).branch) == {"old": "", "a": "", "b": ""}
 
 
 async def test_a_cut_redo_returns_to_its_worker(repo, tmp_path):
