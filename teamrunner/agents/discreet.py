@@ -11,7 +11,7 @@ class DiscreetClient:
     """Another client, whose pieces of text wait until they are known not to begin a secret."""
 
     def __init__(self, client: LLMClient, secrets: Collection[str]) -> None:
-        self._client = client
+        self.client = client
         self._secrets = secrets
         self.max_cost = getattr(client, "max_cost", None)
 
@@ -31,9 +31,7 @@ class DiscreetClient:
             held = ""
             return await restart()
 
-        reply = await self._client.complete(
-            replace(request, on_text=on_text, on_restart=on_restart)
-        )
+        reply = await self.client.complete(replace(request, on_text=on_text, on_restart=on_restart))
         if held:
             show(held)
         return reply

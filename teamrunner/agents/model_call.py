@@ -3,13 +3,16 @@
 import json
 from dataclasses import dataclass, replace
 
+from teamrunner.agents.discreet import DiscreetClient
 from teamrunner.calls.call import CURRENT, CallHost, clock_stopped
+from teamrunner.calls.interception import INTERCEPTORS
 from teamrunner.calls.meter import Reservation
 from teamrunner.core.budget import Amount
 from teamrunner.core.errors import BudgetExhausted, FatalError, LLMError
 from teamrunner.core.events import TextDelta, UsageReported
 from teamrunner.core.text import clean
 from teamrunner.core.usage import Usage
+from teamrunner.llm.intercepted import intercepted
 from teamrunner.llm.protocol import LLMClient, LLMRequest, LLMResponse, Message
 
 DEFAULT_OUTPUT_CAP = 8_192
@@ -34,14 +37,16 @@ async def call_model(
 
     A conversation that only grows passes the same `counted` each time, to reserve less.
     """
+    named = client.client if isinstance(client, DiscreetClient) else client
     if (call := CURRENT.get()) is None:
-        return await client.complete(request)
+        return await intercepted(named, request, client.complete)
+    for interceptor in INTERCEPTORS.get():
+        await interceptor.model_due(named, request)
     bill = _Bill(call._host, client, request, counted or Counted())
     cap = await bill.open()
     try:
-        response = await client.complete(
-            replace(request, max_output_tokens=cap, on_text=bill.stream, on_restart=bill.reopen)
-        )
+        sent = replace(request, max_output_tokens=cap, on_text=bill.stream, on_restart=bill.reopen)
+        response = await intercepted(named, sent, client.complete)
         _check(response.usage)
     except BaseException as error:
         bill.close(None, billed=not isinstance(error, LLMError) or error._billed)

@@ -15,6 +15,7 @@ from teamrunner.agents.options import PromptSlots, TeamMemberOptions
 from teamrunner.agents.steps import Steps
 from teamrunner.calls.call import CURRENT
 from teamrunner.calls.executor import BuiltinExecutor, Opened, Resources
+from teamrunner.calls.interception import keep_secret
 from teamrunner.llm.protocol import LLMRequest
 from teamrunner.tools.builtin import NAMES
 from teamrunner.workspace.layout import stand_in
@@ -69,6 +70,7 @@ class AgentSession(BuiltinExecutor):
         # One set for the run, since a member's tool may come across another agent's key.
         secrets = await resources.hold(AgentSession, lambda: nullcontext(set[str]()))
         secrets |= self._clients.keys(self._first, self._later) - {""}
+        keep_secret(secrets)
         outfit = await self._equipment.open(self.definition, self.workspace, secrets, resources)
         tools = tuple(schema.name for schema in outfit(self.workspace).schemas)
         request = self._request

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from teamrunner.agents.steps import Steps
 from teamrunner.calls.call import report
+from teamrunner.calls.interception import INTERCEPTORS, through
 from teamrunner.calls.task_group import plain_task_group
 from teamrunner.core.events import ToolCalled, ToolReturned
 from teamrunner.core.text import clean, cut
@@ -35,7 +36,7 @@ async def run_tool_calls(
     async def run(index: int, call: ToolCall) -> None:
         id_, name = shown(call.id), shown(call.name)
         report(ToolCalled(id_, name, shown(call.arguments)))
-        results[index] = result = await toolbox.run(call.name, call.arguments)
+        results[index] = result = await _run(toolbox, call)
         report(ToolReturned(id_, name, shown(result.text), result.is_error))
         await steps.save_result(index, result)
 
@@ -58,6 +59,17 @@ def recall_tool_calls(calls: Sequence[ToolCall], ended: Mapping[int, ToolResult]
         if in_order and index not in ended:
             missing = _NOT_REACHED
     return _answers(calls, results)
+
+
+async def _run(toolbox: Toolbox, call: ToolCall) -> ToolResult:
+    if not (interceptors := INTERCEPTORS.get()):
+        return await toolbox.run(call.name, call.arguments)
+    schema = next((schema for schema in toolbox.schemas if schema.name == call.name), None)
+    return await through(
+        interceptors,
+        lambda interceptor, on: interceptor.tool(call, schema, on),
+        lambda: toolbox.run(call.name, call.arguments),
+    )
 
 
 def _run_in_order(calls: Sequence[ToolCall]) -> bool:

@@ -9,6 +9,7 @@ import anyio
 import httpx
 
 from teamrunner.calls.call import CURRENT, clock_stopped
+from teamrunner.calls.interception import keep_secret, offline
 from teamrunner.calls.log import logger
 from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.limits import check_count, check_seconds
@@ -17,6 +18,7 @@ from teamrunner.llm.connections import Connections, Route, find_route
 from teamrunner.llm.drafting import Draft, Drafter
 from teamrunner.llm.failures import failure, reason
 from teamrunner.llm.faults import Fault, Kind
+from teamrunner.llm.intercepted import SHOWN, intercepted
 from teamrunner.llm.link import Link
 from teamrunner.llm.pacing import Pacer, backoff
 from teamrunner.llm.prices import Price, Tariff, listed_tariff
@@ -141,13 +143,17 @@ class HTTPModelClient:
         Raises `FatalLLMError` if no call can succeed, `ContextOverflowError` if the conversation
         is too long, and `LLMError` for any other failure that retries did not mend.
         """
-        async with self:
-            assert self._link is not None
-            return await self._complete(request, self._link)
+        keep_secret([self._target.key])
+        if SHOWN.get():
+            return await self._send(request)
+        return await intercepted(self, request, self._send)
 
     async def __aenter__(self) -> Self:
+        unreachable = offline()
+        if unreachable and "_tariff" not in vars(self):
+            await anyio.to_thread.run_sync(lambda: self._tariff)
         self._users += 1
-        if self._link is None:
+        if self._link is None and not unreachable:
             self._changing = self._changing or anyio.Lock()
             try:
                 with clock_stopped():
@@ -204,6 +210,11 @@ class HTTPModelClient:
             return Link(
                 self._wire, url, key, connections, self._pacer, self._timeout, stack.pop_all()
             )
+
+    async def _send(self, request: LLMRequest) -> LLMResponse:
+        async with self:
+            assert self._link is not None
+            return await self._complete(request, self._link)
 
     async def _complete(self, request: LLMRequest, link: Link) -> LLMResponse:
         draft, cap = Draft(self._drafter, request), request.max_output_tokens

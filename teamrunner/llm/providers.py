@@ -7,6 +7,7 @@ from typing import Literal, get_args
 
 import httpx
 
+from teamrunner.calls.interception import offline
 from teamrunner.core.errors import TeamConfigError, unknown
 from teamrunner.core.limits import checked_text
 from teamrunner.core.text import quote
@@ -15,6 +16,11 @@ WireFormat = Literal["chat", "responses", "messages"]
 
 _MAX_SETTING_CHARS = 8_000
 _OLLAMA_PORT = 11434
+# For a replay, which sends nothing. No name under .invalid ever resolves.
+_NOWHERE = "https://replay.invalid"
+# Only long values under such names count as keys, as taking out a plain word would garble text.
+_KEY_SUFFIXES = ("_KEY", "_TOKEN", "_SECRET", "_PASSWORD")
+_MIN_KEY_CHARS = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -142,7 +148,7 @@ def resolve(model: str, base_url: str | None, api_key: str | None, wire: str | N
         hosted = url.host.endswith((".azure.com", ".azure.us", ".azure.cn"))
     else:
         hosted = bool(provider.price_id) and url.host == httpx.URL(provider.url).host
-    if hosted and not key:
+    if hosted and not key and not offline():
         variable = provider.key_variables[0]
         raise TeamConfigError(f"{prefix}/{name} needs an API key: set {variable}, or pass api_key")
     if prefix == "openai" and not f".{url.host}".endswith(".api.openai.com"):
@@ -153,6 +159,16 @@ def resolve(model: str, base_url: str | None, api_key: str | None, wire: str | N
     if wire is not None:
         provider = replace(provider, wire=wire)  # type: ignore[arg-type]
     return Target(f"{prefix}/{name}", provider, url, key)
+
+
+def keys_in_environment() -> set[str]:
+    """Return the providers' keys, and what looks like a key of any other service."""
+    known = {name for provider in PROVIDERS.values() for name in provider.key_variables}
+    return {
+        value.strip()
+        for name, value in os.environ.items()
+        if name in known or (name.endswith(_KEY_SUFFIXES) and len(value) >= _MIN_KEY_CHARS)
+    }
 
 
 def is_loopback(host: str) -> bool:
@@ -180,6 +196,8 @@ def _split(model: str) -> tuple[str, str]:
 def _url(prefix: str, provider: Provider, given: str | None) -> httpx.URL:
     source = "base_url" if given else provider.url_variable
     text = given or os.environ.get(source, "").strip() or provider.url
+    if not text and offline():
+        text = _NOWHERE
     if not text:
         raise TeamConfigError(f"{prefix}/ needs its endpoint: set {source}, or pass base_url")
     text = checked_text(source, text, _MAX_SETTING_CHARS).strip()

@@ -4,7 +4,7 @@ import asyncio
 import math
 import threading
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextvars import copy_context
 from typing import Any, TypeVar
 
@@ -12,11 +12,13 @@ import anyio
 from anyio.lowlevel import current_token
 
 from teamrunner.calls.call import CURRENT, Call
+from teamrunner.calls.interception import RunInterceptor, through
 from teamrunner.calls.meter import Meter
 from teamrunner.calls.task_group import plain_task_group
 from teamrunner.core.commands import (
     Ask,
     Cut,
+    Ending,
     Failed,
     Posted,
     Purpose,
@@ -78,7 +80,12 @@ class Driver:
     """One run. Slots step the scheduler themselves, so no central loop stands between them."""
 
     def __init__(
-        self, opening: Opening, journal: Journal | None, feeds: Sequence[Feed], context: object
+        self,
+        opening: Opening,
+        journal: Journal | None,
+        feeds: Sequence[Feed],
+        context: object,
+        interceptors: Sequence[RunInterceptor] = (),
     ) -> None:
         self.state = opening.scheduler.state
         self.meter = opening.meter
@@ -93,12 +100,19 @@ class Driver:
         self._scheduler = opening.scheduler
         self._jobs = opening.jobs
         self._context = context
+        self._interceptors = interceptors
         self._variables = copy_context()
         self._flights: dict[Ask, Flight] = {}
         self._unpriced: set[str] = set()
         self._log = RunLog(self.state.started.run_id)
         self._thread = threading.get_ident()
         self._loop = current_token()
+        for interceptor in interceptors:
+            interceptor.began(self)
+
+    @property
+    def in_flight(self) -> Collection[Ask]:
+        return self._scheduler.in_flight
 
     async def run(self, started: Callable[[], None]) -> None:
         """Drive the run to its end, which it reaches even if this is cancelled."""
@@ -141,8 +155,9 @@ class Driver:
             self.cause = self.cause or error
             ended.stop_reason, ended.error = "error", f"the journal: {describe(error)}"
         self._publish([ended])
-        # The slots refer back to us, which would leave all the run's work to the garbage collector.
+        # These refer back to us, which would leave all the run's work to the garbage collector.
         del self._slots
+        self._interceptors = ()
 
     def stop(self, reason: StopReason, error: str | None = None) -> None:
         self._step(Stop(reason, error))
@@ -220,6 +235,9 @@ class Driver:
         self._log.write(events)
         for feed in self.feeds:
             feed.put(events)
+        if self._interceptors:
+            for interceptor in self._interceptors:
+                interceptor.heard(events)
 
     def _call_apart(self, ask: Ask, scope: anyio.CancelScope) -> Awaitable[Signal | None]:
         # What one call sets, such as a tenant or a span, must not reach the slot's next call.
@@ -237,7 +255,10 @@ class Driver:
                 return Cut(ask)
             workspace = await self._jobs.workspace_for(ask)
             self._flights[ask] = flight = Flight(self, ask, scope)
-            CURRENT.set(Call(self.state.started.run_id, ask, workspace, self._context, flight))
+            call = Call(self.state.started.run_id, ask, workspace, self._context, flight)
+            CURRENT.set(call)
+            if self._interceptors:
+                return await self._intercepted(call)
             return await self._jobs.do(ask, workspace)
         except Exception as error:
             return self._read_error(ask, error, scope)
@@ -246,6 +267,13 @@ class Driver:
             if _asyncio_cancellations() > cancellations:
                 raise
             return self._read_error(ask, error, scope)
+
+    def _intercepted(self, call: Call) -> Awaitable[Ending | None]:
+        return through(
+            self._interceptors,
+            lambda interceptor, on: interceptor.job(call, on),
+            lambda: self._jobs.do(call._ask, call.workspace),
+        )
 
     def _read_error(
         self, ask: Ask, error: BaseException, scope: anyio.CancelScope
@@ -274,6 +302,9 @@ class Driver:
     def _land(self, ask: Ask, signal: Signal | None) -> None:
         if flight := self._flights.pop(ask, None):
             flight.end()
+        if self._interceptors:
+            for interceptor in self._interceptors:
+                interceptor.landed(ask, signal)
         for remark in self._room():
             self._step(Remarked(remark))
         self._step(signal or Failed(ask, f"no answer within {ask.seat.timeout:g} seconds"))

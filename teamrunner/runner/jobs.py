@@ -1,6 +1,6 @@
 """Doing what an `Ask` says: calling a member, checking, landing, or asking a person."""
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from copy import deepcopy
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import anyio.to_thread
 
 from teamrunner.calls.call import CURRENT, current_call
+from teamrunner.calls.interception import INTERCEPTORS, through
 from teamrunner.core.answers import checks_in
 from teamrunner.core.commands import (
     Answered,
@@ -53,6 +54,7 @@ class Jobs:
         self._repository = repository
         self._workspace = workspace
         self._enclosing = call.workspace if (call := CURRENT.get()) else None
+        self._interceptors = INTERCEPTORS.get()
         self._changes: dict[str, Change] = {}
         # Why each check that the lead wrote cannot start, or None if it can.
         self.obstacles: dict[str, str | None] = {}
@@ -85,7 +87,10 @@ class Jobs:
 
     async def do(self, ask: Ask, workspace: Path | None) -> Ending:
         if binding := self._bindings.get(ask.seat.id):
-            reply = await binding.execute(ask.prompt)
+            if self._interceptors:
+                reply = await self._intercepted(binding, ask.prompt)
+            else:
+                reply = await binding.execute(ask.prompt)
             if ask.purpose is Purpose.PLAN:
                 await self._try_checks(reply, workspace)
             return Answered(ask, reply)
@@ -127,6 +132,12 @@ class Jobs:
             await self._repository.withdraw()
         events += map(Notice, self._repository.warnings[self._warnings_given :])
         return Tidied(ask, events)
+
+    def _intercepted(self, binding: OpenBinding, prompt: str) -> Awaitable[str]:
+        call = current_call()
+        return through(
+            self._interceptors, lambda i, on: i.executor(call, on), lambda: binding.execute(prompt)
+        )
 
     async def _try_checks(self, reply: object, workspace: Path | None) -> None:
         """A lead's check that cannot start would end the run, after its task was paid for."""

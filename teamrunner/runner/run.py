@@ -9,6 +9,7 @@ import anyio
 from anyio.abc import TaskStatus
 
 from teamrunner.calls.executor import Resources
+from teamrunner.calls.interception import INTERCEPTORS
 from teamrunner.calls.log import logger
 from teamrunner.calls.task_group import plain_task_group
 from teamrunner.core.errors import PlanError, TeamRunnerError, describe
@@ -83,6 +84,10 @@ class TeamRun:
         feeds = [feed for feed in (self._stream, self._callback) if feed]
         try:
             async with Resources() as resources:
+                interceptors = [
+                    resources.enter_context(each.run(request.team.name, self.run_id, request.goal))
+                    for each in INTERCEPTORS.get()
+                ]
                 journal, stored = await take_run(request, resources)
                 if stored and stored.ended and not stored.can_go_on:
                     self._task_board._lend(stored.board, None)
@@ -92,7 +97,8 @@ class TeamRun:
                     task_status.started()
                     return
                 opening = await open_run(request, stored, resources)
-                self._driver = driver = Driver(opening, journal, feeds, request.context)
+                driver = Driver(opening, journal, feeds, request.context, interceptors)
+                self._driver = driver
                 self._task_board = opening.task_board
                 self._task_board._lend(driver.state.board, driver.post)
                 try:
