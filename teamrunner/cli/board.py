@@ -10,7 +10,7 @@ from rich.cells import cell_len
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
-from teamrunner.cli.progress import Doing, Progress
+from teamrunner.cli.progress import Doing, Progress, standing
 from teamrunner.cli.wording import counted, dollars, duration, one_line
 from teamrunner.core.events import ENGINE
 from teamrunner.core.tasks import TaskStatus, TeamTask
@@ -37,13 +37,6 @@ _LOOKS = {
         _Look("✓", "done", "green"),
         _Look("✗", "replaced", "dim"),
     )
-}
-_WORDS = {
-    TaskStatus.IN_PROGRESS: "working",
-    TaskStatus.IN_REVIEW: "in review",
-    TaskStatus.REJECTED: "rejected",
-    TaskStatus.TODO: "to do",
-    TaskStatus.DONE: "done",
 }
 _RANKS = {word: rank for rank, word in enumerate(_LOOKS)}
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
@@ -125,16 +118,7 @@ class Board:
         return task.id not in self.progress.doing, _RANKS[self._word(task)]
 
     def _word(self, task: TeamTask) -> str:
-        pipeline = self.progress.state.pipeline
-        if task.replaced_by:
-            return "replaced"
-        if task.status is not TaskStatus.IN_REVIEW:
-            return "redo" if task.id in pipeline.board.redos else _WORDS[task.status]
-        if task.id in pipeline.checking or task.id in pipeline.unchecked:
-            return "checking"
-        if pipeline.active.get(task.id) == ENGINE:
-            return "landing"
-        return "approved" if task.id in pipeline.unlanded else "in review"
+        return standing(task, self.progress.state)
 
     def _member(self, task: TeamTask) -> str:
         doing = self.progress.doing.get(task.id)

@@ -5,9 +5,16 @@ from dataclasses import dataclass
 
 from teamrunner.core import events as ev
 from teamrunner.core.state import RunState
+from teamrunner.core.tasks import TaskStatus, TeamTask
 from teamrunner.core.usage import NO_USAGE, Usage
 
 _KEPT_CHARS = 500
+_WORDS = {
+    TaskStatus.IN_PROGRESS: "working",
+    TaskStatus.REJECTED: "rejected",
+    TaskStatus.TODO: "to do",
+    TaskStatus.DONE: "done",
+}
 
 
 @dataclass(slots=True)
@@ -74,3 +81,17 @@ class Progress:
         if isinstance(event, ev.LandingStarted):
             return []
         return [*verification.checks, *filter(None, [self.state.board.tasks[event.task_id].check])]
+
+
+def standing(task: TeamTask, state: RunState) -> str:
+    """Say where a task is, more finely than its status does."""
+    pipeline = state.pipeline
+    if task.replaced_by:
+        return "replaced"
+    if task.status is not TaskStatus.IN_REVIEW:
+        return "redo" if task.id in pipeline.board.redos else _WORDS[task.status]
+    if task.id in pipeline.checking or task.id in pipeline.unchecked:
+        return "checking"
+    if pipeline.active.get(task.id) == ev.ENGINE:
+        return "landing"
+    return "approved" if task.id in pipeline.unlanded else "in review"

@@ -358,38 +358,14 @@ Activity = UsageReported | TextDelta | ToolCalled | ToolReturned | StepSaved
 # What a driver reports about the run as a whole.
 Remark = RoomReported | Notice
 
-Event = (
-    RunStarted
-    | RunResumed
-    | LeadAsked
-    | LeadFailed
-    | PlanProposed
-    | ApprovalAsked
-    | PlanReturned
-    | Planned
-    | TaskPosted
-    | TaskStarted
-    | TaskSubmitted
-    | TaskFailed
-    | ChecksStarted
-    | ChecksPassed
-    | ReviewStarted
-    | ReviewFailed
-    | TaskApproved
-    | TaskRejected
-    | LandingStarted
-    | TaskLanded
-    | TaskBounced
-    | WorkKept
-    | CallCut
-    | OutputWritten
-    | FinalChecksStarted
-    | FinalChecksEnded
-    | Activity
-    | Remark
-    | RunStopping
-    | RunEnded
-)
+_Planning = LeadAsked | LeadFailed | PlanProposed | ApprovalAsked | PlanReturned | Planned
+_Working = TaskPosted | TaskStarted | TaskSubmitted | TaskFailed
+_Judging = ChecksStarted | ChecksPassed | ReviewStarted | ReviewFailed | TaskApproved | TaskRejected
+_Landing = LandingStarted | TaskLanded | TaskBounced | WorkKept
+_Finishing = OutputWritten | FinalChecksStarted | FinalChecksEnded
+_Lifetime = RunStarted | RunResumed | CallCut | RunStopping | RunEnded
+
+Event = _Lifetime | _Planning | _Working | _Judging | _Landing | _Finishing | Activity | Remark
 
 
 @cache
