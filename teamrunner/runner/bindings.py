@@ -12,6 +12,8 @@ from teamrunner.core.roster import Seat, TeamMember
 from teamrunner.core.text import quote
 
 Binding = BuiltinExecutor | Execute
+# The attribute in which a function from `as_tool` holds itself and its team.
+TEAM_MARK = "__teamrunner_team__"
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +30,8 @@ def binding_for(member_id: str, executor: object) -> Binding:
     """Return what to call for the member, or raise `TeamConfigError` if it cannot be awaited."""
     if isinstance(executor, BuiltinExecutor):
         return executor
+    if team := _team_in(executor):
+        return team
     subject = f"the executor for {quote(member_id)}"
     if isinstance(executor, type):
         raise TeamConfigError(f"{subject} is the class {executor.__name__}; pass an instance of it")
@@ -55,6 +59,20 @@ def binding_for(member_id: str, executor: object) -> Binding:
         pass  # Compiled code may have no signature.
     found: Execute = execute
     return found
+
+
+def _team_in(executor: object) -> BuiltinExecutor | None:
+    """A team's tool would pass off "did not finish" as a result, so its team is bound instead."""
+    from teamrunner.runner.inner import InnerTeam
+    from teamrunner.runner.runner import TeamRunner
+
+    if isinstance(executor, TeamRunner):
+        return InnerTeam(executor, {})
+    match getattr(executor, TEAM_MARK, None):
+        # A wrapper copies the mark, but must itself be called.
+        case (marked, InnerTeam() as team) if marked is executor:
+            return team
+    return None
 
 
 def is_sync(function: object) -> bool:

@@ -51,10 +51,15 @@ class ResumeOptions(TypedDict, total=False):
     approve_plan: ApprovePlan | None
 
 
-class RunOptions(ResumeOptions, total=False):
-    """The keywords of `run_until_done` and `stream`."""
+class ToolOptions(ResumeOptions, total=False):
+    """The keywords of `as_tool`."""
 
     tasks: ReadyPlan | None
+
+
+class RunOptions(ToolOptions, total=False):
+    """The keywords of `run_until_done` and `stream`."""
+
     run_id: str | None
 
 

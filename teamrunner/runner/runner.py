@@ -9,12 +9,16 @@ from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.limits import MAX_GOAL_CHARS, checked_id, checked_text
 from teamrunner.core.roster import TeamRole
 from teamrunner.core.team import AgentTeam
+from teamrunner.core.text import quote
 from teamrunner.runner.bindings import Binding, binding_for
 from teamrunner.runner.checking import Check, Checker
+from teamrunner.runner.inner import InnerTeam
 from teamrunner.runner.request import (
     ResumeOptions,
     RunnerOptions,
     RunOptions,
+    RunRequest,
+    ToolOptions,
     checked_request,
     checked_setup,
 )
@@ -33,6 +37,7 @@ if TYPE_CHECKING:
     from teamrunner.core.result import TeamRunResult
     from teamrunner.core.task_board import TeamTaskBoard
     from teamrunner.runner.staffing import Staffing
+    from teamrunner.runner.team_tool import TeamTool
     from teamrunner.store.protocol import RunStore
     from teamrunner.workspace.git import GitWorktrees
 
@@ -92,10 +97,15 @@ class TeamRunner:
         """The team's board, which the first run uses. Each later run has its own."""
         return self._team.task_board
 
-    def bind_session(self, member_id: str, executor: AgentExecutor | Execute) -> None:
-        """Give a member its executor. Raises `TeamConfigError` if either will not do."""
+    def bind_session(self, member_id: str, executor: AgentExecutor | Execute | TeamRunner) -> None:
+        """Give a member its executor, or a team. Raises `TeamConfigError` if either will not do."""
         member_id = self._team._member(member_id).id
-        self._bindings[member_id] = binding_for(member_id, executor)
+        binding = binding_for(member_id, executor)
+        if isinstance(binding, InnerTeam) and binding.includes(self):
+            raise TeamConfigError(
+                f"{quote(member_id)} would make the team a member of itself; bind another runner"
+            )
+        self._bindings[member_id] = binding
 
     def bind_agent(
         self,
@@ -175,6 +185,22 @@ class TeamRunner:
         """
         return self._run(checked_text("the goal", goal, MAX_GOAL_CHARS), options, streamed=True)
 
+    def as_tool(
+        self,
+        name: str | None = None,
+        description: str | None = None,
+        **options: Unpack[ToolOptions],
+    ) -> TeamTool:
+        """Return an `async def name(goal: str) -> str` that runs the team, for any agent to call.
+
+        Its answer is the output, or opens with "The team did not finish" and says what is missing.
+        The options are those of `run_until_done`, less `run_id`, and hold for each call. Raises
+        `TeamConfigError`, or `PlanError` for `tasks`, if they or the team could never run.
+        """
+        from teamrunner.runner.team_tool import tool_of
+
+        return tool_of(self, name, description, options)
+
     def __repr__(self) -> str:
         members = ", ".join(
             f"{member.id} ({member.role}{'' if member.id in self._bindings else ', unbound'})"
@@ -190,10 +216,12 @@ class TeamRunner:
     def _run(
         self, goal: str | None, options: RunOptions, *, streamed: bool
     ) -> AbstractAsyncContextManager[TeamRun]:
+        return TeamRun(self._request(goal, options), streamed=streamed)._open()
+
+    def _request(self, goal: str | None, options: RunOptions) -> RunRequest:
         if self._staffing:
             self._staffing.size_reviewers()
-        request = checked_request(self._team, self._setup, self._bindings, goal, options)
-        return TeamRun(request, streamed=streamed)._open()
+        return checked_request(self._team, self._setup, self._bindings, goal, options)
 
     def _add(self, role: TeamRole, agent_name: str, opts: TeamMemberOptions | None) -> str:
         if self._staffing is None:
