@@ -1,10 +1,11 @@
 """The journal's file: making it, opening it, and refusing one that is not ours. It all blocks."""
 
 import os
+import shutil
 import sqlite3
 import stat
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from teamrunner.core.errors import describe
@@ -16,6 +17,12 @@ FORMAT_VERSION = 1
 _BUSY_SECONDS = 60
 # To check every page of a larger file would hold up the start of a run.
 _MAX_CHECKED_BYTES = 64 * 2**20
+# Room for a few long answers, in the log and again in the file.
+_LEAST_FREE_BYTES = 256 * 2**10
+_CANNOT_WRITE = (
+    *(sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR),
+    *(sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN),
+)
 
 _SCHEMA = f"""
 BEGIN;
@@ -41,6 +48,7 @@ def damaged(what: str) -> Refusal:
 
 
 _NOT_A_JOURNAL = "is not a teamrunner journal; use another path"
+_MAKE_ROOM, _THEN_RESUME = "; see that its disk has room", ", then resume the run"
 
 
 class Database:
@@ -72,8 +80,8 @@ class Database:
         if isinstance(error, Refusal):
             return StoreError(f"{self._shown} {error}")
         hint = ""
-        if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR) and verb == "write":
-            hint = "; see that its disk has room, then resume the run"
+        if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
+            hint = _MAKE_ROOM + (_THEN_RESUME if verb == "write" else "")
         elif code == sqlite3.SQLITE_BUSY:
             hint = f"; another program has held it for {_BUSY_SECONDS} seconds"
         reason = str(error) if isinstance(error, sqlite3.Error | OSError) else describe(error)
@@ -96,6 +104,15 @@ class Database:
         except (FileNotFoundError, NotADirectoryError):
             return None
         return (status.st_dev, status.st_ino) if suffix or status.st_size else None
+
+    def lack_of_room(self) -> Refusal | None:
+        """Say so if the disk is too full to count on storing an answer."""
+        # Some file systems report nothing, or a size of 0.
+        with suppress(OSError):
+            disk = shutil.disk_usage(self._path.parent)
+            if disk.total and disk.free < _LEAST_FREE_BYTES:
+                return Refusal(f"has only {disk.free:,} bytes to grow by{_MAKE_ROOM}{_THEN_RESUME}")
+        return None
 
     def create(self) -> None:
         """Make the journal unless it is there. It appears whole or not at all."""
@@ -130,7 +147,14 @@ class Database:
         # A connection that may write folds a log that it finds into the file, whoever's it is.
         # One that may not leaves behind the empty log that it makes if it finds none.
         logged = self._has("-wal") or self._has("-journal")
-        with closing(self._connect("ro" if logged else "rw")) as connection:
+        try:
+            connection = self._connect("ro" if logged else "rw")
+        except sqlite3.OperationalError as error:
+            if self._has("-wal") or logged or error.sqlite_errorcode & 0xFF not in _CANNOT_WRITE:
+                raise
+            # Even a reader makes the log's index. With no log, the file alone is the journal.
+            connection = self._connect("ro&immutable=1")
+        with closing(connection):
             connection.execute("BEGIN")
             yield connection
 

@@ -134,8 +134,9 @@ class _Process:
                 path.touch(0o600)
             status = path.stat()
             key = status.st_dev, status.st_ino
+            # One that is opened only to look holds no lock, so it is closed before the next use.
             if key not in self._files:
-                self._files[key] = _LockFile(os.open(path, os.O_RDWR))
+                self._files[key] = _LockFile(os.open(path, os.O_RDWR if create else os.O_RDONLY))
             with self._keeping(key) as file:
                 yield file
 

@@ -115,6 +115,9 @@ class SQLiteStore:
             with_run.callback(self._leave, writer)
         journal = SQLiteJournal(writer, run_id, stored, batches, call_soon)
         with_run.callback(journal.close)
+        # Each retry on a disk that is still full would pay for the same answers, and lose them.
+        if stored:
+            journal.refusal = database.lack_of_room()
         return journal
 
     def _leave(self, writer: Writer) -> None:

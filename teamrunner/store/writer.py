@@ -125,6 +125,8 @@ class SQLiteJournal:
         self.stored = stored
         self.call_soon = call_soon
         self.lost_a_batch = False
+        # Why nothing may be added. It is no fault for an owner that only reads.
+        self.refusal: Refusal | None = None
         self._writer = writer
         self._run_id = run_id
         self._serialisers = rows.serialisers()
@@ -134,6 +136,8 @@ class SQLiteJournal:
 
     def append(self, events: Sequence[Event]) -> None:
         kept = [event for event in events if type(event) is not TextDelta]
+        if kept and self.refusal:
+            self.fail(self.refusal)
         if not kept or self._error:
             return
         try:

@@ -25,9 +25,9 @@ def spawn(store):
     """Start a part of tests/store/owners.py as a process of its own, on the store."""
     with ExitStack() as stack:
 
-        def start(part, *args):
+        def start(part, *args, under=()):
             process = subprocess.Popen(
-                [sys.executable, "-m", "tests.store.owners", part, str(store.path), *args],
+                [*under, sys.executable, "-m", "tests.store.owners", part, str(store.path), *args],
                 cwd=Path(__file__).parents[2],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,

@@ -127,6 +127,15 @@ async def crowd(store):
         sys.stdin.readline()
 
 
+async def read(store, no_room=""):
+    if no_room:
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+    (run,) = await store.runs()
+    say(f"{run.status} {len(await store.events(run.run_id))}")
+
+
 async def watch(store):
     say("ready")
     while True:
