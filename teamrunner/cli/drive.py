@@ -47,7 +47,7 @@ def wait_for(work: Callable[[], Awaitable[T]]) -> T:
     """Return what the work gives. A signal cancels it, and raises `KeyboardInterrupt`."""
 
     async def interruptible() -> list[T]:
-        with anyio.CancelScope() as scope, _cancelled_by_signals(scope):
+        with anyio.CancelScope() as scope, cancelled_by_signals(scope):
             return [await work()]
         return []
 
@@ -116,7 +116,7 @@ async def _drive(start: Callable[[], Stream], ending: Ending) -> Status:
     screen, scope = ending.screen, anyio.CancelScope()
     watcher, run, failure = Watcher(screen), None, None
     # The handlers stay to the last line, which is the one that says how to go on.
-    with _cancelled_by_signals(scope):
+    with cancelled_by_signals(scope):
         with scope:
             try:
                 async with start() as run:
@@ -148,7 +148,7 @@ async def _drive(start: Callable[[], Stream], ending: Ending) -> Status:
 
 
 @contextmanager
-def _cancelled_by_signals(scope: anyio.CancelScope) -> Iterator[None]:
+def cancelled_by_signals(scope: anyio.CancelScope) -> Iterator[None]:
     """A second signal does no more than the first, so an impatient hand loses no work."""
     # anyio's own signal receiver does not work on Windows.
     loop = asyncio.get_running_loop()

@@ -2,7 +2,7 @@
 
 import os
 import signal
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 from typer import Option
 
@@ -13,6 +13,7 @@ from teamrunner.core.errors import TeamConfigError
 if TYPE_CHECKING:
     from temporalio.client import Client
 
+    from teamrunner.cli.screen import Screen
     from teamrunner.runner.runner import TeamRunner
 
 _USUAL_ADDRESS = "localhost:7233"
@@ -58,25 +59,44 @@ def worker(
 
 
 async def _serve(runner: "TeamRunner", address: str | None, task_queue: str, payloads: str) -> None:
-    import asyncio
+    import anyio
 
+    from teamrunner.cli.drive import cancelled_by_signals
     from teamrunner.cli.screen import Screen
     from teamrunner.core.text import quote
     from teamrunner.integrations.temporal import team_worker
 
-    loop, stop, screen = asyncio.get_running_loop(), asyncio.Event(), Screen()
-
-    def interrupt(number: int, frame: object) -> None:
-        # A second one ends the process at once, which its runs survive.
-        signal.signal(number, signal.SIG_DFL)
-        loop.call_soon_threadsafe(stop.set)
-
+    screen = Screen()
+    _log_runs(screen)
     async with team_worker(runner, await _connect(address), task_queue, payloads=payloads):
+        with anyio.CancelScope() as scope, cancelled_by_signals(scope):
+            screen.say(f"serving the task queue {quote(task_queue)}")
+            await anyio.sleep_forever()
+        # A second one ends the process at once, which its runs survive.
         for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, interrupt)
-        screen.say(f"serving the task queue {quote(task_queue)}")
-        await stop.wait()
+            signal.signal(number, signal.SIG_DFL)
         screen.say("stopping once the calls in flight have ended")
+
+
+def _log_runs(screen: "Screen") -> None:
+    """Other commands show a run's events in place of its log, but a worker has only the log."""
+    import logging
+
+    import structlog
+
+    def show(_logger: object, _level: str, line: Any) -> NoReturn:
+        screen.say(line)
+        raise structlog.DropEvent
+
+    structlog.configure(
+        processors=[
+            structlog.processors.TimeStamper("iso", key="time"),
+            structlog.processors.add_log_level,
+            structlog.processors.LogfmtRenderer(key_order=["time", "level", "event"]),
+            show,
+        ],
+        wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
+    )
 
 
 async def _connect(address: str | None) -> "Client":

@@ -30,6 +30,7 @@ from teamrunner.core.errors import (
 from teamrunner.core.limits import MAX_GOAL_CHARS, TRIES, checked_id, checked_text
 from teamrunner.core.plans import PlanRules, read_plan, read_tasks
 from teamrunner.core.result import TeamRunResult, result_of
+from teamrunner.core.start import another_goal, other_tasks
 from teamrunner.core.state import RunState
 from teamrunner.core.task_board import TeamTaskBoard
 from teamrunner.core.tasks import PlannedTask
@@ -79,14 +80,15 @@ class TeamClient:
         """Start a run, and return its id.
 
         A `run_id` that is under way or finished is left as it is, and one that stopped for
-        `budget`, `timeout`, `cancelled` or `error` goes on. Another goal under the same id raises
-        `TeamConfigError`, and a plan in `tasks` that no team could use raises `PlanError`.
+        `budget`, `timeout`, `cancelled` or `error` goes on. Another goal or other `tasks` under
+        the same id raise `TeamConfigError`, and a plan that no team could use raises `PlanError`.
         """
         order = _order(goal, options)
         # Each is a few bytes that Temporal keeps beside the run, whatever the goal's length.
         memo = {
             "goal": quote(order.goal),
-            "digest": hashlib.sha256(order.goal.encode()).hexdigest(),
+            "digest": _digest(order.goal),
+            "tasks": _digest(order.model_dump_json(include={"tasks"}, exclude_defaults=True)),
         }
         while True:
             latest, chapters = await self._latest(order.run_id), []
@@ -94,10 +96,10 @@ class TeamClient:
                 chapters = (await self._outcome(order.run_id, latest.run_id)).chapters
             if latest and (chapters or latest.status in _UNDER_WAY):
                 if (known := await latest.memo())["digest"] != memo["digest"]:
-                    raise TeamConfigError(
-                        f"the run {quote(order.run_id)} has another goal, {known['goal']}; "
-                        "give a new goal a new run_id"
-                    )
+                    raise another_goal(order.run_id, known["goal"])
+                if order.tasks is not None and known["tasks"] != memo["tasks"]:
+                    raise other_tasks(order.run_id)
+                memo = dict(known)
                 state = await asyncio.to_thread(state_of, chapters)
                 if state is None or not state.can_go_on:
                     return order.run_id
@@ -197,6 +199,10 @@ class TeamClient:
         state = await asyncio.to_thread(state_of, outcome.chapters)
         assert state is not None
         return state
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def _workflow_id(run_id: str) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -116,7 +117,7 @@ def _checked(runner: object, context: object, approve_plan: ApprovePlan | None) 
         )
     return checked_request(
         runner.team,
-        runner._setup,
+        replace(runner._setup, store=None),
         runner._bindings,
         None,
         {"context": context, "approve_plan": approve_plan},

@@ -29,6 +29,8 @@ def _temporal_server():
     for setting in (
         f"limit.historyCount.suggestContinueAsNew={HISTORY_EVENTS}",
         "history.workflowIdReuseMinimalInterval=0",
+        # How long a run waits for a step that a killed worker took with it; usually 10 seconds.
+        'history.defaultWorkflowTaskTimeout="5s"',
     ):
         command += ["--dynamic-config-value", setting]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:

@@ -68,11 +68,10 @@ class Site:
 
     @asynccontextmanager
     async def process(self, team):
-        """Serve one of `TEAMS` from another process."""
+        """Serve one of `TEAMS` from another process, which prints a line once it is ready."""
         command = [sys.executable, "-m", __name__, self.address, self.queue, self.folder, team]
         async with await anyio.open_process(command, cwd=ROOT, stderr=None) as process:
             try:
-                await process.stdout.receive()
                 yield process
             finally:
                 if process.returncode is None:

@@ -40,7 +40,9 @@ async def test_it_serves_a_team_file_until_it_is_stopped(site, arguments):
                 result = await site.client.run_until_done("Say hello")
             finally:
                 worker.terminate()
+            log = b"".join([chunk async for chunk in worker.stderr]).decode()
             assert await worker.wait() == 130
+    assert f"level=info event=run_ended run_id={result.run_id} stop_reason=done" in log
     assert (result.success, result.done_tasks[0].result) == (True, TEXT)
 
 

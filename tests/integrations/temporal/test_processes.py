@@ -3,6 +3,7 @@
 from collections import Counter
 
 import pytest
+from temporalio.api.enums.v1 import EventType
 
 from teamrunner import Budget
 
@@ -11,6 +12,8 @@ pytestmark = pytest.mark.anyio
 
 async def run_on_two(site, team, **options):
     async with site.process(team) as one, site.process(team) as other:
+        for process in (one, other):
+            await process.stdout.receive()
         result = await site.client.run_until_done("The goal", **options)
         assert {one.returncode, other.returncode} == {None, -9}
     assert {note["pid"] for note in site.notes()} == {one.pid, other.pid}
@@ -25,9 +28,12 @@ async def test_two_hundred_tasks_finish_and_only_calls_in_flight_are_repeated(si
     repeated = [task_id for (task_id, _), count in made.items() if count > 1]
     assert len(made) == 200
     assert "task-80" in repeated
-    assert len(repeated) <= 20
-    assert result.usage.calls >= made.total()
-    lengths = [len(history.events) for history in await site.histories(result.run_id)]
+    # On a loaded machine the living worker can go silent too, so the server says what was lost.
+    histories = await site.histories(result.run_id)
+    timed_out = EventType.EVENT_TYPE_ACTIVITY_TASK_TIMED_OUT
+    lost = sum(event.event_type == timed_out for each in histories for event in each.events)
+    assert made.total() <= 200 + lost == result.usage.calls
+    lengths = [len(history.events) for history in histories]
     assert max(lengths) < 500 < sum(lengths)
 
 

@@ -60,6 +60,8 @@ async def test_one_run_id_is_one_run(site):
         await gate.reached.wait()
         with pytest.raises(TeamConfigError, match='has another goal, "The goal"'):
             await site.client.start("Another", **options)
+        with pytest.raises(TeamConfigError, match="did not begin with these tasks"):
+            await site.client.start("The goal", tasks=["other"], run_id=site.queue)
         gate.open.set()
         first = await site.client.run_until_done("The goal", **options)
     assert await site.client.run_until_done("The goal", **options) == first
@@ -93,6 +95,9 @@ async def test_a_cancelled_run_keeps_its_work_and_goes_on_later(site):
     assert gate.asked == ["quick", "slow", "slow"]
     assert (await client.task_board(run_id)).stats()["done"] == 2
     await client.cancel(run_id)
+    assert await client.run_until_done("The goal", tasks=QUICK_THEN_SLOW, run_id=run_id) == result
+    with pytest.raises(TeamConfigError, match="did not begin with these tasks"):
+        await client.start("The goal", tasks=QUICK_THEN_SLOW[:1], run_id=run_id)
 
 
 async def test_a_run_that_is_cancelled_before_any_worker_is_there_makes_no_call(site):
