@@ -75,22 +75,33 @@ def fit_in(
         inherited = [id_ for old_id in task.replaces for id_ in board[old_id].depends_on]
         needs = [id_ for id_ in (*inherited, *task.depends_on) if id_ not in task.replaces]
         task.depends_on = tuple(dict.fromkeys(each for id_ in needs for each in standing_for(id_)))
+    owed: dict[str, TeamTask] = {}
     for old_id, replacements in heirs.items():
-        _hand_down_terms(board[old_id], replacements)
+        _hand_down_terms(board[old_id], replacements, owed)
     graph = {
         id_: [e for d in old.depends_on for e in standing_for(d)] for id_, old in board.items()
     }
     check_no_cycle(graph | {task.id: list(task.depends_on) for task in tasks})
 
 
-def _hand_down_terms(old: TeamTask, replacements: list[PlannedTask]) -> None:
-    """Keep a replan from dodging a check: the last replacement must meet the old task's terms."""
+def _hand_down_terms(
+    old: TeamTask, replacements: list[PlannedTask], owed: dict[str, TeamTask]
+) -> None:
+    """Keep a replan from dodging a check: the last replacement must meet the old task's terms.
+
+    `owed` has, for each new task, the old one whose check it has taken over.
+    """
     if not (old.check or old.acceptance):
         return
     needed = {id_ for task in replacements for id_ in task.depends_on}
     last = next(
         (task for task in reversed(replacements) if task.id not in needed), replacements[-1]
     )
+    if old.check and owed.setdefault(last.id, old).check != old.check:
+        raise PlanError(
+            f"task {quote(last.id)} cannot end the work of both {quote(owed[last.id].id)} and "
+            f"{quote(old.id)}, which have different checks; give each a replacement of its own"
+        )
     others = (task.id for task in replacements if task is not last)
     last.depends_on = tuple(dict.fromkeys((*last.depends_on, *others)))
     last.acceptance = "\n".join(filter(None, (old.acceptance, last.acceptance))) or None

@@ -101,6 +101,15 @@ async def test_a_replacement_cannot_dodge_the_terms_of_the_old_task():
     assert (heir.id, heir.check, heir.acceptance) == ("x", "grep good", "It is good.")
 
 
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_one_replacement_for_two_tasks_cannot_drop_the_check_of_either():
+    apart = plan(task("x", replaces=["a"]), task("y", replaces=["b"]))
+    lead = Script(plan(task("x", replaces=["a", "b"])), apart)
+    result, _ = await run(replanning(lead), task("a", check="false"), task("b", check="grep did"))
+    assert (result.success, ids(result.rejected_tasks)) == (False, ["x"])
+    assert "a replacement of its own" in lead.prompts[1]
+
+
 @pytest.mark.parametrize(("added", "reason"), [("good", "done"), ("other", "checks_failed")])
 async def test_a_failed_final_check_goes_to_the_lead_and_runs_again(added, reason):
     lead = Script(plan(task(added)))
