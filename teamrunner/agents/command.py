@@ -94,6 +94,8 @@ class CommandExecutor:
         return redact(await self._answer(finished.stdout), self._keys)
 
     async def _answer(self, stdout: str) -> str:
+        # Before parsing, as an error that `parse` raises may quote it.
+        stdout = redact(stdout, self._keys)
         if (parse := self._parse) is None:
             return stdout.rstrip()
         # In a list, as trio refuses a thread's result that is a coroutine.

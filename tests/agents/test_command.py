@@ -78,6 +78,11 @@ async def test_a_key_arrives_only_through_env_and_is_not_repeated(monkeypatch):
         await python(code, env={"MY_API_KEY": "my-own-secret"}).execute("")
 
 
+async def test_an_error_that_parse_raises_repeats_no_key():
+    executor = python("print(os.environ['KEY'])", env={"KEY": "my-own-secret"}, parse=float)
+    assert "[redacted]" in (await run_with(executor)).rejected_tasks[0].error
+
+
 async def test_too_much_output_is_an_error_but_a_long_log_is_not(monkeypatch):
     monkeypatch.setattr(command, "MAX_OUTPUT_BYTES", 1_000)
     assert await python("print('x' * 2_000, file=sys.stderr); print('ok')").execute("") == "ok"
