@@ -1,12 +1,13 @@
 """A check that is a command: it passes if the command exits with 0."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import anyio.to_thread
 
-from teamrunner.checks.programs import programs
+from teamrunner.checks.programs import absolute_paths, programs
 from teamrunner.core.errors import FatalError, TeamConfigError
 from teamrunner.core.limits import check_seconds, checked_text
 from teamrunner.core.tasks import Verdict
@@ -71,7 +72,8 @@ class CommandCheck:
         self._timeout = timeout
         self._env = checked_env(env)
         self._network = network
-        line = clean(" ".join(shown(self._command).split()))
+        lines = re.sub(r"(?<![&|;\s])\s*\n", "; ", shown(self._command).replace("\\\n", ""))
+        line = clean(" ".join(lines.split()))
         self.name = line if len(line) <= _MAX_NAME_CHARS else line[:_MAX_NAME_CHARS] + "..."
 
     def __repr__(self) -> str:
@@ -106,7 +108,9 @@ class CommandCheck:
 
     async def _probe(self, workspace: Path | None, sandbox: Sandbox | None) -> None:
         """Raise `TeamConfigError` if the check plainly cannot start. The check is not run."""
-        problem = await anyio.to_thread.run_sync(self._missing_path, workspace)
+        problem = await anyio.to_thread.run_sync(
+            lambda: self._missing_path(workspace) or self._stray_path(workspace)
+        )
         if problem := problem or await self._obstacle(workspace, sandbox):
             raise TeamConfigError(self._cannot_start(problem))
         if isinstance(self._command, str):
@@ -138,6 +142,23 @@ class CommandCheck:
             f"{quote(program)} is in your checkout but not in a worktree; "
             "commit it, or name its folder in share"
         )
+
+    def _stray_path(self, workspace: Path | None) -> str | None:
+        """Find a path by which the check would judge other files than those of the task."""
+        if not (workspace and (layout := layout_of(workspace))):
+            return None
+        for written in absolute_paths(self._command):
+            real = Path(os.path.realpath(os.path.expanduser(written)))
+            for top in filter(real.is_relative_to, (layout.tree, layout.checkout)):
+                twin = layout.tree / real.relative_to(top)
+                # A shared folder is a link out of the worktree, and the same for every task.
+                if os.path.exists(twin) and Path(os.path.realpath(twin)) == twin:
+                    relative = os.path.relpath(twin, self._folder(workspace))
+                    return (
+                        f"{quote(written)} is not in the task's worktree; "
+                        f"write {quote(os.path.join('.', relative) if relative != '.' else '.')}"
+                    )
+        return None
 
     async def _obstacle(self, workspace: Path | None, sandbox: Sandbox | None) -> str | None:
         """Say what keeps the check from starting, if it is nothing that a worker could make."""

@@ -1,7 +1,8 @@
-"""Which programs a command plainly needs. In doubt it names none: a wrong guess ends a run."""
+"""Which programs and paths a command plainly names. In doubt, none: a wrong guess ends a run."""
 
 import re
 import shlex
+from contextlib import suppress
 
 from teamrunner.workspace.commands import Command
 
@@ -12,6 +13,7 @@ _TURNS = re.compile(
     r"\.|source|export|eval|exec|exit|alias|declare|hash|if|for|while|until|case|select|function"
 )
 _SEPARATORS = ("&&", ";", "|")
+_ABSOLUTE = re.compile(r"""(?<![^\s'"=:<>(])~?/(?!/)[^\s'";:&|<>()]*""")
 
 
 def programs(command: Command) -> list[str]:
@@ -39,3 +41,13 @@ def programs(command: Command) -> list[str]:
     except ValueError:
         return []
     return found
+
+
+def absolute_paths(command: Command) -> list[str]:
+    """Return what looks like a path from the root or from "~", also inside a longer word."""
+    words = [command] if isinstance(command, str) else list(command)
+    found = [path for word in words for path in _ABSOLUTE.findall(word)]
+    if isinstance(command, str):
+        with suppress(ValueError):
+            words = shlex.split(command)
+    return [*found, *(word for word in words if word.startswith("/"))]

@@ -66,7 +66,10 @@ def shell() -> str:
 
 def argv_of(command: Command) -> list[str]:
     """Return what to start for the command. This reads the disk."""
-    return [shell(), "-c", "--", command] if isinstance(command, str) else list(command)
+    if not isinstance(command, str):
+        return list(command)
+    # Otherwise a script's status is that of its last line, whatever failed before it.
+    return [shell(), "-ec" if "\n" in command else "-c", "--", command]
 
 
 def helpful_part(output: str, limit: int) -> str:

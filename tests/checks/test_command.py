@@ -44,6 +44,11 @@ async def test_feedback_is_mostly_the_end_without_terminal_codes(run):
     assert len(feedback) < MAX_FAILURE_CHARS + 400
 
 
+async def test_a_command_of_several_lines_fails_with_any_of_them(run):
+    assert not (await run("false\necho passed")).approved
+    assert (await run("false || true\necho passed")).approved
+
+
 async def test_a_time_out_is_a_failure(run):
     verdict = await run("sleep 60", timeout=0.1)
     assert verdict == Verdict(False, "`sleep 60` failed: it did not end within 0.1 seconds")
@@ -111,6 +116,27 @@ async def test_in_a_worktree_the_checkouts_paths_mean_the_worktrees(tmp_path, sa
         assert verdict.feedback.endswith("worker")
         with pytest.raises(TeamConfigError, match="share"):
             await CommandCheck(".venv/bin/pytest")._probe(path, sandbox)
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_check_that_would_look_past_the_worktree_is_refused(tmp_path, monkeypatch):
+    isolate(monkeypatch, tmp_path)
+    repo = make_repository(tmp_path / "home/app", {"a b/who": "", ".gitignore": "deps"})
+    put(repo, {"deps/tool": "", "untracked": ""})
+    (tmp_path / "link").symlink_to(repo)
+    async with GitWorktrees(repo, share=["deps"])._open("run") as run:
+        path = await run.head_workspace()
+        for command in (
+            f"cd {repo} && ls",
+            "cd ~/app; ls",
+            f"cat '{tmp_path}/link/a b/who'",
+            f"sh -c 'ls --hide={repo}'",
+            ["cat", repo / "a b/who"],
+            f"ls {path}",
+        ):
+            with pytest.raises(TeamConfigError, match="not in the task's worktree; write"):
+                await CommandCheck(command)._probe(path, None)
+        await CommandCheck(f"ls {repo}/deps/tool {repo}/untracked .{repo} /")._probe(path, None)
 
 
 @pytest.mark.parametrize(
