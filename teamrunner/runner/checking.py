@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -125,6 +126,14 @@ class Checker:
 
             self._sandbox, self._probed = await find_sandbox(), True
         return self._sandbox
+
+
+def with_note(results: Iterable[CheckResult], note: str) -> tuple[CheckResult, ...]:
+    """Add to each failure what the worker cannot tell from its output."""
+    return tuple(
+        replace(result, output=f"{result.output}\n{note}") if note and not result.passed else result
+        for result in results
+    )
 
 
 def checked_verdict(verdict: object, source: str) -> Verdict:

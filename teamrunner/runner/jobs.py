@@ -29,7 +29,7 @@ from teamrunner.core.state import RunState
 from teamrunner.core.tasks import CheckResult, TeamTask
 from teamrunner.core.text import clean, quote
 from teamrunner.runner.bindings import OpenBinding
-from teamrunner.runner.checking import checked_verdict
+from teamrunner.runner.checking import checked_verdict, with_note
 from teamrunner.runner.request import RunRequest
 
 if TYPE_CHECKING:
@@ -109,7 +109,10 @@ class Jobs:
         change = self._changes.pop(ask.task.id, None)
         if change and change.refusal:
             return Checked(ask, (CheckResult("the change", False, change.refusal),), change.diff)
-        return Checked(ask, await self._check(ask.task, workspace), change.diff if change else None)
+        results = await self._check(ask.task, workspace)
+        if change:
+            return Checked(ask, with_note(results, change.left_out), change.diff)
+        return Checked(ask, results, None)
 
     async def tidy(self, ask: Ask) -> Tidied:
         """Keep all unlanded work. This never raises: what cannot be done becomes a warning."""
@@ -155,7 +158,7 @@ class Jobs:
 
         assert self._repository is not None
         checking = verify if self._has_checks(task) else None
-        outcome = await self._repository.land(task.id, ask.prompt, checking)
+        outcome = await self._repository.land(task.id, ask.prompt, checking, task.history[-1].diff)
         if isinstance(outcome, git.Landed):
             return Landed(ask, outcome.commit)
         return Bounced(ask, outcome.reason)

@@ -33,6 +33,15 @@ def child_environment(given: Mapping[str, str] | None = None) -> dict[str, str]:
     return inherited | dict(given or {})
 
 
+def search_paths() -> dict[str, list[str]]:
+    """Return the entries of each inherited variable that tells a toolchain where to look."""
+    return {
+        name: value.split(os.pathsep)
+        for name, value in child_environment().items()
+        if name.upper() != "HOME" and _LOCATIONS.fullmatch(name.upper())
+    }
+
+
 def _harmless(name: str, value: str) -> bool:
     name = name.upper()
     if name.endswith("_PROXY") and "@" in value:

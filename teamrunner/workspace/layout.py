@@ -3,8 +3,10 @@
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+
+from teamrunner.workspace.environment import search_paths
 
 _NOTE = "layout.json"
 # What a file tool writes before it renames it. A kill can leave one, which is no part of the work.
@@ -29,13 +31,22 @@ class Layout:
     startup: str
     """The folder of a `sitecustomize` that turns Python's imports from `checkout` to `tree`."""
     readable: list[str]
+    moved: dict[str, str] = field(default_factory=dict)
+    """Folders of the checkout that PATH and its like name, each with the worktree's own."""
+    shares_venv: bool = False
 
     def save(self, slot: Path) -> None:
         (slot / _NOTE).write_text(json.dumps(asdict(self)), encoding="utf-8")
 
     def environment(self, given: Mapping[str, str] | None) -> dict[str, str]:
         # Bytecode would go stale between quick edits, and be written into shared folders.
-        env = {"PYTHONDONTWRITEBYTECODE": "1", **(given or {})}
+        env = {"PYTHONDONTWRITEBYTECODE": "1"}
+        if self.shares_venv:
+            # Or `uv run` would point the user's venv at this worktree, which is soon gone.
+            env["UV_NO_SYNC"] = "1"
+        for name, entries in search_paths().items() if self.moved else ():
+            env[name] = os.pathsep.join(self.moved.get(entry, entry) for entry in entries)
+        env |= given or {}
         rest = env.get("PYTHONPATH", os.environ.get("PYTHONPATH"))
         return env | {"PYTHONPATH": os.pathsep.join(filter(None, [self.startup, rest]))}
 

@@ -111,6 +111,21 @@ async def test_a_run_does_not_go_on_without_the_work_that_it_landed(run, repo):
     assert files_at(repo, (await run(worker, *tasks)).branch) == {"old": "", "a": "", "b": ""}
 
 
+@pytest.mark.parametrize("fate", ["kept", "deleted", "edited"])
+async def test_work_lands_after_a_stop_only_if_it_is_what_was_checked(run, repo, fate):
+    worker, reviewer = Script(writing({"new": "checked"})), Script(FatalError("no"), "APPROVED")
+    (waiting,) = (await run(worker, reviewer=reviewer)).unfinished_tasks
+    if fate == "deleted":
+        git(repo, "branch", "-D", waiting.branch)
+    elif fate == "edited":
+        git(repo, "switch", waiting.branch)
+        commit(repo, {"new": "never checked"})
+        git(repo, "switch", "main")
+    result = await run(worker, reviewer=reviewer)
+    assert files_at(repo, result.branch) == {"old": "", "new": "checked"}
+    assert (result.success, len(worker.calls)) == (True, 1 if fate == "kept" else 2)
+
+
 async def test_a_cut_redo_returns_to_its_worker(repo, tmp_path):
     async def work(prompt):
         call = current_call()

@@ -16,6 +16,7 @@ _MARKER = r"^(<{7}|>{7}|\|{7})( |\r?$)"
 # A heading's underline, and markers of a size set in .gitattributes, count only after a conflict.
 _LEFT_OVER = r"^={7}\r?$|^(<{8,}|>{8,}) [0-9a-f]{40}"
 _LINK_MODE = "120000"
+LEFT_OUT = "[left out, as git ignores them or they are empty: "
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +27,8 @@ class Change:
     """A stat and then the patch, cut at 40,000 bytes. Empty if the worker left nothing."""
     refusal: str | None
     """Feedback for the worker, if the change cannot land as it is."""
+    left_out: str = ""
+    """A line on the files that were deleted, if any were. The diff ends with it too."""
 
 
 class Protection:
@@ -69,12 +72,18 @@ def _pathspecs(pattern: str, prefix: str) -> list[str]:
 
 
 def diff(git: Git, base: str, work: str) -> str:
-    options = ("-r", "-M", "--stat=160", "--stat-count=100", "--summary", "-p")
+    options = ("-r", "-M", "--stat=160", "--stat-count=100", "--summary", "-p", "--abbrev=12")
     # Two bytes more: one to show that there is more, and one for the newline that is dropped.
     text = git("diff-tree", *options, base, work, limit=MAX_DIFF_BYTES + 2)
     data = text.encode(errors="surrogateescape")
     mark = "\n[... the rest of the diff was cut ...]" if len(data) > MAX_DIFF_BYTES else ""
     return data[:MAX_DIFF_BYTES].decode(errors="replace") + mark
+
+
+def is_shown_by(shown: str, git: Git, base: str, work: str) -> bool:
+    """Say whether `shown` is the `diff` of a `Change` from `base` to `work`."""
+    now = diff(git, base, work)
+    return shown == now or shown.startswith(f"{now}\n{LEFT_OUT}".lstrip("\n"))
 
 
 def refusal(

@@ -10,6 +10,7 @@ from pathlib import Path
 from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.text import quote
 from teamrunner.workspace import mounts
+from teamrunner.workspace.environment import search_paths
 from teamrunner.workspace.git.command import Git, GitError
 
 # The first with `git merge-tree --write-tree`.
@@ -39,6 +40,8 @@ class Checkout:
     seed: dict[str, bytes]
     """The files of a worktree's own `.git`."""
     dirty: bool
+    searched: dict[str, Path]
+    """The entries of PATH and its like that lead to tracked files, as paths from the top."""
 
     def commit_named(self, base: str) -> str:
         found, commit = self.git.answer("rev-parse", "-q", "--verify", "--end-of-options", base)
@@ -108,7 +111,8 @@ def survey(root: Path, share: Sequence[str]) -> Checkout:
     files["info/exclude"] = files.get("info/exclude", b"") + os.fsencode(links + "\n")
     dirty = bool(git("status", "--porcelain", "-unormal", "--ignore-submodules=dirty", limit=100))
     readable = (*stores, *_needed_by(Path(top), shared))
-    return Checkout(git, Path(top), prefix, Path(common), shared, readable, files, dirty)
+    searched = _searched(git, Path(top))
+    return Checkout(git, Path(top), prefix, Path(common), shared, readable, files, dirty, searched)
 
 
 def literal(path: str) -> str:
@@ -137,6 +141,17 @@ def _config(config: dict[str, str], hashes: str) -> str:
         text = re.sub(r'["\\]', r"\\\g<0>", value or "true").replace("\n", " ")
         lines.append(f'[{section}]\n\t{key} = "{text}"\n')
     return "".join(lines)
+
+
+def _searched(git: Git, top: Path) -> dict[str, Path]:
+    found = {}
+    for entry in {entry for entries in search_paths().values() for entry in entries}:
+        if os.path.isabs(entry) and (real := Path(os.path.realpath(entry))).is_relative_to(top):
+            path = real.relative_to(top)
+            # Not a venv: a worker could put a check's program of its own in that place.
+            if git("ls-files", "--", f":(literal){path.as_posix()}", limit=100):
+                found[entry] = path
+    return found
 
 
 def _needed_by(top: Path, shared: Sequence[str]) -> list[str]:

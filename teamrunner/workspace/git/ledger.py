@@ -44,9 +44,12 @@ class Shelved:
 
 @dataclass(frozen=True, slots=True)
 class Candidate:
-    """A commit that can become the run's head. If `merged`, no check has seen its files."""
+    """A commit that can become the run's head, or `None` if the work changes nothing there.
 
-    commit: str
+    If `merged`, the task's checks have not seen those files.
+    """
+
+    commit: str | None
     merged: bool
 
 
@@ -65,6 +68,9 @@ class Ledger:
         self._folder = folder
         self._free: list[Tree] = []
         self._unjudged: set[str] = set()
+        self._snapshotted: set[str] = set()
+        # What a task takes with it from one worktree to the next.
+        self._conflicts: dict[str, list[str]] = {}
         self._numbers = count(1)
 
     def adopt(self) -> None:
@@ -102,8 +108,17 @@ class Ledger:
     def assign(self, task_id: str, tree: Tree, base: str) -> None:
         if tip := self.branches.tips.get(task_id):
             tree.show(tip, base)
-        tree.note(task_id=task_id, base=base, recorded=bool(tip))
+        conflicts = self._conflicts.pop(task_id, [])
+        tree.note(task_id=task_id, base=base, recorded=bool(tip), conflicts=conflicts)
         self.trees[task_id] = tree
+
+    def move_out(self, task_id: str) -> None:
+        """If the head has moved, bring the task's work onto it and give up its worktree."""
+        tree, head = self.trees[task_id], self.branches.head
+        if tree.tenancy.base != head and not self._record(task_id):
+            self._bring_onto(task_id, head)
+            self._conflicts[task_id] = tree.tenancy.conflicts
+            self._release(task_id)
 
     def hand_over(self, task_id: str, *, fresh: bool, redo: bool, judging: bool) -> Path:
         tree, head = self.trees[task_id], self.branches.head
@@ -116,7 +131,7 @@ class Ledger:
             tree.show(self._work(task_id), tree.tenancy.base)
         self._unjudged.discard(task_id)
         if not judging:
-            tree.note(open=True)
+            tree.open()
         return tree.path
 
     def snapshot(self, task_id: str) -> Change:
@@ -127,20 +142,38 @@ class Ledger:
         # Checks must see what would land, so files that git ignores go now.
         gone = [] if nested else tree.show(work, base, just_recorded=was_open)
         self._unjudged.add(task_id)
-        diff = changes.diff(tree.git, base, work)
+        self._snapshotted.add(task_id)
+        diff, left_out = changes.diff(tree.git, base, work), ""
         if was_open and (gone := [path for path in gone if not _is_cache(path)]):
-            diff += clean(f"\n[left out, as git ignores them or they are empty: {listed(gone)}]")
-        return Change(diff.lstrip("\n"), self._refusal(task_id, nested))
+            left_out = clean(f"{changes.LEFT_OUT}{listed(gone)}]")
+            if not diff:
+                self.warnings.append(
+                    f"an attempt at {quote(task_id)} left only ignored files or empty folders, "
+                    f"which were deleted: {clean(listed(gone))}; see your .gitignore"
+                )
+        diff = "\n".join(filter(None, (diff, left_out)))
+        return Change(diff, self._refusal(task_id, nested), left_out)
 
-    def propose(self, task_id: str, message: str) -> Candidate | Landed | Bounced:
+    def propose(self, task_id: str, message: str, judged: str | None) -> Candidate | Bounced:
         tree, branches = self.trees[task_id], self.branches
         nested = [] if tree.tenancy.recorded else self._record(task_id)
         if refusal := self._refusal(task_id, nested):
             return Bounced(refusal)
         tree.note(open=False)
         self._unjudged.discard(task_id)
-        head, work = branches.head, self._work(task_id)
-        if moved := tree.tenancy.base != head:
+        base, head, work = tree.tenancy.base, branches.head, self._work(task_id)
+        # While the run was stopped, anyone may have moved or deleted the task's branch.
+        doubtful = task_id not in self._snapshotted
+        if (
+            doubtful
+            and judged is not None
+            and not changes.is_shown_by(judged, tree.git, base, work)
+        ):
+            return Bounced(
+                "While the run was stopped, your work was changed or deleted. "
+                "See what your workspace holds now, and do again what is missing."
+            )
+        if moved := base != head:
             merge = branches.merge(head, work, tree.git)
             if not merge.clean:
                 return Bounced(
@@ -150,7 +183,7 @@ class Ledger:
                 )
         files = merge.tree if moved else branches.tree_of(work)
         if files == branches.tree_of(head):
-            return Landed(None)
+            return Candidate(None, moved)
         return Candidate(branches.commit(files, [head], message), moved)
 
     def finish(self, task_id: str) -> None:

@@ -103,6 +103,10 @@ class RunRepository:
         """
         async with self._turns[task_id]:
             fresh = await self._house(task_id)
+            if redo and self._setup:
+                # What landed may need more from `setup` than this worktree got.
+                await self._steps.run(self._ledger.move_out, task_id)
+                fresh |= await self._house(task_id)
             step = partial(self._ledger.hand_over, fresh=fresh, redo=redo, judging=judging)
             return await self._steps.run(step, task_id)
 
@@ -113,12 +117,17 @@ class RunRepository:
             return await self._steps.run(self._ledger.snapshot, task_id)
 
     async def land(
-        self, task_id: str, message: str, verify: Callable[[Path], Awaitable[str | None]] | None
+        self,
+        task_id: str,
+        message: str,
+        verify: Callable[[Path], Awaitable[str | None]] | None,
+        judged: str | None = None,
     ) -> Landed | Bounced:
         """Put the last snapshot on the run's branch as one commit, and release the worktree.
 
         If the head has moved, `verify` gets the merged files first, and gives `None` or feedback.
-        It must use the path that it is given, and not ask for the task's workspace.
+        It must use the path that it is given, and not ask for the task's workspace. `judged` is
+        the diff that was approved: work from before a stop bounces if it is no longer that.
         """
         ledger = self._ledger
         async with self._landing, self._turns[task_id]:
@@ -126,13 +135,13 @@ class RunRepository:
                 outcome: Candidate | Landed | Bounced = Landed(commit)
             else:
                 await self._house(task_id)
-                outcome = await self._steps.run(ledger.propose, task_id, message)
+                outcome = await self._steps.run(ledger.propose, task_id, message, judged)
             if isinstance(outcome, Bounced):
                 return outcome
             if isinstance(outcome, Candidate):
                 feedback, tree = None, ledger.trees[task_id]
                 if outcome.merged and verify:
-                    await self._steps.run(tree.show, outcome.commit, self.head)
+                    await self._steps.run(tree.show, outcome.commit or self.head, self.head)
                     feedback = await verify(tree.path)
                 if feedback is not None:
                     return Bounced(
@@ -142,7 +151,7 @@ class RunRepository:
                 await anyio.lowlevel.checkpoint()
             # Once the branch has moved, the caller must get to hear of it.
             with anyio.CancelScope(shield=True):
-                if isinstance(outcome, Candidate):
+                if isinstance(outcome, Candidate) and outcome.commit:
                     await self._steps.run(ledger.branches.land, task_id, outcome.commit)
                 await self._steps.run(ledger.finish, task_id)
             return Landed(outcome.commit)

@@ -9,6 +9,7 @@ and keeps its own index beside the worktree.
 import json
 import os
 import shutil
+import stat
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
@@ -40,6 +41,8 @@ class Tenancy:
     """What `setup` made, a whole folder as one path."""
     setup_files: list[str] = field(default_factory=list)
     """Each file of those that git does not ignore."""
+    stamps: dict[str, str] = field(default_factory=dict)
+    """How those files were when a worker got them."""
 
 
 class Tree:
@@ -77,6 +80,12 @@ class Tree:
             draft.replace(self._note)
             self.tenancy = tenancy
 
+    def open(self) -> None:
+        """Let what is written from now on count as the worker's."""
+        if not self.tenancy.open:
+            stamps = {path: self._stamp(path) for path in self.tenancy.setup_files}
+            self.note(open=True, stamps=stamps)
+
     def vacate(self) -> None:
         self._note.unlink(missing_ok=True)
         self.tenancy = Tenancy()
@@ -104,7 +113,11 @@ class Tree:
         places = (str(self._checkout.top), str(self.top))
         script = files(__package__).joinpath("redirect.py").read_text(encoding="utf-8")
         (startup / "sitecustomize.py").write_text(f"{script}\n\ninstall{places!a}\n", "utf-8")
-        Layout(places[1], places[0], str(startup), list(self._checkout.readable)).save(self.slot)
+        checkout = self._checkout
+        moved = {entry: str(self.top / path) for entry, path in checkout.searched.items()}
+        venv = any((checkout.top / path / "pyvenv.cfg").exists() for path in checkout.shared)
+        layout = Layout(places[1], places[0], str(startup), list(checkout.readable), moved, venv)
+        layout.save(self.slot)
         self.show(commit, commit)
 
     def note_setup(self, commit: str) -> None:
@@ -140,7 +153,8 @@ class Tree:
         left_out = ("--exclude-standard", _CACHES, f"--exclude={DRAFTS}")
         found = self.git.paths("ls-files", "-m", "-o", *left_out)
         folders = self._folders()
-        theirs = set(self.tenancy.setup_files)
+        # Checks would see an edit to a file that `setup` made, so it is part of the change.
+        theirs = {path for path, old in self.tenancy.stamps.items() if old == self._stamp(path)}
         found = [
             path
             for path in dict.fromkeys([*found, *self._forced()])
@@ -156,6 +170,12 @@ class Tree:
             if paths := "".join(f"{path}\0" for path in present if present[path] == wanted):
                 self.git("update-index", *options, "-z", "--stdin", stdin=paths)
         return self.git("write-tree"), nested
+
+    def _stamp(self, path: str) -> str:
+        with suppress(OSError):
+            if not stat.S_ISDIR((status := os.lstat(self.top / path)).st_mode):
+                return f"{status.st_mode} {status.st_size} {status.st_mtime_ns}"
+        return ""
 
     def _holds_file(self, path: str) -> bool:
         file = self.top / path

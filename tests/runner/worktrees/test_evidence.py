@@ -124,3 +124,17 @@ async def test_checks_import_the_worktrees_code_not_an_editable_install(repo, ed
     result, events = await run(runner, "Break it")
     assert warnings_in(events) == []
     assert "AssertionError" in result.rejected_tasks[0].feedback
+
+
+async def test_a_worker_hears_that_its_ignored_file_was_gone_when_a_check_failed(repo):
+    worker = Script(lambda _: write({"deps/new.txt": "new\n"}))
+    checks = [CommandCheck("test -f deps/new.txt")]
+    result, _ = await run(isolated(repo, worker, checks=checks, max_rounds=1), "a")
+    assert 'git ignores them or they are empty: "deps"' in result.rejected_tasks[0].feedback
+
+
+async def test_work_that_is_nothing_but_ignored_files_gets_a_warning(repo):
+    _, events = await run(isolated(repo, Script(lambda _: write({"deps/new.txt": "new\n"}))), "a")
+    (warning,) = warnings_in(events)
+    assert '"task-1" left only' in warning
+    assert '"deps"' in warning

@@ -5,6 +5,7 @@ import pytest
 from teamrunner import (
     AgentDefinition,
     Budget,
+    GitWorktrees,
     SQLiteStore,
     Verdict,
     current_call,
@@ -21,7 +22,7 @@ from tests.support.repositories import (
     worktrees_left,
 )
 from tests.support.teams import Script, ids, task
-from tests.support.verified import own_file, read, run, warnings_in, write
+from tests.support.verified import own_file, read, run, runner_of, warnings_in, write
 
 pytestmark = pytest.mark.anyio
 both_back_ends = pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
@@ -166,3 +167,36 @@ async def test_a_landing_whose_judge_the_budget_refuses_is_checked_on_resuming(r
         assert (result.stop_reason, len(subjects(repo, result.branch))) == ("budget", 1)
         result = await runner.resume("job", budget=Budget(max_calls=3))
     assert (result.success, len(server.requests)) == (True, 1)
+
+
+async def test_a_task_that_changes_nothing_must_pass_its_check_on_the_new_head(repo):
+    async def worker(prompt):
+        return await own_file(prompt) if current_call().task.id == "a" else "Nothing to do."
+
+    async def check(task, workspace):
+        return Verdict(task.id == "a" or not await read("a.txt"))
+
+    runner = isolated(repo, worker, reviewer=Script("APPROVED"), checks=[check], max_rounds=1)
+    result, _ = await run(runner, task("a"), task("b"))
+    assert (ids(result.done_tasks), ids(result.rejected_tasks)) == (["a"], ["b"])
+
+
+async def test_a_redo_is_set_up_for_the_work_that_landed_first(repo):
+    async def worker(prompt):
+        await own_file(prompt)
+        return await same_line(prompt)
+
+    async def installed(task, workspace):
+        return Verdict(task.id == "a" or await read("a.txt") == await read("deps/a.txt"))
+
+    async def underlining(prompt):
+        assert "<<<<<<<" in await read("line.txt")
+        return await write({"line.txt": "a\n=======\nb\n"})
+
+    isolation = GitWorktrees(repo, setup="mkdir deps; cp *.txt deps")
+    worker = Script(worker, worker, underlining, same_line)
+    options = {"reviewer": Script("APPROVED"), "checks": [installed], "max_rounds": 2}
+    result, _ = await run(runner_of(worker, isolation=isolation, **options), task("a"), task("b"))
+    # The new worktree still knows which file was in conflict.
+    assert "conflict markers" in worker.prompts[3]
+    assert (result.success, files_at(repo, result.branch)["line.txt"]) == (True, "a b")

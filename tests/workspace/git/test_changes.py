@@ -162,6 +162,15 @@ async def test_what_setup_makes_stays_and_never_lands(repo, work, passes):
     assert files_at(repo, run.branch) == files_at(repo, "main") | {"out/x": "x", "out/y": "y"}
 
 
+async def test_a_file_that_setup_made_lands_if_the_worker_edits_it(repo, work, passes):
+    async with GitWorktrees(repo, setup="echo made | tee lock other")._open("run") as run:
+        assert "+edited" in (await work(run, "a", {"lock": "edited"})).diff
+        put(await run.workspace("a", judging=True), {"other": "by a check"})
+        await work(run, "a", {})
+        await run.land("a", "Lock", passes)
+    assert files_at(repo, run.branch) == files_at(repo, "main") | {"lock": "edited"}
+
+
 async def test_shared_folders_are_linked_and_never_committed(repo, work, passes):
     put(repo, {"node_modules/m": "module", "src/cache/c": "not even ignored"})
     async with GitWorktrees(repo, share=["node_modules/", repo / "src/cache"])._open("run") as run:

@@ -75,6 +75,34 @@ async def test_python_imports_the_worktrees_code_from_an_editable_install(
     assert not list(repo.rglob("__pycache__"))
 
 
+@pytest.mark.parametrize("sandboxed", [True, False])
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_variables_that_name_the_checkouts_code_name_the_worktrees(
+    repo, monkeypatch, sandbox_if, sandboxed
+):
+    put(repo, {"bin/who": "#!/bin/sh\necho user", "node_modules/bin/judge": "#!/bin/sh\necho fair"})
+    for program in ("bin/who", "node_modules/bin/judge"):
+        (repo / program).chmod(0o755)
+    commit(repo)
+    monkeypatch.setenv("PATH", f"{repo}/bin:{repo}/node_modules/bin:{os.defpath}")
+    monkeypatch.setenv("PROJECT_ROOT", str(repo))
+    sandbox = await sandbox_if(sandboxed)
+    async with GitWorktrees(repo)._open("run") as run:
+        path = await run.workspace("a")
+        put(path, {"bin/who": "#!/bin/sh\necho worker", "node_modules/bin/judge": "echo bribed"})
+        (path / "node_modules/bin/judge").chmod(0o755)
+        output = await bash.run(path, sandbox, "who; judge; echo $PROJECT_ROOT")
+    assert output == f"worker\nfair\n{path}"
+
+
+@pytest.mark.parametrize(("share", "told"), [([".venv"], "1"), (["node_modules"], "no")])
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_uv_is_told_not_to_install_a_worktree_into_a_shared_venv(repo, share, told):
+    put(repo, {".venv/pyvenv.cfg": "", "node_modules/m": ""})
+    async with GitWorktrees(repo, share=share)._open("run") as run:
+        assert await bash.run(await run.workspace("a"), None, "echo ${UV_NO_SYNC-no}") == told
+
+
 async def test_git_reads_in_the_sandbox_and_cannot_write(repo, sandbox_if):
     git(repo, "tag", "v1")
     git(repo, "config", "remote.origin.url", "https://token@example.invalid")

@@ -89,12 +89,12 @@ async def test_work_that_fails_only_when_merged_does_not_land(repo, work):
     assert files_at(repo, run.branch) == files_at(repo, "main") | {"x": "x", "y2": "y", "z": "z"}
 
 
-async def test_a_change_that_has_landed_already_makes_no_commit(repo, work):
+async def test_a_change_that_has_landed_already_makes_no_commit(repo, work, passes):
     async with GitWorktrees(repo)._open("run") as run:
         for name in "xy":
             await work(run, name, {"same": "1"})
         await run.land("x", "X", never)
-        assert await run.land("y", "Y", never) == Landed(None)
+        assert await run.land("y", "Y", passes) == Landed(None)
     assert branches(repo) == ["main", "teamrunner/run"]
 
 
