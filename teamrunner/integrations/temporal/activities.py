@@ -10,6 +10,7 @@ from typing import Any
 import anyio.to_thread
 from pydantic import BaseModel
 from temporalio import activity
+from temporalio.service import RPCError
 
 from teamrunner.calls.executor import Resources
 from teamrunner.core import events as ev
@@ -22,6 +23,7 @@ from teamrunner.core.text import quote
 from teamrunner.integrations.temporal import messages
 from teamrunner.integrations.temporal.messages import Job, Opened, Order, Refusal, Report, state_of
 from teamrunner.integrations.temporal.one_call import OneCall
+from teamrunner.integrations.temporal.outages import patiently
 from teamrunner.integrations.temporal.payloads import PayloadStore, check_mark
 from teamrunner.integrations.temporal.slices import SliceMeter
 from teamrunner.runner.bindings import OpenBinding
@@ -74,7 +76,15 @@ class Activities:
                 events = await self._call(job, chapters)
             except TeamConfigError as error:
                 events = [ev.RunStopping("error", f"a worker is set up differently: {error}")]
+            if not activity.is_cancelled():
+                await self._until_the_server_is_there()
         return Report(events=events).model_dump_json()
+
+    async def _until_the_server_is_there(self) -> None:
+        """Hold an answer, which would be dropped, for as long as the server may still take it."""
+        with suppress(RPCError, TimeoutError, asyncio.CancelledError):
+            async with asyncio.timeout(self._heartbeat_timeout):
+                await patiently(activity.client().service_client.check_health)
 
     async def _open(self, order: Order, chapters: Sequence[str]) -> Opened:
         await check_mark(self._payloads, order.run_id)

@@ -37,6 +37,7 @@ from teamrunner.core.tasks import PlannedTask
 from teamrunner.core.text import quote
 from teamrunner.integrations.temporal import messages
 from teamrunner.integrations.temporal.messages import Order, Outcome, Tasks, state_of
+from teamrunner.integrations.temporal.outages import patiently
 from teamrunner.integrations.temporal.payloads import (
     Payloads,
     by_reference,
@@ -185,7 +186,7 @@ class TeamClient:
     async def _outcome(self, run_id: str, execution: str) -> Outcome:
         run = self._client.get_workflow_handle(_workflow_id(run_id), run_id=execution)
         try:
-            return Outcome.model_validate_json(await run.result())
+            return Outcome.model_validate_json(await patiently(run.result))
         except WorkflowFailureError as error:
             raise TeamRunnerError(
                 f"Temporal ended the run {quote(run_id)} with no result "

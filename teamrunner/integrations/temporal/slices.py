@@ -13,7 +13,7 @@ from temporalio.client import (
     WorkflowUpdateFailedError,
     WorkflowUpdateRPCTimeoutOrCancelledError,
 )
-from temporalio.service import RPCError, RPCStatusCode
+from temporalio.service import RPCError
 
 from teamrunner.calls.meter import Meter
 from teamrunner.core.budget import NOTHING, Amount
@@ -21,11 +21,11 @@ from teamrunner.core.errors import FatalError
 from teamrunner.core.events import RoomReported
 from teamrunner.core.usage import Usage
 from teamrunner.integrations.temporal.messages import DRAW, Draw
+from teamrunner.integrations.temporal.outages import PASSING
 
 # Sums of dollars round differently here and in the workflow, and a slice of $0 covers nothing.
 _MARGIN = Amount(usd=1e-9)
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
-_PASSING = (RPCStatusCode.RESOURCE_EXHAUSTED, RPCStatusCode.UNAVAILABLE)
 
 
 class SliceMeter(Meter):
@@ -88,7 +88,7 @@ async def _ask(run: WorkflowHandle[Any, Any], draw: Draw) -> Amount | None:
         await checkpoint()
         return None
     except RPCError as error:
-        if error.status in _PASSING:
+        if error.status in PASSING:
             return None
         raise FatalError(f"cannot draw on the run's budget: {error.message}") from None
     return Amount(*granted) if granted else None
