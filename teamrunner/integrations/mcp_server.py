@@ -10,7 +10,6 @@ if find_spec("mcp") is None:
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager
-from functools import partial
 from importlib.metadata import version
 from typing import Any, Unpack
 
@@ -22,12 +21,16 @@ from mcp.server.session import ServerSession
 from teamrunner.calls.executor import BuiltinExecutor
 from teamrunner.calls.task_group import plain_task_group
 from teamrunner.core import events as ev
-from teamrunner.core.errors import TeamConfigError, TeamRunnerError, listed, unknown
+from teamrunner.core.errors import TeamConfigError, TeamRunnerError, describe, listed, unknown
 from teamrunner.core.limits import MAX_GOAL_CHARS, check_count, checked_text
 from teamrunner.core.result import TeamRunResult
-from teamrunner.runner.request import RunOptions, checked_request
+from teamrunner.core.text import fence
+from teamrunner.runner.answer import UNFINISHED, answer_of
+from teamrunner.runner.inner import InnerTeam
+from teamrunner.runner.request import ToolOptions
 from teamrunner.runner.run import TeamRun
 from teamrunner.runner.runner import TeamRunner
+from teamrunner.runner.team_tool import _GOAL, TeamTool
 
 __all__ = ["team_server"]
 
@@ -39,12 +42,7 @@ _USUAL_MAX_RUNS = 4
 _MAX_WAITING = 100
 _ARGUMENTS = {
     "type": "object",
-    "properties": {
-        "goal": {
-            "type": "string",
-            "description": "What the team should achieve, with all that it needs to know.",
-        }
-    },
+    "properties": {"goal": {"type": "string", "description": _GOAL}},
     "required": ["goal"],
     "additionalProperties": False,
 }
@@ -56,40 +54,38 @@ def team_server(
     description: str | None = None,
     *,
     max_runs: int | None = None,
-    **options: Unpack[RunOptions],
+    **options: Unpack[ToolOptions],
 ) -> Server[Any]:
     """Make a server of the MCP SDK whose one tool runs the team on a caller's goal.
 
-    Args:
-        name: The tool's name, if not the team's.
-        description: Tells a caller's model when to use the tool.
-        max_runs: The most runs at once: 4 unless given, or 1 if they would share a folder.
-        options: Those of `run_until_done` but `run_id`, for every run.
-
-    Raises:
-        TeamConfigError: The set-up is wrong.
+    `max_runs` is the most runs at once: 4 unless given, or 1 if they would share a folder. The
+    other arguments, and what a wrong one raises, are those of `TeamRunner.as_tool`.
     """
     if not isinstance(runner, TeamRunner):
         raise TeamConfigError(f"runner must be a TeamRunner, not {type(runner).__name__}")
-    if options.get("run_id") is not None:
-        raise TeamConfigError("each call is a run of its own; leave out run_id")
-    checked_request(runner.team, runner._setup, runner._bindings, None, options)
-    start = partial(runner.stream, **options)
-    return server_for(runner, start, *labels(runner, name, description), max_runs)
+    label = runner.as_tool(name, description, **options)
+    inner, typed = InnerTeam(runner, {**options}), options.get("output_type") is not None
 
+    def start(goal: str) -> AbstractAsyncContextManager[TeamRun]:
+        return TeamRun(inner._request(goal, None), streamed=True)._open()
 
-def labels(runner: TeamRunner, name: str | None, description: str | None) -> tuple[str, str]:
-    return name or "teamrunner", description or "x"
+    return server_for(runner, start, label, max_runs, typed=typed)
 
 
 def server_for(
-    runner: TeamRunner, start: StartRun, name: str, description: str, max_runs: int | None
+    runner: TeamRunner,
+    start: StartRun,
+    label: TeamTool,
+    max_runs: int | None,
+    *,
+    typed: bool = False,
 ) -> Server[Any]:
-    """Make a server whose one tool has `start` open a run of the runner's for each goal."""
+    """Make a server whose one tool is called as `label` is, and has `start` open each run."""
     if max_runs is None:
         max_runs = 1 if _shares_a_folder(runner) else _USUAL_MAX_RUNS
     check_count("max_runs", max_runs)
-    tool = types.Tool(name=name, description=description, input_schema=_ARGUMENTS)
+    name = label.__name__
+    tool = types.Tool(name=name, description=label.__doc__, input_schema=_ARGUMENTS)
     turns = anyio.Semaphore(max_runs)
 
     async def list_tools(context: object, params: object) -> types.ListToolsResult:
@@ -102,9 +98,9 @@ def server_for(
             raise MCPError(types.INVALID_PARAMS, unknown("tool", params.name, [name]))
         try:
             goal = _goal_in(params.arguments or {})
-            return _answer(await run_in_turn(goal, _Progress(context.session)))
+            return _answer(await run_in_turn(goal, _Progress(context.session)), typed)
         except TeamRunnerError as error:
-            text = f"The team did no work: {error}"
+            text = f"{UNFINISHED} (error): no work began.\n\n{fence('error', describe(error))}"
             return types.CallToolResult(content=[types.TextContent(text=text)], is_error=True)
 
     async def run_in_turn(goal: str, progress: _Progress) -> TeamRunResult:
@@ -143,9 +139,9 @@ def _goal_in(arguments: Mapping[str, Any]) -> str:
     return checked_text("the goal", arguments["goal"], MAX_GOAL_CHARS)
 
 
-def _answer(result: TeamRunResult) -> types.CallToolResult:
+def _answer(result: TeamRunResult, typed: bool) -> types.CallToolResult:
     return types.CallToolResult(
-        content=[types.TextContent(text=result.output)],
+        content=[types.TextContent(text=answer_of(result, typed=typed))],
         is_error=not result.success,
         _meta={"teamrunner/run": {"run_id": result.run_id, "stop_reason": result.stop_reason}},
     )

@@ -60,7 +60,7 @@ def serve(
     token = take_token()
     address = Address.checked(host, port, token) if http else None
     try:
-        from teamrunner.integrations.mcp_server import labels, server_for
+        from teamrunner.integrations.mcp_server import server_for
     except ModuleNotFoundError as error:
         raise TeamConfigError(str(error)) from None
 
@@ -75,7 +75,9 @@ def serve(
     screen.is_terminal = False
     recipe = Recipe.of(typed, None if "model" in typed else model)
     runs = ServedRuns(recipe, typed, store_at(store), screen)
-    name, about = labels(runs.runner, tool_name, description)
-    server = server_for(runs.runner, runs.start, name, about, max_runs)
-    serve_until_stopped(server, runs.ready, name, address, screen)
+    if tool_name is None and team is None:
+        tool_name = "ask_team"
+    label = runs.runner.as_tool(tool_name, description)
+    server = server_for(runs.runner, runs.start, label, max_runs)
+    serve_until_stopped(server, runs.ready, label.__name__, address, screen)
     return Status.DONE
