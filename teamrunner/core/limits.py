@@ -41,7 +41,8 @@ def checked_text(
         raise error(f"{name} has {len(value):,} characters; shorten it to {limit:,} or fewer")
     if not value or value.isspace():
         raise error(f"{name} is empty")
-    return clean(value)
+    # A member of an enum would be formatted as its name in one place, and its value in another.
+    return clean(str.__str__(value))
 
 
 def checked_id(name: str, value: object, error: type[Exception] = TeamConfigError) -> str:

@@ -144,7 +144,8 @@ def _bodies(connection: Connection, table: str, *only: str) -> dict[str, bytes]:
 
 
 def _checksum(run_id: str, number: int, body: bytes) -> int:
-    return zlib.crc32(body, zlib.crc32(f"{run_id}\n{number}\n".encode()))
+    # To format the id would give the name of an enum's member, where SQLite stores its value.
+    return zlib.crc32(body, zlib.crc32(b"%b\n%d\n" % (run_id.encode(), number)))
 
 
 def _checked(run_id: str, number: int, checksum: object, body: bytes | None) -> bytes:

@@ -3,6 +3,7 @@
 import math
 import sqlite3
 from contextlib import closing
+from enum import Enum
 
 import anyio
 import pytest
@@ -72,6 +73,14 @@ async def test_a_finished_run_gives_its_stored_result_with_no_call(store, verdic
     async with runner.stream("The goal", run_id="job") as stream:
         assert [event async for event in stream] == stored[-1:]
     assert (first.stop_reason, worker.calls, await store.events("job")) == (end, [], stored)
+
+
+async def test_an_id_from_an_enum_is_its_value(store):
+    job = Enum("Job", {"NIGHTLY": "nightly"}, type=str).NIGHTLY
+    await run(stored_runner(store, worker := Script("done")), run_id=job)
+    assert f"{worker.calls[0].run_id}" == "nightly"
+    assert [info.run_id for info in await store.runs()] == ["nightly"]
+    assert await followed(store, job) == await store.events("nightly")
 
 
 async def test_many_callers_at_once_all_get_a_finished_runs_result(store):
