@@ -42,6 +42,8 @@ class Opened:
     models: tuple[object, ...] = ()
     # Whether it may run a command without asking, or None if it may run none.
     may_run: Callable[[str], bool] | None = None
+    # False for a team with workers of the user's own, of whose tools and spending we know nothing.
+    reserves: bool = True
 
 
 class BuiltinExecutor(ABC):

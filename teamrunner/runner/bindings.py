@@ -48,6 +48,12 @@ def binding_for(member_id: str, executor: object) -> Binding:
             f"{subject} is not async; define it with `async def`, "
             "and run blocking code in it through anyio.to_thread.run_sync"
         )
+    # Found only by its reply, this would cost a whole run for each attempt.
+    if _returned_by(execute) in ("TeamRunResult", "TeamResult"):
+        raise TeamConfigError(
+            f"{subject} returns a result, not text; bind a TeamRunner itself, or a function "
+            "that raises unless the result is a success, and returns its output"
+        )
     try:
         inspect.signature(execute, follow_wrapped=False).bind("prompt")
     except TypeError as error:
@@ -73,6 +79,14 @@ def _team_in(executor: object) -> BuiltinExecutor | None:
         case (marked, InnerTeam() as team) if marked is executor:
             return team
     return None
+
+
+def _returned_by(function: object) -> object:
+    # A wrapper copies the annotations, and may return something else.
+    if hasattr(function, "__wrapped__") or not inspect.isroutine(function):
+        return None
+    hint = getattr(function, "__annotations__", {}).get("return")
+    return getattr(hint, "__name__", hint)
 
 
 def is_sync(function: object) -> bool:
@@ -104,7 +118,7 @@ async def open_binding(
             f"{quote(member.id)} is unknown; give it with price=Price(input=..., output=...), "
             "or cap tokens instead"
         )
-    price = next(filter(None, rates), (0, 0))
+    price = next(filter(None, rates), (0, 0)) if opened.reserves else None
     seat = Seat(*place, opened.tools, binding._own_workspace, price, opened.may_run is not None)
     return OpenBinding(seat, opened.execute, binding.workspace, opened.may_run or _never)
 

@@ -71,19 +71,21 @@ class InnerTeam(BuiltinExecutor):
 
     async def _open(self, resources: Resources) -> Opened:
         # Its mistakes are found before the outer run pays for anything, and its clients stay warm.
-        tools: dict[str, None] = {}
-        models: list[object] = []
         try:
-            with _one_deeper():
-                for member, binding in self.checked().members:
-                    if isinstance(binding, BuiltinExecutor):
-                        opened = await binding._open(resources)
-                        models += opened.models
-                        if member.role is TeamRole.WORKER:
-                            tools |= dict.fromkeys(opened.tools)
+            opened = {
+                member.id: await binding._open(resources)
+                for member, binding in self.checked().members
+                if isinstance(binding, BuiltinExecutor)
+            }
         except TeamConfigError as error:
             raise TeamConfigError(f"{self._name}: {error}") from error
-        return Opened(self._finish, tuple(tools), tuple(models))
+        workers = [opened.get(w.id) for w in self._runner.team.members_by_role(TeamRole.WORKER)]
+        return Opened(
+            self._finish,
+            tuple(dict.fromkeys(tool for each in workers if each for tool in each.tools)),
+            tuple(model for each in opened.values() for model in each.models),
+            reserves=all(each and each.reserves for each in workers),
+        )
 
     async def _finish(self, prompt: str) -> str:
         call = CURRENT.get()
@@ -99,6 +101,9 @@ class InnerTeam(BuiltinExecutor):
         except TeamConfigError as error:
             raise FatalError(f"{self._name}: {error}") from error
         result = run.result
+        if call and not run._driver:
+            # The result was stored, and the outer run has heard what it cost.
+            call.report_usage(cost_usd=0)
         if result.success:
             return self._words(result)
         cause = run._driver and run._driver.cause

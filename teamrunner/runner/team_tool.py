@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Coroutine
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 from pydantic import Field
 
@@ -15,7 +15,7 @@ from teamrunner.runner.answer import UNFINISHED
 from teamrunner.runner.bindings import TEAM_MARK
 from teamrunner.runner.inner import InnerTeam
 from teamrunner.runner.request import RunOptions, ToolOptions
-from teamrunner.tools.tool import MAX_NAME_CHARS, _check_name
+from teamrunner.tools.tool import MAX_NAME_CHARS, check_name
 
 if TYPE_CHECKING:
     from teamrunner.runner.runner import TeamRunner
@@ -34,7 +34,7 @@ def tool_of(
     inner = InnerTeam(runner, _checked(options))
     inner.checked()
     name = _name_for(runner.team) if name is None else name
-    _check_name(name)
+    check_name(name)
     if description is None:
         description = _description_of(runner.team)
 
@@ -63,7 +63,7 @@ def _checked(options: ToolOptions) -> RunOptions:
         )
     for name in options.keys() - ToolOptions.__optional_keys__:
         raise TypeError(unknown("option", name, sorted(ToolOptions.__optional_keys__)))
-    return {**options}
+    return cast(RunOptions, dict(options))
 
 
 def _name_for(team: AgentTeam) -> str:

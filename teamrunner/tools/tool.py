@@ -42,7 +42,7 @@ class Tool:
         parameters: Mapping[str, Any],
         function: Callable[..., Any],
     ) -> None:
-        _check_name(name)
+        check_name(name)
         if not isinstance(description, str):
             raise TeamConfigError(f'the description of tool "{name}" must be text')
         if not callable(function):
@@ -120,7 +120,7 @@ def tool(
     `TeamConfigError` for a name that a provider would refuse.
     """
     if name is not None:
-        _check_name(name)
+        check_name(name)
 
     def mark(target: Any) -> Any:
         if isinstance(target, staticmethod | classmethod):
@@ -158,7 +158,7 @@ def _copy(function: _Function) -> _Function:
     return cast(_Function, functools.wraps(function)(wrapper))
 
 
-def _check_name(name: object) -> None:
+def check_name(name: object) -> None:
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         raise TeamConfigError(
             f"{name!r:.80} cannot name a tool; use up to {MAX_NAME_CHARS} ASCII letters, digits, "

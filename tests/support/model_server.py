@@ -33,6 +33,7 @@ from typing import Any
 
 import anyio
 
+from tests.support.model_bodies import whole_body
 from tests.support.model_streams import STREAMS, error_body
 
 _WIRES = {"completions": "chat", "responses": "responses", "messages": "messages"}
@@ -219,6 +220,10 @@ class ModelServer:
         await asyncio.sleep(reply.delay)
         while reply.hold and not reply.hold.is_set():  # noqa: ASYNC110
             await asyncio.sleep(0.002)
+        if not request.body.get("stream"):
+            # Frameworks share one pool across event loops, where a kept connection would go bad.
+            headers = {"content-type": "application/json", "connection": "close"}
+            return Raw(whole_body(request, reply), headers=headers)
         content, failure, end = STREAMS[request.wire](reply, request.number)
         if reply.stall:
             return Raw([content, 3600.0])

@@ -1,0 +1,177 @@
+"""What the executors for other frameworks share: counting, stopping, and reading failures."""
+
+import asyncio
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Coroutine, Iterator, Mapping
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import anyio
+import sniffio
+from pydantic_core import PydanticSerializationError, to_json
+
+from teamrunner.calls.call import CURRENT
+from teamrunner.core.budget import ONE_CALL
+from teamrunner.core.errors import (
+    BudgetExhausted,
+    FatalError,
+    TeamConfigError,
+    TeamRunnerError,
+    leaves,
+    unknown,
+)
+from teamrunner.core.events import UsageReported
+from teamrunner.core.usage import Usage
+from teamrunner.llm.faults import Kind, refusal
+from teamrunner.llm.prices import Price, Tariff, Tokens
+from teamrunner.llm.protocol import FatalLLMError
+
+T = TypeVar("T")
+
+# How long a framework may tidy up before it is cancelled again.
+_GRACE_SECONDS = 2
+_MAX_CAUSES = 16
+_PAST_MENDING = {
+    Kind.KEY: "refused access; check its API key",
+    Kind.QUOTA: "is out of credit or quota; check the account",
+    Kind.MODEL: "was not found; check its name and the base URL",
+}
+
+
+class Tab:
+    """The spending of one `execute`, which any thread may add to. Outside a run it goes nowhere."""
+
+    def __init__(self, price: Price | None) -> None:
+        self.call = CURRENT.get()
+        self.context = self.call.context if self.call else None
+        self.closed = False
+        self._price = price
+        self._empty = True
+
+    def check_room(self) -> None:
+        """Raise, before a model call, if the budget is spent or nobody waits for the answer."""
+        if self.closed:
+            raise FatalError("the call is over")
+        host = self.call and self.call._host
+        if host and host.meter and not (host.meter.room - host.kept()).covers(ONE_CALL):
+            raise BudgetExhausted("the budget has no room for another model call")
+
+    def add(self, tokens: Tokens | None, cost: float | None, calls: int = 1) -> None:
+        """Count model calls. `tokens` is `None` if nobody counted them."""
+        if tokens is None:
+            tokens, cost = Tokens(0, 0), None
+        elif self._price:
+            cost = Tariff.flat(self._price).cost(tokens) + (calls - 1) * self._price.per_call
+        self._empty = False
+        if self.call:
+            usage = Usage(tokens.input, tokens.output, tokens.cache_read, calls, cost)
+            self.call._host.report(UsageReported(usage))
+
+    def fail(self) -> None:
+        # As for a session, a call that failed does not make the whole run's cost unknown.
+        if self.call and self._empty:
+            self.call._host.report(UsageReported(Usage()))
+
+
+class Adapter(ABC):
+    """An agent of another framework as an executor."""
+
+    def __init__(self, price: Price | None) -> None:
+        if not isinstance(price, Price | None):
+            raise TeamConfigError(f"price must be Price(input=..., output=...), not {price!r:.80}")
+        self._price = price
+
+    async def execute(self, prompt: str) -> str:
+        """Answer one prompt in a fresh conversation. Raises `FatalError` if no retry can help."""
+        if sniffio.current_async_library() != "asyncio":
+            raise FatalError(f"{type(self).__name__} works on asyncio only; run the team there")
+        tab = Tab(self._price)
+        try:
+            return _as_text(await _as_task(self._answer(prompt, tab)))
+        except BaseException as error:
+            tab.fail()
+            if isinstance(error, Exception) and (fatal := self._fatal(error)):
+                raise fatal from (fatal.__cause__ if fatal in _causes(error) else error)
+            raise
+        finally:
+            tab.closed = True
+
+    @abstractmethod
+    async def _answer(self, prompt: str, tab: Tab) -> object:
+        """Run the agent, and return its output."""
+
+    @abstractmethod
+    def _past_mending(self, error: BaseException) -> FatalError | None:
+        """Return the error that ends the run, if this one of the framework's calls for it."""
+
+    def _fatal(self, error: Exception) -> FatalError | None:
+        # Frameworks wrap what a tool or a hook raises.
+        ours = (cause for cause in _causes(error) if isinstance(cause, FatalError))
+        if fatal := next(ours, None):
+            return fatal
+        # A group is the failures of a model and its fallbacks, and one of them may recover.
+        found = [self._past_mending(leaf) for leaf in leaves(error)]
+        return found[0] if all(found) else None
+
+
+def refused(kind: Kind) -> FatalError | None:
+    """Put a refusal into our own words, since a provider's may quote the key."""
+    mend = _PAST_MENDING.get(kind)
+    return FatalLLMError(f"the agent's model {mend}") if mend else None
+
+
+def kind_of(error: BaseException) -> Kind:
+    """Read the error of a provider's own client."""
+    status = getattr(error, "status_code", None)
+    if not isinstance(status, int):
+        return Kind.PASSING
+    return refusal(getattr(error, "body", None), status).kind
+
+
+def checked_options(
+    options: Mapping[str, Any], run: Callable[..., Any], taken: Mapping[str, str]
+) -> dict[str, Any]:
+    """Refuse now what `run` would refuse in every attempt. `taken` gives the reason for each."""
+    parameters = inspect.signature(run).parameters.values()
+    known = [each.name for each in parameters if each.kind is each.KEYWORD_ONLY]
+    for name in options:
+        if name in taken:
+            raise TeamConfigError(f"leave out {name}=: {taken[name]}")
+        if name not in known:
+            raise TypeError(unknown("option", name, sorted({"price", *known} - taken.keys())))
+    return dict(options)
+
+
+async def _as_task(work: Coroutine[Any, Any, T]) -> T:
+    """Cancel as asyncio does, once. A scope cancels every await, those that tidy up included."""
+    task = asyncio.create_task(work)
+    try:
+        await asyncio.wait([task])
+    except asyncio.CancelledError:
+        with anyio.CancelScope(shield=True):
+            while task.cancel():
+                await asyncio.wait([task], timeout=_GRACE_SECONDS)
+        with suppress(asyncio.CancelledError):
+            task.exception()  # Or asyncio logs that nobody asked for it.
+        raise
+    return task.result()
+
+
+def _causes(error: BaseException) -> Iterator[BaseException]:
+    for leaf in leaves(error):
+        cause: BaseException | None = leaf
+        for _ in range(_MAX_CAUSES):
+            if cause is None:
+                break
+            yield cause
+            cause = cause.__cause__
+
+
+def _as_text(output: object) -> str:
+    if output is None or isinstance(output, str):
+        return output or ""
+    try:
+        return to_json(output).decode()
+    except PydanticSerializationError as error:
+        raise TeamRunnerError(f"the agent's output is neither text nor JSON: {error}") from None

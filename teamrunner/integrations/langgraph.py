@@ -1,0 +1,184 @@
+"""A LangGraph graph or a LangChain runnable as a member of a team."""
+
+from importlib.util import find_spec
+
+if find_spec("langchain_core") is None:
+    raise ModuleNotFoundError(
+        "LangGraphExecutor needs the extra `langgraph`; "
+        'in a clone of teamrunner, run: pip install ".[langgraph]"',
+        name="langchain_core",
+    )
+
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from typing import Any
+from uuid import UUID, uuid4
+
+from langchain_core import exceptions
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, convert_to_messages
+from langchain_core.outputs import LLMResult
+from langchain_core.runnables import Runnable, RunnableConfig
+from langchain_core.runnables.base import RunnableBindingBase
+from langchain_core.runnables.config import merge_configs, var_child_runnable_config
+
+from teamrunner.calls.call import CURRENT
+from teamrunner.core.errors import FatalError, TeamConfigError, TeamRunnerError
+from teamrunner.integrations.adapter import Adapter, Tab, kind_of, refused
+from teamrunner.llm.faults import Kind
+from teamrunner.llm.prices import Price, Tariff, Tokens, listed_tariff
+
+__all__ = ["LangGraphExecutor"]
+
+_NAMES_THE_MODEL = ("ls_provider", "ls_model_name")
+# Marks an error that a model call raised, since a tool's 401 or 404 says nothing of the model.
+_FROM_A_MODEL = "_teamrunner_from_a_model"
+
+
+class LangGraphExecutor(Adapter):
+    """Runs a compiled graph, or any other runnable, for each prompt.
+
+    Args:
+        input: Makes the input from the prompt. Without it a graph gets the prompt as its one
+            message, and any other runnable gets the text.
+        output: Picks the answer from what comes back. Without it the answer is a graph's
+            structured response or last message, or else all that came back.
+        config: A `RunnableConfig` for each call.
+        price: What the model costs, in place of its listed price.
+
+    Raises `TeamConfigError` for what is not a runnable, or a graph with no place for the prompt.
+    """
+
+    def __init__(
+        self,
+        runnable: Runnable[Any, Any],
+        *,
+        input: Callable[[str], Any] | None = None,
+        output: Callable[[Any], object] | None = None,
+        config: RunnableConfig | None = None,
+        price: Price | None = None,
+    ) -> None:
+        super().__init__(price)
+        if not isinstance(runnable, Runnable):
+            mend = "call its compile()" if hasattr(runnable, "compile") else "pass a compiled graph"
+            raise TeamConfigError(f"a {type(runnable).__name__} is not a runnable; {mend}")
+        for name, function in {"input": input, "output": output}.items():
+            if function is not None and not callable(function):
+                raise TeamConfigError(f"{name} must be a function, not {type(function).__name__}")
+        if not isinstance(config, dict | None):
+            raise TeamConfigError(f"config must be a dict, not {type(config).__name__}")
+        self._runnable = runnable
+        self._graph = _graph_in(runnable)
+        self._input = input or _input_for(self._graph)
+        self._output = output or _last_word
+        self._config = config
+        self._tariffs = lru_cache(listed_tariff)
+
+    async def _answer(self, prompt: str, tab: Tab) -> object:
+        # A graph that called this team as a tool must not take this one for its subgraph.
+        var_child_runnable_config.set(None)
+        configurable: dict[str, Any] = {"thread_id": uuid4().hex}
+        keywords: dict[str, Any] = {}
+        if tab.context is not None:
+            (configurable if self._graph is None else keywords)["context"] = tab.context
+        ours = RunnableConfig(callbacks=[_Counter(tab, self._tariffs)], configurable=configurable)
+        config = merge_configs(ours, self._config)
+        state = await self._runnable.ainvoke(self._input(prompt), config, **keywords)
+        if await self._paused(state, config):
+            raise TeamRunnerError("the graph stopped at an interrupt, which a team cannot answer")
+        answer = self._output(state)
+        return _said(answer) if isinstance(answer, BaseMessage) else answer
+
+    async def _paused(self, state: object, config: RunnableConfig) -> bool:
+        if isinstance(state, Mapping) and state.get("__interrupt__"):
+            return True
+        # A breakpoint leaves no mark on the output.
+        graph = self._graph
+        if graph is None or not (graph.interrupt_before_nodes or graph.interrupt_after_nodes):
+            return False
+        return not graph.checkpointer or bool((await graph.aget_state(config)).next)
+
+    def _past_mending(self, error: BaseException) -> FatalError | None:
+        match error:
+            case exceptions.ModelAuthenticationError() | exceptions.ModelPermissionDeniedError():
+                return refused(Kind.KEY)
+            case exceptions.ModelNotFoundError():
+                return refused(Kind.MODEL)
+        return refused(kind_of(error)) if getattr(error, _FROM_A_MODEL, False) else None
+
+
+class _Counter(BaseCallbackHandler):
+    """Hears of each model call. It is sync, as LangChain may drop an async handler's errors."""
+
+    raise_error = True
+    ignore_chain = ignore_agent = ignore_retriever = True
+
+    def __init__(self, tab: Tab, tariffs: Callable[[str, str, str], Tariff | None]) -> None:
+        self._tab = tab
+        self._tariffs = tariffs
+        self._in_flight: dict[UUID, Tariff | None] = {}
+
+    def on_llm_start(
+        self, *_: Any, run_id: UUID, metadata: Mapping[str, Any] | None = None, **__: Any
+    ) -> None:
+        # The members of a team that a tool runs answer for their own calls.
+        if CURRENT.get() in (None, self._tab.call):
+            self._tab.check_room()
+            provider, name = (str((metadata or {}).get(key)) for key in _NAMES_THE_MODEL)
+            self._in_flight[run_id] = self._tariffs(provider, "", name)
+
+    on_chat_model_start = on_llm_start
+
+    def on_llm_end(self, response: LLMResult, *, run_id: UUID, **_: Any) -> None:
+        if run_id in self._in_flight:
+            tariff, tokens = self._in_flight.pop(run_id), _tokens_in(response)
+            self._tab.add(tokens, tariff.cost(tokens) if tariff and tokens else None)
+
+    def on_llm_error(self, error: BaseException, **_: Any) -> None:
+        vars(error)[_FROM_A_MODEL] = True
+
+
+def _tokens_in(response: LLMResult) -> Tokens | None:
+    first = next((each for choices in response.generations for each in choices), None)
+    if not (usage := getattr(getattr(first, "message", None), "usage_metadata", None)):
+        return None
+    details = usage.get("input_token_details") or {}
+    read, written = details.get("cache_read") or 0, details.get("cache_creation") or 0
+    return Tokens(usage["input_tokens"], usage["output_tokens"], read, written)
+
+
+def _graph_in(runnable: Any) -> Any:
+    """Know a graph by its shape, so that a user of LangChain alone needs no LangGraph."""
+    while isinstance(runnable, RunnableBindingBase):
+        runnable = runnable.bound
+    return runnable if hasattr(runnable, "input_channels") else None
+
+
+def _input_for(graph: Any) -> Callable[[str], Any]:
+    if not hasattr(graph, "builder"):
+        return str
+    if "messages" not in graph.channels:
+        raise TeamConfigError(
+            'the graph\'s state has no "messages"; say where the prompt goes, as in '
+            'input=lambda prompt: {"question": prompt}, output=lambda state: state["answer"]'
+        )
+    return lambda prompt: {"messages": [HumanMessage(prompt)]}
+
+
+def _last_word(state: object) -> object:
+    if isinstance(state, Mapping):
+        if (structured := state.get("structured_response")) is not None:
+            return structured
+        if isinstance(messages := state.get("messages"), list):
+            return convert_to_messages(messages[-1:])[0] if messages else None
+    return state
+
+
+def _said(message: BaseMessage) -> str:
+    if isinstance(message, HumanMessage):
+        raise TeamRunnerError(
+            "the graph's last message is not an answer; if that is elsewhere, pick it with output="
+        )
+    if isinstance(message, AIMessage) and (message.tool_calls or message.invalid_tool_calls):
+        raise TeamRunnerError("the last message calls a tool that nothing ran; use an agent")
+    return str(message.text)

@@ -1,0 +1,126 @@
+"""An agent of the OpenAI Agents SDK as a member of a team."""
+
+from importlib.util import find_spec
+
+if find_spec("agents") is None:
+    raise ModuleNotFoundError(
+        "OpenAIAgentsExecutor needs the extra `openai-agents`; "
+        'in a clone of teamrunner, run: pip install ".[openai-agents]"',
+        name="agents",
+    )
+
+from collections.abc import Callable
+from functools import lru_cache
+from operator import add, sub
+from typing import Any
+
+import anyio.to_thread
+import openai
+from agents import Agent, ModelResponse, RunContextWrapper, RunHooks, Runner, Usage
+from agents.models import get_default_model
+
+from teamrunner.core.errors import FatalError, TeamConfigError, TeamRunnerError, describe
+from teamrunner.integrations.adapter import (
+    Adapter,
+    Tab,
+    checked_options,
+    kind_of,
+    refused,
+)
+from teamrunner.llm.prices import Price, Tariff, Tokens, listed_tariff
+
+__all__ = ["OpenAIAgentsExecutor"]
+
+_TAKEN = {"hooks": "the executor counts usage with its own; put AgentHooks on the agent"}
+
+
+class OpenAIAgentsExecutor(Adapter):
+    """Runs the agent for each prompt, with the run's `context` as its context.
+
+    `options` go to `Runner.run`, and `price` replaces the model's listed price. Raises
+    `TeamConfigError` for what is not an agent.
+    """
+
+    def __init__(self, agent: Agent[Any], *, price: Price | None = None, **options: Any) -> None:
+        super().__init__(price)
+        if not isinstance(agent, Agent):
+            raise TeamConfigError(f"agent must be an agents.Agent, not {type(agent)!r:.80}")
+        self._agent = agent
+        self._options = checked_options(options, Runner.run, _TAKEN)
+        self._tariffs = lru_cache(listed_tariff)
+
+    async def _answer(self, prompt: str, tab: Tab) -> object:
+        options = dict(self._options)
+        # A wrapper of our own, whose usage can still be read after a failure.
+        context = RunContextWrapper(options.pop("context", tab.context))
+        config = options.get("run_config")
+        model = config.get("model") if isinstance(config, dict) else getattr(config, "model", None)
+        counter = _Counter(tab, context.usage, self._tariffs, model)
+        try:
+            result = await Runner.run(
+                self._agent, prompt, context=context, hooks=counter, **options
+            )
+        finally:
+            counter.settle()
+        if result.interruptions:
+            raise TeamRunnerError("the agent stopped for an approval, which a team cannot give")
+        return result.final_output
+
+    def _past_mending(self, error: BaseException) -> FatalError | None:
+        if isinstance(error, openai.APIStatusError):
+            return refused(kind_of(error))
+        # The client raises its bare base class when it has no key.
+        return FatalError(describe(error)) if type(error) is openai.OpenAIError else None
+
+
+class _Counter(RunHooks[Any]):
+    """Reports each reply, and then whatever else the run's usage has gained."""
+
+    def __init__(
+        self, tab: Tab, usage: Usage, tariffs: Callable[..., Tariff | None], model: object
+    ) -> None:
+        self._tab = tab
+        self._usage = usage
+        self._tariffs = tariffs
+        self._tariff: Tariff | None = None
+        self._model = model
+        self._calls, self._tokens = 0, Tokens(0, 0)
+
+    async def on_llm_start(self, context: Any, agent: Agent[Any], *_: Any, **__: Any) -> None:
+        self.settle()
+        self._tab.check_room()
+        # The first look loads the list of prices, which is slow.
+        place = _place_of(self._model or agent.model)
+        self._tariff = await anyio.to_thread.run_sync(self._tariffs, *place)
+
+    async def on_llm_end(self, context: Any, agent: Agent[Any], response: ModelResponse) -> None:
+        tokens = _tokens(response.usage)
+        cost = self._tariff.cost(tokens) if self._tariff else None
+        self._add(tokens, cost, response.usage.requests)
+
+    def settle(self) -> None:
+        """Count the agents that ran as tools. No hook hears of them, so their model is unknown."""
+        tokens = Tokens(*map(sub, _tokens(self._usage), self._tokens))
+        calls = self._usage.requests - self._calls
+        if calls > 0 and min(tokens) >= 0:
+            self._add(tokens, None, calls)
+
+    def _add(self, tokens: Tokens, cost: float | None, calls: int) -> None:
+        self._calls += calls
+        self._tokens = Tokens(*map(add, self._tokens, tokens))
+        self._tab.add(tokens if any(tokens) else None, cost, max(calls, 1))
+
+
+def _tokens(usage: Usage) -> Tokens:
+    details = usage.input_tokens_details
+    written = getattr(details, "cache_write_tokens", 0) or 0
+    return Tokens(usage.input_tokens, usage.output_tokens, details.cached_tokens or 0, written)
+
+
+def _place_of(model: object) -> tuple[str, str, str]:
+    """Return the provider, URL and name of a model, which is a name or an object that has one."""
+    url = str(getattr(getattr(model, "_client", None), "base_url", ""))
+    name = str(getattr(model, "model", model or get_default_model()))
+    # As in "litellm/anthropic/claude-sonnet-4-5". A host that we know may have "/" in its names.
+    *route, last = name.split("/")
+    return (route[-1], url, name if url else last) if route else ("openai", url, name)

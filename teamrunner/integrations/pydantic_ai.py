@@ -1,0 +1,104 @@
+"""A Pydantic AI agent as a member of a team."""
+
+from importlib.util import find_spec
+
+if find_spec("pydantic_ai") is None:
+    raise ModuleNotFoundError(
+        "PydanticAIExecutor needs the extra `pydantic-ai`; "
+        'in a clone of teamrunner, run: pip install ".[pydantic-ai]"',
+        name="pydantic_ai",
+    )
+
+from copy import copy
+from typing import Any
+
+from pydantic_ai import DeferredToolRequests, RunContext, exceptions
+from pydantic_ai.agent import AbstractAgent
+from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.models import ModelRequestContext
+from pydantic_ai.usage import RunUsage
+
+from teamrunner.core.errors import FatalError, TeamConfigError, TeamRunnerError, describe
+from teamrunner.integrations.adapter import Adapter, Tab, checked_options, refused
+from teamrunner.llm.faults import Kind
+from teamrunner.llm.prices import Price, Tokens
+
+__all__ = ["PydanticAIExecutor"]
+
+_TAKEN = {
+    "usage": "each call counts its own, and the run's result has the sum",
+    "conversation": "each call is a fresh conversation",
+    "run_id": "each call is a run of its own",
+}
+
+
+class PydanticAIExecutor(Adapter):
+    """Runs the agent for each prompt, with the run's `context` as its `deps`.
+
+    `options` go to `agent.run`, and `price` replaces the cost that Pydantic AI works out. Raises
+    `TeamConfigError` for what is not an agent.
+    """
+
+    def __init__(
+        self, agent: AbstractAgent[Any, Any], *, price: Price | None = None, **options: Any
+    ) -> None:
+        super().__init__(price)
+        if not isinstance(agent, AbstractAgent):
+            raise TeamConfigError(f"agent must be a pydantic_ai.Agent, not {type(agent)!r:.80}")
+        self._agent = agent
+        self._options = checked_options(options, AbstractAgent.run, _TAKEN)
+
+    async def _answer(self, prompt: str, tab: Tab) -> object:
+        counter = _Counter(tab)
+        options = {"deps": tab.context, "infer_name": False, **self._options}
+        options["capabilities"] = [counter, *(options.get("capabilities") or ())]
+        try:
+            result = await self._agent.run(prompt, usage=counter.usage, **options)
+        finally:
+            counter.settle()
+        if isinstance(result.output, DeferredToolRequests):
+            raise TeamRunnerError(
+                "the agent stopped at a deferred tool, which a team cannot answer"
+            )
+        return result.output
+
+    def _past_mending(self, error: BaseException) -> FatalError | None:
+        match error:
+            case exceptions.ModelAuthenticationError():
+                return refused(Kind.KEY)
+            case exceptions.ModelQuotaExceededError():
+                return refused(Kind.QUOTA)
+            case exceptions.ModelNotFoundError():
+                return refused(Kind.MODEL)
+            case exceptions.UserError():
+                return FatalError(describe(error))
+        return None
+
+
+class _Counter(AbstractCapability[Any]):
+    """Reports what `usage` has gained, which includes the agents that tools share it with."""
+
+    def __init__(self, tab: Tab) -> None:
+        self.usage = RunUsage()
+        self._settled = RunUsage()
+        self._tab = tab
+
+    async def before_node_run(self, ctx: RunContext[Any], *, node: Any) -> Any:
+        self.settle()
+        return node
+
+    async def before_model_request(
+        self, ctx: RunContext[Any], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        self._tab.check_room()
+        return request_context
+
+    def settle(self) -> None:
+        new, self._settled = self.usage - self._settled, copy(self.usage)
+        if not (new.requests or new.total_tokens):
+            return
+        tokens = Tokens(
+            new.input_tokens, new.output_tokens, new.cache_read_tokens, new.cache_write_tokens
+        )
+        cost = None if new.cost is None or new.unmeasured_requests else float(new.cost)
+        self._tab.add(tokens if new.total_tokens else None, cost, new.requests)

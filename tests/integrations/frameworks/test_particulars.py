@@ -1,0 +1,252 @@
+"""What only one of the frameworks has."""
+
+from typing import Annotated, TypedDict
+
+import anyio
+import pytest
+
+from teamrunner import Budget, Price, TeamConfigError, Usage, current_call
+from tests.support.frameworks import MODEL
+from tests.support.model_server import Failure, Reply
+from tests.support.teams import runner_of
+
+pytestmark = pytest.mark.anyio
+
+LOOK = Reply(tool_calls=[("look", {})])
+
+
+class Quiz(TypedDict):
+    question: str
+    answer: str
+
+
+async def run(executor, tasks=("a",), **options):
+    runner = runner_of(executor, max_rounds=1)
+    return await runner.run_until_done("goal", tasks=tasks, **options)
+
+
+def graph_of(state, *nodes):
+    from langgraph.graph import START, StateGraph
+
+    names = [f"step{number}" for number in range(len(nodes))]
+    return (
+        StateGraph(state)
+        .add_sequence(list(zip(names, nodes, strict=True)))
+        .add_edge(START, "step0")
+    )
+
+
+def chat_state():
+    from langgraph.graph import add_messages
+
+    return TypedDict("Chat", {"messages": Annotated[list, add_messages]})
+
+
+async def test_a_chat_model_and_a_chain_take_the_prompt_as_text(make, server):
+    from langchain_core.output_parsers import StrOutputParser
+    from langchain_core.prompts import ChatPromptTemplate
+
+    lang = make("langgraph")
+    chain = ChatPromptTemplate([("system", "Be brief."), ("user", "{text}")]) | lang.model()
+    for runnable in (lang.model(), chain | StrOutputParser()):
+        result = await run(lang.executor(runnable), ["say {hello}"])
+        assert (result.output, result.usage.input_tokens) == ("ok", 10)
+        assert "say {hello}" in server.requests[-1].prompt
+    assert server.requests[-1].system == "Be brief."
+
+
+async def test_a_runnable_gets_the_context_and_the_config(make):
+    from langchain_core.runnables import RunnableLambda
+
+    async def tell(prompt, config):
+        return [config["configurable"]["context"], config["configurable"]["tone"]]
+
+    config = {"configurable": {"tone": "dry"}}
+    executor = make("langgraph").executor(RunnableLambda(tell), config=config)
+    assert (await run(executor, context="north")).output == '["north","dry"]'
+
+
+async def test_a_graph_with_a_state_of_its_own_says_where_prompt_and_answer_go(make):
+    lang = make("langgraph")
+    builder = graph_of(Quiz, lambda state: {"answer": state["question"].upper()})
+    with pytest.raises(TeamConfigError, match="compile"):
+        lang.executor(builder)
+    with pytest.raises(TeamConfigError, match="input=lambda"):
+        lang.executor(builder.compile().with_retry())
+    with pytest.raises(TeamConfigError, match="output must be a function"):
+        lang.executor(builder.compile(), output="answer")
+    executor = lang.executor(
+        builder.compile(), input=lambda text: {"question": text}, output=lambda s: s["answer"]
+    )
+    assert await executor.execute("why") == "WHY"
+
+
+async def test_a_graph_with_a_checkpointer_starts_each_call_afresh(make):
+    from langgraph.checkpoint.memory import InMemorySaver
+
+    builder = graph_of(chat_state(), lambda s: {"messages": [("ai", str(len(s["messages"])))]})
+    executor = make("langgraph").executor(builder.compile(checkpointer=InMemorySaver()))
+    assert (await run(executor, ["a", "b"])).output.split() == ["1", "1"]
+
+
+@pytest.mark.parametrize("saved", [True, False])
+async def test_a_draft_before_a_breakpoint_is_no_result(make, saved):
+    from langgraph.checkpoint.memory import InMemorySaver
+
+    def draft(state):
+        return {"messages": [("ai", "a draft")]}
+
+    graph = graph_of(chat_state(), draft, draft).compile(
+        checkpointer=InMemorySaver() if saved else None, interrupt_before=["step1"]
+    )
+    result = await run(make("langgraph").executor(graph))
+    assert "interrupt" in result.rejected_tasks[0].error
+
+
+async def test_neither_the_prompt_nor_a_tool_call_is_taken_for_an_answer(make, server):
+    lang = make("langgraph")
+    server.answer = Reply("Let me look.", tool_calls=LOOK.tool_calls)
+    silent = graph_of(chat_state(), lambda state: {}).compile()
+    for runnable, advice in ((silent, "output="), (lang.model(), "use an agent")):
+        assert advice in (await run(lang.executor(runnable))).rejected_tasks[0].error
+
+
+async def test_an_output_that_is_not_json_fails_the_attempt(make):
+    from langchain_core.runnables import RunnableLambda
+
+    result = await run(make("langgraph").executor(RunnableLambda(lambda prompt: object())))
+    assert "neither text nor JSON" in result.rejected_tasks[0].error
+
+
+async def test_a_graph_in_a_team_is_no_subgraph_of_the_graph_that_calls_the_team(make):
+    from langgraph.checkpoint.memory import InMemorySaver
+
+    async def ask(state):
+        return {"messages": [("ai", await tool("Write"))]}
+
+    inner = graph_of(chat_state(), lambda state: {"messages": [("ai", "done")]}).compile()
+    tool, saver = runner_of(make("langgraph").executor(inner)).as_tool(), InMemorySaver()
+    outer = graph_of(chat_state(), ask).compile(checkpointer=saver)
+    state = await outer.ainvoke({"messages": "Hello"}, {"configurable": {"thread_id": "chat"}})
+    assert state["messages"][-1].text == "done"
+    assert {name: list(spaces) for name, spaces in saver.storage.items()} == {"chat": [""]}
+
+
+async def test_a_model_call_that_an_inner_member_reports_is_not_counted_again(make):
+    lang = make("langgraph")
+
+    async def worker(prompt):
+        said = await lang.model().ainvoke(prompt)
+        current_call().report_usage(input_tokens=said.usage_metadata["input_tokens"])
+        return said.text
+
+    async def ask(state):
+        return {"messages": [("ai", await runner_of(worker).as_tool()("Write"))]}
+
+    result = await run(lang.executor(graph_of(chat_state(), ask).compile()))
+    assert (result.usage.calls, result.usage.input_tokens) == (1, 10)
+
+
+async def test_a_sync_node_is_counted_and_stopped_by_the_budget(make, server):
+    import openai
+    from langchain_openai import ChatOpenAI
+
+    def chatter(state):
+        for _ in range(10):
+            model.invoke("More")
+
+    with openai.OpenAI() as client:
+        model = ChatOpenAI(model=MODEL, root_client=client, client=client.chat.completions)
+        executor = make("langgraph").executor(graph_of(chat_state(), chatter).compile())
+        result = await run(executor, budget=Budget(max_calls=2))
+    assert (result.stop_reason, result.usage.input_tokens) == ("budget", 20)
+    assert len(server.requests) == 2
+
+
+async def test_a_sync_node_that_outlives_its_call_gets_no_more_from_the_model(make):
+    import threading
+
+    from langchain_core.language_models import FakeListChatModel
+
+    working, done, cancelled, seen = anyio.Event(), anyio.Event(), threading.Event(), []
+    loop = anyio.lowlevel.current_token()
+
+    def late(state):
+        anyio.from_thread.run_sync(working.set, token=loop)
+        cancelled.wait()
+        try:
+            seen.append(FakeListChatModel(responses=["paid for"]).invoke("Hello"))
+        finally:
+            anyio.from_thread.run_sync(done.set, token=loop)
+
+    executor = make("langgraph").executor(graph_of(chat_state(), late).compile())
+    async with runner_of(executor).stream("goal", tasks=["a"]):
+        await working.wait()
+    cancelled.set()
+    await done.wait()
+    assert seen == []
+
+
+async def test_pydantic_ai_takes_options_and_counts_an_agent_that_shares_its_usage(make, server):
+    from pydantic_ai import RunContext
+
+    ai = make("pydantic_ai")
+
+    async def look(context: RunContext[str]) -> str:
+        return (await ai.agent().run(context.deps, usage=context.usage)).output
+
+    server.answer = [LOOK, "seen", "done"]
+    executor = ai.executor(ai.agent(look), deps="its own", model_settings={"max_tokens": 77})
+    result = await run(executor, context="the run's")
+    assert (result.usage.calls, result.usage.input_tokens) == (3, 30)
+    assert (server.requests[0].cap, server.requests[1].prompt) == (77, "its own")
+    with pytest.raises(TeamConfigError, match="leave out usage="):
+        ai.executor(ai.agent(), usage=None)
+
+
+async def test_a_pydantic_ai_agent_with_no_model_ends_the_run(make):
+    from pydantic_ai import Agent
+
+    result = await run(make("pydantic_ai").executor(Agent()))
+    assert (result.stop_reason, result.rounds) == ("error", 0)
+    assert "`model` must" in result.error
+
+
+@pytest.mark.parametrize(("second", "stop"), [(401, "error"), (500, "max_rounds")])
+async def test_a_bad_key_ends_the_run_only_if_no_fallback_may_recover(make, server, second, stop):
+    from pydantic_ai.models.fallback import FallbackModel
+
+    ai = make("pydantic_ai")
+    server.answer = [Failure(401), Failure(second)]
+    model = FallbackModel(ai.agent().model, ai.agent(model="gpt-5.4").model)
+    assert (await run(ai.executor(ai.agent(), model=model))).stop_reason == stop
+
+
+@pytest.mark.parametrize(("price", "cost"), [(None, None), (Price(0, 0, per_call=1), 3)])
+async def test_an_openai_agent_that_runs_as_a_tool_is_counted(make, server, price, cost):
+    sdk = make("openai_agents")
+    server.answer = [Reply(tool_calls=[("look", {"input": "Look"})]), "seen", "done"]
+    agent = sdk.agent(sdk.agent().as_tool("look", "Look around."))
+    assert (await run(sdk.executor(agent, price=price))).usage == Usage(30, 15, 0, 3, cost)
+
+
+async def test_an_openai_agent_takes_options(make, server):
+    sdk = make("openai_agents")
+    server.answer = LOOK
+    agent = sdk.agent(sdk.context_tool())
+    tenant = type("Tenant", (), {"name": "its own"})
+    result = await run(sdk.executor(agent, max_turns=2, context=tenant), context="the run's")
+    assert "MaxTurnsExceeded" in result.rejected_tasks[0].error
+    assert (result.usage.calls, server.requests[-1].tool_results) == (2, ["its own"])
+    with pytest.raises(TeamConfigError, match="AgentHooks"):
+        sdk.executor(agent, hooks=None)
+
+
+async def test_an_openai_agent_with_no_key_ends_the_run(make, monkeypatch):
+    from agents import Agent
+
+    executor = make("openai_agents").executor(Agent("agent", model=MODEL))
+    monkeypatch.delenv("OPENAI_API_KEY")
+    result = await run(executor)
+    assert (result.stop_reason, result.rounds) == ("error", 0)
+    assert "OPENAI_API_KEY" in result.error
