@@ -1,6 +1,6 @@
 """A web service that runs a team for many tenants, and loses no run when it is killed.
 
-    uvicorn app:app --app-dir examples/service --timeout-graceful-shutdown 5
+    uvicorn app:app --app-dir examples/service
 
 It reads tenants.json, and keeps its data, in the current folder. See docs/services.md.
 """
@@ -12,9 +12,10 @@ from collections.abc import AsyncIterator
 from typing import Annotated, Any
 
 from fastapi import Body, Depends, FastAPI, Header, HTTPException
+from fastapi.exceptions import RequestValidationError
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
-from fastapi.sse import EventSourceResponse, ServerSentEvent
 from runs import Run, lifespan, runs
+from sse_starlette import EventSourceResponse, ServerSentEvent
 from team import TENANTS, Tenant, store
 
 from teamrunner import PlannedTask, TeamRunnerError, Verdict
@@ -53,11 +54,17 @@ async def unavailable(request: object, error: Exception) -> None:
     raise HTTPException(503, "the run could not be stored or read; try again later")
 
 
+@app.exception_handler(RequestValidationError)
+async def invalid(request: object, error: RequestValidationError) -> None:
+    # FastAPI's own answer repeats the input, and fails if that is not valid Unicode.
+    raise HTTPException(422, [{"loc": each["loc"], "msg": each["msg"]} for each in error.errors()])
+
+
 @app.put("/runs/{key}", status_code=202)
 async def start(
     key: str,
     tenant: Annotated[Tenant, Depends(caller)],
-    goal: Annotated[str, Body(embed=True, max_length=100_000, pattern=r"\S")],
+    goal: Annotated[str, Body(embed=True, max_length=100_000, pattern=r"\w")],
 ) -> dict[str, Any]:
     """Start a run. This is safe to repeat, and goes on with a run that an error stopped."""
     run = runs.get(id_ := run_id(tenant, key)) or Run(id_, tenant, goal)
@@ -82,16 +89,20 @@ async def status(run: CallersRun) -> dict[str, Any]:
     return {"status": "ended", "result": await store.result(run.id)}
 
 
-@app.get("/runs/{key}/events", response_class=EventSourceResponse)
+@app.get("/runs/{key}/events")
 async def events(
     run: CallersRun, last_event_id: Annotated[int, Header(ge=0)] = 0
-) -> AsyncIterator[ServerSentEvent]:
+) -> EventSourceResponse:
     """Events come from the journal, so an id means the same after a restart."""
-    async for event in store.follow(run.id, after=last_event_id):
-        # A run that a shutdown ended goes on, so only the result says that it is over.
-        if not isinstance(event, StepSaved | RunStopping | RunEnded):
-            yield ServerSentEvent(id=str(event.seq), event=event.type, raw_data=event.to_json())
-    yield ServerSentEvent(event="result", data=await store.result(run.id))
+
+    async def stream() -> AsyncIterator[ServerSentEvent]:
+        async for event in store.follow(run.id, after=last_event_id):
+            # A run that a shutdown ended goes on, so only the result says that it is over.
+            if not isinstance(event, StepSaved | RunStopping | RunEnded):
+                yield ServerSentEvent(event.to_json(), event=event.type, id=str(event.seq))
+        yield ServerSentEvent((await store.result(run.id)).model_dump_json(), event="result")
+
+    return EventSourceResponse(stream())
 
 
 @app.post("/runs/{key}/approval", status_code=204)
