@@ -14,6 +14,7 @@ from teamrunner.cli.progress import Doing, Progress, standing
 from teamrunner.cli.wording import counted, dollars, duration, one_line
 from teamrunner.core.events import ENGINE
 from teamrunner.core.tasks import TaskStatus, TeamTask
+from teamrunner.core.usage import NO_USAGE
 
 
 class _Look(NamedTuple):
@@ -40,10 +41,12 @@ _LOOKS = {
 }
 _RANKS = {word: rank for rank, word in enumerate(_LOOKS)}
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
-_ASCII = str.maketrans(f"●↻◐✗○✓·└…{_SPINNER}", "*<?xo+|`~" + "*" * len(_SPINNER))
+_ASCII = str.maketrans(f"●↻◐✗○✓·└…━─{_SPINNER}", "*<?xo+|`~#-" + "*" * len(_SPINNER))
 _WIDTH_FOR_STATUS = 50
 _WIDTH_FOR_MEMBER = 72
+_WIDTH_FOR_FIGURES = 96
 _MAX_NAME_CELLS = 20
+_BAR_CELLS = range(6, 25)
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,11 +104,15 @@ class Board:
         notes = [(task.id, note) for task in shown if (note := self._note(task, width - 4))]
         noted = dict(notes[: max(room - len(shown) - bool(hidden), 0)])
 
-        id_width = _widest([task.id for task in shown], width // 5)
+        id_width = _widest([task.id for task in shown], width // 4)
         member_width = _widest([self._member(task) for task in shown], width // 6)
+        shown.sort(key=lambda task: self.progress.state.board.positions[task.id])
+        rows = [self._row(task, width, id_width, member_width) for task in shown]
+        if width >= _WIDTH_FOR_FIGURES:
+            _add_figures(rows, [self._figures(task) for task in shown], width)
         lines = []
-        for task in sorted(shown, key=lambda task: self.progress.state.board.positions[task.id]):
-            lines.append(self._row(task, width, id_width, member_width))
+        for task, row in zip(shown, rows, strict=True):
+            lines.append(row)
             if task.id in noted:
                 lines.append(Text.assemble(("  └ ", "dim"), noted[task.id]))
         if hidden and room > 0:
@@ -141,6 +148,14 @@ class Board:
             [Text(" ").join(cells[:2]), *cells[2:]]
         )
 
+    def _figures(self, task: TeamTask) -> tuple[str, str]:
+        """Return what the task has cost so far, and how long its call has been in flight."""
+        usage = sum((each.usage + each.review_usage for each in task.history), NO_USAGE)
+        tokens = counted(usage.total_tokens, "token") if usage.total_tokens else ""
+        doing = self.progress.doing.get(task.id)
+        clock = duration(time.time() - doing.since) if doing else ""
+        return dollars(usage.cost_usd) if usage.cost_usd else tokens, clock
+
     def _note(self, task: TeamTask, width: int) -> Text | None:
         if (doing := self.progress.doing.get(task.id)) and (latest := _latest(doing, width)):
             return Text(latest, "dim")
@@ -168,7 +183,24 @@ class Board:
         ]
         while len(parts) > 1 and len(" · ".join(parts)) > width:
             parts.pop()
-        return Text(" · ".join(parts), "dim")
+        totals = Text(" · ".join(parts), "dim")
+        cells = min(width - totals.cell_len - 1, _BAR_CELLS[-1])
+        if not tasks or cells not in _BAR_CELLS:
+            return totals
+        full = cells * done // len(tasks)
+        return Text.assemble(("━" * full, "green"), ("─" * (cells - full), "dim"), " ", totals)
+
+
+def _add_figures(rows: Sequence[Text], figures: Sequence[tuple[str, str]], width: int) -> None:
+    """Put the figures in columns after the longest row, or at the edge if that is nearer."""
+    sizes = [max(map(len, column)) for column in zip(*figures, strict=True)]
+    room = width - sum(size + 2 for size in sizes if size)
+    edge = min(max((row.cell_len for row in rows), default=0), room)
+    for row, cells in zip(rows, figures, strict=True):
+        row.truncate(edge, overflow="ellipsis", pad=True)
+        for cell, size in zip(cells, sizes, strict=True):
+            row.append(cell.rjust(size + 2 if size else 0), "dim")
+        row.rstrip()
 
 
 def _spinner() -> str:

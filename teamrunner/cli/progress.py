@@ -3,6 +3,7 @@
 from copy import deepcopy
 from dataclasses import dataclass
 
+from teamrunner.cli.wording import readable
 from teamrunner.core import events as ev
 from teamrunner.core.state import RunState
 from teamrunner.core.tasks import TaskStatus, TeamTask
@@ -19,12 +20,13 @@ _WORDS = {
 
 @dataclass(slots=True)
 class Doing:
-    """A call in flight: whose it is, and the end of its text or else its latest tool call.
+    """A call in flight: whose it is, since when, and the end of its text or its latest tool call.
 
     For the engine's own calls, `tool` names the checks.
     """
 
     member_id: str
+    since: float
     text: str = ""
     tool: str = ""
 
@@ -49,13 +51,14 @@ class Progress:
         doing = self.doing.get(event.task_id)
         match event:
             case ev.LeadAsked() | ev.TaskStarted() | ev.ReviewStarted():
-                self.doing[event.task_id] = Doing(event.member_id)
+                self.doing[event.task_id] = Doing(event.member_id, event.time)
             case ev.ChecksStarted() | ev.LandingStarted() | ev.FinalChecksStarted():
-                self.doing[event.task_id] = Doing(ev.ENGINE, tool=", ".join(self._checks(event)))
+                checks = ", ".join(self._checks(event))
+                self.doing[event.task_id] = Doing(ev.ENGINE, event.time, tool=checks)
             case ev.TextDelta() if doing:
                 doing.text = ("" if event.restart else doing.text + event.text)[-_KEPT_CHARS:]
             case ev.ToolCalled() if doing:
-                doing.text, doing.tool = "", f"{event.tool} {event.arguments}"
+                doing.text, doing.tool = "", f"{event.tool} {readable(event.arguments)}"
             case (
                 ev.LeadFailed()
                 | ev.Planned()

@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -24,8 +24,22 @@ class _Console(Console):
         silence(sys.stderr)
 
 
+class _LastResort(logging.Handler):
+    """Other packages log what a model or a server said, and Python would print it as it is."""
+
+    def __init__(self, show: Callable[[str], None]) -> None:
+        super().__init__(logging.WARNING)
+        self._show = show
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            self._show(self.format(record))
+        except Exception:
+            self.handleError(record)
+
+
 class Screen:
-    """All that the command says but its output. Making one brings the library's warnings here."""
+    """All that the command says but its output. Making one brings all logged warnings here."""
 
     def __init__(self) -> None:
         self.console = _Console(stderr=True, markup=False, emoji=False, highlight=False)
@@ -34,6 +48,7 @@ class Screen:
         self._board: RenderableType | None = None
         self._live: Live | None = None
         self._held: list[Text] | None = None
+        logging.lastResort = _LastResort(self.show)
         structlog.configure(
             processors=[self._show_log],
             wrapper_class=structlog.make_filtering_bound_logger(logging.WARNING),

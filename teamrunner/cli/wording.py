@@ -1,5 +1,6 @@
 """Text as the command shows it: harmless to a terminal, and in the command's own terms."""
 
+import json
 import re
 
 # Control codes, lone surrogates, and the marks that reorder or break a line.
@@ -34,6 +35,20 @@ def verbatim(line: str) -> str:
 def one_line(text: str, limit: int = 1_000) -> str:
     line = harmless(" ".join(text[:limit].split()))
     return f"{line}..." if len(text) > limit else line
+
+
+def readable(arguments: str) -> str:
+    """Lay out a tool's JSON arguments as `name: value`. Any that are cut or broken stay so."""
+    try:
+        given = {
+            name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            for name, value in json.loads(arguments).items()
+        }
+    except (ValueError, AttributeError, RecursionError):
+        return arguments
+    return "\n".join(
+        f"{n}:\n{text}" if "\n" in text else f"{n}: {text}" for n, text in given.items()
+    )
 
 
 def in_flags(message: str) -> str:

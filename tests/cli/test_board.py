@@ -1,11 +1,12 @@
 import io
 import json
+import re
 
 import pytest
 from rich.cells import cell_len
 from rich.console import Console
 
-from teamrunner import PlannedTask, TeamConfig, TeamRole
+from teamrunner import PlannedTask, TeamConfig, TeamRole, Usage
 from teamrunner import events as ev
 from teamrunner.cli.board import Board
 from teamrunner.cli.progress import Progress
@@ -44,7 +45,7 @@ def drawn(progress, width, height):
 @pytest.mark.parametrize(("tasks", "working"), [(3, 3), (12, 6), (300, 3), (300, 200)])
 def test_the_board_fits_any_terminal(tasks, working):
     progress = busy_run(tasks, working)
-    for width in (5, 20, 50, 72, 200):
+    for width in (5, 20, 50, 72, 96, 200):
         for height in (2, 3, 4, 5, 6, 7, 10, 24, 60):
             lines = drawn(progress, width, height)
             assert 0 < len(lines) < height
@@ -56,10 +57,27 @@ def test_of_hundreds_of_tasks_those_at_work_are_shown():
     assert rejected.split()[1:5] == ["t297", "rejected", "1/3", "writer"]
     assert feedback.endswith("too short")
     assert (calling.split()[1], writing.split()[1]) == ("t298", "t299")
-    assert tool.endswith('grep {"pattern": "x"}')
+    assert tool.endswith("grep pattern: x")
     assert text.endswith("newest")
     assert "more: 293 to do" in rest
-    assert totals.startswith("0/300 done")
+    assert totals.startswith(f"{'─' * 24} 0/300 done")
+
+
+def test_a_wide_board_has_each_tasks_cost_and_clock_and_a_bar_of_what_is_done():
+    progress = busy_run(tasks=3)
+    first = {"task_id": "t2", "member_id": "writer"}
+    for event in (
+        ev.UsageReported(Usage(10, 5, calls=1, cost_usd=0.25), **first),
+        ev.TaskSubmitted("result", **first),
+        ev.TaskApproved("", task_id="t2"),
+        ev.UsageReported(Usage(10, 5, calls=1, cost_usd=None), task_id="t1", member_id="writer"),
+    ):
+        progress.apply(event)
+    *_, working, _, done, totals = drawn(progress, 120, 20)
+    assert re.search(r"15 tokens  [\d:]+$", working)
+    assert done.endswith("$0.2500")
+    assert totals.startswith(f"{'━' * 8}{'─' * 16} 1/3 done")
+    assert "$0.25" not in "".join(drawn(progress, 80, 20))
 
 
 def hostile_run(model):

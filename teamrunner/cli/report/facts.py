@@ -12,7 +12,7 @@ from teamrunner.cli.report import shares
 from teamrunner.cli.report.findings import blocked, finding, limits
 from teamrunner.cli.report.spans import History, Span, Spend, ToolSpan
 from teamrunner.cli.summary import spending
-from teamrunner.cli.wording import counted, dollars
+from teamrunner.cli.wording import counted, dollars, readable
 from teamrunner.core.state import RunState
 from teamrunner.core.tasks import TeamTask
 from teamrunner.core.usage import Usage
@@ -142,7 +142,7 @@ def _span(span: Span, lane: int, row: int, places: Mapping[str, int]) -> Facts:
 
 def _tool(tool: ToolSpan) -> Facts:
     called, returned = tool.called, tool.returned
-    facts: Facts = {"name": called.tool, "arguments": called.arguments}
+    facts: Facts = {"name": called.tool, "arguments": readable(called.arguments)}
     if returned:
         seconds = round(max(returned.time - called.time, 0), 6)
         facts |= {"output": returned.output, "failed": returned.is_error, "seconds": seconds}

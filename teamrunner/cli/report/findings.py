@@ -78,7 +78,8 @@ def limits(budget: Budget | None) -> list[str]:
 
 def _success(state: RunState) -> str:
     done = state.done_tasks()
-    sentence = "The task is done" if len(done) == 1 else f"All {len(done):,} tasks are done"
+    few = {1: "The task is done", 2: "Both tasks are done"}
+    sentence = few.get(len(done), f"All {len(done):,} tasks are done")
     if state.course.final_checks:
         sentence += ", and the final checks passed"
     extras = []
@@ -94,7 +95,8 @@ def _failure(state: RunState) -> str:
     match state.ended.stop_reason:
         case "max_rounds":
             failed = [task.id for task in state.pipeline.exhausted()]
-            who = listed(failed) if 0 < len(failed) <= 2 else counted(len(failed), "task")
+            few = 0 < len(failed) <= 2
+            who = " and ".join(map(quote, failed)) if few else counted(len(failed), "task")
             waiting = len(blocked(state))
             behind = f", which blocked {counted(waiting, 'other task')}" if waiting else ""
             return f"{who} did not pass in {counted(state.config.max_rounds, 'attempt')}{behind}."

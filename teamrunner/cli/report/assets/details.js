@@ -44,7 +44,7 @@ function step(span) {
   const failures = tools.filter((tool) => tool.failed).length;
   const toolsTitle = counted(tools.length, "tool call") + (failures ? `, ${number(failures)} failed` : "");
   const title = span.kind === "work" && span.redo ? "Redo" : ACTIVITIES[span.kind];
-  const verdict = span.outcome === "rejected" || span.outcome === "failed" ? ".against" : "";
+  const verdict = wentBadly(span) ? ".against" : "";
   return (span.element = h(
     `li.step.${span.wasted ? "wasted" : span.kind}`,
     h(
@@ -78,7 +78,7 @@ function taskDetails(task) {
         ["Replaces", links(task.replaces)],
         ["Replaced by", links(task.heirs)],
         ["Branch", task.branch],
-        ["Commit", task.commit],
+        ["Commit", task.commit?.slice(0, 12)],
         ["Took", task.spans.length > 0 && joined(duration(task.seconds), spent(task))],
       ]),
       task.earlier && [h("h3", "Result from before this run"), block(task.earlier)],

@@ -1,11 +1,15 @@
 // Who waits for whom. Each task is to the right of all that it needs.
 
-const MAX_BOXES = 40;
+const MAX_BOXES = 60;
 const MAX_EDGES = 300;
-const BOX = { width: 172, height: 46, across: 44, down: 12, rows: 8 };
-const CELL = { width: 11, height: 11, across: 26, down: 3, rows: 25 };
+const BOX = { look: "box", width: 172, height: 46, across: 52, down: 12, rows: 8 };
+const SLIM = { look: "box.slim", width: 172, height: 23, across: 72, down: 4 };
+const CELL = { look: "cell", width: 10, height: 10, across: 22, down: 2, rows: 25 };
+const WIDEST_BOX = 290;
 const MARGIN = 4;
 
+const isStuck = (route) =>
+  route.at(-1).task.status === "blocked" && ["rejected", "blocked"].includes(route[0].task.status);
 const sourcesOf = (task) => [...task.needs, ...(task.replaces ?? [])];
 
 // An edge that skips a column gets a waypoint in it, so that it passes behind no box.
@@ -62,32 +66,42 @@ function edge(route, size, look = "") {
     const [x, middle] = [from.x + size.width, (from.x + size.width + to.x) / 2];
     d += `${n > 1 ? "L" : "M"}${x},${from.y}C${middle},${from.y} ${middle},${to.y} ${to.x},${to.y}`;
   }
-  const [source, target] = [route[0].task, route.at(-1).task];
-  const stuck = target.status === "blocked" && ["rejected", "blocked"].includes(source.status);
-  return svg(`path.edge${source.heirs.includes(target) ? ".heir" : stuck ? ".stuck" : ""}${look}`, { d });
+  const heir = route[0].task.heirs.includes(route.at(-1).task);
+  return svg(`path.edge${heir ? ".heir" : isStuck(route) ? ".stuck" : ""}${look}`, { d });
 }
 
 function graphNode({ task, x, y }, size) {
   const style = { left: `${x}px`, top: `${y - size.height / 2}px`, width: `${size.width}px`, height: `${size.height}px` };
   const tone = toneOf(task.status);
   return h(
-    `div.node.${size === BOX ? "box" : "cell"}.${tone}`,
+    `div.node.${size.look}.${tone}`,
     { role: "button", "aria-label": `${task.id}: ${task.status}`, style },
-    size === BOX && [h("b", h("i", MARKS[tone]), task.id), h("span", brief(task.description, 60))],
+    size !== CELL && [h("b", h("i", MARKS[tone]), task.id), h("span", brief(task.description, 60))],
   );
+}
+
+function sizeOf(columns, wraps) {
+  if (run.tasks.length > MAX_BOXES) return CELL;
+  const tallest = most(columns, (column) => column.filter((node) => node.task).length);
+  const size = tallest > (wraps ? 24 : BOX.rows) ? SLIM : BOX;
+  const count = wraps ? Math.min(4, tallest) : columns.length;
+  const room = (Math.min(innerWidth, 1200) - 110 - (count - 1) * (wraps ? size.down : size.across)) / count;
+  const width = Math.floor(Math.max(size.width, Math.min(WIDEST_BOX, room)));
+  return { ...size, width, rows: Math.ceil(tallest / count) };
 }
 
 function graph() {
   if (!run.tasks.length) return null;
   const edgeCount = sum(run.tasks, (task) => sourcesOf(task).length);
-  const size = run.tasks.length <= MAX_BOXES ? BOX : CELL;
-  const routed = size === BOX && edgeCount > 0;
+  const routed = run.tasks.length <= MAX_BOXES && edgeCount > 0;
   const { nodes, columns } = arrange(routed);
+  const size = sizeOf(columns, !routed);
   const { width, height } = place(columns, size, !routed);
   const routes = [...nodes.values()].flatMap((node) => node.routes);
-  const drawn = size === BOX || edgeCount <= MAX_EDGES;
+  const whole = routed || edgeCount <= MAX_EDGES;
+  const drawn = whole ? routes : routes.filter(isStuck).slice(0, MAX_EDGES);
   const lit = svg("g");
-  const edges = svg("svg", { width, height, "aria-hidden": true }, drawn && routes.map((route) => edge(route, size)), lit);
+  const edges = svg("svg", { width, height, "aria-hidden": true }, drawn.map((route) => edge(route, size)), lit);
   const plot = h("div.graph", { style: { width: `${width}px`, height: `${height}px` } }, edges);
   const marks = new Map();
   const lines = new Map();
@@ -105,7 +119,7 @@ function graph() {
   });
   const note = !edgeCount
     ? "No task waits for another"
-    : drawn ? "Each task waits for those that lead to it from the left" : `Point at a task to see its share of ${number(edgeCount)} dependencies`;
+    : whole ? "Each task waits for those that lead to it from the left" : `${number(edgeCount)} in all; point at a task to see its own`;
   const statuses = [...new Set(run.tasks.map((task) => task.status))];
   const legend = size === CELL && h("ul.legend", statuses.map((status) => h("li", h(`i.swatch.cell.${toneOf(status)}`), status)));
   return section("graph", "Dependencies", h("span.muted", note), h("div.scroller", plot), legend);

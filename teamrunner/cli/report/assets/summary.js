@@ -39,7 +39,7 @@ function figures() {
   const { spend } = run;
   const figure = (name, value, note) => h("div.card", h("dt", name), h("dd", h("b", value), h("span", note)));
   const paused = run.pauses.length > 0 && `resumed ${run.pauses.length === 1 ? "once" : `${run.pauses.length} times`}`;
-  const budget = run.budgetUsd && `of a ${dollars({ usd: run.budgetUsd })} budget`;
+  const budget = run.budgetUsd && `of a budget of ${dollars({ usd: run.budgetUsd })}`;
   const cached = spend.cached && `${percent(spend.cached, spend.tokens - (spend.output ?? 0))} of input cached`;
   return h(
     "dl.figures",

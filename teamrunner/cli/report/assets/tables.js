@@ -83,9 +83,9 @@ function costs() {
   const columns = (name, cell, items) =>
     [{ name, look: "text", cell }, counter("Calls", "calls"), counter("Tokens", "tokens"), timeColumn, amountColumn(items)].filter(Boolean);
   const ranked = (items) => [...items].sort((a, b) => amountOf(b) - amountOf(a));
-  const tasks = ranked(run.tasks).slice(0, COSTLIEST);
+  const tasks = ranked(run.tasks.filter((task) => task.spans.length)).slice(0, COSTLIEST);
   const member = ({ id, role }) => [h("bdi", id), !id.includes(role) && h("span.muted", ` ${role}`)];
-  const note = run.tasks.length > COSTLIEST && h("span.muted", `The top ${COSTLIEST}; the board has all`);
+  const note = tasks.length === COSTLIEST && run.tasks.length > COSTLIEST && h("span.muted", `The top ${COSTLIEST}; the board has all`);
   return h(
     "div.pair",
     section("by-member", `${MEASURE} by member`, null, table(columns("Member", member, run.members), ranked(run.members))),

@@ -1,6 +1,7 @@
 // A lane for each member, and a bar for each call.
 
 const MAX_ZOOM = 256;
+const MAX_ROW = 24;
 const TICKS = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600, 43200, 86400];
 const STOPS = {
   budget: "out of budget", timeout: "out of time", cancelled: "cancelled", error: "an error",
@@ -13,19 +14,18 @@ const spanSummary = (span) =>
   (span.wasted && span.outcome === "ok" ? ", then turned down" : "");
 
 function bar(span, rowHeight) {
-  const turnedDown = span.outcome === "rejected" || span.outcome === "failed";
-  const look = span.wasted ? "wasted" : `${span.kind}${turnedDown ? ".refused" : ""}`;
+  const look = span.wasted ? "wasted" : `${span.kind}${wentBadly(span) ? ".refused" : ""}`;
   const style = {
     left: share(span.start, run.seconds),
     width: share(span.seconds, run.seconds),
     top: `${span.row * rowHeight}px`,
     height: `${rowHeight - (rowHeight > 8 ? 3 : 1)}px`,
   };
-  const labelled = rowHeight > 16 && span.seconds > run.seconds / 200;
+  const labelled = rowHeight === MAX_ROW && span.seconds > run.seconds / 200;
   return h(
     `div.bar.${look}.is-${span.outcome}`,
     { role: "button", "aria-label": `${spanName(span)}. ${spanSummary(span)}`, style },
-    labelled && h("span", span.task?.id ?? ACTIVITIES[span.kind].toLowerCase()),
+    labelled && h("span", span.task?.id ?? span.kind),
   );
 }
 
@@ -44,13 +44,13 @@ function timeline() {
   if (!run.spans.length || !run.seconds) return section("timeline", "Timeline", null, h("p.muted", "No call was made."));
   const rowsOf = (member) => most(member.spans, (span) => span.row) + 1;
   const members = run.members.filter((member) => member.spans.length);
-  const rowHeight = Math.max(3, Math.min(24, Math.floor(520 / sum(members, rowsOf))));
+  const rowHeight = Math.max(3, Math.min(MAX_ROW, Math.floor(520 / sum(members, rowsOf))));
   const marks = new Map();
   const names = h("div.names");
   const axis = h("div.axis", { "aria-hidden": true });
   const plot = h("div.plot", axis);
   for (const member of members) {
-    const style = { height: `${Math.max(rowsOf(member) * rowHeight, 24)}px` };
+    const style = { height: `${Math.max(rowsOf(member) * rowHeight, MAX_ROW)}px` };
     const lane = h("div.lane", { style, role: "group", "aria-label": member.id });
     for (const span of member.spans) marks.set(lane.appendChild(bar(span, rowHeight)), span);
     names.append(h("div.lane", { style, title: member.id }, h("span", member.id)));
@@ -60,7 +60,7 @@ function timeline() {
 
   const scroller = h("div.scroller", plot);
   let zoom = 1;
-  const drawAxis = () => axis.replaceChildren(...ticks(Math.max(2, (zoom * scroller.clientWidth) / 110)));
+  const drawAxis = () => axis.replaceChildren(...ticks(Math.max(2, (zoom * scroller.clientWidth) / 80)));
   const zoomBy = (factor) => () => {
     const middle = (scroller.scrollLeft + scroller.clientWidth / 2) / scroller.scrollWidth;
     zoom = Math.max(1, Math.min(MAX_ZOOM, zoom * factor));
@@ -93,6 +93,7 @@ function timeline() {
     h(
       "ul.legend",
       legend.map(({ name }) => h("li", swatch(name), ACTIVITIES[name])),
+      run.spans.some((span) => !span.wasted && wentBadly(span)) && h("li", swatch("refused"), "Said no, or failed"),
       run.pauses.map(pauseNote),
       idle.length > 0 && h("li", `Never called: ${brief(idle.join(", "))}`),
     ),

@@ -52,6 +52,7 @@ const DOT = " \u00b7 ";
 const NONE = "\u2013";
 
 const toneOf = (word) => TONES[word] ?? "busy";
+const wentBadly = (span) => span.outcome === "rejected" || span.outcome === "failed";
 const outcomeOf = (span) =>
   OUTCOMES[span.kind][span.outcome] ?? { cut: "cut short", open: "in flight" }[span.outcome] ?? span.outcome;
 
@@ -74,7 +75,7 @@ function duration(seconds) {
 
 function dollars({ usd = 0, unpriced }) {
   if (!usd) return unpriced ? "unknown" : "$0";
-  const amount = usd >= 0.1 ? CENTS.format(usd) : usd < 0.0001 ? "<$0.0001" : `$${usd.toFixed(usd < 0.01 ? 4 : 3)}`;
+  const amount = usd >= 1 ? CENTS.format(usd) : usd < 0.0001 ? "<$0.0001" : `$${usd.toFixed(usd < 0.01 ? 4 : 3)}`;
   return unpriced ? `${amount}+` : amount;
 }
 
