@@ -18,6 +18,12 @@ from teamrunner.core.replies import UnusableReply, check_size, find_json, withou
 from teamrunner.core.tasks import PlannedTask
 from teamrunner.core.text import quote
 
+# Shown to the lead. Without the verbs a small model writes topics or answers in place of orders,
+# and without the empty lists it chains every task to the one before.
+SAMPLE_TASKS = [
+    {"id": 1, "description": "Write ...", "depends_on": []},
+    {"id": 2, "description": "Give ...", "depends_on": []},
+]
 _KEYS = frozenset(
     {"description", "id", "depends_on", "assignee", "acceptance", "check", "replaces"}
 )
@@ -63,6 +69,7 @@ def read_plan(reply: str, rules: PlanRules) -> tuple[PlannedTask, ...]:
         plans = [item.value for item in found if item.starts_line and item.ends_line]
     if not plans:
         raise PlanError('the reply holds no JSON object with a "tasks" list')
+    plans = [plan for plan in plans if plan != SAMPLE_TASKS] or plans
     if any(plan != plans[0] for plan in plans[1:]):
         raise PlanError("the reply holds more than one plan")
     values = (item.value for item in found if isinstance(item.value, dict))
@@ -113,6 +120,8 @@ def _read_task(entry: object, rules: PlanRules, from_model: bool) -> PlannedTask
     if fields.get("description") is None:
         raise PlanError('"description" is missing')
     task = PlannedTask("", _text("the description", fields["description"]))
+    if from_model and any(task.description == sample["description"] for sample in SAMPLE_TASKS):
+        raise PlanError("the description is copied from the form; say what to produce")
     if _given(id_ := fields.get("id")):
         task.id = _id("the id", id_)
     if _given(needs := fields.get("depends_on")):

@@ -6,6 +6,7 @@ from typing import Any
 
 from teamrunner.core.errors import listed
 from teamrunner.core.events import LeadFailed
+from teamrunner.core.plans import SAMPLE_TASKS
 from teamrunner.core.roster import Seat
 from teamrunner.core.schemas import checks_are_of_use, workers_differ
 from teamrunner.core.tasks import TeamTask
@@ -28,14 +29,16 @@ def plan(
     failure: LeadFailed | None,
     notes: Sequence[str] = (),
 ) -> str:
-    assignee = ', and "assignee", the worker who should do it' if workers_differ(workers) else ""
+    assignee = ' Add "assignee", the worker who should do it.' if workers_differ(workers) else ""
+    form = json.dumps({"tasks": SAMPLE_TASKS}, separators=(",", ":"))
     parts = [
-        "Split the goal into tasks for workers: one task for each thing that the goal asks for. "
-        "Add no steps of research, checking or polish. "
+        "Split the goal into tasks for workers: one task for each thing that the goal asks for, "
+        "and no others. Add no steps of research, checking or polish. "
         f"Use as few tasks as the goal needs, {room} at most: one is a good plan. "
-        'Reply with only JSON: "tasks" is a list, and each task has an "id" (a number, from 1), '
-        'a "description" that tells the worker in full what to produce, and "depends_on", '
-        f"a list of ids that stays empty unless the task needs another's result{assignee}.",
+        f"Reply with only JSON, in this form: {form}\n"
+        "A description is an order that tells the worker in full what to produce. "
+        '"depends_on" lists ids, and stays empty unless the task needs another\'s result.'
+        + assignee,
         fence("goal", goal),
     ]
     if workers_differ(workers) or any(worker.description or worker.tools for worker in workers):
@@ -129,8 +132,8 @@ def output(
     ]
     if schema is None:
         parts.append(
-            "Reply with just the full answer to the goal, made of all the results above, "
-            "with no tags around it. Make clear which part is which, and add nothing of your own."
+            "Now answer the goal in full for the user, from all the results above. "
+            "Make clear which part is which, and add nothing of your own."
         )
     else:
         parts.append("Answer the goal from the results, with only JSON that fits this schema.")
@@ -139,11 +142,7 @@ def output(
 
 
 def _groundwork(needed: Sequence[TeamTask]) -> list[str]:
-    return (
-        ["This work is finished already, and is not to be repeated.", *_results(needed)]
-        if needed
-        else []
-    )
+    return ["These tasks are finished, with these results.", *_results(needed)] if needed else []
 
 
 def _brief(task: TeamTask) -> list[str]:

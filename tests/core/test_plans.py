@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from teamrunner import PlanError
-from teamrunner.core.plans import PlanRules, read_plan
+from teamrunner.core.plans import SAMPLE_TASKS, PlanRules, read_plan
 from tests.support.teams import plan, task
 
 RULES = PlanRules((), ["writer", "coder"], 50)
@@ -92,6 +92,14 @@ def test_a_mended_description_is_the_one_that_was_meant(written, meant):
 def test_a_bad_plan_is_refused_with_its_reason(reply, reason):
     with pytest.raises(PlanError, match=reason):
         read(reply)
+
+
+def test_the_form_that_the_lead_was_shown_is_never_taken_for_its_plan():
+    form = json.dumps({"tasks": SAMPLE_TASKS})
+    assert read(f"The form is {form}, so:\n{AB}") == ["A", "B"]
+    for copied in (form, plan("A", SAMPLE_TASKS[1])):
+        with pytest.raises(PlanError, match="copied from the form"):
+            read(copied)
 
 
 def test_given_ids_are_kept_and_the_others_are_numbered_around_them():
