@@ -33,21 +33,24 @@ async def run_tool_calls(
     def shown(text: str) -> str:
         return clean(cut(toolbox.redact(text), _MAX_EVENT_CHARS))
 
-    async def run(index: int, call: ToolCall) -> None:
-        id_, name = shown(call.id), shown(call.name)
-        report(ToolCalled(id_, name, shown(call.arguments)))
+    def announce(call: ToolCall) -> ToolCalled:
+        report(called := ToolCalled(shown(call.id), shown(call.name), shown(call.arguments)))
+        return called
+
+    async def run(index: int, call: ToolCall, called: ToolCalled) -> None:
         results[index] = result = await _run(toolbox, call)
-        report(ToolReturned(id_, name, shown(result.text), result.is_error))
+        report(ToolReturned(called.call_id, called.tool, shown(result.text), result.is_error))
         await steps.save_result(index, result)
 
     admitted = enumerate(calls[:MAX_CALLS_IN_A_TURN])
     if _run_in_order(calls):
         for index, call in admitted:
-            await run(index, call)
+            await run(index, call, announce(call))
     else:
         async with plain_task_group() as group:
             for index, call in admitted:
-                group.start_soon(run, index, call)
+                # Announced here, as tasks start in any order and the reviewer is shown this one.
+                group.start_soon(run, index, call, announce(call))
     return _answers(calls, results)
 
 
