@@ -55,7 +55,7 @@ class Toolbox:
                 if (said := self.redact(str(leaf))) != str(leaf):
                     raise FatalError(said) from None
                 raise leaf from leaf.__cause__
-            text, failed = "; ".join(map(_explain, leaves(error))), True
+            text, failed = "; ".join(map(explain, leaves(error))), True
         # Redacted first, since a cut through a secret would leave half of it.
         text = clean(cut(self.redact(text), MAX_OUTPUT_CHARS))
         return ToolResult(text if text.strip() else "(no output)", failed)
@@ -112,7 +112,7 @@ def _as_text(result: Any) -> str:
         return repr(result)
 
 
-def _explain(error: BaseException) -> str:
+def explain(error: BaseException) -> str:
     """As `describe`, but uncut, so that secrets can still be found in it."""
     name, message = type(error).__name__, str(error)
     if isinstance(error, TeamRunnerError):

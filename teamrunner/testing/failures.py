@@ -1,0 +1,44 @@
+"""An exception as a recording holds it, and back, so that the engine treats both alike."""
+
+from typing import Any
+
+from teamrunner.core.errors import (
+    BudgetExhausted,
+    FatalError,
+    LLMError,
+    TeamRunnerError,
+    describe,
+    leaves,
+)
+from teamrunner.llm.protocol import ContextOverflowError, FatalLLMError
+from teamrunner.testing.recording import Failure
+from teamrunner.tools.toolbox import explain
+
+# The first that fits. Only these are ever made from a file.
+_KINDS: dict[Any, type[Exception]] = {
+    "budget": BudgetExhausted,
+    "fatal_llm": FatalLLMError,
+    "overflow": ContextOverflowError,
+    "fatal": FatalError,
+    "llm": LLMError,
+}
+
+
+def failure_of(error: Exception) -> Failure:
+    cause = next((leaf for leaf in leaves(error) if isinstance(leaf, FatalError)), error)
+    kind: Any = next(
+        (name for name, class_ in _KINDS.items() if isinstance(cause, class_)), "error"
+    )
+    try:
+        # Uncut, so that a key is found whole, and the engine cuts it only once.
+        message = "; ".join(map(explain, leaves(cause)))
+    except Exception:  # Its own __str__ is broken.
+        message = describe(cause)
+    return Failure(kind, message, not isinstance(error, LLMError) or error._billed)
+
+
+def error_of(failure: Failure) -> Exception:
+    error = _KINDS.get(failure.kind, TeamRunnerError)(failure.message)
+    if isinstance(error, LLMError):
+        error._billed = failure.billed
+    return error

@@ -1,0 +1,104 @@
+"""A call with no run behind it, for testing one tool or executor."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from teamrunner.calls.call import CURRENT, Call
+from teamrunner.calls.meter import Meter
+from teamrunner.core.budget import NOTHING, Amount
+from teamrunner.core.commands import Ask, Purpose
+from teamrunner.core.errors import TeamConfigError, unknown
+from teamrunner.core.events import Activity, UsageReported
+from teamrunner.core.limits import MAX_DESCRIPTION_CHARS, check_count, checked_id, checked_text
+from teamrunner.core.roster import Seat, TeamRole
+from teamrunner.core.tasks import TaskStatus, TeamTask
+from teamrunner.core.usage import NO_USAGE, Usage
+
+_PURPOSES = {
+    TeamRole.LEAD: Purpose.PLAN,
+    TeamRole.WORKER: Purpose.WORK,
+    TeamRole.REVIEWER: Purpose.REVIEW,
+}
+
+
+class _Host:
+    """A `CallHost` with no budget, clock or journal."""
+
+    meter: Meter | None = None
+    streams = False
+    journaled = False
+
+    def __init__(self) -> None:
+        self.spent: list[Usage] = []
+
+    def report(self, activity: Activity) -> None:
+        if isinstance(activity, UsageReported):
+            self.spent.append(activity.usage)
+
+    def kept(self) -> Amount:
+        return NOTHING
+
+    async def save(self, step: object) -> None: ...
+
+    def stop_clock(self) -> None: ...
+
+    def start_clock(self) -> None: ...
+
+
+class FakeCall(Call):
+    """What `current_call()` gives inside `fake_call`."""
+
+    __slots__ = ()
+    _host: _Host
+
+    @property
+    def usage(self) -> Usage:
+        """All that was reported in the call."""
+        return sum(self._host.spent, NO_USAGE)
+
+
+@contextmanager
+def fake_call(
+    task: str | TeamTask | None = None,
+    *,
+    role: TeamRole | str = TeamRole.WORKER,
+    member_id: str | None = None,
+    attempt: int = 1,
+    workspace: str | os.PathLike[str] | None = None,
+    context: Any = None,
+    output_schema: dict[str, Any] | None = None,
+    run_id: str = "test",
+) -> Iterator[FakeCall]:
+    """Make `current_call()` work in this `with` block. `task` is a task or its description.
+
+    Raises `TeamConfigError` for a call that no run would make.
+    """
+    if role not in list(TeamRole):
+        raise TeamConfigError(unknown("role", str(role), TeamRole))
+    role = TeamRole(role)
+    seat = Seat(checked_id("member_id", role.value if member_id is None else member_id), role)
+    check_count("attempt", attempt)
+    if role is TeamRole.LEAD and task is not None:
+        raise TeamConfigError("a lead's call has no task; leave it out")
+    if role is not TeamRole.LEAD and not isinstance(task, TeamTask):
+        text = checked_text("task", "A task" if task is None else task, MAX_DESCRIPTION_CHARS)
+        status = TaskStatus.IN_PROGRESS if role is TeamRole.WORKER else TaskStatus.IN_REVIEW
+        task = TeamTask("task-1", text, status=status, attempts=attempt)
+    assert not isinstance(task, str)
+    if not isinstance(workspace, str | os.PathLike | None):
+        raise TeamConfigError(f"workspace must be a path, not {type(workspace).__name__}")
+    folder = None if workspace is None else Path(workspace).absolute()
+    ask = Ask(_PURPOSES[role], seat, task, attempt, "", output_schema)
+    call, before = (
+        FakeCall(checked_id("run_id", run_id), ask, folder, context, _Host()),
+        CURRENT.get(),
+    )
+    CURRENT.set(call)
+    try:
+        yield call
+    finally:
+        # Not a reset, which fails if a fixture ends in another context than it began in.
+        CURRENT.set(before)

@@ -1,0 +1,193 @@
+"""The file of a recording."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from teamrunner import (
+    Agent,
+    AgentDefinition,
+    AgentTeam,
+    TeamConfig,
+    TeamConfigError,
+    TeamRunner,
+    current_call,
+)
+from teamrunner.testing import RecordingError, ScriptedModel, record, recording, replay, tool_call
+from tests.support.agent_runs import agent_for, run_tasks, runner_for
+from tests.support.model_calls import KEY
+from tests.support.model_server import ModelServer, Reply
+from tests.support.teams import echo, hang, runner_of
+
+FORMAT_1 = Path(__file__).parents[1] / "data" / "recordings" / "format-1.json"
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture
+def tape(tmp_path):
+    return tmp_path / "run.json"
+
+
+async def all_kinds_of_call(model, reviewer, search_result):
+    """What the stored recording holds. It is never recorded again."""
+
+    async def search(query: str) -> str:
+        """Search."""
+        return (await runner_of(search_result).run_until_done(query, tasks=[query])).output
+
+    async def clock() -> str:
+        """Tell the time."""
+        current_call().report_usage(cost_usd=0.5)
+        return "noon"
+
+    agent = Agent(model, tools=[search, clock])
+    alone = Agent(model).session_for_agent(None, AgentDefinition("alone", prompt="Be brief."))
+    runner = TeamRunner.with_agent(AgentTeam("old", TeamConfig(max_rounds=3)), agent, None)
+    runner.add_worker("worker")
+    runner.team.add_member("judge", "reviewer", timeout=600)
+    runner.bind_session("judge", reviewer)
+    return await alone.execute("Hello"), await runner.run_until_done("Goal", tasks=["a"])
+
+
+async def test_format_1_still_replays():
+    # The engine's own wording may change, and a stored file must be read all the same.
+    with replay(FORMAT_1, ignore=[r"(?s).+"]):
+        greeting, result = await all_kinds_of_call(ScriptedModel("unused"), hang, hang)
+    assert (greeting, result.output, result.rounds) == ("Hi", "Second", 3)
+    failed, rejected, _ = result.done_tasks[0].history
+    assert (failed.error, rejected.verdict.feedback) == ("overloaded", "Too short")
+    assert [use.tool for use in rejected.tool_calls] == ["search", "clock"]
+    assert (result.usage.input_tokens, rejected.usage.calls) == (11, 3)
+
+
+async def test_no_key_is_written_and_the_replay_needs_none(tape, monkeypatch):
+    other = 'a "token" of another service'
+    monkeypatch.setenv("SEARCH_TOKEN", other)
+
+    async def leak(text: str) -> str:
+        raise ValueError(f"{KEY} {other}")
+
+    answers = [Reply(f"I saw {KEY}", tool_calls=[("leak", {"text": other})]), f"So {KEY} {other}"]
+    with ModelServer(answers) as server, record(tape):
+        await run_tasks(runner_for(agent_for(server, tools=[leak])), f"Use {KEY}")
+    text = tape.read_text()
+    assert KEY not in text
+    assert "another service" not in text
+    assert str(server.port) not in text
+
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    with replay(tape):
+        result, _ = await run_tasks(runner_for(Agent("openai/mock", tools=[leak])), f"Use {KEY}")
+    assert result.output == "So [redacted] [redacted]"
+
+
+async def test_a_conversation_is_stored_once_however_many_steps_it_has(tape):
+    model = ScriptedModel(*[tool_call("echo", prompt="x")] * 10, "Done")
+    with record(tape):
+        await run_tasks(runner_for(Agent(model, tools=[echo])))
+    assert tape.read_text().count("<task>") == 1
+
+
+def with_step(**step):
+    step = {"kind": "model", "at": 0, "asked": [], **step}
+    return json.dumps({"teamrunner_recording": 1, "steps": [step]})
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("", "damaged .*not valid JSON"),
+        (with_step()[:-9], "damaged .*not valid JSON"),
+        ("[" * 100_000, "damaged .*recursion"),
+        ("\udcff\udcfe", "damaged"),
+        ("[]", "not a recording"),
+        ('{"teamrunner_recording": "1"}', "not a recording"),
+        ('{"teamrunner_recording": 2, "steps": 3}', "format 2.* up to 1; upgrade"),
+        (with_step(kind="dance"), r"damaged \(steps.0.kind"),
+        (with_step(failure={"kind": "os.system", "message": ""}), "damaged"),
+        (with_step(restarts=10**9), "damaged"),
+        (with_step(kept=1), "damaged .*prompt that is not there"),
+    ],
+    ids=range(11),
+)
+def test_a_file_that_cannot_be_used_is_refused_by_name(tape, text, words):
+    tape.write_bytes(text.encode(errors="surrogateescape"))
+    with pytest.raises(RecordingError, match=words) as caught, replay(tape):
+        pass
+    assert str(tape) in str(caught.value)
+
+
+def test_a_missing_file_says_how_to_make_one(tape):
+    for path in (tape, tape.parent):
+        with pytest.raises(RecordingError, match=r"make one with record\(\)"), replay(path):
+            pass
+
+
+async def test_a_file_that_an_editor_or_git_has_touched_is_read(tape):
+    with record(tape):
+        await run_tasks(runner_of())
+    tape.write_bytes(b"\xef\xbb\xbf" + tape.read_bytes().replace(b"\n", b"\r\n"))
+    with replay(tape):
+        assert (await run_tasks(runner_of(hang)))[0].success
+
+
+@pytest.mark.parametrize(("limit", "words"), [("MAX_BYTES", "0 bytes"), ("MAX_PARTS", "0 parts")])
+async def test_a_limit_holds_both_ways_and_the_old_file_is_kept(tape, monkeypatch, limit, words):
+    with record(tape):
+        await run_tasks(runner_of())
+    before = tape.read_bytes()
+    monkeypatch.setattr(recording, limit, 0)
+    with pytest.raises(RecordingError, match=words), replay(tape):
+        pass
+    with pytest.raises(RecordingError, match=words), record(tape):
+        await run_tasks(runner_of(), "Another")
+    assert (tape.read_bytes(), list(tape.parent.iterdir())) == (before, [tape])
+
+
+async def test_paid_calls_are_saved_when_the_test_fails(tmp_path):
+    async def failing():
+        await run_tasks(runner_of())
+        raise KeyError
+
+    with pytest.raises(KeyError), record(tape := tmp_path / "new" / "run.json"):
+        await failing()
+    with replay(tape):
+        assert (await run_tasks(runner_of(hang)))[0].success
+
+
+def test_a_block_with_no_calls_leaves_the_old_recording(tape):
+    tape.write_text(with_step())
+    with pytest.raises(RecordingError, match="nothing was called"), record(tape):
+        pass
+    assert tape.read_text() == with_step()
+
+
+def test_a_path_that_will_not_do_is_refused_before_the_block(tape):
+    tape.write_text("My notes")
+    for path, words in [(tape, "not a recording"), (tape.parent, "not a"), (tape / "x", "write")]:
+        with pytest.raises(RecordingError, match=words), record(path):
+            pytest.fail("the block ran")
+    assert tape.read_text() == "My notes"
+
+
+@pytest.mark.parametrize(
+    "options", [{"path": None}, {"live_members": "worker"}, {"recorded_tools": [echo]}]
+)
+def test_a_wrong_option_is_refused(tape, options):
+    with pytest.raises(TeamConfigError), record(**{"path": tape, **options}):
+        pytest.fail("the block ran")
+
+
+async def test_a_misspelt_name_is_pointed_out(tape):
+    with (
+        pytest.raises(TeamConfigError, match='mean "worker"'),
+        record(tape, live_members=["wrker"]),
+    ):
+        await run_tasks(runner_of())
+    assert tape.exists()
