@@ -1,0 +1,339 @@
+"""OpenTelemetry spans for runs, tasks, calls, models and tools, by the GenAI conventions."""
+
+import json
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import anyio
+
+from teamrunner.calls.call import Call
+from teamrunner.calls.interception import (
+    DrivenRun,
+    Interceptor,
+    Proceed,
+    RunInterceptor,
+    installed,
+)
+from teamrunner.core import events as ev
+from teamrunner.core.commands import Answered, Ask, Cut, Ending, Signal
+from teamrunner.core.errors import TeamConfigError, describe, leaves
+from teamrunner.core.state import RunState
+from teamrunner.core.tasks import TaskStatus
+from teamrunner.core.text import clean, cut
+from teamrunner.core.tool_schema import ToolSchema
+from teamrunner.core.usage import NO_USAGE, Usage
+from teamrunner.llm.client import HTTPModelClient
+from teamrunner.llm.intercepted import Complete, model_name
+from teamrunner.llm.protocol import LLMClient, LLMRequest, LLMResponse, Message, ToolCall
+from teamrunner.llm.providers import keys_in_environment
+from teamrunner.tools.redaction import redact
+from teamrunner.tools.toolbox import ToolResult
+
+try:
+    from opentelemetry import trace
+    from opentelemetry.trace import Span, SpanKind, StatusCode, TracerProvider
+except ModuleNotFoundError:
+    raise ModuleNotFoundError(
+        'tracing needs the extra `otel`; in a clone of teamrunner, run: pip install ".[otel]"',
+        name="opentelemetry",
+    ) from None
+
+__all__ = ["tracing"]
+
+MAX_TEXT_CHARS = 30_000
+_MAX_ID_CHARS = 200
+# Where the conventions have another name than ours.
+_PROVIDERS = {"gemini": "gcp.gemini", "azure": "azure.ai.openai"}
+_FINISH_REASONS = {"end": "stop", "length": "length", "refusal": "content_filter"}
+_VERDICTS: dict[type, bool] = {
+    ev.TaskApproved: True,
+    ev.ChecksPassed: True,
+    ev.TaskLanded: True,
+    ev.TaskRejected: False,
+    ev.TaskBounced: False,
+    ev.PlanReturned: False,
+}
+
+
+def tracing(
+    tracer_provider: TracerProvider | None = None, *, content: bool = False
+) -> AbstractContextManager[None]:
+    """Trace the runs that start in this `with` block, under the span that is current at each start.
+
+    The provider is the global one unless given. With `content`, spans also hold goals, prompts,
+    replies, tools' arguments and results, and the text of errors.
+    """
+    if not isinstance(tracer_provider, TracerProvider | None):
+        kind = type(tracer_provider).__name__
+        raise TeamConfigError(f"tracer_provider must be a TracerProvider or None, not {kind}")
+    if not isinstance(content, bool):
+        raise TeamConfigError(f"content must be True or False, not {content!r:.80}")
+    return installed(_Tracing(trace.get_tracer("teamrunner", None, tracer_provider), content))
+
+
+class _Tracing(Interceptor):
+    def __init__(self, tracer: trace.Tracer, content: bool) -> None:
+        self._tracer = tracer
+        self._content = content
+        self._secrets = keys_in_environment() if content else set()
+
+    def keep_secret(self, keys: Collection[str]) -> None:
+        if self._content:
+            self._secrets.update(keys)
+
+    @contextmanager
+    def run(self, team: str, run_id: str, goal: str | None) -> Iterator[RunInterceptor]:
+        attributes = {
+            "gen_ai.operation.name": "invoke_workflow",
+            "gen_ai.workflow.name": team,
+            "teamrunner.run.id": run_id,
+        }
+        span = self.start(f"invoke_workflow {team}", attributes)
+        traced = _TracedRun(self, span)
+        with self.inside(span):
+            try:
+                yield traced
+            finally:
+                traced.close()
+
+    async def model(
+        self, client: LLMClient, complete: Complete, request: LLMRequest
+    ) -> LLMResponse:
+        provider, slash, name = model_name(client).partition("/")
+        if not slash:
+            provider, name = type(client).__name__, provider
+        url = client._target.url if isinstance(client, HTTPModelClient) else None
+        attributes = {
+            "gen_ai.operation.name": "chat",
+            "gen_ai.provider.name": _PROVIDERS.get(provider, provider),
+            "gen_ai.request.model": name,
+            "gen_ai.request.max_tokens": request.max_output_tokens,
+            "gen_ai.request.temperature": request.temperature,
+            "gen_ai.output.type": "json" if request.output_schema else None,
+            "server.address": url and url.host,
+            "server.port": url and (url.port or (443 if url.scheme == "https" else 80)),
+        }
+        span = self.start(f"chat {name}", attributes, kind=SpanKind.CLIENT)
+        with self.inside(span):
+            self.say(span, "gen_ai.input.messages", request.messages)
+            if request.system and self._shows(span):
+                parts = [{"type": "text", "content": self._safe(request.system)}]
+                span.set_attribute("gen_ai.system_instructions", _json(parts))
+            response = await complete(request)
+            reason = _FINISH_REASONS.get(response.stop, "error")
+            reason = "tool_call" if response.message.tool_calls else reason
+            span.set_attribute("gen_ai.response.finish_reasons", [reason])
+            self.say(span, "gen_ai.output.messages", [response.message], finish_reason=reason)
+            if response.usage:
+                _count(span, response.usage)
+            return response
+
+    async def tool(
+        self, tool_call: ToolCall, schema: ToolSchema | None, proceed: Proceed[ToolResult]
+    ) -> ToolResult:
+        # A name that a model made up is content, and would make span names without number.
+        name = schema.name if schema else "unknown"
+        attributes = {
+            "gen_ai.operation.name": "execute_tool",
+            "gen_ai.tool.name": name,
+            "gen_ai.tool.type": "function",
+            "gen_ai.tool.call.id": clean(tool_call.id[:_MAX_ID_CHARS]),
+        }
+        span = self.start(f"execute_tool {name}", attributes)
+        with self.inside(span):
+            self.show(span, "gen_ai.tool.description", schema and schema.description)
+            self.show(span, "gen_ai.tool.call.arguments", tool_call.arguments)
+            result = await proceed()
+            if result.is_error:
+                self.fail(span, "tool_error", result.text)
+            else:
+                self.show(span, "gen_ai.tool.call.result", result.text)
+            return result
+
+    def start(
+        self,
+        name: str,
+        attributes: dict[str, Any],
+        parent: Span | None = None,
+        kind: SpanKind = SpanKind.INTERNAL,
+    ) -> Span:
+        context = None if parent is None else trace.set_span_in_context(parent)
+        known = {key: value for key, value in attributes.items() if value is not None}
+        return self._tracer.start_span(name, context, kind, known)
+
+    @contextmanager
+    def inside(self, span: Span, *, end: bool = True) -> Iterator[None]:
+        # The API's own record of an exception would hold its text, which may quote a prompt.
+        with trace.use_span(span, end, record_exception=False, set_status_on_exception=False):
+            try:
+                yield
+            except anyio.get_cancelled_exc_class():
+                span.set_attribute("teamrunner.cancelled", True)
+                raise
+            except Exception as error:
+                self.fail(span, type(next(leaves(error))).__qualname__, describe(error))
+                raise
+
+    def fail(self, span: Span, kind: str, text: str | None) -> None:
+        span.set_attribute("error.type", kind)
+        span.set_status(StatusCode.ERROR, self._safe(text) if text and self._content else None)
+
+    def show(self, span: Span, key: str, text: str | None) -> None:
+        if text and self._shows(span):
+            span.set_attribute(key, self._safe(text))
+
+    def say(self, span: Span, key: str, messages: Sequence[Message], **more: str) -> None:
+        if self._shows(span):
+            shaped = [{"role": each.role, "parts": self._parts(each), **more} for each in messages]
+            span.set_attribute(key, _json(shaped))
+
+    def _parts(self, message: Message) -> list[dict[str, Any]]:
+        text = self._safe(message.text)
+        if message.role == "tool":
+            id_ = self._safe(message.tool_call_id or "")
+            return [{"type": "tool_call_response", "id": id_, "response": text}]
+        parts: list[dict[str, Any]] = [{"type": "text", "content": text}] if text else []
+        for call in message.tool_calls:
+            id_, name, arguments = map(self._safe, (call.id, call.name, call.arguments))
+            parts.append({"type": "tool_call", "id": id_, "name": name, "arguments": arguments})
+        return parts
+
+    def _shows(self, span: Span) -> bool:
+        return self._content and span.is_recording()
+
+    def _safe(self, text: str) -> str:
+        return clean(cut(redact(text, self._secrets), MAX_TEXT_CHARS))
+
+
+@dataclass(slots=True)
+class _Job:
+    span: Span
+    usage: Usage = NO_USAGE
+    answered: bool = False
+    landed: bool = False
+
+
+class _TracedRun(RunInterceptor):
+    """A job's span outlives its call by one step of the scheduler, which says how it went."""
+
+    def __init__(self, spans: _Tracing, span: Span) -> None:
+        self._spans = spans
+        self._span = span
+        self._state: RunState | None = None
+        self._tasks: dict[str, Span] = {}
+        # A task has one job at a time, and so has the run itself, under `None`.
+        self._jobs: dict[str | None, _Job] = {}
+
+    def began(self, run: DrivenRun) -> None:
+        self._state = run.state
+        self._spans.say(
+            self._span, "gen_ai.input.messages", [Message("user", run.state.started.goal)]
+        )
+
+    async def job(self, call: Call, proceed: Proceed[Ending | None]) -> Ending | None:
+        ask, spans = call._ask, self._spans
+        task_id = ask.task.id if ask.task else None
+        name, parent = ask.purpose.value, self._span
+        attributes = {"teamrunner.run.id": call.run_id, "teamrunner.task.id": task_id}
+        if ask.task:
+            if ask.task.id not in self._tasks:
+                self._tasks[ask.task.id] = span = spans.start("task", attributes, parent)
+                spans.show(span, "teamrunner.task.description", ask.task.description)
+            parent = self._tasks[ask.task.id]
+        own = {"teamrunner.purpose": ask.purpose.value, "teamrunner.attempt": ask.attempt}
+        if by_member := ask.seat.id != ev.ENGINE:
+            name = f"invoke_agent {ask.seat.id}"
+            own |= {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": ask.seat.id}
+        self._jobs[task_id] = job = _Job(spans.start(name, attributes | own, parent))
+        with spans.inside(job.span, end=False):
+            if by_member:
+                spans.say(job.span, "gen_ai.input.messages", [Message("user", ask.prompt)])
+            ending = await proceed()
+        if isinstance(ending, Answered):
+            job.answered = True
+            if isinstance(ending.reply, str):
+                reply = [Message("assistant", ending.reply)]
+                spans.say(job.span, "gen_ai.output.messages", reply, finish_reason="stop")
+        return ending
+
+    def landed(self, ask: Ask, signal: Signal | None) -> None:
+        if job := self._jobs.get(ask.task.id if ask.task else None):
+            job.landed = True
+            if signal is None:
+                self._spans.fail(job.span, "timeout", None)
+            elif isinstance(signal, Cut):
+                job.span.set_attribute("teamrunner.cancelled", True)
+
+    def heard(self, events: Sequence[ev.Event]) -> None:
+        for event in events:
+            if job := self._jobs.get(event.task_id):
+                if isinstance(event, ev.UsageReported):
+                    job.usage += event.usage
+                elif job.landed and not isinstance(event, ev.Remark):
+                    self._end_job(self._jobs.pop(event.task_id), event)
+            if event.task_id in self._tasks and self._is_settled(event.task_id):
+                self._end_task(event.task_id)
+
+    def close(self) -> None:
+        for job in self._jobs.values():
+            job.span.end()
+        for task_id in list(self._tasks):
+            self._end_task(task_id)
+        if not (self._state and (ended := self._state.ended)):
+            return
+        span, usage = self._span, sum(self._state.usage.values(), NO_USAGE)
+        span.set_attribute("teamrunner.stop_reason", ended.stop_reason)
+        _count(span, usage)
+        if ended.stop_reason == "done":
+            output = [Message("assistant", self._state.output())]
+            self._spans.say(span, "gen_ai.output.messages", output, finish_reason="stop")
+        elif ended.stop_reason == "cancelled":
+            span.set_attribute("teamrunner.cancelled", True)
+        else:
+            self._spans.fail(span, ended.stop_reason, ended.error)
+
+    def _end_job(self, job: _Job, event: ev.Event) -> None:
+        if job.answered and isinstance(event, ev.TaskFailed):
+            self._spans.fail(job.span, "unusable_reply", event.error)
+        elif job.answered and isinstance(event, ev.LeadFailed | ev.ReviewFailed):
+            self._spans.fail(job.span, "unusable_reply", event.reason)
+        elif isinstance(event, ev.FinalChecksEnded):
+            job.span.set_attribute("teamrunner.passed", all(each.passed for each in event.checks))
+        elif isinstance(event, ev.Planned) and not job.answered:
+            job.span.set_attribute("teamrunner.passed", True)
+        elif type(event) in _VERDICTS:
+            job.span.set_attribute("teamrunner.passed", _VERDICTS[type(event)])
+        if job.usage is not NO_USAGE:
+            _count(job.span, job.usage)
+        job.span.end()
+
+    def _is_settled(self, task_id: str) -> bool:
+        assert self._state is not None
+        task = self._state.board.tasks[task_id]
+        if task.status is TaskStatus.REJECTED:
+            return task.attempts >= self._state.config.max_rounds
+        return task.status is TaskStatus.DONE
+
+    def _end_task(self, task_id: str) -> None:
+        assert self._state is not None
+        span, task = self._tasks.pop(task_id), self._state.board.tasks[task_id]
+        span.set_attribute("teamrunner.task.status", task.status.value)
+        span.set_attribute("teamrunner.task.attempts", task.attempts)
+        if task.status is TaskStatus.REJECTED:
+            self._spans.fail(span, "rejected", task.error or task.feedback)
+        span.end()
+
+
+def _count(span: Span, usage: Usage) -> None:
+    if usage.total_tokens:
+        span.set_attribute("gen_ai.usage.input_tokens", usage.input_tokens)
+        span.set_attribute("gen_ai.usage.output_tokens", usage.output_tokens)
+        span.set_attribute("gen_ai.usage.cache_read.input_tokens", usage.cached_tokens)
+    if usage.cost_usd is not None:
+        span.set_attribute("teamrunner.cost_usd", usage.cost_usd)
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
