@@ -105,7 +105,8 @@ async def test_a_replacement_cannot_dodge_the_terms_of_the_old_task():
 async def test_one_replacement_for_two_tasks_cannot_drop_the_check_of_either():
     apart = plan(task("x", replaces=["a"]), task("y", replaces=["b"]))
     lead = Script(plan(task("x", replaces=["a", "b"])), apart)
-    result, _ = await run(replanning(lead), task("a", check="false"), task("b", check="grep did"))
+    tasks = task("a", check="false"), task("b", check="grep -e x -e y")
+    result, _ = await run(replanning(lead), *tasks)
     assert (result.success, ids(result.rejected_tasks)) == (False, ["x"])
     assert "a replacement of its own" in lead.prompts[1]
 
