@@ -67,6 +67,7 @@ class Interceptor:
         return nullcontext(RunInterceptor())
 
     async def executor(self, call: Call, proceed: Proceed[str]) -> str:
+        """Go around a user's executor. What a built-in one does passes the other hooks."""
         return await proceed()
 
     async def model_due(self, client: Any, request: Any) -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import anyio.to_thread
 
 from teamrunner.calls.call import CURRENT, current_call
+from teamrunner.calls.executor import BuiltinExecutor
 from teamrunner.calls.interception import INTERCEPTORS, through
 from teamrunner.core.answers import checks_in
 from teamrunner.core.commands import (
@@ -55,6 +56,7 @@ class Jobs:
         self._workspace = workspace
         self._enclosing = call.workspace if (call := CURRENT.get()) else None
         self._interceptors = INTERCEPTORS.get()
+        self._built_in = {m.id for m, to in request.members if isinstance(to, BuiltinExecutor)}
         self._changes: dict[str, Change] = {}
         # Why each check that the lead wrote cannot start, or None if it can.
         self.obstacles: dict[str, str | None] = {}
@@ -87,7 +89,7 @@ class Jobs:
 
     async def do(self, ask: Ask, workspace: Path | None) -> Ending:
         if binding := self._bindings.get(ask.seat.id):
-            if self._interceptors:
+            if self._interceptors and ask.seat.id not in self._built_in:
                 reply = await self._intercepted(binding, ask.prompt)
             else:
                 reply = await binding.execute(ask.prompt)

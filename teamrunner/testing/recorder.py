@@ -99,10 +99,6 @@ class Taping(Interceptor):
     def scrub(self, text: str) -> str:
         return clean(redact(text, self._secrets))
 
-    def runs_live(self, call: Call) -> bool:
-        """Of a built-in session it is the model calls that are recorded."""
-        return call._ask.seat.rates is not None or call.member_id in self.recording.live_members
-
 
 @dataclass(slots=True)
 class _Place:
@@ -129,7 +125,7 @@ class _Recorder(Taping):
             yield RunInterceptor()
 
     async def executor(self, call: Call, proceed: Proceed[str]) -> str:
-        if not (place := self._here()) or self.runs_live(call):
+        if not (place := self._here()) or call.member_id in self.recording.live_members:
             return await proceed()
         with self._step(place, "executor", asked.of_executor(call)) as step, _tapped(step):
             reply = await proceed()

@@ -116,7 +116,7 @@ class _Replayer(Taping):
         replayed.check_all_played()
 
     async def executor(self, call: Call, proceed: Proceed[str]) -> str:
-        if self.runs_live(call):
+        if call.member_id in self.recording.live_members:
             return await proceed()
         return (await self._answer("executor", asked.of_executor(call))).text
 

@@ -64,7 +64,7 @@ async def test_each_hook_is_met_once_and_in_order():
         result, _ = await run_tasks(runner_for(agent_for(server, tools=[ping])))
     assert result.output == "pong"
     assert witness.seen == [
-        *("run The goal", "job task-1", "executor"),
+        *("run The goal", "job task-1"),
         *("due", "model", "tool ping", "due", "model"),
         *("landed Answered", "over"),
     ]
@@ -86,7 +86,7 @@ async def test_a_call_that_a_users_client_hands_on_is_seen_once():
 async def test_a_time_out_lands_as_none():
     with installed(witness := Witness()):
         await run_tasks(runner_of(hang, call_timeout=0.01, max_rounds=1))
-    assert witness.seen[-2:] == ["landed NoneType", "over"]
+    assert witness.seen[-3:] == ["executor", "landed NoneType", "over"]
 
 
 async def test_other_tasks_and_later_runs_are_not_seen():
