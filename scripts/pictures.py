@@ -49,7 +49,7 @@ def search(rows, word, cursor=None, size=None):
 # Each task's description, what it needs, its file, and what each attempt writes there.
 TASKS = {
     "cursor": ("Encode and decode an opaque cursor", [], "cursor.py", [
-        "def encode(start):\n    return f'{start:x}'\n\ndef decode(text):\n    return int(text, 16)\n"
+        "def encode(start):\n    return hex(start)\n\ndef decode(text):\n    return int(text, 16)\n"
     ]),
     "limits": ("Keep the page size between 1 and 100", [], "limits.py", [
         "def page_size(asked):\n    return min(max(asked or 20, 1), 100)\n"

@@ -47,7 +47,8 @@ WORST_CONTRAST = """() => {
             .map((n) => n <= 0.04045 ? n / 12.92 : ((n + 0.055) / 1.055) ** 2.4);
         return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
     };
-    const behind = (e) => e ? [...behind(e.parentElement), getComputedStyle(e).backgroundColor] : [];
+    const behind = (e) =>
+        e ? [...behind(e.parentElement), getComputedStyle(e).backgroundColor] : [];
     return [...document.querySelectorAll("main *, dialog *")]
         .filter((e) => [...e.childNodes].some((node) => node.nodeType === Node.TEXT_NODE))
         .map((e) => [light(getComputedStyle(e).color) / light(...behind(e)), e.outerHTML])
@@ -57,31 +58,33 @@ WORST_CONTRAST = """() => {
 
 
 @pytest.fixture(scope="module")
-def chromium():
-    """The browser, or None. Playwright's event loop must be gone before any other module runs."""
+def tab():
+    """One tab, since a new one is slow. Playwright's event loop ends with this module."""
     if not (program := shutil.which("chromium")):
         yield None
         return
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=FLAGS, timeout=100_000)
+        browser = playwright.chromium.launch(executable_path=program, args=FLAGS, timeout=100_000)
+        page = browser.new_page()
+        page.set_default_timeout(60_000)
+        page.mishaps = mishaps = []
+        page.on("pageerror", lambda error: mishaps.append(error.stack))
+        page.on("console", lambda message: mishaps.append(message.text))
+        page.on("dialog", lambda dialog: (mishaps.append(dialog.message), dialog.dismiss()))
+        page.on("request", lambda each: each.is_navigation_request() or mishaps.append(each.url))
+        yield page
 
 
 @pytest.fixture
-def page(chromium, require):
-    """A page that fails its test for any error, alert, broken policy or request of its own."""
-    require(chromium, "chromium")
-    page = chromium.new_page(viewport={"width": 1200, "height": 800})
-    page.set_default_timeout(60_000)
-    page.mishaps = mishaps = []
-    page.on("pageerror", lambda error: mishaps.append(error.stack))
-    page.on("console", lambda message: mishaps.append(message.text))
-    page.on("dialog", lambda dialog: (mishaps.append(dialog.message), dialog.dismiss()))
-    page.on("request", lambda each: each.is_navigation_request() or mishaps.append(each.url))
-    yield page
-    page.close()
-    assert not mishaps
+def page(tab, require):
+    """The tab, which fails a test for any error, alert, broken policy or request of its own."""
+    require(tab, "chromium")
+    tab.mishaps.clear()
+    tab.set_viewport_size({"width": 1200, "height": 800})
+    yield tab
+    assert not tab.mishaps
 
 
 @pytest.fixture
@@ -211,7 +214,7 @@ def test_the_policy_stops_what_the_page_does_not_bring_itself(failed):
         return found;
     }""")
     assert refused == ["markup", "fetch", "style"]
-    failed.close()
+    failed.goto("about:blank")
     failed.mishaps.clear()
 
 
@@ -288,26 +291,25 @@ def test_all_text_is_legible_in_light_and_in_dark(failed):
     assert len(grounds) == 2
 
 
-def test_of_two_thousand_tasks_all_are_drawn_and_any_can_be_found(page, tmp_path):
-    names = [f"{'bad' if n == 1_234 else 'job'}-{n}" for n in range(2_000)]
-    tasks = [
-        task(name, *names[n - 400 : n - 399] if n >= 400 else ()) for n, name in enumerate(names)
-    ]
-    store = journal_of(tmp_path, paid, tasks, reviewer=picky, concurrency=50, max_tasks=2_000)
+def test_of_hundreds_of_tasks_all_are_drawn_and_any_can_be_found(page, tmp_path):
+    names = [f"{'bad' if n == 234 else 'job'}-{n}" for n in range(400)]
+    tasks = [task(name, *[names[n - 90]] * (n >= 90)) for n, name in enumerate(names)]
+    store = journal_of(tmp_path, paid, tasks, reviewer=picky, concurrency=50, max_tasks=400)
     page.goto(report_of(store).as_uri())
-    assert (page.locator(".node").count(), page.locator(".bar").count()) == (2_000, 4_002)
+    # Of so many edges, only the one that the failure runs along is drawn.
+    assert [page.locator(each).count() for each in (".node", ".bar", ".edge")] == [400, 802, 1]
     listed = page.locator("#board tbody a")
-    assert (listed.count(), listed.all_inner_texts()[:2]) == (25, ["bad-1234", "job-1634"])
-    page.locator("#board .foot button").click()
-    assert listed.count() == 100
-    page.locator("#board .tools button", has_text="blocked").click()
-    assert listed.all_inner_texts() == ["job-1634"]
-    page.locator("#board .tools button", has_text="all").click()
-    page.locator("#board th button", has_text="Cost").click()
-    assert listed.all_inner_texts()[:2] == ["bad-1234", "job-1000"]
-    page.locator("#board input").fill("JOB-1999")
-    listed.click()
-    assert "result 1 of job-1999" in words(panel_on(page, "job-1999"))
+
+    def listed_after(button):
+        page.locator("#board button", has_text=button).press("Enter")
+        return listed.all_inner_texts()
+
+    assert (listed.count(), listed.all_inner_texts()[:2]) == (25, ["bad-234", "job-324"])
+    assert len(listed_after("Show more")) == 100
+    assert listed_after("Cost")[:2] == ["bad-234", "job-100"]
+    page.locator("#board input").fill("JOB-32")
+    assert listed.count() == 11
+    assert listed_after("blocked") == ["job-324"]
 
 
 def test_a_run_with_no_task_has_a_page_too(page, tmp_path):

@@ -102,7 +102,7 @@ function graph() {
   const drawn = whole ? routes : routes.filter(isStuck).slice(0, MAX_EDGES);
   const lit = svg("g");
   const edges = svg("svg", { width, height, "aria-hidden": true }, drawn.map((route) => edge(route, size)), lit);
-  const plot = h("div.graph", { style: { width: `${width}px`, height: `${height}px` } }, edges);
+  const plot = h(size === CELL ? "div.graph.dense" : "div.graph", { style: { width: `${width}px`, height: `${height}px` } }, edges);
   const marks = new Map();
   const lines = new Map();
   for (const node of columns.flat().filter((each) => each.task)) {

@@ -23,7 +23,7 @@ function bar(span, rowHeight) {
   };
   const labelled = rowHeight === MAX_ROW && span.seconds > run.seconds / 200;
   return h(
-    `div.bar.${look}.is-${span.outcome}`,
+    `div.bar.${look}.is-${span.outcome}${labelled ? ".labelled" : ""}`,
     { role: "button", "aria-label": `${spanName(span)}. ${spanSummary(span)}`, style },
     labelled && h("span", span.task?.id ?? span.kind),
   );
