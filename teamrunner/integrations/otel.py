@@ -143,7 +143,7 @@ class _Tracing(Interceptor):
         }
         span = self.start(f"execute_tool {name}", attributes)
         with self.inside(span):
-            self.show(span, "gen_ai.tool.description", schema and schema.description)
+            self.show(span, "gen_ai.tool.description", schema.description if schema else None)
             self.show(span, "gen_ai.tool.call.arguments", tool_call.arguments)
             result = await proceed()
             if result.is_error:
