@@ -75,7 +75,7 @@ class LangGraphExecutor(Adapter):
         self._tariffs = lru_cache(listed_tariff)
 
     async def _answer(self, prompt: str, tab: Tab) -> object:
-        # A graph that called this team as a tool must not take this one for its subgraph.
+        # A graph further out must neither count this one's calls nor take it for its subgraph.
         var_child_runnable_config.set(None)
         configurable: dict[str, Any] = {"thread_id": uuid4().hex}
         keywords: dict[str, Any] = {}

@@ -147,6 +147,17 @@ async def test_a_model_call_that_an_inner_member_reports_is_not_counted_again(ma
     assert (result.usage.calls, result.usage.input_tokens) == (1, 10)
 
 
+async def test_an_executor_that_a_node_calls_is_counted_once(make):
+    lang = make("langgraph")
+    helpers = [lang.executor(lang.agent()), lang.executor(lang.model())]
+
+    async def ask(state):
+        return {"messages": [("ai", await helper.execute("Write")) for helper in helpers]}
+
+    result = await run(lang.executor(graph_of(chat_state(), ask).compile()))
+    assert (result.usage.calls, result.usage.input_tokens) == (2, 20)
+
+
 async def test_a_sync_node_is_counted_and_stopped_by_the_budget(make, server):
     import openai
     from langchain_openai import ChatOpenAI
