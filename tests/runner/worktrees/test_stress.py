@@ -179,12 +179,16 @@ def processes_with(word):
 )
 async def test_cancellation_at_any_moment_leaves_sound_commits_and_nothing_else(repo, seed):
     crowd, dice = Crowd(seed), random.Random(seed)
-    # A whole run has about 600 events. Each further seed may go deeper into it.
-    moment = dice.randrange(min(250 + 20 * seed, 450))
+    # Counted from a landing, or the first seeds would all stop before there is any.
+    landings = (0, 1, 3)[seed] if seed < 3 else dice.randrange(1, min(3 * seed, 45))
+    events = dice.randrange(15 if landings else 100)
     runner = crowd.runner(repo, seed, CommandCheck(f"sleep 0.02; : {repo.parent}"))
 
     def count(event):
-        if event.seq == moment + 1:
+        nonlocal landings, events
+        if landings:
+            landings -= event.type == "task_landed"
+        elif (events := events - 1) == -1:
             scope.deadline = anyio.current_time() + dice.uniform(0, 0.05)
 
     with anyio.CancelScope() as scope:
