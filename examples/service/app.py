@@ -100,7 +100,8 @@ async def events(
             # A run that a shutdown ended goes on, so only the result says that it is over.
             if not isinstance(event, StepSaved | RunStopping | RunEnded):
                 yield ServerSentEvent(event.to_json(), event=event.type, id=str(event.seq))
-        yield ServerSentEvent((await store.result(run.id)).model_dump_json(), event="result")
+        if not run.task:
+            yield ServerSentEvent((await store.result(run.id)).model_dump_json(), event="result")
 
     return EventSourceResponse(stream())
 

@@ -127,17 +127,18 @@ class Run:
     async def events(self, until="result", after=0):
         """Read events, as dicts of their fields, and hang up after the one that is named."""
         found, fields = [], {}
-        async with self.stream(after) as response:
-            async for line in response.raise_for_status().aiter_lines():
-                name, _, value = line.partition(": ")
-                if name:
-                    fields[name] = json.loads(value) if name in ("data", "id") else value
-                elif fields and not line:
-                    found.append(fields)
-                    if fields["event"] == until:
-                        return found
-                    fields = {}
-        pytest.fail(f"no {until} among {found}")
+        while True:
+            async with self.stream(found[-1]["id"] if found else after) as response:
+                async for line in response.raise_for_status().aiter_lines():
+                    name, _, value = line.partition(": ")
+                    if name:
+                        fields[name] = json.loads(value) if name in ("data", "id") else value
+                    elif fields and not line:
+                        found.append(fields)
+                        if fields["event"] == until:
+                            return found
+                        assert fields["event"] != "result", found
+                        fields = {}
 
     async def plan(self, after=0):
         return (await self.events("approval_asked", after))[-1]
@@ -186,14 +187,12 @@ async def test_200_runs_at_once_survive_a_kill_and_keep_to_their_tenants(service
     await cancelled.plan()
     await cancelled.send("POST", "/cancel")
 
-    async def begin(run):
-        await run.start()
+    await asyncio.gather(*(run.start() for run in runs))
+    for run in runs:
         if stuck[run.goal] == "approval":
             await run.plan()
         elif stuck[run.goal] != "plan":
             await run.approve()
-
-    await asyncio.gather(*map(begin, runs))
     asked = 1 + sum(steps[step] for step in stuck.values())
     await model.server.until(lambda: len(model.server.requests) == asked, seconds=300)
     stored = await SQLiteStore(service.folder / "data" / "runs.db").runs()
@@ -207,15 +206,17 @@ async def test_200_runs_at_once_survive_a_kill_and_keep_to_their_tenants(service
 
     # Nobody asks for these runs, so it is the start that goes on with them.
     await model.server.until(lambda: model.answered["job-4 for north", "review"], seconds=300)
-    await asyncio.gather(*(run.approve() for run in runs if steps[stuck[run.goal]] == 1))
-    await model.server.until(lambda: len(model.answered) == 801, seconds=300)
+    for run in runs:
+        if steps[stuck[run.goal]] == 1:
+            await run.approve()
     for run in runs:
         events = await run.events()
         result = events[-1]["data"]
         assert (result["stop_reason"], result["output"]) == ("done", run.output)
         assert "run_resumed" in [event["event"] for event in events]
         assert tenants_in(events) == {run.tenant}
-    assert set(model.answered.values()) == {1}
+    # Four calls for each run, and the cancelled one's plan: none was answered twice.
+    assert list(model.answered.values()) == [1] * 801
     assert all(len(tenants_in(request.body)) == 1 for request in model.server.requests)
     assert (await cancelled.start())["result"]["stop_reason"] == "cancelled"
     assert service.log == ""
@@ -298,8 +299,7 @@ async def test_the_same_request_goes_on_with_a_run_that_an_error_stopped(shared)
     await run.start()
     assert (await run.result())["stop_reason"] == "error"
     del shared.model.stuck[run.goal]
-    while (await run.start())["status"] == "ended":
-        pass  # The journal has the end a moment before the service does.
+    await run.start()
     await run.approve()
     assert (await run.result())["output"] == run.output
 

@@ -18,6 +18,7 @@ from teamrunner.cli.wording import in_flags, one_line
 from teamrunner.core.errors import TeamRunnerError
 from teamrunner.core.events import Event, Notice
 from teamrunner.runner.bindings import open_binding
+from teamrunner.runner.opening import workers_folder
 from teamrunner.runner.run import TeamRun
 from teamrunner.store.sqlite import SQLiteStore
 
@@ -41,12 +42,14 @@ class ServedRuns:
         caps_cost = budget is not None and budget.max_cost_usd is not None
         async with AsyncExitStack() as held:
             async with Resources() as trial:
+                opened = {}
                 for id_, binding in runner._bindings.items():
                     if isinstance(binding, AgentSession):
                         await binding._clients.hold()
                         held.push_async_callback(binding._clients.release)
                     member = runner.team.members[id_]
-                    await open_binding(member, binding, trial, caps_cost=caps_cost)
+                    opened[id_] = await open_binding(member, binding, trial, caps_cost=caps_cost)
+            await runner._setup.checker.probe((), runner._setup.workspace or workers_folder(opened))
             yield
 
     @asynccontextmanager

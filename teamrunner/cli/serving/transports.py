@@ -124,6 +124,8 @@ async def _on_http(server: Server[Any], listener: socket.socket, token: str | No
             await web.serve([listener])
             await door.emptied()
         group.cancel_scope.cancel()
+    # The shield has hidden a signal's cancellation so far.
+    await anyio.lowlevel.checkpoint()
 
 
 class _WebServer(uvicorn.Server):
