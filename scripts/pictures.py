@@ -149,8 +149,7 @@ async def run_and_watch(runner):
             if event.type == "run_started":
                 progress = Progress(event)
             progress.apply(event)
-            endpoint = progress.state.board.tasks.get("endpoint")
-            if endpoint and endpoint.attempts == 1 and getattr(event, "text", "") == "callers ":
+            if event.type == "task_rejected" and event.task_id == "docs":
                 console = Console(file=io.StringIO(), record=True, width=100, height=24)
                 console.print(Board(progress))
                 board = console.export_html(theme=THEME, code_format=TERMINAL, inline_styles=True)

@@ -6,6 +6,7 @@ const BOX = { look: "box", width: 172, height: 46, across: 52, down: 12, rows: 8
 const SLIM = { look: "box.slim", width: 172, height: 23, across: 72, down: 4 };
 const CELL = { look: "cell", width: 10, height: 10, across: 22, down: 2, rows: 25 };
 const WIDEST_BOX = 290;
+const WIDEST_GAP = 120;
 const MARGIN = 4;
 
 const isStuck = (route) =>
@@ -76,16 +77,20 @@ function graphNode({ task, x, y }, size) {
   return h(
     `div.node.${size.look}.${tone}`,
     { role: "button", "aria-label": `${task.id}: ${task.status}`, style },
-    size !== CELL && [h("b", h("i", MARKS[tone]), task.id), h("span", brief(task.description, 60))],
+    size.look !== "cell" && [h("b", h("i", MARKS[tone]), task.heirs.length ? [h("s", task.id), " replaced"] : task.id), h("span", brief(task.description, 60))],
   );
 }
 
 function sizeOf(columns, wraps) {
-  if (run.tasks.length > MAX_BOXES) return CELL;
+  const page = Math.min(innerWidth, 1200) - 110;
+  if (run.tasks.length > MAX_BOXES) {
+    const taken = sum(columns, (column) => Math.ceil(column.length / CELL.rows)) * (CELL.width + CELL.down);
+    return { ...CELL, across: Math.max(CELL.across, Math.min(WIDEST_GAP, Math.floor((page - taken) / columns.length))) };
+  }
   const tallest = most(columns, (column) => column.filter((node) => node.task).length);
   const size = tallest > (wraps ? 24 : BOX.rows) ? SLIM : BOX;
   const count = wraps ? Math.min(4, tallest) : columns.length;
-  const room = (Math.min(innerWidth, 1200) - 110 - (count - 1) * (wraps ? size.down : size.across)) / count;
+  const room = (page - (count - 1) * (wraps ? size.down : size.across)) / count;
   const width = Math.floor(Math.max(size.width, Math.min(WIDEST_BOX, room)));
   return { ...size, width, rows: Math.ceil(tallest / count) };
 }
@@ -102,7 +107,7 @@ function graph() {
   const drawn = whole ? routes : routes.filter(isStuck).slice(0, MAX_EDGES);
   const lit = svg("g");
   const edges = svg("svg", { width, height, "aria-hidden": true }, drawn.map((route) => edge(route, size)), lit);
-  const plot = h(size === CELL ? "div.graph.dense" : "div.graph", { style: { width: `${width}px`, height: `${height}px` } }, edges);
+  const plot = h(size.look === "cell" ? "div.graph.dense" : "div.graph", { style: { width: `${width}px`, height: `${height}px` } }, edges);
   const marks = new Map();
   const lines = new Map();
   for (const node of columns.flat().filter((each) => each.task)) {
@@ -121,7 +126,7 @@ function graph() {
     ? "No task waits for another"
     : whole ? "Each task waits for those that lead to it from the left" : `${number(edgeCount)} in all; point at a task to see its own`;
   const statuses = [...new Set(run.tasks.map((task) => task.status))];
-  const legend = size === CELL && h("ul.legend", statuses.map((status) => h("li", h(`i.swatch.cell.${toneOf(status)}`), status)));
+  const legend = size.look === "cell" && h("ul.legend", statuses.map((status) => h("li", h(`i.swatch.cell.${toneOf(status)}`), status)));
   return section("graph", "Dependencies", h("span.muted", note), h("div.scroller", plot), legend);
 }
 
