@@ -115,7 +115,7 @@ def _depths(tasks: Mapping[str, TeamTask]) -> dict[str, int]:
 
 
 def _span(span: Span, lane: int, row: int, places: Mapping[str, int]) -> Facts:
-    facts = {
+    facts: Facts = {
         "kind": span.kind,
         "member": lane,
         "row": row,
