@@ -64,7 +64,8 @@ def team_server(
     if not isinstance(runner, TeamRunner):
         raise TeamConfigError(f"runner must be a TeamRunner, not {type(runner).__name__}")
     label = runner.as_tool(name, description, **options)
-    inner, typed = InnerTeam(runner, {**options}), options.get("output_type") is not None
+    inner = InnerTeam(runner, {**options, "run_id": None})
+    typed = options.get("output_type") is not None
 
     def start(goal: str) -> AbstractAsyncContextManager[TeamRun]:
         return TeamRun(inner._request(goal, None), streamed=True)._open()

@@ -82,8 +82,8 @@ class _Requests(anyio.AsyncFile[str]):
 
 async def _on_stdio(server: Server[Any], requests: _Requests) -> None:
     try:
-        async with stdio_server(requests) as streams:
-            await server.run(*streams, server.create_initialization_options())
+        async with stdio_server(requests) as (incoming, outgoing):
+            await server.run(incoming, outgoing, server.create_initialization_options())
     except* BrokenPipeError:
         pass  # The client has gone, as when stdin ends.
     if requests.overflowed:
@@ -163,7 +163,8 @@ class _Door:
 
     def close(self) -> None:
         self._closed = True
-        # Uvicorn would complain of each response that is cut short.
+        # Both would complain of each response that is cut short.
+        logging.getLogger("mcp").setLevel(logging.ERROR)
         logging.getLogger("uvicorn.error").disabled = True
         for request in self._inside:
             request.cancel()
