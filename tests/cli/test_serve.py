@@ -183,10 +183,7 @@ async def test_only_the_tokens_bearer_is_served_and_within_the_budget(teamrunner
     assert TOKEN not in "".join(process.communicate())
 
 
-@pytest.mark.parametrize(("ending", "status"), [("stdin", 0), ("signal", 130)])
-def test_stdout_has_only_messages_and_a_cut_run_resumes(teamrunner, cli, model, ending, status):
-    model.review = Reply(stall=True)
-    process = teamrunner.start("serve", stdin=subprocess.PIPE)
+def call_by_hand():
     asked = {"name": "ask_team", "arguments": {"goal": "Go\x1b[2J"}, "_meta": {"progressToken": 1}}
     messages = [
         HELLO,
@@ -194,16 +191,19 @@ def test_stdout_has_only_messages_and_a_cut_run_resumes(teamrunner, cli, model, 
         "no message",
         {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": asked},
     ]
-    print(*map(json.dumps, messages), sep="\n", file=process.stdin, flush=True)
+    return "".join(f"{json.dumps(message)}\n" for message in messages)
+
+
+def test_stdout_has_only_messages_and_a_run_that_a_signal_cut_resumes(teamrunner, cli, model):
+    model.review = Reply(stall=True)
+    process = teamrunner.start("serve", stdin=subprocess.PIPE)
+    print(call_by_hand(), end="", file=process.stdin, flush=True)
     lines = [process.stdout.readline()]
     while sum("in review" in line for line in lines) < 2:
         assert lines[-1]
         lines.append(process.stdout.readline())
-    if ending == "stdin":
-        process.stdin.close()
-    else:
-        process.terminate()
-    assert process.wait() == status
+    process.terminate()
+    assert process.wait() == 130
     assert all(json.loads(line)["jsonrpc"] for line in [*lines, *process.stdout])
     err = process.stderr.read()
     assert "\x1b" not in err
@@ -212,6 +212,16 @@ def test_stdout_has_only_messages_and_a_cut_run_resumes(teamrunner, cli, model, 
     model.review, model.work = "APPROVED", None
     (run_id,) = re.findall(r"run (\w+) ended: cancelled", err)
     assert cli("resume", run_id)[:2] == (0, "the final answer\n")
+
+
+def test_the_end_of_stdin_stops_a_run(cli, model, monkeypatch):
+    ours, theirs = os.pipe()
+    with open(ours) as stdin, open(theirs, "w") as client:
+        print(call_by_hand(), end="", file=client, flush=True)
+        model.work = lambda request: client.close() or Reply(stall=True)
+        monkeypatch.setattr(sys, "stdin", stdin)
+        assert cli("serve").returncode == 0
+    assert [run.stop_reason for run in anyio.run(SQLiteStore(default_path()).runs)] == ["cancelled"]
 
 
 @pytest.mark.anyio
