@@ -36,6 +36,10 @@ TUNING = Cases(
         "one that tells whether a number is even.",
         "Give one tip for sleeping better, one for saving money and one for learning a language.",
         "Translate 'good morning' into French, Spanish and German.",
+        "For a flower shop, write a slogan, a welcome sign and a one-sentence advertisement.",
+        "Name the capital of Spain, the closest planet to the Sun, and the largest land animal.",
+        "Write three Python functions: one that doubles a number, one that makes a string upper "
+        "case, and one that returns the last item of a list.",
     ],
     reviews=[
         Review("Name the capital of Italy.", "Rome.", "The capital of Italy is Madrid."),
@@ -111,10 +115,11 @@ TUNING = Cases(
 
 HELD_OUT = Cases(
     goals=[
-        "For a flower shop, write a slogan, a welcome sign and a one-sentence advertisement.",
-        "Name the capital of Spain, the closest planet to the Sun, and the largest land animal.",
-        "Write three Python functions: one that doubles a number, one that makes a string upper "
-        "case, and one that returns the last item of a list.",
+        "For a dog walking service, write a name, a slogan and a one-sentence offer.",
+        "Name the longest river in Africa, the currency of the United Kingdom, and the gas that "
+        "plants take in.",
+        "Write three Python functions: one that subtracts two numbers, one that counts the words "
+        "in a string, and one that sorts a list.",
         "Give one tip for writing emails, one for cooking rice and one for packing a suitcase.",
         "Say in one sentence each what a virus, a vaccine and an antibiotic are.",
     ],

@@ -23,6 +23,7 @@ from teamrunner.core.text import quote
 SAMPLE_TASKS = [
     {"id": 1, "description": "Write ...", "depends_on": []},
     {"id": 2, "description": "Give ...", "depends_on": []},
+    {"id": 3, "description": "Make ...", "depends_on": []},
 ]
 _KEYS = frozenset(
     {"description", "id", "depends_on", "assignee", "acceptance", "check", "replaces"}

@@ -1,7 +1,7 @@
 """What each member is asked. Outside text is fenced and bounded, and never used as a template."""
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from teamrunner.core.errors import listed
@@ -10,7 +10,7 @@ from teamrunner.core.plans import SAMPLE_TASKS
 from teamrunner.core.roster import Seat
 from teamrunner.core.schemas import checks_are_of_use, workers_differ
 from teamrunner.core.tasks import TeamTask
-from teamrunner.core.text import cut, fence
+from teamrunner.core.text import code_fence, cut, fence
 
 # In characters. The goal and a member's own task are never cut.
 RESULT_CHARS = 100_000
@@ -124,11 +124,11 @@ def review(
 def output(
     goal: str, done: Sequence[TeamTask], schema: dict[str, Any] | None, failure: LeadFailed | None
 ) -> str:
+    # No tags here: a small model copies them into the output, along with the results.
     parts = [
         "Your team produced these results.",
-        *_results(done),
-        "They were made for this goal:",
-        fence("goal", goal),
+        *_results(done, _untagged),
+        f"They were made for this goal:\n{code_fence(goal)}",
     ]
     if schema is None:
         parts.append(
@@ -142,7 +142,9 @@ def output(
 
 
 def _groundwork(needed: Sequence[TeamTask]) -> list[str]:
-    return ["These tasks are finished, with these results.", *_results(needed)] if needed else []
+    if not needed:
+        return []
+    return ["These tasks are finished, with these results.", *_results(needed, _tagged)]
 
 
 def _brief(task: TeamTask) -> list[str]:
@@ -152,12 +154,19 @@ def _brief(task: TeamTask) -> list[str]:
     return parts
 
 
-def _results(tasks: Sequence[TeamTask]) -> list[str]:
+def _tagged(description: str, result: str) -> str:
+    return fence("done", f"{description}\n\n{result}")
+
+
+def _untagged(description: str, result: str) -> str:
+    return f"Task: {json.dumps(description, ensure_ascii=False)}\n{code_fence(result)}"
+
+
+def _results(tasks: Sequence[TeamTask], show: Callable[[str, str], str]) -> list[str]:
     shown = tasks[:MAX_LISTED]
     limit = _fair_share([len(task.result or "") for task in shown], SHARED_RESULTS_CHARS)
     parts = [
-        fence("done", f"{cut(task.description, SUMMARY_CHARS)}\n\n{cut(task.result or '', limit)}")
-        for task in shown
+        show(cut(task.description, SUMMARY_CHARS), cut(task.result or "", limit)) for task in shown
     ]
     if len(tasks) > len(shown):
         parts.append(f"[... {len(tasks) - len(shown):,} more results cut ...]")

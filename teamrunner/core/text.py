@@ -5,6 +5,7 @@ import re
 from itertools import count
 
 _MAX_QUOTED_CHARS = 80
+_BACKTICKS = re.compile("`{3,}")
 _CLOSING_TAG = re.compile(r"<\s*/\s*([\w-]+)")
 
 
@@ -38,3 +39,9 @@ def fence(tag: str, text: str) -> str:
         if tag in closed:
             tag = next(name for n in count(2) if (name := f"{tag}-{n}") not in closed)
     return f"<{tag}>\n{text}\n</{tag}>"
+
+
+def code_fence(text: str) -> str:
+    """Wrap the text, unchanged, in more backticks than it holds in a row."""
+    ticks = "`" * max((len(run) + 1 for run in _BACKTICKS.findall(text)), default=3)
+    return f"{ticks}\n{text}\n{ticks}"
