@@ -3,7 +3,7 @@ import re
 from hypothesis import given
 from hypothesis import strategies as st
 
-from teamrunner.core.text import clean, cut, fence, quote
+from teamrunner.core.text import clean, code_fence, cut, fence, quote
 
 tags = st.sampled_from(["</a>", "</A>", "< / a >", "</a-2>", "</a-3>", "<a>", "</", "a", ">", "\n"])
 
@@ -14,6 +14,14 @@ def test_no_text_closes_its_fence_or_is_changed_by_it(text):
     name = opening.strip("<>")
     assert inside == f"{text}\n</{name}>"
     assert len(re.findall(rf"<\s*/\s*{name}\s*>", inside, re.IGNORECASE)) == 1
+
+
+@given(st.text("`a\n"))
+def test_no_text_closes_its_code_fence_or_is_changed_by_it(text):
+    ticks, inside = code_fence(text).split("\n", 1)
+    assert inside == f"{text}\n{ticks}"
+    assert re.fullmatch("`{3,}", ticks)
+    assert ticks not in text
 
 
 def test_a_cut_keeps_both_ends_and_says_how_much_is_missing():
