@@ -16,8 +16,10 @@ from teamrunner.core.budget import ONE_CALL
 from teamrunner.core.errors import (
     BudgetExhausted,
     FatalError,
+    LLMError,
     TeamConfigError,
     TeamRunnerError,
+    describe,
     leaves,
     unknown,
 )
@@ -26,6 +28,8 @@ from teamrunner.core.usage import Usage
 from teamrunner.llm.faults import Kind, refusal
 from teamrunner.llm.prices import Price, Tariff, Tokens
 from teamrunner.llm.protocol import FatalLLMError
+from teamrunner.llm.providers import keys_in_environment
+from teamrunner.tools.redaction import redact
 
 T = TypeVar("T")
 
@@ -37,15 +41,23 @@ _PAST_MENDING = {
     Kind.QUOTA: "is out of credit or quota; check the account",
     Kind.MODEL: "was not found; check its name and the base URL",
 }
+_UNFINISHED = {
+    "length": "the reply was cut off by the limit on output tokens; raise the agent's",
+    "content_filter": "the model refused",
+    "refusal": "the model refused",
+    "error": "the model stopped before the end of its reply",
+}
 
 
 class Tab:
-    """The spending of one `execute`, which any thread may add to. Outside a run it goes nowhere."""
+    """The model calls of one `execute`, which any thread may add to."""
 
     def __init__(self, price: Price | None) -> None:
         self.call = CURRENT.get()
         self.context = self.call.context if self.call else None
         self.closed = False
+        self.exhausted: BudgetExhausted | None = None
+        self._broken: list[tuple[str, Exception]] = []
         self._price = price
         self._empty = True
 
@@ -55,7 +67,26 @@ class Tab:
             raise FatalError("the call is over")
         host = self.call and self.call._host
         if host and host.meter and not (host.meter.room - host.kept()).covers(ONE_CALL):
-            raise BudgetExhausted("the budget has no room for another model call")
+            self.exhausted = BudgetExhausted("the budget has no room for another model call")
+            raise self.exhausted
+
+    def replied(self, text: str, finish_reason: object) -> None:
+        if isinstance(finish_reason, str) and finish_reason in _UNFINISHED:
+            self.broke(text, LLMError(_UNFINISHED[finish_reason]))
+
+    def broke(self, text: str, error: Exception) -> None:
+        """Note what a failed model call left behind: part of a reply, or an error's message."""
+        if text := text.strip():
+            self._broken.append((text, error))
+
+    def finished(self, answer: str) -> str:
+        """Raise if the agent made an answer of a failure. One that it got over does not count."""
+        if self.exhausted:
+            raise self.exhausted
+        for text, error in self._broken:
+            if answer.rstrip().endswith(text):
+                raise error
+        return answer
 
     def add(self, tokens: Tokens | None, cost: float | None, calls: int = 1) -> None:
         """Count model calls. `tokens` is `None` if nobody counted them."""
@@ -88,10 +119,15 @@ class Adapter(ABC):
             raise FatalError(f"{type(self).__name__} works on asyncio only; run the team there")
         tab = Tab(self._price)
         try:
-            return _as_text(await _as_task(self._answer(prompt, tab)))
+            return tab.finished(_as_text(await _as_task(self._answer(prompt, tab))))
         except BaseException as error:
             tab.fail()
-            if isinstance(error, Exception) and (fatal := self._fatal(error)):
+            if not isinstance(error, Exception):
+                raise
+            fatal = self._fatal(error) or tab.exhausted
+            if (safe := redact(said := describe(fatal or error), keys_in_environment())) != said:
+                raise (FatalError if fatal else TeamRunnerError)(safe) from None
+            if fatal:
                 raise fatal from (fatal.__cause__ if fatal in _causes(error) else error)
             raise
         finally:
@@ -113,6 +149,15 @@ class Adapter(ABC):
         # A group is the failures of a model and its fallbacks, and one of them may recover.
         found = [self._past_mending(leaf) for leaf in leaves(error)]
         return found[0] if all(found) else None
+
+
+def missing(extra: str, error: ImportError) -> ImportError:
+    """The package is absent, too old, or hidden by a module of the user's, as `error` shows."""
+    return type(error)(
+        f"this needs the extra `{extra}` ({error}); "
+        f'in a clone of teamrunner, run: pip install ".[{extra}]"',
+        name=error.name,
+    )
 
 
 def refused(kind: Kind) -> FatalError | None:

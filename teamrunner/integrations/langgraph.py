@@ -1,38 +1,42 @@
 """A LangGraph graph or a LangChain runnable as a member of a team."""
 
-from importlib.util import find_spec
-
-if find_spec("langchain_core") is None:
-    raise ModuleNotFoundError(
-        "LangGraphExecutor needs the extra `langgraph`; "
-        'in a clone of teamrunner, run: pip install ".[langgraph]"',
-        name="langchain_core",
-    )
-
+import re
 from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any
 from uuid import UUID, uuid4
 
-from langchain_core import exceptions
-from langchain_core.callbacks import BaseCallbackHandler
-from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, convert_to_messages
-from langchain_core.outputs import LLMResult
-from langchain_core.runnables import Runnable, RunnableConfig
-from langchain_core.runnables.base import RunnableBindingBase
-from langchain_core.runnables.config import merge_configs, var_child_runnable_config
-
 from teamrunner.calls.call import CURRENT
 from teamrunner.core.errors import FatalError, TeamConfigError, TeamRunnerError
-from teamrunner.integrations.adapter import Adapter, Tab, kind_of, refused
+from teamrunner.integrations.adapter import Adapter, Tab, kind_of, missing, refused
 from teamrunner.llm.faults import Kind
 from teamrunner.llm.prices import Price, Tariff, Tokens, listed_tariff
+
+try:
+    from langchain_core.callbacks import BaseCallbackHandler
+    from langchain_core.exceptions import (
+        ModelAuthenticationError,
+        ModelNotFoundError,
+        ModelPermissionDeniedError,
+    )
+    from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, convert_to_messages
+    from langchain_core.outputs import LLMResult
+    from langchain_core.runnables import Runnable, RunnableConfig
+    from langchain_core.runnables.base import RunnableBindingBase
+    from langchain_core.runnables.config import merge_configs, var_child_runnable_config
+except ImportError as error:
+    raise missing("langgraph", error) from error
 
 __all__ = ["LangGraphExecutor"]
 
 _NAMES_THE_MODEL = ("ls_provider", "ls_model_name")
 # Marks an error that a model call raised, since a tool's 401 or 404 says nothing of the model.
 _FROM_A_MODEL = "_teamrunner_from_a_model"
+# Their ready-made agents end like this at a limit, with nothing but the words to tell it by.
+_GAVE_UP = re.compile(
+    r"Sorry, need more steps to process this request\."
+    r"|(Model call limits exceeded|(Tool|'\S+' tool) call limit reached): (run|thread) limit .*"
+)
 
 
 class LangGraphExecutor(Adapter):
@@ -87,7 +91,10 @@ class LangGraphExecutor(Adapter):
         if await self._paused(state, config):
             raise TeamRunnerError("the graph stopped at an interrupt, which a team cannot answer")
         answer = self._output(state)
-        return _said(answer) if isinstance(answer, BaseMessage) else answer
+        answer = _said(answer) if isinstance(answer, BaseMessage) else answer
+        if isinstance(answer, str) and _GAVE_UP.fullmatch(answer):
+            raise TeamRunnerError(f"the agent stopped at a limit of its own: {answer}")
+        return answer
 
     async def _paused(self, state: object, config: RunnableConfig) -> bool:
         if isinstance(state, Mapping) and state.get("__interrupt__"):
@@ -100,9 +107,9 @@ class LangGraphExecutor(Adapter):
 
     def _past_mending(self, error: BaseException) -> FatalError | None:
         match error:
-            case exceptions.ModelAuthenticationError() | exceptions.ModelPermissionDeniedError():
+            case ModelAuthenticationError() | ModelPermissionDeniedError():
                 return refused(Kind.KEY)
-            case exceptions.ModelNotFoundError():
+            case ModelNotFoundError():
                 return refused(Kind.MODEL)
         return refused(kind_of(error)) if getattr(error, _FROM_A_MODEL, False) else None
 
@@ -131,16 +138,33 @@ class _Counter(BaseCallbackHandler):
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **_: Any) -> None:
         if run_id in self._in_flight:
-            tariff, tokens = self._in_flight.pop(run_id), _tokens_in(response)
-            self._tab.add(tokens, tariff.cost(tokens) if tariff and tokens else None)
+            message = _message_in(response)
+            self._count(run_id, _tokens_in(message))
+            if message:
+                reason = message.response_metadata.get("normalized_finish_reason")
+                self._tab.replied(str(message.text), reason)
 
-    def on_llm_error(self, error: BaseException, **_: Any) -> None:
+    def on_llm_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
         vars(error)[_FROM_A_MODEL] = True
+        if run_id in self._in_flight and isinstance(error, Exception):
+            # As ModelRetryMiddleware answers by default.
+            self._tab.broke(f"{type(error).__name__}: {error}", error)
+            # OpenAI's client raises for structured output that was cut off, and paid for.
+            if usage := getattr(getattr(error, "completion", None), "usage", None):
+                self._count(run_id, Tokens(usage.prompt_tokens, usage.completion_tokens))
+
+    def _count(self, run_id: UUID, tokens: Tokens | None) -> None:
+        tariff = self._in_flight.pop(run_id)
+        self._tab.add(tokens, tariff.cost(tokens) if tariff and tokens else None)
 
 
-def _tokens_in(response: LLMResult) -> Tokens | None:
+def _message_in(response: LLMResult) -> BaseMessage | None:
     first = next((each for choices in response.generations for each in choices), None)
-    if not (usage := getattr(getattr(first, "message", None), "usage_metadata", None)):
+    return getattr(first, "message", None)
+
+
+def _tokens_in(message: BaseMessage | None) -> Tokens | None:
+    if not (usage := getattr(message, "usage_metadata", None)):
         return None
     details = usage.get("input_token_details") or {}
     read, written = details.get("cache_read") or 0, details.get("cache_creation") or 0
@@ -181,4 +205,6 @@ def _said(message: BaseMessage) -> str:
         )
     if isinstance(message, AIMessage) and (message.tool_calls or message.invalid_tool_calls):
         raise TeamRunnerError("the last message calls a tool that nothing ran; use an agent")
+    if getattr(message, "status", None) == "error":
+        raise TeamRunnerError(f"the graph ended with a tool's error: {message.text}")
     return str(message.text)

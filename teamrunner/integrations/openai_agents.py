@@ -1,23 +1,11 @@
 """An agent of the OpenAI Agents SDK as a member of a team."""
 
-from importlib.util import find_spec
-
-if find_spec("agents") is None:
-    raise ModuleNotFoundError(
-        "OpenAIAgentsExecutor needs the extra `openai-agents`; "
-        'in a clone of teamrunner, run: pip install ".[openai-agents]"',
-        name="agents",
-    )
-
 from collections.abc import Callable
 from functools import lru_cache
 from operator import add, sub
 from typing import Any
 
 import anyio.to_thread
-import openai
-from agents import Agent, ModelResponse, RunContextWrapper, RunHooks, Runner, Usage
-from agents.models import get_default_model
 
 from teamrunner.core.errors import FatalError, TeamConfigError, TeamRunnerError, describe
 from teamrunner.integrations.adapter import (
@@ -25,13 +13,25 @@ from teamrunner.integrations.adapter import (
     Tab,
     checked_options,
     kind_of,
+    missing,
     refused,
 )
 from teamrunner.llm.prices import Price, Tariff, Tokens, listed_tariff
 
+try:
+    import openai
+    from agents import Agent, ItemHelpers, ModelResponse, RunContextWrapper, RunHooks, Runner, Usage
+    from agents.models import get_default_model
+except ImportError as error:
+    raise missing("openai-agents", error) from error
+
 __all__ = ["OpenAIAgentsExecutor"]
 
-_TAKEN = {"hooks": "the executor counts usage with its own; put AgentHooks on the agent"}
+_TAKEN = {
+    "hooks": "the executor counts usage with its own; put AgentHooks on the agent",
+    "session": "each call is a fresh conversation",
+    "conversation_id": "each call is a fresh conversation",
+}
 
 
 class OpenAIAgentsExecutor(Adapter):
@@ -95,17 +95,22 @@ class _Counter(RunHooks[Any]):
 
     async def on_llm_end(self, context: Any, agent: Agent[Any], response: ModelResponse) -> None:
         tokens = _tokens(response.usage)
-        cost = self._tariff.cost(tokens) if self._tariff else None
-        self._add(tokens, cost, response.usage.requests)
+        self._add(tokens, response.usage.requests)
+        # Over Chat Completions the SDK drops the finish reason.
+        if tokens.output == agent.model_settings.max_tokens and response.output:
+            self._tab.replied(ItemHelpers.extract_last_text(response.output[-1]) or "", "length")
 
     def settle(self) -> None:
-        """Count the agents that ran as tools. No hook hears of them, so their model is unknown."""
+        """Count what no hook hears of: a reply that failed, and agents that ran as tools."""
         tokens = Tokens(*map(sub, _tokens(self._usage), self._tokens))
         calls = self._usage.requests - self._calls
         if calls > 0 and min(tokens) >= 0:
-            self._add(tokens, None, calls)
+            self._add(tokens, calls)
 
-    def _add(self, tokens: Tokens, cost: float | None, calls: int) -> None:
+    def _add(self, tokens: Tokens, calls: int) -> None:
+        # The tariff is that of the call in flight. An agent in a tool may have any model.
+        tariff, self._tariff = self._tariff, None
+        cost = tariff.cost(tokens) if tariff else None
         self._calls += calls
         self._tokens = Tokens(*map(add, self._tokens, tokens))
         self._tab.add(tokens if any(tokens) else None, cost, max(calls, 1))

@@ -1,27 +1,27 @@
 """A Pydantic AI agent as a member of a team."""
 
-from importlib.util import find_spec
-
-if find_spec("pydantic_ai") is None:
-    raise ModuleNotFoundError(
-        "PydanticAIExecutor needs the extra `pydantic-ai`; "
-        'in a clone of teamrunner, run: pip install ".[pydantic-ai]"',
-        name="pydantic_ai",
-    )
-
 from copy import copy
 from typing import Any
 
-from pydantic_ai import DeferredToolRequests, RunContext, exceptions
-from pydantic_ai.agent import AbstractAgent
-from pydantic_ai.capabilities import AbstractCapability
-from pydantic_ai.models import ModelRequestContext
-from pydantic_ai.usage import RunUsage
-
 from teamrunner.core.errors import FatalError, TeamConfigError, TeamRunnerError, describe
-from teamrunner.integrations.adapter import Adapter, Tab, checked_options, refused
+from teamrunner.integrations.adapter import Adapter, Tab, checked_options, missing, refused
 from teamrunner.llm.faults import Kind
 from teamrunner.llm.prices import Price, Tokens
+
+try:
+    from pydantic_ai import DeferredToolRequests, RunContext
+    from pydantic_ai.agent import AbstractAgent
+    from pydantic_ai.capabilities import AbstractCapability
+    from pydantic_ai.exceptions import (
+        ModelAuthenticationError,
+        ModelNotFoundError,
+        ModelQuotaExceededError,
+        UserError,
+    )
+    from pydantic_ai.models import ModelRequestContext
+    from pydantic_ai.usage import RunUsage
+except ImportError as error:
+    raise missing("pydantic-ai", error) from error
 
 __all__ = ["PydanticAIExecutor"]
 
@@ -60,17 +60,18 @@ class PydanticAIExecutor(Adapter):
             raise TeamRunnerError(
                 "the agent stopped at a deferred tool, which a team cannot answer"
             )
+        tab.replied(result.response.text or "", result.response.finish_reason)
         return result.output
 
     def _past_mending(self, error: BaseException) -> FatalError | None:
         match error:
-            case exceptions.ModelAuthenticationError():
+            case ModelAuthenticationError():
                 return refused(Kind.KEY)
-            case exceptions.ModelQuotaExceededError():
+            case ModelQuotaExceededError():
                 return refused(Kind.QUOTA)
-            case exceptions.ModelNotFoundError():
+            case ModelNotFoundError():
                 return refused(Kind.MODEL)
-            case exceptions.UserError():
+            case UserError():
                 return FatalError(describe(error))
         return None
 

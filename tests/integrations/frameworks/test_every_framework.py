@@ -38,6 +38,11 @@ class Tenant:
     name: str
 
 
+class Hive(BaseModel):
+    bees: int
+    name: str
+
+
 async def look() -> str:
     """Look around."""
     return "nothing new"
@@ -145,6 +150,29 @@ async def test_a_reply_that_nobody_counted_is_not_taken_for_free(framework, serv
     assert (result.output, result.usage) == ("done", Usage(calls=1, cost_usd=None))
 
 
+@pytest.mark.parametrize(
+    ("stop", "output_type"), [("length", None), ("refusal", None), ("length", Hive)]
+)
+async def test_an_unfinished_reply_is_paid_for_and_is_no_result(
+    framework, server, stop, output_type
+):
+    server.answer = Reply('{"name": "B', stop=stop)
+    executor = framework.executor(framework.agent(output_type=output_type))
+    result = await run(executor, max_rounds=1)
+    assert (result.stop_reason, result.output) == ("max_rounds", "")
+    calls = len(server.requests)
+    assert result.usage == Usage(
+        10 * calls, 5 * calls, 0, calls, listed_cost(10 * calls, 5 * calls)
+    )
+
+
+async def test_a_key_that_an_error_quotes_reaches_no_event(framework, server):
+    server.answer, events = Failure(400, "Not for a-key-for-the-mock"), []
+    result = await run(framework.executor(framework.agent()), on_event=events.append, max_rounds=1)
+    assert "Not for [redacted]" in result.rejected_tasks[0].error
+    assert "a-key-for-the-mock" not in json.dumps([event.to_json() for event in events])
+
+
 async def test_a_failed_attempt_is_counted_and_tried_again(framework, server):
     server.answer = [LOOK, Failure(500), Failure(429), "done"]
     result = await run(framework.executor(framework.agent(look)))
@@ -200,10 +228,6 @@ async def test_runs_at_once_keep_their_own_context_and_usage(framework, server):
 
 
 async def test_structured_output_becomes_json(framework, server):
-    class Hive(BaseModel):
-        bees: int
-        name: str
-
     server.answer = '{"name": "Bär",   "bees": 3}'
     result = await run(framework.executor(framework.agent(output_type=Hive)))
     assert result.output == '{"bees":3,"name":"Bär"}'
@@ -286,17 +310,19 @@ async def test_on_trio_the_run_ends_and_says_why(framework):
 
 
 WITHOUT_THE_EXTRAS = """
-import importlib, sys
-sys.modules.update(langchain_core=None, pydantic_ai=None, agents=None)
+import importlib, sys, types
+# As a project's own agents.py, or a folder of definitions, would be.
+sys.modules.update(langchain_core=None, pydantic_ai=None, agents=types.ModuleType("agents"))
+sys.modules.update(openai=types.ModuleType("openai"))
 for name in ("langgraph", "pydantic_ai", "openai_agents"):
     try:
         importlib.import_module(f"teamrunner.integrations.{name}")
-    except ModuleNotFoundError as error:
+    except ImportError as error:
         print(str(error).partition("run: ")[2])
 """
 
 
-def test_a_missing_extra_names_its_command():
+def test_a_missing_or_hidden_extra_names_its_command():
     said = subprocess.check_output([sys.executable, "-c", WITHOUT_THE_EXTRAS], text=True)
     extras = ["langgraph", "pydantic-ai", "openai-agents"]
     assert said.splitlines() == [f'pip install ".[{extra}]"' for extra in extras]

@@ -111,6 +111,80 @@ async def test_neither_the_prompt_nor_a_tool_call_is_taken_for_an_answer(make, s
         assert advice in (await run(lang.executor(runnable))).rejected_tasks[0].error
 
 
+async def look() -> str:
+    """Look around."""
+    return "nothing new"
+
+
+@pytest.mark.parametrize(
+    ("answer", "stop_reason"),
+    [
+        (LOOK, "budget"),
+        (Failure(500), "max_rounds"),
+        (Failure(429, type="insufficient_quota", code="insufficient_quota"), "error"),
+        ([Failure(500), "done"], "done"),
+    ],
+)
+async def test_a_failure_that_middleware_puts_into_words_is_no_result(
+    make, server, answer, stop_reason
+):
+    from langchain.agents import create_agent
+    from langchain.agents.middleware import ModelRetryMiddleware
+
+    lang, server.answer = make("langgraph"), answer
+    agent = create_agent(lang.model(), [look], middleware=[ModelRetryMiddleware(initial_delay=0)])
+    result = await run(lang.executor(agent), budget=Budget(max_calls=2))
+    assert result.stop_reason == stop_reason
+
+
+@pytest.mark.filterwarnings("ignore:create_react_agent")
+async def test_an_agent_that_stops_at_its_own_limit_gives_no_result(make, server):
+    from langchain.agents import create_agent
+    from langchain.agents.middleware import ModelCallLimitMiddleware, ToolCallLimitMiddleware
+    from langgraph.prebuilt import create_react_agent
+
+    lang, server.answer = make("langgraph"), LOOK
+    limits = [
+        ModelCallLimitMiddleware(run_limit=1),
+        ToolCallLimitMiddleware(run_limit=1, exit_behavior="end"),
+        ToolCallLimitMiddleware(tool_name="look", run_limit=1, exit_behavior="end"),
+    ]
+    agents = [create_agent(lang.model(), [look], middleware=[limit]) for limit in limits]
+    agents.append(create_react_agent(lang.model(), [look]).with_config(recursion_limit=4))
+    for agent in agents:
+        assert "a limit of its own" in (await run(lang.executor(agent))).rejected_tasks[0].error
+
+
+async def test_a_tools_error_is_no_result(make):
+    from langchain_core.messages import ToolMessage
+    from langchain_core.runnables import RunnableLambda
+
+    failed = RunnableLambda(lambda _: ToolMessage("no disk", tool_call_id="1", status="error"))
+    assert "no disk" in (await run(make("langgraph").executor(failed))).rejected_tasks[0].error
+
+
+async def test_a_chain_loses_no_cut_and_may_get_over_one(make, server):
+    from langchain_core.output_parsers import StrOutputParser
+
+    lang, cut = make("langgraph"), Reply("Half a", stop="length")
+    chain = lang.model() | StrOutputParser()
+    server.answer = [cut, cut, "Half a loaf"]
+    assert "cut off" in (await run(lang.executor(chain))).rejected_tasks[0].error
+    assert (await run(lang.executor(chain | chain))).output == "Half a loaf"
+
+
+async def test_an_openai_agent_is_cut_off_over_chat_completions_and_shares_no_history(make, server):
+    from agents import Agent, ModelSettings, OpenAIChatCompletionsModel
+
+    sdk, server.answer = make("openai_agents"), Reply("Half a", stop="length", output_tokens=64)
+    model = OpenAIChatCompletionsModel(MODEL, sdk.client)
+    agent = Agent("agent", model=model, model_settings=ModelSettings(max_tokens=64))
+    assert "cut off" in (await run(sdk.executor(agent))).rejected_tasks[0].error
+    for option in ("session", "conversation_id"):
+        with pytest.raises(TeamConfigError, match="fresh conversation"):
+            sdk.executor(agent, **{option: "shared"})
+
+
 async def test_an_output_that_is_not_json_fails_the_attempt(make):
     from langchain_core.runnables import RunnableLambda
 
