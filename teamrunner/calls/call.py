@@ -27,6 +27,10 @@ class CallHost(Protocol):
     # Whether saved steps outlive the process.
     journaled: bool
 
+    @property
+    def began(self) -> float:
+        """When the run first started, which tells it from a deleted one of the same id."""
+
     async def save(self, step: object) -> None:
         """Make a step of this call durable. It is JSON, and comes back in `Ask.steps`."""
 

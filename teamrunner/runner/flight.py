@@ -45,6 +45,10 @@ class Flight:
         if ask.seat.timeout is not None:
             driver.watchdog.watch(scope, ask.seat.timeout)
 
+    @property
+    def began(self) -> float:
+        return self._driver.state.started.time
+
     def report(self, activity: Activity) -> None:
         if self._uncounted and isinstance(activity, UsageReported):
             self._uncounted = None if activity.usage.calls else _CALL_ALREADY_PRICED

@@ -161,7 +161,8 @@ def _run_id(call: Call, prompt: str) -> str:
     task = call.task if call._ask.purpose is Purpose.WORK else None
     # Unlike the call's key, this outlasts a stop for the budget.
     place = (task.id, call.attempt) if task else call.key
-    digest = hashlib.sha256(ascii((call.run_id, call.member_id, place, prompt)).encode())
+    outer = (call.run_id, call._host.began)
+    digest = hashlib.sha256(ascii((outer, call.member_id, place, prompt)).encode())
     return f"{call.run_id[:100]}.{digest.hexdigest()[:16]}"
 
 

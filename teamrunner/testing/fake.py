@@ -30,6 +30,7 @@ class _Host:
     meter: Meter | None = None
     streams = False
     journaled = False
+    began = 0.0
 
     def __init__(self) -> None:
         self.spent: list[Usage] = []

@@ -252,6 +252,14 @@ async def test_an_inner_run_that_ended_before_the_outer_one_heard_is_not_paid_ag
     assert (result.success, len(worker.calls), result.usage.cost_usd) == (True, 1, 0.25)
 
 
+async def test_a_run_that_was_deleted_leaves_no_inner_result_to_the_next_of_its_id(tmp_path):
+    store = SQLiteStore(tmp_path / "runs.db")
+    outer = team_of(team_of(Script("old", "new"), store=store), store=store)
+    await outer.run_until_done("goal", tasks=["a"], run_id="job")
+    await store.delete("job")
+    assert (await outer.run_until_done("goal", tasks=["a"], run_id="job")).output == "new"
+
+
 async def test_the_outer_team_sees_its_tools_and_its_folder(tmp_path):
     def answer(request):
         write = Reply(tool_calls=[("write", {"path": "hive.txt", "content": "bees"})])
