@@ -85,6 +85,8 @@ class _Tracing(Interceptor):
 
     @contextmanager
     def run(self, team: str, run_id: str, goal: str | None) -> Iterator[RunInterceptor]:
+        if self._content:
+            self._secrets |= keys_in_environment()
         attributes = {
             "gen_ai.operation.name": "invoke_workflow",
             "gen_ai.workflow.name": team,

@@ -73,6 +73,7 @@ def record(
             yield
     finally:
         if called := bool(recording.steps or any(run.jobs for run in recording.runs)):
+            recorder.look_for_keys()
             save(recording, file, recorder.scrub)
     if not called:
         raise RecordingError(f"nothing was called inside record(), so {file} was not written")
@@ -96,6 +97,10 @@ class Taping(Interceptor):
     def keep_secret(self, keys: Collection[str]) -> None:
         self._secrets.update(keys)
 
+    def look_for_keys(self) -> None:
+        """A .env file may be loaded, or a variable set, inside the block."""
+        self.keep_secret(keys_in_environment())
+
     def scrub(self, text: str) -> str:
         return clean(redact(text, self._secrets))
 
@@ -118,6 +123,7 @@ class _Recorder(Taping):
 
     @contextmanager
     def run(self, team: str, run_id: str, goal: str | None) -> Iterator[RunInterceptor]:
+        self.look_for_keys()
         if place := self._here():
             place.calls.runs.append(run := Run(team, run_id, goal))
             yield _RecordedRun(self, run)

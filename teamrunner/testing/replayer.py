@@ -106,6 +106,7 @@ class _Replayer(Taping):
 
     @contextmanager
     def run(self, team: str, run_id: str, goal: str | None) -> Iterator[RunInterceptor]:
+        self.look_for_keys()
         place = self._here()
         recorded = place.unplayed.take_run(team, run_id, goal)
         if recorded is None:
@@ -230,6 +231,11 @@ class _ReplayedRun(RunInterceptor):
             assert self._run is not None
             if stop.reason == "cancelled" and self._around.cut_short:
                 await self._around.hang()
+            budget = self._run.state.budget
+            if stop.reason == "timeout" and not (budget and budget.max_seconds is not None):
+                self.replayer.differ(
+                    "the recorded run ran out of time, and this has no max_seconds"
+                )
             self._run.stop(stop.reason)
 
     def check_all_played(self) -> None:

@@ -318,6 +318,15 @@ async def test_a_replay_is_traced_like_a_run(spans, tmp_path):
     assert spans.tree()[-1] == "      chat scripted"
 
 
+async def test_a_key_that_is_set_inside_the_block_is_in_no_span(spans, monkeypatch):
+    with tracing(spans.provider, content=True):
+        monkeypatch.setenv("SEARCH_TOKEN", "a-token-from-a-dotenv-file")
+        await run_tasks(runner_of(), "Use a-token-from-a-dotenv-file")
+    exported = "".join(span.to_json() for span in spans)
+    assert "Use [redacted]" in exported
+    assert "dotenv" not in exported
+
+
 async def test_with_no_provider_set_up_a_run_goes_as_ever():
     with tracing(content=True):
         result, _ = await run_tasks(runner_for(Agent(ScriptedModel("Done"))))

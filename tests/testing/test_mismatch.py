@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import pytest
 
-from teamrunner import Agent, AgentDefinition, FatalError, TeamConfigError
+from teamrunner import Agent, AgentDefinition, Budget, FatalError, TeamConfigError
 from teamrunner.testing import (
     ReplayMismatch,
     ScriptedExecutor,
@@ -118,6 +118,10 @@ async def no_run():
     pass
 
 
+async def out_of_time():
+    await run_tasks(runner_of(hang), "a", budget=Budget(max_seconds=0.01))
+
+
 async def two_runs():
     for _ in range(2):
         await doing("a")()
@@ -136,8 +140,9 @@ async def two_runs():
             doing("a", call_timeout=None),
             "nothing cuts it short now",
         ),
+        (out_of_time, doing("a"), "this has no max_seconds"),
     ],
-    ids=["more", "fewer", "member", "no run", "another run", "no time-out"],
+    ids=["more", "fewer", "member", "no run", "another run", "no time-out", "no deadline"],
 )
 async def test_a_run_of_another_shape_is_a_mismatch(tape, recorded, replayed, words):
     assert words in await mismatch(tape, recorded, replayed)

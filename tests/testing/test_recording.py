@@ -87,6 +87,15 @@ async def test_no_key_is_written_and_the_replay_needs_none(tape, monkeypatch):
     assert result.output == "So [redacted] [redacted]"
 
 
+async def test_a_key_that_is_set_inside_the_block_is_not_written(tape, monkeypatch):
+    for block in (record, replay):
+        monkeypatch.delenv("SEARCH_TOKEN", raising=False)
+        with block(tape):
+            monkeypatch.setenv("SEARCH_TOKEN", "a-token-from-a-dotenv-file")
+            await run_tasks(runner_of(), "Use a-token-from-a-dotenv-file")
+    assert "dotenv" not in tape.read_text()
+
+
 async def test_a_conversation_is_stored_once_however_many_steps_it_has(tape):
     model = ScriptedModel(*[tool_call("echo", prompt="x")] * 10, "Done")
     with record(tape):
