@@ -59,6 +59,7 @@ class Recipe:
     check: list[str] = field(default_factory=list)
     final_check: list[str] = field(default_factory=list)
     worktrees: bool = False
+    protect: list[str] = field(default_factory=list)
 
     folder: str
     usual_model: str | None = None

@@ -66,7 +66,9 @@ class FlagTeam:
         self.workspace = folder = checked_workspace(
             recipe.workspace or (recipe.folder if recipe.worktrees else None)
         )
-        self.isolation = GitWorktrees(folder) if folder and recipe.worktrees else None
+        self.isolation = (
+            GitWorktrees(folder, protect=recipe.protect) if folder and recipe.worktrees else None
+        )
         self.checks = [CommandCheck(line) for line in recipe.check]
         self.final_checks = [CommandCheck(line) for line in recipe.final_check]
 

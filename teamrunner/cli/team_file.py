@@ -13,6 +13,7 @@ from teamrunner.autoteam.files.reach import Reach
 from teamrunner.autoteam.files.team_format import Worktrees
 from teamrunner.checks import CommandCheck
 from teamrunner.cli.approval import Approvals
+from teamrunner.cli.commands.flags import NO_WORKTREES
 from teamrunner.cli.journal import kept_from
 from teamrunner.cli.recipe import Recipe
 from teamrunner.cli.screen import Screen
@@ -23,6 +24,7 @@ from teamrunner.core.errors import TeamConfigError
 from teamrunner.runner.request import RunnerOptions
 from teamrunner.runner.runner import TeamRunner
 from teamrunner.store.sqlite import SQLiteStore
+from teamrunner.workspace.git import GitWorktrees
 
 
 def runner_from(recipe: Recipe, store: SQLiteStore, screen: Screen) -> tuple[TeamRunner, str]:
@@ -39,6 +41,11 @@ def runner_from(recipe: Recipe, store: SQLiteStore, screen: Screen) -> tuple[Tea
         keys.config = with_flags(keys.config, recipe)
         if recipe.worktrees:
             keys.worktrees = keys.worktrees or Worktrees()
+        if recipe.protect:
+            if keys.worktrees is None:
+                raise TeamConfigError(NO_WORKTREES)
+            GitWorktrees(recipe.folder, protect=recipe.protect)  # A slip here is not the file's.
+            keys.worktrees.protect = [*keys.worktrees.protect, *recipe.protect]
         here = recipe.folder if recipe.worktrees and keys.workspace is None else None
         folder = team.workspace(recipe.workspace or here)
         folders = [*([] if keys.worktrees else [folder]), *team.own_workspaces()]

@@ -17,6 +17,7 @@ _FLAGS = {
     r"\b(another|a new) run_id\b": r"\1 --run-id",
     r"^run_id\b": "--run-id",
     r"^a check's command\b": "the command of --check or --final-check",
+    r"^protect (?!has \")": "--protect ",
     r"^a store needs\b": "--store needs",
     r"raise max_steps": "raise max_steps in the agent's file",
 }

@@ -3,6 +3,7 @@
 import json
 import subprocess
 
+import pytest
 import yaml
 
 from tests.autoteam.rosters import agent, roster
@@ -98,6 +99,45 @@ def test_a_team_file_protects_paths_and_has_failed_work_replanned(cli, model, re
     } <= set(ran.stderr.splitlines())
 
 
+@pytest.mark.parametrize(
+    "flags", [("--worktrees", "--protect", "readme"), ("--team", "t.yaml")], ids=["flags", "file"]
+)
+def test_protect_adds_up_and_holds_when_the_run_goes_on(cli, model, repo, tmp_path, flags):
+    (tmp_path / "t.yaml").write_text("worktrees: {protect: README}\nmembers: [{id: w}]")
+    write, model.tasks = model.work, ["README=mine", "tests/a.py=pass", "b.txt=two"]
+    model.work = Failure(401, "no")
+    run = ("run", "Go", *flags, "--workspace", repo, "--max-rounds", "1", "--run-id", "job")
+    assert cli(*run, "--protect", "tests/**").returncode == 1
+    assert "began with another --protect" in cli(*run, "--protect", "docs/**").stderr
+
+    model.work = write
+    ran = cli("resume", "job")
+    assert files_at(repo, "teamrunner/job") == {"README": "hello", "b.txt": "two"}
+    assert (ran.returncode, "protected paths" in ran.stderr) == (1, True)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ("run", "Go"),
+        ("run", "Go", "--auto"),
+        ("run", "Go", "--team", "t.yaml"),
+        ("plan", "Go", "-o", "new.yaml"),
+        ("serve",),
+    ],
+    ids=" ".join,
+)
+def test_protect_that_cannot_hold_is_refused_before_any_call(cli, model, tmp_path, command):
+    (tmp_path / "t.yaml").write_text("members: [{id: w}]")
+    for flags, complaint in (
+        (["tests"], "error: --protect needs worktrees"),
+        (["!tests", "--worktrees"], 'error: --protect cannot take "!tests"'),
+    ):
+        ran = cli(*command, "--protect", *flags)
+        assert (ran.returncode, model.server.requests) == (2, [])
+        assert ran.stderr.startswith(complaint)
+
+
 def test_typed_checks_replace_a_files_and_need_no_trust(cli, repo, monkeypatch):
     monkeypatch.chdir(repo)
     (repo / "t.yaml").write_text("checks: ['false']\nmembers: [{id: w}]")
@@ -110,10 +150,11 @@ def test_typed_checks_replace_a_files_and_need_no_trust(cli, repo, monkeypatch):
 def test_auto_and_a_saved_plan_keep_checks_and_worktrees(cli, model, repo, monkeypatch):
     monkeypatch.chdir(repo)
     model.json = roster(agent("writer", tool_names=["write"], system_prompt="You write."))
-    flags = ("--worktrees", "--check", "true", "--final-check", "test -f a.txt")
+    flags = ("--worktrees", "--protect", "README", "--check", "true", "--final-check", "cat a.txt")
     command = cli("plan", "a task", *flags, "-o", "my t.yaml").after("saved; run it with")
     saved = yaml.safe_load((repo / "my t.yaml").read_text())
-    assert (saved["workspace"], saved["worktrees"], saved["checks"]) == (".", True, ["true"])
+    assert (saved["workspace"], saved["checks"]) == (".", ["true"])
+    assert saved["worktrees"] == {"protect": ["README"]}
 
     for arguments in (command[command.index("run") :], ["run", "Go", "--auto", *flags]):
         ran = cli(*arguments)

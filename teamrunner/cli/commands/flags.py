@@ -16,6 +16,7 @@ NO_MODEL = (
     "choose a model with --model or TEAMRUNNER_MODEL: anthropic/claude-sonnet-4-5 or "
     "openai/gpt-5.4-mini (with an API key), ollama/NAME, or local/small (a 3.4 GB download)"
 )
+NO_WORKTREES = "--protect needs worktrees, to see what each task changes; add --worktrees"
 MAX_AGENTS = 10
 _MAX_GOAL_BYTES = MAX_GOAL_CHARS * 4
 _CLASHES = {
@@ -88,6 +89,13 @@ Worktrees = Annotated[
         "and land done work on a new branch.",
     ),
 ]
+Protect = Annotated[
+    list[str] | None,
+    Option(
+        metavar="GLOB",
+        help="With worktrees, paths that no task may change, as in 'tests/**'. May be repeated.",
+    ),
+]
 Store = Annotated[
     str | None, Option(metavar="FILE", help="The journal, if not the one in your data folder.")
 ]
@@ -115,6 +123,9 @@ def typed_for_team(context: Context) -> dict[str, Any]:
     for name, needed in _NEEDS.items():
         if name in typed and needed not in typed:
             raise TeamConfigError(f"--{name.replace('_', '-')} does nothing without --{needed}")
+    # A team file may ask for worktrees itself.
+    if "protect" in typed and not typed.keys() & {"worktrees", "team"}:
+        raise TeamConfigError(NO_WORKTREES)
     if not context.params["model"] and "team" not in typed:
         raise TeamConfigError(NO_MODEL)
     return typed

@@ -21,6 +21,7 @@ def plan(
         Option(metavar="DIR", help="Offer agents the file and shell tools, for this folder."),
     ] = None,
     worktrees: flags.Worktrees = False,
+    protect: flags.Protect = None,
     check: flags.Check = None,
     final_check: flags.FinalCheck = None,
     max_agents: flags.MaxAgents = flags.MAX_AGENTS,
@@ -35,7 +36,10 @@ def plan(
     """Have a model design a team for a task, and show it. Nothing is run."""
     if not model:
         raise TeamConfigError(flags.NO_MODEL)
-    verification = {"worktrees": worktrees, "checks": check, "final_checks": final_check}
+    if protect and not worktrees:
+        raise TeamConfigError(flags.NO_WORKTREES)
+    isolation = {"protect": protect} if protect else worktrees
+    verification = {"worktrees": isolation, "checks": check, "final_checks": final_check}
     if output is None and any(verification.values()):
         raise TeamConfigError("checks and worktrees only go into a team file; add -o FILE")
 
@@ -46,12 +50,16 @@ def plan(
     from teamrunner.cli.drive import wait_for
     from teamrunner.cli.screen import Screen
     from teamrunner.cli.summary import spending
+    from teamrunner.workspace.git import GitWorktrees
 
     screen = Screen()
     agent = Agent(model, base_url=base_url)
     folder = checked_workspace("." if worktrees and workspace is None else workspace)
+    # What cannot be read is refused before the plan is paid for.
     for line in (*(check or ()), *(final_check or ())):
-        CommandCheck(line)  # One that cannot be read is refused before the plan is paid for.
+        CommandCheck(line)
+    if folder and protect:
+        GitWorktrees(folder, protect=protect)
     file = None if output is None else auto.free_file(output, force=force)
     budget = flags.budget_of(max_total_tokens, max_cost)
     text = flags.text_of("the task", task)

@@ -22,6 +22,7 @@ def run(
     max_rounds: flags.MaxRounds = 3,
     workspace: flags.Workspace = None,
     worktrees: flags.Worktrees = False,
+    protect: flags.Protect = None,
     check: flags.Check = None,
     final_check: flags.FinalCheck = None,
     agents: flags.Agents = None,

@@ -38,6 +38,7 @@ def serve(
     max_rounds: flags.MaxRounds = 3,
     workspace: flags.Workspace = None,
     worktrees: flags.Worktrees = False,
+    protect: flags.Protect = None,
     check: flags.Check = None,
     final_check: flags.FinalCheck = None,
     agents: flags.Agents = None,
