@@ -150,7 +150,10 @@ class Board:
 
     def _figures(self, task: TeamTask) -> tuple[str, str]:
         """Return what the task has cost so far, and how long its call has been in flight."""
-        usage = sum((each.usage + each.review_usage for each in task.history), NO_USAGE)
+        # An attempt that was cut short is paid for, though it has left the task's history.
+        cut = self.progress.state.board.interrupted.get(task.id)
+        attempts = [*task.history, *([cut] if cut else [])]
+        usage = sum((each.usage + each.review_usage for each in attempts), NO_USAGE)
         tokens = counted(usage.total_tokens, "token") if usage.total_tokens else ""
         doing = self.progress.doing.get(task.id)
         clock = duration(time.time() - doing.since) if doing else ""

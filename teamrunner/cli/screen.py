@@ -13,6 +13,7 @@ from rich.text import Text
 
 from teamrunner.cli.streams import silence
 from teamrunner.cli.wording import harmless, in_flags, one_line
+from teamrunner.core.errors import describe
 
 _MAX_LINE_CHARS = 4_000
 
@@ -25,15 +26,20 @@ class _Console(Console):
 
 
 class _LastResort(logging.Handler):
-    """Other packages log what a model or a server said, and Python would print it as it is."""
+    """Other packages log what a model, a server or a caller said, which Python would print as is.
 
-    def __init__(self, show: Callable[[str], None]) -> None:
+    Each record gets one line, so that none can pass for a line of ours.
+    """
+
+    def __init__(self, say: Callable[[str, str], None]) -> None:
         super().__init__(logging.WARNING)
-        self._show = show
+        self._say = say
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            self._show(self.format(record))
+            error = record.exc_info[1] if record.exc_info else None
+            cause = f": {describe(error)}" if error else ""
+            self._say(f"warning: {record.getMessage()}{cause}", "yellow")
         except Exception:
             self.handleError(record)
 
@@ -48,7 +54,7 @@ class Screen:
         self._board: RenderableType | None = None
         self._live: Live | None = None
         self._held: list[Text] | None = None
-        logging.lastResort = _LastResort(self.show)
+        logging.lastResort = _LastResort(self.say)
         structlog.configure(
             processors=[self._show_log],
             wrapper_class=structlog.make_filtering_bound_logger(logging.WARNING),

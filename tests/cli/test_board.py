@@ -80,6 +80,13 @@ def test_a_wide_board_has_each_tasks_cost_and_clock_and_a_bar_of_what_is_done():
     assert "$0.25" not in "".join(drawn(progress, 80, 20))
 
 
+def test_a_task_keeps_the_cost_of_a_call_that_was_cut_short():
+    progress, call = busy_run(tasks=3), {"task_id": "t2", "member_id": "writer"}
+    progress.apply(ev.UsageReported(Usage(10, 5, calls=1, cost_usd=0.25), **call))
+    progress.apply(ev.CallCut(**call))
+    assert re.search(r"t2 +to do .*\$0\.2500$", drawn(progress, 120, 20)[-2])
+
+
 def hostile_run(model):
     model.tasks = [{"id": "[b]", "description": HOSTILE}]
     model.work = lambda request: (

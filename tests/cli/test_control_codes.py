@@ -168,6 +168,9 @@ def test_what_any_package_logs(in_terminal, monkeypatch):
         Screen()
         structlog.get_logger().warning(coded("ours"), detail=coded("detail"))
         # With no parent, pytest's handlers do not take the record.
-        logging.Logger("other").error(coded("theirs"), exc_info=OSError(coded("raised")))
+        forged = coded("theirs") + "\nto go on: a command of theirs"
+        logging.Logger("other").error(forged, exc_info=OSError(coded("raised")))
 
-    assert not in_terminal(function=log).lacks("ours detail theirs raised")
+    terminal = in_terminal(function=log)
+    assert not terminal.lacks("ours detail theirs raised")
+    assert ["warning: " in line for line in terminal.getvalue().splitlines()] == [True, True]
