@@ -163,8 +163,14 @@ def serving(folder):
 
 
 @pytest.fixture(scope="module")
-def shared(tmp_path_factory):
+def one_for_all(tmp_path_factory):
     yield from serving(tmp_path_factory.mktemp("service"))
+
+
+@pytest.fixture
+def shared(one_for_all):
+    assert one_for_all.process.poll() is None, one_for_all.log
+    return one_for_all
 
 
 @pytest.fixture
