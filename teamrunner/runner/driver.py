@@ -200,7 +200,8 @@ class Driver:
             self._unpriced.add(member_id)
             message = (
                 f"{quote(member_id)} reports no cost, so max_cost_usd does not limit it; "
-                "have it call current_call().report_usage(cost_usd=...)"
+                "have it call current_call().report_usage(cost_usd=...), "
+                "or give a framework's executor price="
             )
             self._step(Remarked(Notice(message, member_id=member_id)))
 

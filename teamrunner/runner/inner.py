@@ -57,10 +57,12 @@ class InnerTeam(BuiltinExecutor):
             first_plan(RunStarted("", team.name, team.config, seats, (), None, {}), request.tasks)
         return request
 
-    def includes(self, runner: "TeamRunner") -> bool:
-        """Say whether this is that runner, or has it as a member at any depth."""
-        inner = (each for each in self._runner._bindings.values() if isinstance(each, InnerTeam))
-        return self._runner is runner or any(each.includes(runner) for each in inner)
+    def runners(self) -> Iterator["TeamRunner"]:
+        """Yield its runner, and those of the teams that are its members at any depth."""
+        yield self._runner
+        for binding in self._runner._bindings.values():
+            if isinstance(binding, InnerTeam):
+                yield from binding.runners()
 
     async def answer(self, goal: str) -> str:
         """Run the goal, and put the result into words whether it is finished or not."""

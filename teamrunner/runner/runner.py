@@ -101,7 +101,7 @@ class TeamRunner:
         """Give a member its executor, or a team. Raises `TeamConfigError` if either will not do."""
         member_id = self._team._member(member_id).id
         binding = binding_for(member_id, executor)
-        if isinstance(binding, InnerTeam) and binding.includes(self):
+        if isinstance(binding, InnerTeam) and self in binding.runners():
             raise TeamConfigError(
                 f"{quote(member_id)} would make the team a member of itself; bind another runner"
             )
@@ -221,7 +221,19 @@ class TeamRunner:
     def _request(self, goal: str | None, options: RunOptions) -> RunRequest:
         if self._staffing:
             self._staffing.size_reviewers()
+        if self._setup.isolation:
+            self._refuse_inner_worktrees()
         return checked_request(self._team, self._setup, self._bindings, goal, options)
+
+    def _refuse_inner_worktrees(self) -> None:
+        """The task would pass its checks and land with none of the work."""
+        for worker in self._team.members_by_role(TeamRole.WORKER):
+            team = self._bindings.get(worker.id)
+            if isinstance(team, InnerTeam) and any(r._setup.isolation for r in team.runners()):
+                raise TeamConfigError(
+                    f"{quote(worker.id)} is a team with worktrees of its own, so its work would "
+                    "never reach this run's branch; give isolation= to the outer runner alone"
+                )
 
     def _add(self, role: TeamRole, agent_name: str, opts: TeamMemberOptions | None) -> str:
         if self._staffing is None:

@@ -289,6 +289,15 @@ async def test_it_works_in_the_tasks_worktree(tmp_path, monkeypatch):
     assert [event for event in events if event.type == "warning"] == []
 
 
+async def test_worktrees_inside_worktrees_are_refused(tmp_path, monkeypatch):
+    isolate(monkeypatch, tmp_path)
+    worktrees = GitWorktrees(make_repository(tmp_path / "repo", {"README": "A hive"}))
+    inner = team_of(CommandExecutor(WRITE), isolation=worktrees)
+    for member in (inner, team_of(inner.as_tool())):
+        with pytest.raises(TeamConfigError, match="never reach this run's branch"):
+            await team_of(member, isolation=worktrees).run_until_done("goal", tasks=["a"])
+
+
 async def test_with_worktrees_of_its_own_it_names_its_branch(tmp_path, monkeypatch):
     isolate(monkeypatch, tmp_path)
     repo = make_repository(tmp_path / "repo", {"README": "A hive"})
