@@ -39,9 +39,10 @@ def run_id(tenant: Tenant, key: str) -> str:
 
 
 async def callers_run(key: str, tenant: Annotated[Tenant, Depends(caller)]) -> Run:
-    if not (run := runs.get(run_id(tenant, key))):
+    if run := runs.get(run_id(tenant, key)):
+        await run.begun()
+    if not (run and run.opened):
         raise HTTPException(404, "no run has this key")
-    await run.begun()
     return run
 
 

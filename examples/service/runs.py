@@ -21,6 +21,7 @@ class Run:
     tenant: Tenant
     goal: str
     stop_reason: str | None = None
+    opened: bool = False  # whether the journal has ever had it
     task: asyncio.Task[None] | None = None  # while it runs
     plan: list[PlannedTask] | None = None  # while it waits for a verdict
     _verdicts: asyncio.Queue[Verdict] = field(default_factory=asyncio.Queue)
@@ -65,6 +66,7 @@ class Run:
                 metadata={"tenant": self.tenant.name},  # stored, which the context is not
                 approve_plan=lambda tasks: self._verdicts.get(),
             ) as events:
+                self.opened = True
                 self._begun.set()
                 async for event in events:
                     if isinstance(event, ApprovalAsked):
@@ -73,6 +75,8 @@ class Run:
         except Exception:
             log.exception("run %s failed", self.id)
         finally:
+            if not self.opened:
+                del runs[self.id]  # It could not start, so its key is free again.
             self.task = self.plan = None
             self._begun.set()
 
@@ -85,7 +89,7 @@ async def lifespan(app: object) -> AsyncIterator[None]:
     async with agent:  # keeps connections to the model open between runs
         for stored in await store.runs():
             if tenant := TENANTS.get(stored.metadata.get("tenant", "")):
-                run = Run(stored.run_id, tenant, stored.goal, stored.stop_reason)
+                run = Run(stored.run_id, tenant, stored.goal, stored.stop_reason, opened=True)
                 runs[run.id] = run
                 if run.can_start and run.stop_reason != "error":
                     run.start()

@@ -24,7 +24,11 @@ class Tenant:
     notes: str
 
 
-TENANTS = {each["name"]: Tenant(**each) for each in json.loads(Path("tenants.json").read_bytes())}
+_listed = [Tenant(**each) for each in json.loads(Path("tenants.json").read_bytes())]
+TENANTS = {tenant.name: tenant for tenant in _listed}
+# Two tenants with one name, or one token, would get each other's runs.
+if len({tenant.token for tenant in TENANTS.values()}) < len(_listed):
+    raise SystemExit("give each tenant in tenants.json a name and a token of its own")
 
 
 @tool

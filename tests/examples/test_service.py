@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import re
+import runpy
 import socket
 import subprocess
 import sys
@@ -299,6 +300,15 @@ async def test_a_run_is_out_of_reach_of_other_tenants_and_strangers(shared):
     await run.send("POST", "/cancel")
 
 
+@pytest.mark.parametrize("same", ["name", "token"])
+async def test_tenants_who_could_pass_for_each_other_are_refused(tmp_path, monkeypatch, same):
+    tenants = [{"name": n, "token": n, "notes": ""} | {same: "one"} for n in ("north", "south")]
+    (tmp_path / "tenants.json").write_text(json.dumps(tenants))
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit, match="a token of its own"):
+        runpy.run_path(str(EXAMPLE / "team.py"))
+
+
 async def test_the_same_request_goes_on_with_a_run_that_an_error_stopped(shared):
     run = shared.run("unlucky")
     shared.model.stuck[run.goal] = Failure(401, "the key is wrong")
@@ -334,12 +344,14 @@ async def test_a_run_that_cannot_be_stored_is_not_accepted(shared):
     data.mkdir(exist_ok=True)
     data.rename(aside)
     data.write_text("a file is in the way")
-    refused = await run.send("PUT", goal=run.goal)
+    refused = await run.send("PUT", goal="A goal that is not kept")
     data.unlink()
     aside.rename(data)
     assert refused.status_code == 503
     assert str(shared.folder) not in refused.text
-    assert not shared.model.answered[run.goal, "plan"]
+    assert not shared.model.answered["A goal that is not kept", "plan"]
+    for request in (("GET", ""), ("GET", "/events"), ("POST", "/cancel")):
+        assert (await run.send(*request)).status_code == 404
     await run.start()
     await run.approve()
     assert (await run.result())["success"]
