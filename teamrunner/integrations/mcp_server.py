@@ -129,7 +129,8 @@ def _shares_a_folder(runner: TeamRunner) -> bool:
     folders = (
         each.workspace for each in runner._bindings.values() if isinstance(each, BuiltinExecutor)
     )
-    return runner._setup.isolation is None and any(folders)
+    # The runner's own folder is where command-line agents and users' executors work.
+    return runner._setup.isolation is None and any((runner._setup.workspace, *folders))
 
 
 def _goal_in(arguments: Mapping[str, Any]) -> str:

@@ -152,6 +152,7 @@ async def test_http_serves_programs_and_no_web_page_until_a_signal(teamrunner, m
         process.send_signal(signal.SIGINT)
     out, err = process.communicate()
     assert (process.returncode, out) == (130, "")
+    assert "warning: Invalid Host header" in err
     assert [line for line in err.splitlines() if "warning" in line and "header" not in line] == []
     stored = await SQLiteStore(default_path()).runs()
     assert [run.stop_reason for run in stored[:2]] == ["cancelled"] * 2

@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from teamrunner import (
     Agent,
+    AgentRegistry,
     AgentTeam,
     Budget,
     TeamConfig,
@@ -168,8 +169,8 @@ async def test_calls_past_the_limit_wait_and_hear_so_until_too_many_do(monkeypat
     assert answers == ["did it", "did it"]
 
 
-@pytest.mark.parametrize(("has_folder", "at_once"), [(False, 4), (True, 1)])
-async def test_runs_that_share_a_folder_take_turns(monkeypatch, tmp_path, has_folder, at_once):
+@pytest.mark.parametrize(("folder", "at_once"), [(None, 4), ("an agent's", 1), ("the runner's", 1)])
+async def test_runs_that_share_a_folder_take_turns(monkeypatch, tmp_path, folder, at_once):
     monkeypatch.setattr(mcp_server, "_HEARTBEAT_SECONDS", 0.05)
     waiting = set()
 
@@ -182,8 +183,11 @@ async def test_runs_that_share_a_folder_take_turns(monkeypatch, tmp_path, has_fo
 
     with ModelServer(Reply(stall=True)) as model:
         agent = Agent("openai/mock", base_url=model.url)
-        runner = TeamRunner.with_agent(AgentTeam("docs"), agent, tmp_path if has_folder else None)
-        runner.add_worker("worker")
+        runner = TeamRunner.with_agent(AgentTeam("docs"), agent, tmp_path if folder else None)
+        id_ = runner.add_worker("worker")
+        if folder == "the runner's":
+            session = agent.session_for_agent(None, AgentRegistry().get("worker"))
+            runner.bind_session(id_, session.execute)
         async with Client(team_server(runner)) as client, anyio.create_task_group() as group:
             for number in range(5):
                 group.start_soon(call, number)

@@ -22,7 +22,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from teamrunner.cli.drive import wait_for
 from teamrunner.cli.screen import Screen
 from teamrunner.cli.serving.address import Address
-from teamrunner.core.errors import TeamConfigError, TeamRunnerError, describe
+from teamrunner.core.errors import TeamConfigError, TeamRunnerError
 from teamrunner.core.text import quote
 
 # Room for the longest goal, with every character escaped.
@@ -49,13 +49,12 @@ def serve_until_stopped(
             screen.say(f"serving the tool {quote(tool)} {place}")
             await carry()
 
-    with _warnings_on(screen):
-        if address is None:
-            wait_for(partial(serve, "on stdin and stdout", partial(_on_stdio, server, _Requests())))
-            return
-        with address.listen() as listener:
-            place = f"at {address.url_of(listener)}{' with a token' if address.token else ''}"
-            wait_for(partial(serve, place, partial(_on_http, server, listener, address.token)))
+    if address is None:
+        wait_for(partial(serve, "on stdin and stdout", partial(_on_stdio, server, _Requests())))
+        return
+    with address.listen() as listener:
+        place = f"at {address.url_of(listener)}{' with a token' if address.token else ''}"
+        wait_for(partial(serve, place, partial(_on_http, server, listener, address.token)))
 
 
 class _Requests(anyio.AsyncFile[str]):
@@ -180,20 +179,3 @@ class _Door:
         scheme, _, sent = headers.get("authorization", "").partition(" ")
         right = secrets.compare_digest(sent.strip().encode(), self._token.encode())
         return right and scheme.lower() == "bearer"
-
-
-@contextmanager
-def _warnings_on(screen: Screen) -> Iterator[None]:
-    """Show what the SDK and uvicorn log, which may quote a caller, as harmless single lines."""
-
-    class Warn(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            error = record.exc_info[1] if record.exc_info else None
-            screen.say(f"warning: {record.getMessage()}{f': {describe(error)}' if error else ''}")
-
-    handler = Warn(logging.WARNING)
-    logging.getLogger().addHandler(handler)
-    try:
-        yield
-    finally:
-        logging.getLogger().removeHandler(handler)
