@@ -17,7 +17,9 @@ from teamrunner.store.database import Database
 from teamrunner.store.locks import busy
 from teamrunner.store.protocol import RunInfo, RunStatus, UnknownRunError
 
-_POLL_SECONDS = 0.05
+# A follower's pause grows while its run is quiet, as it may be for days, awaiting a person.
+_FIRST_PAUSE_SECONDS = 0.05
+_LONGEST_PAUSE_SECONDS = 0.5
 _EVENTS_PER_READ = 1_000
 
 
@@ -95,6 +97,7 @@ class Follower:
 
     async def __anext__(self) -> Event:
         await anyio.lowlevel.checkpoint()
+        pause = _FIRST_PAUSE_SECONDS
         while not self._ready:
             if self._over:
                 raise StopAsyncIteration
@@ -103,7 +106,8 @@ class Follower:
             idle, self._batches = batches == self._batches, batches
             self._ready += (event for event in found if event.seq > self._after)
             if idle and not self._over:
-                await anyio.sleep(_POLL_SECONDS)
+                await anyio.sleep(pause)
+                pause = min(pause * 1.5, _LONGEST_PAUSE_SECONDS)
         return self._ready.popleft()
 
     def _read(self) -> tuple[list[Event], bytes | None, int, bool]:

@@ -104,6 +104,25 @@ async def test_follow_gives_stored_events_then_live_ones_until_the_owner_leaves(
     assert [event async for event in follower] == events[5:]
 
 
+async def test_a_follower_looks_less_often_while_its_run_is_quiet(store, monkeypatch):
+    events, _ = await recorded()
+    await keep(store, events[:2])
+    pauses = []
+    async with store.own("job") as journal:
+
+        async def pause(seconds):
+            pauses.append(seconds)
+            if len(pauses) % 10 == 0:
+                journal.append([events[1 + len(pauses) // 10]])
+                await journal.flush()
+
+        monkeypatch.setattr(anyio, "sleep", pause)
+        follower = store.follow("job", after=2)
+        assert [await anext(follower), await anext(follower)] == events[2:4]
+    assert pauses[:10] == sorted(pauses[:10]) == pauses[10:]
+    assert (pauses[0], pauses[9]) == (0.05, 0.5)
+
+
 async def test_follow_reads_a_long_run_to_its_end(store):
     events, _ = await recorded()
     async with store.own("job") as journal:
