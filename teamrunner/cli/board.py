@@ -98,7 +98,8 @@ class Board:
         # Tasks with news get a second line before idle ones get a first.
         in_flight = sum(task.id in self.progress.doing for task in tasks)
         rejected = sum(task.status is TaskStatus.REJECTED for task in tasks)
-        places = max(room - in_flight - rejected, room // 2, min(in_flight, room))
+        # One place goes to the count of those that are left out.
+        places = max(room - in_flight - rejected, room // 2, min(in_flight + 1, room))
         shown = ranked if len(tasks) <= places else ranked[: max(places - 1, 0)]
         hidden = ranked[len(shown) :]
         notes = [(task.id, note) for task in shown if (note := self._note(task, width - 4))]

@@ -63,6 +63,11 @@ def test_of_hundreds_of_tasks_those_at_work_are_shown():
     assert totals.startswith(f"{'─' * 24} 0/300 done")
 
 
+def test_no_task_at_work_is_hidden_while_there_is_a_row_for_it():
+    lines = drawn(busy_run(tasks=12, working=4), 60, 10)
+    assert [line.split()[1] for line in lines if "working" in line] == ["t8", "t10", "t11"]
+
+
 def test_a_wide_board_has_each_tasks_cost_and_clock_and_a_bar_of_what_is_done():
     progress = busy_run(tasks=3)
     first = {"task_id": "t2", "member_id": "writer"}
