@@ -5,9 +5,11 @@ const LONG_GOAL = 240;
 
 function masthead() {
   const began = new Date(run.began * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+  // A team that flags describe has no name of its own.
+  const team = run.team !== "teamrunner" && [h("bdi", run.team), DOT];
   return h(
     "header.masthead",
-    h("p.muted", h("b", "teamrunner"), DOT, h("bdi", run.team), DOT, h("span.id", run.id), DOT, began),
+    h("p.muted", h("b", "teamrunner"), DOT, team, h("span.id", run.id), DOT, began),
     h("h1", { dir: "auto" }, brief(run.goal, LONG_GOAL)),
     run.goal.length > LONG_GOAL && disclosure("The whole goal", () => block(run.goal)),
   );
