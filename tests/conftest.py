@@ -1,3 +1,4 @@
+import logging
 import os
 import sys
 from pathlib import Path
@@ -5,6 +6,7 @@ from uuid import uuid4
 
 import platformdirs
 import pytest
+import structlog
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
@@ -24,6 +26,14 @@ def no_real_providers(monkeypatch):
             monkeypatch.delenv(name)
     monkeypatch.delenv("OLLAMA_HOST", raising=False)
     monkeypatch.delenv("TEAMRUNNER_MODEL", raising=False)
+
+
+@pytest.fixture(autouse=True)
+def logging_as_it_was(monkeypatch):
+    """The command takes over the logs of its process, which may be ours."""
+    monkeypatch.setattr(logging, "lastResort", logging.lastResort)
+    yield
+    structlog.reset_defaults()
 
 
 def move_user_data(patch, folder):

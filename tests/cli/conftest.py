@@ -12,7 +12,6 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 import pytest
-import structlog
 
 from teamrunner.cli.app import _status_of
 from tests.support.model_server import ModelServer, Reply
@@ -167,8 +166,7 @@ def cli(model, tmp_path, monkeypatch, capsys):
     def run(*arguments):
         return Ran(_status_of([*map(str, arguments)]), *capsys.readouterr())
 
-    yield run
-    structlog.reset_defaults()
+    return run
 
 
 @pytest.fixture
