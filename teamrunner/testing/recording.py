@@ -3,7 +3,6 @@
 import codecs
 import json
 import os
-import secrets
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
@@ -17,6 +16,7 @@ from teamrunner.core.errors import TeamConfigError, TeamRunnerError
 from teamrunner.core.events import ToolCalled, ToolReturned, UsageReported
 from teamrunner.core.usage import Usage
 from teamrunner.llm.protocol import ToolCall
+from teamrunner.workspace.saving import draft_beside, replace_file
 
 FORMAT = 1
 MAX_BYTES = 100_000_000
@@ -159,7 +159,7 @@ def make_room(path: Path) -> None:
         if path.exists() and not (path.is_file() and _may_be_replaced(path)):
             raise RecordingError(f"{path} is there and is not a recording; choose another path")
         path.parent.mkdir(parents=True, exist_ok=True)
-        (probe := _beside(path)).touch()
+        (probe := draft_beside(path)).touch()
         probe.unlink()
     except OSError as error:
         raise RecordingError(f"cannot write {path}: {error.strerror}") from None
@@ -173,13 +173,8 @@ def save(recording: Recording, path: Path, scrub: Callable[[str], str]) -> None:
     problem = f"it has over {MAX_BYTES:,} bytes" if len(data) > MAX_BYTES else _problem(recording)
     if problem:
         raise RecordingError(f"cannot write {path}: {problem}; record a shorter run")
-    draft = _beside(path)
     try:
-        try:
-            draft.write_bytes(data)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        replace_file(path, data)
     except OSError as error:
         raise RecordingError(f"cannot write {path}: {error.strerror}") from None
 
@@ -217,10 +212,6 @@ def _may_be_replaced(path: Path) -> bool:
     with path.open("rb") as file:
         head = file.read(_HEAD_BYTES)
     return not head.strip() or f'"{_MARK}"'.encode() in head
-
-
-def _beside(path: Path) -> Path:
-    return path.with_name(f".recording-{secrets.token_hex(8)}")
 
 
 def _scrubbed(value: Any, scrub: Callable[[str], str]) -> Any:

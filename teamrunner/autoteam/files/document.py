@@ -21,6 +21,7 @@ from teamrunner.agents.files.bounded_yaml import (
 from teamrunner.core.errors import TeamConfigError, unknown
 from teamrunner.core.replies import UnusableReply, find_json
 from teamrunner.core.text import clean, quote
+from teamrunner.workspace.saving import replace_file
 
 VERSION = 1
 
@@ -86,7 +87,7 @@ def write_document(path: Path, document: dict[str, Any], comment: str = "") -> N
     if len(data := text.encode()) > MAX_FILE_BYTES:
         raise TeamConfigError(f"would be over {MAX_FILE_BYTES:,} bytes; shorten the prompts")
     try:
-        path.write_bytes(data)
+        replace_file(path, data)
     except OSError as error:
         raise TeamConfigError(f"cannot be written: {error.strerror}") from None
 

@@ -38,6 +38,7 @@ def report(
     from teamrunner.cli.report.page import page_of
     from teamrunner.cli.report.spans import History
     from teamrunner.cli.screen import Screen
+    from teamrunner.workspace.saving import replace_file
 
     entry = Entry(store_at(store), run_id)
     file = None if output == "-" else _free_file(output, entry.store.path, force=force)
@@ -53,7 +54,7 @@ def report(
         write_output(page)
         return Status.DONE
     try:
-        file.write_bytes(page.encode())
+        replace_file(file, page.encode())
     except OSError as error:
         raise TeamConfigError(
             f"cannot write {quote(output)}: {error.strerror}; name another file with -o"

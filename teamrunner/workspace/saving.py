@@ -1,0 +1,27 @@
+"""Saving a user's file so that a full disk or a kill leaves the old one whole."""
+
+import os
+import secrets
+import shutil
+from pathlib import Path
+
+
+def draft_beside(path: Path) -> Path:
+    return path.with_name(f".teamrunner-{secrets.token_hex(8)}")
+
+
+def replace_file(path: Path, data: bytes) -> None:
+    """Write the file all at once, through a link and with the mode that it had."""
+    if path.exists() and not path.is_file():
+        path.write_bytes(data)  # A pipe or a device, which must not be replaced.
+        return
+    path = Path(os.path.realpath(path))
+    draft = draft_beside(path)
+    try:
+        draft.touch()
+        if path.exists():
+            shutil.copymode(path, draft)
+        draft.write_bytes(data)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
