@@ -9,7 +9,7 @@ from teamrunner.agents.equipment import Equipment
 from teamrunner.agents.options import Model, TeamMemberOptions, Workspace, checked_workspace
 from teamrunner.agents.session import AgentSession
 from teamrunner.core.errors import TeamConfigError
-from teamrunner.core.limits import check_count
+from teamrunner.core.limits import check_count, check_temperature
 from teamrunner.llm.prices import Price
 from teamrunner.llm.protocol import LLMRequest
 from teamrunner.tools.gate import Approver
@@ -53,10 +53,7 @@ class Agent:
     ) -> None:
         if max_output_tokens is not None:
             check_count("max_output_tokens", max_output_tokens)
-        if temperature is not None and not (
-            isinstance(temperature, int | float) and 0 <= temperature <= 2
-        ):
-            raise TeamConfigError(f"temperature must be from 0 to 2, or None, not {temperature!r}")
+        check_temperature(temperature)
         self._clients = Clients(model, base_url, api_key, price, model_aliases)
         self._equipment = Equipment(tools, permissions, approver)
         self._request = LLMRequest(

@@ -22,7 +22,13 @@ from teamrunner.calls.executor import Resources
 from teamrunner.calls.log import logger
 from teamrunner.core.budget import Budget
 from teamrunner.core.errors import TeamConfigError
-from teamrunner.core.limits import MAX_GOAL_CHARS, check_count, checked_id, checked_text
+from teamrunner.core.limits import (
+    MAX_GOAL_CHARS,
+    check_count,
+    check_temperature,
+    checked_id,
+    checked_text,
+)
 from teamrunner.core.text import quote
 from teamrunner.llm.protocol import LLMClient
 from teamrunner.runner.request import checked_budget
@@ -91,10 +97,7 @@ class AutoTeamBuilder:
 
     def temperature(self, temperature: float | None) -> Self:
         """Set the temperature for planning, 0.4 by default. `None` sends none."""
-        if temperature is not None and not (
-            type(temperature) in (int, float) and 0 <= temperature <= 2
-        ):
-            raise TeamConfigError(f"temperature must be from 0 to 2, or None, not {temperature!r}")
+        check_temperature(temperature)
         self._temperature = temperature
         return self
 

@@ -31,6 +31,13 @@ def check_seconds(name: str, value: object) -> None:
         raise TeamConfigError(f"{name} must be seconds above 0, or None, not {value!r}")
 
 
+def check_temperature(value: object) -> None:
+    if value is None:
+        return
+    if not isinstance(value, int | float) or isinstance(value, bool) or not 0 <= value <= 2:
+        raise TeamConfigError(f"temperature must be from 0 to 2, or None, not {value!r}")
+
+
 def checked_text(
     name: str, value: object, limit: int, error: type[Exception] = TeamConfigError
 ) -> str:
