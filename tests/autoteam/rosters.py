@@ -90,3 +90,11 @@ def _kind(request):
     if call.role == "lead":
         return "lead" if call.output_schema else "output"
     return "review" if call.role == "reviewer" else "work"
+
+
+def search(query: str) -> str:
+    """Search the web."""
+    return f"found {query}"
+
+
+PAIR = roster(agent("writer", "finder"), agent("finder"))

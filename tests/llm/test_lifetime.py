@@ -71,10 +71,11 @@ async def cancel_by_asyncio(call, steps):
 
 
 @pytest.mark.parametrize("held", [False, True])
-@pytest.mark.parametrize("cancel", [cancel_by_scope, cancel_by_asyncio])
+@pytest.mark.parametrize(
+    ("anyio_backend", "cancel"),
+    [("asyncio", cancel_by_scope), ("trio", cancel_by_scope), ("asyncio", cancel_by_asyncio)],
+)
 async def test_a_call_cancelled_at_any_step_leaks_nothing(anyio_backend, cancel, held):
-    if cancel is cancel_by_asyncio and anyio_backend == "trio":
-        pytest.skip("trio has only scopes")
     with ModelServer() as server:
         client = client_for(server, max_concurrency=1, timeout=5, max_retries=0)
         await client.complete(ask())

@@ -19,11 +19,6 @@ from tests.support.teams import echo, hang, plan, runner_of, task
 pytestmark = pytest.mark.anyio
 
 
-@pytest.fixture
-def tape(tmp_path):
-    return tmp_path / "run.json"
-
-
 async def mismatch(tape, recorded, replayed, **options):
     """Return what the replay is told. Both are called, and awaited, inside their blocks."""
     with record(tape):

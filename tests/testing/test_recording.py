@@ -29,11 +29,6 @@ def anyio_backend():
     return "asyncio"
 
 
-@pytest.fixture
-def tape(tmp_path):
-    return tmp_path / "run.json"
-
-
 async def all_kinds_of_call(model, reviewer, search_result):
     """What the stored recording holds. It is never recorded again."""
 

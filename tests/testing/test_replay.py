@@ -35,29 +35,11 @@ from tests.support.agent_runs import APPROVAL, REJECTION, agent_for, run_tasks, 
 from tests.support.model_calls import KEY
 from tests.support.model_server import Failure, ModelServer, Reply
 from tests.support.obliging_model import purpose
-from tests.support.teams import echo, hang, plan, runner_of, task
+from tests.support.teams import echo, plan, runner_of, task
+from tests.testing.both_ways import both_ways, unreachable
 
 pytestmark = pytest.mark.anyio
 on_asyncio = pytest.mark.parametrize("anyio_backend", ["asyncio"])
-
-
-@pytest.fixture
-def tape(tmp_path):
-    return tmp_path / "run.json"
-
-
-async def unreachable(prompt):
-    raise FatalError("a replay ran this executor")
-
-
-async def both_ways(tape, recorded, replayed, *tasks, **options):
-    """Record one runner and replay another. Return the result, which must be the same."""
-    with record(tape):
-        first, _ = await run_tasks(recorded, *tasks, run_id="r", **options)
-    with replay(tape):
-        again, _ = await run_tasks(replayed, *tasks, run_id="r", **options)
-    assert again == first
-    return first
 
 
 def busy_model(request):
@@ -270,70 +252,6 @@ async def test_a_lead_that_gave_no_plan_raises_both_ways(tape):
         await runner_of(lead=unreachable).run_until_done("Goal")
 
 
-async def test_a_time_out_is_played_without_waiting_for_it(tape):
-    with record(tape):
-        await run_tasks(runner_of(hang, call_timeout=0.01, max_rounds=1))
-    with replay(tape):
-        result, _ = await run_tasks(runner_of(unreachable, call_timeout=9_999, max_rounds=1))
-    assert result.rejected_tasks[0].error == "no answer within 9999 seconds"
-
-
-async def test_a_run_out_of_time_stops_without_waiting_for_it(tape):
-    with record(tape):
-        await run_tasks(runner_of(hang, concurrency=2), "a", "b", budget=Budget(max_seconds=0.05))
-    with replay(tape):
-        runner = runner_of(unreachable, concurrency=2)
-        result, _ = await run_tasks(runner, "a", "b", budget=Budget(max_seconds=9_999))
-    assert (result.stop_reason, len(result.unfinished_tasks)) == ("timeout", 2)
-
-
-async def test_a_stream_that_was_left_is_played_up_to_there(tape):
-    async def leave_early(worker):
-        async with runner_of(worker, concurrency=2).stream("Goal", tasks=["a", "b"]) as run:
-            async for event in run:
-                if event.type == "task_approved":
-                    break
-        return run.result.stop_reason, run.result.output
-
-    with record(tape):
-        first = await leave_early(ScriptedExecutor("Quick", tasks={"task-2": hang}))
-    with replay(tape):
-        assert await leave_early(unreachable) == first == ("cancelled", "Quick")
-
-
-async def test_a_fatal_error_cuts_the_other_calls_again(tape):
-    worker = ScriptedExecutor(hang, tasks={"task-2": "Fine", "task-3": FatalError("no credit")})
-    runners = [runner_of(each, concurrency=2) for each in (worker, unreachable)]
-    result = await both_ways(tape, *runners, "a", "b", "c")
-    assert (result.error, result.output) == ('"worker": no credit', "Fine")
-
-
-async def test_a_call_that_is_held_back_does_not_time_out(tape):
-    async def check(task, workspace):
-        if task.id == "task-1":
-            await pause()
-            checked.set()
-        return Verdict(True)
-
-    async def second(prompt):
-        await checked.wait()
-        return "B"
-
-    def runner(worker, timeout):
-        runner = TeamRunner(AgentTeam("team"), checks=[check])
-        runner.team.add_member("worker", "worker", concurrency=2, timeout=timeout)
-        runner.bind_session("worker", worker)
-        return runner
-
-    checked, pause = anyio.Event(), checkpoint
-    with record(tape):
-        await run_tasks(runner(ScriptedExecutor("A", tasks={"task-2": second}), None), "a", "b")
-    pause = lambda: anyio.sleep(0.3)  # noqa: E731
-    with replay(tape):
-        result, _ = await run_tasks(runner(unreachable, 0.2), "a", "b")
-    assert (result.output, result.rounds) == ("A\n\nB", 1)
-
-
 async def test_runs_at_once_are_told_apart_whichever_starts_first(tape):
     async def outputs(worker, goals):
         async def run(goal):
@@ -403,22 +321,3 @@ async def test_calls_outside_a_run_are_played_too(tape):
         await ask(ScriptedModel("One", LLMResponse(Message("assistant", "Two"), Usage(1, 2))))
     with replay(tape):
         assert await ask(ScriptedModel("unused")) == ["One", "Two"]
-
-
-async def test_an_answer_that_slipped_in_after_a_stop_does_so_again(tape):
-    async def late(prompt):
-        asked.set()
-        with anyio.CancelScope(shield=True):
-            await failed.wait()
-        return "Just in"
-
-    async def fatal(prompt):
-        await asked.wait()
-        failed.set()
-        raise FatalError("no credit")
-
-    asked, failed = anyio.Event(), anyio.Event()
-    worker = ScriptedExecutor(late, tasks={"task-2": fatal})
-    runners = [runner_of(each, concurrency=2) for each in (worker, unreachable)]
-    result = await both_ways(tape, *runners, "a", "b")
-    assert (result.stop_reason, result.output) == ("error", "Just in")
