@@ -4,6 +4,7 @@ One rule makes every step safe to repeat after a crash: while a worktree is open
 work, and otherwise the task's branch is, so that the files can be made again from it.
 """
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
@@ -18,6 +19,8 @@ from teamrunner.workspace.git.checkout import Checkout
 from teamrunner.workspace.git.command import GitError
 from teamrunner.workspace.git.folder import RunFolder
 from teamrunner.workspace.git.tree import Tree
+
+_REMOVERS = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -211,11 +214,15 @@ class Ledger:
     def clear(self) -> None:
         """Remove every worktree that holds no task's work."""
         kept = {tree.slot for tree in self.trees.values()}
-        for slot in set(self._folder.slots()) - kept:
-            try:
-                Tree(slot, self._checkout).discard()
-            except OSError as error:
-                self.warnings.append(clean(f"could not remove the worktree in {slot}: {error}"))
+        # Removing thousands of files is mostly waiting for the disk, and those waits can overlap.
+        with ThreadPoolExecutor(_REMOVERS) as pool:
+            list(pool.map(self._discard, set(self._folder.slots()) - kept))
+
+    def _discard(self, slot: Path) -> None:
+        try:
+            Tree(slot, self._checkout).discard()
+        except OSError as error:
+            self.warnings.append(clean(f"could not remove the worktree in {slot}: {error}"))
 
     def _work(self, task_id: str) -> str:
         return self.branches.tips.get(task_id) or self.trees[task_id].tenancy.base

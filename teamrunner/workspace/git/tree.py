@@ -21,6 +21,7 @@ from teamrunner.workspace.git.checkout import Checkout
 from teamrunner.workspace.git.command import GitError
 from teamrunner.workspace.git.folder import remove
 from teamrunner.workspace.layout import DRAFTS, Layout
+from teamrunner.workspace.saving import replace_file
 
 _SUBMODULE_MODE = "160000"
 # Left by running code, and no part of a change even where .gitignore forgets them.
@@ -75,9 +76,7 @@ class Tree:
     def note(self, **changes: Any) -> None:
         tenancy = replace(self.tenancy, **changes)
         if tenancy != self.tenancy:
-            draft = self._note.with_suffix(".new")
-            draft.write_text(json.dumps(asdict(tenancy)), encoding="utf-8")
-            draft.replace(self._note)
+            replace_file(self._note, json.dumps(asdict(tenancy)).encode())
             self.tenancy = tenancy
 
     def open(self) -> None:
