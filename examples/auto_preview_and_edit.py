@@ -9,7 +9,7 @@ from pathlib import Path
 
 import anyio
 
-from teamrunner import AutoTeamBuilder, GeneratedAgentConfig, TeamPlan, TopologySelector
+from teamrunner import AutoTeamBuilder, GeneratedAgentConfig, TeamPlan
 
 MODEL = os.environ.get("TEAMRUNNER_MODEL", "anthropic/claude-sonnet-4-5")
 SAVED = Path("notes-team.yaml")
@@ -20,7 +20,7 @@ async def design(builder: AutoTeamBuilder) -> TeamPlan:
     print(f"{plan.team_name}: {plan.reasoning}")
     for agent in plan.agents:
         print(f"  {agent.id}: {agent.role}; needs {plan.dependencies.get(agent.id, 'nobody')}")
-    print(f"{plan.suggested_formation}, as {TopologySelector.reason(plan)}")
+    print(f"formation: {plan.suggested_formation}")
 
     plan.dependencies["our-translator"] = [agent.id for agent in plan.agents]
     plan.agents.append(GeneratedAgentConfig(id="our-translator", role="Translates into French"))

@@ -30,6 +30,7 @@ from teamrunner.core.limits import (
     checked_text,
 )
 from teamrunner.core.text import quote
+from teamrunner.core.usage import NO_USAGE, Usage
 from teamrunner.llm.protocol import LLMClient
 from teamrunner.runner.request import checked_budget
 from teamrunner.tools.tool import Tool
@@ -57,10 +58,17 @@ class AutoTeamBuilder:
         self._temperature: float | None = 0.4
         self._budget: Budget | None = None
         self._customizer: Customizer = lambda definition: definition
+        self._usage = NO_USAGE
 
     @classmethod
     def create(cls) -> Self:
+        """Return a builder with no option set."""
         return cls()
+
+    @property
+    def usage(self) -> Usage:
+        """What all its planning has cost so far, including any that failed or was cancelled."""
+        return self._usage
 
     def llm(self, llm: Model | Agent) -> Self:
         """Set the model that plans and works. An `Agent` brings its tools and permissions."""
@@ -87,6 +95,7 @@ class AutoTeamBuilder:
         return self.tools(list(tools) if isinstance(tools, Iterable) else tools)
 
     def dynamic_tool(self, tool: Tool) -> Self:
+        """Add one `Tool` that was made at run time to the pool."""
         return self.tools(tool)
 
     def max_agents(self, most: int) -> Self:
@@ -122,25 +131,37 @@ class AutoTeamBuilder:
             PlanError: The model gave no usable roster in three tries, or within the budget.
             LLMError: A call failed.
         """
-        task = checked_text("the task", task, MAX_GOAL_CHARS)
-        maker = self._maker()
-        offer = await self._offer(maker, self._max_agents or _DEFAULT_MAX_AGENTS)
-        return _logged(await Planner(task, maker, offer, self._temperature).plan(self._budget))
+        plan, _ = await self._planned(task)
+        return plan
 
     async def build(self, task: str | TeamPlan) -> BuiltTeam:
-        """Plan as `plan` does, and make the agents. Given a plan, it calls no model."""
+        """Plan as `plan` does, raising what it raises, and make the agents.
+
+        Given a `TeamPlan` it calls no model, and raises `TeamConfigError` if that cannot work.
+        """
         maker = self._maker()
         if isinstance(task, TeamPlan):
             plan = _logged(fitted(task, await self._offer(maker, self._max_agents or MAX_AGENTS)))
+            usage = NO_USAGE
         else:
-            plan = await self.plan(task)
+            plan, usage = await self._planned(task)
         graph, configs = plan._graph, {config.id: config for config in plan.agents}
         agents = [
             GeneratedAgent(self._session(maker, configs[id_]), configs[id_], graph)
             for id_ in in_order(graph)
         ]
         group = AgentGroup(plan.team_name, agents)
-        return BuiltTeam(plan, group, agents, plan.usage, plan._workers, maker, self._workspace)
+        return BuiltTeam(plan, group, agents, usage, plan._workers, maker, self._workspace)
+
+    async def _planned(self, task: str) -> tuple[TeamPlan, Usage]:
+        task = checked_text("the task", task, MAX_GOAL_CHARS)
+        maker = self._maker()
+        offer = await self._offer(maker, self._max_agents or _DEFAULT_MAX_AGENTS)
+        planner = Planner(task, maker, offer, self._temperature)
+        try:
+            return _logged(await planner.plan(self._budget)), planner.usage
+        finally:
+            self._usage += planner.usage
 
     def _maker(self) -> Agent:
         """Return the operator's agent, with its own clients and permissions and the whole pool."""

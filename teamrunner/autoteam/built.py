@@ -19,30 +19,39 @@ from teamrunner.runner.runner import TeamRunner
 
 
 class GeneratedAgent(AgentSession):
-    """A session that knows its place in a plan, so that a `Team` can keep that plan's order."""
+    """A session that `AutoTeamBuilder.build` made. A `Team` keeps to its place in the plan.
 
-    def __init__(self, session: AgentSession, config: GeneratedAgentConfig, graph: Graph) -> None:
-        vars(self).update(vars(session))
-        self.id = config.id
+    Attributes:
+        id: Its id in the plan.
+    """
+
+    def __init__(
+        self, _session: AgentSession, _config: GeneratedAgentConfig, _graph: Graph
+    ) -> None:
+        vars(self).update(vars(_session))
+        self.id = _config.id
         self._own_workspace = False
-        self._is_lead = config.parameters.get("is_lead", False)
-        self._concurrency = config.parameters.get("concurrency", 1)
+        self._is_lead = _config.parameters.get("is_lead", False)
+        self._concurrency = _config.parameters.get("concurrency", 1)
         # One object for all the agents of a build, which tells them from another build's.
-        self._graph = graph
+        self._graph = _graph
 
 
 class AgentGroup:
-    """A named set of agents. `group[id]` raises `TeamConfigError` for an id that is not in it."""
+    """The agents that `AutoTeamBuilder.build` made, as a named set.
 
-    def __init__(self, name: str, agents: Iterable[GeneratedAgent]) -> None:
-        self.name = name
-        self._agents = {agent.id: agent for agent in agents}
+    It has `len`, iteration, `id in group` and `group[id]`, which raises `TeamConfigError` for an
+    id that is not in it.
 
-    @property
-    def ids(self) -> list[str]:
-        return list(self._agents)
+    Attributes:
+        name: The plan's `team_name`.
+    """
 
-    def __getitem__(self, id: str) -> AgentSession:
+    def __init__(self, _name: str, _agents: Iterable[GeneratedAgent]) -> None:
+        self.name = _name
+        self._agents = {agent.id: agent for agent in _agents}
+
+    def __getitem__(self, id: str) -> GeneratedAgent:
         if id not in self:
             raise TeamConfigError(unknown("agent", str(id), self._agents))
         return self._agents[id]
@@ -50,7 +59,7 @@ class AgentGroup:
     def __contains__(self, id: object) -> bool:
         return isinstance(id, str) and id in self._agents
 
-    def __iter__(self) -> Iterator[AgentSession]:
+    def __iter__(self) -> Iterator[GeneratedAgent]:
         return iter(self._agents.values())
 
     def __len__(self) -> int:
@@ -66,6 +75,7 @@ class BuiltTeam:
 
     Attributes:
         plan: The plan as it was built, with its `warnings`.
+        group: The agents, by id.
         agents: The sessions, each after those that it depends on. Each has an `id`.
         usage: What planning cost in this call: nothing, for a plan that was given.
     """
@@ -83,7 +93,8 @@ class BuiltTeam:
     ) -> TeamRunner:
         """Make a runner in which the plan's lead leads and the others work.
 
-        A lone agent always works. The built-in lead and reviewer fill the empty seats.
+        A lone agent always works. The built-in lead and reviewer fill the empty seats. `options`
+        are `TeamRunner`'s, and a wrong one raises `TeamConfigError`.
         """
         team = AgentTeam(self.group.name, config)
         runner = TeamRunner.with_agent(team, self._maker, self._workspace, **options)

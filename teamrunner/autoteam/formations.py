@@ -105,6 +105,7 @@ class LastResultChecker(Checker):
 
 def _part(task: str, worker: Member) -> str:
     """A reviewer must not hold a researcher to the whole task."""
+    # A journal knows a run by its tasks, so other words here would strand stored runs.
     part = f"{task}\n\nDo the part that fits your role: {cut(worker.description, _MAX_ROLE_CHARS)}"
     return part if worker.description and len(part) <= MAX_DESCRIPTION_CHARS else task
 

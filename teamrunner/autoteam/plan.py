@@ -12,11 +12,10 @@ from teamrunner.autoteam.files import document
 from teamrunner.autoteam.graph import depths
 from teamrunner.core.errors import TeamConfigError, listed
 from teamrunner.core.text import quote
-from teamrunner.core.usage import NO_USAGE, Usage
 
 
 class TeamFormation(StrEnum):
-    """How a `Team` shares out a task."""
+    """How a `Team` shares out a task: to all at once, to each in turn, or as a lead plans."""
 
     PARALLEL = "parallel"
     SEQUENTIAL = "sequential"
@@ -34,6 +33,8 @@ class GeneratedAgentConfig(Edited):
     """One agent of a plan.
 
     Attributes:
+        id: Its name in the team, and in `dependencies`.
+        role: The kind of work that it does. The lead reads this and `capabilities`.
         system_prompt: If it is empty, the agent is told its role and capabilities.
         tool_names: All the tools that it gets.
         parameters: Any of `model`, `is_lead`, `max_steps` and `concurrency`.
@@ -56,6 +57,7 @@ class TeamPlan(Edited):
     """A roster. Change it freely: `save` and `AutoTeamBuilder.build` check it again.
 
     Attributes:
+        task_description: The task that it was made for.
         reasoning: Why the model chose this roster.
         suggested_formation: What `TopologySelector` chose.
         dependencies: From an agent's id to the ids of those whose results it needs.
@@ -68,21 +70,17 @@ class TeamPlan(Edited):
     suggested_formation: Annotated[TeamFormation | None, AnyCase] = None
     dependencies: dict[Name, Names] = Field(default_factory=dict)
 
-    _usage: Usage = PrivateAttr(NO_USAGE)
     _warnings: tuple[str, ...] = PrivateAttr(())
 
     @property
     def agent_count(self) -> int:
+        """How many agents it has."""
         return len(self.agents)
 
     @property
     def has_dependencies(self) -> bool:
+        """Whether any agent needs the results of another."""
         return any(self.dependencies.values())
-
-    @property
-    def usage(self) -> Usage:
-        """What making this plan cost. It is not saved."""
-        return self._usage
 
     @property
     def warnings(self) -> tuple[str, ...]:

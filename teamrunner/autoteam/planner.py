@@ -19,6 +19,7 @@ from teamrunner.core.replies import UnusableReply
 from teamrunner.core.roster import TeamConfig, TeamRole
 from teamrunner.core.team import AgentTeam
 from teamrunner.core.text import cut, quote
+from teamrunner.core.usage import NO_USAGE
 from teamrunner.llm.protocol import LLMResponse, Message
 from teamrunner.runner.runner import TeamRunner
 
@@ -29,6 +30,7 @@ class Planner(BuiltinExecutor):
     """Plans one team. It works as a run of one task, so the engine meters and caps its calls."""
 
     def __init__(self, task: str, agent: Agent, offer: Offer, temperature: float | None) -> None:
+        self.usage = NO_USAGE
         self._task = task
         self._clients = agent._clients
         self._request = replace(agent._request, temperature=temperature)
@@ -42,7 +44,14 @@ class Planner(BuiltinExecutor):
         team = AgentTeam("planning", TeamConfig(max_rounds=1, call_timeout=None))
         runner = TeamRunner(team, budget=budget)
         runner.bind_session(team.add_member("planner", TeamRole.WORKER).id, self)
-        result = await runner.run_until_done("Plan a team", tasks=["Plan a team"])
+        run = None
+        try:
+            async with runner.stream("Plan a team", tasks=["Plan a team"]) as run:
+                async for _ in run:
+                    pass
+        finally:
+            if run:
+                self.usage = run.result.usage
         if self._failure:
             raise self._failure
         if (plan := self._plan) is None:
@@ -52,7 +61,6 @@ class Planner(BuiltinExecutor):
                 agent.system_prompt = prompts.plain_system_prompt(agent)
                 why = self._unwritten.get(agent.id, "the budget was spent")
                 plan._warnings += (f"{quote(agent.id)} has a plain prompt: {why}",)
-        plan._usage = result.usage
         return plan
 
     async def _open(self, resources: Resources) -> Opened:

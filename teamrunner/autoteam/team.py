@@ -37,6 +37,7 @@ class TeamResult(BaseModel):
 
     Attributes:
         output: By formation: all results, the last result, or what the lead wrote.
+        success: Whether all the work was accepted.
         member_results: By member id, the work that was accepted.
         member_errors: By member id, why work was not: the last error, or the reviewer's feedback.
         run: The engine's own result, with every task and attempt, and the `error` that ended it.
@@ -63,6 +64,7 @@ class TeamBuilder:
         self._members: dict[str, Member] = {}
 
     def name(self, name: str) -> Self:
+        """Name the team, for events and the journal. It is "team" by default."""
         self._name = checked_text("the team's name", name, MAX_ID_CHARS)
         return self
 
@@ -95,7 +97,13 @@ class TeamBuilder:
         description: str | None = None,
         concurrency: int | None = None,
     ) -> Self:
-        """Add a generated agent or any executor. Its id is its own name unless one is given."""
+        """Add a generated agent or any executor.
+
+        Args:
+            id: By default the agent's, function's or class's name, numbered if it is taken.
+            description: What it is good for. By default a session's own.
+            concurrency: How many calls it takes at once. A reviewer's default is the workers'.
+        """
         if id is None:
             id = free_id(_name_of(executor), self._members)
         elif checked_id("a member's id", id) in self._members:
@@ -113,7 +121,10 @@ class TeamBuilder:
         return self
 
     def build(self, **options: Unpack[RunnerOptions]) -> "Team":
-        """Make the team, with `TeamRunner`'s options. It needs a mission and a working member."""
+        """Make the team, with `TeamRunner`'s options.
+
+        Raises `TeamConfigError` if it has no mission, or no member who works.
+        """
         if self._mission is None:
             raise TeamConfigError("the team has no mission; say what it is for with .mission(text)")
         lineup = Lineup(self._formation, list(self._members.values()))
@@ -127,29 +138,33 @@ class Team:
     """Members who take on any number of tasks, in turn or at once. Make one with `builder()`."""
 
     def __init__(
-        self, mission: str, formation: TeamFormation, lineup: Lineup, runner: TeamRunner
+        self, _mission: str, _formation: TeamFormation, _lineup: Lineup, _runner: TeamRunner
     ) -> None:
-        self._mission = mission
-        self._formation = formation
-        self._lineup = lineup
-        self._runner = runner
+        self._mission = _mission
+        self._formation = _formation
+        self._lineup = _lineup
+        self._runner = _runner
         self._held: AsyncExitStack | None = None
         self._closed = False
 
     @staticmethod
     def builder() -> TeamBuilder:
+        """Return a builder, which needs a `mission` and a `member` before its `build`."""
         return TeamBuilder()
 
     @property
     def name(self) -> str:
+        """What the team is called."""
         return self._runner.team.name
 
     @property
     def mission(self) -> str:
+        """What the team is for."""
         return self._mission
 
     @property
     def formation(self) -> TeamFormation:
+        """How it shares out a task."""
         return self._formation
 
     async def start(self) -> None:
@@ -185,6 +200,7 @@ class Team:
         if "tasks" in options:
             raise TeamConfigError("a formation is the plan; for tasks= of your own, use TeamRunner")
         self._lineup.check_lead_for(output_type=options.get("output_type"))
+        # A journal knows a run by its goal, so other words here would strand stored runs.
         same = task.strip() == self._mission.strip()
         goal = task if same else f"{task}\n\nThe team's mission: {self._mission}"
         checked_text("the task with the mission", goal, MAX_GOAL_CHARS)

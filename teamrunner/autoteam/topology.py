@@ -5,20 +5,19 @@ from teamrunner.autoteam.plan import TeamFormation, TeamPlan
 
 
 class TopologySelector:
-    """Finds the formation that fits a plan. Both methods raise `TeamConfigError` for a cycle."""
+    """Finds the formation that fits a plan."""
 
     @staticmethod
     def select(plan: TeamPlan) -> TeamFormation:
-        """Return the formation. The plan's own suggestion counts only if its shape does not."""
-        return _first_fit(plan)[0]
+        """Return the formation, or raise `TeamConfigError` for a cycle.
 
-    @staticmethod
-    def reason(plan: TeamPlan) -> str:
-        """Say in a few words why `select` chooses as it does."""
-        return _first_fit(plan)[1]
+        The plan's own suggestion counts only if its shape does not decide.
+        """
+        return first_fit(plan)[0]
 
 
-def _first_fit(plan: TeamPlan) -> tuple[TeamFormation, str]:
+def first_fit(plan: TeamPlan) -> tuple[TeamFormation, str]:
+    """Return the formation, and in a few words why."""
     graph, lead, suggested = plan._graph, bool(plan._leads), plan.suggested_formation
     edges = sum(map(len, graph.values()))
     longest = max(depths(graph).values(), default=0)

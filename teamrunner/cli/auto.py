@@ -13,7 +13,7 @@ from teamrunner.autoteam.files.document import checked_path
 from teamrunner.autoteam.files.export import needs_trust, relative_to_file, write_team_file
 from teamrunner.autoteam.graph import in_order
 from teamrunner.autoteam.plan import TeamPlan
-from teamrunner.autoteam.topology import TopologySelector
+from teamrunner.autoteam.topology import first_fit
 from teamrunner.cli.drive import wait_for
 from teamrunner.cli.journal import Entry, command_line
 from teamrunner.cli.recipe import Designed, Recipe, may_hold_a_key
@@ -41,11 +41,16 @@ async def design(
 ) -> BuiltTeam:
     builder = AutoTeamBuilder.create().llm(agent).workspace(workspace).max_agents(max_agents)
     screen.say("designing a team", "dim")
+    built = None
     try:
-        return await builder.budget(budget).build(task)
+        built = await builder.budget(budget).build(task)
     except FatalError as error:
         # With no plan yet, a bad key, model or address is a mistake in the command.
         raise TeamConfigError(str(error)) from None
+    finally:
+        if built is None and builder.usage.total_tokens:
+            screen.say(f"designing took {spending(builder.usage)}", "dim")
+    return built
 
 
 def design_for_run(
@@ -59,7 +64,7 @@ def design_for_run(
 
     async def as_owner() -> BuiltTeam:
         await Checker(team.checks, team.final_checks).probe((), team.workspace)
-        async with entry.store.own(entry.run_id):
+        async with entry.store._own(entry.run_id):
             return await design(goal, agent, team.workspace, max_agents, budget, screen)
 
     built = wait_for(as_owner)
@@ -91,7 +96,7 @@ def described(plan: TeamPlan) -> Iterator[str]:
             "needs": plan.dependencies.get(id_),
         }
         yield from (f"    {key}: {one_line(', '.join(v))}" for key, v in details.items() if v)
-    yield f"formation: {plan.suggested_formation}, as {TopologySelector.reason(plan)}"
+    yield f"formation: {plan.suggested_formation}, as {first_fit(plan)[1]}"
 
 
 def _roster_of(built: BuiltTeam) -> list[Designed]:

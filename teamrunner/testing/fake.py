@@ -75,7 +75,8 @@ def fake_call(
 ) -> Iterator[FakeCall]:
     """Make `current_call()` work in this `with` block. `task` is a task or its description.
 
-    Raises `TeamConfigError` for a call that no run would make.
+    The options are what `current_call()` then holds. Raises `TeamConfigError` for a call that no
+    run would make.
     """
     if role not in list(TeamRole):
         raise TeamConfigError(unknown("role", str(role), TeamRole))

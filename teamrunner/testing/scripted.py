@@ -90,7 +90,8 @@ class ScriptedExecutor(_Scripted):
 
     A reply is text; a dict, `Verdict` or pydantic model, sent as JSON; an exception, which is
     raised; or a function of the prompt that returns one of these. `lead` and `reviewer` are the
-    replies in those roles, and `tasks` those for single tasks, by id.
+    replies in those roles, and `tasks` those for single tasks, by id. Raises `TeamConfigError`
+    for an empty script, or a reply of another kind.
     """
 
     @property
@@ -99,6 +100,7 @@ class ScriptedExecutor(_Scripted):
         return self._asked
 
     async def execute(self, prompt: str) -> str:
+        """Give the next reply. Raises `FatalError` if there is no script for this call."""
         return str(await self._play(prompt))
 
 
@@ -117,9 +119,11 @@ class ScriptedModel(_Scripted):
         return self._asked
 
     def max_cost(self, input_tokens: int, output_tokens: int) -> float:
+        """Return 0, so that it runs under a cost cap."""
         return 0.0
 
     async def complete(self, request: LLMRequest) -> LLMResponse:
+        """Give the next reply. Raises `FatalError` if there is no script for this call."""
         response = await self._play(request)
         assert isinstance(response, LLMResponse)
         message = response.message
@@ -143,7 +147,10 @@ class ScriptedModel(_Scripted):
 
 
 def tool_call(name: str, /, **arguments: object) -> ToolCall:
-    """Return a reply for a `ScriptedModel` that calls this tool."""
+    """Return a reply for a `ScriptedModel` that calls this tool.
+
+    Raises `TeamConfigError` for arguments that are not JSON.
+    """
     if not isinstance(name, str):
         raise TeamConfigError(f"tool_call takes the tool's name, not {name!r:.80}")
     try:

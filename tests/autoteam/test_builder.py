@@ -57,11 +57,8 @@ async def test_a_sentence_becomes_a_team_whose_lead_assigns_by_role_tools_and_or
 
 async def test_the_group_names_the_agents_in_dependency_order():
     built = await builder(Model(PAIR)).build("a task")
-    assert (built.group.name, built.group.ids, len(built.group)) == (
-        "crew",
-        ["finder", "writer"],
-        2,
-    )
+    assert (built.group.name, len(built.group)) == ("crew", 2)
+    assert [each.id for each in built.group] == ["finder", "writer"]
     assert list(built.group) == built.agents
     assert isinstance(built.group["writer"], AgentSession)
     assert not hasattr(built.group, "execute")
@@ -144,11 +141,21 @@ async def test_prompts_are_written_at_once_only_where_lacking_and_never_see_the_
     built = await builder(model).build("Write about bees")
     assert [each.definition.prompt for each in built.agents] == ["Written.", "Kept.", "Written."]
     assert not any("bees" in text_of(request) for request in model.asked["prompt"])
-    assert built.usage == built.plan.usage == CALL + CALL + CALL
+    assert built.usage == CALL + CALL + CALL
 
 
 async def test_a_reply_that_was_sent_back_is_counted_too():
-    assert (await builder(Model("no", PAIR)).plan("a task")).usage.cost_usd == 4 * CALL.cost_usd
+    assert (await builder(Model("no", PAIR)).build("a task")).usage.cost_usd == 4 * CALL.cost_usd
+
+
+async def test_the_builder_counts_planning_that_fails_too():
+    made = builder(Model("no", "no", "no", "no", OSError("reset"), PAIR))
+    for error, calls in ((PlanError, 3), (OSError, 5)):
+        with pytest.raises(error):
+            await made.plan("a task")
+        assert made.usage.calls == calls
+    built = await made.build("a task")
+    assert (built.usage.input_tokens, made.usage.input_tokens) == (30, 70)
 
 
 @pytest.mark.parametrize(
@@ -190,18 +197,19 @@ async def test_a_fatal_error_reaches_the_caller_as_itself(step):
         await builder(model).plan("a task")
 
 
-async def test_cancelling_stops_the_planning():
-    model = Model(PAIR)
+async def test_cancelling_stops_the_planning_and_what_it_cost_is_known():
+    made = builder(model := Model(PAIR))
     with anyio.CancelScope() as scope:
         model.prompt = lambda request: scope.cancel() or anyio.sleep_forever()
-        await builder(model).plan("a task")
+        await made.plan("a task")
     assert scope.cancelled_caught
+    assert made.usage.input_tokens == CALL.input_tokens
 
 
 async def test_a_budget_caps_planning_and_keeps_a_roster_that_was_paid_for():
     model = Model(PAIR)
-    plan = await builder(model).budget(Budget(max_calls=2)).plan("a task")
-    assert (model.calls, plan.usage.calls, len(plan.warnings)) == (2, 2, 1)
+    built = await builder(model).budget(Budget(max_calls=2)).build("a task")
+    assert (model.calls, built.usage.calls, len(built.plan.warnings)) == (2, 2, 1)
 
     model = Model("no", PAIR)
     with pytest.raises(PlanError, match="budget"):

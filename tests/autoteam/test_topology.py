@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from teamrunner import TeamConfigError, TeamFormation, TopologySelector
+from teamrunner.autoteam.topology import first_fit
 from tests.autoteam.rosters import Model, builder, plan_of
 
 PARALLEL, SEQUENTIAL, HIERARCHICAL = TeamFormation
@@ -32,7 +33,7 @@ FAN_IN = {"a": "", "b": "", "c": "ab"}
 def test_the_first_row_that_fits_gives_the_formation(graph, lead, suggested, formation, reason):
     plan = plan_of(graph, lead, suggested_formation=suggested)
     assert TopologySelector.select(plan) is formation
-    assert reason in TopologySelector.reason(plan)
+    assert reason in first_fit(plan)[1]
 
 
 def test_a_cycle_has_no_formation():

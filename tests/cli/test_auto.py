@@ -115,10 +115,11 @@ def test_one_ceiling_holds_for_the_design_and_the_run(teamrunner, model):
     ("answer", "status", "complaint"),
     [("prose", 1, "no usable roster in 3 tries"), (Failure(401, "bad key"), 2, "bad key")],
 )
-def test_a_design_that_fails_says_why(teamrunner, model, answer, status, complaint):
+def test_a_design_that_fails_says_why_and_what_it_cost(cli, model, answer, status, complaint):
     model.json = answer
-    ran = teamrunner("run", "a goal", "--auto")
+    ran = cli("run", "a goal", "--auto")
     assert (ran.returncode, ran.stdout) == (status, "")
+    assert ("in 3 calls" in ran.stderr) == (answer == "prose")
     assert complaint in ran.stderr.splitlines()[-1]
 
 

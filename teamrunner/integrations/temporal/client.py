@@ -65,7 +65,8 @@ class TeamClient:
     """The runs of the team that is served on a task queue. `payloads` must be its workers' store.
 
     A run does not depend on its client: to cancel a call here only stops the waiting. Methods that
-    take a run's id raise `UnknownRunError` if Temporal has no such run.
+    take a run's id raise `UnknownRunError` if Temporal has no such run, and all raise Temporal's
+    `RPCError` if they are called while the server cannot be reached.
     """
 
     def __init__(self, client: Client, task_queue: str, *, payloads: Payloads) -> None:
@@ -74,7 +75,7 @@ class TeamClient:
         self._task_queue = checked_id("task_queue", task_queue)
 
     async def run_until_done(self, goal: str, **options: Unpack[StartOptions]) -> TeamRunResult:
-        """`start` a run and wait for its `result`."""
+        """`start` a run and wait for its `result`, raising what either does."""
         return await self.result(await self.start(goal, **options))
 
     async def start(self, goal: str, **options: Unpack[StartOptions]) -> str:
