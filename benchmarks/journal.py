@@ -70,7 +70,7 @@ def langgraph(python: str, size: int, path: Path) -> float:
 async def seconds_to_resume(size: int, whole: Path, cut: Path) -> float:
     events = await SQLiteStore(whole).events("job")
     last = max(n for n, event in enumerate(events) if event.type == "task_approved")
-    async with SQLiteStore(cut).own("job") as journal:
+    async with SQLiteStore(cut)._own("job") as journal:
         for event in events[:last]:
             journal.append([event])
     del events, journal

@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     from teamrunner.core.tasks import PlannedTask as PlannedTask
     from teamrunner.core.tasks import TaskStatus as TaskStatus
     from teamrunner.core.tasks import TeamTask as TeamTask
+    from teamrunner.core.tasks import ToolUse as ToolUse
     from teamrunner.core.tasks import Verdict as Verdict
     from teamrunner.core.team import AgentTeam as AgentTeam
     from teamrunner.core.tool_schema import ToolSchema as ToolSchema
@@ -116,6 +117,7 @@ _HOMES = {
     "PlannedTask": "core.tasks",
     "TaskStatus": "core.tasks",
     "TeamTask": "core.tasks",
+    "ToolUse": "core.tasks",
     "Verdict": "core.tasks",
     "AgentTeam": "core.team",
     "ToolSchema": "core.tool_schema",

@@ -2,6 +2,7 @@
 
 from teamrunner.core.events import (
     ApprovalAsked,
+    BudgetLeft,
     CallCut,
     ChecksPassed,
     ChecksStarted,
@@ -18,7 +19,6 @@ from teamrunner.core.events import (
     PlanReturned,
     ReviewFailed,
     ReviewStarted,
-    RoomReported,
     RunEnded,
     RunResumed,
     RunStarted,
@@ -42,6 +42,7 @@ from teamrunner.core.events import (
 
 __all__ = [
     "ApprovalAsked",
+    "BudgetLeft",
     "CallCut",
     "ChecksPassed",
     "ChecksStarted",
@@ -58,7 +59,6 @@ __all__ = [
     "Planned",
     "ReviewFailed",
     "ReviewStarted",
-    "RoomReported",
     "RunEnded",
     "RunResumed",
     "RunStarted",

@@ -47,7 +47,13 @@ class CallHost(Protocol):
 
 
 class Call:
-    """One call of one member's executor, as `current_call()` gives it."""
+    """One call of one member's executor, as `current_call()` gives it. Only a run makes one.
+
+    Attributes:
+        run_id: The run that made the call.
+        workspace: The folder to work in, if any. For a review or a check it is the attempt's.
+        context: The object that the run was given as `context`.
+    """
 
     __slots__ = ("_ask", "_host", "context", "run_id", "workspace")
 
@@ -62,10 +68,12 @@ class Call:
 
     @property
     def member_id(self) -> str:
+        """The member that is called; `"(engine)"` in a check or in `approve_plan`."""
         return self._ask.seat.id
 
     @property
     def role(self) -> TeamRole:
+        """The member's role; `REVIEWER` for the engine."""
         return self._ask.seat.role
 
     @property

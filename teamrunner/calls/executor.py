@@ -15,7 +15,8 @@ Execute = Callable[[str], Awaitable[str]]
 class AgentExecutor(Protocol):
     """Anything that answers a prompt. In each run, calls overlap up to its `concurrency`."""
 
-    async def execute(self, prompt: str) -> str: ...
+    async def execute(self, prompt: str) -> str:
+        """Return the answer. An exception fails this try, and a `FatalError` ends the run."""
 
 
 class Resources(AsyncExitStack):

@@ -38,10 +38,10 @@ class Board:
             TeamTask(
                 task.id,
                 task.description,
-                list(task.depends_on),
-                task.assignee,
-                task.acceptance,
-                task.check,
+                depends_on=list(task.depends_on),
+                assignee=task.assignee,
+                acceptance=task.acceptance,
+                check=task.check,
                 assigned_to=task.assignee,
             )
             for task in planned

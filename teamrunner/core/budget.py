@@ -13,6 +13,12 @@ class Budget:
     """The most that a run may spend. Raises `TeamConfigError` for a limit that is not above 0.
 
     Built-in sessions never pass it. Other executors reserve nothing, so their calls in flight can.
+
+    Attributes:
+        max_total_tokens: Input and output tokens, cached ones included.
+        max_cost_usd: Dollars. Every model's price must be known.
+        max_calls: Model calls, and calls of other executors.
+        max_seconds: Running time, after which the calls in flight are cancelled.
     """
 
     max_total_tokens: int | None = None

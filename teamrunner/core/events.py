@@ -52,7 +52,10 @@ class MemberTaskEvent(TaskEvent):
 
 @dataclass(slots=True)
 class RunStarted(BaseEvent):
-    """The first event. `tasks` were on the board before the run, and `plan` is a ready one."""
+    """The first event. `tasks` were on the board before the run, and `plan` is a ready one.
+
+    Each of `members` is a `TeamMember`. What else they hold, and `verification`, is for resuming.
+    """
 
     goal: str
     team: str
@@ -318,13 +321,13 @@ class StepSaved(MemberEvent):
 
 
 @dataclass(slots=True)
-class RoomReported(BaseEvent):
-    """What is left of the budget. `None` is no limit."""
+class BudgetLeft(BaseEvent):
+    """What the run may still spend. `None` is no limit, and below 0 a limit that was passed."""
 
     tokens: float | None
     cost_usd: float | None
     calls: float | None
-    type: Literal["budget"] = "budget"
+    type: Literal["budget_left"] = "budget_left"
 
 
 @dataclass(slots=True)
@@ -356,7 +359,7 @@ class RunEnded(BaseEvent):
 # What an executor reports from inside a call.
 Activity = UsageReported | TextDelta | ToolCalled | ToolReturned | StepSaved
 # What a driver reports about the run as a whole.
-Remark = RoomReported | Notice
+Remark = BudgetLeft | Notice
 
 _Planning = LeadAsked | LeadFailed | PlanProposed | ApprovalAsked | PlanReturned | Planned
 _Working = TaskPosted | TaskStarted | TaskSubmitted | TaskFailed

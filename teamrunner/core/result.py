@@ -18,8 +18,12 @@ class TeamRunResult(BaseModel):
 
     Attributes:
         success: Whether every task is done, any output is written and the final checks pass.
+        stop_reason: `done`, `max_rounds`, `checks_failed`, `plan_refused`, `budget`, `timeout`,
+            `cancelled` or `error`.
         error: What went wrong, which final check failed, or why the plan was refused.
         output: What the lead wrote, or else the done results with a blank line between them.
+        unfinished_tasks: Those that are `todo` or in review.
+        replaced_tasks: Failed tasks that a replan put others in place of.
         rounds: The highest attempt that any task reached.
         branch: With worktrees, the branch that holds the done work.
     """

@@ -160,7 +160,7 @@ class RunState:
             else:
                 attempt.review_usage += event.usage
 
-    def _room_reported(self, event: ev.RoomReported) -> None:
+    def _budget_left(self, event: ev.BudgetLeft) -> None:
         self.allowance = self.allowance or Allowance(self.started.goal, self.pipeline)
         self.allowance.room = Amount.up_to(event.tokens, event.cost_usd, event.calls)
 
@@ -211,7 +211,7 @@ _CHANGES: dict[type, _Change] = {
     ev.CallCut: RunState._call_cut,
     ev.StepSaved: RunState._step_saved,
     ev.UsageReported: RunState._usage_reported,
-    ev.RoomReported: RunState._room_reported,
+    ev.BudgetLeft: RunState._budget_left,
     ev.RunResumed: RunState._resumed,
     ev.RunStopping: RunState._run_stopping,
     ev.RunEnded: RunState._run_ended,

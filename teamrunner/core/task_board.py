@@ -32,7 +32,11 @@ class TeamTaskBoard:
         acceptance: str | None = None,
         check: str | None = None,
     ) -> str:
-        """Add a task that depends only on tasks already here, and return its id."""
+        """Add a task that depends only on tasks already here, and return its id.
+
+        The keywords are the fields of a task in a plan. No run takes a task that is posted after
+        the board's own run has ended.
+        """
         if isinstance(depends_on, Iterable) and not isinstance(depends_on, str):
             depends_on = list(depends_on)
         entry = {

@@ -1,6 +1,6 @@
 """A task, its attempts, and the moves that it can make."""
 
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from enum import StrEnum
 
 from teamrunner.core.usage import NO_USAGE, Usage
@@ -31,7 +31,10 @@ MOVES: dict[str, tuple[tuple[TaskStatus, ...], TaskStatus]] = {
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
-    """A judgement of a result. `feedback` goes to whoever tries again."""
+    """A judgement of a result. `feedback` goes to whoever tries again.
+
+    Raises `TypeError` unless `approved` is `True` or `False`, and `feedback` is text.
+    """
 
     approved: bool
     feedback: str = ""
@@ -72,6 +75,7 @@ class Attempt:
 
     number: int
     member_id: str
+    _: KW_ONLY
     result: str | None = None
     error: str | None = None
     verdict: Verdict | None = None
@@ -94,6 +98,7 @@ class PlannedTask:
 
     id: str
     description: str
+    _: KW_ONLY
     depends_on: tuple[str, ...] = ()
     assignee: str | None = None
     acceptance: str | None = None
@@ -119,6 +124,7 @@ class TeamTask:
 
     id: str
     description: str
+    _: KW_ONLY
     depends_on: list[str] = field(default_factory=list)
     assignee: str | None = None
     acceptance: str | None = None

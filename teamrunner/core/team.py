@@ -19,7 +19,10 @@ from teamrunner.core.text import quote
 
 
 class AgentTeam:
-    """Who is on a team. A run keeps the roster that it started with."""
+    """Who is on a team. A run keeps the roster that it started with.
+
+    Raises `TeamConfigError` for an empty name, or a `config` that is no `TeamConfig`.
+    """
 
     def __init__(self, name: str, config: TeamConfig | None = None) -> None:
         if not isinstance(config, TeamConfig | None):
@@ -33,10 +36,12 @@ class AgentTeam:
 
     @property
     def name(self) -> str:
+        """The name that events, logs and stored runs carry."""
         return self._name
 
     @property
     def config(self) -> TeamConfig:
+        """The rules of its runs."""
         return self._config
 
     @property
@@ -58,7 +63,7 @@ class AgentTeam:
         description: str = "",
         timeout: float | EllipsisType | None = ...,
     ) -> TeamMember:
-        """Add a member, or raise `TeamConfigError` for an id in use or a second lead.
+        """Add a member and return it, or raise `TeamConfigError` for an id in use or a second lead.
 
         The lead reads a worker's `description` to assign tasks. `timeout` is seconds for one
         call, or `None` for no limit; left out, it is the team's `call_timeout`.
@@ -78,10 +83,11 @@ class AgentTeam:
         return self._members[id]
 
     def remove_member(self, id: str) -> TeamMember:
-        """Take a member off the team, or raise `TeamConfigError` if it is not on it."""
+        """Take a member off the team and return it, or raise `TeamConfigError` if it is unknown."""
         return self._members.pop(self._member(id).id)
 
     def members_by_role(self, role: TeamRole | str) -> list[TeamMember]:
+        """Return the members in that role, or raise `TeamConfigError` for an unknown role."""
         wanted = _role(role)
         return [member for member in self._members.values() if member.role is wanted]
 

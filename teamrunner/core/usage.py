@@ -21,6 +21,7 @@ class Usage:
     @computed_field  # type: ignore[prop-decorator]
     @property
     def total_tokens(self) -> int:
+        """Input and output tokens together."""
         return self.input_tokens + self.output_tokens
 
     def __add__(self, other: "Usage") -> "Usage":

@@ -38,10 +38,10 @@ from teamrunner.core.errors import (
 from teamrunner.core.events import (
     ENGINE,
     Activity,
+    BudgetLeft,
     Event,
     Notice,
     Remark,
-    RoomReported,
     StopReason,
     UsageReported,
 )
@@ -212,7 +212,7 @@ class Driver:
         tokens, usd, calls = (
             None if n == math.inf else n for n in (room.tokens, room.usd, room.calls)
         )
-        return [RoomReported(tokens, usd, calls)]
+        return [BudgetLeft(tokens, usd, calls)]
 
     def _step(self, signal: Signal) -> None:
         self._obey(self._scheduler.step(signal, time.time()))

@@ -55,7 +55,7 @@ async def take_run(
     if (store := request.setup.store) is None:
         return None, None
     try:
-        journal = await resources.enter_async_context(store.own(request.run_id))
+        journal = await resources.enter_async_context(store._own(request.run_id))
     except RunBusyError:
         # The owner of a finished run is only reading its result, as any number of callers may.
         with suppress(UnknownRunError):
@@ -124,8 +124,8 @@ async def open_run(request: RunRequest, stored: RunState | None, resources: Reso
             "no worker has a tool to change its worktree with; "
             "give the repository as the workspace, as in with_agent(team, agent, repo)"
         )
-    if not repository:
-        warnings += await _journal_in_reach(setup.store, bindings.values())
+    if setup.store and not repository:
+        warnings += await _journal_in_reach(setup.store.path, bindings.values())
     board = _free_board(request, stored)
     if stored:
         warnings += _not_taken(request, stored)
@@ -196,9 +196,8 @@ def _not_taken(request: RunRequest, stored: RunState) -> list[str]:
     return warnings
 
 
-async def _journal_in_reach(store: object, bindings: Iterable[OpenBinding]) -> list[str]:
-    folders = {binding.workspace for binding in bindings if binding.workspace}
-    if not (folders and isinstance(path := getattr(store, "path", None), Path)):
+async def _journal_in_reach(path: Path, bindings: Iterable[OpenBinding]) -> list[str]:
+    if not (folders := {binding.workspace for binding in bindings if binding.workspace}):
         return []
 
     def is_inside() -> bool:

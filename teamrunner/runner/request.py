@@ -20,9 +20,9 @@ from teamrunner.core.team import AgentTeam
 from teamrunner.core.text import clean
 from teamrunner.runner.bindings import Binding, is_sync
 from teamrunner.runner.checking import Check, Checker
-from teamrunner.store.protocol import RunStore
 
 if TYPE_CHECKING:
+    from teamrunner.store.sqlite import SQLiteStore
     from teamrunner.workspace.git import GitWorktrees
 
 OnEvent = Callable[[Event], Awaitable[object] | object]
@@ -36,7 +36,7 @@ class RunnerOptions(TypedDict, total=False):
     checks: Iterable[Check]
     final_checks: Iterable[Check]
     isolation: "GitWorktrees | None"
-    store: RunStore | None
+    store: "SQLiteStore | None"
     budget: Budget | None
 
 
@@ -70,7 +70,7 @@ class RunnerSetup:
     checker: Checker
     isolation: "GitWorktrees | None"
     isolated_folder: Path | None
-    store: RunStore | None
+    store: "SQLiteStore | None"
     budget: Budget | None
     workspace: Path | None = None
 
@@ -97,7 +97,7 @@ class RunRequest:
 def checked_setup(
     checker: Checker,
     isolation: "GitWorktrees | None",
-    store: RunStore | None,
+    store: "SQLiteStore | None",
     budget: Budget | None,
 ) -> RunnerSetup:
     if isolation is not None:
@@ -105,8 +105,11 @@ def checked_setup(
 
         if not isinstance(isolation, GitWorktrees):
             raise TeamConfigError(f"isolation must be GitWorktrees(repo), not {isolation!r:.80}")
-    if store is not None and not isinstance(store, RunStore):
-        raise TeamConfigError(f"store must be SQLiteStore(path), not {store!r:.80}")
+    if store is not None:
+        from teamrunner.store.sqlite import SQLiteStore
+
+        if not isinstance(store, SQLiteStore):
+            raise TeamConfigError(f"store must be SQLiteStore(path), not {store!r:.80}")
     folder = isolation.root.resolve() if isolation else None
     return RunnerSetup(checker, isolation, folder, store, checked_budget(budget))
 

@@ -25,7 +25,10 @@ from teamrunner.runner.request import OnEvent, RunRequest
 
 
 class TeamRun:
-    """A run in progress, as `TeamRunner.stream` gives it. Iterate over it for its events."""
+    """A run in progress, which only `TeamRunner.stream` makes. Iterate over it for its events.
+
+    A failure to get a plan is raised after the last event.
+    """
 
     def __init__(self, request: RunRequest, *, streamed: bool) -> None:
         self._request = request
@@ -39,6 +42,7 @@ class TeamRun:
 
     @property
     def run_id(self) -> str:
+        """The id that was given, or else a random one."""
         return self._request.run_id
 
     @property
@@ -48,7 +52,7 @@ class TeamRun:
 
     @property
     def result(self) -> TeamRunResult:
-        """The result, once the events have ended or the block is left; before that it raises."""
+        """The result. Raises `TeamRunnerError` until the run has ended or the block is left."""
         if self._result is None:
             raise TeamRunnerError("the run has not ended; read all its events or leave the block")
         return self._result

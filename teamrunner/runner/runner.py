@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from teamrunner.core.task_board import TeamTaskBoard
     from teamrunner.runner.staffing import Staffing
     from teamrunner.runner.team_tool import TeamTool
-    from teamrunner.store.protocol import RunStore
+    from teamrunner.store.sqlite import SQLiteStore
     from teamrunner.workspace.git import GitWorktrees
 
 
@@ -50,8 +50,11 @@ class TeamRunner:
             from the task and its workspace to a `Verdict`.
         final_checks: What the whole goal must pass. A function gets the output in place of a task.
         isolation: `GitWorktrees`, to give each task a worktree and land done work on a branch.
-        store: A journal such as `SQLiteStore`, so that runs can go on after a stop or a crash.
+        store: A journal, so that runs can go on after a stop or a crash.
         budget: The ceiling for each run that is given none of its own.
+
+    Raises:
+        TeamConfigError: An argument is of the wrong kind.
     """
 
     def __init__(
@@ -61,7 +64,7 @@ class TeamRunner:
         checks: Iterable[Check] = (),
         final_checks: Iterable[Check] = (),
         isolation: GitWorktrees | None = None,
-        store: RunStore | None = None,
+        store: SQLiteStore | None = None,
         budget: Budget | None = None,
     ) -> None:
         if not isinstance(team, AgentTeam):
@@ -80,7 +83,12 @@ class TeamRunner:
         registry: AgentRegistry | None = None,
         **options: Unpack[RunnerOptions],
     ) -> Self:
-        """Make a runner whose `add_lead`, `add_worker` and `add_reviewer` draw on this agent."""
+        """Make a runner whose `add_lead`, `add_worker` and `add_reviewer` draw on this agent.
+
+        Members work in `workspace`, and with none they get no file or shell tools. `registry` has
+        their definitions; left out, it is the built-in ones. The options are `TeamRunner`'s.
+        Raises `TeamConfigError` for a workspace that is no folder, or an argument of another kind.
+        """
         from teamrunner.runner.staffing import Staffing
 
         runner = cls(team, **options)
@@ -90,6 +98,7 @@ class TeamRunner:
 
     @property
     def team(self) -> AgentTeam:
+        """The roster that each run starts with."""
         return self._team
 
     @property
@@ -115,7 +124,10 @@ class TeamRunner:
         agent_name: str,
         registry: AgentRegistry | None = None,
     ) -> None:
-        """Give a member a session of the definition called `agent_name`."""
+        """Give a member a session of the definition called `agent_name`.
+
+        Raises `TeamConfigError`, changing nothing, for an unknown member or definition.
+        """
         from teamrunner.runner.staffing import Staffing
 
         session = Staffing(self._team, agent, workspace, registry).session(agent_name)
@@ -147,7 +159,7 @@ class TeamRunner:
             budget: The run's ceiling, in place of the runner's.
             output_type: A pydantic model for the lead to write the output as.
             context: Any object, which executors get as `current_call().context`.
-            metadata: JSON data that goes onto the result.
+            metadata: JSON data that goes onto the result, and is stored with the run.
             on_event: A function, sync or async, that gets each event in order.
             approve_plan: An async function from each plan's tasks to a `Verdict`. It may raise
                 `PlanRefused`.
@@ -157,6 +169,7 @@ class TeamRunner:
             PlanError: There is no usable plan.
             FatalError: The lead met one before there was a plan.
             RunBusyError: The stored run has another owner.
+            StoreError: The journal cannot be opened, or failed before there was a plan.
         """
         return await self._result(checked_text("the goal", goal, MAX_GOAL_CHARS), options)
 

@@ -1,13 +1,11 @@
 """What a runner needs of a store, and what a store offers to whoever reads it."""
 
-from collections.abc import AsyncIterator, Sequence
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, runtime_checkable
+from typing import Any, Literal, Protocol
 
 from teamrunner.core.errors import FatalError, TeamRunnerError
 from teamrunner.core.events import Event, StopReason
-from teamrunner.core.result import TeamRunResult
 
 RunStatus = Literal["running", "interrupted", "ended"]
 
@@ -24,7 +22,7 @@ class UnknownRunError(TeamRunnerError):
     """The store holds no run with that id."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class RunInfo:
     """A stored run. Times are those of its first and last events, in seconds since the epoch.
 
@@ -62,30 +60,3 @@ class Journal(Protocol):
 
         Raises `StoreError` once any write has failed. Nothing appended later is stored.
         """
-
-
-@runtime_checkable
-class RunStore(Protocol):
-    """Keeps runs. Any method may raise `StoreError`, and a reader `UnknownRunError`."""
-
-    def own(self, run_id: str) -> AbstractAsyncContextManager[Journal]:
-        """Become the run's only writer, or raise `RunBusyError`.
-
-        Leaving the block flushes, even if cancelled, and then frees the run. It raises
-        `StoreError` for a failed write, unless `flush` has done so or the block is raising.
-        """
-
-    async def runs(self) -> list[RunInfo]:
-        """Return every run, the latest to start first."""
-
-    async def result(self, run_id: str) -> TeamRunResult:
-        """Return a run's result, or its work so far. Raises `RunBusyError` while it runs."""
-
-    async def events(self, run_id: str) -> list[Event]:
-        """Return the events that a run has stored so far."""
-
-    def follow(self, run_id: str, after: int = 0) -> AsyncIterator[Event]:
-        """Yield the events whose `seq` is above `after`, for as long as the run has an owner."""
-
-    async def delete(self, run_id: str) -> None:
-        """Remove a run. Raises `RunBusyError` while it has an owner."""

@@ -39,7 +39,14 @@ def runs(database: Database) -> list[RunInfo]:
             status = "running" if run_id in owned or head != before.get(run_id) else "interrupted"
         found.append(
             RunInfo(
-                run_id, status, updated_at=head.updated_at, stop_reason=head.stop_reason, **summary
+                run_id=run_id,
+                status=status,
+                goal=summary["goal"],
+                team=summary["team"],
+                started_at=summary["started_at"],
+                updated_at=head.updated_at,
+                stop_reason=head.stop_reason,
+                metadata=summary["metadata"],
             )
         )
     return sorted(found, key=lambda run: run.started_at, reverse=True)

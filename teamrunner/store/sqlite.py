@@ -45,21 +45,8 @@ class SQLiteStore:
 
     @property
     def path(self) -> Path:
+        """The journal's file, as an absolute path."""
         return self._path
-
-    @asynccontextmanager
-    async def own(self, run_id: str) -> AsyncIterator[Journal]:
-        """Become the run's only writer, or raise `RunBusyError`. See `RunStore.own`."""
-        with_run = ExitStack()
-        try:
-            journal = await to_the_end(partial(self._open, with_run, run_id, call_soon_here()))
-            try:
-                yield journal
-            finally:
-                journal.hurry()
-        finally:
-            await to_the_end(with_run.close)
-        await journal.report()
 
     async def runs(self) -> list[RunInfo]:
         """Return every run, the latest to start first. It reads none of their events."""
@@ -91,6 +78,24 @@ class SQLiteStore:
     @cached_property
     def _database(self) -> Database:
         return Database(self._path)
+
+    @asynccontextmanager
+    async def _own(self, run_id: str) -> AsyncIterator[Journal]:
+        """Become the run's only writer, or raise `RunBusyError`.
+
+        Leaving the block flushes, even if cancelled, and then frees the run. It raises
+        `StoreError` for a failed write, unless `flush` has done so or the block is raising.
+        """
+        with_run = ExitStack()
+        try:
+            journal = await to_the_end(partial(self._open, with_run, run_id, call_soon_here()))
+            try:
+                yield journal
+            finally:
+                journal.hurry()
+        finally:
+            await to_the_end(with_run.close)
+        await journal.report()
 
     async def _off_loop(self, verb: str, function: Callable[..., T], *args: str) -> T:
         def run() -> T:

@@ -239,7 +239,7 @@ class Simulation:
 
     def room(self):
         limit = self.case.max_calls
-        return [] if limit is None else [ev.RoomReported(None, None, limit - self.seen.calls)]
+        return [] if limit is None else [ev.BudgetLeft(None, None, limit - self.seen.calls)]
 
     def meddle(self):
         rules, course = self.state.plan_rules, self.state.course

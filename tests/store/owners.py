@@ -24,7 +24,7 @@ async def hold(store, run_id, fork=""):
     say("ready")
     sys.stdin.readline()
     try:
-        async with store.own(run_id) as journal:
+        async with store._own(run_id) as journal:
             journal.append(events[:3])
             await journal.flush()
             if fork and not os.fork():
@@ -77,7 +77,7 @@ async def stall(store):
 async def write_on(store):
     """Append three events at a time, and name the last of each three once it is durable."""
     events, _ = await recorded()
-    async with store.own("job") as journal:
+    async with store._own("job") as journal:
         journal.append(events[:1])
         for seq in count(2, 3):
             journal.append([notice(seq + n, "x" * 3_000) for n in range(3)])
@@ -90,9 +90,9 @@ async def fill(store):
 
     unlimited = resource.getrlimit(resource.RLIMIT_FSIZE)
     events, _ = await recorded()
-    async with store.own("bystander") as bystander:
+    async with store._own("bystander") as bystander:
         resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, unlimited[1]))
-        async with store.own("job") as journal:
+        async with store._own("job") as journal:
             journal.append(events[:1])
             await journal.flush()
             journal.append([notice(2), notice(3, "x" * 400_000)])
@@ -115,7 +115,7 @@ async def crowd(store):
         journals = []
 
         async def take(run_id):
-            journals.append(await stack.enter_async_context(store.own(run_id)))
+            journals.append(await stack.enter_async_context(store._own(run_id)))
             journals[-1].append(events[:3])
 
         async with anyio.create_task_group() as group:

@@ -42,7 +42,7 @@ async def recorded(run_id="job", tasks=2):
 
 async def keep(store, events, run_id="job"):
     """Store each event in a commit of its own."""
-    async with store.own(run_id) as journal:
+    async with store._own(run_id) as journal:
         for event in events:
             journal.append([event])
             await journal.flush()

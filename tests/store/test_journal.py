@@ -12,7 +12,7 @@ import pytest
 
 from teamrunner import TeamConfigError
 from teamrunner.core.events import TextDelta
-from teamrunner.store.protocol import RunBusyError, RunStore, StoreError
+from teamrunner.store.protocol import RunBusyError, StoreError
 from teamrunner.store.sqlite import SQLiteStore
 from tests.store.recording import files_of, keep, notice, recorded
 
@@ -27,11 +27,10 @@ def bodies(store):
 
 async def test_the_next_owner_gets_what_was_stored(store):
     events, _ = await recorded()
-    assert isinstance(store, RunStore)
-    async with store.own("job") as journal:
+    async with store._own("job") as journal:
         assert journal.stored == []
         journal.append(events[:5])
-    async with SQLiteStore(store.path).own("job") as journal:
+    async with SQLiteStore(store.path)._own("job") as journal:
         assert journal.stored == events[:5]
         journal.append(events[5:])
     assert await store.events("job") == events
@@ -47,7 +46,7 @@ async def test_text_deltas_are_left_out(store):
 async def test_an_event_is_stored_as_it_was_when_appended(store):
     (started, *_), _ = await recorded()
     before = deepcopy(started)
-    async with store.own("job") as journal:
+    async with store._own("job") as journal:
         journal.append([started])
         started.metadata["user"] = "changed"
     assert await store.events("job") == [before]
@@ -56,7 +55,7 @@ async def test_an_event_is_stored_as_it_was_when_appended(store):
 
 async def test_events_become_durable_without_a_flush(store):
     events, _ = await recorded()
-    async with store.own("job") as journal:
+    async with store._own("job") as journal:
         journal.append(events[:1])
         assert await anext(store.follow("job")) == events[0]
 
@@ -69,7 +68,7 @@ async def test_hundreds_of_flushes_share_commits_and_none_returns_early(store):
         await journal.flush()
         assert any(f'"seq":{seq},' in body for body in bodies(store))
 
-    async with store.own("job") as journal, anyio.create_task_group() as group:
+    async with store._own("job") as journal, anyio.create_task_group() as group:
         journal.append(events[:1])
         for seq in range(2, 302):
             group.start_soon(step, seq)
@@ -79,7 +78,7 @@ async def test_hundreds_of_flushes_share_commits_and_none_returns_early(store):
 
 async def test_a_flush_waits_for_the_commit_and_a_cancelled_one_loses_nothing(store):
     events, _ = await recorded()
-    async with store.own("job") as journal:
+    async with store._own("job") as journal:
         with closing(sqlite3.connect(store.path)) as other:
             other.execute("BEGIN IMMEDIATE")
             journal.append(events)
@@ -93,11 +92,11 @@ async def test_a_flush_waits_for_the_commit_and_a_cancelled_one_loses_nothing(st
 async def test_a_cancelled_owner_flushes_and_lets_go(store):
     events, _ = await recorded()
     with anyio.CancelScope() as scope:
-        async with store.own("job") as journal:
+        async with store._own("job") as journal:
             journal.append(events)
             scope.cancel()
             await anyio.sleep_forever()
-    async with store.own("job") as journal:
+    async with store._own("job") as journal:
         assert journal.stored == events
 
 
@@ -108,7 +107,7 @@ async def test_a_task_that_is_cancelled_again_and_again_flushes_and_lets_go(stor
     entered = asyncio.Event()
 
     async def run():
-        async with store.own("job") as journal:
+        async with store._own("job") as journal:
             journal.append(events)
             entered.set()
             await anyio.sleep_forever()
@@ -118,14 +117,14 @@ async def test_a_task_that_is_cancelled_again_and_again_flushes_and_lets_go(stor
     while task.cancel():  # noqa: ASYNC110
         await asyncio.sleep(0)
     assert task.cancelled()
-    async with store.own("job") as journal:
+    async with store._own("job") as journal:
         assert journal.stored == (events if inside else [])
 
 
 @pytest.mark.parametrize("bad", [notice(3, "\ud800"), notice(3, 7), object()])
 async def test_an_event_that_cannot_be_stored_ends_the_journal_at_a_clean_prefix(store, bad):
     events, _ = await recorded()
-    async with store.own("job") as journal:
+    async with store._own("job") as journal:
         journal.append(events[:1])
         journal.append([notice(2), bad])
         for seq in (4, 5):
@@ -142,13 +141,13 @@ async def test_leaving_raises_a_failure_that_no_flush_has(store):
 
 
 async def keep_unflushed(store, events):
-    async with store.own("job") as journal:
+    async with store._own("job") as journal:
         journal.append(events)
 
 
 async def test_a_journal_takes_nothing_after_its_block(store):
     events, _ = await recorded()
-    async with store.own("job") as journal:
+    async with store._own("job") as journal:
         journal.append(events[:1])
     journal.append(events[1:])
     with pytest.raises(StoreError, match="no longer owned"):
@@ -159,7 +158,7 @@ async def test_a_journal_takes_nothing_after_its_block(store):
 @posix
 async def test_a_second_owner_is_refused_under_any_name_of_the_file(store, tmp_path):
     (tmp_path / "link.db").symlink_to(store.path)
-    async with store.own("job"):
+    async with store._own("job"):
         for other in (store, SQLiteStore(store.path), SQLiteStore(tmp_path / "link.db")):
             with pytest.raises(RunBusyError, match='"job" is running'):
                 await keep(other, [])
@@ -184,7 +183,7 @@ async def test_files_are_private_and_folders_are_made(tmp_path, empty_file):
         store.path.parent.mkdir(parents=True)
         store.path.touch(0o644)
     events, _ = await recorded()
-    async with store.own("job") as journal:
+    async with store._own("job") as journal:
         journal.append(events)
         await journal.flush()
         modes = {p.name: stat.S_IMODE(p.stat().st_mode) for p in store.path.parent.iterdir()}
@@ -214,7 +213,7 @@ async def test_storage_grows_in_line_with_the_work(tmp_path):
 async def test_large_events_pass(store):
     events, _ = await recorded()
     events = [events[0], *(notice(seq, "é" * 2_000_000) for seq in (2, 3, 4))]
-    async with store.own("job") as journal:
+    async with store._own("job") as journal:
         for event in events:
             journal.append([event])
     assert await store.events("job") == events

@@ -39,11 +39,11 @@ async def test_a_run_does_not_go_on_in_a_journal_that_was_removed(store, suffixe
 
 async def test_a_run_in_a_removed_journal_does_not_harm_a_new_one(store):
     events, _ = await recorded()
-    async with store.own("old") as old:
+    async with store._own("old") as old:
         old.append(events[:1])
         await old.flush()
         remove(store, "")
-        async with store.own("job") as new:
+        async with store._own("job") as new:
             new.append(events[:3])
             await new.flush()
             old.append([notice(2)])
@@ -58,7 +58,7 @@ async def test_a_run_in_a_removed_journal_does_not_harm_a_new_one(store):
 async def test_of_two_owners_after_the_locks_were_removed_only_one_goes_on(store):
     events, _ = await recorded()
     await keep(store, events[:1])
-    async with store.own("job") as first:
+    async with store._own("job") as first:
         remove(store, "-lock")
         await keep(SQLiteStore(store.path), [notice(2, "second")])
         first.append([notice(2, "first")])
@@ -70,7 +70,7 @@ async def test_of_two_owners_after_the_locks_were_removed_only_one_goes_on(store
 @linux
 async def test_a_tool_that_reads_the_files_frees_no_run_and_loses_no_commit(store, spawn):
     events, _ = await recorded()
-    async with store.own("job") as journal:
+    async with store._own("job") as journal:
         journal.append(events[:3])
         await journal.flush()
         for file in store.path.parent.iterdir():
@@ -96,5 +96,5 @@ async def test_locks_hold_on_a_kernel_with_only_those_of_a_process(store, spawn,
     assert [run.status for run in await store.runs()] == ["running"]
     with pytest.raises(RunBusyError):
         await keep(store, [], "theirs")
-    async with store.own("job"):
+    async with store._own("job"):
         assert start_together([spawn("hold", "job")]) == ["busy"]

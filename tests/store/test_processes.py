@@ -48,7 +48,7 @@ async def test_an_owner_blocks_others_until_it_is_killed(store, spawn, fork):
     owner.wait()
     assert await statuses(store) == ["interrupted"]
     assert len(await followed(store)) == 3
-    async with store.own("job") as journal:
+    async with store._own("job") as journal:
         assert len(journal.stored) == 3
 
 
@@ -61,7 +61,7 @@ async def test_of_two_that_start_one_id_only_one_runs_it(store, spawn):
 
 async def test_a_lock_outlasts_reads_and_other_runs_in_its_process(store, spawn):
     events, _ = await recorded()
-    async with store.own("job"):
+    async with store._own("job"):
         await keep(store, events[:3], "other")
         assert await statuses(store) == ["interrupted"]
         assert start_together([spawn("hold", "job")]) == ["busy"]

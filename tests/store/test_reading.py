@@ -17,7 +17,16 @@ async def test_the_stored_result_is_the_runs_own(store):
     assert result.success
     assert await store.result("job") == result
     first, last = events[0].time, events[-1].time
-    info = RunInfo("job", "ended", "Write it", "team", first, last, "done", {"user": ["ü", 1]})
+    info = RunInfo(
+        run_id="job",
+        status="ended",
+        goal="Write it",
+        team="team",
+        started_at=first,
+        updated_at=last,
+        stop_reason="done",
+        metadata={"user": ["ü", 1]},
+    )
     assert await store.runs() == [info]
 
 
@@ -37,7 +46,7 @@ async def test_status_follows_the_last_event_and_the_owner(store):
         return run.status, run.stop_reason
 
     await keep(store, events)
-    async with store.own("job") as journal:
+    async with store._own("job") as journal:
         assert await status() == ("ended", "done")
         journal.append([notice(100)])
         await journal.flush()
@@ -92,7 +101,7 @@ async def test_delete_erases_one_run_and_frees_its_id(store):
 async def test_follow_gives_stored_events_then_live_ones_until_the_owner_leaves(store):
     events, _ = await recorded()
     await keep(store, events[:4])
-    async with store.own("job") as journal:
+    async with store._own("job") as journal:
         follower = store.follow("job", after=2)
         assert [await anext(follower), await anext(follower)] == events[2:4]
         with anyio.move_on_after(0.1) as scope:
@@ -108,7 +117,7 @@ async def test_a_follower_looks_less_often_while_its_run_is_quiet(store, monkeyp
     events, _ = await recorded()
     await keep(store, events[:2])
     pauses = []
-    async with store.own("job") as journal:
+    async with store._own("job") as journal:
 
         async def pause(seconds):
             pauses.append(seconds)
@@ -125,7 +134,7 @@ async def test_a_follower_looks_less_often_while_its_run_is_quiet(store, monkeyp
 
 async def test_follow_reads_a_long_run_to_its_end(store):
     events, _ = await recorded()
-    async with store.own("job") as journal:
+    async with store._own("job") as journal:
         journal.append(events[:1])
         for start in range(2, 3_002, 600):
             journal.append([notice(seq) for seq in range(start, start + 600)])
@@ -135,7 +144,7 @@ async def test_follow_reads_a_long_run_to_its_end(store):
 
 async def test_a_follower_does_not_run_on_into_a_new_run_of_the_same_id(store):
     events, _ = await recorded()
-    async with store.own("job") as journal:
+    async with store._own("job") as journal:
         journal.append(events[:1])
         follower = store.follow("job")
         await anext(follower)

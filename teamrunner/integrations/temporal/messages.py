@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from teamrunner.core.budget import Amount, Budget
 from teamrunner.core.commands import Ask
-from teamrunner.core.events import Event, Notice, RoomReported, RunStarted, parse_event
+from teamrunner.core.events import BudgetLeft, Event, Notice, RunStarted, parse_event
 from teamrunner.core.roster import Seat, TeamConfig, Verification
 from teamrunner.core.state import RunState
 from teamrunner.core.tasks import PlannedTask, TeamTask
@@ -68,7 +68,7 @@ class Job(BaseModel):
     verification: Verification
     output_schema: dict[str, Any] | None
     ask: Ask
-    room: RoomReported | None
+    room: BudgetLeft | None
 
 
 class Report(BaseModel):

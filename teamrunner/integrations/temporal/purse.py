@@ -5,7 +5,7 @@ from dataclasses import astuple
 
 from teamrunner.core.budget import NOTHING, Amount, Budget
 from teamrunner.core.commands import Ask, Purpose
-from teamrunner.core.events import RoomReported, UsageReported
+from teamrunner.core.events import BudgetLeft, UsageReported
 from teamrunner.core.state import RunState
 from teamrunner.core.usage import Usage
 from teamrunner.integrations.temporal.messages import Draw
@@ -24,11 +24,11 @@ class Purse:
         limits = Amount.up_to(budget.max_total_tokens, budget.max_cost_usd, budget.max_calls)
         self._left = limits - sum(map(Amount.of, spent), NOTHING)
 
-    def room(self) -> RoomReported:
+    def room(self) -> BudgetLeft:
         tokens, usd, calls = (None if n == math.inf else n for n in astuple(self._left))
-        return RoomReported(tokens, usd, calls)
+        return BudgetLeft(tokens, usd, calls)
 
-    def open(self, activity_id: str, ask: Ask) -> RoomReported:
+    def open(self, activity_id: str, ask: Ask) -> BudgetLeft:
         """Let a call draw. It holds nothing yet, or calls would wait for one that has no worker."""
         self._asks[activity_id] = ask
         self._draws[activity_id] = 0

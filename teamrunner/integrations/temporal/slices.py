@@ -18,7 +18,7 @@ from temporalio.service import RPCError
 from teamrunner.calls.meter import Meter
 from teamrunner.core.budget import NOTHING, Amount
 from teamrunner.core.errors import FatalError
-from teamrunner.core.events import RoomReported
+from teamrunner.core.events import BudgetLeft
 from teamrunner.core.usage import Usage
 from teamrunner.integrations.temporal.messages import DRAW, Draw
 from teamrunner.integrations.temporal.outages import PASSING
@@ -31,7 +31,7 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
 class SliceMeter(Meter):
     """Shows the whole run's room, and reserves only from the slice."""
 
-    def __init__(self, room: RoomReported) -> None:
+    def __init__(self, room: BudgetLeft) -> None:
         super().__init__(None, None)
         limits = (room.tokens, room.cost_usd, room.calls)
         self._left = Amount.up_to(*limits)
