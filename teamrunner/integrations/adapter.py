@@ -151,15 +151,6 @@ class Adapter(ABC):
         return found[0] if all(found) else None
 
 
-def missing(extra: str, error: ImportError) -> ImportError:
-    """The package is absent, too old, or hidden by a module of the user's, as `error` shows."""
-    return type(error)(
-        f"this needs the extra `{extra}` ({error}); "
-        f'in a clone of teamrunner, run: pip install ".[{extra}]"',
-        name=error.name,
-    )
-
-
 def refused(kind: Kind) -> FatalError | None:
     """Put a refusal into our own words, since a provider's may quote the key."""
     mend = _PAST_MENDING.get(kind)

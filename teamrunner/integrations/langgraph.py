@@ -8,7 +8,8 @@ from uuid import UUID, uuid4
 
 from teamrunner.calls.call import CURRENT
 from teamrunner.core.errors import FatalError, TeamConfigError, TeamRunnerError
-from teamrunner.integrations.adapter import Adapter, Tab, kind_of, missing, refused
+from teamrunner.extras import missing
+from teamrunner.integrations.adapter import Adapter, Tab, kind_of, refused
 from teamrunner.llm.faults import Kind
 from teamrunner.llm.prices import Price, Tariff, Tokens, listed_tariff
 

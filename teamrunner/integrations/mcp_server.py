@@ -1,22 +1,11 @@
 """A team as an MCP server with one tool, which takes a goal."""
 
-from importlib.util import find_spec
-
-if find_spec("mcp") is None:
-    raise ModuleNotFoundError(
-        'an MCP server needs the extra `mcp`; in a clone of teamrunner, run: pip install ".[mcp]"',
-        name="mcp",
-    )
-
 from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from importlib.metadata import version
 from typing import Any, Unpack
 
 import anyio
-from mcp import MCPError, types
-from mcp.server import Server, ServerRequestContext
-from mcp.server.session import ServerSession
 
 from teamrunner.calls.executor import BuiltinExecutor
 from teamrunner.calls.task_group import plain_task_group
@@ -25,12 +14,20 @@ from teamrunner.core.errors import TeamConfigError, TeamRunnerError, describe, l
 from teamrunner.core.limits import MAX_GOAL_CHARS, check_count, checked_text
 from teamrunner.core.result import TeamRunResult
 from teamrunner.core.text import fence
+from teamrunner.extras import missing
 from teamrunner.runner.answer import UNFINISHED, answer_of
 from teamrunner.runner.inner import InnerTeam
 from teamrunner.runner.request import ToolOptions
 from teamrunner.runner.run import TeamRun
 from teamrunner.runner.runner import TeamRunner
 from teamrunner.runner.team_tool import _GOAL, TeamTool
+
+try:
+    from mcp import MCPError, types
+    from mcp.server import Server, ServerRequestContext
+    from mcp.server.session import ServerSession
+except ImportError as error:
+    raise missing("mcp", error) from error
 
 __all__ = ["team_server"]
 

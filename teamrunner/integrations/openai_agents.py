@@ -8,14 +8,8 @@ from typing import Any
 import anyio.to_thread
 
 from teamrunner.core.errors import FatalError, TeamConfigError, TeamRunnerError, describe
-from teamrunner.integrations.adapter import (
-    Adapter,
-    Tab,
-    checked_options,
-    kind_of,
-    missing,
-    refused,
-)
+from teamrunner.extras import missing
+from teamrunner.integrations.adapter import Adapter, Tab, checked_options, kind_of, refused
 from teamrunner.llm.prices import Price, Tariff, Tokens, listed_tariff
 
 try:

@@ -24,6 +24,7 @@ from teamrunner.core.tasks import TaskStatus
 from teamrunner.core.text import clean, cut
 from teamrunner.core.tool_schema import ToolSchema
 from teamrunner.core.usage import NO_USAGE, Usage
+from teamrunner.extras import missing
 from teamrunner.llm.client import HTTPModelClient
 from teamrunner.llm.intercepted import Complete, model_name
 from teamrunner.llm.protocol import LLMClient, LLMRequest, LLMResponse, Message, ToolCall
@@ -34,11 +35,8 @@ from teamrunner.tools.toolbox import ToolResult
 try:
     from opentelemetry import trace
     from opentelemetry.trace import Span, SpanKind, StatusCode, TracerProvider
-except ModuleNotFoundError:
-    raise ModuleNotFoundError(
-        'tracing needs the extra `otel`; in a clone of teamrunner, run: pip install ".[otel]"',
-        name="opentelemetry",
-    ) from None
+except ImportError as error:
+    raise missing("otel", error) from error
 
 __all__ = ["tracing"]
 
@@ -63,7 +61,8 @@ def tracing(
     """Trace the runs that start in this `with` block, under the span that is current at each start.
 
     The provider is the global one unless given. With `content`, spans also hold goals, prompts,
-    replies, tools' arguments and results, and the text of errors.
+    replies, tools' arguments and results, and the text of errors. Raises `TeamConfigError` for an
+    argument of another type.
     """
     if not isinstance(tracer_provider, TracerProvider | None):
         kind = type(tracer_provider).__name__

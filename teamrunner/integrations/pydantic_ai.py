@@ -4,7 +4,8 @@ from copy import copy
 from typing import Any
 
 from teamrunner.core.errors import FatalError, TeamConfigError, TeamRunnerError, describe
-from teamrunner.integrations.adapter import Adapter, Tab, checked_options, missing, refused
+from teamrunner.extras import missing
+from teamrunner.integrations.adapter import Adapter, Tab, checked_options, refused
 from teamrunner.llm.faults import Kind
 from teamrunner.llm.prices import Price, Tokens
 

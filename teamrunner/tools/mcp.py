@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.text import quote
+from teamrunner.extras import advice
 from teamrunner.tools.tool import Tool, in_thread
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
@@ -85,10 +86,7 @@ class MCPServer:
             # The SDK takes long enough to import that it would stall the event loop.
             await in_thread(lambda: importlib.import_module("teamrunner.tools.mcp_connection"))
         except ImportError as error:
-            raise TeamConfigError(
-                f"MCP servers need the mcp extra ({error}); in a clone of teamrunner, "
-                'run: pip install ".[mcp]"'
-            ) from error
+            raise TeamConfigError(advice("mcp", error)) from error
         from teamrunner.tools.mcp_connection import Connection
 
         async with Connection(self._target, self._label).open() as tools:

@@ -300,4 +300,4 @@ def test_a_missing_extra_is_named(cli, monkeypatch):
     monkeypatch.delitem(sys.modules, "teamrunner.integrations.mcp_server", raising=False)
     ran = cli("serve")
     assert ran.returncode == 2
-    assert 'pip install ".[mcp]"' in ran.stderr
+    assert ' "mcp>=' in ran.stderr

@@ -342,4 +342,4 @@ def test_a_wrong_option_is_refused(options):
 def test_the_missing_extra_is_named():
     code = "import sys; sys.modules['opentelemetry'] = None; import teamrunner.integrations.otel"
     ran = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert 'pip install ".[otel]"' in ran.stderr
+    assert ' "opentelemetry-api>=' in ran.stderr

@@ -225,7 +225,7 @@ async def test_a_server_that_is_not_listening_fails_at_the_start():
 async def test_a_missing_extra_says_how_to_install_it(monkeypatch):
     monkeypatch.delitem(sys.modules, "teamrunner.tools.mcp_connection", raising=False)
     monkeypatch.setitem(sys.modules, "mcp", None)
-    assert 'pip install ".[mcp]"' in await failure(MCPServer.stdio(ARGV))
+    assert ' "mcp>=' in await failure(MCPServer.stdio(ARGV))
 
 
 def test_a_repr_shows_no_secret():

@@ -62,7 +62,7 @@ def serve(
     address = Address.checked(host, port, token) if http else None
     try:
         from teamrunner.integrations.mcp_server import server_for
-    except ModuleNotFoundError as error:
+    except ImportError as error:
         raise TeamConfigError(str(error)) from None
 
     from teamrunner.cli.journal import store_at

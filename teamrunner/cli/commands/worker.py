@@ -48,7 +48,7 @@ def worker(
 
     try:
         import teamrunner.integrations.temporal  # noqa: F401
-    except ModuleNotFoundError as error:
+    except ImportError as error:
         raise TeamConfigError(str(error)) from None
     with in_the_files_words(team):
         opened = OpenedTeam.read(team, trust=trust)

@@ -10,6 +10,7 @@ from anyio import to_thread
 
 from teamrunner.core.errors import TeamConfigError, unknown
 from teamrunner.core.text import quote
+from teamrunner.extras import advice
 from teamrunner.llm.local.header import read_header
 from teamrunner.llm.local.server import Endpoint, running
 
@@ -36,10 +37,7 @@ class LocalModel:
     def __init__(self, name: str) -> None:
         self._source = _source(name)
         if missing := [package for package in _EXTRA if find_spec(package) is None]:
-            raise TeamConfigError(
-                f"local models need the extra `local` ({', '.join(missing)} not found); "
-                'in a clone of teamrunner, run: pip install ".[local]"'
-            )
+            raise TeamConfigError(advice("local", f"{', '.join(missing)} not found"))
         self._control_token = _any_of(_CHATML_TOKENS)
 
     async def file(self) -> Path:

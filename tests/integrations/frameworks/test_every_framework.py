@@ -318,11 +318,10 @@ for name in ("langgraph", "pydantic_ai", "openai_agents"):
     try:
         importlib.import_module(f"teamrunner.integrations.{name}")
     except ImportError as error:
-        print(str(error).partition("run: ")[2])
+        print(str(error).split()[-1].partition(">=")[0].strip('"'))
 """
 
 
 def test_a_missing_or_hidden_extra_names_its_command():
     said = subprocess.check_output([sys.executable, "-c", WITHOUT_THE_EXTRAS], text=True)
-    extras = ["langgraph", "pydantic-ai", "openai-agents"]
-    assert said.splitlines() == [f'pip install ".[{extra}]"' for extra in extras]
+    assert said.split() == ["langchain-core", "pydantic-ai-slim", "openai-agents"]

@@ -66,7 +66,7 @@ def test_a_missing_extra_names_the_command_that_installs_it(arguments, monkeypat
     monkeypatch.delitem(sys.modules, "teamrunner.integrations.temporal", raising=False)
     monkeypatch.setitem(sys.modules, "temporalio", None)
     assert _status_of(arguments) == 2
-    assert capsys.readouterr().err.endswith('of teamrunner, run: pip install ".[temporal]"\n')
+    assert ' "temporalio>=' in capsys.readouterr().err
 
 
 def test_the_manuals_example_runs(temporal_address, tmp_path):

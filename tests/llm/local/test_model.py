@@ -28,7 +28,7 @@ def test_a_name_that_cannot_work_is_refused_at_once(name, advice):
 
 def test_a_missing_extra_is_named_with_the_command_that_installs_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "xllamacpp", None)
-    with pytest.raises(TeamConfigError, match=r'xllamacpp not found.*pip install "\.\[local\]"'):
+    with pytest.raises(TeamConfigError, match=r'xllamacpp not found.*pip install .*"xllamacpp>='):
         LocalModel("small")
 
 
