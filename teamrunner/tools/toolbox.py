@@ -15,6 +15,7 @@ from teamrunner.tools.redaction import redact
 from teamrunner.tools.tool import Tool, ToolError
 
 MAX_OUTPUT_CHARS = 30_000
+NO_OUTPUT = "(no output)"
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +59,7 @@ class Toolbox:
             text, failed = "; ".join(map(explain, leaves(error))), True
         # Redacted first, since a cut through a secret would leave half of it.
         text = clean(cut(self.redact(text), MAX_OUTPUT_CHARS))
-        return ToolResult(text if text.strip() else "(no output)", failed)
+        return ToolResult(text if text.strip() else NO_OUTPUT, failed)
 
     async def _call(self, name: str, arguments_json: str) -> Any:
         if (tool := self._tools.get(name)) is None:
