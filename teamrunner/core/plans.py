@@ -102,7 +102,7 @@ def read_tasks(
 
 def _read_task(entry: object, rules: PlanRules, from_model: bool) -> PlannedTask:
     if isinstance(entry, str):
-        return PlannedTask("", _text("the description", entry))
+        return PlannedTask("", _description(entry, from_model))
     if isinstance(entry, PlannedTask):
         entry = asdict(entry)
     if not isinstance(entry, Mapping):
@@ -120,9 +120,7 @@ def _read_task(entry: object, rules: PlanRules, from_model: bool) -> PlannedTask
             fields[meant] = entry[key]
     if fields.get("description") is None:
         raise PlanError('"description" is missing')
-    task = PlannedTask("", _text("the description", fields["description"]))
-    if from_model and any(task.description == sample["description"] for sample in SAMPLE_TASKS):
-        raise PlanError("the description is copied from the form; say what to produce")
+    task = PlannedTask("", _description(fields["description"], from_model))
     if _given(id_ := fields.get("id")):
         task.id = _id("the id", id_)
     if _given(needs := fields.get("depends_on")):
@@ -142,6 +140,13 @@ def _read_task(entry: object, rules: PlanRules, from_model: bool) -> PlannedTask
             acceptance = "\n".join(acceptance)
         task.acceptance = _text("the acceptance", acceptance)
     return task
+
+
+def _description(value: object, from_model: bool) -> str:
+    text = _text("the description", value)
+    if from_model and any(text == sample["description"] for sample in SAMPLE_TASKS):
+        raise PlanError("the description is copied from the form; say what to produce")
+    return text
 
 
 def _given(value: object) -> bool:

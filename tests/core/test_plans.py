@@ -97,7 +97,7 @@ def test_a_bad_plan_is_refused_with_its_reason(reply, reason):
 def test_the_form_that_the_lead_was_shown_is_never_taken_for_its_plan():
     form = json.dumps({"tasks": SAMPLE_TASKS})
     assert read(f"The form is {form}, so:\n{AB}") == ["A", "B"]
-    for copied in (form, plan("A", SAMPLE_TASKS[1])):
+    for copied in (form, plan("A", SAMPLE_TASKS[1]), plan(SAMPLE_TASKS[0]["description"])):
         with pytest.raises(PlanError, match="copied from the form"):
             read(copied)
 
