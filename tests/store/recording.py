@@ -2,10 +2,16 @@
 
 from copy import deepcopy
 
+from pydantic import BaseModel
+
 from teamrunner import AgentTeam, Budget, TeamConfig, TeamRunner, current_call
 from teamrunner.core.events import Notice
 from teamrunner.store.database import Database
 from tests.support.teams import Script, echo, plan, runner_of, task
+
+
+class Count(BaseModel):
+    number: int
 
 
 async def work(prompt):

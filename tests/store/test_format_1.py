@@ -1,15 +1,19 @@
 """A journal of format 1 opens and resumes, whatever changes. make.py, beside it, recorded it."""
 
+import json
 import shutil
+import sqlite3
+import zlib
+from contextlib import closing
 from pathlib import Path
 from typing import get_args
 
 import pytest
 
-from teamrunner import Agent, SQLiteStore
+from teamrunner import Agent, Budget, SQLiteStore
 from teamrunner.core.events import Event, TextDelta
 from teamrunner.llm.protocol import LLMResponse, Message
-from tests.store.recording import stored_runner
+from tests.store.recording import Count, stored_runner
 from tests.support.teams import Script
 
 pytestmark = pytest.mark.anyio
@@ -25,6 +29,43 @@ def store(tmp_path):
 async def test_it_holds_every_kind_of_event_that_is_stored(store):
     kinds = {type(event) for run in await store.runs() for event in await store.events(run.run_id)}
     assert set(get_args(Event)) - kinds == {TextDelta}, "add a run to make.py, and run it"
+
+
+def events_as_documented(path, run_id):
+    """Read a run as docs/journal-format.md tells other tools to."""
+    with closing(sqlite3.connect(path)) as connection:
+        query = "SELECT number, checksum, body FROM batches WHERE run_id = ? ORDER BY number"
+        for number, checksum, body in connection.execute(query, (run_id,)):
+            assert zlib.crc32(f"{run_id}\n{number}\n{body}".encode()) == checksum
+            yield from map(json.loads, body.split("\n"))
+
+
+def only_like(stored, read):
+    """Leave out of `read` the fields that were added since `stored` was written."""
+    if isinstance(stored, dict):
+        return {key: only_like(stored[key], read[key]) for key in stored if key in read}
+    if isinstance(stored, list):
+        return [only_like(*pair) for pair in zip(stored, read, strict=True)]
+    return read
+
+
+@pytest.mark.parametrize("run_id", ["merged", "killed", "replanned"])
+async def test_every_stored_field_is_still_read(store, run_id):
+    """A reader passes over unknown fields, so a renamed one would else be lost in silence."""
+    read = [json.loads(event.to_json()) for event in await store.events(run_id)]
+    stored = list(events_as_documented(store.path, run_id))
+    assert only_like(stored, read) == stored != []
+
+
+async def test_its_replanned_run_needs_only_its_output(store):
+    worker, lead = Script("unused"), Script('{"number": 3}')
+    runner = stored_runner(store, worker, lead=lead, max_rounds=1, max_replans=1)
+    stopped = await runner.resume("replanned", output_type=Count)
+    assert (stopped.stop_reason, lead.calls) == ("budget", [])
+    result = await runner.resume("replanned", output_type=Count, budget=Budget(max_calls=5))
+    assert (result.parsed(Count).number, worker.calls) == (3, [])
+    assert [task.result for task in result.done_tasks] == ["did early", "did last", "did easy"]
+    assert [(task.id, task.replaced_by) for task in result.replaced_tasks] == [("hard", ("easy",))]
 
 
 async def test_its_finished_run_gives_its_result(store):

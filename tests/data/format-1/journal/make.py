@@ -7,6 +7,7 @@ event, add a run to RUNS.
 import json
 import os
 import tempfile
+from itertools import groupby
 from pathlib import Path
 
 import anyio
@@ -21,7 +22,7 @@ from teamrunner import (
     current_call,
 )
 from teamrunner.llm.protocol import ContextOverflowError, LLMResponse, Message, ToolCall
-from tests.store.recording import keep, stored_runner
+from tests.store.recording import Count, stored_runner
 from tests.support.repositories import make_repository
 from tests.support.teams import Script, plan, task
 
@@ -92,7 +93,33 @@ async def killed(store, folder):
     return [stored for stored in await store.events("killed") if stored.seq <= event.seq]
 
 
-RUNS = [merged, killed]
+async def replanned(store, folder):
+    """A run that began with tasks on its board, replaced one, and stopped short of its output."""
+
+    async def work(prompt):
+        call = current_call()
+        call.report_usage(input_tokens=20, output_tokens=5, cost_usd=0.01)
+        return "" if call.task.id == "hard" else f"did {call.task.id}"
+
+    heir = task("easy", assignee="worker", replaces=["hard"])
+    runner = stored_runner(store, work, lead=Script(plan(heir)), max_rounds=1, max_replans=1)
+    board = runner.task_board
+    board.post("by hand", id="early", acceptance="It is short")
+    board.claim("a person")
+    board.complete("early", "did early")
+    board.approve("early")
+    result = await runner.run_until_done(
+        "Count",
+        run_id="replanned",
+        tasks=[task("hard", "early", acceptance="It is right"), task("last", "hard")],
+        budget=Budget(10_000, 1.0, 4, 3_600),
+        output_type=Count,
+    )
+    assert (result.stop_reason, len(result.done_tasks)) == ("budget", 3)
+    return await store.events("replanned")
+
+
+RUNS = [merged, killed, replanned]
 
 
 async def record(folder):
@@ -100,7 +127,11 @@ async def record(folder):
     there = {info.run_id for info in await fixture.runs()}
     for run in RUNS:
         if run.__name__ not in there:
-            await keep(fixture, await run(SQLiteStore(folder / "runs.db"), folder), run.__name__)
+            events = await run(SQLiteStore(folder / "runs.db"), folder)
+            async with fixture._own(run.__name__) as journal:
+                for _, step in groupby(events, lambda event: event.time):
+                    journal.append(list(step))
+                    await journal.flush()
 
 
 if __name__ == "__main__":
