@@ -95,7 +95,9 @@ class Call:
     def key(self) -> str:
         """An idempotency key for side effects: 32 hex digits that name this call of this run."""
         ask = self._ask
-        place = (self.run_id, ask.purpose.value, ask.task and ask.task.id, ask.attempt, ask.repeat)
+        # The lead's tries start afresh after a crash, and `repeat` alone tells its calls apart.
+        attempt = ask.attempt if ask.task else None
+        place = (self.run_id, ask.purpose.value, ask.task and ask.task.id, attempt, ask.repeat)
         return hashlib.sha256(ascii(place).encode()).hexdigest()[:32]
 
     def report_usage(

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from difflib import get_close_matches
 from pathlib import Path
 
 import anyio
@@ -75,7 +76,11 @@ class Entry:
             ) from None
         except UnknownRunError as error:
             listing = command_line("runs", *_store_flag(self.store))
-            raise TeamConfigError(f"{error} (to list the runs: {listing})") from None
+            with explaining_store():
+                known = [run.run_id for run in anyio.run(self.store.runs)]
+            nearest = get_close_matches(self.run_id[:200], known, n=1)
+            hint = f"; did you mean {quote(nearest[0])}?" if nearest else ""
+            raise TeamConfigError(f"{error}{hint} (to list the runs: {listing})") from None
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from dataclasses import replace
 from types import EllipsisType, MappingProxyType
 
 from teamrunner.core.errors import TeamConfigError, unknown
+from teamrunner.core.events import ENGINE
 from teamrunner.core.limits import (
     MAX_DESCRIPTION_CHARS,
     MAX_ID_CHARS,
@@ -69,6 +70,8 @@ class AgentTeam:
         call, or `None` for no limit; left out, it is the team's `call_timeout`.
         """
         id, role = checked_id("a member's id", id), _role(role)
+        if id == ENGINE:
+            raise TeamConfigError(f"{quote(id)} stands for the run's checks; choose another id")
         if id in self._members:
             raise TeamConfigError(f"the team already has a member {quote(id)}; choose another id")
         if role is TeamRole.LEAD and (leads := self.members_by_role(role)):

@@ -153,7 +153,7 @@ class Driver:
                 await self.journal.flush()
         except StoreError as error:
             self.cause = self.cause or error
-            ended.stop_reason, ended.error = "error", f"the journal: {describe(error)}"
+            ended.stop_reason, ended.error = "error", describe(error)
         self._publish([ended])
         # These refer back to us, which would leave all the run's work to the garbage collector.
         del self._slots
@@ -165,8 +165,11 @@ class Driver:
     def fail(self, error: BaseException, source: str) -> None:
         """End the run at once, because of an error that no retry can mend."""
         if self.state.stopping is None:
-            self.cause = error
-        self.stop("error", f"{source}: {describe(error)}")
+            # The caller may get this raised, and never gets a group.
+            self.cause = next(leaves(error))
+        # A store's error names its file, and is no fault of the call that met it.
+        prefix = "" if isinstance(error, StoreError) else f"{source}: "
+        self.stop("error", prefix + describe(error))
 
     def post(self, entry: dict[str, Any]) -> str:
         if self.off_loop():
@@ -294,8 +297,6 @@ class Driver:
                 return Failed(ask, describe(error))
         if ask.purpose is Purpose.APPROVE and isinstance(causes[0], PlanRefused):
             self.stop("plan_refused", describe(causes[0]) if causes[0].args else None)
-        elif isinstance(fatal, StoreError):
-            self.fail(fatal, "the journal")
         else:
             self.fail(fatal or causes[0], _SOURCES.get(ask.purpose) or quote(ask.seat.id))
         return Cut(ask)

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 from teamrunner.calls.call import CURRENT, Call
 from teamrunner.calls.executor import BuiltinExecutor, Opened, Resources
 from teamrunner.core.budget import Amount, Budget
-from teamrunner.core.commands import Purpose
 from teamrunner.core.errors import (
     BudgetExhausted,
     FatalError,
@@ -160,11 +159,7 @@ def _one_deeper() -> Iterator[None]:
 
 def _run_id(call: Call, prompt: str) -> str:
     """Name the inner run so that a resumed outer run goes on with it, and a retry does not."""
-    task = call.task if call._ask.purpose is Purpose.WORK else None
-    # Unlike the call's key, this outlasts a stop for the budget.
-    place = (task.id, call.attempt) if task else call.key
-    outer = (call.run_id, call._host.began)
-    digest = hashlib.sha256(ascii((outer, call.member_id, place, prompt)).encode())
+    digest = hashlib.sha256(ascii((call.key, call._host.began, call.member_id, prompt)).encode())
     return f"{call.run_id[:100]}.{digest.hexdigest()[:16]}"
 
 

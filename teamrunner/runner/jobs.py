@@ -50,6 +50,8 @@ class Jobs:
     ) -> None:
         self._request = request
         self._checker = request.setup.checker
+        # A resumed run keeps its stored config, all but this.
+        self._seconds = request.team.config.call_timeout
         self._state = state
         self._bindings = bindings
         self._repository = repository
@@ -102,10 +104,8 @@ class Jobs:
             verdict = await self._request.approve_plan(plan)
             return PlanJudged(ask, checked_verdict(verdict, "approve_plan"))
         if ask.task is None:
-            seconds = self._state.config.call_timeout
-            return Checked(
-                ask, await self._checker.for_output(self._state.output(), workspace, seconds)
-            )
+            output = self._state.output()
+            return Checked(ask, await self._checker.for_output(output, workspace, self._seconds))
         if ask.purpose is Purpose.LAND:
             return await self._land(ask, ask.task)
         change = self._changes.pop(ask.task.id, None)
@@ -166,7 +166,7 @@ class Jobs:
         return Bounced(ask, outcome.reason)
 
     async def _check(self, task: TeamTask, workspace: Path | None) -> tuple[CheckResult, ...]:
-        return await self._checker.for_task(task, workspace, self._state.config.call_timeout)
+        return await self._checker.for_task(task, workspace, self._seconds)
 
     def _has_checks(self, task: TeamTask) -> bool:
         return bool(self._checker.checks or task.check)

@@ -15,7 +15,7 @@ from teamrunner.calls.executor import Resources
 from teamrunner.calls.meter import Meter
 from teamrunner.core.answers import Reader
 from teamrunner.core.budget import Budget
-from teamrunner.core.errors import TeamConfigError, unknown
+from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.events import Event, Notice, RunEnded, RunStarted
 from teamrunner.core.roster import Seat, TeamRole, Verification
 from teamrunner.core.scheduler import Scheduler
@@ -29,7 +29,7 @@ from teamrunner.runner.checking import name_of
 from teamrunner.runner.jobs import Jobs
 from teamrunner.runner.logs import RunLog
 from teamrunner.runner.request import RunRequest
-from teamrunner.store.protocol import Journal, RunBusyError, UnknownRunError
+from teamrunner.store.protocol import Journal, RunBusyError, UnknownRunError, unknown_run
 
 if TYPE_CHECKING:
     from teamrunner.workspace.git import RunRepository
@@ -55,7 +55,8 @@ async def take_run(
     if (store := request.setup.store) is None:
         return None, None
     try:
-        journal = await resources.enter_async_context(store._own(request.run_id))
+        owning = store._own(request.run_id, create=request.goal is not None)
+        journal = await resources.enter_async_context(owning)
     except RunBusyError:
         # The owner of a finished run is only reading its result, as any number of callers may.
         with suppress(UnknownRunError):
@@ -67,8 +68,7 @@ async def take_run(
     if journal.stored:
         return journal, await _fold(request, journal.stored)
     if request.goal is None:
-        known = [run.run_id for run in await store.runs()]
-        raise UnknownRunError(unknown("stored run", request.run_id, known))
+        raise unknown_run(request.run_id)
     return journal, None
 
 

@@ -53,7 +53,7 @@ _MAKE_ROOM, _THEN_RESUME = "; see that its disk has room", ", then resume the ru
 
 class Database:
     def __init__(self, path: Path) -> None:
-        self._shown = path
+        self.shown = path
         # Every name of the file must lead to the same locks.
         self._path = Path(os.path.realpath(path))
         self.locks = Locks(self._path)
@@ -78,14 +78,14 @@ class Database:
         elif isinstance(error, UnicodeDecodeError):
             error = damaged("a name in it is not text")
         if isinstance(error, Refusal):
-            return StoreError(f"{self._shown} {error}")
+            return StoreError(f"{self.shown} {error}")
         hint = ""
         if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
             hint = _MAKE_ROOM + (_THEN_RESUME if verb == "write" else "")
         elif code == sqlite3.SQLITE_BUSY:
             hint = f"; another program has held it for {_BUSY_SECONDS} seconds"
         reason = str(error) if isinstance(error, sqlite3.Error | OSError) else describe(error)
-        return StoreError(f"cannot {verb} the journal {self._shown}: {reason}{hint}")
+        return StoreError(f"cannot {verb} the journal {self.shown}: {reason}{hint}")
 
     def exists(self) -> bool:
         """Whether there is anything to read. An empty file is as good as none."""

@@ -6,6 +6,7 @@ from typing import Any, Literal, Protocol
 
 from teamrunner.core.errors import FatalError, TeamRunnerError
 from teamrunner.core.events import Event, StopReason
+from teamrunner.core.text import quote
 
 RunStatus = Literal["running", "interrupted", "ended"]
 
@@ -19,7 +20,12 @@ class RunBusyError(TeamRunnerError):
 
 
 class UnknownRunError(TeamRunnerError):
-    """The store holds no run with that id."""
+    """The store holds no run with that id. The message names no other run."""
+
+
+def unknown_run(run_id: str) -> UnknownRunError:
+    # No suggestion: in a service the other runs are other tenants'.
+    return UnknownRunError(f"no run {quote(run_id)} in the journal")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -2,12 +2,10 @@
 
 from collections import deque
 from collections.abc import Callable
-from difflib import get_close_matches
 from typing import Self
 
 import anyio
 
-from teamrunner.core.errors import unknown
 from teamrunner.core.events import Event, RunEnded
 from teamrunner.core.result import TeamRunResult, result_of
 from teamrunner.core.state import RunState
@@ -15,7 +13,7 @@ from teamrunner.core.text import quote
 from teamrunner.store import rows
 from teamrunner.store.database import Database
 from teamrunner.store.locks import busy
-from teamrunner.store.protocol import RunInfo, RunStatus, UnknownRunError
+from teamrunner.store.protocol import RunInfo, RunStatus, UnknownRunError, unknown_run
 
 # A follower's pause grows while its run is quiet, as it may be for days, awaiting a person.
 _FIRST_PAUSE_SECONDS = 0.05
@@ -81,10 +79,9 @@ def result(database: Database, run_id: str) -> TeamRunResult:
 
 
 def no_such_run(database: Database, run_id: str) -> UnknownRunError:
-    known = [run.run_id for run in runs(database)]
-    # `unknown` looks only at the first thousand names.
-    nearest = get_close_matches(run_id[:200], known, n=1)
-    return UnknownRunError(unknown("run", run_id, nearest or known))
+    if database.exists():
+        return unknown_run(run_id)
+    return UnknownRunError(f"no run {quote(run_id)}: there is no journal at {database.shown}")
 
 
 class Follower:

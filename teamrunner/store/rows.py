@@ -81,7 +81,7 @@ def delete(connection: Connection, run_id: str) -> None:
 
 
 def heads(connection: Connection) -> dict[str, Head]:
-    return {id_: Head(**json.loads(body)) for id_, body in _bodies(connection, "heads").items()}
+    return {id_: _head(body) for id_, body in _bodies(connection, "heads").items()}
 
 
 def summaries(connection: Connection) -> dict[str, tuple[dict[str, Any], Head]]:
@@ -100,7 +100,7 @@ def find(connection: Connection, run_id: str) -> tuple[bytes, Head] | None:
     (last,) = connection.execute(query, (run_id,)).fetchone()
     if summary is None and body is None and last is None:
         return None
-    if summary is None or body is None or (head := Head(**json.loads(body))).batches != last:
+    if summary is None or body is None or (head := _head(body)).batches != last:
         raise _lacks_a_row(run_id)
     return summary, head
 
@@ -124,7 +124,13 @@ def events_of(body: bytes) -> list[Event]:
         return [parse_event(line) for line in body.split(b"\n")]
     except ValueError as error:
         # The checksum held, so this is what was written.
-        raise Refusal("holds an event that this teamrunner cannot read; upgrade it") from error
+        raise Refusal("holds an event that this version cannot read; upgrade teamrunner") from error
+
+
+def _head(body: bytes) -> Head:
+    # A later version may have added fields.
+    fields = json.loads(body)
+    return Head(fields["batches"], fields["updated_at"], fields["stop_reason"])
 
 
 def _insert(connection: Connection, statement: str, rows: Sequence[tuple[object, ...]]) -> None:

@@ -28,9 +28,9 @@ T = TypeVar("T")
 class SQLiteStore:
     """Keeps runs in a file on a local disk, which any number of processes may share.
 
-    The first run creates the file and its folders. There is nothing to close. Every method raises
-    `StoreError` for a file that is not a journal, is damaged or is of a newer format, and each
-    that reads one run raises `UnknownRunError` if it is not there.
+    The first run creates the file and its folders; reading creates nothing. There is nothing to
+    close. Every method raises `StoreError` for a file that is not a journal, is damaged or is of a
+    newer format, and each that reads one run raises `UnknownRunError` if it is not there.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -80,15 +80,17 @@ class SQLiteStore:
         return Database(self._path)
 
     @asynccontextmanager
-    async def _own(self, run_id: str) -> AsyncIterator[Journal]:
+    async def _own(self, run_id: str, *, create: bool = True) -> AsyncIterator[Journal]:
         """Become the run's only writer, or raise `RunBusyError`.
 
+        Without `create`, it raises `UnknownRunError` if there is no journal yet.
         Leaving the block flushes, even if cancelled, and then frees the run. It raises
         `StoreError` for a failed write, unless `flush` has done so or the block is raising.
         """
         with_run = ExitStack()
         try:
-            journal = await to_the_end(partial(self._open, with_run, run_id, call_soon_here()))
+            opening = partial(self._open, with_run, run_id, create, call_soon_here())
+            journal = await to_the_end(opening)
             try:
                 yield journal
             finally:
@@ -104,9 +106,13 @@ class SQLiteStore:
 
         return await anyio.to_thread.run_sync(run)
 
-    def _open(self, with_run: ExitStack, run_id: str, call_soon: CallSoon) -> SQLiteJournal:
+    def _open(
+        self, with_run: ExitStack, run_id: str, create: bool, call_soon: CallSoon
+    ) -> SQLiteJournal:
         database, run_id = self._database, clean(run_id)
         with database.explaining("open"):
+            if not (create or database.exists()):
+                raise reading.no_such_run(database, run_id)
             database.create()
             self._check()
             with_run.push(database.locks.own(run_id))

@@ -228,7 +228,7 @@ def test_a_recipe_of_format_1_is_still_read():
         ({"command_line": {"version": 2}}, ["resume", "job"], "upgrade teamrunner"),
         (None, ["resume", "jbo"], 'did you mean "job"?'),
         (None, ["show", "other"], "teamrunner runs)"),
-        (None, ["show", "job", "--store", "absent.db"], "there are none"),
+        (None, ["show", "job", "--store", "absent.db"], "there is no journal at"),
         *(
             (None, [*command, "--store", "notes.txt"], "journal; name another with --store")
             for command in (["run", "Go"], ["resume", "job"], ["runs"], ["show", "job"])

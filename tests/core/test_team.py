@@ -25,6 +25,7 @@ def test_the_defaults_are_bounded():
     ("mistake", "message"),
     [
         (lambda team: team.add_member("lead", "worker"), "already has"),
+        (lambda team: team.add_member("(engine)", "worker"), "choose another id"),
         (lambda team: team.add_member("other", "lead"), "one lead"),
         (lambda team: team.add_member("w", "wroker"), 'did you mean "worker"'),
         (lambda team: team.add_member(" w", "worker"), "no space"),

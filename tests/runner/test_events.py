@@ -133,6 +133,14 @@ async def test_an_error_in_on_event_ends_the_run_and_keeps_its_work():
     assert "on_event: KeyError" in result.error
 
 
+async def test_a_group_of_errors_in_on_event_before_the_plan_is_raised_as_its_first():
+    def on_event(event):
+        raise ExceptionGroup("mine", [KeyError("first"), OSError()])
+
+    with pytest.raises(KeyError, match="first"):
+        await runner_of(lead=hang).run_until_done("goal", on_event=on_event)
+
+
 async def test_standard_log_lines_carry_the_ids_and_none_of_the_text(caplog):
     caplog.set_level(logging.DEBUG, "teamrunner")
     runner = runner_of(Script(OSError("down"), "private"), reviewer=Script("APPROVED: private"))

@@ -101,11 +101,14 @@ async def test_another_goal_is_refused_until_the_run_is_deleted(store):
     assert (await runner.run_until_done("Else", run_id="job", tasks=["new"])).output == "did new"
 
 
-async def test_resume_needs_a_store_and_a_stored_run(store):
+async def test_resume_needs_a_store_and_a_stored_run(store, tmp_path):
     with pytest.raises(TeamConfigError, match="needs a journal"):
         await stored_runner(None).resume("job")
+    with pytest.raises(UnknownRunError, match="there is no journal at"):
+        await stored_runner(SQLiteStore(tmp_path / "typo" / "runs.db")).resume("job")
+    assert not (tmp_path / "typo").exists()
     await run(stored_runner(store))
-    with pytest.raises(UnknownRunError, match='did you mean "job"'):
+    with pytest.raises(UnknownRunError, match=r'^no run "jobs" in the journal$'):
         await stored_runner(store).resume("jobs")
     assert [info.run_id for info in await store.runs()] == ["job"]
 
@@ -276,6 +279,7 @@ async def test_a_full_disk_stops_the_run_and_it_goes_on_later(store, monkeypatch
     worker = Script(*["small"] * (large - 1), "x" * 200_000)
     result = await run(stored_runner(store, worker))
     assert (result.success, result.stop_reason) == (False, "error")
+    assert result.error.startswith("cannot write the journal")
     assert "see that its disk has room" in result.error
     assert len(worker.calls) == len(result.done_tasks) == large
     assert [info.status for info in await store.runs()] == ["interrupted"]

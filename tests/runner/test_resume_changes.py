@@ -5,7 +5,7 @@ import logging
 import anyio
 import pytest
 
-from teamrunner import Agent, FatalError, SQLiteStore, TeamConfigError
+from teamrunner import Agent, Budget, FatalError, SQLiteStore, TeamConfigError
 from tests.runner.test_resume import TASKS, Warnings, asked, run
 from tests.store.recording import stored_runner
 from tests.support.model_server import ModelServer
@@ -97,3 +97,36 @@ async def test_a_journal_in_an_agents_workspace_gets_a_warning(store, tmp_path, 
         )
         assert (await run(runner, tasks=["a"], on_event=warnings.hear)).success
     assert sum(f"{store.path} is inside the workspace" in each for each in warnings) == warned
+
+
+async def test_checks_get_the_new_call_timeout(store):
+    async def hangs(task, workspace):
+        await anyio.sleep_forever()
+
+    settings = {"options": {"checks": [hangs]}, "max_rounds": 1}
+    await run(stored_runner(store, Script(FatalError("no")), **settings), tasks=["one"])
+    runner = stored_runner(store, call_timeout=0.01, **settings)
+    runner.team.remove_member("worker")
+    runner.team.add_member("worker", "worker", timeout=None)
+    (rejected,) = (await runner.resume("job")).rejected_tasks
+    assert "within 0.01 seconds" in rejected.feedback
+
+
+async def test_the_leads_cut_call_keeps_its_key_though_its_tries_start_afresh(store):
+    lead = Script("no plan", FatalError("no credit"), plan(*TASKS))
+    runner = stored_runner(store, lead=lead)
+    with pytest.raises(FatalError):
+        await run(runner, tasks=None)
+    await runner.resume("job")
+    failed, cut, repeated = lead.calls
+    assert (cut.attempt, repeated.attempt) == (2, 1)
+    assert failed.key != cut.key == repeated.key
+
+
+async def test_a_run_that_stopped_short_of_its_output_pays_only_for_that(store):
+    worker, lead = Script("part"), Script("the whole")
+    runner = stored_runner(store, worker, lead=lead, synthesize=True)
+    result = await run(runner, budget=Budget(max_calls=3))
+    assert (result.stop_reason, result.output.split()) == ("budget", ["part"] * 3)
+    result = await runner.resume("job", budget=Budget(max_calls=4))
+    assert (result.success, result.output, len(worker.calls)) == (True, "the whole", 3)

@@ -1,3 +1,4 @@
+import json
 import random
 import shutil
 import sqlite3
@@ -73,6 +74,19 @@ async def test_a_path_below_a_file_is_refused(path):
 async def test_a_newer_format_is_refused(path):
     change(path, "PRAGMA user_version = 2")
     await assert_refused(path, "format 2.*upgrade teamrunner")
+
+
+async def test_fields_that_a_later_version_adds_are_passed_over(store, path):
+    before = await store.runs(), await store.events("job")
+    with closing(sqlite3.connect(path)) as connection, connection:
+        for table, number in ("runs", "0"), ("heads", "0"), ("batches", "number"):
+            rows = connection.execute(f"SELECT rowid, {number}, body FROM {table}").fetchall()
+            for row, place, body in rows:
+                lines = (json.dumps(json.loads(line) | {"new": 1}) for line in body.split("\n"))
+                text = "\n".join(lines)
+                values = text, zlib.crc32(f"job\n{place}\n{text}".encode()), row
+                connection.execute(f"UPDATE {table} SET body=?, checksum=? WHERE rowid=?", values)
+    assert (await store.runs(), await store.events("job")) == before
 
 
 async def test_an_event_of_a_later_version_is_refused(path):

@@ -67,13 +67,13 @@ async def test_the_latest_run_comes_first(store):
     assert [run.run_id for run in await store.runs()] == ["b", "a", "c"]
 
 
-async def test_an_unknown_run_gets_the_nearest_id_and_no_file_is_made(store):
+async def test_an_unknown_run_names_no_other_and_no_file_is_made(store):
     events, _ = await recorded()
     await keep(store, events, "job-42")
     store.path.with_name("runs.db-lock").unlink()
     before = files_of(store)
     for read in (store.result, store.events, store.delete, lambda id_: followed(store, id_)):
-        with pytest.raises(UnknownRunError, match='no run "job42"; did you mean "job-42"'):
+        with pytest.raises(UnknownRunError, match=r'^no run "job42" in the journal$'):
             await read("job42")
     assert files_of(store) == before
 
@@ -82,7 +82,7 @@ async def test_a_missing_journal_has_no_runs_and_stays_missing(tmp_path):
     store = SQLiteStore(tmp_path / "folder" / "runs.db")
     assert await store.runs() == []
     for read in (store.result, store.events, store.delete, lambda id_: followed(store, id_)):
-        with pytest.raises(UnknownRunError, match="there are none"):
+        with pytest.raises(UnknownRunError, match="there is no journal at"):
             await read("job")
     assert not store.path.parent.exists()
 
