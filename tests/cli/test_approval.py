@@ -43,18 +43,18 @@ def test_allow_grants_its_commands_and_a_pipe_is_told_the_missing_rule(teamrunne
     assert "add --allow 'bash(mkdir no2)'" in ran.stderr
 
 
-def test_allow_makes_no_sandboxed_command_ask(teamrunner, model, tmp_path, require):
+def test_allow_makes_no_sandboxed_command_ask(cli, model, tmp_path, require):
     require(anyio.run(find_sandbox), "a working bubblewrap")
     calls(model, {"job": [bash("touch other")]})
-    teamrunner(*RUN, "--allow", "bash(pytest *)")
+    cli(*RUN, "--allow", "bash(pytest *)")
     assert "other" in made(tmp_path)
 
 
-def test_allow_answers_a_files_ask_but_not_its_deny(teamrunner, model, tmp_path, agent_file):
+def test_allow_answers_a_files_ask_but_not_its_deny(cli, model, tmp_path, agent_file):
     agent_file("careful", "mode: subagent\npermission:\n  edit: ask\n  bash: deny")
     writes = [("write", {"path": path, "content": "x"}) for path in ("a.md", "b.txt")]
     calls(model, {"job": [*writes, bash("touch c")]})
-    teamrunner(*RUN, "--agents", "team", "--allow", "write(*.md)", "--allow", "bash")
+    cli(*RUN, "--agents", "team", "--allow", "write(*.md)", "--allow", "bash")
     assert made(tmp_path) == {"team", "a.md"}
 
 

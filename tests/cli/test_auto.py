@@ -27,9 +27,9 @@ def designing(model):
 
 
 def test_plan_shows_the_roster_its_dependencies_and_the_reason_for_its_formation(
-    teamrunner, model, tmp_path
+    cli, model, tmp_path
 ):
-    ran = teamrunner("plan", "Write about bees", "--workspace", ".")
+    ran = cli("plan", "Write about bees", "--workspace", ".")
     assert (ran.returncode, len(model.server.requests), list(tmp_path.iterdir())) == (0, 1, [])
     assert ran.stdout.splitlines() == [
         'team "crew", 2 agents',
@@ -45,9 +45,9 @@ def test_plan_shows_the_roster_its_dependencies_and_the_reason_for_its_formation
     assert "in 1 call" in ran.stderr.splitlines()[-1]
 
 
-def test_a_roster_cannot_drive_the_terminal(teamrunner, model):
+def test_a_roster_cannot_drive_the_terminal(cli, model):
     model.json = roster(agent("a", role="\x1b[2Jx\nformation: fake"), reasoning="\x1b]0;y\x07")
-    lines = teamrunner("plan", "a task").stdout.splitlines()
+    lines = cli("plan", "a task").stdout.splitlines()
     assert not any("\x1b" in line or line.startswith("formation: fake") for line in lines)
     assert r"- a: \x1b[2Jx formation: fake" in lines
 
@@ -74,21 +74,21 @@ def test_plan_an_edit_by_hand_and_run_work_in_turn(teamrunner, model, tmp_path):
     assert f"agents work in {tmp_path}" in ran.stderr
 
 
-def test_plan_replaces_a_file_only_when_forced(teamrunner, model, tmp_path):
+def test_plan_replaces_a_file_only_when_forced(cli, model, tmp_path):
     (file := tmp_path / "t.yaml").write_text("my edits")
     for name, complaint in [("t.yaml", "add --force"), ("no/t.yaml", "a folder that exists")]:
-        ran = teamrunner("plan", "a task", "-o", name)
+        ran = cli("plan", "a task", "-o", name)
         assert (ran.returncode, complaint in ran.stderr) == (2, True)
     assert (file.read_text(), model.server.requests) == ("my edits", [])
 
     url = f"{model.server.url}?key=hidden"
-    assert teamrunner("plan", "x", "-o", "t.yaml", "--force", "--base-url", url).returncode == 0
+    assert cli("plan", "x", "-o", "t.yaml", "--force", "--base-url", url).returncode == 0
     assert "finder" in file.read_text()
     assert "hidden" not in file.read_text()
 
 
-def test_auto_goes_from_a_sentence_to_a_result(teamrunner, model):
-    ran = teamrunner("run", "Write about bees", "--auto", "--max-agents", "2", "--json")
+def test_auto_goes_from_a_sentence_to_a_result(cli, model):
+    ran = cli("run", "Write about bees", "--auto", "--max-agents", "2", "--json")
     result = json.loads(ran.stdout)
     assert (ran.returncode, result["output"]) == (0, "the final answer")
     assert result["usage_by_member"].keys() == {"lead", "finder", "writer", "reviewer"}
@@ -100,13 +100,13 @@ def test_auto_goes_from_a_sentence_to_a_result(teamrunner, model):
     assert work.system == "You write."
 
 
-def test_one_ceiling_holds_for_the_design_and_the_run(teamrunner, model):
+def test_one_ceiling_holds_for_the_design_and_the_run(cli, model):
     capped = ("run", "a goal", "--auto", "--max-total-tokens", "20000")
-    assert teamrunner(*capped).returncode == 0
+    assert cli(*capped).returncode == 0
     calls = len(model.server.requests)
 
     model.json = Reply(ROSTER, input_tokens=19_900)
-    ran = teamrunner(*capped)
+    ran = cli(*capped)
     assert (ran.returncode, len(model.server.requests)) == (1, calls + 1)
     assert "budget" in ran.stderr
 
@@ -133,27 +133,27 @@ def test_a_signal_stops_the_design(teamrunner, model):
     assert (process.returncode, out, "Traceback" in err) == (130, "", False)
 
 
-def test_a_flag_beats_the_file_which_beats_the_environment(teamrunner, model, tmp_path):
+def test_a_flag_beats_the_file_which_beats_the_environment(cli, model, tmp_path):
     (tmp_path / "t.yaml").write_text(
         "model: openai/filed\nconfig: {max_rounds: 2, synthesize: false}\n"
         "budget: {max_calls: 7}\nmembers: [{id: writer}, {role: reviewer}]"
     )
-    assert teamrunner("run", "a goal", "--team", "t.yaml").stdout == "did alpha job\n"
+    assert cli("run", "a goal", "--team", "t.yaml").stdout == "did alpha job\n"
     assert {request.body["model"] for request in model.server.requests} == {"filed"}
 
     model.review = '{"feedback": "no", "approved": false}'
     typed = ("--model", "openai/typed", "--max-rounds", "9", "--max-total-tokens", "1000000")
-    result = json.loads(teamrunner("run", "a goal", "--team", "t.yaml", *typed, "--json").stdout)
+    result = json.loads(cli("run", "a goal", "--team", "t.yaml", *typed, "--json").stdout)
     assert model.server.requests[-1].body["model"] == "typed"
     assert (result["stop_reason"], result["rounds"]) == ("budget", 3)
 
 
-def test_trust_lets_a_file_reach_further(teamrunner, tmp_path, tmp_path_factory):
+def test_trust_lets_a_file_reach_further(cli, tmp_path, tmp_path_factory):
     outside = tmp_path_factory.mktemp("outside")
     (tmp_path / "t.yaml").write_text(f"workspace: {outside}\nmembers: [{{id: writer}}]")
-    ran = teamrunner("run", "a goal", "--team", "t.yaml")
+    ran = cli("run", "a goal", "--team", "t.yaml")
     assert (ran.returncode, ran.stderr.endswith("add --trust\n")) == (2, True)
-    assert teamrunner("run", "a goal", "--team", "t.yaml", "--trust").returncode == 0
+    assert cli("run", "a goal", "--team", "t.yaml", "--trust").returncode == 0
 
 
 @pytest.mark.parametrize(

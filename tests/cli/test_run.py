@@ -31,10 +31,10 @@ def test_json_is_the_whole_result_and_the_goal_may_come_from_stdin(teamrunner, m
     assert "\nCafé menu\n" in model.server.requests[0].prompt
 
 
-def test_a_run_that_is_not_done_says_why_and_marks_what_was_rejected(teamrunner, model):
+def test_a_run_that_is_not_done_says_why_and_marks_what_was_rejected(cli, model):
     approve = model.review
     model.review = lambda r: REJECTION if model.task_of(r) == "beta job" else approve(r)
-    ran = teamrunner("run", "Go", "--max-rounds", "2", "--schedule", "pipelined")
+    ran = cli("run", "Go", "--max-rounds", "2", "--schedule", "pipelined")
     assert (ran.returncode, ran.stdout) == (
         1,
         "did alpha job\n\n[rejected: task-2]\ndid beta job\n",
@@ -44,17 +44,17 @@ def test_a_run_that_is_not_done_says_why_and_marks_what_was_rejected(teamrunner,
     )
 
 
-def test_a_lead_with_no_plan_is_not_done_and_its_cost_is_shown(teamrunner, model):
+def test_a_lead_with_no_plan_is_not_done_and_its_cost_is_shown(cli, model):
     model.plan = "I would rather not."
-    ran = teamrunner("run", "Go", "--json")
+    ran = cli("run", "Go", "--json")
     assert (ran.returncode, json.loads(ran.stdout)["stop_reason"]) == (1, "error")
     assert "no usable plan" in ran.stderr.splitlines()[-3]
     assert ran.stderr.splitlines()[-2].startswith("45 tokens")
 
 
-def test_a_refused_key_is_a_wrong_setup(teamrunner, model):
+def test_a_refused_key_is_a_wrong_setup(cli, model):
     model.plan = Failure(401, "no such key")
-    ran = teamrunner("run", "Go")
+    ran = cli("run", "Go")
     assert (ran.returncode, ran.stdout) == (2, "")
     assert "check the key in OPENAI_API_KEY (" in ran.stderr.splitlines()[-2]
 
@@ -118,10 +118,10 @@ def test_an_unreadable_goal_on_stdin_is_refused(teamrunner, tmp_path, data, advi
         (["--max-cost", "0.01", "--model", "openai/gpt-4o-mini"], "cost_usd", 0.01),
     ],
 )
-def test_a_cap_stops_the_run_and_says_so(teamrunner, model, flags, spent, cap):
+def test_a_cap_stops_the_run_and_says_so(cli, model, flags, spent, cap):
     model.tasks = [f"job {n}" for n in range(20)]
     model.work = lambda request: Reply("done", output_tokens=min(request.cap, 4_000))
-    ran = teamrunner("run", "Go", "--json", *flags)
+    ran = cli("run", "Go", "--json", *flags)
     result = json.loads(ran.stdout)
     assert (ran.returncode, result["stop_reason"]) == (1, "budget")
     assert 0 < result["usage"][spent] <= cap
