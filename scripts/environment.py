@@ -5,6 +5,7 @@ It keeps to old syntax, so that a Python which is too old gets a message and no 
 
 import hashlib
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -68,15 +69,22 @@ def prepare(extras):
             )
         wanted = sorted(extras | set(installed))
         target = ".[" + ",".join(wanted) + "]" if wanted else "."
-        pip = [PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
-        step([*pip, "--editable", target], "check the network, and run this command again")
+        step([*installer(), "--editable", target], "check the network, and run this command again")
         stamp.write_text(" ".join([digest, *wanted]))
+
+
+def installer():
+    # Compiling every module takes longer than installing it, and most are never imported.
+    bytecode = "--compile" if os.environ.get("PYTHONDONTWRITEBYTECODE") else "--no-compile"
+    if shutil.which("uv"):
+        return ["uv", "pip", "install", "--quiet", "--python", PYTHON, bytecode]
+    return [PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", bytecode]
 
 
 def step(command, advice):
     # Stdin may hold the goal, and stdout is for the output alone.
     if subprocess.call(command, cwd=str(ROOT), stdin=subprocess.DEVNULL, stdout=sys.stderr):
-        fail("`python " + " ".join(command[1:3]) + "` failed; " + advice)
+        fail("`" + " ".join([Path(command[0]).name, *command[1:3]]) + "` failed; " + advice)
 
 
 def fail(message):

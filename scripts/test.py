@@ -3,6 +3,7 @@
 python3 scripts/test.py [PYTEST ARGUMENTS]
 """
 
+import os
 import sys
 
 from environment import ROOT, launch
@@ -10,4 +11,6 @@ from environment import ROOT, launch
 EXTRAS = ["dev", "langgraph", "local", "mcp", "openai-agents", "otel", "pydantic-ai", "temporal"]
 
 if __name__ == "__main__":
+    # Tests start many Python processes, and each would compile every module that it imports.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     launch(["-m", "pytest", *sys.argv[1:]], EXTRAS, ROOT)
