@@ -1,7 +1,7 @@
 """What an agent is told, and what it may use."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.limits import MAX_DESCRIPTION_CHARS, check_count, checked_id, checked_text
@@ -22,12 +22,13 @@ class AgentDefinition:
         tools: The names of the tools that it gets, kept as a tuple, or `None` for all.
         permissions: Rules that narrow the operator's, and never widen them.
         model: A model or an alias, resolved when the agent is bound.
-        max_steps: The most model calls in one piece of work.
+        max_steps: The most turns of the model in one piece of work; 50 unless given.
     """
 
     name: str
     description: str = ""
     prompt: str = ""
+    _: KW_ONLY
     tools: Sequence[str] | None = None
     permissions: Permissions | None = None
     model: str | None = None

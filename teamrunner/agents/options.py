@@ -15,7 +15,14 @@ Workspace = str | PathLike[str] | None
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class PromptSlots:
-    """Additions to a definition's system prompt: `role` goes before it, and the rest after."""
+    """Additions to a definition's system prompt. Raises `TeamConfigError` for one that is no text.
+
+    Attributes:
+        role: Goes before the prompt.
+        guidelines: Goes after it, under a heading.
+        response_style: Goes next, under a heading.
+        extra: Goes last, as written.
+    """
 
     role: str | None = None
     guidelines: str | None = None
@@ -45,7 +52,13 @@ class TeamMemberOptions:
     Attributes:
         model: "provider/name", an alias or an `LLMClient`.
         workspace: A folder of the member's own. Its retries then stay with it.
+        prompt_slots: Additions to the system prompt.
+        max_steps: The most turns of the model in one piece of work.
+        concurrency: Calls at once, in each run. Only `add_lead` and its like use this.
         escalate_to: The model for every attempt after the first.
+
+    Raises:
+        TeamConfigError: A count is under 1, or `prompt_slots` is of another kind.
     """
 
     model: Model | None = None

@@ -15,7 +15,12 @@ from teamrunner.core.text import clean, quote
 
 
 class SkippedFile(NamedTuple):
-    """A file, or one agent in a file of several, that was not loaded, and why."""
+    """A file, or one agent in a file of several, that was not loaded.
+
+    Attributes:
+        path: The file, or a folder that could not be listed.
+        cause: Why, in words for a person.
+    """
 
     path: Path
     cause: str
@@ -37,7 +42,10 @@ class LoadReport:
 
 
 class AgentRegistry:
-    """The definitions that a team can be made from. It starts with lead, worker and reviewer."""
+    """The definitions that a team can be made from. It starts with lead, worker and reviewer.
+
+    Iterating gives the definitions, and `in` takes a name.
+    """
 
     def __init__(self) -> None:
         self._definitions = {definition.name: definition for definition in BUILTIN}
@@ -68,7 +76,7 @@ class AgentRegistry:
         return LoadReport(tuple(loaded), skipped, tuple(map(clean, warnings)))
 
     def register(self, definition: AgentDefinition) -> None:
-        """Add a definition, in place of any that has its name."""
+        """Add a definition, in place of any of its name, or raise `TeamConfigError`."""
         if not isinstance(definition, AgentDefinition):
             raise TeamConfigError(
                 f"register takes an AgentDefinition, not {type(definition).__name__}"

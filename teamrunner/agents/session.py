@@ -26,10 +26,11 @@ _IN_A_WORKSPACE = 'You work in a project folder. Give paths relative to it: "." 
 
 
 class AgentSession(BuiltinExecutor):
-    """A definition at work on a model, made by `Agent.session_for_agent`.
+    """A definition at work on a model. Only `Agent.session_for_agent` makes one.
 
-    Each call of `execute` is a fresh conversation, so calls may overlap. It raises `LLMError` if
-    the model gives no whole answer.
+    Attributes:
+        definition: What it was made from.
+        workspace: The folder that its file and shell tools work in, if any.
     """
 
     def __init__(
@@ -59,7 +60,15 @@ class AgentSession(BuiltinExecutor):
         )
 
     async def execute(self, prompt: str) -> str:
-        """Answer one prompt. Outside a run, connections last for this call alone."""
+        """Answer one prompt, in a fresh conversation, so that calls may overlap.
+
+        Outside a run and `async with agent:`, connections last for this call alone.
+
+        Raises:
+            LLMError: The model gave no whole answer.
+            FatalError: A tool raised it, or no call of the model can succeed.
+            TeamConfigError: An MCP server or a local model did not start.
+        """
         # A run never calls this. A tool or a wrapper may, many times in one call of the run's.
         async with Resources() as resources:
             return await (await self._open(resources, saves_steps=False)).execute(prompt)

@@ -116,7 +116,11 @@ def with_flags(config: TeamConfig, recipe: Recipe) -> TeamConfig:
 
 def _seat(member: Designed) -> tuple[TeamRole, AgentDefinition]:
     definition = AgentDefinition(
-        member.name, member.description, member.prompt, member.tools, max_steps=member.max_steps
+        member.name,
+        member.description,
+        member.prompt,
+        tools=member.tools,
+        max_steps=member.max_steps,
     )
     return member.role, definition
 

@@ -51,11 +51,23 @@ def llm_client(
 ) -> "HTTPModelClient":
     """Return a client for `model`, which is "provider/name". Nothing is opened until it is used.
 
-    All calls on the client share `max_concurrency` (256 unless given; 4 for Ollama) and the two
-    rates. `timeout` is the seconds that a reply may go without growing (600; 1,800 for Ollama and
-    local models). `price` replaces the listed one. A `transport` stays the caller's to close.
+    All calls on the client share its limits.
 
-    Raises `TeamConfigError` for an unknown provider, a missing key or a malformed setting.
+    Args:
+        base_url: The endpoint, if not the provider's own or the one in its usual variable.
+        api_key: The key, if not the one in the provider's usual variable; `""` sends none.
+        wire_format: `"chat"`, `"responses"` or `"messages"`, if not the provider's usual one.
+        max_concurrency: Requests in flight. `None` is 256, or 4 for Ollama.
+        requests_per_minute: Requests begun in any 60 seconds, retries included.
+        tokens_per_minute: The same for tokens, which replies in flight can pass.
+        max_retries: For each call.
+        timeout: Seconds that a reply may go without growing. `None` is 600, or 1,800 for Ollama
+            and local models.
+        price: In place of the listed one.
+        transport: Carries every request, and stays the caller's to close.
+
+    Raises:
+        TeamConfigError: The provider is unknown, the key is missing or a setting is malformed.
     """
     target = resolve(model, base_url, api_key, wire_format)
     for name, count in (
@@ -65,8 +77,7 @@ def llm_client(
     ):
         if count is not None:
             check_count(name, count)
-    if type(max_retries) is not int or max_retries < 0:
-        raise TeamConfigError(f"max_retries must be a whole number from 0 up, not {max_retries!r}")
+    check_count("max_retries", max_retries, least=0)
     check_seconds("timeout", timeout)
     if price is not None and not isinstance(price, Price):
         raise TeamConfigError(f"price must be Price(input=..., output=...), not {price!r}")
@@ -85,7 +96,7 @@ def llm_client(
 
 
 class HTTPModelClient:
-    """An `LLMClient` for one model, made by `llm_client`.
+    """An `LLMClient` for one model. Only `llm_client` makes one.
 
     Each `async with client:` and each call is a user. The connections, and a local model's server,
     open with the first user and close with the last. It serves one event loop at a time.
@@ -125,16 +136,11 @@ class HTTPModelClient:
         """The model, as "provider/name"."""
         return self._target.model
 
-    @property
-    def price(self) -> Price | None:
-        """Today's price for a short prompt, or `None` if it is unknown.
-
-        The price list is slow to load. Opening the client loads it off the event loop.
-        """
-        return self._tariff.price() if self._tariff else None
-
     def max_cost(self, input_tokens: int, output_tokens: int) -> float | None:
-        """The most dollars that a call of up to so many tokens can cost, or `None` if unknown."""
+        """Return the most dollars that a call of so many tokens can cost, or `None` if unknown.
+
+        It blocks to load the list of prices, unless the client has been opened or given a price.
+        """
         return self._tariff.max_cost(input_tokens, output_tokens) if self._tariff else None
 
     async def complete(self, request: LLMRequest) -> LLMResponse:

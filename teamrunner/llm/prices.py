@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import KW_ONLY, dataclass, fields
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
@@ -23,14 +23,22 @@ class Tokens(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Price:
-    """US dollars for a million tokens, and any fee `per_call`.
+    """What a model costs, in US dollars.
 
-    Tokens read from or written to a prompt cache cost as much as other input unless they have a
-    price of their own. Raises `TeamConfigError` for an amount that is negative or not a number.
+    Attributes:
+        input: For a million tokens of prompt.
+        output: For a million tokens of reply, reasoning included.
+        cache_read: For a million read from a prompt cache, if not as `input`.
+        cache_write: For a million written to one, if not as `input`.
+        per_call: A fee for each call.
+
+    Raises:
+        TeamConfigError: An amount is negative or not a number.
     """
 
     input: float
     output: float
+    _: KW_ONLY
     cache_read: float | None = None
     cache_write: float | None = None
     per_call: float = 0.0
@@ -60,7 +68,7 @@ class Tariff:
     def flat(cls, price: Price) -> "Tariff":
         return cls(lambda _: ((0, price),))
 
-    def price(self, input_tokens: int = 0) -> Price:
+    def _price(self, input_tokens: int) -> Price:
         tiers = self._tiers_at(time.time())
         for start, price in reversed(tiers):
             if input_tokens > start:
@@ -68,7 +76,7 @@ class Tariff:
         return tiers[0][1]
 
     def cost(self, tokens: Tokens) -> float:
-        return _cost(self.price(tokens.input), tokens)
+        return _cost(self._price(tokens.input), tokens)
 
     def max_cost(self, input_tokens: int, output_tokens: int) -> float:
         """The cost at the dearest tier that such a prompt can reach, within the next day."""
@@ -115,7 +123,8 @@ def _tiers(rates: Any) -> _Tiers:
     tiers = []
     for start in sorted(starts):
         plain, output, read, written = (_rate(part, start) for part in parts)
-        tiers.append((start, Price(plain or 0.0, output or 0.0, read, written, fee)))
+        price = Price(plain or 0, output or 0, cache_read=read, cache_write=written, per_call=fee)
+        tiers.append((start, price))
     return tuple(tiers)
 
 

@@ -1,7 +1,7 @@
 """What a model client is given, and what it gives back."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, Protocol, runtime_checkable
 
 from teamrunner.core.errors import FatalError, LLMError
@@ -19,7 +19,13 @@ class ContextOverflowError(LLMError):
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
-    """A model's request to run a tool. `arguments` is its JSON text, which may be broken."""
+    """A model's request to run a tool.
+
+    Attributes:
+        id: What the answering `Message` gives as `tool_call_id`.
+        name: The tool's name.
+        arguments: JSON text as the model wrote it, which may be broken.
+    """
 
     id: str
     name: str
@@ -28,15 +34,22 @@ class ToolCall:
 
 @dataclass(frozen=True, slots=True)
 class Message:
-    """One turn of a conversation. A `tool` turn answers the call `tool_call_id`.
+    """One turn of a conversation.
 
-    `raw` is JSON data that a client keeps on an assistant turn, such as signed reasoning, to send
-    back untouched to the provider and model that wrote it.
+    Attributes:
+        role: Who speaks. The system prompt is `LLMRequest.system`.
+        text: What was said, or a tool's result.
+        tool_calls: On an assistant turn, the tools that the model wants run.
+        tool_call_id: On a tool turn, the call that it answers.
+        is_error: On a tool turn, whether the call failed.
+        raw: JSON data that a client keeps on an assistant turn, such as signed reasoning, to send
+            back untouched to the model that wrote it. Its shape is that client's own affair.
     """
 
     role: Literal["user", "assistant", "tool"]
     text: str
     tool_calls: tuple[ToolCall, ...] = ()
+    _: KW_ONLY
     tool_call_id: str | None = None
     is_error: bool = False
     raw: Any = None
@@ -44,12 +57,19 @@ class Message:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class LLMRequest:
-    """One model call.
+    """One model call. More fields may come, so pass a changed one on with `dataclasses.replace`.
 
-    With `allow_tool_calls=False` the tools stay declared, but the model is to answer in text.
-    `on_text` takes each piece of the reply as it arrives. A client that sends the request again
-    after a try that may have been billed first awaits `on_restart`, which voids the pieces so far
-    and returns the output cap for the next try.
+    Attributes:
+        messages: The conversation so far, oldest first.
+        system: The system prompt.
+        tools: The tools that the model is told of.
+        allow_tool_calls: If false, the tools stay declared, but the model is to answer in text.
+        output_schema: A JSON schema that the answer should fit. The caller still validates it.
+        max_output_tokens: The cap on the reply, which budgets rely on.
+        temperature: Sent only if given.
+        on_text: Takes each piece of the reply as it arrives.
+        on_restart: A client awaits this before it repeats a try that may have been billed. It voids
+            the pieces so far, and returns the output cap for the next try.
     """
 
     messages: Sequence[Message]
@@ -65,10 +85,13 @@ class LLMRequest:
 
 @dataclass(frozen=True, slots=True)
 class LLMResponse:
-    """A model's turn. `usage` is `None` if the provider counted nothing.
+    """A model's turn.
 
-    `stop` is `end` for a whole turn, with or without tool calls, and `length` for one that the
-    output cap cut off.
+    Attributes:
+        message: The turn, to append to the conversation as it is.
+        usage: What the provider counted, or `None` if it counted nothing.
+        stop: `end` for a whole turn, with or without tool calls. Any other value means that it is
+            not whole: `length` if the output cap cut it off, `refusal`, or `other`.
     """
 
     message: Message
@@ -78,8 +101,19 @@ class LLMResponse:
 
 @runtime_checkable
 class LLMClient(Protocol):
-    """Anything that can answer a request. Calls may overlap."""
+    """Anything that can answer a request. Calls may overlap.
+
+    Two more members are used if it has them: `model`, its name in traces and recordings, and
+    `max_cost(input_tokens, output_tokens)`, the most dollars that such a call can cost, without
+    which it cannot run under `Budget.max_cost_usd`.
+    """
 
     async def complete(self, request: LLMRequest) -> LLMResponse:
-        """Return the model's next turn, or raise `LLMError`."""
+        """Return the model's next turn.
+
+        Raises:
+            FatalLLMError: No call can succeed, so the run should end.
+            ContextOverflowError: The conversation is too long, and a shorter one may pass.
+            LLMError: This call failed.
+        """
         ...

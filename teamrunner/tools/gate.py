@@ -15,9 +15,17 @@ from teamrunner.tools.tool import GuardedTool, Tool, ToolError, in_thread
 _MAX_GRANT_CHARS = 200
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class ApprovalRequest:
-    """A tool call that waits for a yes. The ids are `None` outside a run, or with no task."""
+    """A tool call that waits for the approver's yes.
+
+    Attributes:
+        tool: The tool's name.
+        arguments: A copy of the model's arguments. Changing it does not change the call.
+        reason: Why the permissions ask, in words for a person.
+        member_id: Who makes the call; `None` outside a run.
+        task_id: The task that it is for, if any.
+    """
 
     tool: str
     arguments: dict[str, Any]
@@ -87,12 +95,12 @@ class Gate:
             )
         call = CURRENT.get()
         request = ApprovalRequest(
-            tool,
+            tool=tool,
             # A copy, so that what runs is what the rules saw.
-            copy.deepcopy(arguments),
-            decision.reason,
-            call.member_id if call else None,
-            call.task.id if call and call.task else None,
+            arguments=copy.deepcopy(arguments),
+            reason=decision.reason,
+            member_id=call.member_id if call else None,
+            task_id=call.task.id if call and call.task else None,
         )
         try:
             with clock_stopped():

@@ -30,7 +30,7 @@ class Endpoint:
 
 
 class MCPServer:
-    """A server whose tools go wherever tools go. Make one with `stdio` or `http`."""
+    """A server whose tools go wherever tools go. Only `stdio` and `http` make one."""
 
     def __init__(self, target: Command | Endpoint, label: str) -> None:
         self._target = target

@@ -39,23 +39,30 @@ class Permissions:
     """Rules such as `read`, `search_*`, `write(docs/**)` and `bash(git status*)`.
 
     Deny beats ask, and ask beats allow. A call that no rule matches gets its tool's default,
-    unless `allow` has patterns for that tool: then it is asked about. `only` keeps a tool to the
-    patterns given for it, and denies its other calls. Raises `TeamConfigError` for a rule that
-    cannot be read.
+    unless `allow` has patterns for that tool: then it is asked about.
+
+    Attributes:
+        allow: Calls that run unasked.
+        ask: Calls that go to the agent's approver, and are refused if it has none.
+        deny: Calls that never run.
+        only: Patterns that a tool is kept to. Its other calls are denied.
+
+    Raises:
+        TeamConfigError: A rule cannot be read.
     """
 
     allow: tuple[str, ...]
     ask: tuple[str, ...]
     deny: tuple[str, ...]
     only: tuple[str, ...]
-    _rules: dict[str, list[Rule]] = field(repr=False, compare=False)
+    _rules: dict[str, list[Rule]] = field(init=False, repr=False, compare=False)
 
     def __init__(
         self,
+        *,
         allow: Iterable[str] = (),
         ask: Iterable[str] = (),
         deny: Iterable[str] = (),
-        *,
         only: Iterable[str] = (),
     ) -> None:
         given = {"allow": allow, "ask": ask, "deny": deny, "only": only}

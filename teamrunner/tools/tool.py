@@ -30,9 +30,15 @@ class ToolError(TeamRunnerError):
 class Tool:
     """A tool made at run time.
 
-    `parameters` is the JSON schema of an object, and `function`, sync or async, is called with
-    that object's members as keywords. Raises `TeamConfigError` for a name that a provider would
-    refuse, a schema that is not of an object, or a `function` that cannot be called.
+    Args:
+        name: Up to 64 ASCII letters, digits, `_` and `-`, beginning with a letter or `_`.
+        description: What the model is told that it does.
+        parameters: The JSON schema of an object.
+        function: Sync or async, and called with that object's members as keywords. Their values
+            are not validated.
+
+    Raises:
+        TeamConfigError: An argument is not as described.
     """
 
     def __init__(
@@ -52,6 +58,7 @@ class Tool:
 
     @property
     def name(self) -> str:
+        """What a model calls it by, and a permission rule names it by."""
         return self._schema.name
 
     @property

@@ -49,11 +49,11 @@ def test_max_cost_takes_the_dearest_hour_of_the_day():
 @pytest.mark.anyio
 async def test_an_unknown_price_is_none_until_the_user_gives_one():
     unknown = llm_client("openai/unheard-of", api_key=KEY, transport=Recorder())
-    assert (unknown.price, unknown.max_cost(1, 1)) == (None, None)
+    assert unknown.max_cost(1, 1) is None
     assert (await unknown.complete(ask())).usage.cost_usd is None
     given = llm_client("openai/gpt-4o", api_key=KEY, price=Price(1, 2))
-    assert (given.price, given.max_cost(10**6, 10**6)) == (Price(1, 2), 3)
-    assert llm_client("anthropic/claude-sonnet-4-5", api_key=KEY).price.cache_write > 0
+    assert given.max_cost(10**6, 10**6) == 3
+    assert llm_client("anthropic/claude-sonnet-4-5", api_key=KEY).max_cost(1, 1) > 0
     assert llm_client("ollama/m").max_cost(10**6, 10**6) == 0
 
 

@@ -191,7 +191,9 @@ async def test_two_approvals_answered_in_reverse_each_reach_their_own_call():
         answered["b"].set()
     assert results == [("b", "sent to b"), ("a", "Refused: the approver did not allow this call.")]
     reason = 'the ask rule "send" applies to this call'
-    assert requests["a"] == ApprovalRequest("send", {"to": "a"}, reason, "worker-1", "a")
+    assert requests["a"] == ApprovalRequest(
+        tool="send", arguments={"to": "a"}, reason=reason, member_id="worker-1", task_id="a"
+    )
 
 
 async def test_the_clock_stops_for_an_approver_who_cannot_change_the_call():

@@ -81,8 +81,9 @@ class Access:
             named = (name for listed in self._tools for name in own_names(listed))
             tools = tuple(name for name in named if name not in denied)
         lists = (scoped("ask"), self._limits["ask"], self._limits["deny"], scoped("deny"))
-        allow, ask, deny, only = (list(dict.fromkeys(rules)) for rules in lists)
-        return tools, Permissions(allow, ask, deny, only=only) if any(lists) else None
+        allow, ask, deny, only = (list(dict.fromkeys(each)) for each in lists)
+        rules = Permissions(allow=allow, ask=ask, deny=deny, only=only)
+        return tools, rules if any(lists) else None
 
     def _align_writing(self, otherwise: Outcome) -> None:
         # Our patterns for write and edit hold for both, so two different sets would add up.

@@ -260,9 +260,9 @@ def _narrowed(definition: AgentDefinition, *layers: Rules) -> Permissions:
             )
         only += rules.only
     return Permissions(
-        own.allow,
-        [*own.ask, *(rule for rules in layers for rule in rules.ask)],
-        [*own.deny, *(rule for rules in layers for rule in rules.deny)],
+        allow=own.allow,
+        ask=[*own.ask, *(rule for rules in layers for rule in rules.ask)],
+        deny=[*own.deny, *(rule for rules in layers for rule in rules.deny)],
         only=only,
     )
 

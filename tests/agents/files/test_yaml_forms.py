@@ -31,9 +31,8 @@ def test_our_own_form_holds_every_field(load):
     )
     permissions = Permissions(allow=["write(docs/**)"], deny=["bash"])
     tools = ("read", "write", "search")
-    assert report.loaded == (
-        AgentDefinition("scribe", "Writes docs", "One\nTwo", tools, permissions, "haiku", 5),
-    )
+    options = {"tools": tools, "permissions": permissions, "model": "haiku", "max_steps": 5}
+    assert report.loaded == (AgentDefinition("scribe", "Writes docs", "One\nTwo", **options),)
 
 
 @pytest.mark.parametrize(
