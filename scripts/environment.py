@@ -50,7 +50,6 @@ def prepare(extras):
     made_for = repr((str(ROOT), sys.version)).encode() + (ROOT / "pyproject.toml").read_bytes()
     digest = hashlib.sha256(made_for).hexdigest()
     HOME.mkdir(exist_ok=True)
-    (HOME / ".gitignore").write_text("*\n")
     with (HOME / "lock").open("w") as lock:
         if os.name != "nt":
             import fcntl
