@@ -1,6 +1,6 @@
 """What the planning model is asked. A small model copies any example, so none is shown."""
 
-from typing import Any
+from typing import Any, Self
 
 from teamrunner.autoteam.fitting import Offer
 from teamrunner.autoteam.plan import GeneratedAgentConfig, TeamFormation
@@ -10,9 +10,25 @@ from teamrunner.core.text import cut, fence
 _TOOL_SUMMARY_CHARS = 160
 # Providers refuse a schema with much longer enums.
 _MAX_ENUM = 200
+PLAIN_WORDS = (
+    "Your role in a team: ",
+    "Do the task that you are given, completely, and report only what you really did.",
+)
 
 
-def roster(task: str, offer: Offer, *, in_stages: bool) -> str:
+class Prompt(str):
+    """A prompt that says what it is about, by which a replay knows it however it is worded."""
+
+    subject: str
+
+    @classmethod
+    def about(cls, subject: str, parts: list[str]) -> Self:
+        prompt = cls("\n\n".join(parts))
+        prompt.subject = subject
+        return prompt
+
+
+def roster(task: str, offer: Offer, *, in_stages: bool) -> Prompt:
     """Ask for a roster. Stages say less than dependencies can, but cannot form a cycle."""
     parts = ["Design a team of AI agents for this task. Do not do the task.", fence("task", task)]
     keys = [
@@ -39,13 +55,13 @@ def roster(task: str, offer: Offer, *, in_stages: bool) -> str:
         'Reply with only a JSON object with "reasoning" (one sentence), "team_name", "agents" and '
         f'"suggested_formation" ({", ".join(TeamFormation)}). Each agent has:\n' + "\n".join(keys),
     ]
-    return "\n\n".join(parts)
+    return Prompt.about(task, parts)
 
 
-def correction(prompt: str, reply: str, reason: str) -> str:
+def correction(prompt: Prompt, reply: str, reason: str) -> Prompt:
     mend = "Your last reply could not be used. Mend it, and reply again in full."
     last = fence("last-reply", cut(reply, LAST_REPLY_CHARS))
-    return "\n\n".join([prompt, mend, last, fence("reason", reason)])
+    return Prompt.about(prompt.subject, [prompt, mend, last, fence("reason", reason)])
 
 
 def roster_schema(offer: Offer, *, in_stages: bool) -> dict[str, Any]:
@@ -74,30 +90,29 @@ def roster_schema(offer: Offer, *, in_stages: bool) -> dict[str, Any]:
     )
 
 
-def system_prompt(agent: GeneratedAgentConfig) -> str:
+def system_prompt(agent: GeneratedAgentConfig) -> Prompt:
     """Ask for an agent's prompt. The task is not shown, so the prompt cannot be about it."""
     facts = [f"Role: {agent.role}"]
     facts += [f"Skills: {', '.join(agent.capabilities)}"] if agent.capabilities else []
     facts += [f"Tools: {', '.join(agent.tool_names)}"] if agent.tool_names else []
     if agent.parameters.get("is_lead"):
         facts.append("It leads a team, and plans the work of the others.")
-    return "\n\n".join(
+    return Prompt.about(
+        agent.id,
         [
             "Write the system prompt for this AI agent.",
             fence("agent", "\n".join(facts)),
             'In two to four sentences that begin with "You are", say what its role is and how to '
             "do it well. It will get many different tasks, so name no topic. "
             "Reply with only the prompt.",
-        ]
+        ],
     )
 
 
 def plain_system_prompt(agent: GeneratedAgentConfig) -> str:
     """The prompt of an agent for which none was written."""
-    return (
-        f"Your role in a team: {agent._description}\n"
-        "Do the task that you are given, completely, and report only what you really did."
-    )
+    before, after = PLAIN_WORDS
+    return f"{before}{agent._description}\n{after}"
 
 
 def _summary(description: str) -> str:

@@ -3,13 +3,14 @@
 from teamrunner.testing.fake import FakeCall, fake_call
 from teamrunner.testing.recorder import record
 from teamrunner.testing.recording import RecordingError
-from teamrunner.testing.replayer import ReplayMismatch, replay
+from teamrunner.testing.replayer import ReplayMismatch, ReplayWarning, replay
 from teamrunner.testing.scripted import ScriptedExecutor, ScriptedModel, tool_call
 
 __all__ = [
     "FakeCall",
     "RecordingError",
     "ReplayMismatch",
+    "ReplayWarning",
     "ScriptedExecutor",
     "ScriptedModel",
     "fake_call",

@@ -1,14 +1,17 @@
 """What a call was asked, as text that can be stored, compared and shown as a diff."""
 
 import json
+from collections import Counter
 from collections.abc import Sequence
 from difflib import unified_diff
 from itertools import islice
 
-from teamrunner.calls.call import Call
+from teamrunner.calls.call import CURRENT, Call
 from teamrunner.core.text import cut
+from teamrunner.core.tool_schema import ToolSchema
 from teamrunner.llm.intercepted import model_name
 from teamrunner.llm.protocol import LLMClient, LLMRequest, ToolCall
+from teamrunner.testing import authorship
 from teamrunner.testing.recording import Part
 
 _CONTEXT_LINES = 2
@@ -18,33 +21,52 @@ _MAX_LINES_SHOWN = 60
 _MAX_LINE_CHARS = 600
 
 
-def of_model(client: LLMClient, request: LLMRequest) -> list[Part]:
+def of_model(client: LLMClient, request: LLMRequest, brief: str) -> list[Part]:
     """What stays the same from turn to turn is first. The output cap, a budget's, is left out."""
-    parts = [("model", model_name(client))]
+    parts: list[Part] = [("model", model_name(client))]
     if request.temperature is not None:
         parts.append(("temperature", repr(float(request.temperature))))
     if request.system:
-        parts.append(("system", request.system))
-    for tool in sorted(request.tools, key=lambda tool: tool.name):
-        parts.append(("tool", f"{tool.name}\n{tool.description}\n{_json(tool.parameters)}"))
+        parts.append(_part("system", request.system, authorship.in_system(request.system)))
+    tools = {tool.name: tool for tool in request.tools}
+    for name, tool in sorted(tools.items()):
+        text = f"{name}\n{tool.description}\n{_json(tool.parameters)}"
+        parts.append(_part("tool", text, authorship.in_tool(tool)))
+    called: dict[str | None, ToolSchema | None] = {}
     for message in request.messages:
         if message.role == "tool":
-            parts.append(("tool error" if message.is_error else "tool result", message.text))
+            label = "tool error" if message.is_error else "tool result"
+            share = authorship.in_result(message, called.get(message.tool_call_id))
+            parts.append(_part(label, message.text, share))
+        elif message.role == "user":
+            parts.append(_part("user", message.text, authorship.in_prompt(message.text, brief)))
         elif message.text or not message.tool_calls:
             parts.append((message.role, message.text))
         for call in message.tool_calls:
+            called[call.id] = tools.get(call.name)
             parts += of_tool(call)
     if not request.allow_tool_calls:
         parts.append(("tool calls", "not allowed"))
     return parts + _schema(request.output_schema)
 
 
-def of_executor(call: Call) -> list[Part]:
-    return [("prompt", call._ask.prompt), *_schema(call.output_schema)]
+def of_executor(call: Call, brief: str) -> list[Part]:
+    return [("prompt", call._ask.prompt, brief), *_schema(call.output_schema)]
 
 
 def of_tool(call: ToolCall) -> list[Part]:
     return [("tool call", f"{call.name} {call.arguments}")]
+
+
+def changed_by_user(parts: Sequence[Part], others: Sequence[Part]) -> list[Part]:
+    """Return the user's share of each part that `others` does not have to the letter."""
+    unmatched = Counter(part[:2] for part in others)
+    changed: list[Part] = []
+    for part in parts:
+        unmatched[part[:2]] -= 1
+        if unmatched[part[:2]] < 0 and part[-1]:
+            changed.append((part[0], part[-1]))
+    return changed
 
 
 def shared(first: Sequence[object], second: Sequence[object]) -> int:
@@ -73,7 +95,7 @@ def diff(recorded: Sequence[Part], now: Sequence[Part]) -> str:
 
 
 def _lines(parts: Sequence[Part]) -> list[str]:
-    return [line for label, text in parts for line in (f"[{label}]", *text.split("\n"))]
+    return [line for label, text, *_ in parts for line in (f"[{label}]", *text.split("\n"))]
 
 
 def _shown(line: str) -> str:
@@ -81,8 +103,15 @@ def _shown(line: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
 
 
+def _part(label: str, text: str, share: str) -> Part:
+    return (label, text) if share == text else (label, text, share)
+
+
 def _schema(schema: object) -> list[Part]:
-    return [] if schema is None else [("output schema", _json(schema))]
+    if schema is None:
+        return []
+    call, text = CURRENT.get(), _json(schema)
+    return [_part("output schema", text, "" if call else text)]
 
 
 def _json(value: object) -> str:

@@ -26,6 +26,7 @@ from teamrunner.llm.intercepted import Complete
 from teamrunner.llm.protocol import LLMClient, LLMRequest, LLMResponse, ToolCall
 from teamrunner.llm.providers import keys_in_environment
 from teamrunner.testing import asked
+from teamrunner.testing.authorship import brief_of, fingerprint
 from teamrunner.testing.failures import failure_of
 from teamrunner.testing.recording import (
     Calls,
@@ -63,6 +64,7 @@ def record(
     """
     file = checked_path(path)
     recording = Recording(
+        made_by=fingerprint(),
         live_members=_names("live_members", live_members),
         recorded_tools=_names("recorded_tools", recorded_tools),
     )
@@ -108,6 +110,7 @@ class Taping(Interceptor):
 @dataclass(slots=True)
 class _Place:
     calls: Calls
+    brief: str = ""
     last_asked: list[Part] = field(default_factory=list)
 
 
@@ -126,14 +129,15 @@ class _Recorder(Taping):
         self.look_for_keys()
         if place := self._here():
             place.calls.runs.append(run := Run(team, run_id, goal))
-            yield _RecordedRun(self, run)
+            yield _RecordedRun(self, run, place.brief)
         else:
             yield RunInterceptor()
 
     async def executor(self, call: Call, proceed: Proceed[str]) -> str:
         if not (place := self._here()) or call.member_id in self.recording.live_members:
             return await proceed()
-        with self._step(place, "executor", asked.of_executor(call)) as step, _tapped(step):
+        parts = asked.of_executor(call, place.brief)
+        with self._step(place, "executor", parts) as step, _tapped(step):
             reply = await proceed()
             if isinstance(reply, str):
                 step.reply = Reply(reply)
@@ -148,7 +152,8 @@ class _Recorder(Taping):
         self.tools.update(tool.name for tool in request.tools)
         if not (place := self._here()):
             return await complete(request)
-        with self._step(place, "model", asked.of_model(client, request)) as step, _tapped(step):
+        parts = asked.of_model(client, request, place.brief)
+        with self._step(place, "model", parts) as step, _tapped(step):
             if restart := request.on_restart:
 
                 async def counted() -> int | None:
@@ -192,9 +197,10 @@ class _Recorder(Taping):
 
 
 class _RecordedRun(RunInterceptor):
-    def __init__(self, recorder: _Recorder, run: Run) -> None:
+    def __init__(self, recorder: _Recorder, run: Run, outer_brief: str) -> None:
         self._recorder = recorder
         self._run = run
+        self._outer_brief = outer_brief
         self._begun: dict[Ask, Job] = {}
 
     def began(self, run: DrivenRun) -> None:
@@ -202,7 +208,8 @@ class _RecordedRun(RunInterceptor):
 
     async def job(self, call: Call, proceed: Proceed[Ending | None]) -> Ending | None:
         self._begun[call._ask] = job = _job_for(call._ask)
-        self._recorder.place.set(_Place(job))
+        brief = brief_of(self._run.goal, call._ask, self._outer_brief)
+        self._recorder.place.set(_Place(job, brief))
         return await proceed()
 
     def landed(self, ask: Ask, signal: Signal | None) -> None:

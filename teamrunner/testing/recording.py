@@ -29,8 +29,8 @@ _HEAD_BYTES = 1_000
 T = TypeVar("T")
 Many = Annotated[list[T], Field(fail_fast=True)]
 Count = Annotated[int, Field(ge=0)]
-# A piece of what was asked: what it is, and its text.
-Part = tuple[str, str]
+# A piece of what was asked: what it is, its text and, unless that is all theirs, the user's share.
+Part = tuple[str, str] | tuple[str, str, str]
 Kind = Literal["model", "executor", "tool"]
 Report = UsageReported | ToolCalled | ToolReturned
 
@@ -113,6 +113,9 @@ class Run:
 
 @dataclass(slots=True, kw_only=True)
 class Recording(Calls):
+    """`made_by` is the fingerprint of the teamrunner that worded its prompts."""
+
+    made_by: str = ""
     live_members: Many[str] = field(default_factory=list)
     recorded_tools: Many[str] = field(default_factory=list)
 

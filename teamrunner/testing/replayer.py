@@ -2,8 +2,9 @@
 
 import os
 import re
+import warnings
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
@@ -22,9 +23,10 @@ from teamrunner.core.tool_schema import ToolSchema
 from teamrunner.llm.intercepted import Complete
 from teamrunner.llm.protocol import LLMClient, LLMRequest, LLMResponse, Message, ToolCall
 from teamrunner.testing import asked
+from teamrunner.testing.authorship import brief_of, fingerprint
 from teamrunner.testing.failures import error_of
 from teamrunner.testing.recorder import Taping
-from teamrunner.testing.recording import Job, Kind, Part, Reply, Run, checked_path, load
+from teamrunner.testing.recording import Calls, Job, Kind, Part, Reply, Run, checked_path, load
 from teamrunner.testing.turns import Turns
 from teamrunner.testing.unplayed import Unplayed, key_of, label_of
 from teamrunner.tools.toolbox import ToolResult
@@ -32,6 +34,10 @@ from teamrunner.tools.toolbox import ToolResult
 
 class ReplayMismatch(FatalError):
     """A replay asked for something else than was recorded, or left recorded calls unmade."""
+
+
+class ReplayWarning(UserWarning):
+    """Another version of teamrunner made the recording, and it was played though prompts differ."""
 
 
 @contextmanager
@@ -43,6 +49,9 @@ def replay(
     Text that matches a regular expression in `ignore` may differ. Any other difference raises
     `ReplayMismatch`, from the run and, if that is caught, again as the block ends. Raises
     `RecordingError` for a file that cannot be used.
+
+    A file from another version of teamrunner is held only to what you wrote, not to teamrunner's
+    own wording. If that differs, the block ends with a `ReplayWarning`.
     """
     replayer = _Replayer(checked_path(path), _patterns(ignore))
     try:
@@ -56,6 +65,9 @@ def replay(
     replayer.raise_mismatch()
     if left := replayer.outside.unplayed.leftover():
         replayer.differ(left)
+    if replayer.rewording:
+        # The frames are this one, contextlib's and the user's.
+        warnings.warn(replayer.rewording, ReplayWarning, stacklevel=3)
 
 
 class _Place:
@@ -63,6 +75,7 @@ class _Place:
 
     def __init__(self, unplayed: Unplayed) -> None:
         self.unplayed = unplayed
+        self.brief = ""
         self.cut_short = False
 
     async def wait(self, at: int | None) -> None:
@@ -84,10 +97,21 @@ class _Replayer(Taping):
         self._path = path
         self._ignored = ignored
         self.mismatch: ReplayMismatch | None = None
-        self.outside = _Place(Unplayed(self.recording, "outside a run", self.comparable))
+        self.rewording: str | None = None
+        self._same_code = self.recording.made_by == fingerprint()
+        self.outside = _Place(self.unplayed(self.recording, "outside a run"))
         self.place: ContextVar[_Place] = ContextVar("teamrunner.replaying")
 
-    def comparable(self, text: str) -> str:
+    def unplayed(self, calls: Calls | None, label: str) -> Unplayed:
+        return Unplayed(calls, label, self._comparable, None if self._same_code else self._reworded)
+
+    def _reworded(self, difference: Callable[[], str]) -> None:
+        self.rewording = self.rewording or (
+            f"another version of teamrunner made {self._path}, and its prompts differ; "
+            f"record it again to have all of them checked. The first is {difference()}"
+        )
+
+    def _comparable(self, text: str) -> str:
         text = self.scrub(text)
         for pattern in self._ignored:
             text = pattern.sub(lambda found: found[0] and "[ignored]", text)
@@ -111,7 +135,7 @@ class _Replayer(Taping):
         recorded = place.unplayed.take_run(team, run_id, goal)
         if recorded is None:
             self.differ(f"{place.unplayed.label}: no run of the team {quote(team)} is left to play")
-        replayed = _ReplayedRun(self, recorded, place)
+        replayed = _ReplayedRun(self, recorded, place, goal)
         yield replayed
         self.raise_mismatch()
         replayed.check_all_played()
@@ -119,11 +143,11 @@ class _Replayer(Taping):
     async def executor(self, call: Call, proceed: Proceed[str]) -> str:
         if call.member_id in self.recording.live_members:
             return await proceed()
-        return (await self._answer("executor", asked.of_executor(call))).text
+        return (await self._answer("executor", asked.of_executor(call, self._here().brief))).text
 
     async def model_due(self, client: LLMClient, request: LLMRequest) -> None:
         place = self._here()
-        if step := place.unplayed.find("model", asked.of_model(client, request)):
+        if step := place.unplayed.find("model", asked.of_model(client, request, place.brief)):
             await place.wait(step.at)
         elif place.cut_short and not place.unplayed.steps:
             # The budget may have refused it, and must then be as spent as it was.
@@ -132,7 +156,8 @@ class _Replayer(Taping):
     async def model(
         self, client: LLMClient, complete: Complete, request: LLMRequest
     ) -> LLMResponse:
-        reply = await self._answer("model", asked.of_model(client, request), request)
+        parts = asked.of_model(client, request, self._here().brief)
+        reply = await self._answer("model", parts, request)
         if reply.text and request.on_text:
             request.on_text(reply.text)
         message = Message("assistant", reply.text, tuple(reply.tool_calls))
@@ -175,10 +200,13 @@ class _Replayer(Taping):
 class _ReplayedRun(RunInterceptor):
     turns: Turns
 
-    def __init__(self, replayer: _Replayer, recorded: Run, around: _Place) -> None:
+    def __init__(
+        self, replayer: _Replayer, recorded: Run, around: _Place, goal: str | None
+    ) -> None:
         self.replayer = replayer
         self._recorded = recorded
         self._around = around
+        self._goal = goal
         self._run: DrivenRun | None = None
         self._unasked: defaultdict[object, deque[Job]] = defaultdict(deque)
         for job in recorded.jobs:
@@ -197,8 +225,9 @@ class _ReplayedRun(RunInterceptor):
         label = label_of(ask.seat.id, *key_of(ask))
         if job and job.member != ask.seat.id:
             replayer.differ(f"{label}: in the recording this fell to {quote(job.member)}")
-        self._begun[id(job)] = unplayed = Unplayed(job, label, replayer.comparable)
+        self._begun[id(job)] = unplayed = replayer.unplayed(job, label)
         replayer.place.set(place := _InJob(unplayed, self, ask, job))
+        place.brief = brief_of(self._goal, ask, self._around.brief)
         with place.scope:
             try:
                 ending = await proceed()
@@ -248,7 +277,7 @@ class _ReplayedRun(RunInterceptor):
             if stop and stop.at < job.at and ended and ended.stop_reason == stop.reason:
                 continue
             label = label_of(job.member, job.purpose, job.task, job.attempt, job.repeat)
-            unplayed = self._begun.get(id(job)) or Unplayed(job, label, str)
+            unplayed = self._begun.get(id(job)) or Unplayed(job, label)
             if left := unplayed.leftover():
                 how = (ended.error or ended.stop_reason) if ended else "its stored result"
                 self.replayer.differ(f"{left}; the run ended with: {how}")

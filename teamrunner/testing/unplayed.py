@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
+from operator import eq
 
 from teamrunner.core.commands import Ask
 from teamrunner.core.text import quote
-from teamrunner.testing.asked import diff
+from teamrunner.testing.asked import changed_by_user, diff
 from teamrunner.testing.recording import Calls, Kind, Part, Run, Step
 
 
@@ -13,10 +14,18 @@ class Unplayed:
     """The steps and runs of one place. Texts are compared as `comparable` gives them.
 
     The earliest step that was asked the same is the one, since tools may call models at once.
+    With `reworded`, the user's share of a step will do, and that function is told what differs.
     """
 
-    def __init__(self, calls: Calls | None, label: str, comparable: Callable[[str], str]) -> None:
+    def __init__(
+        self,
+        calls: Calls | None,
+        label: str,
+        comparable: Callable[[str], str] = str,
+        reworded: Callable[[Callable[[], str]], None] | None = None,
+    ) -> None:
         self.label = label
+        self._reworded = reworded
         # A conversation repeats all its earlier turns at each step.
         self._comparable = cache(comparable)
         self._runs = list(calls.runs if calls else ())
@@ -33,8 +42,13 @@ class Unplayed:
         return self.steps[number][0] if number else None
 
     def take(self, kind: Kind, parts: Sequence[Part]) -> Step | None:
-        number = self._number_of(kind, parts)
-        return self.steps.pop(number)[0] if number else None
+        if not (number := self._number_of(kind, parts)):
+            return None
+        step, recorded = self.steps.pop(number)
+        old, new = self._plain(recorded), self._plain(parts)
+        if self._reworded and not _same(old, new):
+            self._reworded(lambda: f"{self.label}, step {number}\n{diff(old, new)}")
+        return step
 
     def take_run(self, team: str, run_id: str, goal: str | None) -> Run | None:
         """Return the team's likeliest run. One with another goal will show that in a diff."""
@@ -51,7 +65,8 @@ class Unplayed:
         """Say why `take` found nothing."""
         for number, (step, recorded) in self.steps.items():
             if step.kind == kind:
-                changes = diff(self._plain(recorded), self._plain(parts))
+                old, new = self._plain(recorded), self._plain(parts)
+                changes = diff(*_users_changes(old, new)) if self._reworded else diff(old, new)
                 return f"{self.label}, step {number}: the prompt has changed\n{changes}"
         number = self._recorded - len(self.steps) + 1
         changes = diff([], self._plain(parts[-1:]))
@@ -67,13 +82,25 @@ class Unplayed:
 
     def _number_of(self, kind: Kind, parts: Sequence[Part]) -> int | None:
         plain = self._plain(parts)
-        for number, (step, recorded) in self.steps.items():
-            if step.kind == kind and len(recorded) == len(plain) and self._plain(recorded) == plain:
+        left = {number: each for number, (step, each) in self.steps.items() if step.kind == kind}
+        for number, recorded in left.items():
+            if len(recorded) == len(plain) and _same(self._plain(recorded), plain):
+                return number
+        for number, recorded in left.items() if self._reworded else ():
+            if eq(*_users_changes(self._plain(recorded), plain)):
                 return number
         return None
 
     def _plain(self, parts: Sequence[Part]) -> list[Part]:
-        return [(label, self._comparable(text)) for label, text in parts]
+        return [(part[0], self._comparable(part[1]), self._comparable(part[-1])) for part in parts]
+
+
+def _same(old: Sequence[Part], new: Sequence[Part]) -> bool:
+    return [part[:2] for part in old] == [part[:2] for part in new]
+
+
+def _users_changes(old: Sequence[Part], new: Sequence[Part]) -> tuple[list[Part], list[Part]]:
+    return changed_by_user(old, new), changed_by_user(new, old)
 
 
 def key_of(ask: Ask) -> tuple[str, str | None, int, int]:

@@ -1,18 +1,12 @@
 """The file of a recording."""
 
 import json
-from pathlib import Path
 
 import pytest
 
 from teamrunner import (
     Agent,
-    AgentDefinition,
-    AgentTeam,
-    TeamConfig,
     TeamConfigError,
-    TeamRunner,
-    current_call,
 )
 from teamrunner.testing import RecordingError, ScriptedModel, record, recording, replay, tool_call
 from tests.support.agent_runs import agent_for, run_tasks, runner_for
@@ -20,45 +14,12 @@ from tests.support.model_calls import KEY
 from tests.support.model_server import ModelServer, Reply
 from tests.support.teams import echo, hang, runner_of
 
-FORMAT_1 = Path(__file__).parents[1] / "data" / "recordings" / "format-1.json"
 pytestmark = pytest.mark.anyio
 
 
 @pytest.fixture
 def anyio_backend():
     return "asyncio"
-
-
-async def all_kinds_of_call(model, reviewer, search_result):
-    """What the stored recording holds. It is never recorded again."""
-
-    async def search(query: str) -> str:
-        """Search."""
-        return (await runner_of(search_result).run_until_done(query, tasks=[query])).output
-
-    async def clock() -> str:
-        """Tell the time."""
-        current_call().report_usage(cost_usd=0.5)
-        return "noon"
-
-    agent = Agent(model, tools=[search, clock])
-    alone = Agent(model).session_for_agent(None, AgentDefinition("alone", prompt="Be brief."))
-    runner = TeamRunner.with_agent(AgentTeam("old", TeamConfig(max_rounds=3)), agent, None)
-    runner.add_worker("worker")
-    runner.team.add_member("judge", "reviewer", timeout=600)
-    runner.bind_session("judge", reviewer)
-    return await alone.execute("Hello"), await runner.run_until_done("Goal", tasks=["a"])
-
-
-async def test_format_1_still_replays():
-    # The engine's own wording may change, and a stored file must be read all the same.
-    with replay(FORMAT_1, ignore=[r"(?s).+"]):
-        greeting, result = await all_kinds_of_call(ScriptedModel("unused"), hang, hang)
-    assert (greeting, result.output, result.rounds) == ("Hi", "Second", 3)
-    failed, rejected, _ = result.done_tasks[0].history
-    assert (failed.error, rejected.verdict.feedback) == ("overloaded", "Too short")
-    assert [use.tool for use in rejected.tool_calls] == ["search", "clock"]
-    assert (result.usage.input_tokens, rejected.usage.calls) == (11, 3)
 
 
 async def test_no_key_is_written_and_the_replay_needs_none(tape, monkeypatch):

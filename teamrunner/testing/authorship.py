@@ -1,0 +1,81 @@
+"""Telling the user's share of a request from teamrunner's own wording.
+
+A later release may word its prompts anew, and a recording must still replay. It is then held to the
+user's share alone. What is in doubt counts as ours: a change there gets a warning, not a failure.
+"""
+
+from functools import cache
+from hashlib import sha256
+from pathlib import Path
+
+from teamrunner.agents import builtin, conversation, session
+from teamrunner.autoteam import prompts as planning
+from teamrunner.calls.call import CURRENT
+from teamrunner.core.commands import Ask
+from teamrunner.core.tool_schema import ToolSchema
+from teamrunner.llm.protocol import Message
+from teamrunner.runner import team_tool
+from teamrunner.tools import toolbox
+from teamrunner.tools.builtin import NAMES
+
+_SLOT_HEADINGS = ("Guidelines:\n", "Response style:\n")
+
+
+@cache
+def fingerprint(package: Path = Path(__file__).parents[1]) -> str:
+    """Name this code. Its words are all over it, and a version is shared by many commits."""
+    digest = sha256()
+    for file in sorted(package.rglob("*.py"), key=Path.as_posix):
+        digest.update(file.read_text(encoding="utf-8").encode())
+    return digest.hexdigest()[:16]
+
+
+def brief_of(goal: str | None, ask: Ask, outer: str) -> str:
+    """Return what the user gave for the prompt of one of a run's calls.
+
+    An inner run's goal may be a prompt of ours, so it has the brief of the `outer` call.
+    """
+    task = [ask.task.description, ask.task.acceptance] if ask.task else []
+    return outer or "\n".join(filter(None, [goal, *task]))
+
+
+def in_system(text: str) -> str:
+    ours = [each.prompt for each in builtin.BUILTIN]
+    for words in (*ours, session._IN_A_WORKSPACE, *planning.PLAIN_WORDS, *_SLOT_HEADINGS):
+        text = text.replace(words, "")
+    return "\n".join(filter(None, text.split("\n")))
+
+
+def in_prompt(text: str, brief: str) -> str:
+    if isinstance(text, planning.Prompt):
+        return text.subject
+    if (call := CURRENT.get()) and call._ask.prompt and call._ask.prompt in text:
+        return brief
+    for words in (
+        conversation._LAST_TURN,
+        conversation._SUMMARISE,
+        conversation._GO_ON,
+        conversation._SAY_SOMETHING,
+        conversation._CALL_PROPERLY,
+    ):
+        text = text.partition(words)[0]
+    return text.strip()
+
+
+def in_tool(tool: ToolSchema) -> str:
+    """Leave out the schema of its arguments, since we and pydantic write that."""
+    if tool.name in NAMES:
+        return ""
+    return tool.name if _is_a_team(tool) else f"{tool.name}\n{tool.description}"
+
+
+def in_result(result: Message, tool: ToolSchema | None) -> str:
+    ours = tool is None or tool.name in NAMES or _is_a_team(tool)
+    was_cut = len(result.text) > toolbox.MAX_OUTPUT_CHARS
+    if ours or was_cut or result.is_error or result.text == toolbox.NO_OUTPUT:
+        return ""
+    return result.text
+
+
+def _is_a_team(tool: ToolSchema) -> bool:
+    return team_tool._GOAL in str(tool.parameters)

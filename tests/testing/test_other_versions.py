@@ -1,0 +1,140 @@
+"""A recording goes on working when a later teamrunner words its prompts anew."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from teamrunner import Agent, Usage
+from teamrunner.agents import builtin, conversation, session
+from teamrunner.autoteam import prompts as planning
+from teamrunner.core import prompts, schemas
+from teamrunner.runner import team_tool
+from teamrunner.testing import (
+    ReplayMismatch,
+    ReplayWarning,
+    ScriptedModel,
+    record,
+    recording,
+    replay,
+    replayer,
+)
+from teamrunner.testing.authorship import fingerprint
+from teamrunner.tools import toolbox
+from teamrunner.tools.builtin import files
+from tests.support.agent_runs import run_tasks, runner_for
+from tests.testing.stored import Program
+
+FORMAT_1 = Path(__file__).parents[1] / "data" / "format-1" / "recording.json"
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def reword(monkeypatch):
+    def shout(module, name, remake=lambda old, new: new):
+        said = getattr(module, name)
+
+        def shouted(*arguments, **options):
+            old = said(*arguments, **options)
+            return remake(old, f"Hear ye! {old.upper()}")
+
+        monkeypatch.setattr(module, name, shouted if callable(said) else f"Hear ye! {said}"[::-1])
+
+    def reword():
+        for name in ("plan", "work", "review", "output"):
+            shout(prompts, name)
+        for name in ("_LAST_TURN", "_SUMMARISE", "_GO_ON", "_RESTATE", "_SAY_SOMETHING"):
+            shout(conversation, name)
+        for name in ("roster", "system_prompt"):
+            shout(planning, name, lambda old, new: planning.Prompt.about(old.subject, [new]))
+        shout(session, "_IN_A_WORKSPACE")
+        shout(files, "write")
+        shout(team_tool, "_description_of")
+        shout(toolbox, "NO_OUTPUT")
+        monkeypatch.setattr(planning, "PLAIN_WORDS", ("You are: ", "Do it."))
+        monkeypatch.setattr(schemas, "VERDICT", schemas.VERDICT | {"title": "Verdict"})
+        agents = tuple(replace(each, prompt=each.prompt.upper()) for each in builtin.BUILTIN)
+        monkeypatch.setattr(builtin, "BUILTIN", agents)
+        monkeypatch.setattr("teamrunner.agents.registry.BUILTIN", agents)
+
+    return reword
+
+
+def check(greeting, led, cut, designed):
+    assert (greeting, led.output, led.rounds) == ("Hi", "All counted", 5)
+    assert led.usage == Usage(15, 4, 2, 17, None)
+    unbilled, too_long, unchecked, rejected, approved = led.done_tasks[0].history
+    assert (unbilled.error, unbilled.usage.calls) == ("overloaded", 0)
+    assert "cut off" in too_long.error
+    uses = [(use.tool, use.succeeded) for use in unchecked.tool_calls]
+    assert uses == [("search", True), ("clock", False), ("ring", True), ("nothing", False)]
+    assert (unchecked.usage.cost_usd, unchecked.checks[0].passed) == (None, False)
+    assert (rejected.verdict.feedback, rejected.review_usage.input_tokens) == ("Too short", 7)
+    assert (approved.result, approved.usage) == ("Second", Usage(4, 2, 1, 2, 0.25))
+    assert (cut.stop_reason, cut.output, len(cut.unfinished_tasks)) == ("timeout", "A song", 1)
+    plan, outcome = designed
+    assert [agent.system_prompt for agent in plan.agents[:2]] == ["You find.", "You write."]
+    assert list(outcome.member_results.values()) == ["Facts", "Draft", "A hive is a home"]
+
+
+@pytest.mark.filterwarnings("ignore::teamrunner.testing.ReplayWarning")
+async def test_format_1_still_replays(tmp_path):
+    with replay(FORMAT_1):
+        check(*await Program().run(tmp_path))
+
+
+def test_nothing_in_format_1_is_lost_in_reading_it(tape):
+    recording.save(recording.load(FORMAT_1), tape, str)
+    assert json.loads(tape.read_bytes()) == json.loads(FORMAT_1.read_bytes())
+
+
+async def test_it_replays_under_new_wording_with_one_warning(tmp_path, reword):
+    reword()
+    with pytest.warns(ReplayWarning, match="record it again") as warned, replay(FORMAT_1):
+        check(*await Program().run(tmp_path))
+    assert [each.filename for each in warned] == [__file__]
+    assert "\n+++ now\n" in str(warned[0].message)
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        *({name: "Changed"} for name in ("prompt", "guidelines", "question", "tool_description")),
+        *({name: "Changed"} for name in ("stock", "goal", "acceptance", "subject")),
+        {"temperature": 0.75},
+    ],
+    ids=str,
+)
+async def test_what_the_user_changes_is_still_a_mismatch(tmp_path, reword, change):
+    reword()
+    with pytest.raises(ReplayMismatch) as caught, replay(FORMAT_1):
+        await Program(**change).run(tmp_path)
+    added = [line for line in str(caught.value).splitlines()[3:] if line.startswith("+")]
+    assert added == [f"+{value}" for value in change.values()]
+
+
+async def test_only_another_version_may_differ_and_it_is_silent_if_it_does_not(
+    tape, reword, monkeypatch
+):
+    async def play():
+        await run_tasks(runner_for(Agent(ScriptedModel("Done"))))
+
+    with record(tape):
+        await play()
+    with monkeypatch.context() as later:
+        later.setattr(replayer, "fingerprint", lambda: "later")
+        with replay(tape):
+            await play()
+    reword()
+    with pytest.raises(ReplayMismatch, match="Hear ye"), replay(tape):
+        await play()
+
+
+def test_any_change_of_the_code_makes_another_version(tmp_path):
+    for name, text in {"old": b"'Do it'\n", "crlf": b"'Do it'\r\n", "new": b"'Do so'\n"}.items():
+        (tmp_path / name / "core").mkdir(parents=True)
+        (tmp_path / name / "core" / "prompts.py").write_bytes(text)
+    old, crlf, new = (fingerprint(tmp_path / name) for name in ("old", "crlf", "new"))
+    assert old == crlf != new
