@@ -93,12 +93,17 @@ class Recipe:
                 f"{run} was started from Python, so only that program can make its team; "
                 f"go on there with runner.resume({quote(run_id)})"
             )
+        if (version := kept.get("version", VERSION)) != VERSION:
+            raise TeamConfigError(
+                f"{run} keeps its flags in format {version!r:.20}, and this teamrunner reads "
+                f"format {VERSION}; upgrade teamrunner"
+            )
         try:
-            if kept.get("version") == VERSION:
-                return TypeAdapter(cls).validate_python(kept)
+            return TypeAdapter(cls).validate_python(kept)
         except ValidationError:
-            pass
-        raise TeamConfigError(f"{run} was started by another version; upgrade teamrunner")
+            raise TeamConfigError(
+                f"{run} has damaged flags in its metadata.{_KEY}; start a new run"
+            ) from None
 
     def as_metadata(self) -> dict[str, Any]:
         kept = self

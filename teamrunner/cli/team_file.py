@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from hashlib import sha256
 
 import typer
 
@@ -33,8 +32,7 @@ def runner_from(recipe: Recipe, store: SQLiteStore, screen: Screen) -> tuple[Tea
     with in_the_files_words(path):
         team = OpenedTeam.read(path, trust=recipe.trust, config={"synthesize": True})
         keys = team.keys
-        digest = sha256(ascii(keys.model_dump(exclude_defaults=True)).encode()).hexdigest()
-        if recipe.team_digest not in (None, digest):
+        if recipe.team_digest not in (None, team.digest):
             # An agent may have changed it, and the user trusted only what it said before.
             screen.warn(f"{team.path} has changed since the run began")
             team = replace(team, reach=Reach(team.path, trust=False))
@@ -63,7 +61,7 @@ def runner_from(recipe: Recipe, store: SQLiteStore, screen: Screen) -> tuple[Tea
         runner = team.runner(agent, folder, **options)
     if folder and not recipe.workspace:
         screen.say(f"agents work in {'worktrees of ' if keys.worktrees else ''}{folder}", "dim")
-    return runner, digest
+    return runner, team.digest
 
 
 @contextmanager

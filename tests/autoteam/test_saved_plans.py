@@ -130,3 +130,12 @@ def test_a_path_that_will_not_do_is_named(tmp_path):
         TeamPlan.load(tmp_path / "plan.yaml")
     with pytest.raises(TeamConfigError, match="the path of a file is needed"):
         TeamPlan.load(None)
+
+
+def test_a_plan_of_too_many_values_to_load_is_not_saved(tmp_path, monkeypatch):
+    plan = TeamPlan.load(FORMAT_1 / "plan.yaml")
+    (path := tmp_path / "plan.yaml").write_text("the old plan")
+    monkeypatch.setattr("teamrunner.agents.files.bounded_yaml.MAX_VALUES", 40)
+    with pytest.raises(TeamConfigError, match=r"would not load again.* over 40 values"):
+        plan.save(path)
+    assert path.read_text() == "the old plan"

@@ -10,11 +10,13 @@ from teamrunner import (
     Budget,
     Message,
     Permissions,
+    Price,
     TeamConfig,
     TeamConfigError,
     ToolCall,
     load_team,
 )
+from teamrunner.autoteam.files.load import OpenedTeam
 from teamrunner.autoteam.files.team_format import team_file_schema
 from tests.autoteam.rosters import Model, text_of
 from tests.support.model_server import ModelServer
@@ -35,6 +37,7 @@ def write(tmp_path, monkeypatch):
     (tmp_path / "elsewhere").mkdir()
     monkeypatch.chdir(tmp_path / "elsewhere")
     monkeypatch.setenv("GUIDES_KEY", "the-named-key")
+    monkeypatch.setenv("STRONG_KEY", "another-key")
 
     def write(text):
         (path := tmp_path / "team" / "team.yaml").write_bytes(text.encode())
@@ -59,9 +62,16 @@ def test_format_1_is_read_whole_with_paths_relative_to_the_file(write):
     name, config, budget, members, sessions = all_of(load_team(path))
     assert name == "guides"
     assert config == TeamConfig(
-        max_rounds=2, schedule="pipelined", call_timeout=None, synthesize=True
+        max_rounds=2,
+        max_tasks=20,
+        schedule="pipelined",
+        call_timeout=None,
+        max_replans=2,
+        synthesize=True,
     )
-    assert budget == Budget(max_total_tokens=200_000, max_cost_usd=1.5)
+    assert budget == Budget(
+        max_total_tokens=200_000, max_cost_usd=1.5, max_calls=300, max_seconds=900
+    )
     assert [(m.id, m.role, m.concurrency, m.timeout) for m in members.values()] == [
         ("editor", "lead", 1, None),
         ("finder", "worker", 2, 60),
@@ -79,6 +89,29 @@ def test_format_1_is_read_whole_with_paths_relative_to_the_file(write):
         ask=["bash"], deny=["edit", "read(.env)"], only=["write(docs/**)"]
     )
     assert "openai/main" in shown
+
+
+def test_format_1_gives_each_model_its_endpoint_key_and_price(write):
+    sessions = load_team(path := write(TEXT))._bindings
+    main, strong = sessions["writer"]._first, sessions["finder"]._later
+    assert [(each.model, each._target.url.host, each._target.key) for each in (main, strong)] == [
+        ("openai/main", "127.0.0.1", "the-named-key"),
+        ("anthropic/strong", "localhost", "another-key"),
+    ]
+    assert strong.max_cost(1_000_000, 1_000_000) == 18
+    price = Price(input=0.5, output=2, cache_read=0.1, cache_write=0.6, per_call=0.01)
+    assert OpenedTeam.read(path, trust=False).keys.price == price
+
+
+def test_the_stored_files_use_every_key():
+    def keys_in(value):
+        if isinstance(value, dict):
+            return {*value, *keys_in(list(value.values()))}
+        return set().union(*map(keys_in, value)) if isinstance(value, list) else set()
+
+    used = keys_in([yaml.safe_load(file.read_text()) for file in FORMAT_1.glob("*team.yaml")])
+    shapes = [SCHEMA, *SCHEMA["$defs"].values()]
+    assert {key for shape in shapes for key in shape.get("properties", ())} <= used
 
 
 @pytest.mark.parametrize(
@@ -134,7 +167,7 @@ def test_a_file_as_people_save_and_type_it_reads_the_same(write, untidy):
         ("role: reviewer", "role: lead", 'members[3]: a team has one lead, and "editor" is it'),
         ("- role: reviewer", "- reviewer", "members[3]: must be keys with values"),
         ("name: guides", "name: a\nname: b", 'line 3: "name" is given twice'),
-        ("Finds and", "Finds: and", "line 28: not valid YAML"),
+        ("Finds and", "Finds: and", "line 34: not valid YAML"),
         ("  fast:", "\tfast:", "line 8: not valid YAML: found character that cannot start any "),
         ("version: 1", "version: 2\nnew: key", "version: this teamrunner reads format 1"),
         ("model: openai/main\n", "", "names no model"),

@@ -8,8 +8,11 @@ from pathlib import Path
 
 import anyio
 import pytest
+from anyio.from_thread import start_blocking_portal
 
-from teamrunner import AgentTeam, FatalError, SQLiteStore, TeamRunner
+from teamrunner import AgentTeam, FatalError, SQLiteStore, TeamRunner, Usage
+from teamrunner.autoteam.files.load import OpenedTeam
+from teamrunner.cli.ending import design_usage
 from teamrunner.cli.journal import default_path
 from teamrunner.cli.recipe import Recipe
 from tests.autoteam.rosters import agent, roster
@@ -215,9 +218,34 @@ def test_file_tools_cannot_reach_a_journal_in_the_workspace(
 
 
 def test_a_recipe_of_format_1_is_still_read():
-    recipe = Recipe.stored("job", json.loads(FORMAT_1.read_text()))
-    assert (recipe.workers, recipe.check, recipe.worktrees) == (2, ["ruff check ."], True)
-    assert (recipe.roster[0].role, recipe.roster[0].prompt) == ("worker", "You rhyme.")
+    stored = json.loads(FORMAT_1.read_text())
+    again = Recipe.stored("job", stored).as_metadata()["command_line"]
+    assert {name: again[name] for name in stored["command_line"]} == stored["command_line"]
+    assert design_usage(stored) == Usage(900, 100, 300, 2, 0.25)
+
+
+def test_a_team_file_has_the_digest_that_a_journal_of_format_1_holds():
+    stored = json.loads(FORMAT_1.read_text())["command_line"]["team_digest"]
+    assert OpenedTeam.read(FORMAT_1.with_name("team.yaml"), trust=False).digest == stored
+
+
+def test_runs_are_deleted_up_to_one_that_is_unknown(cli):
+    for name in ("one", "two", "three"):
+        assert cli("run", "Go", "--run-id", name).returncode == 0
+    ran = cli("delete", "one", "thre", "two")
+    assert (ran.returncode, ran.stderr.splitlines()[0]) == (2, "deleted the run one")
+    assert 'did you mean "three"?' in ran.stderr
+    assert cli("delete", "three", "three").returncode == 0
+    assert [run["run_id"] for run in json.loads(cli("runs", "--json").stdout)] == ["two"]
+
+
+def test_a_run_that_is_going_on_is_not_deleted(cli):
+    run_in_python()
+    with start_blocking_portal() as portal:
+        with portal.wrap_async_context_manager(SQLiteStore(default_path())._own("job")):
+            ran = cli("delete", "job")
+        assert (ran.returncode, "is going on in another process" in ran.stderr) == (2, True)
+    assert cli("runs").stdout.startswith("job ")
 
 
 @pytest.mark.parametrize(
@@ -226,12 +254,19 @@ def test_a_recipe_of_format_1_is_still_read():
         (None, ["resume", "job"], 'go on there with runner.resume("job")'),
         (None, ["run", "Go", "--run-id", "job"], "was started from Python"),
         ({"command_line": {"version": 2}}, ["resume", "job"], "upgrade teamrunner"),
+        ({"command_line": {"version": 1}}, ["resume", "job"], "has damaged flags"),
         (None, ["resume", "jbo"], 'did you mean "job"?'),
         (None, ["show", "other"], "teamrunner runs)"),
         (None, ["show", "job", "--store", "absent.db"], "there is no journal at"),
         *(
             (None, [*command, "--store", "notes.txt"], "journal; name another with --store")
-            for command in (["run", "Go"], ["resume", "job"], ["runs"], ["show", "job"])
+            for command in (
+                ["run", "Go"],
+                ["resume", "job"],
+                ["runs"],
+                ["show", "job"],
+                ["delete", "job"],
+            )
         ),
         (None, ["run", "Go", "--store", "notes.txt/j.db"], "name another with --store"),
     ],

@@ -61,9 +61,7 @@ def checked_path(path: object) -> Path:
 
 def read_document(path: Path) -> dict[str, Any]:
     """Return the keys of a YAML or JSON file in a format that we know, less its version."""
-    # Spaces that no editor shows must not change a prompt, or break the syntax.
-    text = "\n".join(line.rstrip() for line in read_text(path).split("\n"))
-    document = _parse_json(text.strip()) if _is_json(path) else _parse_yaml(text)
+    document = _parse(path, read_text(path))
     if not isinstance(document, dict):
         found = "is empty" if document is None else "holds no keys"
         raise TeamConfigError(f'{found}; it should start with "version: {VERSION}"')
@@ -86,6 +84,8 @@ def write_document(path: Path, document: dict[str, Any], comment: str = "") -> N
         text += yaml.dump(document, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=100)
     if len(data := text.encode()) > MAX_FILE_BYTES:
         raise TeamConfigError(f"would be over {MAX_FILE_BYTES:,} bytes; shorten the prompts")
+    with at("would not load again, so make it smaller"):
+        _parse(path, text)
     try:
         replace_file(path, data)
     except OSError as error:
@@ -143,6 +143,12 @@ def _shown(key: str) -> str:
 
 def _is_json(path: Path) -> bool:
     return path.suffix.lower() == ".json"
+
+
+def _parse(path: Path, text: str) -> object:
+    # Spaces that no editor shows must not change a prompt, or break the syntax.
+    text = "\n".join(line.rstrip() for line in text.split("\n"))
+    return _parse_json(text.strip()) if _is_json(path) else _parse_yaml(text)
 
 
 def _parse_yaml(text: str) -> object:

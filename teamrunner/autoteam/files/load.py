@@ -1,9 +1,11 @@
 """Making a runner from a team file."""
 
+import json
 import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from hashlib import sha256
 from os import PathLike
 from pathlib import Path
 from typing import Any, Unpack
@@ -63,11 +65,15 @@ def load_team(
 
 @dataclass(frozen=True, slots=True)
 class OpenedTeam:
-    """A team file that has been read, and the steps from there to a runner."""
+    """A team file that has been read, and the steps from there to a runner.
+
+    Journals keep `digest`, so it depends on what the file says and on nothing of ours.
+    """
 
     path: Path
     keys: TeamFile
     reach: Reach
+    digest: str
 
     @classmethod
     def read(
@@ -82,9 +88,10 @@ class OpenedTeam:
                     "is a saved plan, not a team file; read it with TeamPlan.load, "
                     "or write a team file with `teamrunner plan -o`"
                 )
+            digest = sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
             if config and isinstance(own := document.get("config", {}), dict):
                 document["config"] = {**config, **own}
-            return cls(file, validated(TeamFile, document), Reach(file, trust))
+            return cls(file, validated(TeamFile, document), Reach(file, trust), digest)
 
     def workspace(self, given: Workspace) -> Path | None:
         """Return the folder to work in. One that is given takes the place of the file's."""
