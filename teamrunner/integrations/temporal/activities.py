@@ -87,6 +87,8 @@ class Activities:
                 await patiently(activity.client().service_client.check_health)
 
     async def _open(self, order: Order, chapters: Sequence[str]) -> Opened:
+        if order.version > messages.VERSION:
+            raise TeamConfigError("the client has a later teamrunner; upgrade the workers first")
         await check_mark(self._payloads, order.run_id)
         output_type = self._output_type(order.output_schema)
         check_roster(self._request.team, self._bindings, {"output_type": output_type})

@@ -216,6 +216,7 @@ def _order(goal: str, options: StartOptions) -> Order:
         raise TypeError(unknown("option", name, sorted(StartOptions.__optional_keys__)))
     run_id = options.get("run_id")
     return Order(
+        version=messages.VERSION,
         run_id=secrets.token_hex(8) if run_id is None else checked_id("run_id", run_id),
         goal=checked_text("the goal", goal, MAX_GOAL_CHARS),
         tasks=_tasks(options.get("tasks")),

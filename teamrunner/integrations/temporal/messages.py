@@ -16,6 +16,7 @@ from teamrunner.core.roster import Seat, TeamConfig, Verification
 from teamrunner.core.state import RunState
 from teamrunner.core.tasks import PlannedTask, TeamTask
 
+VERSION = 1
 WORKFLOW = "teamrunner.run"
 OPEN = "teamrunner.open"
 CALL = "teamrunner.call"
@@ -30,8 +31,10 @@ class Order(BaseModel):
     """The workflow's input, which the chapters of the run so far follow.
 
     `heartbeat_timeout` and `lost` are set only by the run itself, when it continues as new.
+    `version` is that of all these messages, so a worker can refuse a later client's run.
     """
 
+    version: int = 1
     run_id: str
     goal: str
     tasks: tuple[PlannedTask, ...] | None = None

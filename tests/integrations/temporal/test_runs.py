@@ -19,7 +19,7 @@ from teamrunner import (
     Verdict,
     current_call,
 )
-from teamrunner.integrations.temporal import TeamClient, activities, team_worker, workflow
+from teamrunner.integrations.temporal import TeamClient, activities, messages, team_worker, workflow
 from tests.support.agent_runs import agent_for, runner_for
 from tests.support.model_calls import KEY
 from tests.support.model_server import Failure, ModelServer
@@ -107,6 +107,16 @@ async def test_a_run_that_is_cancelled_before_any_worker_is_there_makes_no_call(
     async with site.worker(runner_of(worker)):
         result = await site.client.result(run_id)
     assert (result.stop_reason, worker.calls) == ("cancelled", [])
+
+
+async def test_a_later_clients_run_is_refused_before_any_call(site, monkeypatch):
+    with monkeypatch.context() as later:
+        later.setattr(messages, "VERSION", 2)
+        run_id = await site.client.start("The goal", tasks=["a"])
+    async with site.worker(runner_of(worker := Script("done"))):
+        with pytest.raises(TeamConfigError, match="upgrade the workers first"):
+            await site.client.result(run_id)
+    assert worker.calls == []
 
 
 async def test_a_run_out_of_time_stops_its_calls(site):
