@@ -5,9 +5,11 @@ import secrets
 import shutil
 from pathlib import Path
 
+from teamrunner.workspace.layout import DRAFTS
+
 
 def draft_beside(path: Path) -> Path:
-    return path.with_name(f".teamrunner-{secrets.token_hex(8)}")
+    return path.with_name(DRAFTS.replace("*", secrets.token_hex(8)))
 
 
 def replace_file(path: Path, data: bytes) -> None:
