@@ -7,11 +7,12 @@ from pathlib import Path
 from teamrunner.agents.definition import AgentDefinition
 from teamrunner.calls.executor import Resources
 from teamrunner.core.errors import TeamConfigError
-from teamrunner.tools.builtin import NAMES, Sandbox, find_sandbox, workspace_tools
+from teamrunner.tools.builtin import NAMES, bash_default, workspace_tools
 from teamrunner.tools.gate import Approver, Gate
 from teamrunner.tools.permissions import Permissions
 from teamrunner.tools.pool import ToolPool
 from teamrunner.tools.toolbox import Toolbox
+from teamrunner.workspace.sandbox import Sandbox, find_sandbox
 
 # Gives the toolbox for a call's workspace.
 Outfit = Callable[[Path | None], Toolbox]
@@ -48,15 +49,10 @@ class Equipment:
 
     async def command_gate(self, definition: AgentDefinition) -> Callable[[str], bool] | None:
         """Return a test of whether `bash` would run a line unasked, or `None` if it never would."""
-        granted = self._permissions and any(
-            "bash" in rule.lower() for rule in self._permissions.allow
-        )
-        if self.gate(definition.permissions).asks_all("bash"):
+        gate, default = self.gate(definition.permissions), bash_default(await self.sandbox())
+        if gate.asks_all("bash", default=default):
             return None
-        if await self.sandbox():
-            return partial(self.gate(definition.permissions).allows_command, default="allow")
-        gate = partial(self.gate(definition.permissions).allows_command, default="ask")
-        return gate if granted else None
+        return partial(gate.allows_command, default=default)
 
     async def open(
         self,

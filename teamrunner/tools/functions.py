@@ -69,9 +69,15 @@ def marked_methods(owner: object) -> list[Callable[..., Any]]:
     return [
         getattr(owner, name)
         for name, member in inspect.getmembers_static(owner)
-        if isinstance(member, staticmethod | classmethod) or inspect.isfunction(member)
-        if hasattr(getattr(member, "__func__", member), MARK)
+        if _is_marked(member)
     ]
+
+
+def _is_marked(member: object) -> bool:
+    if isinstance(member, staticmethod | classmethod):
+        member = member.__func__
+    # A decorator such as `functools.cache` passes the mark on to something that is no function.
+    return inspect.getattr_static(member, MARK, None) is not None
 
 
 class _Untitled(GenerateJsonSchema):

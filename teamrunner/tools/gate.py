@@ -1,6 +1,7 @@
 """The one gate that every tool call passes: the rules, and then the approver."""
 
 import copy
+import inspect
 import logging
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
@@ -59,10 +60,13 @@ class Gate:
         """Whether no call of the tool can pass, so that a model need not hear of it."""
         return any(rules.denies_all for rules in self._rules(tool))
 
-    def asks_all(self, tool: str) -> bool:
-        """Whether no call of the tool can pass without a question."""
+    def asks_all(self, tool: str, *, default: Literal["allow", "ask"]) -> bool:
+        """Whether no call of a tool with this default can pass without a question."""
         asking = (rule for given in self._permissions for rule in given._rules["ask"])
-        return any(rule.whole and rule.names(tool) for rule in asking)
+        granted = any(rule.names(tool) for rule in self._permissions[0]._rules["allow"])
+        return any(rule.whole and rule.names(tool) for rule in asking) or (
+            default == "ask" and not granted
+        )
 
     def readable(self, path: str) -> bool:
         """Whether a search may show this file, given by its workspace-relative POSIX path."""
@@ -104,7 +108,10 @@ class Gate:
         )
         try:
             with clock_stopped():
-                answer = await self._approver(request)
+                pending = self._approver(request)
+                if not inspect.isawaitable(pending):
+                    raise FatalError("the approver must be an async function; use `async def`")
+                answer = await pending
         except Exception as error:
             # An approver that asks a model can meet the end of the budget.
             if any(isinstance(leaf, FatalError) for leaf in leaves(error)):

@@ -13,13 +13,14 @@ from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.text import quote
 from teamrunner.extras import advice
 from teamrunner.tools.tool import Tool, in_thread
+from teamrunner.workspace.commands import checked_command, checked_env
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 
 @dataclass(frozen=True, repr=False)
 class Command:
-    argv: list[str]
+    argv: tuple[str, ...]
     env: dict[str, str]
 
 
@@ -46,13 +47,11 @@ class MCPServer:
         It gets `env` and a few harmless variables such as PATH and HOME, and no others. Raises
         `TeamConfigError` unless `argv` is a list of words and `env` maps text to text.
         """
-        listed = isinstance(argv, Sequence) and not isinstance(argv, str)
-        if not (listed and argv and all(isinstance(word, str | os.PathLike) for word in argv)):
+        if not argv or isinstance(words := checked_command("argv", argv), str):
             raise TeamConfigError(
                 'argv must be a list of words, as in ["mcp-server-git", "--repository", "."]'
             )
-        words = [os.fspath(word) for word in argv]
-        return cls(Command(words, _texts("env", env)), words[0])
+        return cls(Command(words, checked_env(env)), words[0])
 
     @classmethod
     def http(cls, url: str, *, headers: Mapping[str, str] | None = None) -> Self:
@@ -67,13 +66,8 @@ class MCPServer:
             usable = False
         if not usable:
             raise TeamConfigError('the url of an MCP server must be like "https://host/mcp"')
-        # A token that was read from a file ends with a newline.
-        sent = {name: value.strip() for name, value in _texts("headers", headers).items()}
-        for name, value in sent.items():
-            if not (_HEADER_NAME.fullmatch(name) and value.isascii() and value.isprintable()):
-                raise TeamConfigError(f"the header {quote(name)} must be one line of ASCII")
         label = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
-        return cls(Endpoint(url.strip(), sent), label)
+        return cls(Endpoint(url.strip(), _checked_headers(headers)), label)
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[list[Tool]]:
@@ -96,10 +90,15 @@ class MCPServer:
         return f"<MCPServer {self._label!r}>"
 
 
-def _texts(what: str, given: Mapping[str, str] | None) -> dict[str, str]:
+def _checked_headers(given: Mapping[str, str] | None) -> dict[str, str]:
     if not isinstance(given, Mapping | None):
-        raise TeamConfigError(f"{what} must be a dict, not {type(given).__name__}")
+        raise TeamConfigError(f"headers must be a dict, not {type(given).__name__}")
+    headers = {}
     for name, value in (given or {}).items():
         if not isinstance(name, str) or not isinstance(value, str):
-            raise TeamConfigError(f"{what}[{name!r}] must be text, not {type(value).__name__}")
-    return dict(given or {})
+            raise TeamConfigError(f"headers[{name!r}] must be text, not {type(value).__name__}")
+        # A token that was read from a file ends with a newline.
+        headers[name] = line = value.strip()
+        if not (_HEADER_NAME.fullmatch(name) and line.isascii() and line.isprintable()):
+            raise TeamConfigError(f"the header {quote(name)} must be one line of ASCII")
+    return headers

@@ -53,7 +53,9 @@ def _tools(item: object) -> list[Tool]:
         return [item]
     if inspect.isclass(item):
         raise TeamConfigError(f"the class {item.__name__} is not a tool; give an instance of it")
-    if methods := marked_methods(item):
+    # A decorated function holds the marked one inside it, which must not be called directly.
+    decorated = callable(item) and inspect.getattr_static(item, "__wrapped__", None) is not None
+    if not decorated and (methods := marked_methods(item)):
         return [FunctionTool(method) for method in methods]
     if callable(item):
         return [FunctionTool(item)]

@@ -239,6 +239,7 @@ def test_a_repr_shows_no_secret():
     [
         (lambda: MCPServer.stdio("serve --fast"), "list of words"),
         (lambda: MCPServer.stdio([]), "list of words"),
+        (lambda: MCPServer.stdio(["serve", "a\0"]), "NUL"),
         (lambda: MCPServer.stdio(["serve"], env={"KEY": None}), "must be text"),
         (lambda: MCPServer.http("host.test/mcp"), "https://"),
         (lambda: MCPServer.http("http://host.test:port"), "https://"),

@@ -281,3 +281,12 @@ def test_permissions_are_frozen_values():
 def test_a_rule_that_would_not_do_what_it_says_is_refused(rules, cause):
     with pytest.raises(TeamConfigError, match=cause):
         Permissions(deny=rules)
+
+
+@pytest.mark.parametrize(
+    ("rule", "asks"), [("*", False), ("Bash(ls)", False), ("read(bash.md)", True)]
+)
+def test_with_no_sandbox_commands_can_run_unasked_only_by_a_rule_that_names_bash(rule, asks):
+    gate = Gate(Permissions(allow=[rule]))
+    assert gate.asks_all("bash", default="ask") == asks
+    assert not gate.asks_all("bash", default="allow")

@@ -189,3 +189,26 @@ def yields():
 def test_a_wrong_tool_is_refused_with_its_cause(make, cause):
     with pytest.raises(TeamConfigError, match=cause):
         make()
+
+
+async def test_a_decorator_around_a_tool_is_not_passed_over():
+    def closed(function):
+        return functools.wraps(function)(lambda: "closed")
+
+    @closed
+    @tool(name="enter")
+    def door() -> str:
+        return "open"
+
+    assert await call(door, "enter") == "closed"
+    assert schema(tool(name="knock")(door)).name == "knock"
+
+
+async def test_a_marked_method_under_a_decorator_that_makes_no_function_is_found():
+    class Shelf:
+        @functools.cache  # noqa: B019
+        @tool
+        def count(self, part: str) -> int:
+            return len(part)
+
+    assert await call(Shelf(), "count", part="nut") == "3"

@@ -221,6 +221,12 @@ async def test_anything_but_true_refuses(answer):
     assert result.text.startswith("Refused")
 
 
+async def test_an_approver_that_is_not_async_is_fatal_and_allows_nothing():
+    box = toolbox(send, permissions=Permissions(ask=["*"]), approver=lambda request: True)
+    with pytest.raises(FatalError, match="async def"):
+        await box.run("send", '{"to": "a"}')
+
+
 async def test_nobody_is_asked_about_a_call_that_is_denied_or_malformed():
     approver = Mock()
     for rules, arguments in [({"deny": ["send"]}, '{"to": "a"}'), ({}, "{}")]:

@@ -7,12 +7,11 @@ from typing import Any, Literal
 
 from teamrunner.tools.builtin import bash, files, search
 from teamrunner.tools.builtin.paths import spellings
+from teamrunner.tools.rules import BUILT_IN
 from teamrunner.tools.tool import GuardedTool, Tool, ToolError
-from teamrunner.workspace.sandbox import Sandbox, find_sandbox
+from teamrunner.workspace.sandbox import Sandbox
 
-__all__ = ["NAMES", "Sandbox", "find_sandbox", "workspace_tools"]
-
-NAMES = ("read", "write", "edit", "glob", "grep", "bash")
+NAMES = BUILT_IN
 
 _TYPE_WORDS = {"string": "a string", "integer": "a whole number from 0 up", "boolean": "a boolean"}
 
@@ -23,7 +22,7 @@ def workspace_tools(
     """Return the tools in `NAMES`, working in `root`. Making them touches no file.
 
     `glob` and `grep` show only the files whose workspace-relative POSIX path is `readable`,
-    which is called in a thread. With no `sandbox`, `bash` needs permission by default.
+    which is called in a thread.
     """
 
     def path_of(arguments: dict[str, Any]) -> Sequence[str]:
@@ -88,9 +87,14 @@ def workspace_tools(
             {"timeout": _argument("integer", f"Seconds; default: {bash.DEFAULT_SECONDS}")},
             subject=lambda arguments: [arguments["command"]],
             kind="command",
-            default="allow" if sandbox else "ask",
+            default=bash_default(sandbox),
         ),
     ]
+
+
+def bash_default(sandbox: Sandbox | None) -> Literal["allow", "ask"]:
+    """Return the decision on a command where the operator's rules make none."""
+    return "allow" if sandbox else "ask"
 
 
 def _argument(kind: str, description: str) -> dict[str, str]:

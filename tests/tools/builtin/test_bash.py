@@ -1,7 +1,8 @@
 import pytest
 
-from teamrunner.tools.builtin import find_sandbox, workspace_tools
+from teamrunner.tools.builtin import workspace_tools
 from teamrunner.tools.tool import ToolError
+from teamrunner.workspace.sandbox import find_sandbox
 
 pytestmark = pytest.mark.anyio
 
