@@ -110,6 +110,9 @@ class _Builder:
             key = self._value(event, depth)
             if not isinstance(key, str):
                 raise YamlSyntaxError(f"{self._at(event)}: a key must be text")
+            # As pasted from a web page. Such a line would fall out of the map that it is under.
+            if key[:1].isspace() and getattr(event, "implicit", (False,))[0]:
+                raise YamlSyntaxError(f"{self._at(event)}: indented with a no-break space")
             if key in own:
                 raise TeamConfigError(f"{self._at(event)}: {quote(key)} is given twice; keep one")
             own[key] = value = self._value(next(self._events), depth)

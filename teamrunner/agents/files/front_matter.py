@@ -18,7 +18,6 @@ MAX_HEADER_LINES = 2_000
 _KEY = re.compile(r"""(\s*)["']?(\w[\w-]{0,49})["']?\s*:(.*)""")
 # What was meant as a key: in bold, after an invisible character, or with a full-width colon.
 _GARBLED_KEY = re.compile(r"[^\w#-]*(\w[\w -]{0,49})\W{0,3}[:\uff1a=]")
-_SWITCH = re.compile(r"(?:[^:]+:\s+(?:true|false)\s*(?:#.*)?|#.*)?", re.IGNORECASE)
 _PROSE = frozenset({"name", "description"})
 # Any other line that looks like a key, such as `user:`, may be part of a description.
 _ENDS_A_DESCRIPTION = _PROSE | {
@@ -118,17 +117,15 @@ def _section_value(key: str, lines: list[str], number: int) -> Value:
         return raw
     if raw in ("*", "[*]", "- *"):
         return "*"
-    if key == "tools" and all(_SWITCH.fullmatch(line.strip()) for line in lines):
-        # Switches do not nest, so uneven indentation among them means nothing.
-        lines = [f"  {line.strip()}" for line in lines]
     try:
-        source = "\n".join(_with_space_indent(line) for line in lines)
-        parsed = parse_yaml(f"key: {source}", number)
+        parsed = parse_yaml("key: " + "\n".join(lines), number)
     except YamlSyntaxError as error:
         if not limiting_key(key):
             _refuse_hidden_key(lines, number)
             return re.sub(r"\A[|>][+-]?\n", "", raw)
-        raise TeamConfigError(f"{key} cannot be read: {error}") from None
+        raise TeamConfigError(
+            f"{key} cannot be read: {error}; indent evenly with spaces, and quote any *"
+        ) from None
     assert isinstance(parsed, dict)
     if len(parsed) > 1 and not prose:
         _refuse_hidden_key(lines, number)
@@ -158,10 +155,6 @@ def _refuse_cut_header(keys: dict[str, Value], lines: list[str], body: int) -> N
             stray = stray if not line or line[0] in " \t-]" else None
         elif not match[1] and match[2] in ("tools", "disallowedTools", "permission"):
             stray = stray if match[2] in given else f"line {number}: {quote(match[2])}"
-
-
-def _with_space_indent(line: str) -> str:
-    return line[: _indent(line)].expandtabs(2).replace("\xa0", " ") + line.lstrip()
 
 
 def _is_plain(value: str) -> bool:

@@ -55,7 +55,6 @@ def usable(definition):
         ("tools: {write: false, edit: true, patch: false}", "read edit glob grep bash"),
         ("tools: {'*': false, read: true}", "read"),
         ("tools: {read: true, '*': false}", ""),
-        ("tools:\n  read: true\n    bash: false\n  edit: false", "read glob grep"),
         ("tools: {bash: false}\npermission: allow", "read write edit glob grep"),
         ("permission: deny", ""),
         ("permission: {edit: deny, write: allow}", "read glob grep bash"),

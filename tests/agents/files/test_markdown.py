@@ -40,7 +40,7 @@ def test_a_description_may_start_on_the_next_line(agent):
     [
         *("tools:Read", " tools: Read", "   tools: Read", "\ttools: Read", "tools : Read"),
         *("Tools: Read", "tools:\xa0Read", '"tools": Read', "allowed-tools: Read"),
-        *("tools:\n\t- Read", "tools:\n- Read", "tools: Read # no more", "tools: [\n  Read\n]"),
+        *("tools:\n- Read", "tools: Read # no more", "tools: [\n  Read\n]"),
     ],
 )
 @pytest.mark.parametrize("description", ["Plain", "Use when: stuck", "'Quoted'"])
@@ -53,6 +53,10 @@ def test_tools_hold_however_the_line_is_typed(agent, line, description):
     [
         ("tools: [Read, Grep", "tools cannot be read"),
         ("description: a: b\ntools: 'Read", "tools cannot be read"),
+        ("tools:\n\t- Read", "indent evenly with spaces"),
+        ("tools:\n    read: true\n  bash: false", "indent evenly with spaces"),
+        ("permission:\n\xa0\xa0bash: deny", "line 4: indented with a no-break space"),
+        ("description: a: b\npermission:\n\xa0\xa0bash: deny", "no-break space"),
         ("tools: Read\ntools: Bash", 'line 4: "tools" is given twice'),
         ("tools: Read\nTools: Bash", "given twice"),
         ("tool: Read", 'did you mean "tools"'),
