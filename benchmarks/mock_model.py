@@ -2,6 +2,7 @@
 
 `serving` runs it in a process of its own, so that none of its CPU time is the client's. It plans as
 many tasks as the goal names, and rejects the first result of every tenth. It streams if asked to.
+If the goal names an order, each result ends with that and its item's number.
 """
 
 import asyncio
@@ -19,10 +20,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from benchmarks.workload import MODEL, calls_by_kind
-
-# Calls under this path are answered at once, and are not counted.
-WARM_UP = "/warm-up"
+from benchmarks.workload import MODEL, WARM_UP, calls_by_kind
 
 _WORDS = "word " * 100
 _TEXTS = {
@@ -34,6 +32,7 @@ _TEXTS = {
 _USAGE = {"prompt_tokens": 200, "completion_tokens": 100, "total_tokens": 300}
 _GOAL = re.compile(rb"Write (\d+) items\.")
 _ITEM = re.compile(rb"Write item (\d+)\.")
+_ORDER = re.compile(rb"For order (\d+)\.")
 _STREAM = re.compile(rb'"stream": ?true')
 
 
@@ -103,13 +102,26 @@ def _reply(text: str, deltas: int | None) -> bytes:
 
 
 _ERROR = {"error": {"message": "Try again."}}
+
+
+def _ending_in_error(reply: bytes) -> bytes:
+    first = re.findall(r"data: (.*)", reply.decode())[:1]
+    return _streamed([*first, json.dumps(_ERROR)])
+
+
 # What is sent in place of a reply, and whether the connection is then closed.
 _FAULTS = {
-    "429": lambda _: (_whole(_ERROR, "429 Too Many Requests", "retry-after-ms: 20\r\n"), False),
+    "429": lambda _: (_whole(_ERROR, "429 Too Many Requests"), False),
+    "429, 1 s": lambda _: (_whole(_ERROR, "429 Too Many Requests", "retry-after: 1\r\n"), False),
+    "429, 20 ms": lambda _: (
+        _whole(_ERROR, "429 Too Many Requests", "retry-after-ms: 20\r\n"),
+        False,
+    ),
     "500": lambda _: (_whole(_ERROR, "500 Internal Server Error"), False),
     "503": lambda _: (_whole(_ERROR, "503 Service Unavailable"), False),
     "dropped": lambda _: (b"", True),
-    "cut": lambda reply: (reply[: reply.index(b"\r\n\r\n") + 100], True),
+    "cut": lambda reply: (reply[: len(reply) // 2], True),
+    "error event": lambda reply: (_ending_in_error(reply), False),
 }
 
 
@@ -157,6 +169,8 @@ class Model:
         text = _TEXTS.get(kind) or json.dumps(
             {"tasks": [f"Write item {n}." for n in range(1, number + 1)]}
         )
+        if kind in ("draft", "mended") and (order := _ORDER.search(body)):
+            text += f"order {int(order[1])} item {number}"
         reply = _reply(text, self._deltas if _STREAM.search(body) else None)
         if WARM_UP.encode() in head:
             return reply, False

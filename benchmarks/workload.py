@@ -13,6 +13,8 @@ MODEL = "gpt-4o-mini"
 KEY = "not-a-real-key"
 # The mock model tells the roles apart by their first two words, which our built-in agents share.
 ROLES = {"lead": "You lead.", "worker": "You work.", "reviewer": "You review."}
+# The mock model answers calls under this path at once, and does not count them.
+WARM_UP = "/warm-up"
 
 # Takes a role and a prompt, and returns the model's text.
 Ask = Callable[[str, str], Awaitable[str]]
@@ -54,12 +56,16 @@ async def finish(ask: Ask, task: str) -> str:
         feedback = verdict["feedback"]
 
 
-async def gather(ask: Ask, tasks: int, slots: int) -> list[str]:
-    """Do it all under `asyncio.gather`. A task keeps its slot until it is approved."""
+async def finish_all(ask: Ask, planned: list[str], slots: int) -> list[str]:
+    """Finish the tasks under `asyncio.gather`. Each keeps its slot until it is approved."""
     free = asyncio.Semaphore(slots)
 
     async def in_a_slot(task: str) -> str:
         async with free:
             return await finish(ask, task)
 
-    return await asyncio.gather(*map(in_a_slot, await plan(ask, goal(tasks))))
+    return await asyncio.gather(*map(in_a_slot, planned))
+
+
+async def gather(ask: Ask, tasks: int, slots: int) -> list[str]:
+    return await finish_all(ask, await plan(ask, goal(tasks)), slots)
