@@ -1,4 +1,8 @@
-"""From a response's bytes to JSON events, within limits of size and nesting."""
+"""From a response's bytes to JSON events, within limits of size and nesting.
+
+httpx-sse (0.4.3) has no such limit: it holds a line that never ends until memory runs out. It also
+refuses a stream of another content type, and takes over twice the processor time for each event.
+"""
 
 import json
 from typing import Any
@@ -60,6 +64,7 @@ def decode(data: bytes) -> Any:
     try:
         value = from_json(data, allow_inf_nan=False)
     except ValueError:
+        # `json` takes twice as long, but reads a character that was cut between two events.
         try:
             text = json.dumps(json.loads(data.decode(errors="replace")), ensure_ascii=False)
         except RecursionError:
