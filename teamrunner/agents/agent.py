@@ -10,6 +10,7 @@ from teamrunner.agents.options import Model, TeamMemberOptions, Workspace, check
 from teamrunner.agents.session import AgentSession
 from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.limits import check_count, check_temperature
+from teamrunner.llm.intercepted import model_name
 from teamrunner.llm.prices import Price
 from teamrunner.llm.protocol import LLMRequest
 from teamrunner.tools.gate import Approver
@@ -95,5 +96,4 @@ class Agent:
         await self._clients.release()
 
     def __repr__(self) -> str:
-        client = self._clients.default
-        return f"<Agent {getattr(client, 'model', type(client).__name__)}>"
+        return f"<Agent {model_name(self._clients.default)}>"

@@ -12,9 +12,7 @@ from teamrunner.core.errors import TeamConfigError
 from teamrunner.llm.client import HTTPModelClient, llm_client
 from teamrunner.llm.prices import Price
 from teamrunner.llm.protocol import LLMClient
-from teamrunner.llm.providers import PROVIDERS
-
-_KEY_VARIABLES = [name for provider in PROVIDERS.values() for name in provider.key_variables]
+from teamrunner.llm.providers import KEY_VARIABLES, PROVIDERS
 
 
 class Clients:
@@ -73,7 +71,7 @@ class Clients:
         """Return the keys of these clients and `others`, and each provider's in the environment."""
         clients = (self.default, *self._named.values(), *self._aliases.values(), *others)
         keys = {client._target.key for client in clients if isinstance(client, HTTPModelClient)}
-        return keys | {os.environ.get(name, "").strip() for name in _KEY_VARIABLES}
+        return keys | {os.environ.get(name, "").strip() for name in KEY_VARIABLES}
 
     async def open(self, client: LLMClient, resources: Resources) -> None:
         """Hold a built-in client open for a run. A user's own client is the user's to open."""

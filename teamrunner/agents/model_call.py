@@ -2,16 +2,19 @@
 
 import json
 from dataclasses import dataclass, replace
+from functools import partial
 
 from teamrunner.agents.discreet import DiscreetClient
 from teamrunner.calls.call import CURRENT, CallHost, clock_stopped
 from teamrunner.calls.interception import INTERCEPTORS
 from teamrunner.calls.meter import Reservation
 from teamrunner.core.budget import Amount
-from teamrunner.core.errors import BudgetExhausted, FatalError, LLMError
+from teamrunner.core.errors import BudgetExhausted, FatalError
 from teamrunner.core.events import TextDelta, UsageReported
 from teamrunner.core.text import clean
 from teamrunner.core.usage import Usage
+from teamrunner.llm.client import HTTPModelClient
+from teamrunner.llm.failures import mark_billed, may_be_billed
 from teamrunner.llm.intercepted import intercepted
 from teamrunner.llm.protocol import LLMClient, LLMRequest, LLMResponse, Message
 
@@ -39,17 +42,17 @@ async def call_model(
     """
     named = client.client if isinstance(client, DiscreetClient) else client
     if (call := CURRENT.get()) is None:
-        return await intercepted(named, request, client.complete)
+        return _checked(await intercepted(named, request, client.complete))
     for interceptor in INTERCEPTORS.get():
         await interceptor.model_due(named, request)
+    complete = client.complete if isinstance(named, HTTPModelClient) else partial(_foreign, client)
     bill = _Bill(call._host, client, request, counted or Counted())
     cap = await bill.open()
     try:
         sent = replace(request, max_output_tokens=cap, on_text=bill.stream, on_restart=bill.reopen)
-        response = await intercepted(named, sent, client.complete)
-        _check(response.usage)
+        response = _checked(await intercepted(named, sent, complete))
     except BaseException as error:
-        bill.close(None, billed=not isinstance(error, LLMError) or error._billed)
+        bill.close(None, billed=may_be_billed(error))
         raise
     bill.close(response.usage)
     if counted and response.usage:
@@ -59,13 +62,25 @@ async def call_model(
     return response
 
 
-def _check(usage: Usage | None) -> None:
+async def _foreign(client: LLMClient, request: LLMRequest) -> LLMResponse:
+    """Call a user's client, which may have paid for other requests before one of ours failed."""
+    try:
+        return await client.complete(request)
+    except BaseException as error:
+        mark_billed(error, True)
+        raise
+
+
+def _checked(response: LLMResponse) -> LLMResponse:
     """Refuse what could be neither added up nor read back from a journal."""
-    if usage is None:
-        return
+    if not isinstance(response, LLMResponse) or not isinstance(response.message, Message):
+        raise FatalError('the model client must return LLMResponse(Message("assistant", text))')
+    if (usage := response.usage) is None:
+        return response
     counts = (usage.input_tokens, usage.output_tokens, usage.cached_tokens, usage.calls)
     if not all(isinstance(count, int) for count in counts):
         raise FatalError(f"the model client must count in whole numbers, and returned {usage}")
+    return response
 
 
 class _Bill:

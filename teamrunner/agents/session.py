@@ -16,6 +16,7 @@ from teamrunner.agents.steps import Steps
 from teamrunner.calls.call import CURRENT
 from teamrunner.calls.executor import BuiltinExecutor, Opened, Resources
 from teamrunner.calls.interception import keep_secret
+from teamrunner.llm.intercepted import model_name
 from teamrunner.llm.protocol import LLMRequest
 from teamrunner.tools.builtin import NAMES
 from teamrunner.workspace.layout import stand_in
@@ -109,5 +110,4 @@ class AgentSession(BuiltinExecutor):
         return Opened(execute, tools, (self._first, self._later), may_run)
 
     def __repr__(self) -> str:
-        model = getattr(self._first, "model", type(self._first).__name__)
-        return f"<AgentSession {self.definition.name!r} on {model}>"
+        return f"<AgentSession {self.definition.name!r} on {model_name(self._first)}>"

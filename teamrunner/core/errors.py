@@ -33,9 +33,6 @@ class OutputError(TeamRunnerError):
 class LLMError(TeamRunnerError):
     """A model call failed, after any retries."""
 
-    # Whether the provider may have charged for the last try.
-    _billed = True
-
 
 class FatalError(TeamRunnerError):
     """A failure that no retry can mend. Raise it in an executor or tool to end the run at once."""

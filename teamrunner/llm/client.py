@@ -16,10 +16,10 @@ from teamrunner.core.limits import check_count, check_seconds
 from teamrunner.core.usage import Usage
 from teamrunner.llm.connections import Connections, Route, find_route
 from teamrunner.llm.drafting import Draft, Drafter
-from teamrunner.llm.failures import failure, reason
+from teamrunner.llm.failures import failure, mark_billed, reason
 from teamrunner.llm.faults import Fault, Kind
 from teamrunner.llm.intercepted import SHOWN, intercepted
-from teamrunner.llm.link import Link
+from teamrunner.llm.link import Charge, Link
 from teamrunner.llm.pacing import Pacer, backoff
 from teamrunner.llm.prices import Price, Tariff, listed_tariff
 from teamrunner.llm.protocol import LLMRequest, LLMResponse, Message
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 # A server that has never answered is more likely absent than busy.
 _RETRIES_UNTIL_REACHED = 1
 _RETRIED = (Kind.PASSING, Kind.BUSY, Kind.UNREACHABLE)
+_UNSENT = (Kind.UNREACHABLE, Kind.STALE)
 
 
 def llm_client(
@@ -218,11 +219,17 @@ class HTTPModelClient:
             )
 
     async def _send(self, request: LLMRequest) -> LLMResponse:
-        async with self:
-            assert self._link is not None
-            return await self._complete(request, self._link)
+        charge = Charge()
+        try:
+            async with self:
+                assert self._link is not None
+                return await self._complete(request, self._link, charge)
+        except BaseException as error:
+            # A cancellation too, which may find the call still waiting for its turn.
+            mark_billed(error, charge.possible)
+            raise
 
-    async def _complete(self, request: LLMRequest, link: Link) -> LLMResponse:
+    async def _complete(self, request: LLMRequest, link: Link, charge: Charge) -> LLMResponse:
         draft, cap = Draft(self._drafter, request), request.max_output_tokens
         failures, fresh = 0, False
         while True:
@@ -230,7 +237,7 @@ class HTTPModelClient:
                 # The server would refuse so low a cap, and raising it could break a budget.
                 return LLMResponse(Message("assistant", ""), Usage(), "length")
             try:
-                turn = await link.send(draft.write(cap), request.on_text, fresh)
+                turn = await link.send(draft.write(cap), request.on_text, fresh, charge)
             except Fault as caught:
                 fault = caught
             else:
@@ -239,6 +246,8 @@ class HTTPModelClient:
 
             # Out here no error is chained to the fault, whose text may hold the key.
             why = reason(fault, link.key)
+            if fault.kind in _UNSENT:
+                charge.possible = False
             if fresh := fault.kind is Kind.STALE:
                 continue
             if fault.kind is Kind.INVALID and (part := draft.give_way(fault.words)):
@@ -246,7 +255,8 @@ class HTTPModelClient:
             else:
                 failures += 1
                 await self._wait_or_give_up(fault, why, failures, link.reached)
-            if fault.billed and request.on_restart:
+            if charge.possible and request.on_restart:
+                charge.possible = False
                 cap = await request.on_restart()
 
     async def _wait_or_give_up(self, fault: Fault, why: str, failures: int, reached: bool) -> None:
@@ -257,9 +267,7 @@ class HTTPModelClient:
         if fault.kind is Kind.BUSY:
             self._pacer.cool_down(wait)
         if fault.kind not in _RETRIED or failures > retries:
-            error = failure(fault, why, self._target, failures, reached)
-            error._billed = fault.billed
-            raise error
+            raise failure(fault, why, self._target, failures, reached)
         self._log("model call retried", reason=why, wait=round(wait, 3))
         if fault.kind is not Kind.BUSY:
             with clock_stopped():

@@ -46,22 +46,17 @@ class Exchange:
         self, transport: httpx.AsyncBaseTransport, request: httpx.Request, reused: bool
     ) -> Turn:
         """Return the reply, or raise `Fault`."""
-        try:
-            with anyio.CancelScope(deadline=anyio.current_time() + self._timeout) as scope:
-                response = await _respond(transport, request, reused)
-                self.status = response.status_code
-                await self._read(response, scope)
-            if scope.cancelled_caught:
-                self._interruption = f"the reply stalled (timeout={self._timeout:g} seconds)"
-            if self.status >= 300:
-                raise refusal(self._error_body(response), self.status, response.headers)
-            if self._body and not self._interruption:
-                self._take_whole(response)
-            return self._turn()
-        except Fault as fault:
-            unsent = fault.kind in (Kind.UNREACHABLE, Kind.STALE)
-            fault.billed = not unsent and self.status < 300
-            raise
+        with anyio.CancelScope(deadline=anyio.current_time() + self._timeout) as scope:
+            response = await _respond(transport, request, reused)
+            self.status = response.status_code
+            await self._read(response, scope)
+        if scope.cancelled_caught:
+            self._interruption = f"the reply stalled (timeout={self._timeout:g} seconds)"
+        if self.status >= 300:
+            raise refusal(self._error_body(response), self.status, response.headers)
+        if self._body and not self._interruption:
+            self._take_whole(response)
+        return self._turn()
 
     async def _read(self, response: httpx.Response, scope: anyio.CancelScope) -> None:
         assert isinstance(response.stream, httpx.AsyncByteStream)

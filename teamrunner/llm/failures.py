@@ -12,6 +12,16 @@ _MAX_REASON_CHARS = 600
 _SHORT_KEY_CHARS = 8
 
 
+def mark_billed(error: BaseException, billed: bool) -> None:
+    """Note on an error or a cancellation whether the try that it ends may have cost anything."""
+    if billed != may_be_billed(error):
+        vars(error)["_billed"] = billed
+
+
+def may_be_billed(error: BaseException) -> bool:
+    return getattr(error, "_billed", True)
+
+
 def reason(fault: Fault, key: str) -> str:
     """Put a fault into one short, printable line that does not hold the key."""
     text = str(fault)

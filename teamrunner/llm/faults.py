@@ -35,7 +35,6 @@ class Fault(Exception):
         self.kind = kind
         self.words = words
         self.wait = wait
-        self.billed = False
 
 
 # Servers disagree on statuses, and a fault inside a stream has none, so what is said comes first.

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AsyncExitStack
+from dataclasses import dataclass
 from typing import Self
 
 import anyio
@@ -17,11 +18,19 @@ _EXTENSIONS = {"timeout": {"connect": 10.0}}
 _BYTES_PER_TOKEN = 4
 
 
+@dataclass(slots=True)
+class Charge:
+    """Whether the provider may bill for a call's latest try."""
+
+    possible: bool = False
+
+
 class _Body(httpx.AsyncByteStream):
     """httpx's own is a generator, which trio warns of if a cancelled write abandons it."""
 
-    def __init__(self, content: bytes) -> None:
+    def __init__(self, content: bytes, charge: Charge) -> None:
         self._content = content
+        self._charge = charge
         self._given = False
 
     def __aiter__(self) -> Self:
@@ -31,7 +40,7 @@ class _Body(httpx.AsyncByteStream):
     async def __anext__(self) -> bytes:
         if self._given:
             raise StopAsyncIteration
-        self._given = True
+        self._given = self._charge.possible = True
         return self._content
 
 
@@ -70,7 +79,9 @@ class Link:
             headers[name] = f"Bearer {key}" if name == "authorization" else key
         self._headers = [(name.encode(), value.encode()) for name, value in headers.items()]
 
-    async def send(self, body: bytes, on_text: Callable[[str], None] | None, fresh: bool) -> Turn:
+    async def send(
+        self, body: bytes, on_text: Callable[[str], None] | None, fresh: bool, charge: Charge
+    ) -> Turn:
         """Return the reply to one request, or raise `Fault`. `fresh` asks for a new connection."""
         connections, estimate = self._connections, len(body) // _BYTES_PER_TOKEN
         await connections.acquire()
@@ -80,7 +91,7 @@ class Link:
                 "POST",
                 self._url,
                 headers=[*self._headers, (b"content-length", b"%d" % len(body))],
-                stream=_Body(body),
+                stream=_Body(body, charge),
                 extensions=_EXTENSIONS,
             )
             exchange = Exchange(self._wire.reader(), on_text, self._timeout)
@@ -88,7 +99,8 @@ class Link:
             try:
                 turn = await exchange.run(transport, request, reused)
             finally:
-                self.reached |= exchange.status > 0
+                if exchange.status:
+                    self.reached, charge.possible = True, exchange.status < 300
                 if exchange.reusable:
                     connections.keep(transport)
                 else:

@@ -104,6 +104,7 @@ PROVIDERS = {
     ),
     "local": Provider(schemas="whole", timeout=1800),
 }
+KEY_VARIABLES = frozenset(name for row in PROVIDERS.values() for name in row.key_variables)
 
 
 @dataclass(frozen=True, slots=True)
@@ -163,11 +164,10 @@ def resolve(model: str, base_url: str | None, api_key: str | None, wire: str | N
 
 def keys_in_environment() -> set[str]:
     """Return the providers' keys, and what looks like a key of any other service."""
-    known = {name for provider in PROVIDERS.values() for name in provider.key_variables}
     return {
         value.strip()
         for name, value in os.environ.items()
-        if name in known or (name.endswith(_KEY_SUFFIXES) and len(value) >= _MIN_KEY_CHARS)
+        if name in KEY_VARIABLES or (name.endswith(_KEY_SUFFIXES) and len(value) >= _MIN_KEY_CHARS)
     }
 
 

@@ -10,6 +10,7 @@ from teamrunner.core.errors import (
     describe,
     leaves,
 )
+from teamrunner.llm.failures import mark_billed, may_be_billed
 from teamrunner.llm.protocol import ContextOverflowError, FatalLLMError
 from teamrunner.testing.recording import Failure
 from teamrunner.tools.toolbox import explain
@@ -34,11 +35,10 @@ def failure_of(error: Exception) -> Failure:
         message = "; ".join(map(explain, leaves(cause)))
     except Exception:  # Its own __str__ is broken.
         message = describe(cause)
-    return Failure(kind, message, not isinstance(error, LLMError) or error._billed)
+    return Failure(kind, message, not isinstance(error, LLMError) or may_be_billed(error))
 
 
 def error_of(failure: Failure) -> Exception:
     error = _KINDS.get(failure.kind, TeamRunnerError)(failure.message)
-    if isinstance(error, LLMError):
-        error._billed = failure.billed
+    mark_billed(error, failure.billed)
     return error

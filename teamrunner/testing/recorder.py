@@ -22,6 +22,7 @@ from teamrunner.core.events import Activity, Event, RunStopping
 from teamrunner.core.limits import checked_id
 from teamrunner.core.text import clean
 from teamrunner.core.tool_schema import ToolSchema
+from teamrunner.llm.failures import may_be_billed
 from teamrunner.llm.intercepted import Complete
 from teamrunner.llm.protocol import LLMClient, LLMRequest, LLMResponse, ToolCall
 from teamrunner.llm.providers import keys_in_environment
@@ -189,6 +190,9 @@ class _Recorder(Taping):
             yield step
         except Exception as error:
             step.failure = failure_of(error)
+            raise
+        except BaseException as cancellation:
+            step.unsent = kind == "model" and not may_be_billed(cancellation)
             raise
         finally:
             self.place.reset(token)

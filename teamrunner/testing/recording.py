@@ -71,6 +71,8 @@ class Step:
     reports: Many[Report] = field(default_factory=list)
     reply: Reply | None = None
     failure: Failure | None = None
+    # It was cancelled with no request on its way, so it cost nothing.
+    unsent: bool = False
 
 
 @dataclass(slots=True, kw_only=True)

@@ -20,13 +20,24 @@ from teamrunner.core.errors import FatalError, TeamConfigError
 from teamrunner.core.events import Event, RunStopping
 from teamrunner.core.text import quote
 from teamrunner.core.tool_schema import ToolSchema
+from teamrunner.llm.failures import mark_billed
 from teamrunner.llm.intercepted import Complete
 from teamrunner.llm.protocol import LLMClient, LLMRequest, LLMResponse, Message, ToolCall
 from teamrunner.testing import asked
 from teamrunner.testing.authorship import brief_of, fingerprint
 from teamrunner.testing.failures import error_of
 from teamrunner.testing.recorder import Taping
-from teamrunner.testing.recording import Calls, Job, Kind, Part, Reply, Run, checked_path, load
+from teamrunner.testing.recording import (
+    Calls,
+    Job,
+    Kind,
+    Part,
+    Reply,
+    Run,
+    Step,
+    checked_path,
+    load,
+)
 from teamrunner.testing.turns import Turns
 from teamrunner.testing.unplayed import Unplayed, key_of, label_of
 from teamrunner.tools.toolbox import ToolResult
@@ -184,17 +195,26 @@ class _Replayer(Taping):
                 await place.hang()
             self.differ(place.unplayed.why_not(kind, parts))
         try:
-            await place.wait(step.at)
-            if request and request.on_restart:
-                for _ in range(step.restarts):
-                    await request.on_restart()
-            for activity in step.reports:
-                report(replace(activity))
-        finally:
-            place.passed(step.at)
-        if step.failure:
-            raise error_of(step.failure)
-        return step.reply or await place.hang()
+            return await _play(step, place, request)
+        except BaseException as error:
+            if step.unsent:
+                mark_billed(error, False)
+            raise
+
+
+async def _play(step: Step, place: _Place, request: LLMRequest | None) -> Reply:
+    try:
+        await place.wait(step.at)
+        if request and request.on_restart:
+            for _ in range(step.restarts):
+                await request.on_restart()
+        for activity in step.reports:
+            report(replace(activity))
+    finally:
+        place.passed(step.at)
+    if step.failure:
+        raise error_of(step.failure)
+    return step.reply or await place.hang()
 
 
 class _ReplayedRun(RunInterceptor):

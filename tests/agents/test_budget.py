@@ -24,7 +24,9 @@ from teamrunner import (
     ToolCall,
     Usage,
     current_call,
+    llm_client,
 )
+from teamrunner.calls.interception import Interceptor, installed
 from teamrunner.core.budget import Amount
 from tests.support.model_server import Failure, ModelServer, Reply
 
@@ -184,6 +186,59 @@ async def test_a_refused_request_costs_the_budget_nothing():
         runner = runner_of(Agent("openai/mock", base_url=server.url), reviewed=False)
         result = await runner.run_until_done("goal", tasks=["one"], budget=Budget(max_calls=1))
     assert (result.success, result.rounds, result.usage.calls) == (True, 3, 1)
+
+
+async def cancelled_when(ready, server, model):
+    """Return the forfeits of a run of three calls that is cancelled once `ready()` holds."""
+    events, begun = [], set()
+
+    class Watching(Interceptor):
+        async def model(self, client, complete, request):
+            begun.add(current_call().task.id)
+            return await complete(request)
+
+    runner = runner_of(Agent(model), workers=3, reviewed=False)
+    options = {"tasks": TASKS[:3], "budget": Budget(max_calls=99), "on_event": events.append}
+    with installed(Watching()):
+        async with runner.stream("goal", **options) as run:
+            await server.until(lambda: len(begun) == 3 and ready())
+    forfeits = [event for event in events if event.type == "usage" and event.forfeited]
+    assert run.result.usage.calls == len(forfeits)
+    return forfeits
+
+
+async def test_of_cancelled_calls_only_those_that_were_sent_keep_their_reservations():
+    with ModelServer(Reply(stall=True)) as server:
+        client = llm_client("openai/mock", base_url=server.url, price=PRICE, max_concurrency=1)
+        assert len(await cancelled_when(lambda: server.requests, server, client)) == 1
+
+
+async def test_a_call_cancelled_while_it_waits_to_try_again_keeps_no_reservation():
+    with ModelServer(Failure(429, retry_after=200)) as server:
+        client = llm_client("openai/mock", base_url=server.url, price=PRICE, max_concurrency=1)
+        assert not await cancelled_when(lambda: client._pacer._cool_until, server, client)
+
+
+async def test_a_client_that_wraps_ours_keeps_its_reservation_whatever_ours_says():
+    class Polishing:
+        async def complete(self, request):
+            await client.complete(request)
+            return await client.complete(request)
+
+    with ModelServer(["a draft", Failure(400)]) as server:
+        client = llm_client("openai/mock", base_url=server.url, price=PRICE)
+        runner = runner_of(Agent(Polishing()), reviewed=False)
+        result = await runner.run_until_done("goal", tasks=["one"], budget=Budget(max_calls=1))
+    assert (result.stop_reason, len(server.requests)) == ("budget", 2)
+
+
+async def test_a_client_that_returns_bare_text_ends_the_run_with_the_way_out():
+    class Bare:
+        async def complete(self, request):
+            return "done"
+
+    result = await runner_of(Agent(Bare())).run_until_done("goal", tasks=["one"])
+    assert "must return LLMResponse(Message(" in result.error
 
 
 async def test_a_cost_cap_on_a_model_of_unknown_price_is_refused_before_any_call():

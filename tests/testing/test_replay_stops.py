@@ -5,14 +5,18 @@ import pytest
 from anyio.lowlevel import checkpoint
 
 from teamrunner import (
+    Agent,
     AgentTeam,
     Budget,
     FatalError,
+    TeamMemberOptions,
     TeamRunner,
     Verdict,
 )
 from teamrunner.testing import ScriptedExecutor, record, replay
-from tests.support.agent_runs import run_tasks
+from tests.support.agent_runs import run_tasks, runner_for
+from tests.support.model_calls import client_for
+from tests.support.model_server import ModelServer, Reply
 from tests.support.teams import hang, runner_of
 from tests.testing.both_ways import both_ways, unreachable
 
@@ -48,6 +52,24 @@ async def test_a_stream_that_was_left_is_played_up_to_there(tape):
         first = await leave_early(ScriptedExecutor("Quick", tasks={"task-2": hang}))
     with replay(tape):
         assert await leave_early(unreachable) == first == ("cancelled", "Quick")
+
+
+async def test_a_model_call_that_was_cancelled_unsent_is_played_as_free(tape):
+    async def leave_early(server):
+        agent = Agent(client_for(server, max_concurrency=1))
+        runner = runner_for(agent, member=TeamMemberOptions(concurrency=3))
+        async with runner.stream("Goal", tasks=["a", "b", "c"]) as run:
+            async for event in run:
+                if event.type == "task_approved":
+                    await server.until(lambda: len(server.requests) == 2)
+                    break
+        return run.result.usage.calls
+
+    with ModelServer(["Quick", Reply(stall=True)]) as server:
+        with record(tape):
+            assert await leave_early(server) == 2
+        with replay(tape):
+            assert await leave_early(server) == 2
 
 
 async def test_a_fatal_error_cuts_the_other_calls_again(tape):
