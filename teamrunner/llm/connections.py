@@ -1,8 +1,10 @@
 """A client's connections to its server."""
 
 import ssl
+from collections import deque
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from time import monotonic
 
 import anyio
 import httpx
@@ -11,7 +13,8 @@ from teamrunner.calls.call import clock_stopped
 from teamrunner.core.errors import TeamConfigError
 from teamrunner.llm.providers import is_loopback
 
-_ONE_CONNECTION = httpx.Limits(max_connections=1, keepalive_expiry=30)
+_IDLE_SECONDS = 30
+_ONE_CONNECTION = httpx.Limits(max_connections=1, keepalive_expiry=_IDLE_SECONDS)
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,7 +71,8 @@ class Connections:
     def __init__(self, source: Route | httpx.AsyncBaseTransport, slots: int) -> None:
         self._source = source
         self._slots = anyio.Semaphore(slots, fast_acquire=True)
-        self._idle: list[httpx.AsyncBaseTransport] = []
+        # Each with the time of its last use, the oldest first.
+        self._idle: deque[tuple[float, httpx.AsyncBaseTransport]] = deque()
 
     async def acquire(self) -> None:
         try:
@@ -80,17 +84,23 @@ class Connections:
     def release(self) -> None:
         self._slots.release()
 
-    def take(self, fresh: bool) -> tuple[httpx.AsyncBaseTransport, bool]:
+    async def take(self, fresh: bool) -> tuple[httpx.AsyncBaseTransport, bool]:
         """Return a transport, and whether it has been used before."""
         if not isinstance(self._source, Route):
             return self._source, False
+        # httpx sees that a connection has expired only on reuse, which a burst's may never get.
+        while self._idle and monotonic() - self._idle[0][0] > _IDLE_SECONDS:
+            await self.discard(self._idle.popleft()[1])
         if self._idle and not fresh:
-            return self._idle.pop(), True
+            return self._idle.pop()[1], True
+        if self._idle:
+            # The new one takes its place, so that there are never more connections than slots.
+            await self.discard(self._idle.popleft()[1])
         return self._source.transport(), False
 
     def keep(self, transport: httpx.AsyncBaseTransport) -> None:
         if transport is not self._source:
-            self._idle.append(transport)
+            self._idle.append((monotonic(), transport))
 
     async def discard(self, transport: httpx.AsyncBaseTransport) -> None:
         if transport is not self._source:
@@ -101,4 +111,4 @@ class Connections:
         # The stack closes the rest even if asyncio's own cancellation interrupts one.
         async with AsyncExitStack() as stack:
             while self._idle:
-                stack.push_async_callback(self._idle.pop().aclose)
+                stack.push_async_callback(self._idle.pop()[1].aclose)

@@ -95,7 +95,7 @@ class Link:
                 extensions=_EXTENSIONS,
             )
             exchange = Exchange(self._wire.reader(), on_text, self._timeout)
-            transport, reused = connections.take(fresh)
+            transport, reused = await connections.take(fresh)
             try:
                 turn = await exchange.run(transport, request, reused)
             finally:

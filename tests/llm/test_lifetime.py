@@ -103,6 +103,38 @@ async def test_a_connection_that_the_server_dropped_is_replaced_at_no_cost():
             assert (await client.complete(ask(on_restart=restart))).message.text == "second"
 
 
+async def test_the_connections_of_a_burst_are_closed_once_they_have_long_been_idle(monkeypatch):
+    together, now = asyncio.Barrier(4), 0
+
+    async def answer(request):
+        if request.number <= 4:
+            await together.wait()
+        return "ok"
+
+    monkeypatch.setattr("teamrunner.llm.connections.monotonic", lambda: now)
+    with ModelServer(answer) as server:
+        async with client_for(server) as client:
+            async with anyio.create_task_group() as group:
+                for _ in range(4):
+                    group.start_soon(client.complete, ask())
+            for _ in range(2):
+                now += 20
+                await client.complete(ask())
+            await server.until(lambda: server.open_connections == 1)
+            assert server.connections == 4
+
+
+async def test_replacing_a_dropped_connection_leaves_no_more_than_max_concurrency():
+    with ModelServer(["first", Raw(status=None), "ok"]) as server:
+        async with client_for(server, max_concurrency=1, max_retries=0) as client:
+            await client.complete(ask())
+            # One call opens a connection while the other, whose own was dropped, waits its turn.
+            async with anyio.create_task_group() as group:
+                for _ in range(2):
+                    group.start_soon(client.complete, ask())
+            await server.until(lambda: server.open_connections == 1)
+
+
 async def test_a_callers_transport_is_used_and_left_open():
     transport = Recorder()
     await llm_client("ollama/m", transport=transport).complete(ask())
