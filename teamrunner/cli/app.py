@@ -19,7 +19,7 @@ from teamrunner.cli.commands.show import show
 from teamrunner.cli.commands.worker import worker
 from teamrunner.cli.status import Status
 from teamrunner.cli.streams import complain, write_output
-from teamrunner.cli.wording import in_flags
+from teamrunner.cli.wording import in_flags, plainly
 from teamrunner.core.errors import TeamConfigError, TeamRunnerError
 
 app = typer.Typer(
@@ -65,7 +65,7 @@ def _status_of(arguments: list[str]) -> int:
     except typer.TyperException as error:
         context = getattr(error, "ctx", None)
         command = context.command_path if context else "teamrunner"
-        complain(f"{error.format_message().rstrip('.')} (see `{command} --help`)")
+        complain(f"{plainly(error.format_message())} (see `{command} --help`)")
         return Status.WRONG_SETUP
     except TeamRunnerError as error:
         complain(in_flags(str(error)))

@@ -20,6 +20,13 @@ _FLAGS = {
     r"^protect (?!has \")": "--protect ",
     r"^a store needs\b": "--store needs",
     r"raise max_steps": "raise max_steps in the agent's file",
+    r", as in @tool\(.*": "",
+}
+_USAGE = {
+    r"^Got unexpected extra argument.*": r"\g<0>; put text with spaces in quotes",
+    r"Input should be a valid number.*": "write a plain number, such as 2.50",
+    r"Input should be a valid integer.*": "write a whole number in digits",
+    r"Value error, ": "",
 }
 
 
@@ -54,9 +61,12 @@ def readable(arguments: str) -> str:
 
 def in_flags(message: str) -> str:
     """Reword a library error, which names Python arguments, for someone who types flags."""
-    for pattern, replacement in _FLAGS.items():
-        message = re.sub(pattern, replacement, message)
-    return message
+    return _reworded(message, _FLAGS)
+
+
+def plainly(message: str) -> str:
+    """Add the way out to the parser's complaint about a command line."""
+    return _reworded(message.rstrip("."), _USAGE)
 
 
 def counted(number: int, noun: str) -> str:
@@ -75,6 +85,12 @@ def dollars(cost: float | None) -> str:
     if 0 < cost < 0.0001:
         return "under $0.0001"
     return f"${cost:,.4f}" if 0 < cost < 1 else f"${cost:,.2f}"
+
+
+def _reworded(message: str, changes: dict[str, str]) -> str:
+    for pattern, replacement in changes.items():
+        message = re.sub(pattern, replacement, message)
+    return message
 
 
 def _spelled(character: str) -> str:

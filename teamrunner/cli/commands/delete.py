@@ -10,7 +10,7 @@ from teamrunner.cli.status import Status
 
 def delete(
     run_ids: Annotated[
-        list[str], Argument(metavar="RUN_ID...", help="As `teamrunner runs` lists them.")
+        list[str], Argument(metavar="RUN_ID", help="As `teamrunner runs` lists them.")
     ],
     store: flags.Store = None,
 ) -> Status:
