@@ -51,7 +51,7 @@ CallersRun = Annotated[Run, Depends(callers_run)]
 
 @app.exception_handler(TeamRunnerError)
 async def unavailable(request: object, error: Exception) -> None:
-    # The error's own words may name files, and other tenants' runs.
+    # The error's own words may name the server's files.
     raise HTTPException(503, "the run could not be stored or read; try again later")
 
 

@@ -30,7 +30,7 @@ class Parameters(TypedDict, total=False):
 
 
 class GeneratedAgentConfig(Edited):
-    """One agent of a plan.
+    """One agent of a plan. A wrong field raises pydantic's `ValidationError`.
 
     Attributes:
         id: Its name in the team, and in `dependencies`.
@@ -55,6 +55,8 @@ class GeneratedAgentConfig(Edited):
 
 class TeamPlan(Edited):
     """A roster. Change it freely: `save` and `AutoTeamBuilder.build` check it again.
+
+    To make one with a wrong field raises pydantic's `ValidationError`.
 
     Attributes:
         task_description: The task that it was made for.

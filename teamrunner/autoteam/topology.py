@@ -2,6 +2,7 @@
 
 from teamrunner.autoteam.graph import depths
 from teamrunner.autoteam.plan import TeamFormation, TeamPlan
+from teamrunner.core.errors import TeamConfigError
 
 
 class TopologySelector:
@@ -13,6 +14,8 @@ class TopologySelector:
 
         The plan's own suggestion counts only if its shape does not decide.
         """
+        if not isinstance(plan, TeamPlan):
+            raise TeamConfigError(f"select takes a TeamPlan, not {type(plan).__name__}")
         return first_fit(plan)[0]
 
 

@@ -36,6 +36,11 @@ def test_the_first_row_that_fits_gives_the_formation(graph, lead, suggested, for
     assert reason in first_fit(plan)[1]
 
 
+def test_only_a_plan_has_a_formation():
+    with pytest.raises(TeamConfigError, match="takes a TeamPlan, not dict"):
+        TopologySelector.select({})
+
+
 def test_a_cycle_has_no_formation():
     with pytest.raises(TeamConfigError, match="cycle through"):
         TopologySelector.select(plan_of({"a": "b", "b": "a"}))
