@@ -1,7 +1,6 @@
 """The call that the running executor or tool is serving."""
 
 import hashlib
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,6 +11,7 @@ from teamrunner.calls.meter import Meter
 from teamrunner.core.budget import Amount
 from teamrunner.core.commands import Ask
 from teamrunner.core.events import Activity, UsageReported
+from teamrunner.core.limits import MAX_NUMBER
 from teamrunner.core.roster import TeamRole
 from teamrunner.core.tasks import TeamTask
 from teamrunner.core.usage import Usage
@@ -110,9 +110,9 @@ class Call:
     ) -> None:
         """Add to what this call has spent. Raises `ValueError` for an amount that cannot be."""
         tokens = (input_tokens, output_tokens, cached_tokens)
-        if not all(isinstance(count, int) and count >= 0 for count in tokens):
+        if not all(isinstance(count, int) and 0 <= count <= MAX_NUMBER for count in tokens):
             raise ValueError(f"token counts must be whole numbers from 0 up, not {tokens}")
-        if cost_usd is not None and not 0 <= cost_usd < math.inf:
+        if cost_usd is not None and not 0 <= cost_usd <= MAX_NUMBER:
             raise ValueError(f"cost_usd must be an amount from 0 up, or None, not {cost_usd}")
         cost = None if cost_usd is None else float(cost_usd)
         self._host.report(UsageReported(Usage(*tokens, calls=0, cost_usd=cost)))

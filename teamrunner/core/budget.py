@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from teamrunner.core.errors import TeamConfigError
-from teamrunner.core.limits import check_count, check_seconds
+from teamrunner.core.limits import check_count, check_not_huge, check_seconds
 from teamrunner.core.usage import Usage
 
 
@@ -31,7 +31,7 @@ class Budget:
             if (count := getattr(self, name)) is not None:
                 check_count(name, count)
         check_seconds("max_seconds", self.max_seconds)
-        cost = self.max_cost_usd
+        check_not_huge("max_cost_usd", cost := self.max_cost_usd)
         if cost is not None and (type(cost) not in (int, float) or not 0 < cost < math.inf):
             raise TeamConfigError(f"max_cost_usd must be dollars above 0, or None, not {cost!r}")
 

@@ -13,18 +13,27 @@ MAX_REPLY_CHARS = 16_000_000
 MAX_JSON_CHARS = 1_000_000
 JSON_CHARS_PER_TASK = 1_000
 MAX_NESTING = 64
+# Of a count, seconds or dollars. Sums of such numbers still fit a float.
+MAX_NUMBER = 2**63
 
 # For a plan, for an output, and for the review of one attempt.
 TRIES = 3
 MAX_PLANS_RETURNED = 5
 
 
+def check_not_huge(name: str, value: object) -> None:
+    if isinstance(value, int) and abs(value) > MAX_NUMBER:
+        raise TeamConfigError(f"{name} is too large; give a number up to {MAX_NUMBER:,}")
+
+
 def check_count(name: str, value: object, least: int = 1) -> None:
+    check_not_huge(name, value)
     if not isinstance(value, int) or isinstance(value, bool) or value < least:
         raise TeamConfigError(f"{name} must be a whole number from {least} up, not {value!r}")
 
 
 def check_seconds(name: str, value: object) -> None:
+    check_not_huge(name, value)
     if value is None:
         return
     if not isinstance(value, int | float) or isinstance(value, bool) or not value > 0:

@@ -82,7 +82,13 @@ async def test_a_thread_can_find_its_call_and_report_usage():
 
 
 @pytest.mark.parametrize(
-    "amount", [{"input_tokens": -1}, {"output_tokens": 1.5}, {"cost_usd": math.nan}]
+    "amount",
+    [
+        {"input_tokens": -1},
+        {"output_tokens": 1.5},
+        {"cost_usd": math.nan},
+        {"input_tokens": 10**400},
+    ],
 )
 async def test_an_impossible_amount_is_refused(amount):
     worker = Script(lambda _: current_call().report_usage(**amount))

@@ -111,6 +111,9 @@ async def test_a_run_inside_a_call_draws_on_the_budget_around_it():
         {"max_cost_usd": float("nan")},
         {"max_cost_usd": "5"},
         {"max_seconds": -1},
+        {"max_seconds": 10**400},
+        {"max_total_tokens": 10**400},
+        {"max_cost_usd": 10**400},
     ],
 )
 def test_a_limit_that_cannot_be_is_refused_by_name(limits):
