@@ -21,6 +21,8 @@ class TeamTaskBoard:
         self._board = Board()
         self._owner: Callable[[dict[str, Any]], str] | None = None
         self._spent = False
+        # How many tasks were posted after its run, until the team's next run warns of them.
+        self._late = 0
 
     def post(
         self,
@@ -55,6 +57,7 @@ class TeamTaskBoard:
         except PlanError as error:
             raise BoardError(f"cannot post the task: {error}") from None
         self._board.add([task])
+        self._late += self._spent
         return task.id
 
     def claim(self, member_id: str) -> TeamTask | None:

@@ -127,6 +127,7 @@ async def open_run(request: RunRequest, stored: RunState | None, resources: Reso
     if setup.store and not repository:
         warnings += await _journal_in_reach(setup.store.path, bindings.values())
     board = _free_board(request, stored)
+    warnings += _posted_too_late(request.team.task_board)
     if stored:
         warnings += _not_taken(request, stored)
     elif posted or len(board):
@@ -183,6 +184,16 @@ def _posted_for_another(board: TeamTaskBoard, stored: RunState) -> bool:
         return False
     posted = [(task.id, task.description) for task in board]
     return posted != [(task.id, task.description) for task in stored.started.tasks]
+
+
+def _posted_too_late(board: TeamTaskBoard) -> list[str]:
+    late, board._late = board._late, 0
+    if not late:
+        return []
+    return [
+        f"no run takes what was posted to the team's board after its first run ({late:,} in all); "
+        "give a later run its tasks as tasks="
+    ]
 
 
 def _not_taken(request: RunRequest, stored: RunState) -> list[str]:

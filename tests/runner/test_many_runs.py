@@ -48,6 +48,19 @@ async def test_only_the_first_run_uses_the_teams_board():
     assert [task.result for task in runner.task_board] == ["did A"]
 
 
+async def test_the_next_run_warns_once_of_tasks_that_were_posted_too_late():
+    runner, events = runner_of(), []
+    runner.task_board.post("in time")
+    await runner.run_until_done("goal", on_event=events.append)
+    late = runner.task_board.post("late")
+    for _ in range(2):
+        result = await runner.run_until_done("goal", tasks=["B"], on_event=events.append)
+        assert result.output == "did B"
+    (warning,) = [event.message for event in events if event.type == "warning"]
+    assert "(1 in all)" in warning
+    assert runner.task_board.get(late).status == "todo"
+
+
 @pytest.mark.parametrize("options", [{}, {"on_event": lambda event: None}])
 async def test_a_finished_run_is_freed_without_the_garbage_collector(options):
     async def worker(prompt):
