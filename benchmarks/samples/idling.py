@@ -134,6 +134,10 @@ async def seconds_to_resume(agents: Agents, slots: int, path: Path) -> float:
     return spent
 
 
+def bytes_in(database: Path) -> int:
+    return database.stat().st_size if database.exists() else 0
+
+
 async def sample(engine: str, shape: str, tasks: int, slots: int, folder: Path) -> dict[str, float]:
     agents, path = Agents(tasks, shape), folder / "runs.db"
     if engine == "resume":
@@ -145,8 +149,7 @@ async def sample(engine: str, shape: str, tasks: int, slots: int, folder: Path) 
     spent = time.process_time() - start
     if (done, agents.calls) != (tasks, calls_in(tasks)):
         raise RuntimeError(f"{engine} finished {done} tasks of {tasks} in {agents.calls} calls")
-    stored = sum(file.stat().st_size for file in folder.glob("runs.db*") if file.is_file())
-    return {"cpu_us": spent / tasks * 1e6, "bytes": stored / tasks}
+    return {"cpu_us": spent / tasks * 1e6, "bytes": bytes_in(path) / tasks}
 
 
 if __name__ == "__main__":

@@ -1,0 +1,185 @@
+"""The results as blocks of Markdown, and their places in the page."""
+
+import re
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from benchmarks.compare.entrants import ENTRANTS, FLOOR, OURS, Entrant
+from benchmarks.compare.environments import Failed
+from benchmarks.compare.parts import FEW_SLOTS, SLOTS
+from benchmarks.compare.results import Results
+from benchmarks.compare.targets import PLANS, SCHEDULES, over_floor, targets
+from benchmarks.samples.idling import SHAPES
+
+# The columns of the peers' table, which are also the panels of the chart.
+COLUMNS = {
+    "CPU ms a call": ("calls", "cpu_ms"),
+    "Peak MB": ("calls", "peak_mb"),
+    "Wall ÷ ideal": ("wall", "over_ideal"),
+    "Import ms": ("imports", "ms"),
+}
+
+
+def blocks(results: Results) -> dict[str, str]:
+    """Return each block for which some part is done."""
+    every = {
+        "setting": _setting,
+        "targets": _targets,
+        "peers": _peers,
+        **{part: write for part, write in _BY_PART.items() if results.has(part)},
+    }
+    return {name: text for name, write in every.items() if (text := write(results))}
+
+
+def fill(page: str, texts: dict[str, str]) -> str:
+    """Put each text between `<!-- measured: NAME -->` and the next `<!-- end -->`."""
+    for name, text in texts.items():
+        place = rf"<!-- measured: {name} -->\n((?:(?!<!-- measured).)*?)<!-- end -->"
+        if not (found := re.search(place, page, re.DOTALL)):
+            raise Failed(f"the page lacks <!-- measured: {name} --> or its <!-- end -->")
+        page = f"{page[: found.start(1)]}\n{text}\n\n{page[found.end(1) :]}"
+    return page
+
+
+def number(value: float) -> str:
+    """Three significant digits, or all those before the point."""
+    return f"{value:,.{2 if value < 9.995 else 1 if value < 99.95 else 0}f}"
+
+
+def smaller_sizes(results: Results) -> dict[str, str]:
+    """Return the workload of each entrant that ran at another size than ours."""
+    return {
+        each.name: size
+        for part in ("calls", "wall")
+        for each in ENTRANTS
+        if results.has(part)
+        and (size := results.workload(part, each.name)) != results.workload(part, OURS.name)
+    }
+
+
+def _spread(values: Sequence[float]) -> str:
+    if len(values) < 2:
+        return "".join(map(number, values))
+    return f"{number(statistics.median(values))} ({number(min(values))} to {number(max(values))})"
+
+
+def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [f"| {' | '.join(cells)} |" for cells in (head, *rows)]
+    return "\n".join([lines[0], "|---" * len(head) + "|", *lines[1:]])
+
+
+def _setting(results: Results) -> str:
+    parts = defaultdict(list)
+    for name, part in results.parts.items():
+        if part["done"]:
+            words = "on {date} at commit {commit}, with {machine}".format(**part["setting"])
+            parts[words].append(f"`{name}`")
+    if len(parts) == 1:
+        return f"Measured {next(iter(parts))}."
+    return "\n".join(f"- {', '.join(names)}: measured {words}." for words, names in parts.items())
+
+
+def _targets(results: Results) -> str:
+    rows = [
+        (
+            each.measure,
+            each.against,
+            f"{each.ratio:.3f}",
+            f"{each.least:g} to {each.most:g}" if each.least else f"at most {each.most:g}",
+            "yes" if each.holds else "**no**",
+        )
+        for each in targets(results)
+    ]
+    return _table(("teamrunner's", "Against", "Ratio", "Target", "Holds"), rows) if rows else ""
+
+
+def _peers(results: Results) -> str:
+    columns = {head: source for head, source in COLUMNS.items() if results.has(source[0])}
+    smaller, sized = smaller_sizes(results), results.has("imports")
+
+    def row(entrant: Entrant) -> list[str]:
+        name = entrant.name
+        cells = [_spread(results.values(*source, row=name)) for source in columns.values()]
+        if sized:
+            sample = results.samples("imports", row=name)[0]
+            guest = entrant.environment == OURS.environment and entrant is not OURS
+            cells.append("" if guest else f"{sample['installed_mb']:.0f}")
+            name += f" {sample['version']}"
+        return [name + (f", at {smaller[entrant.name]}" if entrant.name in smaller else ""), *cells]
+
+    head = ["", *columns, *(["Installed MB"] if sized else [])]
+    return _table(head, map(row, ENTRANTS)) if columns else ""
+
+
+def _deltas(results: Results) -> str:
+    ours, floor = (
+        _spread(results.values("deltas", "cpu_ms", row=each.name)) for each in (OURS, FLOOR)
+    )
+    row = ("CPU ms a call, 100 deltas", ours, floor, f"{over_floor(results, 'deltas'):.2f}")
+    return _table(("", "teamrunner", "The httpx floor", "Ratio"), [row])
+
+
+def _by_size(results: Results, part: str, row: str) -> list[str]:
+    sizes = results.sizes(part)
+    return [_spread(results.values(part, "cpu_us", row=row, tasks=tasks)) for tasks in sizes]
+
+
+def _engine(results: Results) -> str:
+    names = {shape: f"teamrunner, {shape}" for shape in SHAPES}
+    names |= {"langgraph": "LangGraph, flat", "floor": "By hand, flat"}
+    head = ["CPU µs a task", *(f"{tasks:,} tasks" for tasks in results.sizes("engine"))]
+    return _table(head, ([name, *_by_size(results, "engine", row)] for row, name in names.items()))
+
+
+def _journal(results: Results) -> str:
+    names = {
+        "journal": f"teamrunner, {SLOTS} slots",
+        "few slots": f"teamrunner, {FEW_SLOTS} slots",
+        "checkpointer": f"LangGraph's checkpointer, {SLOTS} slots",
+    }
+    sizes = results.sizes("journal")
+    rows = [
+        [
+            name,
+            *_by_size(results, "journal", row),
+            number(results.median("journal", "bytes", row=row, tasks=sizes[-1])),
+        ]
+        for row, name in names.items()
+    ]
+    head = ["For each task", *(f"CPU µs, {tasks:,} tasks" for tasks in sizes), "Bytes"]
+    resumed = _spread(results.values("journal", "seconds", row="resume"))
+    return f"{_table(head, rows)}\n\nResuming a run of {sizes[-1]:,} tasks took {resumed} s."
+
+
+def _schedule(results: Results) -> str:
+    def cells(figure: str) -> list[str]:
+        return [number(results.median("schedule", plan + figure)) for plan in PLANS]
+
+    ways = {"one_review": "`rounds`, one review at a time"}
+    ways |= {schedule: f"`{schedule}`" for schedule in SCHEDULES}
+    rows = ([name, *cells(f"{way}_to_bound")] for way, name in ways.items())
+    return _table(["Simulated time ÷ lower bound", *PLANS.values()], rows)
+
+
+def _runs(results: Results) -> str:
+    sample = results.samples("runs")[0]
+    at_once, in_turn = sample["runs_at_once"], sample["runs_in_turn"]
+    names = {
+        "cpu_us_alone": f"CPU µs a task, {at_once:,} runs, each alone",
+        "cpu_us_at_once": "CPU µs a task, the same runs at once",
+        "cpu_us_one_large_run": "CPU µs a task, all their tasks in one run",
+        "mb_early": f"MB after {in_turn // 10:,} runs in turn",
+        "mb_late": f"MB after {in_turn:,}",
+    }
+    rows = ((name, _spread(results.values("runs", figure))) for figure, name in names.items())
+    return _table(("On one runner", ""), rows)
+
+
+_BY_PART = {
+    "deltas": _deltas,
+    "engine": _engine,
+    "journal": _journal,
+    "schedule": _schedule,
+    "runs": _runs,
+}
