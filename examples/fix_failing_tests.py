@@ -1,4 +1,4 @@
-"""A team gets a package's failing tests to pass, on a branch. It needs git and pytest.
+"""A team gets a package's failing tests to pass, on a branch. It needs git and pytest 8.4+.
 
     python examples/fix_failing_tests.py
     python examples/fix_failing_tests.py --model anthropic/claude-sonnet-4-5 --keep ./textstats

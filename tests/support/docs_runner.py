@@ -1,7 +1,4 @@
-"""Run a page's Python blocks, or a script, with every model's calls sent to a mock server.
-
-python -m tests.support.docs_runner PORT FILE
-"""
+"""Run a page's Python blocks, or an example, in this process and against a mock model."""
 
 import ast
 import asyncio
@@ -9,26 +6,17 @@ import inspect
 import re
 import runpy
 import sys
-import textwrap
 import types
-from pathlib import Path
+from contextlib import contextmanager
 
 import httpx
+import pytest
 
 from teamrunner.llm import client
-
-_BLOCK = re.compile(
-    r"^(?P<skip> *<!-- not tried -->\n+)?(?P<fence> *`{3,})(?P<language>\w*).*\n"
-    r"(?P<code>(?:.*\n)*?)(?P=fence) *$",
-    re.MULTILINE,
-)
-
-
-def blocks(text):
-    """Yield each Python block that should run, padded so that its line numbers are the page's."""
-    for block in _BLOCK.finditer(text):
-        if block["language"] == "python" and not block["skip"]:
-            yield "\n" * text.count("\n", 0, block.start("code")) + textwrap.dedent(block["code"])
+from tests.support.manual import to_run
+from tests.support.model_server import ModelServer
+from tests.support.obliging_model import oblige
+from tests.support.repositories import isolate
 
 
 class _ToMock(httpx.AsyncHTTPTransport):
@@ -43,36 +31,44 @@ class _ToMock(httpx.AsyncHTTPTransport):
         return await super().handle_async_request(request)
 
 
-def _redirect_models(port):
+@contextmanager
+def as_a_reader(folder):
+    """Work in an empty folder, with a home of its own and every model sent to the mock."""
     real_resolve = client.resolve
 
     def resolve(model, base_url, api_key, wire):
         if isinstance(model, str):
             model = re.sub("^local/", "ollama/", model)
             if model.startswith("azure/"):
-                base_url = base_url or f"http://127.0.0.1:{port}"
+                base_url = base_url or server.url
         return real_resolve(model, base_url, api_key or "a-key-for-the-mock", wire)
 
-    client.resolve = resolve
-    client.find_route = lambda url: _ToMock(port)
+    with ModelServer(oblige) as server, pytest.MonkeyPatch.context() as patch:
+        isolate(patch, folder)
+        (folder / "work").mkdir()
+        patch.chdir(folder / "work")
+        patch.setattr(client, "resolve", resolve)
+        patch.setattr(client, "find_route", lambda url: _ToMock(server.port))
+        # Any other request for a real host ends at the mock too.
+        for name in ("http_proxy", "https_proxy", "all_proxy"):
+            patch.setenv(name, f"http://127.0.0.1:{server.port}")
+        patch.setenv("no_proxy", "127.0.0.1")
+        yield server
 
 
-def _run_page(page):
-    # A real module, since pydantic, dataclasses and @tool look names up in theirs.
-    sys.modules["__main__"] = module = types.ModuleType("__main__")
-    with asyncio.Runner() as runner:
-        for source in blocks(page.read_text(encoding="utf-8")):
-            code = compile(source, str(page), "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+def run_python(page):
+    """Run the blocks in turn, as one program in which `await` needs no function around it."""
+    with pytest.MonkeyPatch.context() as patch, asyncio.Runner() as runner:
+        # A real module, since pydantic, dataclasses and @tool look names up in theirs.
+        patch.setitem(sys.modules, "__main__", module := types.ModuleType("__main__"))
+        for block in to_run(page, "python"):
+            code = compile(block.in_place, str(page), "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
             if inspect.iscoroutine(pending := eval(code, vars(module))):
                 runner.run(pending)
 
 
-if __name__ == "__main__":
-    _, port, name = sys.argv
-    sys.argv = [name]
-    _redirect_models(int(port))
-    if name.endswith(".md"):
-        _run_page(Path(name))
-    else:
-        sys.path.insert(0, str(Path(name).parent))
-        runpy.run_path(name, run_name="__main__")
+def run_script(file, *arguments):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "argv", [str(file), *arguments])
+        patch.setattr(sys, "path", [str(file.parent), *sys.path])
+        runpy.run_path(str(file), run_name="__main__")

@@ -10,9 +10,9 @@ import anyio
 import pytest
 
 from teamrunner.cli.app import _status_of
+from tests.support.docs_runner import as_a_reader, run_python
 from tests.support.model_server import ModelServer
 from tests.support.obliging_model import TEXT, oblige
-from tests.test_docs import failure_of
 
 TEAM = "version: 1\nname: {}\nmodel: openai/mock\nmembers:\n  - id: writer\n    prompt: Write.\n"
 
@@ -72,6 +72,8 @@ def test_a_missing_extra_names_the_command_that_installs_it(arguments, monkeypat
 def test_the_manuals_example_runs(temporal_address, tmp_path):
     text = (Path(__file__).parents[3] / "docs" / "temporal.md").read_text(encoding="utf-8")
     assert "localhost:7233" in text
-    text = text.replace("<!-- not tried -->", "").replace("localhost:7233", temporal_address)
+    text = text.replace("localhost:7233", temporal_address)
     (page := tmp_path / "temporal.md").write_text(text, encoding="utf-8")
-    assert failure_of(page, tmp_path / "empty") is None
+    with as_a_reader(tmp_path) as server:
+        run_python(page)
+    assert server.requests
