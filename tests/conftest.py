@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import sys
@@ -11,6 +12,14 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
+
+# At the usual 700, the collector goes over the imported frameworks again and again.
+gc.set_threshold(20_000)
+
+
+def pytest_collection_finish():
+    """Modules and tests last as long as the process, so the collector need not look at them."""
+    gc.freeze()
 
 
 @pytest.fixture(params=["asyncio", "trio"])

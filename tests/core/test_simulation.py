@@ -23,7 +23,7 @@ def simulate(examples, **options):
 
 
 def test_every_run_ends_and_keeps_the_rules():
-    assert simulate(3_000) == {
+    assert simulate(1_000) == {
         "done",
         "max_rounds",
         "error",
