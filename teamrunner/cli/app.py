@@ -1,5 +1,6 @@
 """Reading the command line, and turning every way of ending into an exit status."""
 
+import gc
 import os
 import signal
 import sys
@@ -56,7 +57,10 @@ def _options(
 def main() -> NoReturn:
     """Run the command in `sys.argv`, and exit."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    sys.exit(_status_of(sys.argv[1:] or ["--help"]))
+    status = _status_of(sys.argv[1:] or ["--help"])
+    # Or Python would end by searching every imported module for cycles, which is slow.
+    gc.freeze()
+    sys.exit(status)
 
 
 def _status_of(arguments: list[str]) -> int:
