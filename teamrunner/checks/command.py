@@ -50,7 +50,12 @@ class CommandCheck:
     It runs in the workspace, or in `cwd` from there, for at most `timeout` seconds, with the
     task's result or the run's output on stdin. `env` adds variables, and `network` lets it out
     of the sandbox's own network. Raises `TeamConfigError` for a wrong argument.
+
+    Attributes:
+        name: The command on one line, as prompts and each `CheckResult` give it.
     """
+
+    name: str
 
     def __init__(
         self,

@@ -60,7 +60,7 @@ def design_for_run(
     team = FlagTeam(recipe, entry.store, screen)
     agent = team.agent()
     if team.isolation:
-        try_repository(team.isolation.root)
+        try_repository(team.isolation.repo)
 
     async def as_owner() -> BuiltTeam:
         await Checker(team.checks, team.final_checks).probe((), team.workspace)

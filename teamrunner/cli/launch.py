@@ -123,7 +123,7 @@ def _runner(recipe: Recipe, store: SQLiteStore, screen: Screen) -> tuple[TeamRun
         runner, digest = runner_from(recipe, store, screen)
         recipe = replace(recipe, team_digest=digest)
     isolation = runner._setup.isolation
-    return runner, replace(recipe, repository=str(isolation.root) if isolation else None)
+    return runner, replace(recipe, repository=str(isolation.repo) if isolation else None)
 
 
 def _budget(typed: Typed, base: Budget | None, spent: Usage = NO_USAGE) -> Budget | None:

@@ -110,7 +110,7 @@ def checked_setup(
 
         if not isinstance(store, SQLiteStore):
             raise TeamConfigError(f"store must be SQLiteStore(path), not {store!r:.80}")
-    folder = isolation.root.resolve() if isolation else None
+    folder = isolation.repo.resolve() if isolation else None
     return RunnerSetup(checker, isolation, folder, store, checked_budget(budget))
 
 

@@ -38,7 +38,7 @@ class ServedRuns:
         with explaining_store():
             await self._store.runs()
         if isolation := runner._setup.isolation:
-            await anyio.to_thread.run_sync(try_repository, isolation.root)
+            await anyio.to_thread.run_sync(try_repository, isolation.repo)
         caps_cost = budget is not None and budget.max_cost_usd is not None
         async with AsyncExitStack() as held:
             async with Resources() as trial:

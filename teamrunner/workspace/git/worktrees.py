@@ -34,7 +34,12 @@ class GitWorktrees:
     files to link into each worktree. Paths and patterns are relative to `repo`.
 
     Raises `TeamConfigError` for a wrong argument. The repository is examined when a run starts.
+
+    Attributes:
+        repo: The folder that was given, as an absolute path.
     """
+
+    repo: Path
 
     def __init__(
         self,
@@ -46,7 +51,7 @@ class GitWorktrees:
         share: Iterable[str | os.PathLike[str]] = (),
         env: Mapping[str, str] | None = None,
     ) -> None:
-        self.root = Path(os.path.abspath(os.path.expanduser(_text("repo", repo))))
+        self.repo = Path(os.path.abspath(os.path.expanduser(_text("repo", repo))))
         self._base = _text("base", base)
         self._protect = [self._pattern(pattern) for pattern in _texts("protect", protect)]
         shared = {self._shared(path) for path in _texts("share", share)}
@@ -55,7 +60,7 @@ class GitWorktrees:
         self._env = checked_env(env)
 
     def __repr__(self) -> str:
-        return f"GitWorktrees({str(self.root)!r}, base={self._base!r})"
+        return f"GitWorktrees({str(self.repo)!r}, base={self._base!r})"
 
     def _branch(self, run_id: str) -> str:
         return run_branch(run_id)
@@ -63,8 +68,8 @@ class GitWorktrees:
     def _pattern(self, pattern: str) -> str:
         import bracex
 
-        if pattern.startswith(f"{self.root}/"):
-            pattern = pattern.removeprefix(str(self.root))
+        if pattern.startswith(f"{self.repo}/"):
+            pattern = pattern.removeprefix(str(self.repo))
         if pattern.startswith("!") or ".." in pattern.split("/") or not pattern.strip("./"):
             raise TeamConfigError(
                 f"protect cannot take {quote(pattern)}; "
@@ -79,11 +84,11 @@ class GitWorktrees:
         return pattern
 
     def _shared(self, given: str) -> str:
-        path = posixpath.normpath(PurePath(self.root, given).as_posix())
-        inner = PurePath(path).parts[len(self.root.parts) :]
-        if self.root not in PurePath(path).parents or ".git" in map(str.lower, inner):
+        path = posixpath.normpath(PurePath(self.repo, given).as_posix())
+        inner = PurePath(path).parts[len(self.repo.parts) :]
+        if self.repo not in PurePath(path).parents or ".git" in map(str.lower, inner):
             raise TeamConfigError(
-                f"share cannot take {quote(given)}; name a folder inside {self.root}, "
+                f"share cannot take {quote(given)}; name a folder inside {self.repo}, "
                 'such as "node_modules"'
             )
         return "/".join(inner)
@@ -129,7 +134,7 @@ class _Opening:
 
     def begin(self, landed: Iterable[str]) -> tuple[Ledger, str]:
         settings = self._settings
-        checkout = survey(settings.root, settings._share)
+        checkout = survey(settings.repo, settings._share)
         # A resumed run may have its branch, and then needs no base.
         start = "" if self._resume else checkout.commit_named(settings._base)
         folder = RunFolder(checkout.git_data, self._run_id)

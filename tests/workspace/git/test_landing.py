@@ -153,7 +153,7 @@ async def test_the_users_own_filters_apply(repo, work, passes):
 
 async def test_a_subfolder_is_the_workspace_and_the_root_of_patterns(repo, work, passes):
     worktrees = GitWorktrees(repo / "src", protect=["/b.txt"], setup="test -f b.txt")
-    assert worktrees.root == repo / "src"
+    assert worktrees.repo == repo / "src"
     async with worktrees._open("run") as run:
         assert (await run.head_workspace() / "b.txt").exists()
         assert "src/b.txt" in (await work(run, "a", {"b.txt": "x"})).refusal
