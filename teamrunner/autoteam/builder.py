@@ -70,12 +70,12 @@ class AutoTeamBuilder:
         """What all its planning has cost so far, including any that failed or was cancelled."""
         return self._usage
 
-    def llm(self, llm: Model | Agent) -> Self:
+    def llm(self, llm: Model | Agent, /) -> Self:
         """Set the model that plans and works. An `Agent` brings its tools and permissions."""
         self._agent = llm if isinstance(llm, Agent) else Agent(llm)
         return self
 
-    def workspace(self, workspace: Workspace) -> Self:
+    def workspace(self, workspace: Workspace, /) -> Self:
         """Add the file and shell tools to the pool, working in this folder."""
         self._workspace = checked_workspace(workspace)
         return self
@@ -90,32 +90,32 @@ class AutoTeamBuilder:
         self._tools += _flattened(tools)
         return self
 
-    def dynamic_tools(self, tools: Iterable[Tool]) -> Self:
+    def dynamic_tools(self, tools: Iterable[Tool], /) -> Self:
         """Add `Tool`s that were made at run time to the pool."""
         return self.tools(list(tools) if isinstance(tools, Iterable) else tools)
 
-    def dynamic_tool(self, tool: Tool) -> Self:
+    def dynamic_tool(self, tool: Tool, /) -> Self:
         """Add one `Tool` that was made at run time to the pool."""
         return self.tools(tool)
 
-    def max_agents(self, most: int) -> Self:
+    def max_agents(self, most: int, /) -> Self:
         """Cap the roster. Unless this is called, a model's is cut to 10 and a given plan is not."""
         check_count("max_agents", most)
         self._max_agents = min(most, MAX_AGENTS)
         return self
 
-    def temperature(self, temperature: float | None) -> Self:
+    def temperature(self, temperature: float | None, /) -> Self:
         """Set the temperature for planning, 0.4 by default. `None` sends none."""
         check_temperature(temperature)
         self._temperature = temperature
         return self
 
-    def budget(self, budget: Budget | None) -> Self:
+    def budget(self, budget: Budget | None, /) -> Self:
         """Cap what planning one team may spend. A run has a budget of its own."""
         self._budget = checked_budget(budget)
         return self
 
-    def agent_customizer(self, customizer: Customizer) -> Self:
+    def agent_customizer(self, customizer: Customizer, /) -> Self:
         """Have each agent's definition pass through this function before the agent is made."""
         if not callable(customizer):
             kind = type(customizer).__name__

@@ -29,7 +29,7 @@ class GeneratedAgent(AgentSession):
         self, _session: AgentSession, _config: GeneratedAgentConfig, _graph: Graph
     ) -> None:
         vars(self).update(vars(_session))
-        self.id = _config.id
+        self.id: str = _config.id
         self._own_workspace = False
         self._is_lead = _config.parameters.get("is_lead", False)
         self._concurrency = _config.parameters.get("concurrency", 1)
@@ -48,7 +48,7 @@ class AgentGroup:
     """
 
     def __init__(self, _name: str, _agents: Iterable[GeneratedAgent]) -> None:
-        self.name = _name
+        self.name: str = _name
         self._agents = {agent.id: agent for agent in _agents}
 
     def __getitem__(self, id: str) -> GeneratedAgent:

@@ -23,6 +23,8 @@ class TeamFormation(StrEnum):
 
 
 class Parameters(TypedDict, total=False):
+    """An agent's model, whether it leads, its limit of steps, and its calls at once."""
+
     model: Name | None
     is_lead: bool
     max_steps: Count

@@ -28,8 +28,14 @@ from teamrunner.core.team import _role
 from teamrunner.core.text import quote
 from teamrunner.core.usage import Usage
 from teamrunner.runner.bindings import binding_for
-from teamrunner.runner.request import RunnerOptions, RunOptions
+from teamrunner.runner.request import ResumeOptions, RunnerOptions
 from teamrunner.runner.runner import TeamRunner
+
+
+class ExecuteOptions(ResumeOptions, total=False):
+    """The keywords of `Team.execute`."""
+
+    run_id: str | None
 
 
 class TeamResult(BaseModel):
@@ -63,17 +69,17 @@ class TeamBuilder:
         self._config = TeamConfig()
         self._members: dict[str, Member] = {}
 
-    def name(self, name: str) -> Self:
+    def name(self, name: str, /) -> Self:
         """Name the team, for events and the journal. It is "team" by default."""
         self._name = checked_text("the team's name", name, MAX_ID_CHARS)
         return self
 
-    def mission(self, mission: str) -> Self:
+    def mission(self, mission: str, /) -> Self:
         """Say what the team is for. It is required, and every member reads it with each task."""
         self._mission = checked_text("the mission", mission, MAX_GOAL_CHARS)
         return self
 
-    def formation(self, formation: TeamFormation | str | None) -> Self:
+    def formation(self, formation: TeamFormation | str | None, /) -> Self:
         """Choose the formation. It is `PARALLEL` by default, and for `None`."""
         name = "parallel" if formation is None else str(formation).strip().lower()
         if name not in list(TeamFormation):
@@ -81,7 +87,7 @@ class TeamBuilder:
         self._formation = TeamFormation(name)
         return self
 
-    def config(self, config: TeamConfig) -> Self:
+    def config(self, config: TeamConfig, /) -> Self:
         """Set the attempts, the schedule and the time-out."""
         if not isinstance(config, TeamConfig):
             raise TeamConfigError(f"config must be a TeamConfig, not {type(config).__name__}")
@@ -188,7 +194,7 @@ class Team:
         if held:
             await held.aclose()
 
-    async def execute(self, task: str, **options: Unpack[RunOptions]) -> TeamResult:
+    async def execute(self, task: str, **options: Unpack[ExecuteOptions]) -> TeamResult:
         """Run the formation on a task, with the options of `run_until_done` other than `tasks`.
 
         A member's failure is in the result. Raises `TeamConfigError` for an empty task or a
@@ -204,8 +210,8 @@ class Team:
         same = task.strip() == self._mission.strip()
         goal = task if same else f"{task}\n\nThe team's mission: {self._mission}"
         checked_text("the task with the mission", goal, MAX_GOAL_CHARS)
-        options["tasks"] = self._lineup.tasks(task)
-        return self._summed_up(await self._runner_for_a_task().run_until_done(goal, **options))
+        runner, tasks = self._runner_for_a_task(), self._lineup.tasks(task)
+        return self._summed_up(await runner.run_until_done(goal, tasks=tasks, **options))
 
     async def __aenter__(self) -> Self:
         await self.start()

@@ -108,10 +108,13 @@ class ScriptedModel(_Scripted):
     """A free `LLMClient`, scripted like a `ScriptedExecutor`. A function gets the `LLMRequest`.
 
     A reply may also be a `tool_call(...)`, a list of them for one turn, or an `LLMResponse`.
+
+    Attributes:
+        model: The name that it goes by in recordings and traces.
     """
 
     _KINDS = f"a tool_call(), a list of them, an LLMResponse, {_Scripted._KINDS}"
-    model = "scripted"
+    model: str = "scripted"
 
     @property
     def requests(self) -> list[LLMRequest]:

@@ -29,9 +29,9 @@ from teamrunner.core.text import quote
 from teamrunner.llm.client import llm_client
 from teamrunner.runner.request import RunnerOptions
 from teamrunner.runner.runner import TeamRunner
-from teamrunner.tools.builtin import NAMES
 from teamrunner.tools.gate import Approver
 from teamrunner.tools.permissions import Permissions
+from teamrunner.tools.rules import BUILT_IN
 
 
 def load_team(
@@ -245,9 +245,9 @@ class OpenedTeam:
 def _check_tools(names: Iterable[str], agent: Agent, workspace: Path | None) -> None:
     pool = agent._equipment.pool
     own = [tool.name for tool in pool.tools]
-    known = [*NAMES, *own]
+    known = [*BUILT_IN, *own]
     for name in names:
-        if name in NAMES and not workspace and name not in own:
+        if name in BUILT_IN and not workspace and name not in own:
             raise TeamConfigError(f'{quote(name)} needs a folder to work in; add "workspace: ."')
         # What a server offers is known only once a run connects to it.
         if name not in known and not pool.servers:
