@@ -88,7 +88,7 @@ class FlagTeam:
         if recipe.allow and not folder:
             screen.warn("--allow does nothing without --workspace, which brings the tools")
         team = AgentTeam("teamrunner", with_flags(TeamConfig(synthesize=True), recipe))
-        team._crew_limit = recipe.workers
+        team._role_concurrency = recipe.workers
         runner = TeamRunner(
             team,
             checks=self.checks,

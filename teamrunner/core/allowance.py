@@ -61,11 +61,12 @@ class Allowance:
             return True
         # Alone, a session may try with what is left: the meter refuses it before it costs too much.
         calls = Amount(calls=2 if self._pipeline.reviewers.seats else 1)
-        return seat.rates is not None and not self._pipeline.unjudged and self.room.covers(calls)
+        is_session = seat.usd_per_token is not None
+        return is_session and not self._pipeline.unjudged and self.room.covers(calls)
 
     def lets_review(self, seat: Seat) -> bool:
         busy = self._pipeline.reviewers.busy
-        if seat.rates is None:
+        if seat.usd_per_token is None:
             reviews = (self._review.value or ONE_CALL) * (busy + 1)
         else:
             # Reviews that share too little room would all stop half-way. Alone, one may try.
@@ -87,11 +88,11 @@ class Allowance:
 
 
 def _loops(seat: Seat) -> bool:
-    return bool(seat.tools and seat.rates)
+    return bool(seat.tools and seat.usd_per_token)
 
 
 def _guess(seat: Seat, input_tokens: int, output_tokens: int) -> Amount:
-    if seat.rates is None:
+    if seat.usd_per_token is None:
         return ONE_CALL
-    usd = input_tokens * seat.rates[0] + output_tokens * seat.rates[1]
+    usd = input_tokens * seat.usd_per_token[0] + output_tokens * seat.usd_per_token[1]
     return Amount(input_tokens + output_tokens, usd, 1)

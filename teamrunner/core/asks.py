@@ -12,7 +12,7 @@ from teamrunner.core.tasks import TeamTask
 Begun = tuple[ev.Event, Ask]
 
 # The engine's own jobs are no model calls, so like a session's they count only what is in them.
-_ENGINE = Seat(ev.ENGINE, TeamRole.REVIEWER, rates=(0, 0))
+_ENGINE = Seat(ev.ENGINE, TeamRole.REVIEWER, usd_per_token=(0, 0))
 
 
 def work(state: RunState, seat: Seat, task_id: str) -> Begun:

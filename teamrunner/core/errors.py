@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from difflib import get_close_matches
 
 from teamrunner.core.text import clean, cut, quote
 
@@ -48,6 +47,9 @@ class BudgetExhausted(FatalError):
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> str:
     """Say that there is no `kind` called `name`, and offer the nearest or the valid names."""
+    # Imported late, since only a mistake needs it.
+    from difflib import get_close_matches
+
     names = list(known)
     missing = f"no {kind} {quote(name)}"
     if nearest := get_close_matches(name[:200], names[:1_000], n=1):

@@ -54,7 +54,7 @@ class MemberTaskEvent(TaskEvent):
 class RunStarted(BaseEvent):
     """The first event. `tasks` were on the board before the run, and `plan` is a ready one.
 
-    Each of `members` is a `TeamMember`. What else they hold, and `verification`, is for resuming.
+    `members` and `verification` are the set-up that the run must still have when it is resumed.
     """
 
     goal: str

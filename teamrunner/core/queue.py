@@ -51,7 +51,8 @@ class Crew:
     def __init__(self, seats: Iterable[Seat]) -> None:
         self.seats = {seat.id: seat for seat in seats}
         total = sum(seat.concurrency for seat in self.seats.values())
-        self.capacity = min([total, *(s.crew_limit for s in self.seats.values() if s.crew_limit)])
+        limits = (seat.role_concurrency for seat in self.seats.values())
+        self.capacity = min([total, *filter(None, limits)])
         self.busy = 0
         self._load = dict.fromkeys(self.seats, 0)
         # Whoever took a task longest ago is first, which spreads the work.

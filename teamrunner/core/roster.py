@@ -65,16 +65,20 @@ class TeamMember:
 class Seat(TeamMember):
     """A member as one run sees it, with what its executor brings.
 
-    `rates` are dollars for an input and an output token, 0 if unknown. Only a built-in session has
-    them, since only it counts and reserves its own model calls. `crew_limit` is the most calls
-    that all the members of its role may have in flight together.
+    Attributes:
+        tools: The names of its tools.
+        own_workspace: Whether no other member shares its folder, so that a retry stays with it.
+        usd_per_token: The price of an input and of an output token, 0 if unknown. Only a built-in
+            session has it, since only it counts and reserves its own model calls.
+        runs_commands: Whether the lead may give its tasks a `check`.
+        role_concurrency: The most calls that all members of its role have in flight together.
     """
 
     tools: tuple[str, ...] = ()
     own_workspace: bool = False
-    rates: tuple[float, float] | None = None
+    usd_per_token: tuple[float, float] | None = None
     runs_commands: bool = False
-    crew_limit: int | None = None
+    role_concurrency: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -33,7 +33,7 @@ class AgentTeam:
         self._members: dict[str, TeamMember] = {}
         self._task_board = TeamTaskBoard()
         # The most calls that the members of one role have in flight together.
-        self._crew_limit: int | None = None
+        self._role_concurrency: int | None = None
 
     @property
     def name(self) -> str:

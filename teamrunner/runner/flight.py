@@ -41,7 +41,7 @@ class Flight:
         self._scope: anyio.CancelScope | None = scope
         self._pauses = 0
         self._seconds_left = math.inf
-        self._uncounted = None if ask.seat.rates else _CALL_OF_UNKNOWN_COST
+        self._uncounted = None if ask.seat.usd_per_token else _CALL_OF_UNKNOWN_COST
         if ask.seat.timeout is not None:
             driver.watchdog.watch(scope, ask.seat.timeout)
 

@@ -119,7 +119,7 @@ async def open_run(request: RunRequest, stored: RunState | None, resources: Reso
             await repository.withdraw()
         raise
     workers = [seat for seat in members if seat.role is TeamRole.WORKER]
-    if repository and all(seat.rates and not seat.tools for seat in workers):
+    if repository and all(seat.usd_per_token and not seat.tools for seat in workers):
         warnings.append(
             "no worker has a tool to change its worktree with; "
             "give the repository as the workspace, as in with_agent(team, agent, repo)"
@@ -159,15 +159,17 @@ def _meter(budget: Budget | None, stored: RunState | None) -> Meter | None:
 
 
 def _seats(request: RunRequest, bindings: Mapping[str, OpenBinding]) -> tuple[Seat, ...]:
-    limit = request.team._crew_limit
-    seats = tuple(replace(b.seat, crew_limit=limit) if limit else b.seat for b in bindings.values())
+    limit = request.team._role_concurrency
+    seats = tuple(
+        replace(b.seat, role_concurrency=limit) if limit else b.seat for b in bindings.values()
+    )
     if (isolation := request.setup.isolation) is None:
         return seats
     for id_, binding in bindings.items():
         if binding.workspace not in (None, request.setup.isolated_folder):
             raise TeamConfigError(
                 f"{quote(id_)} has a workspace of its own, {binding.workspace}, but with worktrees "
-                f"every member works in copies of {isolation.root}; give it that folder"
+                f"every member works in copies of {isolation.repo}; give it that folder"
             )
     return tuple(replace(seat, own_workspace=False) for seat in seats)
 
