@@ -16,7 +16,7 @@ from teamrunner.core.tool_schema import ToolSchema
 from teamrunner.llm.protocol import Message
 from teamrunner.runner import team_tool
 from teamrunner.tools import toolbox
-from teamrunner.tools.builtin import NAMES
+from teamrunner.tools.rules import BUILT_IN
 
 _SLOT_HEADINGS = ("Guidelines:\n", "Response style:\n")
 
@@ -64,13 +64,13 @@ def in_prompt(text: str, brief: str) -> str:
 
 def in_tool(tool: ToolSchema) -> str:
     """Leave out the schema of its arguments, since we and pydantic write that."""
-    if tool.name in NAMES:
+    if tool.name in BUILT_IN:
         return ""
     return tool.name if _is_a_team(tool) else f"{tool.name}\n{tool.description}"
 
 
 def in_result(result: Message, tool: ToolSchema | None) -> str:
-    ours = tool is None or tool.name in NAMES or _is_a_team(tool)
+    ours = tool is None or tool.name in BUILT_IN or _is_a_team(tool)
     was_cut = len(result.text) > toolbox.MAX_OUTPUT_CHARS
     if ours or was_cut or result.is_error or result.text == toolbox.NO_OUTPUT:
         return ""
