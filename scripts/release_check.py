@@ -162,8 +162,7 @@ def use_langgraph():
     from langchain_core.language_models import FakeListChatModel  # isort: skip
 
     model = FakeListChatModel(responses=["Paris"])
-    chain = (lambda state: state["messages"]) | model
-    assert finish(LangGraphExecutor(chain)).output == "Paris"
+    assert finish(LangGraphExecutor(model)).output == "Paris"
 
 
 def use_pydantic_ai():
