@@ -55,7 +55,8 @@ def parse_yaml(text: str, first_line: int = 1) -> Value:
         return _Builder(yaml.parse(text, _PARSER), first_line).document()
     except yaml.MarkedYAMLError as error:
         line = first_line + (error.problem_mark.line if error.problem_mark else 0)
-        raise YamlSyntaxError(f"line {line}: not valid YAML: {error.problem}") from None
+        hint = '; after ":" it needs a plain space, not a no-break one' if ":\xa0" in text else ""
+        raise YamlSyntaxError(f"line {line}: not valid YAML: {error.problem}{hint}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise YamlSyntaxError(f"not valid YAML: {str(error).splitlines()[0]}") from None
 

@@ -25,7 +25,7 @@ _SHOWN_LINE_BYTES = 300
 
 
 def glob(root: Path, readable: Callable[[str], bool], pattern: str, path: str = ".") -> str:
-    names = (_name(place) for place in _files(root, readable, path, pattern))
+    names = (_name(place) for place in _files(root, readable, locate(root, path), pattern))
     shown, more = first_lines(names, MAX_FILES)
     if more:
         shown.append("[more files match; narrow the pattern or the path to see them]")
@@ -40,11 +40,11 @@ def grep(
     glob: str = "*",
     ignore_case: bool = False,
 ) -> str:
-    regex = _regex(pattern, ignore_case)
+    regex, start = _regex(pattern, ignore_case), locate(root, path)
     skipped: list[Place] = []
 
     def matches() -> Iterator[str]:
-        for place in _files(root, readable, path, glob):
+        for place in _files(root, readable, start, glob):
             try:
                 with entered(place) as entry:
                     content = entry.read()
@@ -54,6 +54,8 @@ def grep(
             if b"\0" not in content:
                 for number, line in _matching_lines(regex, content):
                     yield f"{_name(place)}:{number}:{line}"
+            elif place == start:
+                raise ToolError(f"{place} is not UTF-8 text, so it was not searched; use bash")
 
     shown, more = first_lines(matches(), MAX_MATCHES)
     shown = shown or ["No lines match."]
@@ -68,8 +70,9 @@ def grep(
     return "\n".join(shown)
 
 
-def _files(root: Path, readable: Callable[[str], bool], path: str, pattern: str) -> Iterator[Place]:
-    start = locate(root, path)
+def _files(
+    root: Path, readable: Callable[[str], bool], start: Place, pattern: str
+) -> Iterator[Place]:
     wanted = _glob_matcher(pattern, (start.root, root))
     deadline = time.monotonic() + MAX_SECONDS
 

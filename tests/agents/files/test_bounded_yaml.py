@@ -29,6 +29,7 @@ def test_empty_documents_around_the_one_are_ignored():
         ("a:\n  b: 1\n  b: 2", 'line 3: "b" is given twice'),
         ("a: 1\n---\nb: 2", "line 3: a second document"),
         ("a: 1\nb: c: d", "line 2: not valid YAML"),
+        ("a:\xa01\nb: 2", "not a no-break one"),
         ("a: !!python/name:os.getcwd", "starts with !"),
         ("a: &a [*a]", "starts with \\*"),
         ("[a]: b", "a key must be text"),

@@ -165,3 +165,9 @@ async def test_a_search_gives_up_at_its_time_limit(call, put, monkeypatch):
     monkeypatch.setattr(search, "MAX_SECONDS", -1)
     with pytest.raises(ToolError, match="narrow the path"):
         await call("grep", pattern="a")
+
+
+async def test_a_named_file_that_is_not_text_is_not_said_to_lack_a_match(put, call):
+    put("notes.txt", "needle".encode("utf-16"))
+    with pytest.raises(ToolError, match="not UTF-8 text"):
+        await call("grep", pattern="needle", path="notes.txt")
