@@ -26,6 +26,17 @@ def check_not_huge(name: str, value: object) -> None:
         raise TeamConfigError(f"{name} is too large; give a number up to {MAX_NUMBER:,}")
 
 
+def too_deep(value: object) -> bool:
+    """Say whether JSON data is nested more than `MAX_NESTING` deep."""
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(MAX_NESTING):
+        if not level:
+            break
+        inside = (outer.values() if isinstance(outer, dict) else outer for outer in level)
+        level = [each for values in inside for each in values if isinstance(each, dict | list)]
+    return bool(level)
+
+
 def check_count(name: str, value: object, least: int = 1) -> None:
     check_not_huge(name, value)
     if not isinstance(value, int) or isinstance(value, bool) or value < least:

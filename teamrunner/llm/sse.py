@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from teamrunner.core.limits import MAX_NESTING
+from teamrunner.core.limits import MAX_NESTING, too_deep
 from teamrunner.llm.faults import Fault, Kind
 
 # One event may repeat the whole reply, as the last one of a Responses stream does.
@@ -70,18 +70,6 @@ def decode(data: bytes) -> Any:
         except RecursionError:
             raise ValueError(f"JSON nested more than {MAX_NESTING} deep") from None
         value = from_json(text.encode(errors="replace"), allow_inf_nan=False)
-    if data.count(b"{") + data.count(b"[") > MAX_NESTING and _too_deep(value):
+    if data.count(b"{") + data.count(b"[") > MAX_NESTING and too_deep(value):
         raise ValueError(f"JSON nested more than {MAX_NESTING} deep")
     return value
-
-
-def _too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_NESTING):
-        level = [
-            inner
-            for outer in level
-            if isinstance(outer, dict | list)
-            for inner in (outer.values() if isinstance(outer, dict) else outer)
-        ]
-    return any(isinstance(inner, dict | list) for inner in level)

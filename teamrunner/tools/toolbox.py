@@ -7,7 +7,7 @@ from typing import Any
 from pydantic_core import from_json, to_json
 
 from teamrunner.core.errors import FatalError, TeamRunnerError, leaves, unknown
-from teamrunner.core.limits import MAX_JSON_CHARS, MAX_NESTING
+from teamrunner.core.limits import MAX_JSON_CHARS, MAX_NESTING, too_deep
 from teamrunner.core.text import clean, cut
 from teamrunner.tools.gate import Gate
 from teamrunner.tools.pool import by_name
@@ -86,17 +86,9 @@ def _parse(text: str) -> dict[str, Any]:
         raise ToolError(f"they are not valid JSON ({error})") from None
     if not isinstance(arguments, dict):
         raise ToolError("they must be one JSON object")
-    level: list[Any] = [arguments]
-    for _ in range(MAX_NESTING):
-        level = [
-            inner
-            for outer in level
-            for inner in (outer.values() if isinstance(outer, dict) else outer)
-            if isinstance(inner, dict | list)
-        ]
-        if not level:
-            return arguments
-    raise ToolError(f"they are nested more than {MAX_NESTING} deep")
+    if too_deep(arguments):
+        raise ToolError(f"they are nested more than {MAX_NESTING} deep")
+    return arguments
 
 
 def _as_text(result: Any) -> str:
