@@ -18,8 +18,7 @@ from teamrunner.calls.executor import BuiltinExecutor, Opened, Resources
 from teamrunner.calls.interception import keep_secret
 from teamrunner.llm.intercepted import model_name
 from teamrunner.llm.protocol import LLMRequest
-from teamrunner.tools.builtin import NAMES
-from teamrunner.workspace.layout import stand_in
+from teamrunner.tools.rules import BUILT_IN
 
 DEFAULT_MAX_STEPS = 50
 # Without the folder's own path, so that all copies of a project share a provider's prompt cache.
@@ -84,7 +83,7 @@ class AgentSession(BuiltinExecutor):
         outfit = await self._equipment.open(self.definition, self.workspace, secrets, resources)
         tools = tuple(schema.name for schema in outfit(self.workspace).schemas)
         request = self._request
-        if self.workspace and not set(tools).isdisjoint(NAMES):
+        if self.workspace and not set(tools).isdisjoint(BUILT_IN):
             request = replace(request, system=f"{request.system}\n\n{_IN_A_WORKSPACE}".lstrip("\n"))
 
         async def execute(prompt: str) -> str:
@@ -95,6 +94,8 @@ class AgentSession(BuiltinExecutor):
                 schema = call.output_schema
                 workspace = workspace and (call.workspace or workspace)
             elif call and call.workspace and workspace:
+                from teamrunner.workspace.layout import stand_in
+
                 # But from a task's worktree, nobody reaches the user's checkout.
                 workspace = await anyio.to_thread.run_sync(stand_in, workspace, call.workspace)
             toolbox = outfit(workspace)

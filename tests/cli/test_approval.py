@@ -6,10 +6,10 @@ from teamrunner.workspace.sandbox import find_sandbox
 from tests.support.model_server import Reply
 
 NO_SANDBOX = """
-from teamrunner.agents import equipment
+from teamrunner.workspace import sandbox
 async def find_sandbox():
     return None
-equipment.find_sandbox = find_sandbox
+sandbox.find_sandbox = find_sandbox
 """
 RUN = ("run", "Go", "--workspace", ".")
 

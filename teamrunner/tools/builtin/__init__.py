@@ -7,11 +7,8 @@ from typing import Any, Literal
 
 from teamrunner.tools.builtin import bash, files, search
 from teamrunner.tools.builtin.paths import spellings
-from teamrunner.tools.rules import BUILT_IN
 from teamrunner.tools.tool import GuardedTool, Tool, ToolError
 from teamrunner.workspace.sandbox import Sandbox
-
-NAMES = BUILT_IN
 
 _TYPE_WORDS = {"string": "a string", "integer": "a whole number from 0 up", "boolean": "a boolean"}
 
@@ -19,7 +16,7 @@ _TYPE_WORDS = {"string": "a string", "integer": "a whole number from 0 up", "boo
 def workspace_tools(
     root: Path, sandbox: Sandbox | None, readable: Callable[[str], bool] = lambda path: True
 ) -> list[Tool]:
-    """Return the tools in `NAMES`, working in `root`. Making them touches no file.
+    """Return the built-in tools, working in `root`. Making them touches no file.
 
     `glob` and `grep` show only the files whose workspace-relative POSIX path is `readable`,
     which is called in a thread.

@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from teamrunner.tools.builtin import NAMES, disk, files, workspace_tools
+from teamrunner.tools.builtin import disk, files, workspace_tools
+from teamrunner.tools.rules import BUILT_IN
 from teamrunner.tools.tool import ToolError
 
 pytestmark = pytest.mark.anyio
@@ -18,7 +19,7 @@ CALLS = [
 
 
 def test_the_tools_are_those_named(root):
-    assert tuple(tool.name for tool in workspace_tools(root, None)) == NAMES
+    assert tuple(tool.name for tool in workspace_tools(root, None)) == BUILT_IN
 
 
 async def test_read_numbers_a_range_and_says_how_to_go_on(call, put):
