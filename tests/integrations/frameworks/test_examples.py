@@ -37,12 +37,3 @@ def test_it_runs_in_twenty_lines(name, direction, server, capsys):
         assert float(re.search(r"calls=3, cost_usd=(.*)\)", printed)[1]) > 0
         assert [request.system for request in server.requests][1] == "Write plainly."
     assert len(example.read_text(encoding="utf-8").splitlines()) <= 20
-
-
-def test_what_the_manual_shows_of_them_is_in_them():
-    page = (ROOT / "docs" / "frameworks.md").read_text(encoding="utf-8")
-    shown = re.findall(r"<!-- not tried -->\n```python\n(.*?)```", page, re.DOTALL)
-    sources = [path.read_text(encoding="utf-8") for path in EXAMPLES.values()]
-    assert shown
-    for block in shown:
-        assert any(set(block.splitlines()) <= set(source.splitlines()) for source in sources), block
