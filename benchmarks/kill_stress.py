@@ -59,7 +59,7 @@ FILES = {"a": "final", "b": "final", "c": "final", "d": "final", "shared": "by-c
 WARM = [
     *("teamrunner.runner.runner", "teamrunner.runner.staffing", "teamrunner.store.sqlite"),
     *("teamrunner.workspace.git", "tests.support.model_server", "anyio._backends._asyncio"),
-    *("httpcore", "genai_prices.data", "docstring_parser", "platformdirs"),
+    *("httpcore", "genai_prices", "docstring_parser", "platformdirs"),
 ]
 
 

@@ -34,6 +34,21 @@ def test_every_listed_model_costs_what_genai_prices_says_and_at_most_max_cost(pr
             assert tariff.cost(tokens) <= tariff.max_cost(tokens.input, tokens.output), name
 
 
+@pytest.mark.parametrize(
+    ("provider", "url", "name", "listed_as"),
+    [
+        ("openai", "https://api.deepseek.com/v1", "deepseek-chat", ("deepseek", "deepseek-chat")),
+        ("openai", "https://api.deepseek.com/v1", "gpt-4o", ("openai", "gpt-4o")),
+        ("azure", "", "claude-sonnet-4-5", ("azure", "claude-sonnet-4-5")),
+        ("litellm", "", "openai/gpt-4o", ("openai", "gpt-4o")),
+    ],
+)
+def test_a_model_is_found_in_another_providers_list(provider, url, name, listed_as):
+    usage = genai_prices.Usage(input_tokens=900, output_tokens=70)
+    listed = genai_prices.calc_price(usage, listed_as[1], provider_id=listed_as[0]).total_price
+    assert listed_tariff(provider, url, name).cost(Tokens(900, 70)) == pytest.approx(float(listed))
+
+
 def test_max_cost_takes_cache_writes_and_the_dearest_tier_in_reach():
     tiers = ((0, Price(1, 10, cache_write=2)), (1000, Price(3, 20, cache_write=4)))
     tariff = Tariff(lambda when: tiers)
