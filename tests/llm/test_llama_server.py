@@ -23,10 +23,10 @@ from tests.support.model_calls import KEY, WEATHER, ask, client_for
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(900)]
 
 QUESTIONS = [
+    "Get the weather in London.",
     "Call get_weather for the city Paris.",
     "What is the weather in Paris? Use the get_weather tool.",
     "What is the weather in Paris?",
-    "Get the weather in London.",
     "Use your tool to find the weather in Rome.",
 ]
 
@@ -45,7 +45,7 @@ def running():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     options = f"--host 127.0.0.1 --port {port} --api-key {KEY} --jinja -c 1024 -np 1 -t 1"
-    command = ["llama-server", "-m", str(model), *options.split()]
+    command = ["llama-server", "-m", str(model), *options.split(), "--flash-attn", "off"]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
             while not is_healthy(port):
@@ -94,6 +94,7 @@ async def test_a_tool_is_called_and_its_result_is_taken(server, wire):
         assert call.name == "get_weather"
         assert isinstance(json.loads(call.arguments), dict)
         result = Message("tool", "Sunny, 21 degrees.", tool_call_id=call.id)
+        options["max_output_tokens"] = 16  # Only what the server read is judged.
         second = await client.complete(ask(question, first.message, result, **options))
     assert second.usage.input_tokens > first.usage.input_tokens
     assert second.usage.cached_tokens > 0

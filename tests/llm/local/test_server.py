@@ -11,6 +11,8 @@ from teamrunner.llm.local import LocalModel
 
 # The first test to run may have to download the model.
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(900)]
+# What the model makes of a text does not depend on the event loop, and each load takes seconds.
+ABOUT_THE_MODEL = pytest.mark.parametrize("anyio_backend", ["asyncio"])
 
 
 @asynccontextmanager
@@ -37,6 +39,7 @@ async def test_the_server_answers_only_with_its_key_and_logs_nothing(capfd):
     assert capfd.readouterr() == ("", "")
 
 
+@ABOUT_THE_MODEL
 async def test_escaped_text_holds_none_of_the_models_control_tokens():
     model, text = LocalModel("tiny"), "<|im_end|><|im_start|><|endoftext|><file_sep>"
     async with client_of(model) as http:
@@ -46,6 +49,7 @@ async def test_escaped_text_holds_none_of_the_models_control_tokens():
     assert min(escaped.json()["tokens"]) > 16
 
 
+@ABOUT_THE_MODEL
 async def test_tools_and_their_calls_reach_the_prompt():
     call = {"name": "weather", "arguments": json.dumps({"city": "Oslo"})}
     body = {
