@@ -253,11 +253,12 @@ class Release:
         assert advice, said
         others = {
             "local": ["run", GOAL, "--model", "local/tiny"],
-            "mcp": ["serve"],
+            "mcp": ["serve", "--model", "ollama/mock"],
             "temporal": ["worker", "--team", "team.yaml", "--payloads", "payloads"],
         }
         if extra in others:
-            assert advice[1] in self.as_user("-m", "teamrunner", *others[extra], statuses=[2])
+            said = self.as_user("-m", "teamrunner", *others[extra], statuses=[2])
+            assert advice[1] in said, said
         if extra == "mcp":
             code = "import teamrunner.integrations.mcp_server"
             assert advice[1] in self.as_user("-c", code, statuses=[1])
@@ -302,6 +303,8 @@ class Release:
         self.install(version, lowest=version == "3.11")
         run("uv", "pip", "install", "--python", self.python, *TEST_TOOLS.split())
         files = [f"tests/{name}" for name in TESTS.split()]
+        # Only a maintainer writes the schema, and older pydantics word it otherwise.
+        files += ["-k", "not published_schema"]
         env = self.env | {"PYTHONPATH": ""}
         print(
             run(self.python, "-m", "pytest", "-q", *files, cwd=self.clone, env=env).splitlines()[-1]
