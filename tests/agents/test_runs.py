@@ -221,6 +221,8 @@ def started(path):
     return len(pids), alive
 
 
+# This server takes seconds to start. tests/tools/test_mcp.py has the client on trio.
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_workers_share_one_real_git_server_in_each_run_and_it_ends_with_the_run(
     require, tmp_path
 ):
