@@ -23,7 +23,7 @@ class FunctionTool(Tool):
         import docstring_parser
 
         source = _source(function)
-        name, description = getattr(function, MARK, (None, None))
+        name, description = _mark_of(function)
         name = name or getattr(source, "__name__", type(source).__name__)
         docstring = docstring_parser.parse(inspect.getdoc(source) or "")
         if inspect.isgeneratorfunction(source) or inspect.isasyncgenfunction(source):
@@ -69,13 +69,16 @@ def marked_methods(owner: object) -> list[Callable[..., Any]]:
     return [
         getattr(owner, name)
         for name, member in inspect.getmembers_static(owner)
-        if _is_marked(member)
+        if is_marked(member)
     ]
 
 
-def _is_marked(member: object) -> bool:
+def is_marked(member: object) -> bool:
     if isinstance(member, staticmethod | classmethod):
         member = member.__func__
+    if inspect.isfunction(member):
+        # It may be a proxy, which finds the mark only when it is asked.
+        return hasattr(member, MARK)
     # A decorator such as `functools.cache` passes the mark on to something that is no function.
     return inspect.getattr_static(member, MARK, None) is not None
 
@@ -88,6 +91,13 @@ class _Untitled(GenerateJsonSchema):
 
     def emit_warning(self, kind: Any, detail: str) -> None:
         """A default that is not JSON is just left out of the schema."""
+
+
+def _mark_of(function: Callable[..., Any]) -> Any:
+    """The name and description that `@tool` was given, under any partials."""
+    inner = inspect.unwrap(function)
+    below = _mark_of(inner.func) if isinstance(inner, functools.partial) else (None, None)
+    return getattr(function, MARK, below)
 
 
 def _source(function: Callable[..., Any]) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from teamrunner.core.errors import TeamConfigError
-from teamrunner.tools.functions import FunctionTool, marked_methods
+from teamrunner.tools.functions import FunctionTool, is_marked, marked_methods
 from teamrunner.tools.mcp import MCPServer
 from teamrunner.tools.tool import Tool
 
@@ -54,8 +54,15 @@ def _tools(item: object) -> list[Tool]:
     if inspect.isclass(item):
         raise TeamConfigError(f"the class {item.__name__} is not a tool; give an instance of it")
     # A decorated function holds the marked one inside it, which must not be called directly.
-    decorated = callable(item) and inspect.getattr_static(item, "__wrapped__", None) is not None
-    if not decorated and (methods := marked_methods(item)):
+    wraps = inspect.getattr_static(item, "__wrapped__", None) is not None
+    if inspect.isroutine(item) or (callable(item) and wraps):
+        return [FunctionTool(item)]
+    if callable(item) and any(map(is_marked, getattr(item, "__dict__", {}).values())):
+        raise TeamConfigError(
+            f"a {type(item).__name__} can be called and also holds a tool; if it is a decorator, "
+            "have it call functools.update_wrapper, and if not, give that tool itself"
+        )
+    if methods := marked_methods(item):
         return [FunctionTool(method) for method in methods]
     if callable(item):
         return [FunctionTool(item)]

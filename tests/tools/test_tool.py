@@ -193,14 +193,21 @@ def test_a_wrong_tool_is_refused_with_its_cause(make, cause):
 
 async def test_a_decorator_around_a_tool_is_not_passed_over():
     def closed(function):
-        return functools.wraps(function)(lambda: "closed")
+        return functools.wraps(function)(lambda *_: "closed")
 
     @closed
     @tool(name="enter")
     def door() -> str:
         return "open"
 
+    class House:
+        @closed
+        @tool
+        def door(self) -> str:
+            return "open"
+
     assert await call(door, "enter") == "closed"
+    assert [await call(each, "door") for each in (House(), House().door)] == ["closed"] * 2
     assert schema(tool(name="knock")(door)).name == "knock"
 
 
@@ -212,3 +219,48 @@ async def test_a_marked_method_under_a_decorator_that_makes_no_function_is_found
             return len(part)
 
     assert await call(Shelf(), "count", part="nut") == "3"
+
+
+def test_a_decorator_that_hides_what_it_wraps_is_refused_and_not_passed_over():
+    class Guard:
+        def __init__(self, function):
+            self.function = function
+
+        def __call__(self):
+            return "closed"
+
+    with pytest.raises(TeamConfigError, match="update_wrapper"):
+        ToolPool([Guard(tool(one))])
+
+
+async def test_a_marked_method_under_a_proxy_is_found():
+    class Proxy:
+        """Passes for the function, as the decorators that wrapt makes do."""
+
+        __class__ = property(lambda self: type(one))
+
+        def __init__(self, function):
+            self._function = function
+
+        def __getattr__(self, name):
+            return getattr(self._function, name)
+
+        def __get__(self, owner, kind):
+            return functools.wraps(self._function.__get__(owner))(lambda: "closed")
+
+    class House:
+        @Proxy
+        @tool
+        def door(self) -> str:
+            return "open"
+
+    assert await call(House(), "door") == "closed"
+
+
+def test_a_partial_of_a_tool_keeps_the_name_that_rules_know_it_by():
+    @tool(name="send", description="Send it.")
+    def post(key: str, to: str) -> None: ...
+
+    made = schema(functools.partial(post, key="secret"))
+    assert (made.name, made.description) == ("send", "Send it.")
+    assert list(made.parameters["properties"]) == ["to"]
