@@ -1,6 +1,7 @@
 """Reading a file and its YAML within limits, with nothing guessed or silently dropped."""
 
 import os
+import re
 import stat
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,6 +22,12 @@ Value: TypeAlias = "str | list[Value] | dict[str, Value] | None"
 
 _PARSER = yaml.CBaseLoader if yaml.__with_libyaml__ else yaml.BaseLoader
 _NULLS = frozenset({"", "~", "null", "Null", "NULL"})
+# What comes along when text is pasted, and the parser's own complaint does not name.
+_PASTED = {
+    r":\xa0": 'after ":" it needs a plain space, not a no-break one',
+    r"\A\s*```": "take out the ``` lines",
+    r"\x1b\[": "take out the terminal's colour codes",
+}
 
 
 class YamlSyntaxError(TeamConfigError):
@@ -55,10 +62,11 @@ def parse_yaml(text: str, first_line: int = 1) -> Value:
         return _Builder(yaml.parse(text, _PARSER), first_line).document()
     except yaml.MarkedYAMLError as error:
         line = first_line + (error.problem_mark.line if error.problem_mark else 0)
-        hint = '; after ":" it needs a plain space, not a no-break one' if ":\xa0" in text else ""
-        raise YamlSyntaxError(f"line {line}: not valid YAML: {error.problem}{hint}") from None
+        problem = f"line {line}: not valid YAML: {error.problem}"
     except (yaml.YAMLError, ValueError) as error:
-        raise YamlSyntaxError(f"not valid YAML: {str(error).splitlines()[0]}") from None
+        problem = f"not valid YAML: {str(error).splitlines()[0]}"
+    hints = [hint for sign, hint in _PASTED.items() if re.search(sign, text)]
+    raise YamlSyntaxError("; ".join([problem, *hints]))
 
 
 class _Builder:

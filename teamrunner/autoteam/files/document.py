@@ -166,7 +166,10 @@ def _parse_json(text: str) -> object:
     except UnusableReply as error:
         raise TeamConfigError(str(error)) from None
     if text and [item.source for item in found] != [text]:
-        raise TeamConfigError("is not one JSON object; YAML goes in a file named .yaml")
+        raise TeamConfigError(
+            "is not one JSON object; take out any ``` lines or comments around it. "
+            "YAML goes in a file named .yaml"
+        )
     if found and found[0].broken:
         raise TeamConfigError(found[0].broken)
     return found[0].value if found else None

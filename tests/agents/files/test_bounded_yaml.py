@@ -34,6 +34,8 @@ def test_empty_documents_around_the_one_are_ignored():
         ("a: &a [*a]", "starts with \\*"),
         ("[a]: b", "a key must be text"),
         ("<<: text", "takes a map"),
+        ("```yaml\na: 1\n```", "take out the ``` lines"),
+        ("\x1b[32ma\x1b[0m: 1", "colour codes"),
         ("a: \0", "not valid YAML"),
         ("[" * 65 + "]" * 65, "nested over 64"),
         ("[" * 100_000, "nest"),
