@@ -31,12 +31,12 @@ def of_model(client: LLMClient, request: LLMRequest, brief: str) -> list[Part]:
     tools = {tool.name: tool for tool in request.tools}
     for name, tool in sorted(tools.items()):
         text = f"{name}\n{tool.description}\n{_json(tool.parameters)}"
-        parts.append(_part("tool", text, authorship.in_tool(tool)))
+        parts.append(_part("tool", text, authorship.in_tool(tool, request.system)))
     called: dict[str | None, ToolSchema | None] = {}
     for message in request.messages:
         if message.role == "tool":
             label = "tool error" if message.is_error else "tool result"
-            share = authorship.in_result(message, called.get(message.tool_call_id))
+            share = authorship.in_result(message, called.get(message.tool_call_id), request.system)
             parts.append(_part(label, message.text, share))
         elif message.role == "user":
             parts.append(_part("user", message.text, authorship.in_prompt(message.text, brief)))

@@ -62,19 +62,24 @@ def in_prompt(text: str, brief: str) -> str:
     return text.strip()
 
 
-def in_tool(tool: ToolSchema) -> str:
+def in_tool(tool: ToolSchema, system: str) -> str:
     """Leave out the schema of its arguments, since we and pydantic write that."""
-    if tool.name in BUILT_IN:
+    if _is_built_in(tool, system):
         return ""
     return tool.name if _is_a_team(tool) else f"{tool.name}\n{tool.description}"
 
 
-def in_result(result: Message, tool: ToolSchema | None) -> str:
-    ours = tool is None or tool.name in BUILT_IN or _is_a_team(tool)
+def in_result(result: Message, tool: ToolSchema | None, system: str) -> str:
+    ours = tool is None or _is_built_in(tool, system) or _is_a_team(tool)
     was_cut = len(result.text) > toolbox.MAX_OUTPUT_CHARS
     if ours or was_cut or result.is_error or result.text == toolbox.NO_OUTPUT:
         return ""
     return result.text
+
+
+def _is_built_in(tool: ToolSchema, system: str) -> bool:
+    # With no workspace, a user's tool may have such a name.
+    return tool.name in BUILT_IN and session._IN_A_WORKSPACE in system
 
 
 def _is_a_team(tool: ToolSchema) -> bool:

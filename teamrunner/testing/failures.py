@@ -35,7 +35,7 @@ def failure_of(error: Exception) -> Failure:
         message = "; ".join(map(explain, leaves(cause)))
     except Exception:  # Its own __str__ is broken.
         message = describe(cause)
-    return Failure(kind, message, not isinstance(error, LLMError) or may_be_billed(error))
+    return Failure(kind, message, may_be_billed(error))
 
 
 def error_of(failure: Failure) -> Exception:

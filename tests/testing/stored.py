@@ -6,6 +6,8 @@ model, so new wording that a replay would take for the user's fails here first.
 
 from dataclasses import dataclass, field
 
+import httpx
+
 from teamrunner import (
     Agent,
     AgentDefinition,
@@ -20,18 +22,22 @@ from teamrunner import (
     ToolError,
     Verdict,
     current_call,
+    llm_client,
 )
 from teamrunner.testing import ScriptedModel
+from tests.support.model_calls import KEY, PRICE
 from tests.support.teams import hang, runner_of
 
 
 @dataclass
 class Program:
-    """The first four differed while it was recorded. The rest is what a user might change."""
+    """The first six differed while it was recorded. The rest is what a user might change."""
 
     model: object = field(default_factory=lambda: ScriptedModel("unused"))
     judge: object = hang
     finder: object = hang
+    provider: object = hang
+    spender: object = hang
     # A replay plays a time-out without waiting for it.
     seconds: float = 600
 
@@ -46,7 +52,8 @@ class Program:
     temperature: float = 0.5
 
     async def run(self, folder):
-        return await self.alone(), await self.led(folder), await self.cut(), await self.designed()
+        first = await self.alone(), await self.led(folder), await self.cut()
+        return *first, await self.metered(), await self.designed()
 
     async def alone(self):
         async def stock() -> str:
@@ -98,6 +105,23 @@ class Program:
         return await runner.run_until_done(
             "Perform", tasks=tasks, budget=Budget(max_seconds=self.seconds)
         )
+
+    async def metered(self):
+        transport = httpx.MockTransport(self.provider)
+        client = llm_client(
+            "openai/mock", api_key=KEY, price=PRICE, max_concurrency=1, transport=transport
+        )
+        session = Agent(client).session_for_agent(None, AgentDefinition("caller"))
+        runner = runner_of({"caller": session, "spender": self.spender}, concurrency=3)
+        tasks = [{"description": "Spend", "assignee": "spender"}]
+        tasks += [{"description": each, "assignee": "caller"} for each in ("Fail", "Go", "Queue")]
+        budget = Budget(max_total_tokens=1_000_000, max_seconds=self.seconds)
+        events = []
+        result = await runner.run_until_done(
+            "Pay", tasks=tasks, budget=budget, on_event=events.append
+        )
+        forfeits = [each.member_id for each in events if each.type == "usage" and each.forfeited]
+        return result, forfeits
 
     async def designed(self):
         built = await AutoTeamBuilder.create().llm(self.model).build(self.subject)

@@ -19,6 +19,7 @@ from teamrunner.testing import (
     recording,
     replay,
     replayer,
+    tool_call,
 )
 from teamrunner.testing.authorship import fingerprint
 from teamrunner.tools import toolbox
@@ -28,6 +29,11 @@ from tests.testing.stored import Program
 
 FORMAT_1 = Path(__file__).parents[1] / "data" / "format-1" / "recording.json"
 pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def later(monkeypatch):
+    monkeypatch.setattr(replayer, "fingerprint", lambda: "later")
 
 
 @pytest.fixture
@@ -61,11 +67,11 @@ def reword(monkeypatch):
     return reword
 
 
-def check(greeting, led, cut, designed):
+def check(greeting, led, cut, metered, designed):
     assert (greeting, led.output, led.rounds) == ("Hi", "All counted", 5)
-    assert led.usage == Usage(15, 4, 2, 17, None)
-    unbilled, too_long, unchecked, rejected, approved = led.done_tasks[0].history
-    assert (unbilled.error, unbilled.usage.calls) == ("overloaded", 0)
+    assert led.usage == Usage(15, 4, 2, 18, None)
+    failed, too_long, unchecked, rejected, approved = led.done_tasks[0].history
+    assert (failed.error, failed.usage.calls) == ("overloaded", 1)
     assert "cut off" in too_long.error
     uses = [(use.tool, use.succeeded) for use in unchecked.tool_calls]
     assert uses == [("search", True), ("clock", False), ("ring", True), ("nothing", False)]
@@ -73,13 +79,18 @@ def check(greeting, led, cut, designed):
     assert (rejected.verdict.feedback, rejected.review_usage.input_tokens) == ("Too short", 7)
     assert (approved.result, approved.usage) == ("Second", Usage(4, 2, 1, 2, 0.25))
     assert (cut.stop_reason, cut.output, len(cut.unfinished_tasks)) == ("timeout", "A song", 1)
+    paid, forfeits = metered
+    # A call that nobody counted, a refused one, one cut in flight, and one that was never sent.
+    tasks = (*paid.done_tasks, *paid.unfinished_tasks)
+    assert [task.history[0].usage.calls for task in tasks[:2]] == [1, 0]
+    assert (paid.usage.calls, forfeits) == (2, ["spender", "caller"])
     plan, outcome = designed
     assert [agent.system_prompt for agent in plan.agents[:2]] == ["You find.", "You write."]
     assert list(outcome.member_results.values()) == ["Facts", "Draft", "A hive is a home"]
 
 
 @pytest.mark.filterwarnings("ignore::teamrunner.testing.ReplayWarning")
-async def test_format_1_still_replays(tmp_path):
+async def test_format_1_still_replays(tmp_path, later):
     with replay(FORMAT_1):
         check(*await Program().run(tmp_path))
 
@@ -89,7 +100,22 @@ def test_nothing_in_format_1_is_lost_in_reading_it(tape):
     assert json.loads(tape.read_bytes()) == json.loads(FORMAT_1.read_bytes())
 
 
-async def test_it_replays_under_new_wording_with_one_warning(tmp_path, reword):
+@pytest.mark.parametrize(
+    ("key", "met", "others"),
+    [
+        ("kind", "overflow", ["budget", "fatal_llm", "fatal", "error"]),
+        ("stop", "length", ["refusal", "other"]),
+        ("reason", "timeout", ["cancelled", "error"]),
+    ],
+)
+def test_the_values_that_format_1_allows_and_its_file_lacks_are_read(tape, key, met, others):
+    text = FORMAT_1.read_text(encoding="utf-8")
+    for other in others:
+        tape.write_bytes(text.replace(f'"{key}": "{met}"', f'"{key}": "{other}"').encode())
+        assert f"{key}={other!r}" in repr(recording.load(tape))
+
+
+async def test_it_replays_under_new_wording_with_one_warning(tmp_path, later, reword):
     reword()
     with pytest.warns(ReplayWarning, match="record it again") as warned, replay(FORMAT_1):
         check(*await Program().run(tmp_path))
@@ -107,7 +133,7 @@ async def test_it_replays_under_new_wording_with_one_warning(tmp_path, reword):
     ],
     ids=str,
 )
-async def test_what_the_user_changes_is_still_a_mismatch(tmp_path, reword, change):
+async def test_what_the_user_changes_is_still_a_mismatch(tmp_path, later, reword, change):
     reword()
     with pytest.raises(ReplayMismatch) as caught, replay(FORMAT_1):
         await Program(**change).run(tmp_path)
@@ -123,13 +149,27 @@ async def test_only_another_version_may_differ_and_it_is_silent_if_it_does_not(
 
     with record(tape):
         await play()
-    with monkeypatch.context() as later:
-        later.setattr(replayer, "fingerprint", lambda: "later")
+    with monkeypatch.context() as patch:
+        patch.setattr(replayer, "fingerprint", lambda: "later")
         with replay(tape):
             await play()
     reword()
     with pytest.raises(ReplayMismatch, match="Hear ye"), replay(tape):
         await play()
+
+
+async def test_a_users_tool_is_theirs_though_a_workspace_has_one_of_that_name(tape, later):
+    async def play(text):
+        async def read() -> str:
+            return text
+
+        model = ScriptedModel(tool_call("read"), "Done")
+        await run_tasks(runner_for(Agent(model, tools=[read])))
+
+    with record(tape):
+        await play("12")
+    with pytest.raises(ReplayMismatch, match=r"\+13"), replay(tape):
+        await play("13")
 
 
 def test_any_change_of_the_code_makes_another_version(tmp_path):

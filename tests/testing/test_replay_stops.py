@@ -1,6 +1,7 @@
 """Replaying calls and runs that were cut short."""
 
 import anyio
+import httpx
 import pytest
 from anyio.lowlevel import checkpoint
 
@@ -12,10 +13,11 @@ from teamrunner import (
     TeamMemberOptions,
     TeamRunner,
     Verdict,
+    llm_client,
 )
 from teamrunner.testing import ScriptedExecutor, record, replay
 from tests.support.agent_runs import run_tasks, runner_for
-from tests.support.model_calls import client_for
+from tests.support.model_calls import KEY, PRICE, client_for
 from tests.support.model_server import ModelServer, Reply
 from tests.support.teams import hang, runner_of
 from tests.testing.both_ways import both_ways, unreachable
@@ -70,6 +72,19 @@ async def test_a_model_call_that_was_cancelled_unsent_is_played_as_free(tape):
             assert await leave_early(server) == 2
         with replay(tape):
             assert await leave_early(server) == 2
+
+
+async def test_a_model_call_that_failed_unsent_is_played_as_free(tape):
+    class Broken(httpx.AsyncBaseTransport):
+        async def handle_async_request(self, request):
+            raise RuntimeError("no token for the gateway")
+
+    agent = Agent(llm_client("openai/mock", api_key=KEY, price=PRICE, transport=Broken()))
+    with record(tape):
+        first, _ = await run_tasks(runner_for(agent, max_rounds=1))
+    with replay(tape):
+        second, _ = await run_tasks(runner_for(agent, max_rounds=1))
+    assert first.usage.calls == second.usage.calls == 0
 
 
 async def test_a_fatal_error_cuts_the_other_calls_again(tape):
