@@ -14,6 +14,7 @@ from teamrunner import Agent, Budget, SQLiteStore
 from teamrunner.core.events import Event, TextDelta
 from teamrunner.llm.protocol import LLMResponse, Message
 from tests.store.recording import Count, stored_runner
+from tests.support.stored_fields import only_like
 from tests.support.teams import Script
 
 pytestmark = pytest.mark.anyio
@@ -38,15 +39,6 @@ def events_as_documented(path, run_id):
         for number, checksum, body in connection.execute(query, (run_id,)):
             assert zlib.crc32(f"{run_id}\n{number}\n{body}".encode()) == checksum
             yield from map(json.loads, body.split("\n"))
-
-
-def only_like(stored, read):
-    """Leave out of `read` the fields that were added since `stored` was written."""
-    if isinstance(stored, dict):
-        return {key: only_like(stored[key], read[key]) for key in stored if key in read}
-    if isinstance(stored, list):
-        return [only_like(*pair) for pair in zip(stored, read, strict=True)]
-    return read
 
 
 @pytest.mark.parametrize("run_id", ["merged", "killed", "replanned"])
