@@ -158,7 +158,7 @@ class _Opening:
         if left and not self._resume:
             raise TeamConfigError(
                 f"{left[0]} exists already, from an earlier run with the id {quote(self._run_id)}; "
-                "resume that run, use another run_id, or delete it"
+                "resume that run, use another run_id, or remove what it left"
             )
         start = start or branches.head or checkout.commit_named(settings._base)
         checkout.check_fits(start)
