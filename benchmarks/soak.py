@@ -49,7 +49,7 @@ READINGS_IN_A_BURST = 4
 
 
 class Soak:
-    def __init__(self, url: str, retries: int | None, journal: Path | None) -> None:
+    def __init__(self, url: str, backend: str, retries: int | None, journal: Path | None) -> None:
         options = {} if retries is None else {"max_retries": retries}
         self.agent = Agent(llm_client(f"openai/{MODEL}", base_url=url, api_key=KEY, **options))
         store = SQLiteStore(journal) if journal else None
@@ -59,6 +59,7 @@ class Soak:
             self._runner.add_worker("worker", TeamMemberOptions(concurrency=1))
         self._runner.add_reviewer("reviewer")
         self._url = url
+        self._backend = backend
         self._orders = count()
         self._ledger = Ledger()
         self._idle = gauges.read()
@@ -73,7 +74,7 @@ class Soak:
             readings.append(gauges.read())
         first, *later = readings
         sockets, threads = self._idle.sockets + WORKERS, first.threads + WORKERS
-        grown = gauges.growth(first, later, sockets=sockets, threads=threads)
+        grown = gauges.growth(first, later, self._backend, sockets=sockets, threads=threads)
         return self._close_books(runs, grown, first, readings[-1], readings)
 
     async def at_once(self, runs: int, bursts: int) -> dict[str, Any]:
@@ -92,7 +93,7 @@ class Soak:
                     group.start_soon(run, order)
             after.append(gauges.read())
         sockets, threads = self._idle.sockets + CONNECTIONS, self._idle.threads + POOLED_THREADS
-        grown = gauges.growth(after[0], after, sockets=sockets, threads=threads)
+        grown = gauges.growth(after[0], after, self._backend, sockets=sockets, threads=threads)
         if (most := gauges.highest(during).sockets) > sockets:
             grown.append(f"{most} sockets were open during a burst, past {sockets}")
         return self._close_books(runs * bursts, grown, after[0], after[-1], during + after)
@@ -140,7 +141,8 @@ class Soak:
 
 
 async def soak(url: str, options: argparse.Namespace, folder: Path) -> dict[str, Any]:
-    site = Soak(url, options.retries, folder / "runs.db" if options.journal else None)
+    journal = folder / "runs.db" if options.journal else None
+    site = Soak(url, options.backend, options.retries, journal)
     with anyio.fail_after(SOAK_SECONDS):
         # As a service does, which keeps connections from one run to the next.
         async with site.agent:

@@ -12,7 +12,8 @@ from pathlib import Path
 RSS_GROWTH = 1.05
 # An open connection is about 80 objects, and a fault closes or replaces one.
 OBJECTS_A_SOCKET = 120
-SPARE_OBJECTS = 1_000
+# trio prunes its spent deadlines, of five objects each, only once it has a thousand.
+SPARE_OBJECTS = {"asyncio": 1_000, "trio": 7_000}
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,14 +50,16 @@ def highest(readings: Sequence[Reading]) -> Reading:
     return Reading(*map(max, zip(*(asdict(each).values() for each in readings), strict=True)))
 
 
-def growth(first: Reading, later: Sequence[Reading], *, sockets: int, threads: int) -> list[str]:
+def growth(
+    first: Reading, later: Sequence[Reading], backend: str, *, sockets: int, threads: int
+) -> list[str]:
     """Name each gauge that rose from `first`. Pools may fill up to `sockets` and `threads`."""
     found = {}
     for reading in later:
         opened = max(reading.sockets - first.sockets, 0)
         limits = {
             "mb": round(first.mb * RSS_GROWTH, 1),
-            "objects": first.objects + SPARE_OBJECTS + opened * OBJECTS_A_SOCKET,
+            "objects": first.objects + SPARE_OBJECTS[backend] + opened * OBJECTS_A_SOCKET,
             "sockets": sockets,
             "files": first.files,
             "threads": threads,

@@ -72,7 +72,7 @@ async def test_the_ledger_finds_wrong_usage_other_failures_and_missing_runs(anyi
     "risen", [{"mb": 64}, {"objects": 302_000}, {"sockets": 5}, {"files": 8}, {"threads": 3}]
 )
 def test_a_gauge_that_rose_is_named_even_if_it_fell_again(risen):
-    [found] = growth(STEADY, [replace(STEADY, **risen), STEADY], sockets=4, threads=2)
+    [found] = growth(STEADY, [replace(STEADY, **risen), STEADY], "asyncio", sockets=4, threads=2)
     assert found.startswith(*risen)
 
 
