@@ -102,6 +102,12 @@ class _Builder:
         self._deepest = depth
         self._count(event, 1, len(getattr(event, "value", "")), depth)
         if isinstance(event, yaml.ScalarEvent):
+            # The quotes or brackets would become part of the value.
+            if event.implicit[0] and re.match(r"""\s+["'\[{]""", event.value):
+                raise YamlSyntaxError(
+                    f"{self._at(event)}: a no-break space is before a quote or a bracket; "
+                    "type a plain one"
+                )
             value = None if event.implicit[0] and event.value in _NULLS else event.value
         elif isinstance(event, yaml.SequenceStartEvent):
             value = [self._value(item, depth + 1) for item in self._children()]

@@ -34,6 +34,7 @@ def test_empty_documents_around_the_one_are_ignored():
         ("a: &a [*a]", "starts with \\*"),
         ("[a]: b", "a key must be text"),
         ("<<: text", "takes a map"),
+        ('protect: [a,\xa0"*.lock"]', "a no-break space is before"),
         ("```yaml\na: 1\n```", "take out the ``` lines"),
         ("\x1b[32ma\x1b[0m: 1", "colour codes"),
         ("a: \0", "not valid YAML"),
