@@ -11,6 +11,8 @@ from collections.abc import Awaitable, Callable
 # The mock model answers to any name, but each library looks this one up in its lists of models.
 MODEL = "gpt-4o-mini"
 KEY = "not-a-real-key"
+# The OpenAI SDK allows 5 s to connect, which a loop that is busy with 256 calls can overrun.
+TIMEOUT = 600
 # The mock model tells the roles apart by their first two words, which our built-in agents share.
 ROLES = {"lead": "You lead.", "worker": "You work.", "reviewer": "You review."}
 # The mock model answers calls under this path at once, and does not count them.

@@ -14,7 +14,10 @@ from benchmarks.compare.environments import PINS, ROOT
 from benchmarks.compare.parts import Case
 from benchmarks.compare.results import Results
 
-_MEASURED = ("teamrunner", "benchmarks/contestants", "benchmarks/samples")
+_MEASURED = (
+    *("teamrunner/**/*.py", "benchmarks/contestants/*.py", "benchmarks/samples/*.py"),
+    *(f"benchmarks/{name}.py" for name in ("workload", "mock_model", "schedule", "many_runs")),
+)
 
 
 def measure(
@@ -58,7 +61,7 @@ def current_setting() -> dict[str, str]:
     python = f"{platform.python_implementation()} {platform.python_version()}"
     machine = f"{os.cpu_count()} processors ({_processor()}), {platform.system()} and {python}"
     stamp = hashlib.sha256(repr((machine, PINS)).encode())
-    for path in sorted(path for top in _MEASURED for path in (ROOT / top).rglob("*.py")):
+    for path in sorted(path for pattern in _MEASURED for path in ROOT.glob(pattern)):
         stamp.update(path.read_bytes())
     return {
         "date": date.today().isoformat(),
@@ -78,6 +81,6 @@ def _commit() -> str:
     def git(*arguments: str) -> str:
         return subprocess.run(["git", *arguments], cwd=ROOT, capture_output=True, text=True).stdout
 
-    changed = git("--no-optional-locks", "status", "--porcelain", *_MEASURED)
+    changed = git("--no-optional-locks", "status", "--porcelain", "teamrunner", "benchmarks")
     commit = git("rev-parse", "--short", "HEAD").strip() or "unknown"
     return f"{commit} with changes" if changed else commit

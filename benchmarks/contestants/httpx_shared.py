@@ -3,12 +3,13 @@
 import httpx
 
 from benchmarks.contestants.by_hand import HEADERS, body, text_of
-from benchmarks.workload import gather
+from benchmarks.workload import TIMEOUT, gather
 
 
 async def run(url: str, tasks: int, slots: int) -> list[str]:
     limits = httpx.Limits(max_connections=slots, max_keepalive_connections=slots)
-    async with httpx.AsyncClient(base_url=url, headers=HEADERS, limits=limits, timeout=600) as http:
+    http = httpx.AsyncClient(base_url=url, headers=HEADERS, limits=limits, timeout=TIMEOUT)
+    async with http:
 
         async def ask(role: str, prompt: str) -> str:
             async with http.stream("POST", "chat/completions", json=body(role, prompt)) as response:

@@ -3,11 +3,11 @@
 from agno.agent import Agent
 from agno.models.openai import OpenAIChat
 
-from benchmarks.workload import KEY, MODEL, ROLES, gather
+from benchmarks.workload import KEY, MODEL, ROLES, TIMEOUT, gather
 
 
 async def run(url: str, tasks: int, slots: int) -> list[str]:
-    model = OpenAIChat(id=MODEL, base_url=url, api_key=KEY)
+    model = OpenAIChat(id=MODEL, base_url=url, api_key=KEY, timeout=TIMEOUT)
     agents = {
         role: Agent(name=role, model=model, instructions=text, telemetry=False)
         for role, text in ROLES.items()

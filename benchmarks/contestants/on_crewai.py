@@ -3,11 +3,11 @@
 from crewai import LLM, Agent, Crew, Task
 from crewai.flow.flow import Flow, listen, start
 
-from benchmarks.workload import KEY, MODEL, ROLES, finish_all, goal, plan
+from benchmarks.workload import KEY, MODEL, ROLES, TIMEOUT, finish_all, goal, plan
 
 
 async def run(url: str, tasks: int, slots: int) -> list[str]:
-    llm = LLM(model=f"openai/{MODEL}", base_url=url, api_key=KEY)
+    llm = LLM(model=f"openai/{MODEL}", base_url=url, api_key=KEY, timeout=TIMEOUT)
 
     async def ask(role: str, prompt: str) -> str:
         # An agent holds the state of its one task, so calls at once cannot share it.
