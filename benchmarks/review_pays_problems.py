@@ -8,9 +8,10 @@ import re
 import secrets
 import sys
 import tempfile
+import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 
 from teamrunner import Verdict
@@ -19,7 +20,7 @@ from teamrunner.workspace.sandbox import Sandbox
 SECONDS = 20
 MAX_FEEDBACK_CHARS = 600
 _ARROW = re.compile(r"==>|=>|->|➞|==|=|should return|returns?")
-_BLOCK = re.compile(r"```\w*\n(.*?)```", re.DOTALL)
+_WRAPPING = re.compile(r"\s*(```\w*|</?[\w-]+>)\s*")
 # A reply's own demonstrations are no part of the function.
 _DEFINITIONS = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.ClassDef, ast.Assign)
 _TRY_EXAMPLES = """
@@ -76,19 +77,38 @@ async def passes_tests(sandbox: Sandbox, problem: Problem, reply: str) -> bool:
     return (await _run(sandbox, problem, reply, tests)).approved
 
 
-async def _run(sandbox: Sandbox, problem: Problem, reply: str, trial: str) -> Verdict:
+def code_in(reply: str, problem: Problem) -> str:
+    """Return the reply's definitions, or a bare body under its heading. Raises `SyntaxError`.
+
+    Fences, tags and prose around the code are passed over, so that form is not scored as a fault.
+    """
+    lines = [line for line in reply.splitlines() if not _WRAPPING.fullmatch(line)]
     heading = f"def {problem.entry_point}("
-    blocks = [block for block in _BLOCK.findall(reply) or [reply] if heading in block]
-    if not blocks:
-        return Verdict(False, f"The reply has no code that defines {problem.entry_point}.")
+    if heading not in reply:
+        body = textwrap.indent(textwrap.dedent("\n".join(lines)), "    ")
+        return ast.unparse(ast.parse(f"{problem.prompt}\n{body}"))
+    unindented = [at for at, line in enumerate(lines) if line[:1].strip()]
+    last = max((at for at in unindented if lines[at].startswith(heading)), default=0)
+    starts = [at for at in unindented if at <= last] or [0]
+    ends = [len(lines), *(at for at in reversed(unindented) if at > last)]
+    for start, end in product(starts, ends):
+        try:
+            statements = ast.parse(textwrap.dedent("\n".join(lines[start:end]))).body
+        except SyntaxError as error:
+            failure = error
+        else:
+            return "\n".join(ast.unparse(it) for it in statements if isinstance(it, _DEFINITIONS))
+    raise failure
+
+
+async def _run(sandbox: Sandbox, problem: Problem, reply: str, trial: str) -> Verdict:
     try:
-        statements = ast.parse(blocks[-1]).body
+        code = code_in(reply, problem)
     except (SyntaxError, ValueError) as error:
         return Verdict(False, f"The code is not valid Python: {error}")
-    code = [ast.unparse(node) for node in statements if isinstance(node, _DEFINITIONS)]
     # The status alone would pass code that calls exit().
     mark = secrets.token_hex()
-    program = "\n".join([problem.prompt, *code, trial, f"print({mark!r})"])
+    program = "\n".join([problem.prompt, code, trial, f"print({mark!r})"])
     with tempfile.TemporaryDirectory() as folder:
         finished = await sandbox.run(
             [sys.executable, "-I", "-"], workspace=Path(folder), stdin=program, seconds=SECONDS

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.review_pays import measure, table
-from benchmarks.review_pays_problems import Problem, passes_tests, try_examples
+from benchmarks.review_pays_problems import Problem, code_in, passes_tests, try_examples
 from teamrunner import Agent, FatalError, LLMResponse, Message, Usage, Verdict
 from teamrunner.testing import ScriptedModel
 from teamrunner.workspace.sandbox import find_sandbox
@@ -52,12 +52,29 @@ async def test_examples_are_read_only_where_both_call_and_value_are_plain(docstr
 
 
 @pytest.mark.parametrize(
+    "reply",
+    [
+        "def double(n):\n    return 2 * n",
+        "```python\ndef double(n):\n    return 2 * n",
+        "<answer>\nimport math\ndef double(n):\n    return math.prod([2, n])\n</answer>",
+        "Like so:\n\ndef two():\n    return 2\ndef double(n):\n    return two() * n\nIt doubles n.",
+        "```\ndef double(n):\n    return n\n```\nOr:\n```\ndef double(n):\n    return 2 * n\n```",
+        "    def double(n):\n        return 2 * n",
+        "twice = 2 * n\nreturn twice",
+    ],
+)
+async def test_right_code_counts_as_right_in_any_wrapping(reply):
+    exec(code_in(reply, DOUBLE), names := {})
+    assert names["double"](4) == 8
+
+
+@pytest.mark.parametrize(
     ("reply", "feedback"),
     [
         (code("return n"), "double(3) gave 3, but must give 6"),
         (code("raise SystemExit(0)"), "The code ended the program."),
         (code("return ("), "The code is not valid Python"),
-        ("I would multiply.", "The reply has no code that defines double."),
+        ("I would multiply.", "The code is not valid Python"),
     ],
 )
 async def test_code_that_does_not_give_the_values_fails(sandboxed, reply, feedback):
