@@ -276,7 +276,8 @@ class Release:
 
     def git(self):
         run(sys.executable, "-m", "venv", "--clear", self.venv)
-        wanted = f"teamrunner[otel] @ git+{self.clone.as_uri()}"
+        # Older pips take no URL without a host after a name.
+        wanted = f"teamrunner[otel] @ git+file://localhost{self.clone}"
         run(self.python, "-m", "pip", "install", "--no-compile", wanted)
         self.use("base")
         self.use("otel")
@@ -304,7 +305,7 @@ class Release:
         run("uv", "pip", "install", "--python", self.python, *TEST_TOOLS.split())
         files = [f"tests/{name}" for name in TESTS.split()]
         # Only a maintainer writes the schema, and older pydantics word it otherwise.
-        files += ["-k", "not published_schema"]
+        files += ["-k", "not published_schema_is_up_to_date"]
         env = self.env | {"PYTHONPATH": ""}
         print(
             run(self.python, "-m", "pytest", "-q", *files, cwd=self.clone, env=env).splitlines()[-1]
