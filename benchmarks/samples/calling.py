@@ -7,6 +7,7 @@ import resource
 import sys
 import time
 from importlib import import_module
+from pathlib import Path
 
 from benchmarks.samples.loopback import loopback_only
 from benchmarks.workload import WARM_UP, calls_in
@@ -23,12 +24,14 @@ async def sample(module: str, url: str, tasks: int, slots: int) -> dict[str, flo
     mended = sum(result.startswith("MENDED") for result in results)
     if (len(results), mended) != (tasks, tasks // 10):
         raise RuntimeError(f"{module} gave {len(results)} results, {mended} of them mended")
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return {
-        "cpu_ms": cpu / calls_in(tasks) * 1e3,
-        "seconds": wall,
-        "peak_mb": peak * (1 if sys.platform == "darwin" else 1024) / 1e6,
-    }
+    return {"cpu_ms": cpu / calls_in(tasks) * 1e3, "seconds": wall, "peak_mb": peak_bytes() / 1e6}
+
+
+def peak_bytes() -> int:
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # On Linux, ru_maxrss starts from the peak of the process that started this one.
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
 
 
 if __name__ == "__main__":

@@ -79,6 +79,12 @@ def test_we_and_the_floor_do_the_workload_over_http(module):
     assert min(taken["cpu_ms"], taken["peak_mb"]) > 0
 
 
+def test_a_samples_peak_memory_is_its_own_and_not_the_commands():
+    ballast = b"x" * 200_000_000
+    taken = call_over_http(sys.executable, "httpx_slots", 10, 2)
+    assert 10 < taken["peak_mb"] < len(ballast) / 1e6
+
+
 def test_a_sample_that_left_the_server_idle_fails(monkeypatch):
     monkeypatch.setattr("benchmarks.compare.parts.run_module", lambda *_: {})
     with pytest.raises(Failed, match=r"ours did other work than W\(10, 2\)"):
