@@ -10,13 +10,15 @@ import time
 from datetime import date
 from pathlib import Path
 
-from benchmarks.compare.environments import PINS, ROOT
+from benchmarks.compare.environments import ROOT
 from benchmarks.compare.parts import Case
 from benchmarks.compare.results import Results
 
 _MEASURED = (
     *("teamrunner/**/*.py", "benchmarks/contestants/*.py", "benchmarks/samples/*.py"),
     *(f"benchmarks/{name}.py" for name in ("workload", "mock_model", "schedule", "many_runs")),
+    *(f"benchmarks/compare/{name}.py" for name in ("entrants", "environments", "parts")),
+    "benchmarks/soak_gauges.py",
 )
 
 
@@ -60,7 +62,7 @@ def current_setting() -> dict[str, str]:
     """Describe the machine and the code. The `stamp` changes when either does."""
     python = f"{platform.python_implementation()} {platform.python_version()}"
     machine = f"{os.cpu_count()} processors ({_processor()}), {platform.system()} and {python}"
-    stamp = hashlib.sha256(repr((machine, PINS)).encode())
+    stamp = hashlib.sha256(machine.encode())
     for path in sorted(path for pattern in _MEASURED for path in ROOT.glob(pattern)):
         stamp.update(path.read_bytes())
     return {

@@ -13,7 +13,7 @@ from benchmarks.compare import __main__ as command
 from benchmarks.compare.environments import ROOT, Failed
 from benchmarks.compare.parts import Case, parts
 from benchmarks.compare.results import Results
-from benchmarks.compare.sampling import measure
+from benchmarks.compare.sampling import current_setting, measure
 from benchmarks.compare.tables import fill
 
 SETTING = {"date": "2030-01-02", "machine": "a machine", "commit": "abc1234", "stamp": "one"}
@@ -139,6 +139,25 @@ def test_a_part_begins_afresh_on_request_or_after_a_change(bench):
     page = bench.run("--only", "runs")
     assert {part for (part, *_), count in bench.taken.items() if count == 4} == {"deltas", "runs"}
     assert "- `runs`: measured on 2030-01-02 at commit def5678" in page
+
+
+@pytest.mark.parametrize(
+    ("file", "afresh"),
+    [
+        ("teamrunner/core/state.py", True),
+        ("benchmarks/compare/entrants.py", True),
+        ("benchmarks/compare/environments.py", True),
+        ("benchmarks/compare/parts.py", True),
+        ("benchmarks/compare/tables.py", False),
+    ],
+)
+def test_the_stamp_changes_with_whatever_decides_a_sample(file, afresh, tmp_path, monkeypatch):
+    monkeypatch.setattr("benchmarks.compare.sampling.ROOT", tmp_path)
+    (tmp_path / file).parent.mkdir(parents=True)
+    shutil.copy(ROOT / file, tmp_path / file)
+    before = current_setting()["stamp"]
+    (tmp_path / file).write_text("changed = True")
+    assert (current_setting()["stamp"] != before) is afresh
 
 
 def test_cases_take_turns_and_a_slow_one_is_repeated_less(tmp_path, monkeypatch):
