@@ -46,7 +46,11 @@ def parts(quick: bool) -> dict[str, list[Case]]:
         ],
         "wall": [_http_case(each, *sized(each, 1_000, 256), seconds=LATENCY) for each in ENTRANTS],
         "engine": [
-            *(_idle_case("langgraph", "langgraph", tasks) for tasks in (small, middle)),
+            *(
+                _idle_case(graph, graph, tasks)
+                for graph in ("langgraph", "looping")
+                for tasks in (small, middle)
+            ),
             *(_idle_case("floor", "floor", tasks) for tasks in (small, middle, large)),
             *(
                 _idle_case(shape, "ours", tasks, shape=shape)
@@ -112,7 +116,7 @@ def _http_case(entrant: Entrant, tasks: int, slots: int, **server: float) -> Cas
 
 
 def _idle_case(row: str, engine: str, tasks: int, slots: int = SLOTS, shape: str = "flat") -> Case:
-    theirs = engine in ("langgraph", "checkpointer")
+    theirs = engine in ("langgraph", "looping", "checkpointer")
     python = partial(python_of, "langgraph-sqlite" if theirs else OURS.environment)
 
     def take() -> Sample:

@@ -127,7 +127,11 @@ def _by_size(results: Results, part: str, row: str) -> list[str]:
 
 def _engine(results: Results) -> str:
     names = {shape: f"teamrunner, {shape}" for shape in SHAPES}
-    names |= {"langgraph": "LangGraph, flat", "floor": "By hand, flat"}
+    names |= {
+        "langgraph": "LangGraph, flat, a node for each call",
+        "looping": "LangGraph, flat, a node for each task",
+        "floor": "By hand, flat",
+    }
     head = ["CPU µs a task", *(f"{tasks:,} tasks" for tasks in results.sizes("engine"))]
     return _table(head, ([name, *_by_size(results, "engine", row)] for row, name in names.items()))
 
@@ -159,7 +163,13 @@ def _schedule(results: Results) -> str:
     ways = {"one_review": "`rounds`, one review at a time"}
     ways |= {schedule: f"`{schedule}`" for schedule in SCHEDULES}
     rows = ([name, *cells(f"{way}_to_bound")] for way, name in ways.items())
-    return _table(["Simulated time ÷ lower bound", *PLANS.values()], rows)
+    slept = (
+        [f"`{schedule}`, {way}", *cells(f"{schedule}_{way}")]
+        for schedule in SCHEDULES
+        for way in ("simulated", "real")
+    )
+    bounds = _table(["Simulated time ÷ lower bound", *PLANS.values()], rows)
+    return f"{bounds}\n\n{_table(['Seconds for one plan', *PLANS.values()], slept)}"
 
 
 def _runs(results: Results) -> str:

@@ -99,6 +99,12 @@ async def langgraph(agents: Agents, slots: int, path: Path) -> int:
     return len(await run_graph(agents.ask, agents.tasks, slots))
 
 
+async def looping(agents: Agents, slots: int, path: Path) -> int:
+    from benchmarks.contestants.graph import run_looping_graph
+
+    return len(await run_looping_graph(agents.ask, agents.tasks, slots))
+
+
 async def checkpointer(agents: Agents, slots: int, path: Path) -> int:
     """LangGraph's default durability holds, which does not wait for a commit."""
     from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
@@ -109,7 +115,7 @@ async def checkpointer(agents: Agents, slots: int, path: Path) -> int:
         return len(await run_graph(agents.ask, agents.tasks, slots, saver))
 
 
-ENGINES = {run.__name__: run for run in (floor, ours, journal, langgraph, checkpointer)}
+ENGINES = {run.__name__: run for run in (floor, ours, journal, langgraph, looping, checkpointer)}
 
 
 async def seconds_to_resume(agents: Agents, slots: int, path: Path) -> float:

@@ -24,6 +24,7 @@ COSTS = {
     "flat": 2,
     "chained": 2,
     "journal": 1,
+    "looping": 4,
 }
 SCHEDULE = {
     f"{plan}{way}_{figure}": 1.0
@@ -107,6 +108,8 @@ def test_the_page_gets_medians_ranges_and_a_chart_and_keeps_its_own_words(bench)
     assert "on 2030-01-02 at commit abc1234, with a machine." in page
     assert "| Agno 1.2 | 10.0 (5.00 to 15.0) |" in page
     assert "| CrewAI 1.2, at W(200, 16) |" in page
+    assert "| LangGraph, flat, a node for each task | 8.00 (4.00 to 12.0) |" in page
+    assert "| `rounds`, real | 1.00 | 0.90 |" in page
     own_words = partial(re.sub, r"(?s)<!-- measured.*?<!-- end -->", "")
     assert own_words(page) == own_words(before)
     assert len(set(re.findall(r"<!-- measured: (\w+) -->\n\n[^<]", page))) == 9
