@@ -34,6 +34,12 @@ EXAMPLES = [
     for file in sorted(ROOT.glob("examples/**/*.py"))
     if name_of(file) not in ELSEWHERE and not name_of(file).startswith(PARTS)
 ]
+# The failures that these set out to show.
+MEANT = {
+    "docs/durability.md": ["budget"],
+    "docs/verification.md": ["plan_refused"],
+    "examples/stream_events.py": ["ConnectionError: the source is busy"],
+}
 MODEL = "anthropic/claude-sonnet-4-5"
 PROJECT = {
     "goal.txt": "Describe this project.\n",
@@ -77,8 +83,9 @@ def do_the_work(request):
 @pytest.mark.parametrize(
     "page", [page for page in pages_with("python") if name_of(page) not in ELSEWHERE], ids=name_of
 )
-def test_its_python_runs(page, server):
+def test_its_python_runs(page, server, mishaps):
     run_python(page)
+    assert mishaps == MEANT.get(name_of(page), [])
 
 
 @pytest.mark.parametrize("page", pages_with("sh"), ids=name_of)
@@ -94,8 +101,19 @@ def test_its_shell_runs(page, server, tmp_path, require, monkeypatch):
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=name_of)
-def test_the_example_runs(example, server):
+def test_the_example_runs(example, server, mishaps):
     run_script(example)
+    assert mishaps == MEANT.get(name_of(example), [])
+
+
+def test_a_run_that_fails_quietly_is_noticed(server, mishaps):
+    (page := Path("page.md").absolute()).write_text(
+        "```python\nfrom tests.support.teams import runner_of\n"
+        "async def worker(prompt):\n    return misspelt\n"
+        "await runner_of(worker).run_until_done('Go', tasks=['A'])\n```\n"
+    )
+    run_python(page)
+    assert set(mishaps) == {"NameError: name 'misspelt' is not defined", "max_rounds"}
 
 
 def test_what_runs_elsewhere_has_its_test():
