@@ -57,7 +57,10 @@ def as_a_reader(folder):
 
 
 def run_python(page):
-    """Run the blocks in turn, as one program in which `await` needs no function around it."""
+    """Run the blocks in turn, as one program in which `await` needs no function around it.
+
+    Returns the program's module.
+    """
     with pytest.MonkeyPatch.context() as patch, asyncio.Runner() as runner:
         # A real module, since pydantic, dataclasses and @tool look names up in theirs.
         patch.setitem(sys.modules, "__main__", module := types.ModuleType("__main__"))
@@ -65,6 +68,7 @@ def run_python(page):
             code = compile(block.in_place, str(page), "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
             if inspect.iscoroutine(pending := eval(code, vars(module))):
                 runner.run(pending)
+    return module
 
 
 def run_script(file, *arguments):
