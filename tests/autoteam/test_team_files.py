@@ -165,7 +165,11 @@ def test_a_file_as_people_save_and_type_it_reads_the_same(write, untidy):
         ("read(.env)", "'read(.env'", "permissions: "),
         ("id: finder", "id: editor", 'members[1].id: "editor" is taken'),
         ("role: reviewer", "role: lead", 'members[3]: a team has one lead, and "editor" is it'),
-        ("- role: reviewer", "- reviewer", "members[3]: must be keys with values"),
+        ("- role: reviewer", "- reviewer", 'members[3]: must be keys with values, such as "id: wr'),
+        ("- role: reviewer", "- id: Reviewer", 'members[3]: "id: reviewer" gives no role; add "ro'),
+        ("id: editor\n  role: lead", "agent: lead", 'members[0]: "agent: lead" gives no role'),
+        (TEXT, "members: {writer: {}}", "members: must be a list, such as [{id: writer}, {role: "),
+        (TEXT, "members:", "members: has no value"),
         ("name: guides", "name: a\nname: b", 'line 3: "name" is given twice'),
         ("Finds and", "Finds: and", "line 34: not valid YAML"),
         ("  fast:", "\tfast:", "line 8: not valid YAML: found character that cannot start any "),
@@ -205,6 +209,11 @@ async def test_the_least_file_gets_a_lead_and_the_callers_tools(write):
     assert (await runner.run_until_done("a goal")).output == "work of a"
     assert list(runner.team.members) == ["a", "lead"]
     assert "(tools: search)" in text_of(model.asked["lead"][0])
+
+
+def test_a_worker_may_be_called_reviewer_if_its_role_is_given(write):
+    runner = load_team(write("members: [{id: reviewer, role: worker}]"), model=Model())
+    assert runner.team.members["reviewer"].role == "worker"
 
 
 def test_the_callers_settings_replace_the_files(write, tmp_path):

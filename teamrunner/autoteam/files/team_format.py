@@ -54,6 +54,12 @@ def _as_checks(value: Any) -> Any:
     return [value] if isinstance(value, str | dict) else value
 
 
+def _as_members(value: Any) -> Any:
+    if not isinstance(value, list):
+        raise ValueError("must be a list, such as [{id: writer}, {role: reviewer}]")
+    return value
+
+
 def _as_worktrees(value: Any) -> Any:
     if isinstance(_given(value), dict):
         return value
@@ -163,6 +169,21 @@ class Member(Edited):
     depends_on: Names = Field(default_factory=list)
     """Workers whose results it needs. The lead is told so."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _role_is_plain(cls, given: Any) -> Any:
+        if isinstance(given, str):
+            raise ValueError('must be keys with values, such as "id: writer" or "role: reviewer"')
+        if isinstance(given, dict) and "role" not in given:
+            # Taken for a worker, such a reviewer would leave every result accepted unread.
+            for key in ("id", "agent"):
+                if (name := str(given.get(key)).strip().lower()) in ("lead", "reviewer"):
+                    raise ValueError(
+                        f'"{key}: {name}" gives no role; add "role: {name}", '
+                        'or "role: worker" if it is to do tasks'
+                    )
+        return given
+
 
 class Check(Edited):
     """A command that must exit with 0. It runs in the sandbox where there is one."""
@@ -221,7 +242,7 @@ class TeamFile(Endpoint):
     config: Annotated[TeamConfig, BeforeValidator(_any_case_schedule), Located] = Field(
         default_factory=TeamConfig
     )
-    members: list[Member] = Field(max_length=MAX_AGENTS + 2)
+    members: Annotated[list[Member], Field(max_length=MAX_AGENTS + 2), BeforeValidator(_as_members)]
     budget: Annotated[Budget | None, Located] = None
     checks: Checks = Field(default_factory=list)
     """What each task must pass before its review."""
