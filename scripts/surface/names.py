@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import griffe
 
@@ -65,9 +66,18 @@ class Name:
     members: list["Name"] = field(default_factory=list)
 
 
+class _Unpack(griffe.UnpackTypedDictExtension):
+    def on_class(self, *, cls: griffe.Class, **kwargs: Any) -> None:
+        # griffe takes a TypedDict's keys out of it, and so out of each subclass that it reads
+        # later. What it reads later depends on the order in which the disk lists files.
+        keys = dict(cls.members)
+        super().on_class(cls=cls, **kwargs)
+        cls.members.update(keys)
+
+
 def public_names(root: Path) -> list[Name]:
     """Return each exported name, and then each other class that one of them hands out."""
-    extensions = griffe.load_extensions("unpack_typeddict")
+    extensions = griffe.load_extensions(_Unpack())
     package = griffe.load(
         "teamrunner",
         search_paths=[root],
@@ -81,7 +91,8 @@ def public_names(root: Path) -> list[Name]:
 class _Walk:
     def __init__(self, package: griffe.Module) -> None:
         self._modules = package.modules_collection
-        others = [package["events"], package["testing"], *package["integrations"].modules.values()]
+        integrations = [each for _, each in sorted(package["integrations"].modules.items())]
+        others = [package["events"], package["testing"], *integrations]
         exports = {package: teamrunner.__all__} | {each: each.exports or () for each in others}
         self._exported = [
             (module.path, name, self._find(f"{module.path}.{name}"))
@@ -138,7 +149,7 @@ class _Walk:
         members = [each for name, each in found.items() if not re.match("_|model_config", name)]
         described.members = [self._member(each, kind) for each in members]
         if kind == "dict":
-            described.arguments = self._arguments(found["__init__"])
+            described.arguments, described.members = self._arguments(found["__init__"]), []
         elif made_by_users and kind == "class" and "BaseModel" in bases:
             fields = (m for m in members if m.is_attribute and "property" not in m.labels)
             described.arguments = [self._field(each) for each in fields]

@@ -32,7 +32,9 @@ class Order(BaseModel):
     count: int = Field(default=1)
 class Painter(Protocol):
     def begin(self) -> None: ...
-class Options(TypedDict, total=False):
+class Basics(TypedDict, total=False):
+    primer: str
+class Options(Basics, total=False):
     brush: str
 class Receipt:
     def total(self) -> int: ...
@@ -118,6 +120,7 @@ def change(tmp_path_factory):
         ("*, finish", "*, ladder, finish", "paint(ladder) is new, and required"),
         (', "gloss"', "", "paint(finish) = 'gloss' is gone"),
         ("brush: str", "roller: str", "Pen.draw(brush) is gone"),
+        ("primer: str", "sealer: str", "Pen.draw(primer) is gone"),
         ("height: int = 1", "height: int = 2", "Size(height) has changed"),
         ("default=1", "default=2", "`keyword, default 1` to `keyword, default 2`"),
         ('BLUE = "blue"', "", "Colour.BLUE is gone"),
