@@ -1,20 +1,20 @@
 """Reading and replacing a workspace's files while other tools and commands are changing them."""
 
 import os
-import secrets
 import stat
 import sys
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import anyio.from_thread
 
 from teamrunner.tools.builtin.paths import Place
 from teamrunner.tools.tool import ToolError
-from teamrunner.workspace.layout import DRAFTS
+from teamrunner.workspace.locking import lock_within
+from teamrunner.workspace.saving import draft_beside
 
 MAX_FILE_BYTES = 10_000_000
 _LOCK_SECONDS = 30
@@ -43,7 +43,7 @@ class Entry:
             old = os.stat(self.name, dir_fd=self.folder, follow_symlinks=False)
         if old and not os.access(self.name, os.W_OK, dir_fd=self.folder):
             raise ToolError(f"{self.place} is read-only")
-        draft = os.path.join(os.path.dirname(self.name), DRAFTS.replace("*", secrets.token_hex(8)))
+        draft = draft_beside(Path(self.name))
         try:
             with open(draft, "xb", opener=self._open) as file:
                 if old and sys.platform != "win32":
@@ -122,16 +122,8 @@ else:
     def turn(entry: Entry) -> Iterator[None]:
         """Keep out other writers, in any process. The folder is locked: the file gets replaced."""
         assert entry.folder is not None
-        deadline = time.monotonic() + _LOCK_SECONDS
-        while True:
-            # A blocking flock has no time-out, and any command could be holding the lock.
-            with suppress(BlockingIOError):
-                fcntl.flock(entry.folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            if time.monotonic() > deadline:
-                raise ToolError(f"another program has locked the folder of {entry.place}")
-            anyio.from_thread.check_cancelled()
-            time.sleep(0.005)
+        if not lock_within(entry.folder, _LOCK_SECONDS, anyio.from_thread.check_cancelled):
+            raise ToolError(f"another program has locked the folder of {entry.place}")
         try:
             yield
         finally:

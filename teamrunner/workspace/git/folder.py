@@ -5,13 +5,13 @@ import os
 import shutil
 import stat
 import sys
-import time
 from contextlib import suppress
 from pathlib import Path
 
 from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.text import quote
 from teamrunner.workspace.layout import worktrees_home
+from teamrunner.workspace.locking import lock_within
 
 # A git that a killed run started may still be finishing.
 _PATIENCE_SECONDS = 10
@@ -35,21 +35,13 @@ class RunFolder:
             ) from None
         if sys.platform == "win32":
             return
-        import fcntl
-
         handle = os.open(self.path, os.O_RDONLY)
-        deadline = time.monotonic() + (_PATIENCE_SECONDS if wait else 0)
-        while True:
-            with suppress(BlockingIOError):
-                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            if time.monotonic() >= deadline:
-                os.close(handle)
-                raise TeamConfigError(
-                    f"the run {quote(self._run_id)} is going on in this repository already; "
-                    "wait for it, or use another run_id"
-                )
-            time.sleep(0.05)
+        if not lock_within(handle, _PATIENCE_SECONDS if wait else 0):
+            os.close(handle)
+            raise TeamConfigError(
+                f"the run {quote(self._run_id)} is going on in this repository already; "
+                "wait for it, or use another run_id"
+            )
         if os.fstat(handle).st_nlink:
             self.held = (handle,)
         else:  # Its last owner removed it while we waited.

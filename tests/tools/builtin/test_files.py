@@ -220,3 +220,23 @@ def test_permissions_see_a_path_as_written_and_as_resolved(root, put):
     for path in ["./a/../docs//key", f"{root}/docs/key", f"{root.parent}/alias/docs/key"]:
         assert tools["read"].subject({"path": path}) == ["docs/key", "secrets/key"]
     assert tools["grep"].subject({"pattern": "a"}) == ["."]
+
+
+async def test_a_write_waits_for_a_locked_folder_until_it_is_cancelled_or_gives_up(
+    call, put, root, monkeypatch
+):
+    fcntl = pytest.importorskip("fcntl")
+    file, folder = put("a.txt", "old"), os.open(root, os.O_RDONLY)
+    try:
+        fcntl.flock(folder, fcntl.LOCK_EX)
+        with anyio.move_on_after(0.05) as waiting:
+            await call("write", path="a.txt", content="cancelled")
+        assert waiting.cancelled_caught
+        monkeypatch.setattr(disk, "_LOCK_SECONDS", 0.02)
+        with pytest.raises(ToolError, match="another program has locked"):
+            await call("write", path="a.txt", content="late")
+        assert file.read_text() == "old"
+    finally:
+        os.close(folder)
+    await call("write", path="a.txt", content="new")
+    assert (file.read_text(), os.listdir(root)) == ("new", ["a.txt"])
