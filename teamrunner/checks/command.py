@@ -9,7 +9,7 @@ import anyio.to_thread
 
 from teamrunner.checks.programs import absolute_paths, programs
 from teamrunner.core.errors import FatalError, TeamConfigError
-from teamrunner.core.limits import check_seconds, checked_text
+from teamrunner.core.limits import check_seconds
 from teamrunner.core.tasks import Verdict
 from teamrunner.core.text import clean, quote
 from teamrunner.workspace.commands import (
@@ -17,6 +17,7 @@ from teamrunner.workspace.commands import (
     argv_of,
     checked_command,
     checked_env,
+    checked_path,
     helpful_part,
     shell,
     shown,
@@ -28,7 +29,6 @@ from teamrunner.workspace.sandbox import Sandbox
 MAX_FAILURE_CHARS = 6_000
 MAX_SUCCESS_CHARS = 1_500
 _MAX_NAME_CHARS = 200
-_MAX_PATH_CHARS = 1_024
 _PROBE_SECONDS = 60
 # What a shell exits with if a program cannot be run, or is not found.
 _NOT_STARTED = (126, 127)
@@ -70,10 +70,7 @@ class CommandCheck:
         check_seconds("timeout", timeout)
         if not isinstance(network, bool):
             raise TeamConfigError(f"network must be True or False, not {network!r:.80}")
-        folder = os.fspath(cwd) if isinstance(cwd, os.PathLike) else "." if cwd is None else cwd
-        if "\0" in checked_text("cwd", folder, _MAX_PATH_CHARS):
-            raise TeamConfigError("cwd holds a NUL character")
-        self._cwd = Path(folder)
+        self._cwd = Path("." if cwd is None else checked_path("cwd", cwd))
         self._timeout = timeout
         self._env = checked_env(env)
         self._network = network
@@ -128,9 +125,7 @@ class CommandCheck:
         root, cwd = workspace or Path.cwd(), self._cwd
         # A folder in the user's checkout means the same folder in the worktree.
         if cwd.is_absolute() and (layout := layout_of(root)):
-            real = Path(os.path.realpath(cwd))
-            if real.is_relative_to(layout.checkout):
-                return layout.tree / real.relative_to(layout.checkout)
+            return layout.twin_of(cwd) or cwd
         return root / cwd
 
     def _missing_path(self, workspace: Path | None) -> str | None:

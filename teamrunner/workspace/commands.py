@@ -13,6 +13,7 @@ from teamrunner.core.text import quote
 
 # Linux takes 128 kB in one argument, and a character may need four bytes.
 MAX_COMMAND_CHARS = 30_000
+_MAX_PATH_CHARS = 1_024
 # A shell line, or a program and its arguments.
 Command = str | tuple[str, ...]
 GivenCommand = str | Sequence[str | os.PathLike[str]]
@@ -37,6 +38,15 @@ def checked_command(name: str, value: object) -> Command:
     if "\0" in checked_text(name, shown(command), MAX_COMMAND_CHARS):
         raise TeamConfigError(f"{name} holds a NUL character, which no command can take")
     return command
+
+
+def checked_path(name: str, value: object) -> str:
+    """Return a path, or other text for one argument, or raise `TeamConfigError`."""
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if "\0" in checked_text(name, text, _MAX_PATH_CHARS):
+        raise TeamConfigError(f"{name} holds a NUL character")
+    # Not the checked text, which has lost the bytes of a name that is not UTF-8.
+    return str.__str__(text)
 
 
 def checked_env(value: object) -> dict[str, str]:

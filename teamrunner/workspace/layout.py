@@ -38,6 +38,12 @@ class Layout:
     def save(self, slot: Path) -> None:
         (slot / _NOTE).write_text(json.dumps(asdict(self)), encoding="utf-8")
 
+    def twin_of(self, path: Path) -> Path | None:
+        """Return a path of the checkout as it is in the worktree. This reads the disk."""
+        real = Path(os.path.realpath(path))
+        inside = real.is_relative_to(self.checkout)
+        return self.tree / real.relative_to(self.checkout) if inside else None
+
     def environment(self, given: Mapping[str, str] | None) -> dict[str, str]:
         # Bytecode would go stale between quick edits, and be written into shared folders.
         env = {"PYTHONDONTWRITEBYTECODE": "1"}
@@ -53,11 +59,9 @@ class Layout:
 
 def stand_in(folder: Path, workspace: Path) -> Path:
     """Return a checkout's `folder` as the worktree at `workspace` has it. This reads the disk."""
-    layout, real = layout_of(workspace), Path(os.path.realpath(folder))
-    if layout and real.is_relative_to(layout.checkout):
-        inner = layout.tree / real.relative_to(layout.checkout)
-        return inner if inner.is_dir() else folder
-    return folder
+    layout = layout_of(workspace)
+    twin = layout.twin_of(folder) if layout else None
+    return twin if twin and twin.is_dir() else folder
 
 
 def layout_of(folder: Path) -> Layout | None:

@@ -2,7 +2,8 @@
 
 from teamrunner.workspace.git.changes import Change
 from teamrunner.workspace.git.command import GitError
-from teamrunner.workspace.git.repository import Bounced, Landed, RunRepository, Shelved
+from teamrunner.workspace.git.ledger import Bounced, Landed, Shelved
+from teamrunner.workspace.git.repository import RunRepository
 from teamrunner.workspace.git.worktrees import GitWorktrees
 
 __all__ = ["Bounced", "Change", "GitError", "GitWorktrees", "Landed", "RunRepository", "Shelved"]

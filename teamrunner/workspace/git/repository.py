@@ -21,8 +21,6 @@ from teamrunner.workspace.git.ledger import Bounced, Candidate, Landed, Ledger, 
 from teamrunner.workspace.git.tree import Tree
 from teamrunner.workspace.process import StartError, run_process
 
-__all__ = ["Bounced", "Landed", "RunRepository", "Shelved", "Steps"]
-
 T = TypeVar("T")
 SETUP_SECONDS = 1_800
 _MAX_SETUP_CHARS = 1_500

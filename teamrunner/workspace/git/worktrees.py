@@ -10,9 +10,8 @@ from pathlib import Path, PurePath
 import anyio
 
 from teamrunner.core.errors import TeamConfigError
-from teamrunner.core.limits import checked_text
 from teamrunner.core.text import quote
-from teamrunner.workspace.commands import GivenCommand, checked_command, checked_env
+from teamrunner.workspace.commands import GivenCommand, checked_command, checked_env, checked_path
 from teamrunner.workspace.git.branches import Branches, run_branch
 from teamrunner.workspace.git.changes import Protection
 from teamrunner.workspace.git.checkout import survey
@@ -22,7 +21,6 @@ from teamrunner.workspace.git.ledger import Ledger
 from teamrunner.workspace.git.repository import RunRepository, Steps
 
 MAX_PATHS = 200
-MAX_PATH_CHARS = 1_024
 
 
 class GitWorktrees:
@@ -51,8 +49,8 @@ class GitWorktrees:
         share: Iterable[str | os.PathLike[str]] = (),
         env: Mapping[str, str] | None = None,
     ) -> None:
-        self.repo = Path(os.path.abspath(os.path.expanduser(_text("repo", repo))))
-        self._base = _text("base", base)
+        self.repo = Path(os.path.abspath(os.path.expanduser(checked_path("repo", repo))))
+        self._base = checked_path("base", base)
         self._protect = [self._pattern(pattern) for pattern in _texts("protect", protect)]
         shared = {self._shared(path) for path in _texts("share", share)}
         self._share = sorted(p for p in shared if not any(p.startswith(f"{q}/") for q in shared))
@@ -190,19 +188,12 @@ class _Opening:
                 self._folder.unlock()
 
 
-def _text(name: str, value: object) -> str:
-    text = os.fspath(value) if isinstance(value, os.PathLike) else value
-    if "\0" in checked_text(name, text, MAX_PATH_CHARS):
-        raise TeamConfigError(f"{name} holds a NUL character")
-    return str(text)
-
-
 def _texts(name: str, values: object) -> list[str]:
     if isinstance(values, str | os.PathLike):
         values = [values]
     if not isinstance(values, Iterable):
         raise TeamConfigError(f"{name} must be a list of paths, not {type(values).__name__}")
-    texts = [_text(f"an entry of {name}", value).strip() for value in values]
+    texts = [checked_path(f"an entry of {name}", value).strip() for value in values]
     if len(texts) > MAX_PATHS:
         raise TeamConfigError(f"{name} has {len(texts):,} entries; the limit is {MAX_PATHS}")
     return texts
