@@ -21,7 +21,7 @@ from teamrunner import (
     current_call,
 )
 from teamrunner.llm.protocol import LLMResponse, Message, ToolCall
-from tests.cli.report.runs import aside, failed_run, journal_of, paid, picky, report_of
+from tests.cli.report.runs import aside, failed_run, journal_of, paid, picky, report_of, retimed
 from tests.support.repositories import isolate, make_repository
 from tests.support.teams import Script, echo, plan, task
 
@@ -320,3 +320,33 @@ def test_a_run_with_no_task_has_a_page_too(page, tmp_path):
     assert "no usable plan" in shown
     assert "There are no tasks." in shown
     assert not {"NaN", "NaN%", "undefined", "null", "Infinity"} & set(shown.split())
+
+
+@pytest.mark.parametrize("killed_at", ["a", "b"])
+def test_a_call_that_was_killed_as_it_began_has_a_bar_in_view(page, tmp_path, killed_at):
+    store = journal_of(tmp_path, paid, [task("a"), task("b", "a")])
+    killed = False
+
+    def time_of(event):
+        nonlocal killed
+        time = None if killed else 100 + 10 * (event.task_id == "b")
+        killed |= (event.type, event.task_id) == ("task_started", killed_at)
+        return time
+
+    page.goto(report_of(retimed(store, time_of)).as_uri())
+    page.locator(".bar.is-cut").click()
+    assert "cut short" in words(panel_on(page, killed_at))
+    assert page.locator("#timeline .scroller").evaluate("(e) => e.scrollWidth === e.clientWidth")
+
+
+@pytest.mark.parametrize(
+    ("step", "label"), [(0.02, "250.2 ms"), (1, "12.01 s"), (200, "1 h 20 min 2 s")]
+)
+def test_no_two_ticks_read_the_same_at_any_zoom(page, tmp_path, step, label):
+    store = retimed(failed_run(tmp_path), lambda event: 100 + step * event.seq)
+    page.goto(report_of(store).as_uri())
+    for _ in range(4):
+        page.get_by_label("Zoom in").click()
+        labels = page.locator(".tick").all_text_contents()
+        assert len(set(labels)) == len(labels) > 2
+    assert label in labels

@@ -59,7 +59,7 @@ function breakdown(id, title, value, show) {
     h("li", swatch(part.name), h("span", ACTIVITIES[part.name]), h("b", show(part)), h("span.muted", percent(value(part), whole)));
   const stack = h("div.stack", parts.map((part) => h(`i.${part.name}`, { style: { flexGrow: value(part) / whole } })));
   const list = h("ul.shares", [...parts].sort((a, b) => value(b) - value(a)).map(row));
-  return section(id, title, null, whole ? [stack, list] : h("p.muted", "Nothing yet."));
+  return section(id, title, null, whole ? [stack, list] : h("p.muted", run.label === "Running" ? "Nothing yet." : "Nothing was recorded."));
 }
 
 function breakdowns() {

@@ -29,19 +29,27 @@ function bar(span, rowHeight) {
   );
 }
 
+// Unlike a duration this is not rounded, or the ticks of a zoomed timeline would read the same.
+function moment(seconds) {
+  const micro = Math.round(seconds * 1e6);
+  if (micro < 1e6) return micro ? `${micro / 1000} ms` : "0 s";
+  const parts = { h: Math.floor(micro / 3600e6), min: Math.floor(micro / 60e6) % 60, s: (micro % 60e6) / 1e6 };
+  return Object.entries(parts).flatMap(([unit, count]) => (count ? [count, unit] : [])).join(" ");
+}
+
 function ticks(count) {
   const least = run.seconds / count;
   const power = 10 ** Math.floor(Math.log10(least));
   const step = (least >= 1 && TICKS.find((each) => each >= least)) || [1, 2, 5, 10].find((n) => n * power >= least) * power;
   const found = [];
   for (let n = 0; n * step < run.seconds - step / 2; n++) {
-    found.push(h("div.tick", { style: { left: share(n * step, run.seconds) } }, duration(n * step)));
+    found.push(h("div.tick", { style: { left: share(n * step, run.seconds) } }, moment(n * step)));
   }
   return found;
 }
 
 function timeline() {
-  if (!run.spans.length || !run.seconds) return section("timeline", "Timeline", null, h("p.muted", "No call was made."));
+  if (!run.spans.length) return section("timeline", "Timeline", null, h("p.muted", "No call was made."));
   const rowsOf = (member) => most(member.spans, (span) => span.row) + 1;
   const members = run.members.filter((member) => member.spans.length);
   const rowHeight = Math.max(3, Math.min(MAX_ROW, Math.floor(520 / sum(members, rowsOf))));
@@ -60,7 +68,7 @@ function timeline() {
 
   const scroller = h("div.scroller", plot);
   let zoom = 1;
-  const drawAxis = () => axis.replaceChildren(...ticks(Math.max(2, (zoom * scroller.clientWidth) / 80)));
+  const drawAxis = () => axis.replaceChildren(...ticks(Math.max(2, (zoom * scroller.clientWidth) / 100)));
   const zoomBy = (factor) => () => {
     const middle = (scroller.scrollLeft + scroller.clientWidth / 2) / scroller.scrollWidth;
     zoom = Math.max(1, Math.min(MAX_ZOOM, zoom * factor));
