@@ -9,16 +9,19 @@ T = TypeVar("T")
 
 
 @types.coroutine
-def in_context(context: Context, coroutine: Coroutine[Any, Any, T]) -> Generator[Any, Any, T]:
-    """Await the coroutine, with each of its steps run in `context`."""
+def in_context(
+    context: Context, coroutine: Coroutine[Any, Any, T]
+) -> Generator[Any, Any, tuple[T, bool]]:
+    """Run each step of the coroutine in `context`. Return its result, and whether it waited."""
     resume: Callable[[Any], Any] = coroutine.send
     value: Any = None
+    waited = False
     while True:
         try:
             waiting_for = context.run(resume, value)
         except StopIteration as end:
-            result: T = end.value
-            return result
+            return end.value, waited
+        waited = True
         try:
             resume, value = coroutine.send, (yield waiting_for)
         except BaseException as error:

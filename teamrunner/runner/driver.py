@@ -48,7 +48,6 @@ from teamrunner.core.events import (
 from teamrunner.core.plans import read_tasks
 from teamrunner.core.scheduler import Step
 from teamrunner.core.text import quote
-from teamrunner.runner.contexts import in_context
 from teamrunner.runner.feed import Feed
 from teamrunner.runner.flight import Flight
 from teamrunner.runner.logs import RunLog
@@ -119,7 +118,7 @@ class Driver:
         try:
             async with plain_task_group() as group:
                 self._calls = group.cancel_scope
-                self._slots = Slots(group, self._call_apart, self._land)
+                self._slots = Slots(group, self._variables, self._call, self._land)
                 self._begin()
                 started()
                 limit = self.state.budget.max_seconds if self.state.budget else None
@@ -242,10 +241,6 @@ class Driver:
         if self._interceptors:
             for interceptor in self._interceptors:
                 interceptor.heard(events)
-
-    def _call_apart(self, ask: Ask, scope: anyio.CancelScope) -> Awaitable[Signal | None]:
-        # What one call sets, such as a tenant or a span, must not reach the slot's next call.
-        return in_context(self._variables.copy(), self._call(ask, scope))
 
     async def _call(self, ask: Ask, scope: anyio.CancelScope) -> Signal | None:
         for feed in self.feeds:

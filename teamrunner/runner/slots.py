@@ -1,12 +1,15 @@
 """Long-lived tasks that make a run's calls, which costs far less than a task for each call."""
 
 from collections import deque
-from collections.abc import Awaitable, Callable
-from typing import Generic, TypeVar
+from collections.abc import Callable, Coroutine
+from contextvars import Context
+from typing import Any, Generic, TypeVar
 
 import anyio
 from anyio.abc import TaskGroup
-from anyio.lowlevel import checkpoint
+from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
+
+from teamrunner.runner.contexts import in_context
 
 Job = TypeVar("Job")
 Outcome = TypeVar("Outcome")
@@ -16,16 +19,19 @@ class Slots(Generic[Job, Outcome]):
     """Starts every job at once, on a slot that is free or else on a new one. It sets no limit.
 
     `do` gets a scope whose cancellation ends that job alone. `done` gets the job's outcome, or
-    `None` after such a cancellation, and may submit more jobs.
+    `None` after such a cancellation, and may submit more jobs. Each job has its own copy of
+    `variables`, so that what it sets, such as a tenant or a span, never reaches the next.
     """
 
     def __init__(
         self,
         group: TaskGroup,
-        do: Callable[[Job, anyio.CancelScope], Awaitable[Outcome]],
+        variables: Context,
+        do: Callable[[Job, anyio.CancelScope], Coroutine[Any, Any, Outcome]],
         done: Callable[[Job, Outcome | None], None],
     ) -> None:
         self._group = group
+        self._variables = variables
         self._do = do
         self._done = done
         self._jobs: deque[Job] = deque()
@@ -53,16 +59,20 @@ class Slots(Generic[Job, Outcome]):
     async def _take_jobs(self) -> None:
         while True:
             with anyio.CancelScope() as scope:
+                waited = False
                 while not scope.cancel_called:
-                    # Executors that never wait must not keep other tasks, or a cancellation, out.
-                    await checkpoint()
+                    # Executors that never wait must not keep other tasks out. But yielding after
+                    # every job has all slots free their objects, then all allocate, and that
+                    # sets off the garbage collector several times as often.
+                    await (checkpoint_if_cancelled() if waited else checkpoint())
                     while not self._jobs:
                         self._coming -= 1
                         self._asleep.append(wake := anyio.Event())
                         await wake.wait()
                     self._coming -= 1
                     job = self._jobs.popleft()
-                    self._finish(job, await self._do(job, scope))
+                    outcome, waited = await in_context(self._variables.copy(), self._do(job, scope))
+                    self._finish(job, outcome)
             if scope.cancelled_caught:
                 self._finish(job, None)
 

@@ -1,4 +1,5 @@
 import anyio
+import anyio.lowlevel
 import pytest
 
 from teamrunner import FatalError, current_call
@@ -184,3 +185,25 @@ async def test_outside_text_reaches_each_prompt_unchanged():
     await runner_of(worker, reviewer=reviewer).run_until_done(goal, tasks=tasks)
     assert all(text in worker.prompts[1] for text in (goal, job, criteria, answer, feedback))
     assert all(text in reviewer.prompts[0] for text in (goal, job, criteria, answer))
+
+
+async def test_executors_that_never_wait_let_other_tasks_run_between_their_calls():
+    turns, seen = [0], []
+
+    async def count_turns():
+        while True:
+            turns[0] += 1
+            await anyio.lowlevel.checkpoint()
+
+    async def worker(prompt):
+        if not seen:
+            await anyio.lowlevel.checkpoint()
+        seen.append(turns[0])
+        return "done"
+
+    async with anyio.create_task_group() as group:
+        group.start_soon(count_turns)
+        await runner_of(worker).run_until_done("goal", tasks=list("ABCDE"))
+        group.cancel_scope.cancel()
+    # The first call waited, so the second may follow it at once. Trio may run a task twice running.
+    assert seen[4] > seen[1]
