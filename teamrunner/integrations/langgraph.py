@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Mapping
-from functools import lru_cache
 from typing import Any
 from uuid import UUID, uuid4
 
@@ -77,7 +76,6 @@ class LangGraphExecutor(Adapter):
         self._input = input or _input_for(self._graph)
         self._output = output or _last_word
         self._config = config
-        self._tariffs = lru_cache(listed_tariff)
 
     async def _answer(self, prompt: str, tab: Tab) -> object:
         # A graph further out must neither count this one's calls nor take it for its subgraph.
@@ -86,7 +84,7 @@ class LangGraphExecutor(Adapter):
         keywords: dict[str, Any] = {}
         if tab.context is not None:
             (configurable if self._graph is None else keywords)["context"] = tab.context
-        ours = RunnableConfig(callbacks=[_Counter(tab, self._tariffs)], configurable=configurable)
+        ours = RunnableConfig(callbacks=[_Counter(tab)], configurable=configurable)
         config = merge_configs(ours, self._config)
         state = await self._runnable.ainvoke(self._input(prompt), config, **keywords)
         if await self._paused(state, config):
@@ -121,9 +119,8 @@ class _Counter(BaseCallbackHandler):
     raise_error = True
     ignore_chain = ignore_agent = ignore_retriever = True
 
-    def __init__(self, tab: Tab, tariffs: Callable[[str, str, str], Tariff | None]) -> None:
+    def __init__(self, tab: Tab) -> None:
         self._tab = tab
-        self._tariffs = tariffs
         self._in_flight: dict[UUID, Tariff | None] = {}
 
     def on_llm_start(
@@ -133,7 +130,7 @@ class _Counter(BaseCallbackHandler):
         if CURRENT.get() in (None, self._tab.call):
             self._tab.check_room()
             provider, name = (str((metadata or {}).get(key)) for key in _NAMES_THE_MODEL)
-            self._in_flight[run_id] = self._tariffs(provider, "", name)
+            self._in_flight[run_id] = listed_tariff(provider, "", name)
 
     on_chat_model_start = on_llm_start
 

@@ -1,7 +1,5 @@
 """An agent of the OpenAI Agents SDK as a member of a team."""
 
-from collections.abc import Callable
-from functools import lru_cache
 from operator import add, sub
 from typing import Any
 
@@ -41,7 +39,6 @@ class OpenAIAgentsExecutor(Adapter):
             raise TeamConfigError(f"agent must be an agents.Agent, not {type(agent)!r:.80}")
         self._agent = agent
         self._options = checked_options(options, Runner.run, _TAKEN)
-        self._tariffs = lru_cache(listed_tariff)
 
     async def _answer(self, prompt: str, tab: Tab) -> object:
         options = dict(self._options)
@@ -49,7 +46,7 @@ class OpenAIAgentsExecutor(Adapter):
         context = RunContextWrapper(options.pop("context", tab.context))
         config = options.get("run_config")
         model = config.get("model") if isinstance(config, dict) else getattr(config, "model", None)
-        counter = _Counter(tab, context.usage, self._tariffs, model)
+        counter = _Counter(tab, context.usage, model)
         try:
             result = await Runner.run(
                 self._agent, prompt, context=context, hooks=counter, **options
@@ -70,12 +67,9 @@ class OpenAIAgentsExecutor(Adapter):
 class _Counter(RunHooks[Any]):
     """Reports each reply, and then whatever else the run's usage has gained."""
 
-    def __init__(
-        self, tab: Tab, usage: Usage, tariffs: Callable[..., Tariff | None], model: object
-    ) -> None:
+    def __init__(self, tab: Tab, usage: Usage, model: object) -> None:
         self._tab = tab
         self._usage = usage
-        self._tariffs = tariffs
         self._tariff: Tariff | None = None
         self._model = model
         self._calls, self._tokens = 0, Tokens(0, 0)
@@ -85,7 +79,7 @@ class _Counter(RunHooks[Any]):
         self._tab.check_room()
         # The first look loads the list of prices, which is slow.
         place = _place_of(self._model or agent.model)
-        self._tariff = await anyio.to_thread.run_sync(self._tariffs, *place)
+        self._tariff = await anyio.to_thread.run_sync(listed_tariff, *place)
 
     async def on_llm_end(self, context: Any, agent: Agent[Any], response: ModelResponse) -> None:
         tokens = _tokens(response.usage)

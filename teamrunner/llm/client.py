@@ -23,7 +23,7 @@ from teamrunner.llm.link import Charge, Link
 from teamrunner.llm.pacing import Pacer, backoff
 from teamrunner.llm.prices import Price, Tariff, listed_tariff
 from teamrunner.llm.protocol import LLMRequest, LLMResponse, Message
-from teamrunner.llm.providers import Target, WireFormat, resolve
+from teamrunner.llm.providers import Target, WireFormat, is_loopback, resolve
 from teamrunner.llm.wire import WIRES
 from teamrunner.llm.wire.base import Turn
 
@@ -197,7 +197,9 @@ class HTTPModelClient:
         target = self._target
         if self._own_price or not target.provider.price_id:
             return Tariff.flat(self._own_price or Price(0, 0))
-        return listed_tariff(target.provider.price_id, target.place, target.name)
+        # No provider's host is this machine, so all its ports can share one look at the list.
+        url = "" if target.url is None or is_loopback(target.url.host) else target.place
+        return listed_tariff(target.provider.price_id, url, target.name)
 
     def _load(self) -> Route | httpx.AsyncBaseTransport:
         _ = self._tariff

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, fields
 from datetime import UTC, datetime
-from functools import cache
+from functools import lru_cache
 from importlib.util import find_spec, module_from_spec
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -98,33 +98,26 @@ class Tariff:
         )
 
 
+@lru_cache(256)
 def listed_tariff(provider_id: str, url: str, name: str) -> Tariff | None:
-    """Look a model up by its host, or else by its provider. A provider's first use is slow."""
-    providers = [provider_id]
+    """Look a model up by its host, or else by its provider. The first look at each is slow."""
+    listed, providers = _load_list(), [provider_id]
     with suppress(LookupError):
-        providers.insert(0, _list_of(provider_id).find_provider(None, None, url).id)
+        providers.insert(0, listed.find_provider(None, None, url).id)
     for provider in providers:
         with suppress(LookupError):
-            return _tariff(_list_of(provider).find_provider_model(name, None, provider, None)[1])
+            return _tariff(listed.find_provider_model(name, None, provider, None)[1])
     return None
 
 
-@cache
-def _list_of(provider_id: str) -> "DataSnapshot":
-    """Load the list, with every provider's host but only the models that this one serves."""
-    from genai_prices.data_snapshot import DataSnapshot, find_provider_by_id, get_snapshot
+def _load_list() -> "DataSnapshot":
+    from genai_prices.data_snapshot import DataSnapshot
 
-    # An import would hold all the models, over 3 MB, for the life of the process.
+    # An import would hold all the models, about 4 MB, for the life of the process.
     spec = find_spec("genai_prices.data")
     assert spec is not None
     assert spec.loader is not None
     spec.loader.exec_module(data := module_from_spec(spec))
-    if (own := find_provider_by_id(data.providers, provider_id)) is None:
-        # A router such as "litellm" may serve any of them.
-        return get_snapshot()
-    for provider in data.providers:
-        if provider.id not in (own.id, *(own.fallback_model_providers or ())):
-            provider.models = []
     return DataSnapshot(data.providers, from_auto_update=False)
 
 

@@ -1,12 +1,14 @@
 import math
 import subprocess
 import sys
+from functools import cache
 
 import genai_prices
 import pytest
 from genai_prices.data import providers
 
 from teamrunner.core.errors import TeamConfigError
+from teamrunner.llm import prices
 from teamrunner.llm.client import llm_client
 from teamrunner.llm.prices import Price, Tariff, Tokens, listed_tariff
 from teamrunner.llm.providers import PROVIDERS
@@ -16,7 +18,9 @@ CALLS = [Tokens(900, 70), Tokens(200_000, 9, 5, 7), Tokens(900_000, 800, 300, 89
 
 
 @pytest.mark.parametrize("price_id", [row.price_id for row in PROVIDERS.values() if row.price_id])
-def test_every_listed_model_costs_what_genai_prices_says_and_at_most_max_cost(price_id):
+def test_every_model_costs_what_genai_prices_says_and_at_most_max_cost(price_id, monkeypatch):
+    # One load serves all the models here, which would otherwise each make their own.
+    monkeypatch.setattr(prices, "_load_list", cache(prices._load_list))
     [provider] = [provider for provider in providers if provider.id == price_id]
     names = [model.id for model in provider.models if provider.find_model(model.id)]
     assert names
@@ -84,3 +88,13 @@ def test_making_a_client_does_not_load_the_price_list():
         "llm_client('openai/gpt-4o', api_key='k'); sys.exit('genai_prices' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_only_the_models_in_use_are_kept_from_the_price_list():
+    code = (
+        "import gc; from teamrunner.llm.client import llm_client;"
+        "from genai_prices.types import ModelInfo;"
+        "llm_client('openai/gpt-4o', api_key='k').max_cost(1, 1); gc.collect();"
+        "print(*(each.id for each in gc.get_objects() if type(each) is ModelInfo))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "gpt-4o\n"
