@@ -37,6 +37,10 @@ def binding_for(member_id: str, executor: object) -> Binding:
         raise TeamConfigError(f"{subject} is the class {executor.__name__}; pass an instance of it")
     execute = getattr(executor, "execute", executor)
     if not callable(execute):
+        if hasattr(executor, "session_for_agent"):
+            raise TeamConfigError(
+                f"{subject} is an Agent; use bind_agent, or pass agent.session_for_agent(...)"
+            )
         raise TeamConfigError(
             f"{subject} must be an async function or have `async def execute(self, prompt)`, "
             f"and a {type(executor).__name__} is neither"

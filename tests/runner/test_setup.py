@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from teamrunner import AgentTeam, CommandCheck, TeamConfigError, TeamRunner
+from teamrunner import Agent, AgentTeam, CommandCheck, TeamConfigError, TeamRunner
 from tests.support.teams import Script, echo, plan, runner_of
 
 DEEP = {}
@@ -75,6 +75,7 @@ async def test_synthesis_needs_a_lead_and_a_misspelt_option_is_named():
         ("wroker", echo, 'did you mean "worker"'),
         ("worker", Script, "instance"),
         ("worker", "a model name", "async function"),
+        ("worker", Agent("ollama/any"), "use bind_agent"),
         ("worker", needs_more, "prompt as its one argument .*'task'"),
         ("worker", partial(echo, "bound already"), "prompt as its one argument"),
         ("worker", streaming, "return the whole text"),
