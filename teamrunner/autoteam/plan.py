@@ -12,6 +12,7 @@ from teamrunner.autoteam.files import document
 from teamrunner.autoteam.graph import depths
 from teamrunner.core.errors import TeamConfigError, listed
 from teamrunner.core.text import quote
+from teamrunner.workspace.saving import file_path
 
 
 class TeamFormation(StrEnum):
@@ -96,14 +97,14 @@ class TeamPlan(Edited):
 
         Raises `TeamConfigError` if the plan cannot work or the file cannot be written.
         """
-        file = document.checked_path(path)
+        file = file_path(path)
         with document.at(file):
             document.write_document(file, checked_plan(self).model_dump(mode="json"))
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> "TeamPlan":
         """Read a saved plan, or raise `TeamConfigError` with the file and the key at fault."""
-        file = document.checked_path(path)
+        file = file_path(path)
         with document.at(file):
             keys = document.read_document(file)
             if "members" in keys:

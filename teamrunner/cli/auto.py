@@ -9,7 +9,6 @@ from teamrunner.agents.agent import Agent
 from teamrunner.agents.session import AgentSession
 from teamrunner.autoteam.builder import AutoTeamBuilder
 from teamrunner.autoteam.built import BuiltTeam
-from teamrunner.autoteam.files.document import checked_path
 from teamrunner.autoteam.files.export import needs_trust, relative_to_file, write_team_file
 from teamrunner.autoteam.graph import in_order
 from teamrunner.autoteam.plan import TeamPlan
@@ -29,6 +28,7 @@ from teamrunner.llm.providers import PROVIDERS
 from teamrunner.runner.checking import Checker
 from teamrunner.workspace.git.checkout import survey
 from teamrunner.workspace.git.command import GitError
+from teamrunner.workspace.saving import file_path
 
 
 async def design(
@@ -115,7 +115,7 @@ def _roster_of(built: BuiltTeam) -> list[Designed]:
 
 def free_file(name: str, *, force: bool) -> Path:
     """Check the file before the plan is paid for. One that exists may hold a person's edits."""
-    file = checked_path(name)
+    file = file_path(name)
     if os.path.isdir(file) or not os.path.isdir(file.parent):
         raise TeamConfigError(f"-o {quote(name)} must be a file in a folder that exists")
     if os.path.lexists(file) and not force:

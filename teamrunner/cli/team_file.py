@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import typer
 
-from teamrunner.autoteam.files.document import checked_path
 from teamrunner.autoteam.files.load import OpenedTeam
 from teamrunner.autoteam.files.reach import Reach
 from teamrunner.autoteam.files.team_format import Worktrees
@@ -24,6 +23,7 @@ from teamrunner.runner.request import RunnerOptions
 from teamrunner.runner.runner import TeamRunner
 from teamrunner.store.sqlite import SQLiteStore
 from teamrunner.workspace.git import GitWorktrees
+from teamrunner.workspace.saving import file_path
 
 
 def runner_from(recipe: Recipe, store: SQLiteStore, screen: Screen) -> tuple[TeamRunner, str]:
@@ -67,7 +67,7 @@ def runner_from(recipe: Recipe, store: SQLiteStore, screen: Screen) -> tuple[Tea
 @contextmanager
 def in_the_files_words(path: str) -> Iterator[None]:
     """Keep an error about a key such as base_url from being reworded as one about a flag."""
-    file = str(checked_path(path))
+    file = str(file_path(path))
     try:
         yield
     except TeamConfigError as error:

@@ -21,6 +21,7 @@ from teamrunner.store.database import Database
 from teamrunner.store.protocol import Journal, RunInfo
 from teamrunner.store.threads import CallSoon, call_soon_here, to_the_end
 from teamrunner.store.writer import SQLiteJournal, Writer
+from teamrunner.workspace.saving import file_path
 
 T = TypeVar("T")
 
@@ -34,10 +35,9 @@ class SQLiteStore:
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        name = os.fspath(path) if isinstance(path, os.PathLike) else path
-        if not isinstance(name, str) or name in ("", ":memory:") or "\0" in name:
-            raise TeamConfigError(f"a store needs the path of a file, not {path!r}")
-        self._path = Path(os.path.expanduser(name)).absolute()
+        if path == ":memory:":
+            raise TeamConfigError('the path of a file is needed, not ":memory:"')
+        self._path = file_path(path).absolute()
         self._mutex = threading.Lock()
         self._checked = False
         self._writer: Writer | None = None

@@ -42,12 +42,12 @@ from teamrunner.testing.recording import (
     Run,
     Step,
     Stop,
-    checked_path,
     make_room,
     save,
 )
 from teamrunner.tools.redaction import redact
 from teamrunner.tools.toolbox import ToolResult
+from teamrunner.workspace.saving import file_path
 
 
 @contextmanager
@@ -63,7 +63,7 @@ def record(
     `recorded_tools`. The file is written when the block ends, even by an exception. Raises
     `RecordingError` if it cannot be, or if nothing was called.
     """
-    file = checked_path(path)
+    file = file_path(path).absolute()
     recording = Recording(
         made_by=fingerprint(),
         live_members=_names("live_members", live_members),

@@ -2,7 +2,6 @@
 
 import codecs
 import json
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
@@ -12,7 +11,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import Field, TypeAdapter, ValidationError
 from pydantic_core import from_json
 
-from teamrunner.core.errors import TeamConfigError, TeamRunnerError
+from teamrunner.core.errors import TeamRunnerError
 from teamrunner.core.events import ToolCalled, ToolReturned, UsageReported
 from teamrunner.core.usage import Usage
 from teamrunner.llm.protocol import ToolCall
@@ -120,12 +119,6 @@ class Recording(Calls):
     made_by: str = ""
     live_members: Many[str] = field(default_factory=list)
     recorded_tools: Many[str] = field(default_factory=list)
-
-
-def checked_path(path: object) -> Path:
-    if not isinstance(path, str | os.PathLike) or "\0" in str(path):
-        raise TeamConfigError(f"a recording needs the path of a file, not {path!r:.80}")
-    return Path(path).absolute()
 
 
 def load(path: Path) -> Recording:

@@ -35,12 +35,12 @@ from teamrunner.testing.recording import (
     Reply,
     Run,
     Step,
-    checked_path,
     load,
 )
 from teamrunner.testing.turns import Turns
 from teamrunner.testing.unplayed import Unplayed, key_of, label_of
 from teamrunner.tools.toolbox import ToolResult
+from teamrunner.workspace.saving import file_path
 
 
 class ReplayMismatch(FatalError):
@@ -64,7 +64,7 @@ def replay(
     A file from another version of teamrunner is held only to what you wrote, not to teamrunner's
     own wording. If that differs, the block ends with a `ReplayWarning`.
     """
-    replayer = _Replayer(checked_path(path), _patterns(ignore))
+    replayer = _Replayer(file_path(path).absolute(), _patterns(ignore))
     try:
         with installed(replayer):
             yield

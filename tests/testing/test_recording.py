@@ -126,6 +126,15 @@ async def test_paid_calls_are_saved_when_the_test_fails(tmp_path):
         assert (await run_tasks(runner_of(hang)))[0].success
 
 
+async def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with record("~/run.json"):
+        await run_tasks(runner_of())
+    assert (tmp_path / "run.json").stat().st_size
+    with replay("~/run.json"):
+        assert (await run_tasks(runner_of(hang)))[0].success
+
+
 def test_a_block_with_no_calls_leaves_the_old_recording(tape):
     tape.write_text(with_step())
     with pytest.raises(RecordingError, match="nothing was called"), record(tape):

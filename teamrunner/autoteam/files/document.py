@@ -1,7 +1,6 @@
 """Reading and writing a file that people edit, with errors that name the file and the key."""
 
 import json
-import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -50,13 +49,6 @@ def at(place: object) -> Iterator[None]:
         yield
     except TeamConfigError as error:
         raise TeamConfigError(clean(f"{place}: {error}")) from None
-
-
-def checked_path(path: object) -> Path:
-    text = os.fspath(path) if isinstance(path, os.PathLike) else path
-    if not isinstance(text, str) or not text or "\0" in text:
-        raise TeamConfigError(f"the path of a file is needed, not {path!r:.80}")
-    return Path(os.path.expanduser(text))
 
 
 def read_document(path: Path) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from teamrunner.agents.definition import AgentDefinition
 from teamrunner.agents.options import Model, TeamMemberOptions, Workspace, checked_workspace
 from teamrunner.agents.registry import AgentRegistry
 from teamrunner.agents.session import AgentSession
-from teamrunner.autoteam.files.document import at, checked_path, read_document, validated
+from teamrunner.autoteam.files.document import at, read_document, validated
 from teamrunner.autoteam.files.reach import Reach
 from teamrunner.autoteam.files.team_format import Member, Rules, TeamFile
 from teamrunner.autoteam.files.verifying import checks_from, worktrees_from
@@ -32,6 +32,7 @@ from teamrunner.runner.runner import TeamRunner
 from teamrunner.tools.gate import Approver
 from teamrunner.tools.permissions import Permissions
 from teamrunner.tools.rules import BUILT_IN
+from teamrunner.workspace.saving import file_path
 
 
 def load_team(
@@ -80,7 +81,7 @@ class OpenedTeam:
         cls, path: str | PathLike[str], *, trust: bool, config: Mapping[str, object] | None = None
     ) -> "OpenedTeam":
         """`config` holds defaults for the keys of that name which the file leaves out."""
-        file = checked_path(path)
+        file = file_path(path)
         with at(file):
             document = read_document(file)
             if "task_description" in document:
