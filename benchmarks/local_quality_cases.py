@@ -40,6 +40,13 @@ TUNING = Cases(
         "Name the capital of Spain, the closest planet to the Sun, and the largest land animal.",
         "Write three Python functions: one that doubles a number, one that makes a string upper "
         "case, and one that returns the last item of a list.",
+        "For a dog walking service, write a name, a slogan and a one-sentence offer.",
+        "Name the longest river in Africa, the currency of the United Kingdom, and the gas that "
+        "plants take in.",
+        "Write three Python functions: one that subtracts two numbers, one that counts the words "
+        "in a string, and one that sorts a list.",
+        "Give one tip for writing emails, one for cooking rice and one for packing a suitcase.",
+        "Say in one sentence each what a virus, a vaccine and an antibiotic are.",
     ],
     reviews=[
         Review("Name the capital of Italy.", "Rome.", "The capital of Italy is Madrid."),
@@ -115,13 +122,13 @@ TUNING = Cases(
 
 HELD_OUT = Cases(
     goals=[
-        "For a dog walking service, write a name, a slogan and a one-sentence offer.",
-        "Name the longest river in Africa, the currency of the United Kingdom, and the gas that "
-        "plants take in.",
-        "Write three Python functions: one that subtracts two numbers, one that counts the words "
-        "in a string, and one that sorts a list.",
-        "Give one tip for writing emails, one for cooking rice and one for packing a suitcase.",
-        "Say in one sentence each what a virus, a vaccine and an antibiotic are.",
+        "For a car wash, write a name, a slogan and a one-sentence offer.",
+        "Name the capital of Canada, the metal whose symbol is Fe, and the painter of the Mona "
+        "Lisa.",
+        "Write three Python functions: one that multiplies two numbers, one that returns the "
+        "first letter of a word, and one that sums a list.",
+        "Give one tip for job interviews, one for watering plants and one for running.",
+        "Say in one sentence each what a volcano, a glacier and a desert are.",
     ],
     reviews=[
         Review(

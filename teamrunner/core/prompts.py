@@ -133,7 +133,7 @@ def output(
     if schema is None:
         parts.append(
             "Now answer the goal in full for the user, from all the results above. "
-            "Make clear which part is which, and add nothing of your own."
+            "Make clear which part is which, and add nothing of your own. Copy any code in full."
         )
     else:
         parts.append("Answer the goal from the results, with only JSON that fits this schema.")
