@@ -120,7 +120,9 @@ def table(rows: list[Row]) -> str:
         lines.append(f"| {' | '.join(map(str, cells))} |")
     bare = sum(not row["examples"] for row in rows)
     unsound = sum(not row["examples_sound"] for row in rows)
+    # Each way counts the first attempt, which was made once.
     errors = sum(row[way]["errors"] for row in rows for way in WAYS)
+    errors -= sum(row["once"]["errors"] for row in rows) * (len(WAYS) - 1)
     lines += ["", f"Attempts that ended in an error, such as a reply cut at its cap: {errors}"]
     lines += [f"Problems with no example that could be read: {bare}"]
     lines += [f"Problems with an example that the reference solution fails: {unsound}"]

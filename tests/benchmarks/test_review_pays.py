@@ -112,6 +112,13 @@ async def test_a_right_result_that_the_reviewer_refuses_is_not_counted_as_done(s
     assert "| Three attempts, a model reviews | 0 | 0 | 1 (1) | 0 | 0 |" in table(rows)
 
 
+async def test_a_first_attempt_that_failed_is_counted_once(sandboxed, tmp_path):
+    await sandboxed()
+    model = ScriptedModel("", *[code("return 2 * n")] * 2, reviewer="APPROVED")
+    rows = await measure(Agent(model), "scripted", [DOUBLE], tmp_path / "rows")
+    assert "such as a reply cut at its cap: 1\n" in table(rows)
+
+
 async def test_a_failure_of_the_provider_is_not_saved_as_an_outcome(sandboxed, tmp_path):
     await sandboxed()
     model = ScriptedModel(code("return n"), reviewer=FatalError("no credit"))
