@@ -114,7 +114,8 @@ async def test_a_right_result_that_the_reviewer_refuses_is_not_counted_as_done(s
 
 async def test_a_first_attempt_that_failed_is_counted_once(sandboxed, tmp_path):
     await sandboxed()
-    model = ScriptedModel("", *[code("return 2 * n")] * 2, reviewer="APPROVED")
+    replies = iter(["", code("return 2 * n"), code("return 2 * n")])
+    model = ScriptedModel(lambda request: next(replies), reviewer="APPROVED")
     rows = await measure(Agent(model), "scripted", [DOUBLE], tmp_path / "rows")
     assert "such as a reply cut at its cap: 1\n" in table(rows)
 
