@@ -97,14 +97,14 @@ class TeamPlan(Edited):
 
         Raises `TeamConfigError` if the plan cannot work or the file cannot be written.
         """
-        file = file_path(path)
+        file = file_path("a saved plan", path)
         with document.at(file):
             document.write_document(file, checked_plan(self).model_dump(mode="json"))
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> "TeamPlan":
         """Read a saved plan, or raise `TeamConfigError` with the file and the key at fault."""
-        file = file_path(path)
+        file = file_path("a saved plan", path)
         with document.at(file):
             keys = document.read_document(file)
             if "members" in keys:

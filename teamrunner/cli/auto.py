@@ -115,7 +115,7 @@ def _roster_of(built: BuiltTeam) -> list[Designed]:
 
 def free_file(name: str, *, force: bool) -> Path:
     """Check the file before the plan is paid for. One that exists may hold a person's edits."""
-    file = file_path(name)
+    file = file_path("-o", name)
     if os.path.isdir(file) or not os.path.isdir(file.parent):
         raise TeamConfigError(f"-o {quote(name)} must be a file in a folder that exists")
     if os.path.lexists(file) and not force:

@@ -67,7 +67,7 @@ def runner_from(recipe: Recipe, store: SQLiteStore, screen: Screen) -> tuple[Tea
 @contextmanager
 def in_the_files_words(path: str) -> Iterator[None]:
     """Keep an error about a key such as base_url from being reworded as one about a flag."""
-    file = str(file_path(path))
+    file = str(file_path("a team", path))
     try:
         yield
     except TeamConfigError as error:

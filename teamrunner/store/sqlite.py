@@ -36,8 +36,8 @@ class SQLiteStore:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         if path == ":memory:":
-            raise TeamConfigError('the path of a file is needed, not ":memory:"')
-        self._path = file_path(path).absolute()
+            raise TeamConfigError('a store needs the path of a file, not ":memory:"')
+        self._path = file_path("a store", path).absolute()
         self._mutex = threading.Lock()
         self._checked = False
         self._writer: Writer | None = None

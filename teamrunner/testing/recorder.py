@@ -63,7 +63,7 @@ def record(
     `recorded_tools`. The file is written when the block ends, even by an exception. Raises
     `RecordingError` if it cannot be, or if nothing was called.
     """
-    file = file_path(path).absolute()
+    file = file_path("a recording", path).absolute()
     recording = Recording(
         made_by=fingerprint(),
         live_members=_names("live_members", live_members),

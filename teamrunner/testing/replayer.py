@@ -64,7 +64,7 @@ def replay(
     A file from another version of teamrunner is held only to what you wrote, not to teamrunner's
     own wording. If that differs, the block ends with a `ReplayWarning`.
     """
-    replayer = _Replayer(file_path(path).absolute(), _patterns(ignore))
+    replayer = _Replayer(file_path("a recording", path).absolute(), _patterns(ignore))
     try:
         with installed(replayer):
             yield

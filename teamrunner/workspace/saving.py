@@ -9,11 +9,11 @@ from teamrunner.core.errors import TeamConfigError
 from teamrunner.workspace.layout import DRAFTS
 
 
-def file_path(path: object) -> Path:
+def file_path(name: str, path: object) -> Path:
     """Return the path that a user gave for a file, with `~` expanded. Raises `TeamConfigError`."""
     text = os.fspath(path) if isinstance(path, os.PathLike) else path
     if not isinstance(text, str) or not text or "\0" in text:
-        raise TeamConfigError(f"the path of a file is needed, not {path!r:.80}")
+        raise TeamConfigError(f"{name} needs the path of a file, not {path!r:.80}")
     return Path(os.path.expanduser(text))
 
 

@@ -128,7 +128,7 @@ def test_a_path_that_will_not_do_is_named(tmp_path):
         plan_of({"a": ""}).save(tmp_path / "missing" / "plan.yaml")
     with pytest.raises(TeamConfigError, match=r"plan\.yaml: cannot be read"):
         TeamPlan.load(tmp_path / "plan.yaml")
-    with pytest.raises(TeamConfigError, match="the path of a file is needed"):
+    with pytest.raises(TeamConfigError, match="a saved plan needs the path of a file"):
         TeamPlan.load(None)
 
 

@@ -161,7 +161,7 @@ def test_trust_lets_a_file_reach_further(cli, tmp_path, tmp_path_factory):
     [
         (("run", "x", "--team", "t.yaml"), 't.yaml: no key "baseurl"; did you mean "base_url"?'),
         (("run", "x", "--team", "gone.yaml"), "gone.yaml: cannot be read"),
-        (("run", "x", "--team", ""), "the path of a file is needed"),
+        (("run", "x", "--team", ""), "a team needs the path of a file"),
         (("run", "x", "--team", "t.yaml", "--auto"), "--team and --auto each choose the team"),
         (("run", "x", "--team", "t.yaml", "--workers", "4"), "--team chooses the workers"),
         (("run", "x", "--auto", "--agents", "."), "--auto and --agents each choose the team"),

@@ -221,5 +221,5 @@ async def test_large_events_pass(store):
 
 @pytest.mark.parametrize("path", ["", ":memory:", None, b"runs.db", "a\0b"])
 def test_a_store_needs_a_path(path):
-    with pytest.raises(TeamConfigError, match="the path of a file is needed"):
+    with pytest.raises(TeamConfigError, match="a store needs the path of a file"):
         SQLiteStore(path)

@@ -81,7 +81,7 @@ class OpenedTeam:
         cls, path: str | PathLike[str], *, trust: bool, config: Mapping[str, object] | None = None
     ) -> "OpenedTeam":
         """`config` holds defaults for the keys of that name which the file leaves out."""
-        file = file_path(path)
+        file = file_path("a team", path)
         with at(file):
             document = read_document(file)
             if "task_description" in document:

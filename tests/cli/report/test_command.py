@@ -28,7 +28,7 @@ def test_a_run_of_the_command_gets_a_report_that_the_next_one_replaces(cli, mode
         (["job", "-o", "."], "must be a file in a folder that exists"),
         (["job", "-o", "no/new.html"], "must be a file in a folder that exists"),
         (["job", "-o", "n" * 300], "cannot write"),
-        (["job", "-o", ""], "the path of a file is needed"),
+        (["job", "-o", ""], "-o needs the path of a file"),
         (["job", "-o", "runs.db", "--force"], "is the journal itself"),
         (["job", "-o", "link", "--force"], "is the journal itself"),
     ],
