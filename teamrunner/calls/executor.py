@@ -25,6 +25,8 @@ class Resources(AsyncExitStack):
     def __init__(self) -> None:
         super().__init__()
         self._held: dict[int, Any] = {}
+        # The run's secret values, which no event may hold. Anyone may add to them.
+        self.secrets: set[str] = set()
 
     async def hold(self, owner: object, open_: Callable[[], AbstractAsyncContextManager[T]]) -> T:
         if id(owner) not in self._held:
@@ -45,6 +47,12 @@ class Opened:
     may_run: Callable[[str], bool] | None = None
     # False for a team with workers of the user's own, of whose tools and spending we know nothing.
     reserves: bool = True
+    # The smallest context window of its models, if that is known.
+    context_tokens: int | None = None
+    # Whether it offers the tool `read_cut`, for the texts in `Ask.cuts`.
+    reads_cuts: bool = False
+    # False if it can change no file.
+    writes: bool = True
 
 
 class BuiltinExecutor(ABC):

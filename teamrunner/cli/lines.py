@@ -58,7 +58,7 @@ def _news(event: ev.Event, progress: Progress) -> str | None:
         case ev.ReviewFailed():
             return f"no verdict: {_short(in_flags(event.reason))}"
         case ev.TaskApproved():
-            return "approved" if state.started.verification.branch else "done"
+            return "approved" if state.started.verification.isolated else "done"
         case ev.LandingStarted():
             return "landing"
         case ev.TaskLanded():

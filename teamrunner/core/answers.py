@@ -62,7 +62,7 @@ def event_of(signal: Ending, state: RunState, reader: Reader) -> ev.Event:
                 return ev.ChecksPassed(checks, diff, task_id=task_id)
             return ev.TaskRejected(feedback_of(checks), checks, diff, task_id=task_id)
         case Landed():
-            return ev.TaskLanded(signal.commit, task_id=task_id)
+            return ev.TaskLanded(signal.commit, signal.files, task_id=task_id)
         case Bounced():
             # An attempt has one free redo.
             bounced = ev.TaskRejected if task_id in state.board.redos else ev.TaskBounced

@@ -42,6 +42,8 @@ class Board:
                 assignee=task.assignee,
                 acceptance=task.acceptance,
                 check=task.check,
+                combines=task.combines,
+                changes_tests=task.changes_tests,
                 assigned_to=task.assignee,
             )
             for task in planned

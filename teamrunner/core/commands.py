@@ -1,7 +1,7 @@
 """What the scheduler asks of a driver, and what a driver tells it back."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
@@ -29,6 +29,7 @@ class Ask:
 
     `repeat` tells apart the calls of one purpose on one attempt; for work it is 1 in a redo.
     `steps` are what this call saved before it was cut short. To land, `prompt` is the message.
+    `cuts` has the whole of each text that was cut in the prompt, by the name in its mark.
     """
 
     purpose: Purpose
@@ -39,6 +40,7 @@ class Ask:
     output_schema: dict[str, Any] | None = None
     repeat: int = 0
     steps: tuple[Any, ...] = ()
+    cuts: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
@@ -86,6 +88,7 @@ class Checked:
 class Landed:
     ask: Ask
     commit: str | None
+    files: tuple[str, ...] = ()
 
 
 @dataclass(slots=True)

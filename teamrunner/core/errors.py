@@ -37,6 +37,14 @@ class FatalError(TeamRunnerError):
     """A failure that no retry can mend. Raise it in an executor or tool to end the run at once."""
 
 
+class UnfinishedError(TeamRunnerError):
+    """An executor gave up before its answer. The attempt fails, and the next gets the `notes`."""
+
+    def __init__(self, reason: str, notes: str = "") -> None:
+        super().__init__(reason)
+        self.notes = notes
+
+
 class PlanRefused(TeamRunnerError):
     """Raise this in `approve_plan` to end the run with `plan_refused`."""
 

@@ -220,9 +220,10 @@ class LandingStarted(TaskEvent):
 
 @dataclass(slots=True)
 class TaskLanded(TaskEvent):
-    """The task is done. `commit` is `None` if it changed no file."""
+    """The task is done. `files` are those that it changed; with none, `commit` is `None`."""
 
     commit: str | None
+    files: tuple[str, ...] = ()
     type: Literal["task_landed"] = "task_landed"
 
 
@@ -236,9 +237,9 @@ class TaskBounced(TaskEvent):
 
 @dataclass(slots=True)
 class WorkKept(TaskEvent):
-    """The run is ending, and work that has not landed is kept on this branch."""
+    """The run is ending, and work that has not landed is kept: on `branch`, if it has one."""
 
-    branch: str
+    branch: str | None
     type: Literal["work_kept"] = "work_kept"
 
 

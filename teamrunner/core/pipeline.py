@@ -31,6 +31,9 @@ class Pipeline:
         self.review_failures: dict[str, list[ev.ReviewFailed]] = {}
         self.reviews_failed: Counter[str] = Counter()
         self.unlanded: OrderedDict[str, None] = OrderedDict()
+        # The ids of the tasks that have landed, in that order, and the files that they changed.
+        self.landed: list[str] = []
+        self.changed_files: set[str] = set()
         # Checks and landings that the budget refused, each with its queue, until the run resumes.
         self._starved: dict[str, OrderedDict[str, None]] = {}
         # The task that holds the merge queue, from its landing to the end of any redo.
@@ -110,7 +113,7 @@ class Pipeline:
             uses = reversed(self.board.tasks[event.task_id].history[-1].tool_calls)
             for use in uses:
                 if use.call_id == event.call_id and use.succeeded is None:
-                    use.succeeded = not event.is_error
+                    use.succeeded, use.output = not event.is_error, event.output
                     break
 
     def task_submitted(self, event: ev.TaskSubmitted) -> None:
@@ -150,7 +153,7 @@ class Pipeline:
 
     def task_approved(self, event: ev.TaskApproved) -> None:
         task = self._judge(event, Verdict(True, event.feedback))
-        if self._verification.branch:
+        if self._verification.isolated:
             self.unlanded[task.id] = None
         else:
             self.board.approve(task)
@@ -170,6 +173,8 @@ class Pipeline:
     def task_landed(self, event: ev.TaskLanded) -> None:
         task = self._settle(event.task_id)
         task.branch, task.commit = self._verification.branch, event.commit
+        self.landed.append(task.id)
+        self.changed_files.update(event.files)
         self.board.approve(task)
         self._leave_merge_queue(task.id)
 
@@ -224,7 +229,7 @@ class Pipeline:
         return task
 
     def _await_checks(self, task: TeamTask) -> None:
-        if task.check or self._verification.checks or self._verification.branch:
+        if task.check or self._verification.checks or self._verification.isolated:
             self.unchecked[task.id] = None
         else:
             self._await_review(task.id)

@@ -25,9 +25,7 @@ SAMPLE_TASKS = [
     {"id": 2, "description": "Give ...", "depends_on": []},
     {"id": 3, "description": "Make ...", "depends_on": []},
 ]
-_KEYS = frozenset(
-    {"description", "id", "depends_on", "assignee", "acceptance", "check", "replaces"}
-)
+_KEYS = frozenset(PlannedTask.__dataclass_fields__)
 # Ignoring these like other stray keys would lose the order or the worker that a lead meant.
 _OTHER_SPELLINGS = {
     **dict.fromkeys(
@@ -37,7 +35,7 @@ _OTHER_SPELLINGS = {
     **dict.fromkeys(("assignee", "assignedto", "worker", "agent"), "assignee"),
     **dict.fromkeys(("acceptance", "acceptancecriteria"), "acceptance"),
     **dict.fromkeys(("id", "taskid"), "id"),
-    **{key: key for key in ("description", "check", "replaces")},
+    **{key.replace("_", ""): key for key in _KEYS},
 }
 
 
@@ -139,6 +137,8 @@ def _read_task(entry: object, rules: PlanRules, from_model: bool) -> PlannedTask
         if isinstance(acceptance, list) and all(isinstance(line, str) for line in acceptance):
             acceptance = "\n".join(acceptance)
         task.acceptance = _text("the acceptance", acceptance)
+    task.combines = _flag("combines", fields.get("combines"))
+    task.changes_tests = _flag("changes_tests", fields.get("changes_tests"))
     return task
 
 
@@ -151,6 +151,14 @@ def _description(value: object, from_model: bool) -> str:
 
 def _given(value: object) -> bool:
     return bool(value.strip()) if isinstance(value, str) else value not in (None, [], ())
+
+
+def _flag(name: str, value: object) -> bool:
+    if isinstance(value, str):
+        value = {"true": True, "false": False}.get(value.strip().lower(), value)
+    if _given(value) and not isinstance(value, bool):
+        raise PlanError(f'"{name}" must be true or false, not {quote(str(value))}')
+    return value is True
 
 
 def _kind(value: object) -> str:

@@ -26,6 +26,7 @@ class TeamRunResult(BaseModel):
         replaced_tasks: Failed tasks that a replan put others in place of.
         rounds: The highest attempt that any task reached.
         branch: With worktrees, the branch that holds the done work.
+        changed_files: The files that landed work changed, sorted, relative to the workspace.
     """
 
     model_config = ConfigDict(defer_build=True)
@@ -44,6 +45,7 @@ class TeamRunResult(BaseModel):
     usage_by_member: dict[str, Usage]
     branch: str | None
     metadata: dict[str, Any]
+    changed_files: list[str] = []
 
     def parsed(self, model: type[Model]) -> Model:
         """Return the output as a `model`, or raise `OutputError` if it is not one."""
@@ -77,4 +79,5 @@ def result_of(state: RunState) -> TeamRunResult:
         usage_by_member=dict(state.usage),
         branch=state.started.verification.branch,
         metadata=state.started.metadata,
+        changed_files=sorted(state.pipeline.changed_files),
     )

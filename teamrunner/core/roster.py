@@ -72,6 +72,9 @@ class Seat(TeamMember):
             session has it, since only it counts and reserves its own model calls.
         runs_commands: Whether the lead may give its tasks a `check`.
         role_concurrency: The most calls that all members of its role have in flight together.
+        context_tokens: The smallest context window of its models, if that is known.
+        reads_cuts: Whether it has the tool `read_cut`, for texts that were cut in a prompt.
+        writes: Whether it may be able to change files.
     """
 
     tools: tuple[str, ...] = ()
@@ -79,13 +82,30 @@ class Seat(TeamMember):
     usd_per_token: tuple[float, float] | None = None
     runs_commands: bool = False
     role_concurrency: int | None = None
+    context_tokens: int | None = None
+    reads_cuts: bool = False
+    writes: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Copies:
+    """The folder that tasks work on private copies of, and the name of what the run keeps of it."""
+
+    folder: str
+    key: str
 
 
 @dataclass(frozen=True, slots=True)
 class Verification:
-    """How a run's work is verified: the names of its checks, and its branch if it has worktrees."""
+    """How a run's work is verified: the names of its checks, and where approved work lands."""
 
     checks: tuple[str, ...] = ()
     final_checks: tuple[str, ...] = ()
     branch: str | None = None
     approves_plans: bool = False
+    copies: Copies | None = None
+
+    @property
+    def isolated(self) -> bool:
+        """Whether each task works apart, and its work has to land."""
+        return self.branch is not None or self.copies is not None

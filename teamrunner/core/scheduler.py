@@ -36,7 +36,7 @@ class Scheduler:
         # While a driver sets this, no call starts and only a stop ends the run.
         self.paused = False
         self._reader = reader or Reader()
-        self._untidy = state.started.verification.branch is not None
+        self._untidy = state.started.verification.isolated
         self._now = 0.0
         self._events: list[ev.Event] = []
         self._commands: list[Command] = []

@@ -116,6 +116,13 @@ def check_fits_stored(
             )
     if was.branch != verification.branch:
         differences.append(f"it ran {'with' if was.branch else 'without'} worktrees")
+    then_in, now_in = (each.copies and each.copies.folder for each in (was, verification))
+    if then_in and now_in and then_in != now_in:
+        differences.append(f"its workspace was {then_in}, not {now_in}")
+    elif then_in != now_in:
+        differences.append(
+            f"it ran on private copies of {then_in}" if then_in else "it ran without private copies"
+        )
     may_plan = not course.planned or course.replans < stored.config.max_replans
     if may_plan and was.approves_plans != verification.approves_plans:
         differences.append(f"it ran {'with' if was.approves_plans else 'without'} approve_plan")

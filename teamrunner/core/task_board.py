@@ -33,6 +33,8 @@ class TeamTaskBoard:
         assignee: str | None = None,
         acceptance: str | None = None,
         check: str | None = None,
+        combines: bool = False,
+        changes_tests: bool = False,
     ) -> str:
         """Add a task that depends only on tasks already here, and return its id.
 
@@ -48,6 +50,8 @@ class TeamTaskBoard:
             "assignee": assignee,
             "acceptance": acceptance,
             "check": check,
+            "combines": combines,
+            "changes_tests": changes_tests,
         }
         try:
             # Read once, as the run may end while another thread posts.

@@ -57,12 +57,13 @@ class CheckResult:
 
 @dataclass(slots=True)
 class ToolUse:
-    """A tool call that a worker really made. `succeeded` is `None` if it never returned."""
+    """A tool call that a worker really made. Without a return, the last two are `None`."""
 
     call_id: str
     tool: str
     arguments: str
     succeeded: bool | None = None
+    output: str | None = None
 
 
 @dataclass(slots=True)
@@ -93,7 +94,9 @@ class PlannedTask:
     """A task as a plan states it.
 
     `assignee` is the only worker who may do it, `check` a command that its result must pass, and
-    `replaces` the failed tasks that it stands in for.
+    `replaces` the failed tasks that it stands in for. With `combines`, its result stands in the
+    output for those of its dependencies. With `changes_tests`, it may change existing tests and
+    what runs them; otherwise the tests as they were before the run judge it too.
     """
 
     id: str
@@ -104,6 +107,8 @@ class PlannedTask:
     acceptance: str | None = None
     check: str | None = None
     replaces: tuple[str, ...] = ()
+    combines: bool = False
+    changes_tests: bool = False
 
 
 @dataclass(slots=True)
@@ -112,6 +117,8 @@ class TeamTask:
 
     Attributes:
         assignee: The worker that the plan named, if any.
+        combines: Whether its result stands in the output for those of its dependencies.
+        changes_tests: Whether it may change existing tests and what runs them.
         assigned_to: The worker that has the task or had it last, else the assignee.
         result: The latest result, whatever its verdict.
         feedback: The feedback of the latest verdict.
@@ -129,6 +136,8 @@ class TeamTask:
     assignee: str | None = None
     acceptance: str | None = None
     check: str | None = None
+    combines: bool = False
+    changes_tests: bool = False
     status: TaskStatus = TaskStatus.TODO
     assigned_to: str | None = None
     result: str | None = None

@@ -171,7 +171,7 @@ class _Progress:
     def _apply(self, event: ev.Event) -> str | None:
         match event:
             case ev.RunStarted():
-                self._lands = event.verification.branch is not None
+                self._lands = event.verification.isolated
                 self._tasks.update(task.id for task in event.tasks if task.status != "done")
                 return f"run {event.run_id} started"
             case ev.LeadAsked():

@@ -123,7 +123,16 @@ async def open_binding(
             "or cap tokens instead"
         )
     price = next(filter(None, rates), (0, 0)) if opened.reserves else None
-    seat = Seat(*place, opened.tools, binding._own_workspace, price, opened.may_run is not None)
+    seat = Seat(
+        *place,
+        tools=opened.tools,
+        own_workspace=binding._own_workspace,
+        usd_per_token=price,
+        runs_commands=opened.may_run is not None,
+        context_tokens=opened.context_tokens,
+        reads_cuts=opened.reads_cuts,
+        writes=opened.writes,
+    )
     return OpenBinding(seat, opened.execute, binding.workspace, opened.may_run or _never)
 
 
