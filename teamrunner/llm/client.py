@@ -21,7 +21,7 @@ from teamrunner.llm.faults import Fault, Kind
 from teamrunner.llm.intercepted import SHOWN, intercepted
 from teamrunner.llm.link import Charge, Link
 from teamrunner.llm.pacing import Pacer, backoff
-from teamrunner.llm.prices import Price, Tariff, listed_tariff
+from teamrunner.llm.prices import Listing, Price, Tariff, listing
 from teamrunner.llm.protocol import LLMRequest, LLMResponse, Message
 from teamrunner.llm.providers import Target, WireFormat, is_loopback, resolve
 from teamrunner.llm.wire import WIRES
@@ -137,12 +137,22 @@ class HTTPModelClient:
         """The model, as "provider/name"."""
         return self._target.model
 
+    @property
+    def context_tokens(self) -> int | None:
+        """The model's context window, for prompt and reply together, or `None` if unknown.
+
+        It blocks to load the list of models, and a local model's is unknown, until the client
+        has been opened.
+        """
+        return self._local.context_tokens if self._local else self._listing.context_tokens
+
     def max_cost(self, input_tokens: int, output_tokens: int) -> float | None:
         """Return the most dollars that a call of so many tokens can cost, or `None` if unknown.
 
-        It blocks to load the list of prices, unless the client has been opened or given a price.
+        It blocks to load the list of prices, unless the client has been opened.
         """
-        return self._tariff.max_cost(input_tokens, output_tokens) if self._tariff else None
+        tariff = self._listing.tariff
+        return tariff.max_cost(input_tokens, output_tokens) if tariff else None
 
     async def complete(self, request: LLMRequest) -> LLMResponse:
         """Return the model's next turn. Only a whole turn, with `stop="end"`, has tool calls.
@@ -157,8 +167,8 @@ class HTTPModelClient:
 
     async def __aenter__(self) -> Self:
         unreachable = offline()
-        if unreachable and "_tariff" not in vars(self):
-            await anyio.to_thread.run_sync(lambda: self._tariff)
+        if unreachable and "_listing" not in vars(self):
+            await anyio.to_thread.run_sync(lambda: self._listing)
         self._users += 1
         if self._link is None and not unreachable:
             self._changing = self._changing or anyio.Lock()
@@ -193,20 +203,21 @@ class HTTPModelClient:
         return f"<HTTPModelClient {self.model} at {self._target.place}>"
 
     @cached_property
-    def _tariff(self) -> Tariff | None:
-        target = self._target
-        if self._own_price or not target.provider.price_id:
-            return Tariff.flat(self._own_price or Price(0, 0))
+    def _listing(self) -> Listing:
+        target, own = self._target, self._own_price and Tariff.flat(self._own_price)
         # No provider's host is this machine, so all its ports can share one look at the list.
         url = "" if target.url is None or is_loopback(target.url.host) else target.place
-        return listed_tariff(target.provider.price_id, url, target.name)
+        if not target.provider.price_id or (own and not url):
+            return Listing(own or Tariff.flat(Price(0, 0)))
+        listed = listing(target.provider.price_id, url, target.name)
+        return listed._replace(tariff=own or listed.tariff)
 
     def _load(self) -> Route | httpx.AsyncBaseTransport:
-        _ = self._tariff
+        _ = self._listing
         return self._source or find_route(self._target.url)
 
     async def _open(self) -> Link:
-        if self._source is None or "_tariff" not in vars(self):
+        if self._source is None or "_listing" not in vars(self):
             self._source = await anyio.to_thread.run_sync(self._load)
         url, key, slots = self._target.url, self._target.key, self._slots
         async with AsyncExitStack() as stack:
@@ -278,7 +289,7 @@ class HTTPModelClient:
     def _response(self, turn: Turn, cap: int | None) -> LLMResponse:
         usage = None
         if tokens := turn.tokens:
-            cost = self._tariff.cost(tokens) if self._tariff else None
+            cost = tariff.cost(tokens) if (tariff := self._listing.tariff) else None
             usage = Usage(tokens.input, tokens.output, tokens.cache_read, 1, cost)
         if (stop := self._wire.stop(turn, cap)) != "end":
             # A call that was cut off can look whole, and must not be run.

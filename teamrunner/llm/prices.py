@@ -98,16 +98,28 @@ class Tariff:
         )
 
 
-@lru_cache(256)
+class Listing(NamedTuple):
+    """What is known of a model."""
+
+    tariff: Tariff | None = None
+    context_tokens: int | None = None
+
+
 def listed_tariff(provider_id: str, url: str, name: str) -> Tariff | None:
+    return listing(provider_id, url, name).tariff
+
+
+@lru_cache(256)
+def listing(provider_id: str, url: str, name: str) -> Listing:
     """Look a model up by its host, or else by its provider. The first look at each is slow."""
     listed, providers = _load_list(), [provider_id]
     with suppress(LookupError):
         providers.insert(0, listed.find_provider(None, None, url).id)
     for provider in providers:
         with suppress(LookupError):
-            return _tariff(listed.find_provider_model(name, None, provider, None)[1])
-    return None
+            model = listed.find_provider_model(name, None, provider, None)[1]
+            return Listing(_tariff(model), model.context_window)
+    return Listing()
 
 
 def _load_list() -> "DataSnapshot":

@@ -13,8 +13,23 @@ class FatalLLMError(LLMError, FatalError):
     """The provider will refuse every call: a bad key, no credit, no such model."""
 
 
+class OutageError(FatalLLMError):
+    """The provider stayed down or overloaded. The run ends, uses no attempt and can be resumed."""
+
+
 class ContextOverflowError(LLMError):
     """The conversation does not fit the model's context."""
+
+
+class RefusalError(LLMError):
+    """The model or the provider's content filter refused, as it would refuse the same again."""
+
+
+class BadRequestError(LLMError):
+    """The provider rejected this request for a reason that the client could not act on."""
+
+
+Stop = Literal["end", "length", "overflow", "bad_tool_call", "refusal", "other"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,19 +106,21 @@ class LLMResponse:
         message: The turn, to append to the conversation as it is.
         usage: What the provider counted, or `None` if it counted nothing.
         stop: `end` for a whole turn, with or without tool calls. Any other value means that it is
-            not whole: `length` if the output cap cut it off, `refusal`, or `other`.
+            not whole: `length` if the output cap cut it off, `overflow` if the model's context
+            did, `bad_tool_call` if the provider could not read a call, `refusal`, or `other`.
     """
 
     message: Message
     usage: Usage | None = None
-    stop: Literal["end", "length", "refusal", "other"] = "end"
+    stop: Stop = "end"
 
 
 @runtime_checkable
 class LLMClient(Protocol):
     """Anything that can answer a request. Calls may overlap.
 
-    Two more members are used if it has them: `model`, its name in traces and recordings, and
+    Three more members are used if it has them: `model`, its name in traces and recordings;
+    `context_tokens`, the size of its context window or `None`; and
     `max_cost(input_tokens, output_tokens)`, the most dollars that such a call can cost, without
     which it cannot run under `Budget.max_cost_usd`.
     """
@@ -113,6 +130,8 @@ class LLMClient(Protocol):
 
         Raises:
             FatalLLMError: No call can succeed, so the run should end.
+            OutageError: The provider is down, so the run should end, to be resumed later.
+            RefusalError: The request was refused for its content.
             ContextOverflowError: The conversation is too long, and a shorter one may pass.
             LLMError: This call failed.
         """

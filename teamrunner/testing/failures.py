@@ -11,7 +11,12 @@ from teamrunner.core.errors import (
     leaves,
 )
 from teamrunner.llm.failures import mark_billed, may_be_billed
-from teamrunner.llm.protocol import ContextOverflowError, FatalLLMError
+from teamrunner.llm.protocol import (
+    BadRequestError,
+    ContextOverflowError,
+    FatalLLMError,
+    RefusalError,
+)
 from teamrunner.testing.recording import Failure
 from teamrunner.tools.toolbox import explain
 
@@ -20,6 +25,8 @@ _KINDS: dict[Any, type[Exception]] = {
     "budget": BudgetExhausted,
     "fatal_llm": FatalLLMError,
     "overflow": ContextOverflowError,
+    "refusal": RefusalError,
+    "bad_request": BadRequestError,
     "fatal": FatalError,
     "llm": LLMError,
 }

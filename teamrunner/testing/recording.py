@@ -14,7 +14,7 @@ from pydantic_core import from_json
 from teamrunner.core.errors import TeamRunnerError
 from teamrunner.core.events import ToolCalled, ToolReturned, UsageReported
 from teamrunner.core.usage import Usage
-from teamrunner.llm.protocol import ToolCall
+from teamrunner.llm.protocol import Stop, ToolCall
 from teamrunner.workspace.saving import draft_beside, replace_file
 
 FORMAT = 1
@@ -42,14 +42,16 @@ class RecordingError(TeamRunnerError):
 class Reply:
     text: str
     tool_calls: Many[ToolCall] = field(default_factory=list)
-    stop: Literal["end", "length", "refusal", "other"] = "end"
+    stop: Stop = "end"
     usage: Usage | None = None
     is_error: bool = False
 
 
 @dataclass(slots=True)
 class Failure:
-    kind: Literal["budget", "fatal_llm", "overflow", "llm", "fatal", "error"]
+    kind: Literal[
+        "budget", "fatal_llm", "overflow", "refusal", "bad_request", "llm", "fatal", "error"
+    ]
     message: str
     billed: bool = True
 

@@ -98,3 +98,16 @@ def test_only_the_models_in_use_are_kept_from_the_price_list():
         "print(*(each.id for each in gc.get_objects() if type(each) is ModelInfo))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "gpt-4o\n"
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "tokens"),
+    [
+        ("anthropic/claude-sonnet-5-5", {}, 1_000_000),
+        ("openai/gpt-4o", {"price": Price(1, 2)}, 128_000),
+        ("openai/unheard-of", {}, None),
+        ("ollama/llama3", {}, None),
+    ],
+)
+def test_a_client_knows_its_models_context_window_if_that_is_listed(model, options, tokens):
+    assert llm_client(model, api_key=KEY, **options).context_tokens == tokens

@@ -23,6 +23,7 @@ _ALIASES = {
 _EXTRA = ("filelock", "gguf", "numpy", "xllamacpp")
 _REPOSITORY = re.compile(r"(\w[\w.-]{0,95}/\w[\w.-]{0,95})(?::(\w[\w.-]{0,39}))?", re.ASCII)
 _MAX_NAME_CHARS = 4_096
+_MAX_CONTEXT_TOKENS = 16_384
 _CHATML_TOKENS = ("<|im_start|>", "<|im_end|>", "<|endoftext|>")
 _ZERO_WIDTH_SPACE = "\u200b"
 
@@ -39,6 +40,8 @@ class LocalModel:
         if missing := [package for package in _EXTRA if find_spec(package) is None]:
             raise TeamConfigError(advice("local", f"{', '.join(missing)} not found"))
         self._control_token = _any_of(_CHATML_TOKENS)
+        # Known once it has been served.
+        self.context_tokens: int | None = None
 
     async def file(self) -> Path:
         """Return the GGUF file, which is downloaded and converted if the cache lacks it.
@@ -61,7 +64,8 @@ class LocalModel:
         path = await self.file()
         header = await to_thread.run_sync(read_header, path)
         self._control_token = _any_of([*_CHATML_TOKENS, *header.control_tokens])
-        async with running(path, header.context) as endpoint:
+        self.context_tokens = context = min(header.context, _MAX_CONTEXT_TOKENS)
+        async with running(path, context) as endpoint:
             yield endpoint
 
     def escape(self, text: str) -> str:

@@ -15,7 +15,6 @@ from anyio.lowlevel import checkpoint
 
 from teamrunner.core.errors import TeamConfigError
 
-_MAX_CONTEXT_TOKENS = 16_384
 _MIN_REPLY_TOKENS = 1_024
 _SLOTS = 1
 _TEMPERATURE = 0.2
@@ -38,11 +37,11 @@ class Endpoint:
 
 
 @asynccontextmanager
-async def running(path: Path, trained_context: int) -> AsyncIterator[Endpoint]:
+async def running(path: Path, context: int) -> AsyncIterator[Endpoint]:
     server = _Server()
     try:
         await to_thread.run_sync(_read_ahead, path)
-        endpoint = await to_thread.run_sync(server.start, path, trained_context)
+        endpoint = await to_thread.run_sync(server.start, path, context)
         await checkpoint()
         yield endpoint
     finally:
@@ -61,10 +60,10 @@ class _Server:
         self._server: Any = None
         self._api_key = secrets.token_urlsafe(32)
 
-    def start(self, path: Path, trained_context: int) -> Endpoint:
+    def start(self, path: Path, context: int) -> Endpoint:
         xllamacpp = _import_llama_cpp()
         params = xllamacpp.CommonParams()
-        _configure(params, min(trained_context, _MAX_CONTEXT_TOKENS))
+        _configure(params, context)
         params.model.path = str(path)
         params.api_keys = [self._api_key]
         try:

@@ -5,16 +5,15 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 from teamrunner.llm import schemas
 from teamrunner.llm.prices import Tokens
-from teamrunner.llm.protocol import LLMRequest, Message, ToolCall
+from teamrunner.llm.protocol import LLMRequest, Message, Stop, ToolCall
 from teamrunner.llm.providers import Target
 from teamrunner.llm.sse import decode
 
 Json = dict[str, Any]
-Stop = Literal["end", "length", "refusal", "other"]
 
 _MAX_TOKENS = 10**12
 

@@ -6,11 +6,10 @@ from typing import Any
 
 from teamrunner.llm.faults import refusal
 from teamrunner.llm.prices import Tokens
-from teamrunner.llm.protocol import LLMRequest, Message
+from teamrunner.llm.protocol import LLMRequest, Message, Stop
 from teamrunner.llm.wire.base import (
     Json,
     Reader,
-    Stop,
     Turn,
     Wire,
     cache_key,

@@ -7,11 +7,10 @@ from typing import Any, ClassVar
 
 from teamrunner.llm import schemas
 from teamrunner.llm.prices import Tokens
-from teamrunner.llm.protocol import LLMRequest, Message
+from teamrunner.llm.protocol import LLMRequest, Message, Stop
 from teamrunner.llm.wire.base import (
     Json,
     Reader,
-    Stop,
     Turn,
     Wire,
     counted,

@@ -1,11 +1,10 @@
 """OpenAI's Responses, with nothing stored on the server."""
 
 from teamrunner.llm.faults import refusal
-from teamrunner.llm.protocol import LLMRequest, Message
+from teamrunner.llm.protocol import LLMRequest, Message, Stop
 from teamrunner.llm.wire.base import (
     Json,
     Reader,
-    Stop,
     Turn,
     Wire,
     cache_key,
