@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.limits import checked_text
 from teamrunner.core.text import quote
+from teamrunner.workspace.shell import strict_argv, strict_script
 
 # Linux takes 128 kB in one argument, and a character may need four bytes.
 MAX_COMMAND_CHARS = 30_000
@@ -75,11 +76,10 @@ def shell() -> str:
 
 
 def argv_of(command: Command) -> list[str]:
-    """Return what to start for the command. This reads the disk."""
+    """Return what to start, so that it fails if any part of it fails. This reads the disk."""
     if not isinstance(command, str):
-        return list(command)
-    # Otherwise a script's status is that of its last line, whatever failed before it.
-    return [shell(), "-ec" if "\n" in command else "-c", "--", command]
+        return strict_argv(command)
+    return [shell(), "-c", "--", strict_script(command, stop_early="\n" in command)]
 
 
 def helpful_part(output: str, limit: int) -> str:
