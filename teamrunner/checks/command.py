@@ -3,11 +3,12 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import anyio.to_thread
 
-from teamrunner.checks.programs import absolute_paths, programs
+from teamrunner.checks.programs import absolute_paths, displaced_program, programs, python_tools
 from teamrunner.core.errors import FatalError, TeamConfigError
 from teamrunner.core.limits import check_seconds
 from teamrunner.core.tasks import Verdict
@@ -19,6 +20,7 @@ from teamrunner.workspace.commands import (
     checked_env,
     checked_path,
     helpful_part,
+    plain_output,
     shell,
     shown,
 )
@@ -26,12 +28,11 @@ from teamrunner.workspace.layout import layout_of
 from teamrunner.workspace.process import Finished, StartError, run_process
 from teamrunner.workspace.sandbox import Sandbox
 
-MAX_FAILURE_CHARS = 6_000
-MAX_SUCCESS_CHARS = 1_500
 _MAX_NAME_CHARS = 200
 _PROBE_SECONDS = 60
-# What a shell exits with if a program cannot be run, or is not found.
-_NOT_STARTED = (126, 127)
+_HAS_MODULE = (
+    "import importlib.util, sys; sys.exit(0 if importlib.util.find_spec(sys.argv[1]) else 3)"
+)
 _FIRST_MISSING = """
 for program; do
     case $program in */*) test -x "$program";; *) command -v -- "$program" >/dev/null;; esac ||
@@ -41,11 +42,11 @@ done
 
 
 class CheckSetupError(FatalError):
-    """A check cannot start, for a reason that no worker can mend."""
+    """A check cannot start, for a reason that no worker can fix."""
 
 
 class CommandCheck:
-    """A shell line or an argv that must exit with 0, run in the sandbox where there is one.
+    """A shell line or an argv in which no part may fail, run in the sandbox where there is one.
 
     It runs in the workspace, or in `cwd` from there, for at most `timeout` seconds, with the
     task's result or the run's output on stdin. `env` adds variables, and `network` lets it out
@@ -93,27 +94,30 @@ class CommandCheck:
                 raise CheckSetupError(self._cannot_start(f"there is no folder {folder}"))
             return Verdict(False, f"`{self.name}` failed: there is no folder {self._cwd}")
         argv = await anyio.to_thread.run_sync(argv_of, self._command)
-        if sandbox and not isinstance(self._command, str):
-            # Bubblewrap's own status for a missing program is that of an ordinary failure.
-            argv = ["/bin/sh", "-c", 'exec "$@"', "sh", *argv]
         try:
             finished = await self._start(argv, workspace, sandbox, text, self._timeout)
         except StartError as error:
             if sandbox or workspace is None or not _in_workspace(argv[0]):
                 raise CheckSetupError(self._cannot_start(str(error))) from None
             return Verdict(False, f"`{self.name}` failed: {error}")
-        # The command's output cannot be told from bubblewrap's, so a second command decides.
-        suspect = finished.status in _NOT_STARTED or finished.stdout.startswith("bwrap: ")
-        if finished.status and suspect and (problem := await self._obstacle(workspace, sandbox)):
+        # No status or output shows for sure that a program is missing, so a second command decides.
+        if finished.status and (problem := await self._obstacle(workspace, sandbox)):
             raise CheckSetupError(self._cannot_start(problem))
         return self._verdict(finished)
 
-    async def _probe(self, workspace: Path | None, sandbox: Sandbox | None) -> None:
+    async def _probe(
+        self, workspace: Path | None, sandbox: Sandbox | None, first_path: str | None = None
+    ) -> None:
         """Raise `TeamConfigError` if the check plainly cannot start. The check is not run."""
         problem = await anyio.to_thread.run_sync(
-            lambda: self._missing_path(workspace) or self._stray_path(workspace)
+            lambda: (
+                self._missing_path(workspace)
+                or self._stray_path(workspace)
+                or self._other_program(first_path)
+            )
         )
-        if problem := problem or await self._obstacle(workspace, sandbox):
+        problem = problem or await self._obstacle(workspace, sandbox)
+        if problem := problem or await self._missing_module(workspace, sandbox):
             raise TeamConfigError(self._cannot_start(problem))
         if isinstance(self._command, str):
             argv = [await anyio.to_thread.run_sync(shell), "-n", "-c", "--", self._command]
@@ -131,7 +135,7 @@ class CommandCheck:
     def _missing_path(self, workspace: Path | None) -> str | None:
         folder = self._folder(workspace)
         if not folder.is_dir():
-            return f"there is no folder {folder}; mend its cwd"
+            return f"there is no folder {folder}; fix its cwd"
         layout, program = layout_of(folder), next(iter(programs(self._command)), "")
         path = Path(os.path.normpath(folder / program))
         if not layout or not _in_workspace(program) or not path.is_relative_to(layout.tree):
@@ -157,6 +161,28 @@ class CommandCheck:
                     return (
                         f"{quote(written)} is not in the task's worktree; "
                         f"write {quote(os.path.join('.', relative) if relative != '.' else '.')}"
+                    )
+        return None
+
+    def _other_program(self, first_path: str | None) -> str | None:
+        if not first_path or "PATH" in self._env:
+            return None
+        if not (displaced := displaced_program(self._command, first_path)):
+            return None
+        then, now = displaced
+        return (
+            f"the run began with {then}, and PATH now gives {now or 'no such program'}; "
+            f"activate that environment, or put {then.parent} first on PATH"
+        )
+
+    async def _missing_module(self, workspace: Path | None, sandbox: Sandbox | None) -> str | None:
+        for python, module in python_tools(self._command):
+            argv = [python, "-c", _HAS_MODULE, module]
+            with suppress(StartError):
+                if (await self._start(argv, workspace, sandbox, "", _PROBE_SECONDS)).status == 3:
+                    return (
+                        f"{quote(python)} has no module {quote(module)}; "
+                        "install it, or activate the environment that has it"
                     )
         return None
 
@@ -215,8 +241,7 @@ class CommandCheck:
             how = f"failed: signal {-finished.status} killed it"
         else:
             how = "passed" if passed else f"failed with exit status {finished.status}"
-        output = helpful_part(finished.stdout, MAX_SUCCESS_CHARS if passed else MAX_FAILURE_CHARS)
-        return Verdict(passed, f"`{self.name}` {how}\n{output}".rstrip())
+        return Verdict(passed, f"`{self.name}` {how}\n{plain_output(finished.stdout)}".rstrip())
 
     def _cannot_start(self, problem: str) -> str:
         return clean(f"the check {quote(self.name)} cannot start: {problem}")

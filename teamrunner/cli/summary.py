@@ -11,9 +11,11 @@ from teamrunner.core.result import TeamRunResult
 from teamrunner.core.state import RunState
 from teamrunner.core.tasks import CheckResult, TaskStatus, TeamTask
 from teamrunner.core.usage import Usage
+from teamrunner.workspace.commands import helpful_part
 
 _MAX_FEEDBACK_CHARS = 300
 _MAX_CHECKS_SHOWN = 3
+_MAX_CHECK_CHARS = 3_000
 
 
 def write_result(result: TeamRunResult, *, as_json: bool) -> None:
@@ -27,7 +29,8 @@ def sum_up(result: TeamRunResult, state: RunState, screen: Screen) -> None:
         for subject, check in _failed_checks(result, state)[:_MAX_CHECKS_SHOWN]:
             how, _, output = check.output.partition("\n")
             screen.say(f"{subject}: {how}", "red")
-            screen.show("\n".join(f"  | {line}" for line in output.splitlines()))
+            lines = helpful_part(output, _MAX_CHECK_CHARS).splitlines()
+            screen.show("\n".join(f"  | {line}" for line in lines))
         done = len(result.done_tasks)
         total = done + len(result.rejected_tasks) + len(result.unfinished_tasks)
         tally = f" ({done:,} of {counted(total, 'task')} done)" if total else ""

@@ -17,6 +17,7 @@ class Course:
         # A plan that is not on the board yet, and those that a person has sent back.
         self.proposal: tuple[PlannedTask, ...] | None = started.plan
         self.returned: list[tuple[tuple[PlannedTask, ...], str]] = []
+        self._callers_checks = {None, *(t.check for t in (*(started.plan or ()), *started.tasks))}
         self.planned = False
         self.replans = 0
         self.given_up = False
@@ -62,6 +63,7 @@ class Course:
         self._add(event.tasks)
 
     def task_posted(self, event: ev.TaskPosted) -> None:
+        self._callers_checks.add(event.task.check)
         self._add((event.task,))
 
     def output_written(self, event: ev.OutputWritten) -> None:
@@ -82,3 +84,5 @@ class Course:
         if tasks:
             self.output = self.final_checks = None
             self._board.add(tasks)
+        for task in tasks:
+            self._board.tasks[task.id].lead_wrote_check = task.check not in self._callers_checks

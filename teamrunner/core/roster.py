@@ -104,6 +104,8 @@ class Verification:
     branch: str | None = None
     approves_plans: bool = False
     copies: Copies | None = None
+    # The PATH that the run began with, so that a resumed run's checks are the same programs.
+    search_path: str | None = None
 
     @property
     def isolated(self) -> bool:

@@ -127,6 +127,7 @@ class TeamTask:
         replaced_by: The tasks that a replan put in its place.
         branch: With worktrees, the run's branch once it has landed, else where its work is kept.
         commit: The commit that landed it, unless it changed nothing.
+        lead_wrote_check: Whether `check` is a model's command, and so sees no secret files.
     """
 
     id: str
@@ -148,3 +149,4 @@ class TeamTask:
     replaced_by: tuple[str, ...] = ()
     branch: str | None = None
     commit: str | None = None
+    lead_wrote_check: bool = False

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 FunctionCheck = Callable[[Any, Path | None], Awaitable[Verdict]]
 Check: TypeAlias = "CommandCheck | FunctionCheck"
 
-_MAX_FEEDBACK_CHARS = 10_000
+_MAX_FEEDBACK_CHARS = 1_000_000
 
 
 def checked_checks(option: str, given: Iterable[Check]) -> tuple[Check, ...]:
@@ -59,11 +60,16 @@ class Checker:
         self._probed = False
         self._sandbox: Sandbox | None = None
 
-    async def probe(self, own: Iterable[str], workspace: Path | None) -> None:
-        """Raise `TeamConfigError` if a command, or a task's own, cannot start."""
+    async def probe(
+        self, own: Iterable[str], workspace: Path | None, first_path: str | None = None
+    ) -> None:
+        """Raise `TeamConfigError` if a command, or a task's own, cannot start.
+
+        So it does if one would run other programs than under the run's `first_path`.
+        """
         for check in (*self.checks, *self.final_checks, *map(_command, own)):
             if not callable(check):
-                await check._probe(workspace, await self._find_sandbox())
+                await check._probe(workspace, await self._find_sandbox(), first_path)
 
     async def obstacle(self, line: str, workspace: Path | None) -> str | None:
         """Say why a command that a lead wrote cannot start, if it cannot."""
@@ -112,7 +118,7 @@ class Checker:
         results = []
         for check in checks:
             if callable(check):
-                verdict = await _call(check, subject, workspace, seconds)
+                verdict = await _call(check, deepcopy(subject), workspace, seconds)
             else:
                 verdict = await check._run(workspace, await self._find_sandbox(), text)
             results.append(CheckResult(name_of(check), verdict.approved, verdict.feedback))

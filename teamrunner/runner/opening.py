@@ -148,6 +148,7 @@ def verification_of(request: RunRequest) -> Verification:
         tuple(map(name_of, setup.checker.final_checks)),
         setup.isolation._branch(request.run_id) if setup.isolation else None,
         approves_plans=request.approve_plan is not None,
+        search_path=clean(os.environ.get("PATH", "")),
     )
 
 
@@ -265,5 +266,5 @@ async def _prepare_checks(
     if not (own or checker.checks or checker.final_checks):
         return []
     folder = await repository.head_workspace() if repository else workspace
-    await checker.probe(own, folder)
+    await checker.probe(own, folder, state.started.verification.search_path)
     return [] if state.seq else await checker.already_failing(folder)

@@ -82,11 +82,16 @@ def argv_of(command: Command) -> list[str]:
     return [shell(), "-c", "--", strict_script(command, stop_early="\n" in command)]
 
 
-def helpful_part(output: str, limit: int) -> str:
-    """Return output as a terminal would leave it, cut to a little of its start and its end."""
+def plain_output(output: str) -> str:
+    """Return output as a terminal would leave it."""
     lines = _TERMINAL_CODES.sub("", output).split("\n")
     # A progress bar draws its line again after each carriage return.
-    text = "\n".join(line.rstrip().rpartition("\r")[2] for line in lines).strip("\n")
+    return "\n".join(line.rstrip().rpartition("\r")[2] for line in lines).strip("\n")
+
+
+def helpful_part(output: str, limit: int) -> str:
+    """Return plain output, cut to a little of its start and its end."""
+    text = plain_output(output)
     if len(text) <= limit:
         return text
     head = limit // 6

@@ -1,4 +1,4 @@
-"""Making a shell line fail when any part of it fails.
+"""Shell lines: which commands one runs, and making it fail when any part of it fails.
 
 `set -e -o pipefail` will not do. It misses `a && b; c`, `echo $(a)` and background jobs, fails
 `yes | head -1`, and makes `! pytest | grep -q FAILED` pass with failing tests. So the line is
@@ -9,6 +9,7 @@ POSIX, so that the script of an `sh -c` keeps its own shell.
 import re
 import shlex
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -52,7 +53,7 @@ def strict_script(script: str, *, stop_early: bool = False) -> str:
     options = "set -e; " if stop_early else ""
     try:
         tree = _Parser(script).script()
-        body = _Rewriter(script).rewrite(tree, _Role.JUDGED)
+        body = _Script(script).rewrite(tree, _Role.JUDGED)
     except (_NotParsed, RecursionError):
         body = None
     if body == script:
@@ -70,6 +71,20 @@ def strict_argv(argv: Sequence[str]) -> list[str]:
     """Return the argv, with the script of an `sh -c` in it made strict."""
     at = _script_among(argv)
     return [strict_script(word) if index == at else word for index, word in enumerate(argv)]
+
+
+def needed_commands(command: str | Sequence[str]) -> Iterator[list[str]]:
+    """Yield the words, still quoted, of each command that must succeed for this one to pass.
+
+    A part that may or may not run, such as an `if`, is an empty list.
+    """
+    if not isinstance(command, str):
+        yield list(map(shlex.quote, command))
+        if at := _script_among(command):
+            yield from needed_commands(command[at])
+        return
+    with suppress(_NotParsed, RecursionError):
+        yield from _Script(command).needed(_Parser(command).script())
 
 
 def _script_among(words: Sequence[str]) -> int | None:
@@ -265,9 +280,32 @@ class _Role(Enum):
     """It stands before `||`, which must see its failure."""
 
 
-class _Rewriter:
+class _Script:
     def __init__(self, text: str) -> None:
         self._text = text
+
+    def needed(self, node: _Node) -> Iterator[list[str]]:
+        source, parts = self._source(node), node.parts
+        if node.kind == "simple":
+            words = [self._source(part) for part in parts]
+            yield words
+            if _script_among(words) == 2 and re.fullmatch(r"'[^']*'|\"[^\"\\]*\"", words[2]):
+                yield from needed_commands(words[2][1:-1])
+            return
+        if node.kind == "statement" and any(self._follows("||", part) for part in parts):
+            parts = (
+                parts[:1] if len(parts) == 2 and _GIVES_UP.fullmatch(self._source(parts[1])) else []
+            )
+        if (
+            not parts
+            or node.kind in ("condition", "function")
+            or (node.kind == "compound" and source[0] not in "({")
+        ):
+            # What it runs is not known, and it may change what later commands find.
+            yield []
+            return
+        for part in parts:
+            yield from self.needed(part)
 
     def rewrite(self, node: _Node, role: _Role) -> str:
         if node.kind == "condition":

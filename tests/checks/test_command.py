@@ -4,11 +4,11 @@ import pytest
 from blockbuster import blockbuster_ctx
 
 from teamrunner.checks import CheckSetupError, CommandCheck
-from teamrunner.checks.command import MAX_FAILURE_CHARS
 from teamrunner.checks.programs import programs
 from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.tasks import Verdict
 from teamrunner.workspace.git import GitWorktrees
+from teamrunner.workspace.process import MAX_OUTPUT_BYTES
 from teamrunner.workspace.sandbox import find_sandbox
 from tests.support.repositories import isolate, make_repository, put
 
@@ -41,7 +41,23 @@ async def test_feedback_is_mostly_the_end_without_terminal_codes(run):
     feedback = (await run([sys.executable, "-c", code])).feedback
     assert "\nfirst\n" in feedback
     assert feedback.endswith("x\nlast")
-    assert len(feedback) < MAX_FAILURE_CHARS + 400
+    assert "bytes cut" in feedback
+    assert len(feedback) < MAX_OUTPUT_BYTES + 400
+
+
+@pytest.mark.parametrize("status", [0, 1])
+async def test_output_within_the_limit_is_kept_whole(run, status):
+    feedback = (await run(f"seq 30000; exit {status}")).feedback
+    assert feedback.splitlines()[1:] == [str(n) for n in range(1, 30_001)]
+
+
+@pytest.mark.parametrize("command", ["PART | tail -1", "PART; true", ["sh", "-c", "PART | cat"]])
+async def test_a_check_fails_with_any_part_of_it(run, command):
+    for part in ("true", "false"):
+        words = command if isinstance(command, list) else [command]
+        words = [word.replace("PART", part) for word in words]
+        verdict = await run(words if len(words) > 1 else words[0])
+        assert verdict.approved == (part == "true"), verdict
 
 
 async def test_a_command_of_several_lines_fails_with_any_of_them(run):
@@ -63,7 +79,11 @@ async def test_a_check_gets_its_folder_and_variables_but_no_keys(run, tmp_path, 
 
 @pytest.mark.parametrize(
     "command",
-    ["no-such-tool -q", ["no-such-tool"], "A=1 true && no-such-tool", "/bin/no-such-tool"],
+    [
+        *("no-such-tool -q", ["no-such-tool"], "A=1 true && no-such-tool", "/bin/no-such-tool"),
+        *("no-such-tool | tail", "(cd . && no-such-tool)", "no-such-tool || exit 1"),
+        ["sh", "-c", "no-such-tool # why"],
+    ],
 )
 async def test_a_missing_program_is_an_error_of_set_up(run, tmp_path, sandbox, command):
     with pytest.raises(TeamConfigError, match=r"no program .*no-such-tool"):
@@ -147,7 +167,8 @@ async def test_a_check_that_would_look_past_the_worktree_is_refused(tmp_path, mo
         ('grep "a ; b" x', ["grep"]),
         ("grep -e';' x", ["grep"]),
         ("test -f x &&\n  make", ["test", "make"]),
-        ('A="b c" make', []),
+        ('A="b c" make', ["make"]),
+        ("pip install tool && tool", ["pip"]),
         ("make --x='a ; b c'", ["make"]),
         ("source .venv/bin/activate && pytest", []),
         ("PATH=bin:$PATH tool", []),

@@ -149,7 +149,7 @@ async def test_a_command_gets_the_result_on_stdin_and_its_end_is_the_feedback():
     feedback = result.done_tasks[0].history[0].verdict.feedback
     assert "failed with exit status 4" in feedback
     assert feedback.endswith("20000\nSay good.")
-    assert len(feedback) < 7_000
+    assert "\n10000\n" in feedback
 
 
 @one_back_end
