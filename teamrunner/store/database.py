@@ -4,6 +4,7 @@ import os
 import shutil
 import sqlite3
 import stat
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
@@ -15,6 +16,9 @@ from teamrunner.store.protocol import StoreError
 APPLICATION_ID = int.from_bytes(b"TmRn")
 FORMAT_VERSION = 1
 _BUSY_SECONDS = 60
+# For each half of erasing. Other runs' writes wait meanwhile, and must not run out of patience.
+ERASE_SECONDS = 20
+_ERASE_PAUSE_SECONDS = 0.05
 # To check every page of a larger file would hold up the start of a run.
 _MAX_CHECKED_BYTES = 64 * 2**20
 # Room for a few long answers, in the log and again in the file.
@@ -45,6 +49,13 @@ class Refusal(Exception):
 
 def damaged(what: str) -> Refusal:
     return Refusal(f"is damaged ({what}); restore it from a copy, or use another path")
+
+
+def _not_erased(why: str) -> Refusal:
+    return Refusal(
+        f"no longer lists what was deleted, but may still hold its text: {why}; the next delete "
+        "that succeeds erases it, and so does SQLite's VACUUM while nothing else has the file open"
+    )
 
 
 _NOT_A_JOURNAL = "is not a teamrunner journal; use another path"
@@ -161,6 +172,26 @@ class Database:
     def writing(self) -> sqlite3.Connection:
         """Open a journal that has been read without fault."""
         return self._connect("rw", "synchronous = FULL", "fullfsync = ON", "secure_delete = ON")
+
+    def erase(self, connection: sqlite3.Connection) -> None:
+        """Leave nothing of deleted rows in the file or its log, or raise `Refusal`."""
+        deadline = time.monotonic() + ERASE_SECONDS
+        try:
+            # `secure_delete` misses the copies that a row left behind when it moved between pages.
+            connection.set_progress_handler(lambda: time.monotonic() > deadline, 10_000)
+            connection.execute("VACUUM")
+            connection.set_progress_handler(None, 0)
+            # In short tries, since writers are shut out while a checkpoint waits for readers.
+            connection.execute(f"PRAGMA busy_timeout = {_ERASE_PAUSE_SECONDS * 1_000:.0f}")
+            deadline = time.monotonic() + ERASE_SECONDS
+            while connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+                if time.monotonic() > deadline:
+                    raise _not_erased("another program keeps reading the journal")
+                time.sleep(_ERASE_PAUSE_SECONDS)
+        except sqlite3.Error as error:
+            if error.sqlite_errorcode == sqlite3.SQLITE_INTERRUPT:
+                raise _not_erased(f"to rewrite it takes over {ERASE_SECONDS} seconds") from error
+            raise _not_erased(str(error)) from error
 
     def _connect(self, mode: str, *pragmas: str) -> sqlite3.Connection:
         connection = sqlite3.connect(

@@ -73,11 +73,11 @@ def write(connection: Connection, batches: Sequence[Batch]) -> None:
         _insert(connection, f"INSERT INTO heads VALUES {{}} {upsert}", list(heads.values()))
 
 
-def delete(connection: Connection, run_id: str) -> None:
+def delete(connection: Connection, run_ids: Sequence[str]) -> None:
     with connection:
         connection.execute("BEGIN IMMEDIATE")
         for table in ("runs", "heads", "batches"):
-            connection.execute(f"DELETE FROM {table} WHERE run_id = ?", (run_id,))
+            connection.executemany(f"DELETE FROM {table} WHERE run_id = ?", zip(run_ids))
 
 
 def heads(connection: Connection) -> dict[str, Head]:

@@ -68,9 +68,13 @@ class SQLiteStore:
         check_count("after", after, least=0)
         return reading.Follower(lambda: self._database, _checked(run_id), after)
 
-    async def delete(self, run_id: str) -> None:
-        """Remove a run. Raises `RunBusyError` while it has an owner."""
-        await self._off_loop("write", self._delete, _checked(run_id))
+    async def delete(self, run_id: str, *more: str) -> None:
+        """Remove runs, all or none, and erase their text from the journal's files.
+
+        Each call rewrites the journal, so give many runs to one call. Raises `RunBusyError` if
+        one has an owner, and `StoreError` if they were removed but could not be erased.
+        """
+        await self._off_loop("write", self._delete, *dict.fromkeys(map(_checked, (run_id, *more))))
 
     def __repr__(self) -> str:
         return f"SQLiteStore({str(self._path)!r})"
@@ -147,12 +151,17 @@ class SQLiteStore:
                 self._database.check_pages()
                 self._checked = True
 
-    def _delete(self, database: Database, run_id: str) -> None:
-        # This refuses a damaged or unknown run before anything is touched.
-        reading.events(database, run_id)
+    def _delete(self, database: Database, *run_ids: str) -> None:
+        for run_id in run_ids:
+            # This refuses a damaged or unknown run before anything is touched.
+            reading.events(database, run_id)
         self._check()
-        with database.locks.own(run_id), closing(database.writing()) as connection:
-            rows.delete(connection, run_id)
+        with ExitStack() as held:
+            for run_id in run_ids:
+                held.push(database.locks.own(run_id))
+            connection = held.enter_context(closing(database.writing()))
+            rows.delete(connection, run_ids)
+            database.erase(connection)
 
 
 def _checked(run_id: object) -> str:
