@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from contextlib import suppress
@@ -27,7 +28,7 @@ from teamrunner.core.events import UsageReported
 from teamrunner.core.usage import Usage
 from teamrunner.llm.faults import Kind, refusal
 from teamrunner.llm.prices import Price, Tariff, Tokens
-from teamrunner.llm.protocol import FatalLLMError
+from teamrunner.llm.protocol import FatalLLMError, OutageError, RefusalError
 from teamrunner.llm.providers import keys_in_environment
 from teamrunner.tools.redaction import redact
 
@@ -35,18 +36,36 @@ T = TypeVar("T")
 
 # How long a framework may tidy up before it is cancelled again.
 _GRACE_SECONDS = 2
+# Before the agent is run again after an outage, which its own client has retried already.
+OUTAGE_PAUSES_SECONDS: tuple[float, ...] = (5, 20)
 _MAX_CAUSES = 16
 _PAST_MENDING = {
     Kind.KEY: "refused access; check its API key",
     Kind.QUOTA: "is out of credit or quota; check the account",
     Kind.MODEL: "was not found; check its name and the base URL",
 }
-_UNFINISHED = {
-    "length": "the reply was cut off by the limit on output tokens; raise the agent's",
-    "content_filter": "the model refused",
-    "refusal": "the model refused",
-    "error": "the model stopped before the end of its reply",
-}
+# The frameworks' words for why a reply ended, and those of providers, which they may pass on.
+_UNFINISHED = (
+    (
+        "length|max_(output_)?tokens|token_limit",
+        LLMError,
+        "the reply was cut off by the limit on output tokens; raise the agent's",
+    ),
+    (r"model_length|.*context\w*_exceeded", LLMError, "the reply was cut off by the context limit"),
+    (
+        "refusal|content_filter.*|guardrail_intervened|safety|recitation|prohibited_content"
+        "|blocklist|spii",
+        RefusalError,
+        "the model refused",
+    ),
+    ("error|incomplete|malformed_.*", LLMError, "the model stopped before the end of its reply"),
+)
+# Each provider's client has classes of its own, and none of those packages need be installed.
+_NO_CONNECTION = {"ConnectionError", "TimeoutError", "APIConnectionError", "TransportError"}
+
+
+class _ModelOutage(OutageError):
+    """An outage of the agent's own model, which no team or tool inside it has waited out."""
 
 
 class Tab:
@@ -58,6 +77,8 @@ class Tab:
         self.closed = False
         self.exhausted: BudgetExhausted | None = None
         self._broken: list[tuple[str, Exception]] = []
+        self._whole: set[str] = set()
+        self._last_failure: Exception | None = None
         self._price = price
         self._empty = True
 
@@ -70,12 +91,19 @@ class Tab:
             self.exhausted = BudgetExhausted("the budget has no room for another model call")
             raise self.exhausted
 
-    def replied(self, text: str, finish_reason: object) -> None:
-        if isinstance(finish_reason, str) and finish_reason in _UNFINISHED:
-            self.broke(text, LLMError(_UNFINISHED[finish_reason]))
+    def replied(self, text: str, *finish_reasons: object) -> None:
+        """Note a reply, with each word that the framework has for why it ended."""
+        for reason in finish_reasons:
+            for words, kind, message in _UNFINISHED:
+                if isinstance(reason, str) and re.fullmatch(words, reason, re.IGNORECASE):
+                    self.broke(text, kind(message))
+                    return
+        self._whole.add(text.strip())
+        self._last_failure = None
 
     def broke(self, text: str, error: Exception) -> None:
         """Note what a failed model call left behind: part of a reply, or an error's message."""
+        self._last_failure = error
         if text := text.strip():
             self._broken.append((text, error))
 
@@ -83,6 +111,11 @@ class Tab:
         """Raise if the agent made an answer of a failure. One that it got over does not count."""
         if self.exhausted:
             raise self.exhausted
+        if answer.strip() and answer.strip() in self._whole:
+            return answer
+        # A parser or a later node can make anything of half a reply.
+        if self._last_failure:
+            raise self._last_failure
         for text, error in self._broken:
             if answer.rstrip().endswith(text):
                 raise error
@@ -117,6 +150,13 @@ class Adapter(ABC):
         """Answer one prompt in a fresh conversation. Raises `FatalError` if no retry can help."""
         if sniffio.current_async_library() != "asyncio":
             raise FatalError(f"{type(self).__name__} works on asyncio only; run the team there")
+        for pause in OUTAGE_PAUSES_SECONDS:
+            with suppress(_ModelOutage):
+                return await self._try(prompt)
+            await anyio.sleep(pause)
+        return await self._try(prompt)
+
+    async def _try(self, prompt: str) -> str:
         tab = Tab(self._price)
         try:
             return tab.finished(_as_text(await _as_task(self._answer(prompt, tab))))
@@ -148,7 +188,9 @@ class Adapter(ABC):
             return fatal
         # A group is the failures of a model and its fallbacks, and one of them may recover.
         found = [self._past_mending(leaf) for leaf in leaves(error)]
-        return found[0] if all(found) else None
+        if not all(found):
+            return None
+        return next((each for each in found if isinstance(each, _ModelOutage)), found[0])
 
 
 def refused(kind: Kind) -> FatalError | None:
@@ -157,12 +199,28 @@ def refused(kind: Kind) -> FatalError | None:
     return FatalLLMError(f"the agent's model {mend}") if mend else None
 
 
-def kind_of(error: BaseException) -> Kind:
-    """Read the error of a provider's own client."""
-    status = getattr(error, "status_code", None)
-    if not isinstance(status, int):
-        return Kind.PASSING
-    return refusal(getattr(error, "body", None), status).kind
+def outage(error: BaseException) -> FatalError:
+    """Put an outage into our own words too."""
+    status = _status(error)
+    cause = f"HTTP {status}" if status else type(error).__name__
+    return _ModelOutage(f"the agent's model is down, overloaded or out of reach ({cause})")
+
+
+def provider_failure(error: BaseException) -> FatalError | None:
+    """Return the error that ends the run, if this one of a provider's client calls for it."""
+    if (status := _status(error)) is None:
+        unreached = _NO_CONNECTION & {each.__name__ for each in type(error).__mro__}
+        return outage(error) if unreached else None
+    kind = refusal(getattr(error, "body", None), status).kind
+    if kind is not Kind.OVERFLOW and (status in (408, 429) or status >= 500):
+        return refused(kind) or outage(error)
+    return refused(kind)
+
+
+def _status(error: BaseException) -> int | None:
+    holders = error, getattr(error, "response", None)
+    found = (getattr(holder, "status_code", None) for holder in holders)
+    return next((status for status in found if isinstance(status, int)), None)
 
 
 def checked_options(

@@ -8,7 +8,7 @@ from uuid import UUID, uuid4
 from teamrunner.calls.call import CURRENT
 from teamrunner.core.errors import FatalError, TeamConfigError, TeamRunnerError
 from teamrunner.extras import missing
-from teamrunner.integrations.adapter import Adapter, Tab, kind_of, refused
+from teamrunner.integrations.adapter import Adapter, Tab, outage, provider_failure, refused
 from teamrunner.llm.faults import Kind
 from teamrunner.llm.prices import Price, Tariff, Tokens, listed_tariff
 
@@ -16,6 +16,7 @@ try:
     from langchain_core.callbacks import BaseCallbackHandler
     from langchain_core.exceptions import (
         ModelAuthenticationError,
+        ModelError,
         ModelNotFoundError,
         ModelPermissionDeniedError,
     )
@@ -30,8 +31,14 @@ except ImportError as error:
 __all__ = ["LangGraphExecutor"]
 
 _NAMES_THE_MODEL = ("ls_provider", "ls_model_name")
+# Only some providers' packages fill in the first.
+_FINISH_KEYS = (
+    *("normalized_finish_reason", "finish_reason"),
+    *("stop_reason", "stopReason", "done_reason"),
+)
 # Marks an error that a model call raised, since a tool's 401 or 404 says nothing of the model.
 _FROM_A_MODEL = "_teamrunner_from_a_model"
+_BREAKPOINTS = ("interrupt_before_nodes", "interrupt_after_nodes")
 # Their ready-made agents end like this at a limit, with nothing but the words to tell it by.
 _GAVE_UP = re.compile(
     r"Sorry, need more steps to process this request\."
@@ -84,10 +91,13 @@ class LangGraphExecutor(Adapter):
         keywords: dict[str, Any] = {}
         if tab.context is not None:
             (configurable if self._graph is None else keywords)["context"] = tab.context
-        ours = RunnableConfig(callbacks=[_Counter(tab)], configurable=configurable)
+        # A graph inside a chain shows its interrupt only to the chain's next step.
+        interrupts = _Interrupts()
+        callbacks = [_Counter(tab), interrupts] if self._graph is None else [_Counter(tab)]
+        ours = RunnableConfig(callbacks=[*callbacks], configurable=configurable)
         config = merge_configs(ours, self._config)
         state = await self._runnable.ainvoke(self._input(prompt), config, **keywords)
-        if await self._paused(state, config):
+        if interrupts.seen or await self._paused(state, config):
             raise TeamRunnerError("the graph stopped at an interrupt, which a team cannot answer")
         answer = self._output(state)
         answer = _said(answer) if isinstance(answer, BaseMessage) else answer
@@ -100,7 +110,8 @@ class LangGraphExecutor(Adapter):
             return True
         # A breakpoint leaves no mark on the output.
         graph = self._graph
-        if graph is None or not (graph.interrupt_before_nodes or graph.interrupt_after_nodes):
+        graphs = [graph, *dict(graph.get_subgraphs(recurse=True)).values()] if graph else []
+        if not any(getattr(each, key, None) for each in graphs for key in _BREAKPOINTS):
             return False
         return not graph.checkpointer or bool((await graph.aget_state(config)).next)
 
@@ -110,7 +121,17 @@ class LangGraphExecutor(Adapter):
                 return refused(Kind.KEY)
             case ModelNotFoundError():
                 return refused(Kind.MODEL)
-        return refused(kind_of(error)) if getattr(error, _FROM_A_MODEL, False) else None
+            case ModelError(is_retryable=True):
+                return provider_failure(error) or outage(error)
+        return provider_failure(error) if getattr(error, _FROM_A_MODEL, False) else None
+
+
+class _Interrupts(BaseCallbackHandler):
+    run_inline = True
+    seen = False
+
+    def on_chain_error(self, error: BaseException, **_: Any) -> None:
+        self.seen |= type(error).__name__ == "GraphInterrupt"
 
 
 class _Counter(BaseCallbackHandler):
@@ -130,17 +151,21 @@ class _Counter(BaseCallbackHandler):
         if CURRENT.get() in (None, self._tab.call):
             self._tab.check_room()
             provider, name = (str((metadata or {}).get(key)) for key in _NAMES_THE_MODEL)
-            self._in_flight[run_id] = listed_tariff(provider, "", name)
+            self._in_flight[run_id] = listed_tariff(provider, "", name.removeprefix("models/"))
 
     on_chat_model_start = on_llm_start
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **_: Any) -> None:
         if run_id in self._in_flight:
-            message = _message_in(response)
+            reply = next((each for choices in response.generations for each in choices), None)
+            message = getattr(reply, "message", None)
             self._count(run_id, _tokens_in(message))
-            if message:
-                reason = message.response_metadata.get("normalized_finish_reason")
-                self._tab.replied(str(message.text), reason)
+            facts = {
+                **(response.llm_output or {}),
+                **(getattr(reply, "generation_info", None) or {}),
+                **getattr(message, "response_metadata", {}),
+            }
+            self._tab.replied(str(reply.text) if reply else "", *map(facts.get, _FINISH_KEYS))
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
         vars(error)[_FROM_A_MODEL] = True
@@ -149,23 +174,23 @@ class _Counter(BaseCallbackHandler):
             self._tab.broke(f"{type(error).__name__}: {error}", error)
             # OpenAI's client raises for structured output that was cut off, and paid for.
             if usage := getattr(getattr(error, "completion", None), "usage", None):
-                self._count(run_id, Tokens(usage.prompt_tokens, usage.completion_tokens))
+                cached = getattr(usage.prompt_tokens_details, "cached_tokens", None) or 0
+                self._count(run_id, Tokens(usage.prompt_tokens, usage.completion_tokens, cached))
 
     def _count(self, run_id: UUID, tokens: Tokens | None) -> None:
         tariff = self._in_flight.pop(run_id)
         self._tab.add(tokens, tariff.cost(tokens) if tariff and tokens else None)
 
 
-def _message_in(response: LLMResult) -> BaseMessage | None:
-    first = next((each for choices in response.generations for each in choices), None)
-    return getattr(first, "message", None)
-
-
 def _tokens_in(message: BaseMessage | None) -> Tokens | None:
     if not (usage := getattr(message, "usage_metadata", None)):
         return None
     details = usage.get("input_token_details") or {}
-    read, written = details.get("cache_read") or 0, details.get("cache_creation") or 0
+    # OpenAI's keys may start with the service tier, and Anthropic's writes go by their lifetime.
+    read, written = (
+        sum(count or 0 for key, count in details.items() if re.search(kind, key))
+        for kind in ("cache_read$", "cache_creation$|^ephemeral_")
+    )
     return Tokens(usage["input_tokens"], usage["output_tokens"], read, written)
 
 

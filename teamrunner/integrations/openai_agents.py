@@ -1,5 +1,7 @@
 """An agent of the OpenAI Agents SDK as a member of a team."""
 
+from contextvars import ContextVar
+from functools import cache, wraps
 from operator import add, sub
 from typing import Any
 
@@ -7,13 +9,14 @@ import anyio.to_thread
 
 from teamrunner.core.errors import FatalError, TeamConfigError, TeamRunnerError, describe
 from teamrunner.extras import missing
-from teamrunner.integrations.adapter import Adapter, Tab, checked_options, kind_of, refused
+from teamrunner.integrations.adapter import Adapter, Tab, checked_options, provider_failure
 from teamrunner.llm.prices import Price, Tariff, Tokens, listed_tariff
 
 try:
     import openai
     from agents import Agent, ItemHelpers, ModelResponse, RunContextWrapper, RunHooks, Runner, Usage
     from agents.models import get_default_model
+    from agents.models.openai_chatcompletions import OpenAIChatCompletionsModel
 except ImportError as error:
     raise missing("openai-agents", error) from error
 
@@ -24,6 +27,7 @@ _TAKEN = {
     "session": "each call is a fresh conversation",
     "conversation_id": "each call is a fresh conversation",
 }
+_COUNTER: "ContextVar[_Counter | None]" = ContextVar("teamrunner_counter", default=None)
 
 
 class OpenAIAgentsExecutor(Adapter):
@@ -47,6 +51,7 @@ class OpenAIAgentsExecutor(Adapter):
         config = options.get("run_config")
         model = config.get("model") if isinstance(config, dict) else getattr(config, "model", None)
         counter = _Counter(tab, context.usage, model)
+        _COUNTER.set(counter)
         try:
             result = await Runner.run(
                 self._agent, prompt, context=context, hooks=counter, **options
@@ -58,8 +63,8 @@ class OpenAIAgentsExecutor(Adapter):
         return result.final_output
 
     def _past_mending(self, error: BaseException) -> FatalError | None:
-        if isinstance(error, openai.APIStatusError):
-            return refused(kind_of(error))
+        if isinstance(error, openai.APIError):
+            return provider_failure(error)
         # The client raises its bare base class when it has no key.
         return FatalError(describe(error)) if type(error) is openai.OpenAIError else None
 
@@ -73,10 +78,15 @@ class _Counter(RunHooks[Any]):
         self._tariff: Tariff | None = None
         self._model = model
         self._calls, self._tokens = 0, Tokens(0, 0)
+        self.finish_reason: object = None
 
     async def on_llm_start(self, context: Any, agent: Agent[Any], *_: Any, **__: Any) -> None:
         self.settle()
         self._tab.check_room()
+        self.finish_reason = None
+        classes: list[Any] = [OpenAIChatCompletionsModel, type(self._model or agent.model)]
+        for model_class in classes:
+            _report_finish_reasons(model_class)
         # The first look loads the list of prices, which is slow.
         place = _place_of(self._model or agent.model)
         self._tariff = await anyio.to_thread.run_sync(listed_tariff, *place)
@@ -84,9 +94,9 @@ class _Counter(RunHooks[Any]):
     async def on_llm_end(self, context: Any, agent: Agent[Any], response: ModelResponse) -> None:
         tokens = _tokens(response.usage)
         self._add(tokens, response.usage.requests)
-        # Over Chat Completions the SDK drops the finish reason.
-        if tokens.output == agent.model_settings.max_tokens and response.output:
-            self._tab.replied(ItemHelpers.extract_last_text(response.output[-1]) or "", "length")
+        text = ItemHelpers.extract_last_text(response.output[-1]) if response.output else None
+        at_cap = tokens.output == agent.model_settings.max_tokens
+        self._tab.replied(text or "", self.finish_reason or (at_cap and "length"))
 
     def settle(self) -> None:
         """Count what no hook hears of: a reply that failed, and agents that ran as tools."""
@@ -102,6 +112,25 @@ class _Counter(RunHooks[Any]):
         self._calls += calls
         self._tokens = Tokens(*map(add, self._tokens, tokens))
         self._tab.add(tokens if any(tokens) else None, cost, max(calls, 1))
+
+
+@cache
+def _report_finish_reasons(model_class: Any) -> None:
+    """Over Chat Completions the SDK drops why a reply ended, and offers no hook that sees it.
+
+    The wrapper only reads, and does nothing outside our executors' calls.
+    """
+    if (fetch := getattr(model_class, "_fetch_response", None)) is None:
+        return
+
+    @wraps(fetch)
+    async def reporting(*args: Any, **keywords: Any) -> Any:
+        response = await fetch(*args, **keywords)
+        if (counter := _COUNTER.get()) and (choices := getattr(response, "choices", None)):
+            counter.finish_reason = getattr(choices[0], "finish_reason", None)
+        return response
+
+    model_class._fetch_response = reporting
 
 
 def _tokens(usage: Usage) -> Tokens:

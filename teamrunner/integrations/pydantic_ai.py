@@ -5,7 +5,7 @@ from typing import Any
 
 from teamrunner.core.errors import FatalError, TeamConfigError, TeamRunnerError, describe
 from teamrunner.extras import missing
-from teamrunner.integrations.adapter import Adapter, Tab, checked_options, refused
+from teamrunner.integrations.adapter import Adapter, Tab, checked_options, outage, refused
 from teamrunner.llm.faults import Kind
 from teamrunner.llm.prices import Price, Tokens
 
@@ -15,8 +15,13 @@ try:
     from pydantic_ai.capabilities import AbstractCapability
     from pydantic_ai.exceptions import (
         ModelAuthenticationError,
+        ModelConnectionError,
         ModelNotFoundError,
         ModelQuotaExceededError,
+        ModelRateLimitError,
+        ModelRequestTimeout,
+        ModelServerError,
+        ModelUnavailableError,
         UserError,
     )
     from pydantic_ai.models import ModelRequestContext
@@ -26,6 +31,10 @@ except ImportError as error:
 
 __all__ = ["PydanticAIExecutor"]
 
+_OUTAGES = (
+    *(ModelRateLimitError, ModelUnavailableError, ModelServerError),
+    *(ModelConnectionError, ModelRequestTimeout),
+)
 _TAKEN = {
     "usage": "each call counts its own, and the run's result has the sum",
     "conversation": "each call is a fresh conversation",
@@ -61,7 +70,8 @@ class PydanticAIExecutor(Adapter):
             raise TeamRunnerError(
                 "the agent stopped at a deferred tool, which a team cannot answer"
             )
-        tab.replied(result.response.text or "", result.response.finish_reason)
+        reply = result.response
+        tab.replied(reply.text or "", reply.finish_reason, reply.state)
         return result.output
 
     def _past_mending(self, error: BaseException) -> FatalError | None:
@@ -74,7 +84,7 @@ class PydanticAIExecutor(Adapter):
                 return refused(Kind.MODEL)
             case UserError():
                 return FatalError(describe(error))
-        return None
+        return outage(error) if isinstance(error, _OUTAGES) else None
 
 
 class _Counter(AbstractCapability[Any]):

@@ -1,5 +1,6 @@
 import pytest
 
+from teamrunner.integrations import adapter
 from tests.support.frameworks import FRAMEWORKS
 from tests.support.model_server import ModelServer
 
@@ -7,6 +8,11 @@ from tests.support.model_server import ModelServer
 @pytest.fixture
 def anyio_backend():
     return "asyncio"
+
+
+@pytest.fixture(autouse=True)
+def no_pauses(monkeypatch):
+    monkeypatch.setattr(adapter, "OUTAGE_PAUSES_SECONDS", (0, 0), raising=False)
 
 
 @pytest.fixture

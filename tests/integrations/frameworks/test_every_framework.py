@@ -17,14 +17,16 @@ from teamrunner import (
     Budget,
     FatalError,
     Price,
+    SQLiteStore,
     TeamConfigError,
     TeamRunner,
     Usage,
     current_call,
 )
 from teamrunner.llm.prices import Tokens, listed_tariff
+from tests.store.recording import stored_runner
 from tests.support.frameworks import MODEL
-from tests.support.model_server import Failure, Reply
+from tests.support.model_server import Failure, Raw, Reply
 from tests.support.obliging_model import TEXT, oblige
 from tests.support.teams import Script, runner_of
 
@@ -174,11 +176,35 @@ async def test_a_key_that_an_error_quotes_reaches_no_event(framework, server):
 
 
 async def test_a_failed_attempt_is_counted_and_tried_again(framework, server):
-    server.answer = [LOOK, Failure(500), Failure(429), "done"]
+    server.answer = [LOOK, Failure(400), Failure(422), "done"]
     result = await run(framework.executor(framework.agent(look)))
     assert (result.output, result.rounds) == ("done", 3)
     assert [each.usage.input_tokens for each in result.done_tasks[0].history] == [100, 0, 10]
     assert result.usage.cost_usd == listed_cost(110, 25)
+
+
+@pytest.mark.parametrize(
+    "failure",
+    [Failure(503), Failure(500), Failure(429), Raw(status=None)],
+    ids=["503", "500", "429", "hung up"],
+)
+async def test_an_outage_uses_no_attempt_and_the_run_can_be_resumed(
+    framework, server, failure, tmp_path
+):
+    server.answer = failure
+    executor = framework.executor(framework.agent())
+    runner = stored_runner(SQLiteStore(tmp_path / "runs.db"), executor, max_rounds=1)
+    result = await runner.run_until_done("goal", tasks=["a"], run_id="job")
+    assert (result.stop_reason, result.rounds) == ("error", 0)
+    assert "down, overloaded or out of reach" in result.error
+    server.answer = "done"
+    assert (await runner.resume("job")).output == "done"
+
+
+async def test_a_short_outage_is_waited_out_and_what_it_cost_is_counted(framework, server):
+    server.answer = [LOOK, Failure(503), Failure(429), "done"]
+    result = await run(framework.executor(framework.agent(look)), max_rounds=1)
+    assert (result.output, result.usage) == ("done", Usage(110, 25, 0, 2, listed_cost(110, 25)))
 
 
 async def test_cancelling_hangs_up_and_keeps_the_usage_so_far(framework, server):

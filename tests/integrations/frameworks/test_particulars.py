@@ -120,7 +120,7 @@ async def look() -> str:
     ("answer", "stop_reason"),
     [
         (LOOK, "budget"),
-        (Failure(500), "max_rounds"),
+        (Failure(500), "error"),
         (Failure(429, type="insufficient_quota", code="insufficient_quota"), "error"),
         ([Failure(500), "done"], "done"),
     ],
@@ -183,6 +183,112 @@ async def test_an_openai_agent_is_cut_off_over_chat_completions_and_shares_no_hi
     for option in ("session", "conversation_id"):
         with pytest.raises(TeamConfigError, match="fresh conversation"):
             sdk.executor(agent, **{option: "shared"})
+
+
+@pytest.mark.parametrize(("stop", "said"), [("length", "cut off"), ("content_filter", "refused")])
+async def test_an_openai_agent_hears_why_a_chat_completion_ended(make, server, stop, said):
+    from agents import Agent, OpenAIChatCompletionsModel
+
+    sdk, server.answer = make("openai_agents"), [Reply("Half a", stop=stop), "Half a"]
+    executor = sdk.executor(Agent("agent", model=OpenAIChatCompletionsModel(MODEL, sdk.client)))
+    assert said in (await run(executor)).rejected_tasks[0].error
+    assert (await run(executor)).output == "Half a"
+
+
+def model_that_says(*replies):
+    """Another provider's chat model, which gives these messages in turn."""
+    from langchain_core.language_models import GenericFakeChatModel
+
+    return GenericFakeChatModel(messages=iter(replies))
+
+
+@pytest.mark.parametrize(
+    ("facts", "said"),
+    [
+        ({"done_reason": "length"}, "cut off"),
+        ({"stop_reason": "max_tokens"}, "cut off"),
+        ({"finish_reason": "MAX_TOKENS"}, "cut off"),
+        ({"finish_reason": "model_length"}, "context limit"),
+        ({"normalized_finish_reason": "context_exceeded"}, "context limit"),
+        ({"stopReason": "guardrail_intervened"}, "refused"),
+        ({"finish_reason": "SAFETY"}, "refused"),
+        ({"done_reason": "stop"}, None),
+        ({"finish_reason": "eos"}, None),
+    ],
+)
+async def test_a_cut_is_heard_in_any_providers_words(make, facts, said):
+    from langchain_core.messages import AIMessage
+
+    model = model_that_says(AIMessage("Half a", response_metadata=facts))
+    result = await run(make("langgraph").executor(model))
+    assert said in result.rejected_tasks[0].error if said else result.output == "Half a"
+
+
+async def test_what_a_chain_makes_of_half_a_reply_is_no_result(make, server):
+    from langchain_core.output_parsers import JsonOutputParser
+
+    lang, server.answer = make("langgraph"), Reply('{"steps": ["mix", "ba', stop="length")
+    for ending in (JsonOutputParser(), lambda reply: f"{reply.text}\n\nYours, the baker"):
+        assert (
+            "cut off" in (await run(lang.executor(lang.model() | ending))).rejected_tasks[0].error
+        )
+
+
+async def test_a_whole_reply_stands_though_a_later_call_is_cut(make, server):
+    lang, server.answer = make("langgraph"), ["A loaf", Reply("Its tit", stop="length")]
+
+    async def write(state):
+        text = await lang.model().ainvoke("Write")
+        await lang.model().ainvoke("Give it a title")
+        return {"messages": [text]}
+
+    assert (await run(lang.executor(graph_of(chat_state(), write).compile()))).output == "A loaf"
+
+
+async def test_pydantic_ais_output_from_a_call_that_was_cut_is_no_result(make):
+    from pydantic_ai import Agent, ModelResponse, ToolCallPart
+    from pydantic_ai.models.function import FunctionModel
+
+    def cut(messages, info):
+        call = ToolCallPart(info.output_tools[0].name, {"response": ["mix"]})
+        return ModelResponse([call], finish_reason="length")
+
+    executor = make("pydantic_ai").executor(Agent(FunctionModel(cut), output_type=list[str]))
+    assert "cut off" in (await run(executor)).rejected_tasks[0].error
+
+
+@pytest.mark.parametrize(
+    "details",
+    [
+        {"cache_read": 30, "cache_creation": 50},
+        {"cache_read": 30, "cache_creation": 0, "ephemeral_5m_input_tokens": 50},
+        {"flex_cache_read": 30, "flex_cache_creation": 50, "flex": 70},
+    ],
+)
+async def test_cached_tokens_are_priced_under_any_providers_keys(make, details):
+    from langchain_core.messages import AIMessage
+
+    counts = {"input_tokens": 100, "output_tokens": 0, "total_tokens": 100}
+    reply = AIMessage("done", usage_metadata={**counts, "input_token_details": details})
+    price = Price(1e6, 0, cache_read=0, cache_write=2e6)
+    result = await run(make("langgraph").executor(model_that_says(reply), price=price))
+    assert result.usage == Usage(100, 0, 30, 1, 20 + 2 * 50)
+
+
+async def test_a_pause_inside_a_subgraph_or_a_chain_is_no_result(make):
+    from langgraph.checkpoint.memory import InMemorySaver
+    from langgraph.types import interrupt
+
+    def draft(state):
+        return {"messages": [("ai", "a draft")]}
+
+    inner = graph_of(chat_state(), draft, draft).compile(interrupt_before=["step1"])
+    nested = graph_of(chat_state(), draft, inner).compile(checkpointer=InMemorySaver())
+    asking = graph_of(chat_state(), draft, lambda state: interrupt("May I?")).compile()
+    chain = (lambda text: {"messages": text}) | asking | (lambda state: state["messages"][-1])
+    for runnable in (nested, chain):
+        result = await run(make("langgraph").executor(runnable))
+        assert "interrupt" in result.rejected_tasks[0].error
 
 
 async def test_an_output_that_is_not_json_fails_the_attempt(make):
@@ -297,12 +403,12 @@ async def test_a_pydantic_ai_agent_with_no_model_ends_the_run(make):
     assert "`model` must" in result.error
 
 
-@pytest.mark.parametrize(("second", "stop"), [(401, "error"), (500, "max_rounds")])
+@pytest.mark.parametrize(("second", "stop"), [(401, "error"), (400, "max_rounds"), (500, "done")])
 async def test_a_bad_key_ends_the_run_only_if_no_fallback_may_recover(make, server, second, stop):
     from pydantic_ai.models.fallback import FallbackModel
 
     ai = make("pydantic_ai")
-    server.answer = [Failure(401), Failure(second)]
+    server.answer = [Failure(401), Failure(second), "done"]
     model = FallbackModel(ai.agent().model, ai.agent(model="gpt-5.4").model)
     assert (await run(ai.executor(ai.agent(), model=model))).stop_reason == stop
 
