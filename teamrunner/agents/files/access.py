@@ -1,7 +1,7 @@
 """What a file lets its agent use. Each step only takes away, so no key undoes another."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from fnmatch import fnmatchcase
 
 from teamrunner.agents.files.tool_names import WRITING, own_names, server_tool
@@ -50,6 +50,14 @@ class Access:
             # No tool that a model can call has any other character in its name.
             if re.fullmatch(r"[\w-]+", each, re.ASCII):
                 self.limit(outcome, each)
+
+    def limit_prefixed(self, outcome: Outcome, name: str, spared: Container[str] = ()) -> None:
+        """Limit a tool that may be written `server_tool`, where either part may hold a `_`."""
+        self.limit_other(outcome, name)
+        words = name[:200].split("_")
+        for tail in ("_".join(words[start:]) for start in range(1, len(words))):
+            if tail.lower() not in BUILT_IN and tail not in spared:
+                self.limit_other(outcome, tail)
 
     def warn_of_unnamed(self, name: str) -> None:
         self.warnings.append(

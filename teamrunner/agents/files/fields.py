@@ -4,7 +4,7 @@ import re
 from difflib import get_close_matches
 
 from teamrunner.agents.files.bounded_yaml import Value
-from teamrunner.core.errors import TeamConfigError
+from teamrunner.core.errors import TeamConfigError, listed
 from teamrunner.core.text import quote
 
 # The keys that take tools away. Overlooking one would grant what the file withheld.
@@ -17,6 +17,14 @@ _LIMITING = {
     "permissionmode": "permissionMode",
     "readonly": "readonly",
 }
+# Other programs' names for `disallowedTools`, and guesses at it.
+_DENYING = re.compile(r"(exclude|deny|denied|disable|block|forbid)\w{0,3}tools|tools(deny|exclude)")
+# Keys that only describe an agent, or say where it is shown.
+_LABELS = {
+    *("id", "title", "version", "author", "license", "tags", "category", "type", "metadata"),
+    *("color", "icon", "emoji", "argumenthint", "mode", "hidden", "userinvocable", "target"),
+    "verbose",
+}
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -27,6 +35,8 @@ def folded(key: str) -> str:
 
 def limiting_key(key: str) -> str | None:
     """Return the key that limits tools which this one is, or nearly is."""
+    if _DENYING.fullmatch(folded(key)):
+        return "disallowedTools"
     nearest = get_close_matches(folded(key[:50]), _LIMITING, n=1, cutoff=0.88)
     return _LIMITING[nearest[0]] if nearest else None
 
@@ -43,11 +53,18 @@ def shown(value: Value) -> str:
     return "nothing" if value is None else "a list" if isinstance(value, list) else "a map"
 
 
+def _asks_for_something(key: str, value: Value) -> bool:
+    # Copilot's `infer` is the one switch that is on unless a file turns it off.
+    switch = _FLAGS.get(value.strip().lower()) if isinstance(value, str) else None
+    return bool(value) and switch is not (key == "infer")
+
+
 class Fields:
     """The top-level keys of one definition. Raises `TeamConfigError` for a doubtful one."""
 
     def __init__(self, mapping: dict[str, Value]) -> None:
         self._values: dict[str, Value] = {}
+        self._unread = {folded(key): key for key in mapping}
         for key, value in mapping.items():
             if folded(key) in self._values:
                 raise TeamConfigError(f"{quote(key)} is given twice; keep one")
@@ -59,7 +76,18 @@ class Fields:
         return folded(key) in self._values
 
     def get(self, key: str) -> Value:
+        self._unread.pop(folded(key), None)
         return self._values.get(folded(key))
+
+    def warn_of_unread(self, warnings: list[str]) -> None:
+        """Name the keys that ask for something and that nothing has read."""
+        names = [
+            written
+            for key, written in self._unread.items()
+            if key not in _LABELS and _asks_for_something(key, self._values.get(key))
+        ]
+        if names:
+            warnings.append(f"not honoured here: {listed(names)}")
 
     def text(self, key: str) -> str:
         value = self.get(key)

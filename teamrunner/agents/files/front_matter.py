@@ -25,6 +25,7 @@ _ENDS_A_DESCRIPTION = _PROSE | {
     *("memory", "effort", "background", "isolation", "mode", "temperature", "disable", "disabled"),
     *("hidden", "argumenthint", "handoffs", "agents", "target", "metadata", "version", "tags"),
     *("category", "author", "prompt", "userinvocable", "disablemodelinvocation"),
+    *("initialprompt", "omitclaudemd", "infer"),
 }
 
 

@@ -12,14 +12,16 @@ from teamrunner.agents.files.access import Access
 from teamrunner.agents.files.bounded_yaml import Value
 from teamrunner.agents.files.fields import Fields, folded
 from teamrunner.agents.files.front_matter import split_front_matter
-from teamrunner.agents.files.tool_names import SEARCHING
-from teamrunner.core.errors import TeamConfigError
+from teamrunner.agents.files.tool_names import SEARCHING, WRITING
+from teamrunner.core.errors import TeamConfigError, unknown
 from teamrunner.tools.permissions import Outcome
 
 _OTHER_KINDS = re.compile(r"(readme|skill|.*\.(instructions|prompt))\.\w+", re.IGNORECASE)
 _COPILOT_ENDING = re.compile(r"\.(agent|chatmode)$", re.IGNORECASE)
 _SIGNS_OF_AN_AGENT = ("name", "description", "tools", "model", "mode", "permission", "permissions")
 _LISTS: dict[str, Outcome] = {"allow": "allow", "ask": "ask", "deny": "deny"}
+_READING = ("read", *SEARCHING)
+_MODES = ("default", "manual", "acceptEdits", "auto", "bypassPermissions", "dontAsk", "plan")
 
 
 def read_markdown(path: Path, text: str, warnings: list[str]) -> AgentDefinition:
@@ -33,16 +35,19 @@ def read_markdown(path: Path, text: str, warnings: list[str]) -> AgentDefinition
     if fields.flag("disable") or fields.flag("disabled"):
         raise TeamConfigError("disabled in its header")
 
-    if fields.get("hooks"):
-        warnings.append("hooks are not run, so no check that they make holds")
+    if hooks := fields.get("hooks"):
+        warnings.append("hooks are not run")
     if fields.get("mcpServers"):
         warnings.append("the MCP servers that it names are not started")
-    copilot = bool(_COPILOT_ENDING.search(path.stem)) or path.parent.parent.name == ".github"
-    tools, permissions = _access(fields, warnings, copilot).result()
+    copilot = bool(_COPILOT_ENDING.search(path.stem)) or _home(path) == ".github"
+    access = _access(fields, warnings, copilot)
+    tool_lists.ask_in_place_of_hooks(access, hooks, copilot=copilot)
+    _keep_opencodes_own_limits(access, path)
+    tools, permissions = access.result()
     prompt = body or fields.text("prompt")
     if not prompt:
         warnings.append("has no prompt after its header")
-    return AgentDefinition(
+    definition = AgentDefinition(
         name=fields.text("name") or _COPILOT_ENDING.sub("", path.stem).strip(),
         description=fields.text("description"),
         prompt=prompt,
@@ -51,6 +56,13 @@ def read_markdown(path: Path, text: str, warnings: list[str]) -> AgentDefinition
         model=fields.model("model"),
         max_steps=fields.count("maxTurns", "steps", "maxSteps"),
     )
+    fields.warn_of_unread(warnings)
+    return definition
+
+
+def _home(path: Path) -> str:
+    """Name the folder that holds the folder of agents, which tells whose file this is."""
+    return path.absolute().parent.parent.name
 
 
 def _access(fields: Fields, warnings: list[str], copilot: bool) -> Access:
@@ -61,14 +73,38 @@ def _access(fields: Fields, warnings: list[str], copilot: bool) -> Access:
     elif key in fields:
         tool_lists.keep_listed(access, key, tools, copilot=copilot)
 
-    denied = fields.get("disallowedTools")
-    tool_lists.apply_rules(access, "deny", "disallowedTools", denied, copilot=copilot)
+    tool_lists.remove_listed(access, fields.get("disallowedTools"), copilot=copilot)
     for key in ("permission", "permissions"):
         if (rules := fields.get(key)) is not None:
             _apply_permissions(access, key, rules, copilot)
-    if fields.text("permissionMode").lower() == "plan" or fields.flag("readonly"):
-        access.only(("read", *SEARCHING))
+    if mode := fields.text("permissionMode"):
+        _apply_mode(access, mode)
+    if fields.flag("readonly"):
+        access.only(_READING)
     return access
+
+
+def _apply_mode(access: Access, written: str) -> None:
+    mode = next((each for each in _MODES if folded(each) == folded(written)), None)
+    if mode is None:
+        raise TeamConfigError(unknown("permissionMode", written, _MODES))
+    # With dontAsk, Claude Code runs only what its settings allow, and we do not read those.
+    if mode in ("plan", "dontAsk"):
+        access.only(_READING)
+    if mode == "dontAsk":
+        access.warnings.append("permissionMode dontAsk leaves only the tools that read")
+    elif mode not in ("plan", "default"):
+        access.warnings.append(f"permissionMode {mode} is not honoured: your permissions decide")
+
+
+def _keep_opencodes_own_limits(access: Access, path: Path) -> None:
+    """There, a file of one of these names only amends a built-in agent that cannot write."""
+    if path.stem in ("plan", "explore") and _home(path).lstrip(".") == "opencode":
+        for tool in WRITING:
+            access.limit("deny", tool)
+        if path.stem == "explore":
+            access.only(_READING)
+        access.warnings.append(f"cannot write, like OpenCode's own {path.stem}; else rename it")
 
 
 def _apply_permissions(access: Access, key: str, rules: Value, copilot: bool) -> None:

@@ -90,6 +90,10 @@ def _apply_in_order(access: Access, tool: str, rules: list[_Rule]) -> None:
         access.limit(rest, tool)
     elif rest != "allow":
         access.scope(tool, spared, rest)
+        for path in spared if tool != "bash" else ():
+            # Our pattern would also cover what is in a folder of that name, and theirs does not.
+            if not path.endswith("*") and not any(each.startswith(f"{path}/") for each in spared):
+                access.limit(rest, tool, f"{path}/*")
 
 
 def _apply_to_others(access: Access, rules: list[_Rule]) -> None:
@@ -108,11 +112,7 @@ def _apply_to_others(access: Access, rules: list[_Rule]) -> None:
             access.warn_of_unnamed(limits[-1].action)
     for name, outcome in named.items():
         if outcome != "allow":
-            # An MCP tool is `server_tool` there and `tool` here, and either may hold a `_`.
-            words = name[:200].split("_")
-            for tail in ("_".join(words[start:]) for start in range(len(words))):
-                if tail.lower() not in BUILT_IN and (tail == name or tail not in named):
-                    access.limit_other(outcome, tail)
+            access.limit_prefixed(outcome, name, spared=named)
 
 
 def _strictest(rules: list[_Rule]) -> Outcome:

@@ -1,7 +1,10 @@
 """Claude Code's and Copilot's lists of tools and rules."""
 
+import re
+
 from teamrunner.agents.files.access import WHOLE, Access
 from teamrunner.agents.files.bounded_yaml import Value
+from teamrunner.agents.files.fields import folded
 from teamrunner.agents.files.patterns import from_claude
 from teamrunner.agents.files.tool_names import built_in, entries
 from teamrunner.core.errors import listed
@@ -28,8 +31,43 @@ def keep_listed(access: Access, key: str, value: Value, *, copilot: bool) -> Non
     warn_of_others(access.warnings, others)
 
 
+def remove_listed(access: Access, value: Value, *, copilot: bool) -> None:
+    """Apply `disallowedTools`. As in Claude Code, one with a pattern removes its whole tool."""
+    apply_rules(access, "deny", "disallowedTools", value, copilot=copilot)
+    for name, pattern in entries("disallowedTools", value, limits=True):
+        for tool in built_in(name, copilot=copilot) if pattern not in WHOLE else ():
+            access.limit("deny", tool)
+            access.warnings.append(
+                f"disallowedTools removes all of {tool}, as in Claude Code; to deny only a "
+                f"pattern, write permissions: {{deny: [{name}(...)]}}"
+            )
+
+
+def ask_in_place_of_hooks(access: Access, hooks: Value, *, copilot: bool) -> None:
+    """A PreToolUse hook can refuse a call. It is not run, so the approver has to decide."""
+    guards: list[Value] = []
+    if isinstance(hooks, dict):
+        for event, value in hooks.items():
+            if folded(event) == "pretooluse" and value:
+                guards += value if isinstance(value, list) else [value]
+    elif "pretooluse" in str(hooks).lower():
+        guards.append(None)
+    for guard in guards:
+        matcher = guard.get("matcher") if isinstance(guard, dict) else None
+        # Any other matcher is a regular expression, which may match anything.
+        plain = isinstance(matcher, str) and re.fullmatch(r"[\w-]+( *[|,] *[\w-]+)*", matcher)
+        for name in re.findall(r"[\w-]+", plain[0]) if plain else ["*"]:
+            if tools := ("*",) if name == "*" else built_in(name, copilot=copilot):
+                for tool in tools:
+                    access.limit("ask", tool)
+            else:
+                access.limit_other("ask", name)
+    if guards:
+        access.warnings.append("calls that a PreToolUse hook would check need approval")
+
+
 def apply_rules(access: Access, outcome: Outcome, key: str, value: Value, *, copilot: bool) -> None:
-    """Apply `disallowedTools`, or one list of `permissions`."""
+    """Apply one list of rules."""
     found = entries(key, value, limits=outcome != "allow")
     if outcome == "allow":
         _keep_to_patterns(access, found, "ask", copilot)

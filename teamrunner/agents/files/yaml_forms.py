@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from teamrunner.agents.definition import AgentDefinition
+from teamrunner.agents.files.access import Access
 from teamrunner.agents.files.bounded_yaml import Value
 from teamrunner.agents.files.fields import Fields, folded, shown
 from teamrunner.agents.files.tool_lists import warn_of_others
@@ -14,6 +15,8 @@ from teamrunner.tools.rules import BUILT_IN
 
 _KEYS = ("name", "description", "prompt", "tools", "permissions", "model", "max_steps")
 _LISTS = ("allow", "ask", "deny", "only")
+_APPROVAL = "tools_requiring_approval"
+_CREW_MAX_ITER = 25
 _PLACEHOLDER = re.compile(r"\{[A-Za-z_][\w-]*\}")
 
 
@@ -38,14 +41,20 @@ def read_crew_entry(name: str, entry: dict[str, Value], warnings: list[str]) -> 
     # CrewAI gives an agent no tool that its file or its Python code does not name.
     if "tools" not in fields:
         warnings.append("names no tools, so it gets none")
-    return AgentDefinition(
+    access = Access(warnings)
+    for tool, _ in entries(_APPROVAL, fields.get(_APPROVAL), limits=True):
+        access.limit_prefixed("ask", tool.lower() if tool.lower() in BUILT_IN else tool)
+    definition = AgentDefinition(
         name=name.strip(),
         description=f"{role}: {goal}" if goal else role,
         prompt=prompt,
         tools=_tools(fields, warnings),
+        permissions=access.result()[1],
         model=fields.model("llm"),
-        max_steps=fields.count("max_iter"),
+        max_steps=fields.count("max_iter") or _CREW_MAX_ITER,
     )
+    fields.warn_of_unread(warnings)
+    return definition
 
 
 def read_own(path: Path, document: Value, warnings: list[str]) -> AgentDefinition:

@@ -48,6 +48,16 @@ def usable(definition):
         ("name: a\ndisallowedTools: Write and Bash (*)", "read edit glob grep"),
         ("name: a\ndisallowedTools: '*'", ""),
         ("tools: Read, Write, Bash\npermissionMode: plan", "read"),
+        ("tools: Read, Write, Bash\npermissionMode: dontAsk", "read"),
+        ("tools: Read, Write, Bash\npermissionMode: acceptEdits", "read write bash"),
+        ("name: a\ndisallowedTools: Bash(rm:*)", "read write edit glob grep"),
+        ("tools: Read, Write, Bash\ndisallowedTools: [Write(*.pem), Bash(git push *)]", "read"),
+        ("hooks: {PreToolUse: [{matcher: Bash, hooks: []}]}\nname: a", "read write edit glob grep"),
+        ("hooks: {PreToolUse: [{matcher: Edit|Write}]}\nname: a", "read glob grep bash"),
+        ("hooks: {PreToolUse: [{matcher: 'B.*'}]}\nname: a", ""),
+        ("hooks: {preToolUse: [{command: ./guard}]}\nname: a", ""),
+        ("hooks: {PreToolUse: [oops\nname: a", ""),
+        ("hooks: {PostToolUse: [{matcher: Bash}]}\ntools: Read, Bash", "read bash"),
         ("name: a\nreadonly: true", "read glob grep"),
         ("tools: {bash: false}", "read write edit glob grep"),
         ("tools: {edit: false}", "read glob grep bash"),
@@ -81,6 +91,31 @@ def test_edit_includes_writing_only_in_copilots_files(agent, name, tools):
     assert usable(agent("tools: [edit]", name)) == tools
 
 
+@pytest.mark.parametrize(
+    ("name", "tools"),
+    [
+        (".opencode/agents/plan.md", "read glob grep bash"),
+        ("opencode/agent/explore.md", "read glob grep"),
+        (".opencode/agents/build.md", "read write edit glob grep bash"),
+        (".claude/agents/plan.md", "read write edit glob grep bash"),
+    ],
+)
+def test_a_file_that_amends_one_of_opencodes_agents_keeps_its_limits(agent, name, tools):
+    assert usable(agent("description: Thinks", name)) == tools
+
+
+def test_a_crews_agent_keeps_its_approvals_and_steps_and_the_rest_is_a_warning(load):
+    entry = "role: Clerk, tools: [refund, look], tools_requiring_approval: [shop_refund]"
+    report = load(f"a: {{{entry}, guardrail: Be kind, verbose: true}}", "agents.yaml")
+    (clerk,), (warning,) = report.loaded, report.warnings[1:]
+    assert (outcome(clerk, "refund"), outcome(clerk, "look"), clerk.max_steps) == (
+        "ask",
+        "allow",
+        25,
+    )
+    assert warning.endswith('not honoured here: "guardrail"')
+
+
 CALLS = {
     "tools: [Bash(ls:*), Bash(git add:*, git diff:*)]": {
         "allow": ["bash ls", "bash ls -l", "bash git diff HEAD", "bash git add x"],
@@ -99,7 +134,7 @@ CALLS = {
     },
     "tools: Write(docs/**), Edit(src/**)": {"deny": ["write src/a", "edit docs/a"]},
     "tools: Write(//tmp/**), Read(~/**), Bash()": {"deny": ["write tmp/a", "read a", "bash ls"]},
-    "name: a\ndisallowedTools: Bash(rm:*), Read(./.env), Edit(*.{pem,key}), Read(~/app/keys/**)": {
+    "permissions: {deny: 'Bash(rm:*), Read(./.env), Edit(*.{pem,key}), Read(~/app/keys/**)'}": {
         "allow": ["bash ls", "read a"],
         "deny": ["bash rm x", "read .env", "write a/b.key", "read keys/a"],
     },
@@ -131,6 +166,14 @@ CALLS = {
     "permission: {edit: {'*': ask, '**/*.md': allow}}": {
         "allow": ["edit a/b.md"],
         "ask": ["edit b.md"],
+    },
+    "permission: {edit: {'*': deny, '*.md': allow, notes: allow, 'docs/*': allow}}": {
+        "allow": ["write a.md", "write notes", "write docs/a/b.py"],
+        "deny": ["write a.md/run.py", "edit notes/run.py"],
+    },
+    "name: a\nhooks: {PreToolUse: [{matcher: mcp__db__query}]}": {
+        "allow": ["bash ls", "other"],
+        "ask": ["query"],
     },
     "tools: mcp__git__git_log": {"allow": ["git_log", "mcp__git__git_log"], "deny": ["git_add"]},
     "tools: [github/get_issue, web/fetch]": {"allow": ["get_issue"], "deny": ["fetch"]},
@@ -168,6 +211,11 @@ def test_patterns_and_other_tools_keep_their_meaning(agent, header, expected):
         ("tools: {'db_*': false}", 'which tools "db_*" covers cannot be told'),
         ("permission: {bash: {ls: allow, '*': ask}}", 'before its last "*" have no effect'),
         ("permission: {read: {'*.env*': deny, .env.example: allow}}", "cannot be an exception"),
+        ("disallowedTools: Bash(rm:*)", "removes all of bash"),
+        ("permissionMode: bypassPermissions", "is not honoured"),
+        ("skills: [api]\nmemory: user\nisolation: worktree", '"skills", "memory", "isolation"'),
+        ("handoffs: [{agent: b}]\ninfer: false", 'not honoured here: "handoffs", "infer"'),
+        ("color: red\nbackground: false\nskills: []\ntop_p: 0.1", 'not honoured here: "top_p"'),
     ],
 )
 def test_what_does_not_carry_over_is_a_warning(load, header, warning):
@@ -193,7 +241,7 @@ def last_match(rules, subject):
         st.sampled_from(["allow", "ask", "deny"]),
         max_size=5,
     ),
-    paths=st.lists(texts("a", "b", "a/", "b/").map(lambda text: text + "a.x"), min_size=20),
+    paths=st.lists(texts("a", "b", "a/", "b/", "a.x/").map(lambda text: text + "a.x"), min_size=20),
 )
 def test_no_call_is_judged_more_leniently_than_opencode_would(rules, paths):
     access = Access([])

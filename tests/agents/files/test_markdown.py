@@ -60,6 +60,8 @@ def test_tools_hold_however_the_line_is_typed(agent, line, description):
         ("tools: Read\ntools: Bash", 'line 4: "tools" is given twice'),
         ("tools: Read\nTools: Bash", "given twice"),
         ("tool: Read", 'did you mean "tools"'),
+        ("excludeTools: [Bash]", 'did you mean "disallowedTools"'),
+        ("permissionMode: plna", 'did you mean "plan"'),
         ("description: a: b\ndisalowedTools: Bash", 'did you mean "disallowedTools"'),
         ("description: a\n---\nMore.\ntools: Read", '"tools" comes after the --- on line 4'),
         ("hooks: [oops\n  tools: Read", "inside another value"),
