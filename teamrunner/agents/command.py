@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import re
 import shutil
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 
@@ -15,11 +14,11 @@ from teamrunner.core.text import quote
 from teamrunner.tools.redaction import redact
 from teamrunner.workspace.commands import checked_command, checked_env, helpful_part
 from teamrunner.workspace.process import StartError, run_process
+from teamrunner.workspace.secrets import is_secret_setting
 
 MAX_OUTPUT_BYTES = MAX_REPLY_CHARS
 _MAX_ERROR_CHARS = 1_500
 _SCANNED_CHARS = 100_000
-_KEY_NAME = re.compile("KEY|TOKEN|SECRET|PASSWORD", re.IGNORECASE)
 
 
 class CommandError(TeamRunnerError):
@@ -49,7 +48,7 @@ class CommandExecutor:
         if parse is not None and not callable(parse):
             raise TeamConfigError(f"parse must be a function, not {type(parse).__name__}")
         self._env = checked_env(env)
-        self._keys = [value for name, value in self._env.items() if _KEY_NAME.search(name)]
+        self._keys = [value for name, value in self._env.items() if is_secret_setting(name, value)]
         self._parse = parse
         self._name = quote(words[0])
         program = shutil.which(os.path.expanduser(words[0]), path=self._env.get("PATH"))

@@ -1,24 +1,33 @@
 """The tools of one agent, and the share of them that a definition gets."""
 
-from collections.abc import Callable, Collection, Iterable
+import re
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
+
+import anyio.to_thread
 
 from teamrunner.agents.definition import AgentDefinition
+from teamrunner.calls.call import CURRENT, Call
 from teamrunner.calls.executor import Resources
 from teamrunner.core.errors import TeamConfigError
 from teamrunner.tools.gate import Approver, Gate
 from teamrunner.tools.permissions import Permissions
 from teamrunner.tools.pool import ToolPool
+from teamrunner.tools.redaction import MASK, Mask
 from teamrunner.tools.rules import BUILT_IN
+from teamrunner.tools.tool import Tool
 from teamrunner.tools.toolbox import Toolbox
+from teamrunner.workspace.secrets import secret_values
 
 if TYPE_CHECKING:
+    from teamrunner.tools.builtin.reads import Reads
     from teamrunner.workspace.sandbox import Sandbox
 
-# Gives the toolbox for a call's workspace.
-Outfit = Callable[[Path | None], Toolbox]
+_GOAL = re.compile(r"<(goal(?:-\d+)?)>\n.*?\n</\1>", re.DOTALL)
 
 
 class Equipment:
@@ -64,14 +73,24 @@ class Equipment:
             return None
         return partial(gate.allows_command, default=default)
 
+    async def admit_checks(self, commands: Sequence[str]) -> None:
+        """Raise `TeamConfigError` unless these checks may run what this agent writes."""
+        if not await self.sandbox():
+            await self.gate(None).admit_checks(commands)
+
     async def open(
         self,
         definition: AgentDefinition,
         workspace: Path | None,
         secrets: Collection[str],
         resources: Resources,
-    ) -> Outfit:
-        """Connect, for one run, to whatever the definition may use."""
+        *,
+        keys: Collection[str] = (),
+    ) -> "Outfit":
+        """Connect, for one run, to whatever the definition may use.
+
+        The workspace's secret values join the run's. No rule opens the providers' `keys`.
+        """
         wanted = definition.tools
 
         def granted(name: str) -> bool:
@@ -83,15 +102,77 @@ class Equipment:
         if self.pool.servers and (wanted is None or not own.issuperset(wanted)):
             tools = await resources.hold(self.pool, self.pool.connect)
         sandbox = await self.sandbox() if workspace and granted("bash") else None
+        opened: set[str] = set()
+        if workspace:
+            searched = await resources.hold(Equipment, lambda: nullcontext(set[Path]()))
+            if workspace not in searched:
+                resources.secrets |= await anyio.to_thread.run_sync(secret_values, workspace)
+                searched.add(workspace)
+            if gate.opens_any:
+                opened = await anyio.to_thread.run_sync(secret_values, workspace, gate.opens)
+        return Outfit(tools, granted, gate, sandbox, secrets, opened.difference(keys))
 
-        def toolbox(root: Path | None) -> Toolbox:
-            built_in = []
-            if root:
-                from teamrunner.tools.builtin import workspace_tools
 
-                built_in = workspace_tools(root, sandbox, gate.readable)
-            chosen = [tool for tool in (*built_in, *tools) if granted(tool.name)]
-            return Toolbox(chosen, gate, secrets=secrets)
+class Outfit:
+    """Makes the toolbox for each call of one member.
 
-        usual = toolbox(workspace)
-        return lambda root: usual if root == workspace else toolbox(root)
+    Attributes:
+        hidden: The files that are kept from its commands.
+    """
+
+    def __init__(
+        self,
+        tools: Sequence[Tool],
+        granted: Callable[[str], bool],
+        gate: Gate,
+        sandbox: "Sandbox | None",
+        secrets: Collection[str],
+        opened: Collection[str],
+    ) -> None:
+        self.hidden = gate.hidden_files()
+        self._tools = [tool for tool in tools if granted(tool.name)]
+        self._granted = granted
+        self._gate = gate
+        self._sandbox = sandbox and sandbox.hiding(self.hidden)
+        self._new_mask = partial(Mask, secrets, opened)
+        self._masks: WeakKeyDictionary[Reads, Mask] = WeakKeyDictionary()
+        self._without_workspace = Toolbox(self._tools, gate, secrets=secrets)
+
+    def __call__(self, root: Path | None, reads: "Reads | None" = None) -> Toolbox:
+        """Return one call's tools. Given the same `reads` again, the call goes on in a new root."""
+        if root is None:
+            return self._without_workspace
+        from teamrunner.tools.builtin import workspace_tools
+        from teamrunner.tools.builtin.reads import Reads
+
+        reads = reads or Reads()
+        if reads not in self._masks:
+            call = CURRENT.get()
+            reads.recall(call._ask.steps if call else ())
+            self._masks[reads] = self._new_mask(shown=bool(call and _was_shown_mask(call)))
+        gate, mask = self._gate, self._masks[reads]
+        built_in = workspace_tools(
+            root, self._sandbox, gate.readable, opened=gate.opens_to_tools, reads=reads, mask=mask
+        )
+        chosen = [tool for tool in built_in if self._granted(tool.name)]
+        return _MaskingToolbox([*chosen, *self._tools], gate, mask)
+
+
+class _MaskingToolbox(Toolbox):
+    """Lets the file tools know when any tool's result has shown the mask."""
+
+    def __init__(self, tools: Iterable[Tool], gate: Gate, mask: Mask) -> None:
+        super().__init__(tools, gate, secrets=mask)
+        self._mask = mask
+
+    def redact(self, text: str) -> str:
+        return self._mask.hide(text)
+
+
+def _was_shown_mask(call: Call) -> bool:
+    """Whether the mask came with a result, a check's output or a saved step, and not the job."""
+    ask = call._ask
+    goal = _GOAL.search(ask.prompt) if MASK in ask.prompt else None
+    asked_for = (goal and MASK in goal[0]) or (ask.task and MASK in ask.task.description)
+    results = (step["text"] for step in ask.steps if step["kind"] == "result")
+    return (MASK in ask.prompt and not asked_for) or any(MASK in text for text in results)

@@ -17,7 +17,7 @@ from teamrunner.cli.screen import Screen
 from teamrunner.cli.wording import counted, one_line, verbatim
 from teamrunner.core.errors import TeamConfigError, unknown
 from teamrunner.tools.builtin.paths import spellings
-from teamrunner.tools.gate import ApprovalRequest
+from teamrunner.tools.gate import ApprovalRequest, RuleApprover
 from teamrunner.tools.permissions import Decision, Permissions, ToolRules
 from teamrunner.tools.rules import BUILT_IN, Rule
 from teamrunner.tools.tool import in_thread
@@ -26,24 +26,26 @@ _MAX_HINT_CHARS = 200
 _MAX_ANSWER_BYTES = 4_096
 
 
-class Approvals:
+class Approvals(RuleApprover):
     """The command's approver. Rules given here answer questions, and so can never cause one."""
 
     def __init__(self, rules: Sequence[str], workspace: Path | None, screen: Screen) -> None:
         for rule in map(Rule.parse, rules):
             if not any(map(rule.names, BUILT_IN)):
                 raise TeamConfigError(f"--allow: {unknown('tool', rule.tool, BUILT_IN)}")
-        self._granted = Permissions(allow=rules)
+        self.granted = Permissions(allow=rules)
         self._workspace = workspace
         self._screen = screen
         self._turn = anyio.Lock()
 
     async def __call__(self, request: ApprovalRequest) -> bool:
-        if (await in_thread(lambda: self._judge(request, self._granted))).outcome == "allow":
+        if (await in_thread(lambda: self._judge(request, self.granted))).outcome == "allow":
             return True
         async with self._turn:
             if self._screen.is_terminal and (keyboard := _open_keyboard()) is not None:
                 return await self._ask(request, keyboard)
+        if request.member_id is None:
+            return False  # It is about the checks, and the run's own error says what to add.
         rule = await in_thread(lambda: self._missing_rule(request))
         self._screen.say(
             f"warning: {_asker(request)} was refused {request.tool}, as there is no terminal to "
@@ -65,7 +67,7 @@ class Approvals:
         if request.tool not in BUILT_IN:
             return request.tool
         # Given any pattern for the tool, the rules name the narrowest one that is missing.
-        patterned = Permissions(allow=[*self._granted.allow, f"{request.tool}(-)"])
+        patterned = Permissions(allow=[*self.granted.allow, f"{request.tool}(-)"])
         rule = self._judge(request, patterned).grant
         return rule if rule and len(rule) <= _MAX_HINT_CHARS else request.tool
 
@@ -90,9 +92,8 @@ class Approvals:
 
 
 def _asker(request: ApprovalRequest) -> str:
-    return (
-        f"{request.member_id} on {request.task_id}" if request.task_id else f"{request.member_id}"
-    )
+    member = request.member_id or "The run"
+    return f"{member} on {request.task_id}" if request.task_id else member
 
 
 def _spelled_out(request: ApprovalRequest) -> list[str]:

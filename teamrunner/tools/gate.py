@@ -3,6 +3,7 @@
 import copy
 import inspect
 import logging
+import shlex
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -10,8 +11,10 @@ from typing import Any, Literal
 from teamrunner.calls.call import CURRENT, clock_stopped
 from teamrunner.calls.log import logger
 from teamrunner.core.errors import FatalError, TeamConfigError, leaves
+from teamrunner.core.text import quote
 from teamrunner.tools.permissions import Decision, Kind, Outcome, Permissions, ToolRules, strictest
 from teamrunner.tools.tool import GuardedTool, Tool, ToolError, in_thread
+from teamrunner.workspace.secrets import HiddenFiles
 
 _MAX_GRANT_CHARS = 200
 
@@ -38,6 +41,12 @@ class ApprovalRequest:
 Approver = Callable[[ApprovalRequest], Awaitable[bool]]
 
 
+class RuleApprover:
+    """An approver with rules to which it always says yes. They open secret files, too."""
+
+    granted: Permissions
+
+
 class Gate:
     """The operator's permissions, narrowed by those of an agent's definition."""
 
@@ -55,6 +64,53 @@ class Gate:
         self._permissions = (operator or Permissions(), definition or Permissions())
         self._approver = approver
         self._rules_by_tool: dict[str, list[ToolRules]] = {}
+        # A definition can open nothing.
+        self._granted = list(self._permissions[0]._rules["allow"])
+        if isinstance(approver, RuleApprover):
+            self._granted += approver.granted._rules["allow"]
+        self._opening = [rule for rule in self._granted if rule.secret_spellings]
+
+    @property
+    def opens_any(self) -> bool:
+        return bool(self._opening)
+
+    def opens(self, path: str) -> bool:
+        """Whether an allow rule names this secret file."""
+        return any(rule.names_secret(path) for rule in self._opening)
+
+    def opens_to_tools(self, path: str) -> bool:
+        """Do as `opens` does, and count a rule that has the approver decide on each read."""
+        asking = self._permissions[0]._rules["ask"]
+        return self.opens(path) or any(r.tool == "read" and r.names_secret(path) for r in asking)
+
+    def hidden_files(self) -> HiddenFiles:
+        """Return what is kept from a sandboxed command."""
+        denying = [rules for rules in self._rules("read") if rules.denied_patterns]
+        if not denying:
+            return HiddenFiles(self.opens)
+        return HiddenFiles(self.opens, lambda path: any(rules.hides(path) for rules in denying))
+
+    async def admit_checks(self, commands: Sequence[str]) -> None:
+        """Get the operator's yes to checks that no sandbox holds, or raise `TeamConfigError`.
+
+        Only allow rules count, so that a yes to a check need not give the agent a shell.
+        """
+        rules = ToolRules(Permissions(allow=[rule.text for rule in self._granted]), "bash")
+        decisions = {line: rules.decide([line], "command", "ask") for line in commands}
+        if not (lines := [line for line, each in decisions.items() if each.outcome != "allow"]):
+            return
+        reason = "there is no sandbox here, so a check runs the code that agents write, as you"
+        try:
+            await self._ask("bash", {"command": "\n".join(lines)}, Decision("ask", reason))
+        except ToolError:
+            exact = [f"bash({line})" for line in lines]
+            wanted = exact if all(map(_allows, exact, lines)) else ["bash"]
+            flags = " ".join(f"--allow {shlex.quote(rule)}" for rule in wanted)
+            raise TeamConfigError(
+                f"the check {quote(lines[0])} needs permission: {reason}. To give it, pass "
+                f"{flags}, or give the Agent Permissions(allow={wanted}) or an approver that says "
+                "yes. On Linux, you can install bubblewrap instead."
+            ) from None
 
     def denies_all(self, tool: str) -> bool:
         """Whether no call of the tool can pass, so that a model need not hear of it."""
@@ -137,6 +193,16 @@ class Gate:
         if tool not in self._rules_by_tool:
             self._rules_by_tool[tool] = [ToolRules(each, tool) for each in self._permissions]
         return self._rules_by_tool[tool]
+
+
+def _allows(rule: str, line: str) -> bool:
+    if len(rule) > _MAX_GRANT_CHARS:
+        return False
+    try:
+        rules = ToolRules(Permissions(allow=[rule]), "bash")
+    except TeamConfigError:
+        return False
+    return rules.decide([line], "command", "ask").outcome == "allow"
 
 
 def _way_out(tool: str, decision: Decision) -> str:

@@ -39,7 +39,8 @@ class Permissions:
     """Rules such as `read`, `search_*`, `write(docs/**)` and `bash(git status*)`.
 
     Deny beats ask, and ask beats allow. A call that no rule matches gets its tool's default,
-    unless `allow` has patterns for that tool: then it is asked about.
+    unless `allow` has patterns for that tool: then it is asked about. Secret files such as
+    `.env` are hidden, unless an `allow` rule names them, as `read(.env)` does.
 
     Attributes:
         allow: Calls that run unasked.
@@ -106,10 +107,13 @@ class ToolRules:
 
         self._tool = tool
         self._allow = bearing("allow")
+        # A rule that opens a secret file does not keep its tool from all the others.
+        self._narrowed = any(len(r.secret_spellings) < len(r.spellings) for r in self._allow)
         self._only = bearing("only")
         self._limits: list[tuple[Outcome, Rule]] = [
             (outcome, rule) for outcome in ("deny", "ask") for rule in bearing(outcome)
         ]
+        self.denied_patterns = [rule for rule in bearing("deny") if not rule.whole]
 
     @property
     def denies_all(self) -> bool:
@@ -117,10 +121,7 @@ class ToolRules:
 
     def hides(self, path: str) -> bool:
         """Whether a deny rule's pattern names the path."""
-        return any(
-            outcome == "deny" and not rule.whole and rule.matches_path(path, any_case=True)
-            for outcome, rule in self._limits
-        )
+        return any(rule.matches_path(path, any_case=True) for rule in self.denied_patterns)
 
     def decide(self, subjects: Sequence[str], kind: Kind | None, default: Outcome) -> Decision:
         """Judge a call by its paths or its command line, all of which must pass."""
@@ -179,7 +180,7 @@ class ToolRules:
         return self._unmatched(default, what, self._tool)
 
     def _unmatched(self, default: Outcome, what: str, grant: str) -> Decision:
-        if default == "allow" and not self._allow:
+        if default == "allow" and not self._narrowed:
             return ALLOWED
         return Decision("ask", f"no allow rule covers {what}", grant)
 

@@ -11,6 +11,7 @@ from itertools import product, takewhile
 from teamrunner.core.errors import TeamConfigError, unknown
 from teamrunner.core.limits import checked_text
 from teamrunner.core.text import quote
+from teamrunner.workspace.secrets import is_secret
 
 BUILT_IN = ("read", "write", "edit", "glob", "grep", "bash")
 MAX_RULE_CHARS = 4_000
@@ -81,6 +82,20 @@ class Rule:
         """Match as a line of .gitignore does: the path itself, or a folder that holds it."""
         fold = _folded if any_case else str
         return any(_fits_path(fold(path), fold(each)) for each in self.spellings)
+
+    @property
+    def secret_spellings(self) -> list[str]:
+        """The patterns that name secret files, as `.env*` and `*.pem` do, and `src/**` does not."""
+        if self.tool not in ("read", "write", "edit"):
+            return []
+        return [
+            each
+            for each in self.spellings
+            if is_secret(each.replace("*", "")) or is_secret(each.replace("*", "x"))
+        ]
+
+    def names_secret(self, path: str) -> bool:
+        return any(_fits_path(path, each) for each in self.secret_spellings)
 
     def matches_command(self, command: str) -> bool:
         """Match the whole command; `*` is any text, and `ls *` also matches a bare `ls`."""

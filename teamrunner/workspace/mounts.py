@@ -6,6 +6,9 @@ import sys
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
+
+from teamrunner.workspace.layout import Layout
 
 _SYSTEM = (
     "/usr /bin /sbin /lib /lib32 /lib64 /libx32 /etc /opt /snap /nix/store /gnu/store "
@@ -149,6 +152,24 @@ def stand_ins(checkout: Path, tree: Path, mounted: Collection[Path]) -> Iterator
             yield from stand_ins(checkout / name, tree / name, beneath)
         else:
             yield tree / name, checkout / name
+
+
+class SharedLink(NamedTuple):
+    """A link in a copy, and the real path of the user's file or folder that it stands for."""
+
+    link: Path
+    target: Path
+
+
+def shared_links(layout: Layout | None) -> Iterator[SharedLink]:
+    """Yield the links that a copy was made with. One that a command has made is not among them."""
+    if layout is None:
+        return
+    for path in map(Path, layout.readable):
+        if path.is_relative_to(layout.checkout):
+            link, target = layout.tree / path.relative_to(layout.checkout), os.path.realpath(path)
+            if os.path.islink(link) and os.path.realpath(link) == target:
+                yield SharedLink(link, Path(target))
 
 
 def inside(path: Path, folders: Iterable[Path]) -> bool:

@@ -2,18 +2,22 @@
 
 import logging
 import os
+import re
 import shutil
 import sys
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import anyio.to_thread
 
 from teamrunner.calls.log import logger
+from teamrunner.core.text import quote
 from teamrunner.workspace import mounts
 from teamrunner.workspace.layout import Layout, layout_of
 from teamrunner.workspace.process import MAX_OUTPUT_BYTES, Finished, StartError, run_process
+from teamrunner.workspace.secrets import HiddenFiles, git_config_without_logins
 
 # No --new-session: the child has a session of its own already, and must stay in its group.
 _ISOLATION = ("--unshare-all", "--cap-drop", "ALL", "--die-with-parent")
@@ -23,6 +27,15 @@ _SCRATCH = {
     "npm_config_cache": "/tmp/.cache/npm",
 }
 _PROBE_SECONDS = 20
+# Bubblewrap takes 9,000 arguments, and a cover needs three or four.
+MAX_HIDDEN = 1_000
+_COVER = "# This file is hidden from agents.\n"
+_ATTRIBUTES = "/tmp/.hidden-attributes"
+_NO_DIFFS = {
+    "GIT_CONFIG_COUNT": "1",
+    "GIT_CONFIG_KEY_0": "core.attributesFile",
+    "GIT_CONFIG_VALUE_0": _ATTRIBUTES,
+}
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -32,6 +45,11 @@ class Sandbox:
     _program: str
     _shown: Sequence[Path]
     _hidden: Sequence[Path]
+    _secrets: HiddenFiles | None = None
+
+    def hiding(self, files: HiddenFiles) -> "Sandbox":
+        """Return the sandbox for a model's commands, from which these files are kept."""
+        return replace(self, _secrets=files)
 
     async def run(
         self,
@@ -53,20 +71,31 @@ class Sandbox:
         `cwd` and `read_only` are absolute, or relative to the workspace. A `read_only` path
         outside the workspace becomes readable, and one inside it stops being writable.
         A task's worktree brings what it needs: its shared folders, git's objects, the rest of it.
-        Raises `StartError` if the folder to run in is missing. A program that is missing gives
-        status 1 and a line from bubblewrap on stderr.
+        Raises `StartError` if the folder to run in is missing, or too much is to be hidden.
+        A program that is missing gives status 1 and a line from bubblewrap on stderr.
         """
         options, layout = await anyio.to_thread.run_sync(
             self._options_for, workspace, writable, cwd, network, read_only
         )
-        return await run_process(
-            [self._program, *options, "--", *argv],
-            env={**_SCRATCH, **(layout.environment(env) if layout else env or {})},
-            stdin=stdin,
-            seconds=seconds,
-            max_output=max_output,
-            merge_stderr=merge_stderr,
-        )
+        env = {**_SCRATCH, **(layout.environment(env) if layout else env or {})}
+        covers = _Covers()
+        try:
+            if self._secrets and (
+                covering := await anyio.to_thread.run_sync(covers.make, self._secrets, workspace)
+            ):
+                options, env = [*options, *covering], _NO_DIFFS | env
+            return await run_process(
+                [self._program, *options, "--", *argv],
+                env=env,
+                stdin=stdin,
+                seconds=seconds,
+                max_output=max_output,
+                merge_stderr=merge_stderr,
+            )
+        finally:
+            if covers.folder:
+                with anyio.CancelScope(shield=True):
+                    await anyio.to_thread.run_sync(shutil.rmtree, covers.folder, True)
 
     def _options_for(
         self,
@@ -123,6 +152,81 @@ class Sandbox:
         # Root could change the kernel's settings in /proc/sys even with no capabilities.
         steps += [("--remount-ro", path) for path in [*folders, Path("/proc"), Path("/")]]
         return [*_ISOLATION, *(str(word) for step in steps for word in step)]
+
+
+class _Covers:
+    """The files that are mounted over the hidden ones, for one command.
+
+    They are regular files, as `git diff` gives up on a tracked file that has become a device.
+    """
+
+    folder: Path | None = None
+
+    def make(self, secrets: HiddenFiles, workspace: Path) -> list[str]:
+        root = Path(os.path.realpath(workspace))
+        hidden = sorted(set(_hidden_paths(secrets, root)))
+        if len(hidden) > MAX_HIDDEN:
+            raise StartError(
+                f"{len(hidden):,} files are to be hidden from the command, such as "
+                f"{quote(hidden[-1].name)}, and the most is {MAX_HIDDEN:,}; deny whole folders, "
+                "or open harmless files with an allow rule such as read(tests/**/*.key)"
+            )
+        if not hidden:
+            return []
+        self.folder = Path(tempfile.mkdtemp(prefix="teamrunner-"))
+        # Or `git diff` and `git log -p` would print what was committed of them.
+        top = Path(layout.tree) if (layout := layout_of(root)) else root
+        names = [path.relative_to(top).as_posix() for path in hidden if path.is_relative_to(top)]
+        patterns = (re.sub(r"[^\w./-]+", "*", name, flags=re.ASCII) for name in names)
+        lines = "".join(f"/{each} -diff\n/{each}/** -diff\n" for each in patterns)
+        options = ["--ro-bind", self._file("attributes", lines), _ATTRIBUTES]
+        cover = self._file("cover", _COVER)
+        folders: list[Path] = []
+        for number, path in enumerate(hidden):
+            if mounts.inside(path, folders):
+                continue
+            if path.is_dir():
+                folders.append(path)
+                options += ["--tmpfs", str(path), "--remount-ro", str(path)]
+            elif _is_git_config(path) and (text := git_config_without_logins(path)):
+                options += ["--ro-bind", self._file(str(number), text), str(path)]
+            else:
+                options += ["--ro-bind", cover, str(path)]
+        return options
+
+    def _file(self, name: str, text: str) -> str:
+        assert self.folder
+        (self.folder / name).write_text(text, encoding="utf-8")
+        return str(self.folder / name)
+
+
+def _is_git_config(path: Path) -> bool:
+    return path.name == "config" and (path.parent / "HEAD").exists()
+
+
+def _hidden_paths(secrets: HiddenFiles, root: Path) -> Iterator[Path]:
+    """Yield each path at which the sandbox would show a hidden file or folder."""
+    layout = layout_of(root)
+    top = Path(layout.tree) if layout else root
+    found = list(secrets.under(root))
+    if top != root:
+        found += [path for path in secrets.under(top, "../") if not path.is_relative_to(root)]
+    # Each folder that is in view, by its real path, and where it is mounted.
+    views = [(top, top)]
+    for link, target in mounts.shared_links(layout):
+        assert layout
+        name = Path(os.path.relpath(link, root)).as_posix()
+        found += () if link in found else secrets.under(target, f"{name}/")
+        views += [(target, target), (target, layout.checkout / link.relative_to(top))]
+    for data in mounts.git_paths(root):
+        if secrets.hides(".git/config", config := data / "config"):
+            found.append(config)
+            views.append((data, data))
+    # A link that leads out of view, or nowhere, shows nothing and cannot be mounted on.
+    for real in {Path(os.path.realpath(path)) for path in found}:
+        for source, place in views:
+            if real.is_relative_to(source) and real != root and os.path.exists(real):
+                yield place / real.relative_to(source)
 
 
 async def find_sandbox() -> Sandbox | None:

@@ -1,19 +1,29 @@
 """Which files of a folder hold secrets, and which passwords, tokens and keys are in them."""
 
+import codecs
 import os
 import re
 import stat
+import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import unquote
+
+from teamrunner.workspace.environment import child_environment
 
 # Anything shorter is a placeholder such as "none", and replacing it would garble ordinary text.
 MIN_SECRET_CHARS = 8
 MAX_VALUES = 1_000
-_MAX_FILE_BYTES = 256_000
-_MAX_FOLDERS = 50_000
+_MAX_FILE_BYTES = 1_000_000
+_MAX_FILES = 1_000
+_MAX_COMMITS = 50
+_GIT_SECONDS = 2
+# File systems round their times, so a folder that changed this lately may change again unnoticed.
+_SETTLED_NS = 2_000_000_000
 
 _SECRET_FILE = re.compile(
     r"""(?:^|/)(?:
@@ -27,7 +37,7 @@ _SECRET_FILE = re.compile(
     | \.?(?:credentials|secrets?)\.(?:json|ya?ml|toml|ini|(?:auto\.)?tfvars) | \.secrets
     | (?:application_default_credentials|credentials\.tfrc|client_secret[^/]*)\.json
     | (?:service[_-]?account(?:[_-]?key)?|[^/]*firebase-adminsdk[^/]*)\.json
-    | \.(?:codex|composer)/auth\.json
+    | \.(?:codex|composer)/auth\.json | \.git/(?:modules/.+/)?config
     )\Z""",
     re.VERBOSE | re.IGNORECASE,
 )
@@ -36,8 +46,17 @@ _PUBLIC_FILE = re.compile(
     r"|^go\.env\Z",
     re.IGNORECASE,
 )
+# Most files of these names hold only certificates or settings, which programs need.
+_OFTEN_HARMLESS = (".pem", ".npmrc", "pip.conf", "settings.xml")
+_GIT_CONFIG = re.compile(r"(?:^|/)\.git/(?:modules/.+/)?config\Z")
+_GIT_LOGIN = re.compile(
+    r"(?<=://)(?:[^\s/:@]*+:[^\s/]+|[^\s/:@]{20,}+)@"
+    r"|^[ \t]*+(?:extraheader|helper.*password|[\w-]*(?:pass|token|secret)[\w-]*+)[ \t]*+=.*",
+    re.IGNORECASE | re.MULTILINE,
+)
+_GIT_BULK = re.compile(r"(?:^|/)\.git/(?:.+/)?(?:objects|refs|logs|lfs)/\Z")
 # What was installed is published, so its keys are test data.
-_NOT_THE_USERS = frozenset({".git", "node_modules", "site-packages", "__pycache__"})
+_INSTALLED = ("/node_modules/", "/site-packages/")
 
 _SETTING = re.compile(
     r"""(?<![\w.-])([\w.-]{1,100}+)["']?[ \t]*+[=:](?!//)[ \t]*+
@@ -50,9 +69,11 @@ _ABOUT_A_SECRET = re.compile(
     r"|header|prefix|algorithm|domain|realm|audience|issuer|model)\Z",
     re.IGNORECASE,
 )
+_NAMES_THE_PROJECT = re.compile(r"(?:user|name|db|database|host|project)\Z", re.IGNORECASE)
 _PASSWORD = re.compile(
     r"""://[^\s/:@]*+:([^\s/]+)@ | ://([^\s/:@]{20,}+)@ | \bpassword[ \t]++([^\s=:]\S*+)
-    | <password>([^<]++)< | [?&;](?:password|pwd|token|key|api_?key|sig|secret)=([^\s&;"']++)""",
+    | <password>([^<]++)< | [?&;](?:password|pwd|token|key|api_?key|sig|secret)=([^\s&;"']++)
+    | \bauthorization:[ \t]*+\w++[ \t]++([^\s"']++)""",
     re.VERBOSE | re.IGNORECASE,
 )
 _RANDOM = re.compile(r"(?<![A-Za-z0-9])(?=[A-Za-z]*+\d)(?=\d*+[A-Za-z])[A-Za-z0-9]{20,}")
@@ -62,7 +83,7 @@ _KEY_LINE = re.compile(r"[A-Za-z0-9+/=]{20,}")
 _PLACEHOLDER = re.compile(
     r"""(?:sk-)?(?:
       not?[_ -]?(?:api[_ -]?)?(?:key[_ -]?)?(?:needed|required|used|set|key)
-    | (?:dummy|placeholder|unused|empty|your)(?:[_ -]?(?:api|secret|key|token|password|here))*
+    | (?:dummy|fake|placeholder|unused|empty|your)(?:[_ -]?(?:api|secret|key|token|password|here))*
     | (?:change|replace)[_ -]?(?:me|it|this) | x+ | \*+ | <[^<>]*> | lm-?studio | anything
     | password | postgres(?:ql)? | localhost | development | production | disabled | required
     )""",
@@ -80,34 +101,141 @@ def worth_masking(value: str) -> bool:
     return len(value) >= MIN_SECRET_CHARS and not _PLACEHOLDER.fullmatch(value)
 
 
-def secret_values(folder: Path) -> set[str]:
-    """Return the passwords, tokens and keys in a folder's secret files and its git settings.
+def holds_secret(path: str, file: Path) -> bool:
+    """Do as `is_secret` does, but look into a `file` of a kind that is often harmless."""
+    if not is_secret(path):
+        return False
+    if _GIT_CONFIG.search(path):
+        return bool(_GIT_LOGIN.search(_start_of(file)))
+    if path.lower().endswith(".pem"):
+        return "PRIVATE KEY" in (text := _start_of(file)) or "-----BEGIN" not in text
+    if path.lower().endswith(_OFTEN_HARMLESS):
+        return any(_values(path, _start_of(file)))
+    return True
+
+
+def is_secret_setting(name: str, value: str) -> bool:
+    """Whether the name says that the value is a password or a key, and not where one is kept."""
+    named = _SECRET_NAME.search(name) and not _ABOUT_A_SECRET.search(name)
+    return bool(named) and not _PLACE.match(value)
+
+
+def secret_values(folder: Path, chosen: Callable[[str], bool] = lambda path: True) -> set[str]:
+    """Return the passwords, tokens and keys in a folder's secret files, and in their history.
 
     This blocks, and never raises. The files nearest the top come first, up to `MAX_VALUES`.
     """
+    paths = [p for p in HiddenFiles().named(folder, skip=_INSTALLED) if chosen(p)][:_MAX_FILES]
     found: dict[str, None] = {}
-    for file in (folder / ".git/config", *_secret_files(folder)):
-        text = _start_of(file)
-        values = _passwords(text) if file.parent.name == ".git" else _values(file.name, text)
-        found |= dict.fromkeys(filter(worth_masking, values))
+    for path, text in chain(((p, _start_of(folder / p)) for p in paths), _committed(folder, paths)):
+        found |= dict.fromkeys(filter(worth_masking, _values(path, text)))
         if len(found) >= MAX_VALUES:
             break
     return set(list(found)[:MAX_VALUES])
 
 
-def _secret_files(folder: Path) -> Iterator[Path]:
-    waiting = deque([""])
-    for _ in range(_MAX_FOLDERS):
-        if not waiting:
-            return
-        prefix = waiting.popleft()
-        with suppress(OSError), os.scandir(folder / prefix) as entries:
+def git_config_without_logins(file: Path) -> str | None:
+    """Return the settings less their passwords and tokens, or `None` if they have none."""
+    text, logins = _GIT_LOGIN.subn("", _start_of(file))
+    return text if logins else None
+
+
+class _Listing(NamedTuple):
+    stamp: tuple[int, int] | None
+    folders: list[str]
+    matches: list[str]
+
+
+class HiddenFiles:
+    """What is kept from a command: secret files that are not `opened`, and all that is `denied`.
+
+    Both tests get a workspace-relative POSIX path. Keep one of these for a run: a later search
+    lists only the folders that have changed.
+    """
+
+    def __init__(
+        self,
+        opened: Callable[[str], bool] = lambda path: False,
+        denied: Callable[[str], bool] = lambda path: False,
+    ) -> None:
+        self._opened = opened
+        self._denied = denied
+        self._listings: dict[tuple[str, str], _Listing] = {}
+
+    def hides(self, path: str, file: Path) -> bool:
+        return self._denied(path) or (not self._opened(path) and holds_secret(path, file))
+
+    def under(self, folder: Path, prefix: str = "") -> Iterator[Path]:
+        """Yield the hidden files and folders, following no link. `prefix` is the folder's path."""
+        for path in self.named(folder, prefix):
+            if self.hides(path, file := folder / path.removeprefix(prefix)):
+                yield file
+
+    def named(self, folder: Path, prefix: str = "", skip: tuple[str, ...] = ()) -> Iterator[str]:
+        """Yield the paths that may be hidden, to go by their names, from the top down."""
+        waiting = deque([(os.fspath(folder), prefix)])
+        while waiting:
+            where, path = waiting.popleft()
+            with suppress(OSError):
+                listing = self._list(where, path)
+                yield from listing.matches
+                for name in listing.folders:
+                    if f"/{name}/" not in skip:
+                        waiting.append((f"{where}/{name}", f"{path}{name}/"))
+
+    def _list(self, folder: str, prefix: str) -> _Listing:
+        status = os.stat(folder)
+        changed = max(status.st_ctime_ns, status.st_mtime_ns)
+        stamp = (status.st_ino, changed)
+        if (listing := self._listings.get((folder, prefix))) and listing.stamp == stamp:
+            return listing
+        listing = _Listing(stamp if time.time_ns() - changed > _SETTLED_NS else None, [], [])
+        with os.scandir(folder) as entries:
             for entry in entries:
-                if entry.is_dir(follow_symlinks=False):
-                    if entry.name not in _NOT_THE_USERS:
-                        waiting.append(f"{prefix}{entry.name}/")
-                elif is_secret(prefix + entry.name):
-                    yield Path(entry)
+                path = prefix + entry.name
+                if self._denied(path):
+                    listing.matches.append(path)
+                elif entry.is_dir(follow_symlinks=False):
+                    if not _GIT_BULK.search(f"{path}/"):
+                        listing.folders.append(entry.name)
+                # A venv is often called ".env", and a copy has a link to it.
+                elif is_secret(path) and not os.path.isdir(entry):
+                    listing.matches.append(path)
+        self._listings[folder, prefix] = listing
+        return listing
+
+
+def _committed(folder: Path, paths: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Yield the files' earlier contents, which `git show` can print though they are hidden."""
+    paths = [path for path in paths if not _GIT_CONFIG.search(path)]
+    names = {path.rpartition("/")[2] for path in paths}
+    if not names or not any(os.path.exists(top / ".git") for top in (folder, *folder.parents)):
+        return
+    wanted = [f":(literal){path}" for path in paths]
+    listed = _git(folder, "rev-list", "--objects", "--all", f"-n{_MAX_COMMITS}", "--", *wanted)
+    objects = (line.partition(" ")[::2] for line in os.fsdecode(listed).splitlines())
+    blobs = [(id_, path) for id_, path in objects if path.rpartition("/")[2] in names]
+    for id_, path in blobs[:_MAX_COMMITS]:
+        yield path, _text(_git(folder, "cat-file", "blob", id_)[:_MAX_FILE_BYTES])
+
+
+def _git(folder: Path, *arguments: str) -> bytes:
+    """Return what a command that runs no hook or filter has written within its time."""
+    import subprocess
+
+    try:
+        return subprocess.run(
+            ["git", "-C", folder, "-c", "core.fsmonitor=false", *arguments],
+            env=child_environment({"GIT_NO_LAZY_FETCH": "1", "GIT_ALLOW_PROTOCOL": ""}),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_GIT_SECONDS,
+            check=False,
+        ).stdout
+    except subprocess.TimeoutExpired as late:
+        return late.stdout or b""
+    except OSError:
+        return b""
 
 
 def _start_of(file: Path) -> str:
@@ -115,29 +243,37 @@ def _start_of(file: Path) -> str:
     with suppress(OSError):
         if stat.S_ISREG(file.stat().st_mode):
             with file.open("rb") as stream:
-                content = stream.read(_MAX_FILE_BYTES)
-            return "" if b"\0" in content else content.decode("utf-8-sig", errors="replace")
+                return _text(stream.read(_MAX_FILE_BYTES))
     return ""
 
 
-def _values(name: str, text: str) -> Iterator[str]:
+def _text(content: bytes) -> str:
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return content.decode("utf-16", errors="replace")
+    return "" if b"\0" in content else content.decode("utf-8-sig", errors="replace")
+
+
+def _values(path: str, text: str) -> Iterator[str]:
+    name = path.rpartition("/")[2].lower()
     for key in _PRIVATE_KEY.findall(text):
         yield from _KEY_LINE.findall(key.replace("\\n", "\n"))
     if "-----BEGIN" in text and name.endswith((".pem", ".key")):
         return
-    if name == ".pgpass":
+    if _GIT_CONFIG.search(path):
+        text = "\n".join(_GIT_LOGIN.findall(text) + re.findall(r"://\S+", text))
+    elif name == ".pgpass":
         yield from (line.split(":", 4)[-1] for line in text.splitlines() if line[:1] != "#")
     elif "env" not in name and re.fullmatch(r"[^\s=:]+=*", text.strip()):
         yield text.strip()
     secret, harmless = list(_passwords(text)), set()
     for setting, double, single, bare in _SETTING.findall(text):
         value = double or single or re.split(r"[ \t]#", bare)[0].strip()
-        named = _SECRET_NAME.search(setting) and not _ABOUT_A_SECRET.search(setting)
         if _PLACE.match(value):
             secret += _RANDOM.findall(value) if re.search("hook|dsn", setting, re.I) else []
-        elif named or (_RANDOM.search(value) and " " not in value):
-            secret.append(value)
-        else:
+        elif is_secret_setting(setting, value) or (_RANDOM.search(value) and " " not in value):
+            # Line by line, so that masking moves no line of a file.
+            secret += [line.strip() for line in value.splitlines() if "-----" not in line]
+        elif _NAMES_THE_PROJECT.search(setting):
             harmless.add(value)
     # A password that is also the user's or the database's name is all over the project.
     yield from (value for value in secret if value not in harmless)

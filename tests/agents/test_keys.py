@@ -37,9 +37,9 @@ def run(caplog):
 
 async def test_keys_in_a_file_reach_neither_the_model_nor_the_record(run, tmp_path, monkeypatch):
     keys = [KEY, "the-members-key", "a-key-for-retries", "another-agents-key", "an-unused-key"]
-    (tmp_path / ".env").write_text("\n".join(f"K={key}" for key in keys))
+    (tmp_path / "notes").write_text("\n".join(f"K={key}" for key in keys))
     monkeypatch.setenv("GEMINI_API_KEY", keys[4])
-    with ModelServer(calling(("read", {"path": ".env"}), ("grep", {"pattern": "K"}))) as server:
+    with ModelServer(calling(("read", {"path": "notes"}), ("grep", {"pattern": "K"}))) as server:
         first, later = (client_for(server, api_key=key) for key in keys[1:3])
         member = TeamMemberOptions(model=first, escalate_to=later)
         agent = agent_for(server)

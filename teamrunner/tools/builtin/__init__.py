@@ -7,6 +7,9 @@ from typing import Any, Literal
 
 from teamrunner.tools.builtin import bash, files, search
 from teamrunner.tools.builtin.paths import spellings
+from teamrunner.tools.builtin.reads import Reads
+from teamrunner.tools.builtin.view import View
+from teamrunner.tools.redaction import Mask
 from teamrunner.tools.tool import GuardedTool, Tool, ToolError
 from teamrunner.workspace.sandbox import Sandbox
 
@@ -14,13 +17,25 @@ _TYPE_WORDS = {"string": "a string", "integer": "a whole number from 0 up", "boo
 
 
 def workspace_tools(
-    root: Path, sandbox: Sandbox | None, readable: Callable[[str], bool] = lambda path: True
+    root: Path,
+    sandbox: Sandbox | None,
+    readable: Callable[[str], bool] = lambda path: True,
+    *,
+    opened: Callable[[str], bool] = lambda path: False,
+    reads: Reads | None = None,
+    mask: Mask | None = None,
 ) -> list[Tool]:
-    """Return the built-in tools, working in `root`. Making them touches no file.
+    """Return the built-in tools for one call, working in `root`. Making them touches no file.
 
-    `glob` and `grep` show only the files whose workspace-relative POSIX path is `readable`,
-    which is called in a thread.
+    `glob` and `grep` show only the files whose workspace-relative POSIX path is `readable`, and
+    no file tool reaches a secret file that is not `opened`. Both are called in a thread.
     """
+    view = View(root, readable, opened, reads or Reads(), Mask() if mask is None else mask)
+
+    async def run_command(command: str, **options: Any) -> str:
+        command = view.mask.restore(command)
+        async with view.reads.own_command(root):
+            return await bash.run(root, sandbox, command, **options)
 
     def path_of(arguments: dict[str, Any]) -> Sequence[str]:
         return spellings(root, arguments.get("path", "."))
@@ -32,7 +47,7 @@ def workspace_tools(
         file_tool(
             "read",
             "Read a text file. Each line is shown after its number and a tab.",
-            partial(files.read, root),
+            partial(files.read, view),
             {"path": path},
             {
                 "offset": _argument("integer", "First line to show, from 1"),
@@ -42,14 +57,14 @@ def workspace_tools(
         file_tool(
             "write",
             "Create a file, or replace all of its content. Missing folders are created.",
-            partial(files.write, root),
+            partial(files.write, view),
             {"path": path, "content": _argument("string", "The whole new content")},
             {},
         ),
         file_tool(
             "edit",
             "Replace one piece of text in a file. It must occur exactly once.",
-            partial(files.edit, root),
+            partial(files.edit, view),
             {
                 "path": path,
                 "old_string": _argument("string", "The exact text, without line numbers"),
@@ -60,14 +75,14 @@ def workspace_tools(
         file_tool(
             "glob",
             "List the files whose path matches a pattern. Skips files that git ignores.",
-            partial(search.glob, root, readable),
+            partial(search.glob, view),
             {"pattern": _argument("string", "Such as *.py, src/**/*.{ts,tsx}, or * for all")},
             {"path": within},
         ),
         file_tool(
             "grep",
             "Find the lines that match a regular expression. Skips files that git ignores.",
-            partial(search.grep, root, readable),
+            partial(search.grep, view),
             {"pattern": _argument("string", "Regular expression")},
             {
                 "path": within,
@@ -79,7 +94,7 @@ def workspace_tools(
             "bash",
             "Run a command in a new shell in the workspace. Background jobs end with it."
             + (" There is no network, and git can only read." if sandbox else ""),
-            partial(bash.run, root, sandbox),
+            run_command,
             {"command": _argument("string", "The command line")},
             {"timeout": _argument("integer", f"Seconds; default: {bash.DEFAULT_SECONDS}")},
             subject=lambda arguments: [arguments["command"]],

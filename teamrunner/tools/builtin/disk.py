@@ -106,15 +106,16 @@ else:
 
         A sandboxed command may have swapped a folder for a link since the path was checked.
         """
-        folder = os.open(place.root, os.O_DIRECTORY)
+        real = place.on_disk()
+        folder = os.open(real.root, os.O_DIRECTORY)
         try:
-            for name in place.relative.parent.parts:
+            for name in real.relative.parent.parts:
                 if create:
                     with suppress(FileExistsError):
                         os.mkdir(name, dir_fd=folder)
                 outer, folder = folder, os.open(name, os.O_DIRECTORY | _CAREFULLY, dir_fd=folder)
                 os.close(outer)
-            yield Entry(place, folder, place.relative.name or ".")
+            yield Entry(place, folder, real.relative.name or ".")
         finally:
             os.close(folder)
 

@@ -2,14 +2,15 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from difflib import get_close_matches
 from itertools import islice
-from pathlib import Path
 
-from teamrunner.tools.builtin.disk import Entry, entered, turn
+from teamrunner.tools.builtin.disk import entered, turn
 from teamrunner.tools.builtin.listing import first_lines
-from teamrunner.tools.builtin.paths import Place, locate, locate_writable
+from teamrunner.tools.builtin.paths import Place
+from teamrunner.tools.builtin.view import View
+from teamrunner.tools.redaction import MASK
 from teamrunner.tools.tool import ToolError
 
 MAX_LINES = 2_000
@@ -21,10 +22,18 @@ _MAX_LINES_COMPARED = 5_000
 _MAX_CHARS_COMPARED = 120
 
 
-def read(root: Path, path: str, offset: int = 1, limit: int = 0) -> str:
-    place = locate(root, path)
-    with _reported(place), entered(place) as entry:
-        text = _plain(_load(entry)[1])
+def read(view: View, path: str, offset: int = 1, limit: int = 0) -> str:
+    place = view.locate(path)
+    with _reported(place):
+        try:
+            with entered(place) as entry:
+                content = entry.read()
+        except FileNotFoundError:
+            view.reads.note(place, None)
+            raise
+    # Masked first, since a cut through a secret would leave half of it.
+    text = view.mask.hide(_plain(_decoded(place, content)[1]))
+    view.reads.note(place, content)
     if not text:
         return "[the file is empty]"
     lines = text.removesuffix("\n").split("\n")
@@ -38,39 +47,49 @@ def read(root: Path, path: str, offset: int = 1, limit: int = 0) -> str:
     return "\n".join(shown)
 
 
-def write(root: Path, path: str, content: str) -> str:
-    place = locate_writable(root, path)
+def write(view: View, path: str, content: str) -> str:
+    place = view.locate(path, writable=True)
     if path.endswith("/"):
         raise ToolError(f"{place} names a folder; write a file in it, and it will be created")
     with _reported(place), entered(place, create=True) as entry, turn(entry):
-        done = "Created"
-        with suppress(FileNotFoundError):
-            bom, old = _load(entry)
-            done = "Replaced"
-            if "\r" not in content:
-                content = content.replace("\n", _ending(old, 0))
-            content = bom + content.removeprefix(bom)
-        entry.replace(content.encode())
-    return f"{done} {place}."
+        try:
+            before = entry.read()
+        except FileNotFoundError:
+            before = None
+        bom, old = _decoded(place, before or b"")
+        view.reads.check(place, before)
+        content = view.mask.restore(content, old)
+        if "\r" not in content:
+            content = content.replace("\n", _ending(old, 0))
+        entry.replace(after := (bom + content.removeprefix(bom)).encode())
+        view.reads.note_written(place, after, seen=True)
+    if before is None:
+        view.created.add(place.name)
+    return f"{'Created' if before is None else 'Replaced'} {place}."
 
 
-def edit(root: Path, path: str, old_string: str, new_string: str) -> str:
-    place = locate_writable(root, path)
+def edit(view: View, path: str, old_string: str, new_string: str) -> str:
+    place = view.locate(path, writable=True)
     old, new = _plain(old_string), _plain(new_string)
     if not old:
         raise ToolError("old_string is empty; give the text to replace, or use write")
     if old == new:
         raise ToolError("old_string and new_string are the same, so nothing would change")
     with _reported(place), entered(place) as entry, turn(entry):
-        bom, text = _load(entry)
+        bom, text = _decoded(place, before := entry.read())
+        view.reads.check(place, before)
         plain = _plain(text)
+        shown = view.mask.hide(plain) if MASK in old or old not in plain else plain
         # `read` does not show that the last line has no newline.
-        if not plain.endswith("\n") and old not in plain and f"{plain}\n".endswith(old) and old[1:]:
+        if not shown.endswith("\n") and old not in shown and f"{shown}\n".endswith(old) and old[1:]:
             old, new = old[:-1], new.removesuffix("\n")
-        at = _only_match(place, plain, old)
+        _only_match(place, shown, old)
+        old = view.mask.original(old, plain) if MASK in old else old
+        at, new = _only_match(place, plain, old), view.mask.restore(new, old)
         start, end = _offset(text, plain, at), _offset(text, plain, at + len(old))
         new = new.replace("\n", _ending(text, start))
-        entry.replace((bom + text[:start] + new + text[end:]).encode())
+        entry.replace(after := (bom + text[:start] + new + text[end:]).encode())
+        view.reads.note_written(place, after, seen=view.reads.has(place))
     return f"Edited {place} at line {_line_at(plain, at)}."
 
 
@@ -86,9 +105,8 @@ def _reported(place: Place) -> Iterator[None]:
         raise ToolError("the new text holds a lone surrogate, which is not valid Unicode") from None
 
 
-def _load(entry: Entry) -> tuple[str, str]:
+def _decoded(place: Place, content: bytes) -> tuple[str, str]:
     """Return the file's BOM, if it has one, and its text."""
-    content = entry.read()
     try:
         text = content.decode()
     except UnicodeDecodeError as error:
@@ -98,7 +116,7 @@ def _load(entry: Entry) -> tuple[str, str]:
             return _BOM if text.startswith(_BOM) else "", text.removeprefix(_BOM)
     line = content.count(b"\n", 0, bad) + 1
     raise ToolError(
-        f"{entry.place} is not UTF-8 text (byte 0x{content[bad]:02x} in line {line}) and was left "
+        f"{place} is not UTF-8 text (byte 0x{content[bad]:02x} in line {line}) and was left "
         "as it is; use bash for a binary file, or to convert another encoding with iconv"
     )
 

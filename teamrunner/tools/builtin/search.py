@@ -12,8 +12,9 @@ import anyio.from_thread
 from teamrunner.core.text import clean, quote
 from teamrunner.tools.builtin.disk import MAX_FILE_BYTES, entered
 from teamrunner.tools.builtin.listing import first_lines
-from teamrunner.tools.builtin.paths import Place, locate
+from teamrunner.tools.builtin.paths import Place
 from teamrunner.tools.builtin.patterns import MAX_PATTERN_CHARS, Patterns
+from teamrunner.tools.builtin.view import View
 from teamrunner.tools.builtin.walk import files_under
 from teamrunner.tools.tool import ToolError
 
@@ -24,8 +25,8 @@ _MAX_ALTERNATIVES = 100
 _SHOWN_LINE_BYTES = 300
 
 
-def glob(root: Path, readable: Callable[[str], bool], pattern: str, path: str = ".") -> str:
-    names = (_name(place) for place in _files(root, readable, locate(root, path), pattern))
+def glob(view: View, pattern: str, path: str = ".") -> str:
+    names = (_name(place) for place in _files(view, view.locate(path), pattern))
     shown, more = first_lines(names, MAX_FILES)
     if more:
         shown.append("[more files match; narrow the pattern or the path to see them]")
@@ -33,18 +34,13 @@ def glob(root: Path, readable: Callable[[str], bool], pattern: str, path: str = 
 
 
 def grep(
-    root: Path,
-    readable: Callable[[str], bool],
-    pattern: str,
-    path: str = ".",
-    glob: str = "*",
-    ignore_case: bool = False,
+    view: View, pattern: str, path: str = ".", glob: str = "*", ignore_case: bool = False
 ) -> str:
-    regex, start = _regex(pattern, ignore_case), locate(root, path)
+    regex, start = _regex(pattern, ignore_case), view.locate(path)
     skipped: list[Place] = []
 
     def matches() -> Iterator[str]:
-        for place in _files(root, readable, start, glob):
+        for place in _files(view, start, glob):
             try:
                 with entered(place) as entry:
                     content = entry.read()
@@ -52,7 +48,7 @@ def grep(
                 skipped.append(place)
                 continue
             if b"\0" not in content:
-                for number, line in _matching_lines(regex, content):
+                for number, line in _masked_matches(regex, content, view):
                     yield f"{_name(place)}:{number}:{line}"
             elif place == start:
                 raise ToolError(f"{place} is not UTF-8 text, so it was not searched; use bash")
@@ -70,10 +66,8 @@ def grep(
     return "\n".join(shown)
 
 
-def _files(
-    root: Path, readable: Callable[[str], bool], start: Place, pattern: str
-) -> Iterator[Place]:
-    wanted = _glob_matcher(pattern, (start.root, root))
+def _files(view: View, start: Place, pattern: str) -> Iterator[Place]:
+    wanted = _glob_matcher(pattern, (start.root, view.root))
     deadline = time.monotonic() + MAX_SECONDS
 
     def checkpoint() -> None:
@@ -85,10 +79,11 @@ def _files(
         raise ToolError(f"there is no file or folder {start}")
     depth = len(start.relative.parts)
     for place in files_under(start, checkpoint) if os.path.isdir(start.path) else [start]:
-        name = place.relative.as_posix()
+        name = place.name
         # Models write a pattern from the workspace as often as from `path`.
         from_start = "/".join(place.relative.parts[depth:]) or name
-        if (wanted(name) or wanted(from_start)) and readable(name):
+        matches = wanted(name) or wanted(from_start)
+        if matches and view.readable(name) and not view.hides(name, place):
             yield place
 
 
@@ -136,6 +131,13 @@ def _check_size(pattern: str) -> None:
         )
 
 
+def _masked_matches(regex: Any, content: bytes, view: View) -> Iterator[tuple[int, str]]:
+    """Search the masked text, or a long line's cut could leave half of a secret."""
+    if any(_matching_lines(regex, content)):
+        masked = view.mask.hide(content.decode(errors="surrogateescape"))
+        yield from _matching_lines(regex, masked.encode(errors="surrogateescape"))
+
+
 def _matching_lines(regex: Any, content: bytes) -> Iterator[tuple[int, str]]:
     """Yield each line's number, as `read` counts it, and the text around its first match."""
     content = content.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
@@ -154,5 +156,5 @@ def _matching_lines(regex: Any, content: bytes) -> Iterator[tuple[int, str]]:
 
 
 def _name(place: Place) -> str:
-    name = clean(place.relative.as_posix())
+    name = clean(place.name)
     return name if name.isprintable() else str(place)

@@ -10,6 +10,7 @@ from teamrunner.tools.builtin.disk import entered
 from teamrunner.tools.builtin.paths import Place
 from teamrunner.tools.builtin.patterns import Patterns
 from teamrunner.tools.tool import ToolError
+from teamrunner.workspace.layout import layout_of
 
 MAX_RULES = 10_000
 # Each set of rules, with the length of the path of the folder that it speaks from.
@@ -21,7 +22,10 @@ def files_under(start: Place, checkpoint: Callable[[], None]) -> Iterator[Place]
     waiting = [(start.path, _rules_above(start))]
     while waiting:
         folder, rules = waiting.pop()
-        rules = rules + _rules_in(folder)
+        own = _rules_in(folder)
+        # A venv ignores all of itself, and a search that starts in one is meant to look there.
+        if not (folder == start.path != start.root and _ignored(own, f"{_prefix(folder)}\1")):
+            rules = rules + own
         base, relative = _prefix(folder), folder.relative_to(start.root)
         try:
             with os.scandir(folder) as scan:
@@ -37,13 +41,15 @@ def files_under(start: Place, checkpoint: Callable[[], None]) -> Iterator[Place]
                 if not _ignored(rules, f"{base}{entry.name}/"):
                     inner.append((Path(entry), rules))
             elif entry.is_file(follow_symlinks=False) and not _ignored(rules, base + entry.name):
-                yield Place(start.root, relative / entry.name)
+                yield Place(start.root, relative / entry.name, start.shared)
         waiting += reversed(inner)
 
 
 def _rules_above(start: Place) -> _Rules:
     """Gather rules from the top of the repository, which may lie above the workspace."""
     outwards = [start.root, *start.root.parents]
+    if layout := layout_of(start.root):
+        outwards = [folder for folder in outwards if folder.is_relative_to(layout.tree)]
     top = next((folder for folder in outwards if os.path.exists(folder / ".git")), start.root)
     folders = [folder for folder in reversed(start.path.parents) if folder.is_relative_to(top)]
     rules = [rule for folder in folders for rule in _rules_in(folder)]

@@ -19,14 +19,14 @@ pytestmark = pytest.mark.anyio
         ({"pattern": "src/**/*.{ts,tsx}"}, "src/ui/d.ts src/ui/e.tsx"),
         ({"pattern": "ui/*.py", "path": "src"}, "src/ui/c.py"),
         ({"pattern": "src/*.py", "path": "src"}, "src/b.py"),
-        ({"pattern": "!*.py"}, ".env src/ui/d.ts src/ui/e.tsx"),
+        ({"pattern": "!*.py"}, ".hidden src/ui/d.ts src/ui/e.tsx"),
         ({"pattern": "src/*"}, "src/b.py"),
         ({"pattern": "src/ui/"}, "src/ui/c.py src/ui/d.ts src/ui/e.tsx"),
         ({"pattern": "*.rs"}, "No files match."),
     ],
 )
 async def test_glob_lists_matching_files(call, put, arguments, expected):
-    for name in ["a.py", ".env", "src/b.py", "src/ui/c.py", "src/ui/d.ts", "src/ui/e.tsx"]:
+    for name in ["a.py", ".hidden", "src/b.py", "src/ui/c.py", "src/ui/d.ts", "src/ui/e.tsx"]:
         put(name)
     assert (await call("glob", **arguments)).split() == expected.split()
 
