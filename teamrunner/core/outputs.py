@@ -2,19 +2,21 @@
 
 import json
 import re
-from typing import TypeVar
+from contextlib import suppress
+from typing import Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, RootModel, ValidationError
 
 from teamrunner.core.errors import describe
 from teamrunner.core.replies import Found, UnusableReply, check_size, find_json, without_reasoning
-from teamrunner.core.text import clean, cut
+from teamrunner.core.text import clean, cut, quote
 
 Model = TypeVar("Model", bound=BaseModel)
 
 _MAX_REASON_CHARS = 2_000
 _MAX_PROBLEMS = 1_000
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
+_WRAPPED = re.compile(r'\{\s*+"[^"\\]*+"\s*+:\s*+(\{.*\})\s*\}', re.DOTALL)
 
 
 def read_output(reply: str, model: type[Model]) -> tuple[str, Model]:
@@ -29,7 +31,10 @@ def read_output(reply: str, model: type[Model]) -> tuple[str, Model]:
     reason = ""
     for source in sorted(sources or [clean(text)], key=len):
         try:
-            fitting[source] = model.model_validate_json(source)
+            answer = _unwrapped(source, model)
+            fitting[answer] = _validated(answer, model)
+        except UnusableReply as error:
+            reason = str(error)
         except ValidationError as error:
             reason = _problems(error)
         except Exception as error:  # A caller's validator may raise anything.
@@ -39,6 +44,70 @@ def read_output(reply: str, model: type[Model]) -> tuple[str, Model]:
     if not fitting:
         raise UnusableReply(cut(f"the JSON does not fit the schema: {reason}", _MAX_REASON_CHARS))
     return fitting.popitem()
+
+
+def _unwrapped(source: str, model: type[BaseModel]) -> str:
+    """Take an answer out of `{"result": ...}`, if every key inside it is the model's."""
+    if issubclass(model, RootModel) or not (wrapped := _WRAPPED.fullmatch(source)):
+        return source
+    keys = _keys_of(model).keys()
+    match list(json.loads(source).items()):
+        case [(key, answer)] if key not in keys and answer and answer.keys() <= keys:
+            # A validator may take such a key for its own.
+            with suppress(ValidationError, UnusableReply):
+                _validated(source, model)
+                return source
+            return wrapped[1]
+    return source
+
+
+def _validated(source: str, model: type[Model]) -> Model:
+    output = model.model_validate_json(source)
+    value = json.loads(source)
+    if model.model_fields and isinstance(value, dict) and not isinstance(output, RootModel):
+        if not output.model_fields_set & model.model_fields.keys():
+            raise UnusableReply(f"it has none of the keys {', '.join(_keys_of(model))}")
+        if value.get("type") == "object" and "properties" in value.keys() - _keys_of(model).keys():
+            raise UnusableReply("it is the schema itself; give the values")
+    _check_nothing_dropped(value, output)
+    return output
+
+
+def _check_nothing_dropped(value: Any, parsed: object) -> None:
+    """Pydantic ignores a misplaced key, and gives the field that it was meant for its default."""
+    if isinstance(parsed, RootModel):
+        parsed = parsed.root
+    if isinstance(value, list) and isinstance(parsed, list | tuple):
+        for pair in zip(value, parsed, strict=False):
+            _check_nothing_dropped(*pair)
+    elif isinstance(value, dict) and isinstance(parsed, dict):
+        for pair in zip(value.values(), parsed.values(), strict=False):
+            _check_nothing_dropped(*pair)
+    elif isinstance(value, dict) and isinstance(parsed, BaseModel):
+        keys = _keys_of(type(parsed))
+        for key, item in value.items():
+            if key in keys:
+                _check_nothing_dropped(item, getattr(parsed, keys[key]))
+                continue
+            given = {_folded(name) for name in (key, *(item if isinstance(item, dict) else ()))}
+            for wanted, field in keys.items():
+                if (
+                    field not in parsed.model_fields_set
+                    and {_folded(wanted), _folded(field)} & given
+                ):
+                    raise UnusableReply(f"there is no key {quote(key)}; give {quote(wanted)}")
+
+
+def _keys_of(model: type[BaseModel]) -> dict[str, str]:
+    """Return each field's name, by its key in JSON."""
+    return {
+        field.validation_alias if isinstance(field.validation_alias, str) else name: name
+        for name, field in model.model_fields.items()
+    }
+
+
+def _folded(key: str) -> str:
+    return re.sub(r"[\W_]", "", key).casefold()
 
 
 def _strict(item: Found) -> str:

@@ -7,7 +7,7 @@ from decimal import Decimal
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pydantic import BaseModel, RootModel, field_validator
+from pydantic import BaseModel, Field, RootModel, field_validator
 
 from teamrunner import PlanError
 from teamrunner.core.outputs import read_output
@@ -107,3 +107,42 @@ def test_a_typed_output_keeps_every_digit():
 def test_a_wrong_typed_output_is_refused_with_its_reason(reply, reason):
     with pytest.raises(UnusableReply, match=reason):
         read_output(reply, Sum)
+
+
+class Finding(BaseModel):
+    file_name: str = Field("", alias="fileName")
+
+
+class Report(BaseModel):
+    title: str = ""
+    findings: list[Finding] = []
+
+
+@pytest.mark.parametrize("wrapper", ["result", "Report", "properties"])
+def test_a_wrapped_answer_is_unwrapped(wrapper):
+    answer = '{"title": "a", "findings": [{"fileName": "b"}]}'
+    text, report = read_output(f'{{"{wrapper}": {answer}}}', Report)
+    assert (text, report.findings[0].file_name) == (answer, "b")
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "{}",
+        '{"result": {}}',
+        '{"result": "a"}',
+        '{"data": {"result": {"title": "a"}}}',
+        '{"Title": "a", "findings": []}',
+        '{"title": "a", "result": {"findings": [{}]}}',
+        '{"findings": [{"file_name": "b"}]}',
+        json.dumps(Report.model_json_schema()),
+    ],
+)
+def test_defaults_never_stand_in_for_an_answer_that_was_misplaced(reply):
+    with pytest.raises(UnusableReply):
+        read_output(reply, Report)
+
+
+@pytest.mark.parametrize("reply", ['{"title": "a"}', '{"title": "a", "note": {"by": "me"}}'])
+def test_an_answer_may_leave_out_fields_and_add_its_own(reply):
+    assert read_output(reply, Report) == (reply, Report(title="a"))

@@ -143,7 +143,10 @@ async def test_a_group_of_errors_in_on_event_before_the_plan_is_raised_as_its_fi
 
 async def test_standard_log_lines_carry_the_ids_and_none_of_the_text(caplog):
     caplog.set_level(logging.DEBUG, "teamrunner")
-    runner = runner_of(Script(OSError("down"), "private"), reviewer=Script("APPROVED: private"))
+    runner = runner_of(
+        Script(OSError("down"), "private"),
+        reviewer=Script('{"feedback": "private", "approved": true}'),
+    )
     await runner.run_until_done("private", tasks=["private"], run_id="job-1")
     (warning,) = [record.message for record in caplog.records if record.levelname == "WARNING"]
     assert {"run_id=job-1", "task_id=task-1", "member_id=worker"} <= set(warning.split())

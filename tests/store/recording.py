@@ -35,7 +35,7 @@ async def recorded(run_id="job", tasks=2):
     """Run a team, and return its events and its result."""
     events = []
     lead = Script(plan(*(task(f"t{n}") for n in range(tasks))))
-    reviewer = Script("REJECTED: too short", "APPROVED: good")
+    reviewer = Script("REJECTED: too short", '{"feedback": "good", "approved": true}')
     result = await runner_of(work, lead=lead, reviewer=reviewer).run_until_done(
         "Write it",
         run_id=run_id,
