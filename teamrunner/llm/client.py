@@ -23,9 +23,10 @@ from teamrunner.llm.link import Charge, Link
 from teamrunner.llm.pacing import Pacer, backoff
 from teamrunner.llm.prices import Listing, Price, Tariff, listing
 from teamrunner.llm.protocol import LLMRequest, LLMResponse, Message
-from teamrunner.llm.providers import Target, WireFormat, is_loopback, resolve
+from teamrunner.llm.providers import Target, WireFormat, resolve
 from teamrunner.llm.wire import WIRES
 from teamrunner.llm.wire.base import Turn
+from teamrunner.workspace.environment import is_loopback
 
 if TYPE_CHECKING:
     from teamrunner.llm.local import LocalModel

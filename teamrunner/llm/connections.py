@@ -11,7 +11,7 @@ import httpx
 
 from teamrunner.calls.call import clock_stopped
 from teamrunner.core.errors import TeamConfigError
-from teamrunner.llm.providers import is_loopback
+from teamrunner.workspace.environment import proxy_for
 
 _IDLE_SECONDS = 30
 _ONE_CONNECTION = httpx.Limits(max_connections=1, keepalive_expiry=_IDLE_SECONDS)
@@ -50,15 +50,8 @@ def find_route(url: httpx.URL | None) -> Route:
 
 
 def _proxy(url: httpx.URL) -> httpx.Proxy | None:
-    from urllib.request import getproxies, proxy_bypass
-
-    if is_loopback(url.host):
-        return None
-    proxies = getproxies()
-    address = proxies.get(url.scheme) or proxies.get("all")
-    if not address or proxy_bypass(url.netloc.decode()):
-        return None
-    return httpx.Proxy(address if "://" in address else f"http://{address}")
+    address = proxy_for(url.scheme, url.host, url.netloc.decode())
+    return httpx.Proxy(address) if address else None
 
 
 class Connections:

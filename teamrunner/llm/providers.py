@@ -1,6 +1,5 @@
 """The table of providers, and how a model string and the environment become a target."""
 
-import ipaddress
 import os
 from dataclasses import dataclass, field, replace
 from typing import Literal, get_args
@@ -169,14 +168,6 @@ def keys_in_environment() -> set[str]:
         for name, value in os.environ.items()
         if name in KEY_VARIABLES or (name.endswith(_KEY_SUFFIXES) and len(value) >= _MIN_KEY_CHARS)
     }
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return host == "localhost" or host.endswith(".localhost")
-    return address.is_loopback or address.is_unspecified
 
 
 def _split(model: str) -> tuple[str, str]:

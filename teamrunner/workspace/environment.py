@@ -1,5 +1,9 @@
-"""What a child process inherits. Names are allowed, not refused: a key can have any name."""
+"""The environment's proxies, and what a child process inherits.
 
+Names are allowed, not refused: a key can have any name.
+"""
+
+import ipaddress
 import os
 import re
 from collections.abc import Mapping
@@ -49,3 +53,24 @@ def _harmless(name: str, value: str) -> bool:
     if _SETTINGS.fullmatch(name):
         return True
     return bool(_LOCATIONS.fullmatch(name)) and not _UNSAFE.search(name) and os.path.isabs(value)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost" or host.endswith(".localhost")
+    return address.is_loopback or address.is_unspecified
+
+
+def proxy_for(scheme: str, host: str, netloc: str) -> str | None:
+    """Return the URL of the proxy that the environment gives a server. Loopback has none."""
+    from urllib.request import getproxies, proxy_bypass
+
+    if is_loopback(host):
+        return None
+    proxies = getproxies()
+    address = proxies.get(scheme) or proxies.get("all")
+    if not address or proxy_bypass(netloc):
+        return None
+    return address if "://" in address else f"http://{address}"

@@ -9,8 +9,8 @@ import httpx
 from teamrunner.autoteam.files.team_format import Endpoint
 from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.text import quote
-from teamrunner.llm.providers import is_loopback
 from teamrunner.workspace.commands import checked_command, shown
+from teamrunner.workspace.environment import is_loopback
 
 
 class Reach:
