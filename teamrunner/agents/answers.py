@@ -1,25 +1,52 @@
 """Telling a model's answer from what only looks like one."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from teamrunner.core.errors import LLMError
 from teamrunner.core.replies import Found, UnusableReply, check_size, find_json, without_reasoning
+from teamrunner.core.tool_schema import ToolSchema
 
-# How chat templates close a call, which shows when the server did not recognise it.
-_CALL_ENDINGS = ("</tool_call>", "</function>", "</function_calls>")
-_ONLY_CLOSING = re.compile(r"[\s`\]]*")
+# Shorter than this, in UTF-8, one line is taken for a remark unless it states something.
+_REPORT_BYTES = 100
+_LEAD_IN = (":", "\N{FULLWIDTH COLON}", "...", "\N{HORIZONTAL ELLIPSIS}")
+_STATEMENT = re.compile(r"\n|:\s|\N{FULLWIDTH COLON}|(?<![\w.-])\d")
+
+# A chat template's own markup: a special token, or a tag that speaks of calls.
+_MARKER = (
+    r"(?:<[|\N{FULLWIDTH VERTICAL LINE}]|\[[A-Z_]{4,40}\](?!\(| \w)"
+    r"|<[\w:]{0,20}?(?i:tool|function|invoke|call))"
+)
+_CALL_END = re.compile(r"[>}\])]\s*+(?:```\s*+)?\Z")
+# What may come before a call that could as well be an example in an answer.
+_LEAD_CHARS = 300
 
 
-def spoken(text: str) -> str:
+def spoken(text: str, prompt: str) -> str:
     """Return a reply without the reasoning that opens it, or raise `LLMError` if that is cut."""
     try:
-        rest = without_reasoning(text)
+        rest = without_reasoning(text, unopened="</think>" not in prompt)
     except UnusableReply as error:
         raise LLMError(str(error)) from None
     # Any other reply keeps its white space, which may be a first line's indentation.
     return text if rest == text.strip() else rest
+
+
+def with_reports(answer: str, asides: Iterable[str]) -> str:
+    """Put before a short answer the reports that the model wrote beside its last tool calls."""
+    reports = []
+    for aside in asides:
+        with suppress(UnusableReply):
+            text = without_reasoning(aside, unopened=True)
+            if text.endswith(_LEAD_IN):
+                text = text.rpartition("\n")[0].rstrip()
+            size = len(text.encode(errors="replace"))
+            says_more = size > 2 * len(answer.encode(errors="replace"))
+            if says_more and (size >= _REPORT_BYTES or _STATEMENT.search(text)):
+                reports.append(text)
+    return "\n\n".join([*dict.fromkeys(reports), answer])
 
 
 def has_required_keys(text: str, schema: dict[str, Any]) -> bool:
@@ -30,20 +57,48 @@ def has_required_keys(text: str, schema: dict[str, Any]) -> bool:
     )
 
 
-def ends_in_a_written_call(text: str, tools: Collection[str]) -> bool:
-    """Say whether the model wrote out a call of one of its tools, and stopped to await it."""
-    if text.rstrip().endswith(_CALL_ENDINGS):
-        return any(f'"{name}"' in text or f"={name}>" in text for name in tools)
-    if '"name"' not in text or not (found := _values(text)):
+def is_written_call(text: str, tools: Sequence[ToolSchema]) -> bool:
+    """Say whether a reply ends in, or mostly is, a call of one of these tools, in any syntax."""
+    named = [tool for tool in tools if tool.name in text]
+    return any(_calls(text, tool) for tool in named) or (bool(named) and _ends_in_json(text, named))
+
+
+def _calls(text: str, tool: ToolSchema) -> bool:
+    """Look for the tool's name after a template's markup, or before one of its own parameters."""
+    # After a word and a space it is prose or a definition, and after "= " it is code.
+    name = rf"(?<![\w`])(?<![\w=] ){re.escape(tool.name)}(?![\w-])"
+    keys = "|".join(map(re.escape, tool.parameters.get("properties", ()))) or "(?!)"
+    marked = re.search(rf"{_MARKER}[^`]{{0,120}}?{name}", text)
+    found = marked or re.search(
+        rf"""{name}[^`.]{{0,40}}?[{{(<]\s*+\\?["']?(?:{keys})\\?["']?\s*+[:=>]"""
+        rf"|^\[?{name}[({{]",
+        text,
+        re.MULTILINE,
+    )
+    if not found:
+        return False
+    start = text.rfind("\n", 0, found.start()) + 1
+    lead, opening = text[:start], text[start : found.start()]
+    if opening.count("`") % 2 or f"{tool.name}(" in lead + opening:
+        return False
+    end = max(map(text.rfind, ">}])")) + 1
+    mostly = end - start > len(text) / 2
+    if not _CALL_END.search(text, max(end - 1, 0)):
+        return mostly and bool(marked) and not opening.strip() and "```" not in lead
+    return mostly or len(lead) <= _LEAD_CHARS or (bool(marked) and not lead.count("```") % 2)
+
+
+def _ends_in_json(text: str, tools: Sequence[ToolSchema]) -> bool:
+    """Look for the wire formats' own shape, which is a call whatever its arguments are."""
+    if not (found := _values(text)):
         return False
     last = found[-1]
     call = last.value[-1] if isinstance(last.value, list) and last.value else last.value
     return (
         isinstance(call, dict)
-        and call.keys() in ({"name", "arguments"}, {"name", "parameters"})
-        and isinstance(call["name"], str)
-        and call["name"] in tools
-        and bool(_ONLY_CLOSING.fullmatch(text.rpartition(last.source)[2]))
+        and call.keys() - {"id", "type"} in ({"name", "arguments"}, {"name", "parameters"})
+        and any(call["name"] == tool.name for tool in tools)
+        and not text.rpartition(last.source)[2].replace("```", "").strip(" \t\r\n]")
     )
 
 

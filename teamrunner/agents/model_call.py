@@ -1,6 +1,7 @@
 """One model call, as the run sees it: its reservation, its text as it comes, and its cost."""
 
 import json
+import re
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -16,13 +17,27 @@ from teamrunner.core.usage import Usage
 from teamrunner.llm.client import HTTPModelClient
 from teamrunner.llm.failures import mark_billed, may_be_billed
 from teamrunner.llm.intercepted import intercepted
-from teamrunner.llm.protocol import LLMClient, LLMRequest, LLMResponse, Message
+from teamrunner.llm.protocol import (
+    BadRequestError,
+    ContextOverflowError,
+    LLMClient,
+    LLMRequest,
+    LLMResponse,
+    Message,
+)
 
+# A budget needs a cap on each reply. If the agent sets none, it is one of these.
 DEFAULT_OUTPUT_CAP = 8_192
+_AMPLE_OUTPUT_CAP = 16_000
+_HIGHEST_OUTPUT_CAP = 64_000
+_LOWEST_OUTPUT_CAP = 1_000
+# A budget is ample if it has room for so many replies at the ample cap.
+_AMPLE_REPLIES = 16
 # Tokens that a provider adds: to a request, to each turn or call in it, and to explain tools.
 _AROUND_A_REQUEST = 64
 _AROUND_A_TURN = 16
 _AROUND_TOOLS = 600
+_TOO_FEW_TOKENS = "the budget left too few tokens for the whole reply"
 
 
 @dataclass(slots=True)
@@ -33,21 +48,65 @@ class Counted:
     tokens: int = 0
 
 
+@dataclass(slots=True)
+class OutputCap:
+    """What a conversation has learnt of the cap that a budget should send for it."""
+
+    tokens: int | None = None
+    highest: int = _HIGHEST_OUTPUT_CAP
+
+
 async def call_model(
-    client: LLMClient, request: LLMRequest, counted: Counted | None = None
+    client: LLMClient,
+    request: LLMRequest,
+    counted: Counted | None = None,
+    learnt: OutputCap | None = None,
 ) -> LLMResponse:
     """Make the call within the run's budget, or raise `BudgetExhausted`.
 
-    A conversation that only grows passes the same `counted` each time, to reserve less.
+    A conversation that only grows passes the same `counted` each time, to reserve less. A cap that
+    only the budget needs is raised if it cuts the reply, and lowered if the provider refuses it.
     """
-    named = client.client if isinstance(client, DiscreetClient) else client
     if (call := CURRENT.get()) is None:
-        return _checked(await intercepted(named, request, client.complete))
+        return _checked(await intercepted(_named(client), request, client.complete))
+    host = call._host
+    if not host.meter or request.max_output_tokens:
+        return await _billed(host, client, request, counted)
+    learnt, cut_at = learnt or OutputCap(), 0
+    ample = Amount(_AMPLE_OUTPUT_CAP, _cost(client, 0, _AMPLE_OUTPUT_CAP) or 0, 0) * _AMPLE_REPLIES
+    usual = _AMPLE_OUTPUT_CAP if host.meter.room.covers(ample) else DEFAULT_OUTPUT_CAP
+    while True:
+        cap = learnt.tokens or usual
+        capped = replace(request, max_output_tokens=cap)
+        try:
+            response = await _billed(host, client, capped, counted, cut_at)
+        except (BadRequestError, ContextOverflowError) as error:
+            about_cap = re.search(rf"max_\w*tokens|\b{cap}\b", str(error))
+            if not about_cap or cap // 2 < max(_LOWEST_OUTPUT_CAP, cut_at + 1):
+                raise
+            learnt.tokens = learnt.highest = cap // 2
+            continue
+        # A reply that ends well short of the cap met the model's own limit.
+        reached = response.usage is None or response.usage.output_tokens > cap * 0.9
+        if response.stop != "length" or not reached or cap >= learnt.highest:
+            return response
+        learnt.tokens, cut_at = learnt.highest, cap
+        if host.streams:
+            host.report(TextDelta("", restart=True))
+
+
+async def _billed(
+    host: CallHost, client: LLMClient, request: LLMRequest, counted: Counted | None, cut_at: int = 0
+) -> LLMResponse:
+    """Reserve, call and settle. `cut_at` is a cap that is known to be too low."""
+    named = _named(client)
     for interceptor in INTERCEPTORS.get():
         await interceptor.model_due(named, request)
     complete = client.complete if isinstance(named, HTTPModelClient) else partial(_foreign, client)
-    bill = _Bill(call._host, client, request, counted or Counted())
-    cap = await bill.open()
+    bill = _Bill(host, client, request, counted or Counted())
+    if (cap := await bill.open()) is not None and cap <= cut_at:
+        bill.close(None, billed=False)
+        raise BudgetExhausted(_TOO_FEW_TOKENS)
     try:
         sent = replace(request, max_output_tokens=cap, on_text=bill.stream, on_restart=bill.reopen)
         response = _checked(await intercepted(named, sent, complete))
@@ -58,8 +117,12 @@ async def call_model(
     if counted and response.usage:
         counted.messages, counted.tokens = len(request.messages), response.usage.total_tokens
     if response.stop == "length" and bill.lowered:
-        raise BudgetExhausted("the budget left too few tokens for the whole reply")
+        raise BudgetExhausted(_TOO_FEW_TOKENS)
     return response
+
+
+def _named(client: LLMClient) -> LLMClient:
+    return client.client if isinstance(client, DiscreetClient) else client
 
 
 async def _foreign(client: LLMClient, request: LLMRequest) -> LLMResponse:
@@ -100,7 +163,7 @@ class _Bill:
     async def open(self) -> int | None:
         """Wait for room, and return the output cap."""
         if meter := self._host.meter:
-            if meter.caps_cost and self._cost(0, 0) is None:
+            if meter.caps_cost and _cost(self._client, 0, 0) is None:
                 raise FatalError("the budget caps cost, but this model's price is unknown")
             cap = self._cap or DEFAULT_OUTPUT_CAP
             with clock_stopped():
@@ -119,10 +182,12 @@ class _Bill:
                 usage = replace(usage, calls=1)
             unpriced = None
             if held and held.amount.usd and usage.total_tokens and not usage.cost_usd:
-                unpriced = Usage(cost_usd=self._cost(usage.input_tokens, usage.output_tokens))
+                unpriced = Usage(
+                    cost_usd=_cost(self._client, usage.input_tokens, usage.output_tokens)
+                )
             self._host.report(UsageReported(usage, unpriced))
         elif billed and was_open:
-            uncounted = Usage(calls=1, cost_usd=None if self._cost(0, 0) is None else 0.0)
+            uncounted = Usage(calls=1, cost_usd=None if _cost(self._client, 0, 0) is None else 0.0)
             forfeited = Usage(self._input, held.cap, cost_usd=held.amount.usd) if held else None
             self._host.report(UsageReported(uncounted, forfeited))
         if held:
@@ -138,12 +203,13 @@ class _Bill:
             self._host.report(TextDelta(clean(text)))
 
     def _most(self, cap: int) -> Amount:
-        return Amount(self._input + cap, self._cost(self._input, cap) or 0, 1)
+        return Amount(self._input + cap, _cost(self._client, self._input, cap) or 0, 1)
 
-    def _cost(self, input_tokens: int, output_tokens: int) -> float | None:
-        max_cost = getattr(self._client, "max_cost", None)
-        cost: float | None = max_cost(input_tokens, output_tokens) if max_cost else None
-        return cost
+
+def _cost(client: LLMClient, input_tokens: int, output_tokens: int) -> float | None:
+    max_cost = getattr(client, "max_cost", None)
+    cost: float | None = max_cost(input_tokens, output_tokens) if max_cost else None
+    return cost
 
 
 def _most_input(request: LLMRequest, counted: Counted) -> int:

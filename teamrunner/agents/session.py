@@ -1,8 +1,8 @@
 """The built-in executor."""
 
-from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import anyio.to_thread
 
@@ -13,11 +13,14 @@ from teamrunner.agents.discreet import DiscreetClient
 from teamrunner.agents.equipment import Equipment
 from teamrunner.agents.options import PromptSlots, TeamMemberOptions
 from teamrunner.agents.steps import Steps
+from teamrunner.agents.tool_calls import IN_A_TOOL_OF, READ_CUT, ToolCalls
 from teamrunner.calls.call import CURRENT
 from teamrunner.calls.executor import BuiltinExecutor, Opened, Resources
 from teamrunner.calls.interception import keep_secret
+from teamrunner.core.commands import Ask, Purpose
+from teamrunner.core.errors import UnfinishedError
 from teamrunner.llm.intercepted import model_name
-from teamrunner.llm.protocol import LLMRequest
+from teamrunner.llm.protocol import LLMClient, LLMRequest, RefusalError
 from teamrunner.tools.rules import BUILT_IN
 
 DEFAULT_MAX_STEPS = 50
@@ -66,6 +69,7 @@ class AgentSession(BuiltinExecutor):
 
         Raises:
             LLMError: The model gave no whole answer.
+            UnfinishedError: In a worker's executor, it ran out of steps or kept repeating itself.
             FatalError: A tool raised it, or no call of the model can succeed.
             TeamConfigError: An MCP server or a local model did not start.
         """
@@ -77,38 +81,79 @@ class AgentSession(BuiltinExecutor):
         for client in (self._first, self._later):
             await self._clients.open(client, resources)
         # One set for the run, since a member's tool may come across another agent's key.
-        secrets = await resources.hold(AgentSession, lambda: nullcontext(set[str]()))
+        secrets = resources.secrets
         secrets |= self._clients.keys(self._first, self._later) - {""}
         keep_secret(secrets)
         outfit = await self._equipment.open(self.definition, self.workspace, secrets, resources)
-        tools = tuple(schema.name for schema in outfit(self.workspace).schemas)
+        usual = outfit(self.workspace)
+        tools = tuple(schema.name for schema in usual.schemas)
         request = self._request
         if self.workspace and not set(tools).isdisjoint(BUILT_IN):
             request = replace(request, system=f"{request.system}\n\n{_IN_A_WORKSPACE}".lstrip("\n"))
 
+        refusals: dict[object, str] = {}
+
         async def execute(prompt: str) -> str:
-            client, schema, workspace = self._first, None, self.workspace
-            # A tool or a wrapper may ask a question of its own, to which none of this applies.
-            if (call := CURRENT.get()) and call._ask.prompt in prompt:
-                client = self._later if call.attempt > 1 else client
-                schema = call.output_schema
+            call, workspace = CURRENT.get(), self.workspace
+            # A tool may ask a question of its own, to which nothing of the run's call applies.
+            ask = call._ask if call and call._ask is not IN_A_TOOL_OF.get() else None
+            if call and call._ask.prompt in prompt:
                 workspace = workspace and (call.workspace or workspace)
             elif call and call.workspace and workspace:
                 from teamrunner.workspace.layout import stand_in
 
                 # But from a task's worktree, nobody reaches the user's checkout.
                 workspace = await anyio.to_thread.run_sync(stand_in, workspace, call.workspace)
-            toolbox = outfit(workspace)
-            basis = (getattr(client, "model", None), request.system, toolbox.schemas, prompt)
-            steps = Steps(call if saves_steps and tools else None, toolbox.redact, basis)
+            client = self._later if ask and ask.attempt > 1 else self._first
+            work = ask.task if ask and ask.purpose is Purpose.WORK else None
+            # A retry's prompt differs only in that it tells of the refusal.
+            subject = (id(client), work.id if work else prompt)
+            if subject in refusals:
+                raise RefusalError(refusals[subject])
+            cuts = {name: text for name, text in ask.cuts.items() if name in prompt} if ask else {}
+            calls = ToolCalls(outfit(workspace), cuts, _context_of(client))
+            basis = (getattr(client, "model", None), request.system, calls.schemas, prompt)
+            steps = Steps(call if saves_steps and calls.schemas else None, calls.redact, basis)
             if call and call._host.streams and secrets:
                 client = DiscreetClient(client, secrets)
-            conversation = Conversation(client, request, toolbox, prompt, steps)
-            return await conversation.answer(self._max_steps, schema)
+            conversation = Conversation(client, request, calls, prompt, steps)
+            try:
+                answer = await conversation.answer(self._max_steps, _schema_for(prompt, ask))
+            except RefusalError as error:
+                # Later on, it may have been a tool's result that was refused.
+                if not conversation.begun:
+                    refusals[subject] = str(error)
+                raise
+            if work and conversation.stopped:
+                raise UnfinishedError(conversation.stopped, answer)
+            return answer
 
         runs_commands = self.workspace and "bash" in tools
         may_run = await self._equipment.command_gate(self.definition) if runs_commands else None
-        return Opened(execute, tools, (self._first, self._later), may_run)
+        models = (self._first, self._later)
+        return Opened(
+            execute,
+            tools,
+            models,
+            may_run,
+            context_tokens=min(filter(None, map(_context_of, models)), default=None),
+            reads_cuts=self._max_steps > 1 and READ_CUT not in tools,
+            writes=usual.may_write(),
+        )
 
     def __repr__(self) -> str:
         return f"<AgentSession {self.definition.name!r} on {model_name(self._first)}>"
+
+
+def _context_of(client: LLMClient) -> int | None:
+    tokens = getattr(client, "context_tokens", None)
+    return tokens if isinstance(tokens, int) and tokens > 0 else None
+
+
+def _schema_for(prompt: str, ask: Ask | None) -> dict[str, Any] | None:
+    """Return the call's schema if the prompt, which an executor may have edited, asks for it."""
+    if ask is None or (schema := ask.output_schema) is None:
+        return None
+    keys, text = schema.get("required") or schema.get("properties"), prompt.casefold()
+    named = keys and all(f'"{key}"'.casefold() in text for key in keys)
+    return schema if named or ask.prompt in prompt else None

@@ -15,7 +15,7 @@ _MAX_REASONING_BLOCKS = 100
 _MAX_MENDED_CHARS = 100_000
 
 _REASONING = re.compile(r"\s*+<(think|thinking|reasoning)>", re.IGNORECASE)
-_END_OF_REASONING = re.compile(r"^</think>", re.MULTILINE)
+_END_OF_REASONING = re.compile(r"</((?:\w{1,20}:)?(?:think|thinking|reasoning))>")
 # Prose is full of brackets, so a value begins only where JSON plausibly follows one.
 _OPENING = re.compile(r"""\{\s*+(?:["'“}]|/[/*]|\w++\s*+:)|\[\s*+["'“{\[\]]""")
 _CONTINUATION = re.compile(r"""\s*+,\s*+["'“{\[]""")
@@ -74,8 +74,21 @@ def without_reasoning(reply: str, *, unopened: bool = False) -> str:
     else:
         raise UnusableReply(f"the reply has more than {_MAX_REASONING_BLOCKS} reasoning blocks")
     if unopened and not start and (closing := _END_OF_REASONING.search(reply)):
-        start = closing.end()
+        start = 0 if _is_mentioned(closing) else closing.end()
     return reply[start:].strip()
+
+
+def _is_mentioned(tag: re.Match[str]) -> bool:
+    """Say whether a closing tag is part of the answer: paired, quoted, or a word in a sentence."""
+    before, after = tag.string[: tag.start()], tag.string[tag.end() : tag.end() + 1]
+    line = before.rpartition("\n")[2]
+    return (
+        f"<{tag[1]}>" in before
+        or any(text.count(mark) % 2 for text, mark in ((before, "```"), (line, "`"), (line, '"')))
+        or (bool(line) and (line[-1] in " \t'(" or not after))
+        or (bool(after) and after in ".,:;)'")
+        or (not before and after == " ")
+    )
 
 
 def check_size(reply: str, limit: int = MAX_JSON_CHARS) -> None:

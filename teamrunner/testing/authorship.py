@@ -8,7 +8,7 @@ from functools import cache
 from hashlib import sha256
 from pathlib import Path
 
-from teamrunner.agents import builtin, conversation, session
+from teamrunner.agents import builtin, conversation, session, tool_calls
 from teamrunner.autoteam import prompts as planning
 from teamrunner.calls.call import CURRENT
 from teamrunner.core.commands import Ask
@@ -57,6 +57,7 @@ def in_prompt(text: str, brief: str) -> str:
         conversation._GO_ON,
         conversation._SAY_SOMETHING,
         conversation._CALL_PROPERLY,
+        conversation._CALL_AGAIN,
     ):
         text = text.partition(words)[0]
     return text.strip()
@@ -71,15 +72,17 @@ def in_tool(tool: ToolSchema, system: str) -> str:
 
 def in_result(result: Message, tool: ToolSchema | None, system: str) -> str:
     ours = tool is None or _is_built_in(tool, system) or _is_a_team(tool)
-    was_cut = len(result.text) > toolbox.MAX_OUTPUT_CHARS
-    if ours or was_cut or result.is_error or result.text == toolbox.NO_OUTPUT:
+    text = result.text.removesuffix(tool_calls.REPEATING)
+    may_be_cut = len(text) > tool_calls.SHOWN_CHARS or tool_calls.CUT_MARK in text
+    if ours or may_be_cut or result.is_error or text == toolbox.NO_OUTPUT:
         return ""
-    return result.text
+    return text
 
 
 def _is_built_in(tool: ToolSchema, system: str) -> bool:
     # With no workspace, a user's tool may have such a name.
-    return tool.name in BUILT_IN and session._IN_A_WORKSPACE in system
+    in_workspace = tool.name in BUILT_IN and session._IN_A_WORKSPACE in system
+    return in_workspace or tool.description == tool_calls.READ_CUT_DESCRIPTION
 
 
 def _is_a_team(tool: ToolSchema) -> bool:

@@ -124,6 +124,12 @@ class Gate:
             default == "ask" and not granted
         )
 
+    def may_admit(self, tool: Tool) -> bool:
+        """Whether some call of the tool could pass, by the rules or by the approver's yes."""
+        default = tool.default if isinstance(tool, GuardedTool) else "allow"
+        unanswered = self._approver is None and self.asks_all(tool.name, default=default)
+        return not (unanswered or self.denies_all(tool.name))
+
     def readable(self, path: str) -> bool:
         """Whether a search may show this file, given by its workspace-relative POSIX path."""
         return self._decide("read", [path], "path", "allow").outcome == "allow" and not any(

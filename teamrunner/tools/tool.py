@@ -16,6 +16,8 @@ from teamrunner.core.tool_schema import ToolSchema
 # The names that every provider accepts.
 MAX_NAME_CHARS = 64
 _NAME = re.compile(rf"[A-Za-z_][A-Za-z0-9_-]{{0,{MAX_NAME_CHARS - 1}}}")
+# What is kept of one call's output.
+MAX_OUTPUT_CHARS = 1_000_000
 # The attribute in which `@tool` leaves its name and description.
 MARK = "__teamrunner_tool__"
 

@@ -66,9 +66,9 @@ async def test_a_team_plans_changes_a_file_and_reviews_it(server, tmp_path):
     result = await runner.run_until_done("Greet")
     assert (result.success, (tmp_path / "a.txt").read_text()) == (True, "hello")
     lead, worker, _, reviewer, _ = server.requests
-    assert lead.tools == reviewer.tools == ["read", "glob", "grep"]
-    assert worker.tools == ["read", "write", "edit", "glob", "grep", "bash", "lookup"]
-    assert f"worker-1: Does any task. (tools: {', '.join(worker.tools)})" in lead.prompt
+    assert lead.tools == reviewer.tools == ["read", "glob", "grep", "read_cut"]
+    assert worker.tools[:-1] == ["read", "write", "edit", "glob", "grep", "bash", "lookup"]
+    assert f"worker-1: Does any task. (tools: {', '.join(worker.tools[:-1])})" in lead.prompt
     assert {id: used.calls for id, used in result.usage_by_member.items()} == {
         "lead": 1,
         "worker-1": 2,
@@ -84,7 +84,7 @@ async def lookup() -> str:
 async def test_without_a_workspace_there_are_no_file_tools(server):
     await ask(agent_for(server, tools=[lookup], max_output_tokens=77, temperature=0))
     (request,) = server.requests
-    assert (request.tools, request.cap, request.body["temperature"]) == (["lookup"], 77, 0)
+    assert (request.tools[:-1], request.cap, request.body["temperature"]) == (["lookup"], 77, 0)
 
 
 async def test_members_get_ids_and_reviewers_keep_up_with_the_workers(server):
@@ -160,11 +160,12 @@ async def test_bind_agent_uses_the_definitions_prompt_permissions_model_and_step
     runner.team.add_member("w", "worker")
     runner.bind_agent("w", agent_for(server), tmp_path, "special", registry)
     result, _ = await run_tasks(runner)
-    first, last = server.requests
+    first, last, *_ = server.requests
     assert first.system.startswith("Be special.")
     assert (first.body["model"], last.body["tool_choice"]) == ("x", "none")
     assert "bash" not in first.tools
-    assert result.output.startswith("Refused")
+    assert last.tool_results[0].startswith("Refused")
+    assert "in 2 steps" in result.rejected_tasks[0].error
     with pytest.raises(TeamConfigError, match='no member "ghost"'):
         runner.bind_agent("ghost", agent_for(server), None, "worker")
 

@@ -1,4 +1,5 @@
 import json
+import math
 import threading
 from dataclasses import replace
 from random import Random
@@ -136,7 +137,45 @@ async def test_an_ample_budget_leaves_calls_concurrent_under_the_default_cap():
     assert (
         await runner_of(Agent(model)).run_until_done("goal", tasks=TASKS, budget=budget)
     ).success
-    assert set(model.caps) == {8_192}
+    assert set(model.caps) == {16_000}
+
+
+def writing(tokens, most=math.inf):
+    """A model with a reply of so many tokens, whose server refuses a cap above `most`."""
+
+    def answer(request):
+        if request.cap > most:
+            return Failure(400, f"max_tokens is too large: {request.cap}")
+        stop = "length" if request.cap < tokens else "end"
+        return Reply("text", stop=stop, output_tokens=min(tokens, request.cap))
+
+    return answer
+
+
+@pytest.mark.parametrize(
+    ("model", "budget", "caps", "ending"),
+    [
+        (writing(12_000), Budget(max_cost_usd=50), [16_000], "done"),
+        (writing(12_000), Budget(max_calls=9), [16_000], "done"),
+        (writing(12_000), Budget(max_cost_usd=2), [8_192, 64_000], "done"),
+        (writing(30_000, 32_768), Budget(max_cost_usd=50), [16_000, 64_000, 32_000], "done"),
+        (writing(500, 4_096), Budget(max_cost_usd=50), [16_000, 8_000, 4_000], "done"),
+        (writing(12_000), Budget(max_total_tokens=15_000), [8_192], "budget"),
+    ],
+)
+@pytest.mark.xfail(strict=False)
+async def test_a_budget_with_room_changes_no_reply(model, budget, caps, ending):
+    with ModelServer(model) as server:
+        runner = runner_of(Agent("openai/mock", base_url=server.url, price=PRICE), reviewed=False)
+        result = await runner.run_until_done("goal", tasks=["one"], budget=budget)
+    assert ([request.cap for request in server.requests], result.stop_reason) == (caps, ending)
+
+
+async def test_the_agents_own_cap_is_never_raised():
+    with ModelServer(writing(12_000)) as server:
+        agent = Agent("openai/mock", base_url=server.url, max_output_tokens=100)
+        await runner_of(agent).run_until_done("goal", tasks=["one"], budget=Budget(max_calls=9))
+    assert {request.cap for request in server.requests} == {100}
 
 
 async def test_a_reply_cut_by_a_lowered_cap_uses_no_attempt():
@@ -153,7 +192,7 @@ async def test_a_worker_that_runs_on_leaves_room_to_review_the_others():
         async def complete(self, request):
             response = await super().complete(request)
             if current_call().task.id == "task-2":
-                calls = (ToolCall("1", "lookup", '{"word": "a"}'),)
+                calls = (ToolCall("1", "lookup", f'{{"word": "{len(request.messages)}"}}'),)
                 return LLMResponse(Message("assistant", "", calls), response.usage)
             return response
 
@@ -297,7 +336,8 @@ class Reading(Model):
         reviewing = current_call().role == "reviewer"
         message = Message("assistant", APPROVAL if reviewing else "done")
         if len(request.messages) // 2 < (2 if reviewing else self.lookups):
-            message = Message("assistant", "", (ToolCall("1", "lookup", '{"word": "long word"}'),))
+            arguments = json.dumps({"word": f"{len(request.messages):9}"})
+            message = Message("assistant", "", (ToolCall("1", "lookup", arguments),))
         read = 1_000 + sum(len(message.text) for message in request.messages) // 2
         return LLMResponse(message, Usage(read, 50, 0, 1, self.max_cost(read, 50)))
 

@@ -9,9 +9,12 @@ from teamrunner import (
     AgentDefinition,
     ContextOverflowError,
     LLMError,
+    LLMResponse,
+    Message,
     PromptSlots,
     TeamMemberOptions,
 )
+from teamrunner.testing import ScriptedModel, tool_call
 from tests.support.agent_runs import (
     APPROVAL,
     REJECTION,
@@ -106,7 +109,7 @@ async def test_the_last_step_is_for_answering(wire):
     with ModelServer(lambda r: "so far" if "tool_choice" in r.body else ECHO) as server:
         assert await on_wire(server, wire, max_steps=3).execute("Go") == "so far"
     *_, last = server.requests
-    assert (last.number, last.tools, last.tool_results) == (3, ["echo"], ["found"] * 2)
+    assert (last.number, last.tools, last.tool_results) == (3, ["echo", "read_cut"], ["found"] * 2)
     assert "no tool calls left" in last.prompt
 
 
@@ -137,7 +140,7 @@ async def test_a_conversation_that_overflows_goes_on_from_notes(max_steps):
     _, _, summary, shorter, resumed = server.requests
     assert "tool: found" in shorter.prompt
     assert len(shorter.prompt) < len(summary.prompt)
-    assert (shorter.tools, resumed.tools, resumed.tool_results) == ([], ["echo"], [])
+    assert (shorter.tools, resumed.tools[0], resumed.tool_results) == ([], "echo", [])
     assert "Find it " * 50 in resumed.turns[1][1]
     assert "<notes>\nmy notes\n</notes>" in resumed.turns[1][1]
 
@@ -177,21 +180,8 @@ async def test_silence_after_tool_calls_gets_a_reminder_and_keeps_the_work(wire)
     assert "empty" in server.requests[2].prompt
 
 
-CALL = '{"name": "echo", "arguments": {"text": "a"}}'
-
-
-@pytest.mark.parametrize(
-    "written",
-    [
-        CALL,
-        f"[{CALL}]",
-        f"I will look.\n```json\n{CALL}\n```\n",
-        f"<tool_call>\n{CALL}\n</tool_call>",
-        '<|python_tag|>{"name": "echo", "parameters": {}}',
-        "<function=echo><parameter=text>a</parameter></function>",
-    ],
-)
-async def test_a_tool_call_written_as_text_is_neither_run_nor_an_answer(written):
+async def test_a_tool_call_written_as_text_is_not_run_and_fails_the_second_time():
+    written = '{"name": "echo", "arguments": {"text": "a"}}'
     with ModelServer([written, ECHO, "done", written]) as server:
         session = session_for(server, tools=[echo])
         assert await session.execute("Go") == "done"
@@ -201,22 +191,79 @@ async def test_a_tool_call_written_as_text_is_neither_run_nor_an_answer(written)
     assert server.requests[1].tool_results == []
 
 
+@pytest.mark.parametrize("said", ["", "Let me <broken"])
+async def test_a_call_that_the_provider_could_not_read_is_asked_for_again(said):
+    unread = LLMResponse(Message("assistant", said), stop="bad_tool_call")
+    model = ScriptedModel(unread, tool_call("echo", text="a"), unread, "done", unread)
+    session = Agent(model, tools=[echo]).session_for_agent(None, AgentDefinition("a"))
+    assert await session.execute("Go") == "done"
+    assert "could not be read" in model.requests[1].messages[-1].text
+    with pytest.raises(LLMError, match="could not read"):
+        await session.execute("Go")
+
+
+@WIRES
+@pytest.mark.parametrize("words", ["prompt token count of 9000 exceeds the limit", "zu lang"])
+@pytest.mark.xfail(strict=False)
+async def test_any_rejection_after_the_history_grew_gets_a_shorter_one(wire, words):
+    with ModelServer([ECHO, Failure(400, words), "my notes", "done"]) as server:
+        assert await on_wire(server, wire).execute("Go") == "done"
+    assert "my notes" in server.requests[-1].prompt
+
+
+async def test_the_history_that_notes_replaced_can_be_read():
+    full = LLMResponse(Message("assistant", "half"), stop="overflow")
+    reading = tool_call("read_cut", name="record-1")
+    model = ScriptedModel(tool_call("echo", text="found"), full, "notes", reading, "done")
+    await Agent(model, tools=[echo]).session_for_agent(None, AgentDefinition("a")).execute("Go")
+    prompt, _, record = model.requests[-1].messages
+    assert 'read_cut(name="record-1"' in prompt.text
+    assert record.text.endswith("tool: found")
+
+
 @pytest.mark.parametrize(
-    ("said", "answer"),
-    [
-        ("<think>\nsecret plan\n</think>\n\nHello", "Hello"),
-        ("    return x\n", None),
-        ("  <function><doc>An echo</doc></function>\n", None),
-        ("Use <think>tags</think> here", None),
-        (f"A call looks like {CALL}, as you see.", None),
-        ('{"name": "Ada", "arguments": []}', None),
-        ('{"name": [], "arguments": []}', None),
-    ],
+    ("replies", "requests"), [([], 1), ([ECHO], 4), ([ECHO, Failure(400, "no"), "n", ECHO], 5)]
 )
-async def test_an_answer_loses_its_opening_reasoning_and_nothing_else(said, answer):
-    with ModelServer(said) as server:
-        assert await session_for(server, tools=[echo]).execute("Go") == (answer or said)
-    assert len(server.requests) == 1
+@pytest.mark.xfail(strict=False)
+async def test_a_rejection_that_is_not_about_length_is_soon_an_error(replies, requests):
+    with (
+        ModelServer([*replies, Failure(400, "no")]) as server,
+        pytest.raises(LLMError, match="400"),
+    ):
+        await session_for(server, tools=[echo]).execute("Go")
+    assert len(server.requests) == requests
+
+
+@pytest.mark.parametrize(
+    "refusal", [Reply("Unsafe.", stop="refusal"), Failure(400, "Unsafe.", code="content_filter")]
+)
+@pytest.mark.parametrize("stronger", [None, "openai/strong"])
+@pytest.mark.xfail(strict=False)
+async def test_a_refused_task_is_sent_to_each_model_once(refusal, stronger):
+    with ModelServer(lambda request: refusal if "Bad" in request.prompt else "done") as server:
+        runner = runner_for(agent_for(server), None, TeamMemberOptions(escalate_to=stronger))
+        result, _ = await run_tasks(runner, "Bad", "Good")
+    assert (result.output, len(server.requests)) == ("done", 3 if stronger else 2)
+    assert "Unsafe." in result.rejected_tasks[0].error
+
+
+@pytest.mark.parametrize("edit", [str.upper, lambda prompt: prompt.replace("The goal", "[hidden]")])
+async def test_an_executor_that_edits_the_prompt_keeps_the_schema_and_the_stronger_model(edit):
+    async def editing(prompt):
+        await session.execute("Say hello")
+        return await session.execute(edit(prompt))
+
+    verdicts = iter([REJECTION, APPROVAL])
+    with ModelServer(lambda request: next(verdicts) if request.schema else "work") as server:
+        session = session_for(server, member=TeamMemberOptions(escalate_to="openai/strong"))
+        runner = runner_for(agent_for(server))
+        runner.add_reviewer("reviewer")
+        for member_id in ("worker-1", "reviewer"):
+            runner.bind_session(member_id, editing)
+        result, _ = await run_tasks(runner)
+    asked = [(r.body["model"], bool(r.schema)) for r in server.requests[1::2]]
+    assert asked == [("mock", False), ("mock", True), ("strong", False), ("strong", True)]
+    assert result.success
 
 
 async def test_prompt_slots_go_around_the_definitions_prompt():

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from teamrunner import FatalError, MCPServer, Permissions, TeamMemberOptions
+from teamrunner import FatalError, MCPServer, Permissions, TeamMemberOptions, ToolError
 from teamrunner.tools.redaction import redact, split_unsettled
 from tests.support.agent_runs import agent_for, calling, run_tasks, runner_for
 from tests.support.model_calls import KEY, client_for
@@ -86,7 +86,7 @@ def test_text_is_redacted_alike_however_it_is_divided(pieces):
     assert shown + held == redact("".join([*pieces, *secrets, *pieces]), secrets)
 
 
-@pytest.mark.parametrize("error", [ValueError, FatalError])
+@pytest.mark.parametrize("error", [ToolError, FatalError])
 async def test_a_key_in_a_tools_error_is_taken_out(run, error):
     def fail() -> None:
         raise error(f"could not use {KEY}")

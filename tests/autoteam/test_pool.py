@@ -66,7 +66,7 @@ async def test_every_kind_of_tool_joins_one_pool(tmp_path):
 
     assert {"search", "borrow", "clock", "bell", "echo", "read", "bash"} <= {*offered(model)}
     assert (await built.runner().run_until_done("a goal")).output == "over MCP"
-    assert [each.name for each in model.asked["work"][0].tools] == ["echo"]
+    assert [each.name for each in model.asked["work"][0].tools] == ["echo", "read_cut"]
 
 
 async def test_two_tools_of_one_name_are_refused_before_any_call(tmp_path):
@@ -103,8 +103,8 @@ async def test_an_agent_has_no_tool_outside_its_list(tmp_path):
     await built.group["b"].execute("go")
 
     assert [[each.name for each in asked.tools] for asked in model.asked["work"]] == [
-        ["search"],
-        ["search"],
+        ["search", "read_cut"],
+        ["search", "read_cut"],
         [],
     ]
     assert not any(tmp_path.iterdir())

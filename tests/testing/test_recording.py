@@ -53,7 +53,7 @@ async def test_a_key_that_is_set_inside_the_block_is_not_written(tape, monkeypat
 
 
 async def test_a_conversation_is_stored_once_however_many_steps_it_has(tape):
-    model = ScriptedModel(*[tool_call("echo", prompt="x")] * 10, "Done")
+    model = ScriptedModel(*(tool_call("echo", prompt=str(n)) for n in range(10)), "Done")
     with record(tape):
         await run_tasks(runner_for(Agent(model, tools=[echo])))
     assert tape.read_text().count("<task>") == 1

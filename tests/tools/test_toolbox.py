@@ -1,9 +1,12 @@
+import json
 import threading
+from array import array
 from contextlib import contextmanager
 from unittest.mock import Mock
 
 import anyio
 import pytest
+from pydantic import BaseModel
 
 from teamrunner.calls.call import CURRENT, Call, current_call
 from teamrunner.core.errors import FatalError
@@ -73,7 +76,13 @@ async def test_a_wrong_call_goes_back_with_its_cause(name, arguments, cause):
         ({"é": [1, None]}, '{"é":[1,null]}'),
         (False, "false"),
         (None, "(no output)"),
-        (b"a\xff", "a\ufffd"),
+        ("é".encode(), "é"),
+        (bytearray(b"a"), "a"),
+        pytest.param(
+            {"a": array("i", range(2_000))},
+            f'{{"a":{list(range(2_000))}}}'.replace(" ", ""),
+            id="array",
+        ),
         ("a\ud800", "a?"),
         ([b"\xff"], "[b'\\xff']"),
         ([range], "[\"<class 'range'>\"]"),
@@ -84,13 +93,64 @@ async def test_any_result_becomes_text(value, text):
     assert await outcome_of(value) == ToolResult(text)
 
 
+async def test_a_numpy_array_is_given_whole():
+    numbers = pytest.importorskip("numpy").arange(2_000)
+    assert json.loads((await outcome_of([numbers, numbers[1]])).text) == [list(range(2_000)), 1]
+
+
+@pytest.mark.parametrize("data", [b"\x89PNG", "text".encode("utf-16-le"), memoryview(b"\xff")])
+async def test_bytes_that_are_no_text_are_an_error_that_says_the_tool_ran(data):
+    result = await outcome_of(data)
+    assert result.is_error
+    assert f"ran, but its result cannot be shown: {len(data)} bytes" in result.text
+
+
+class Point(BaseModel):
+    at: list[int]
+
+
+def label(
+    tags: list[str] | None = None,
+    points: tuple[Point, ...] = (),
+    text: str = "",
+    either: str | list[str] = "",
+) -> list[object]:
+    return [each for each in (tags, points, text, either) if each]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "got"),
+    [
+        ({"tags": '["a", "b"]'}, ["a", "b"]),
+        ({"tags": ['["a"]']}, ['["a"]']),
+        ({"points": ['{"at": "[1]"}']}, [{"at": [1]}]),
+        ('{"tags": ["a"]}', ["a"]),
+        ({"text": '["a"]'}, '["a"]'),
+        ({"either": '["a"]'}, '["a"]'),
+    ],
+)
+@pytest.mark.parametrize("typed", [True, False])
+async def test_json_in_a_string_is_read_only_where_no_string_fits(arguments, got, typed):
+    untyped = Tool("label", "", toolbox(label).schemas[0].parameters, label)
+    result = await toolbox(label if typed else untyped).run("label", json.dumps(arguments))
+    assert json.loads(result.text) == [got]
+
+
+@pytest.mark.parametrize(
+    "schema", [{"$ref": "#/properties/to"}, {"$ref": "#/a/b"}, {"type": {}}, {"anyOf": [1]}, True]
+)
+async def test_an_odd_schema_leaves_an_argument_as_it_is(schema):
+    odd = Tool("send", "", {"properties": {"to": schema}}, lambda to: [to])
+    assert (await toolbox(odd).run("send", '{"to": "[1]"}')).text == '["[1]"]'
+
+
 @pytest.mark.parametrize(
     ("error", "text"),
     [
         (ToolError("no such row"), "no such row"),
-        (KeyError("x"), "KeyError: 'x'"),
-        (SystemExit(2), "SystemExit: 2"),
-        (ExceptionGroup("", [OSError(), ToolError("b")]), "OSError; b"),
+        (KeyError("x"), "the tool failed with KeyError"),
+        (SystemExit(2), "the tool failed with SystemExit"),
+        (ExceptionGroup("", [OSError(), ToolError("b")]), "the tool failed with OSError; b"),
     ],
 )
 async def test_a_tools_exception_goes_back_to_the_model(error, text):
@@ -107,12 +167,12 @@ async def test_seven_megabytes_are_cut_with_a_mark_and_both_ends_kept():
     text = (await outcome_of("start" + "x" * 7_000_000 + "end")).text
     assert len(text) < MAX_OUTPUT_CHARS + 100
     assert (text[:5], text[-3:]) == ("start", "end")
-    assert "6,970,008 characters cut" in text
+    assert "6,000,008 characters cut" in text
 
 
-@pytest.mark.parametrize("form", [str, RuntimeError, lambda text: {"key": text}])
+@pytest.mark.parametrize("form", [str, ToolError, lambda text: {"key": text}])
 async def test_no_piece_of_a_secret_survives_a_cut(form):
-    text = (await outcome_of(form(SECRET * 10_000))).text
+    text = (await outcome_of(form(SECRET * 110_000))).text
     assert "characters cut" in text
     assert not any(piece in text for piece in ("sk-", "789"))
 

@@ -6,18 +6,21 @@ from pathlib import Path
 
 import anyio.to_thread
 
-from teamrunner.tools.builtin.listing import MAX_CHARS
-from teamrunner.tools.tool import ToolError
+from teamrunner.tools.tool import MAX_OUTPUT_CHARS, ToolError
 from teamrunner.workspace.process import StartError, run_process
 from teamrunner.workspace.sandbox import Sandbox
+from teamrunner.workspace.shell import strict_script
 
 DEFAULT_SECONDS = 120
 MAX_SECONDS = 1_200
 # Linux takes 128 kB in one argument.
 MAX_COMMAND_BYTES = 100_000
+# With room for the mark of a cut, and for the status.
+_MAX_OUTPUT_BYTES = MAX_OUTPUT_CHARS - 200
 
 
 async def run(root: Path, sandbox: Sandbox | None, command: str, timeout: int = 0) -> str:  # noqa: ASYNC109
+    """Return the output, or raise it as a `ToolError`, with the status, if any part failed."""
     if not command.strip():
         raise ToolError("the command is empty")
     if len(command.encode(errors="replace")) > MAX_COMMAND_BYTES:
@@ -28,17 +31,23 @@ async def run(root: Path, sandbox: Sandbox | None, command: str, timeout: int = 
         raise ToolError("bash is not installed here, so no command can be run")
     seconds = min(timeout or DEFAULT_SECONDS, MAX_SECONDS)
     start = partial(sandbox.run, workspace=root) if sandbox else partial(run_process, cwd=root)
+    script = await anyio.to_thread.run_sync(strict_script, command)
     try:
         finished = await start(
-            [shell, "-c", "--", command], seconds=seconds, max_output=MAX_CHARS, merge_stderr=True
+            [shell, "-c", "--", script],
+            seconds=seconds,
+            max_output=_MAX_OUTPUT_BYTES,
+            merge_stderr=True,
         )
     except StartError as error:
         raise ToolError(str(error)) from None
     lines = [finished.stdout.removesuffix("\n")] if finished.stdout else []
-    if finished.cut:
-        lines.append("[the output was cut; filter it with grep, head or tail to see the rest]")
+    if finished.status == 0:
+        return "\n".join(lines) or "[exit status 0]"
     if finished.status is None:
         lines.append(f"[killed after {seconds} s; timeout can be up to {MAX_SECONDS}]")
-    elif finished.status or not lines:
+    elif finished.status < 0:
+        lines.append(f"[killed by signal {-finished.status}]")
+    else:
         lines.append(f"[exit status {finished.status}]")
-    return "\n".join(lines)
+    raise ToolError("\n".join(lines))

@@ -20,19 +20,23 @@ async def test_bash_shows_output_and_status_and_no_key(call, put, sandbox, monke
     monkeypatch.setenv("ANTHROPIC_API_KEY", "hidden")
     put("a", "text\n")
     command = "cat a; echo key=$ANTHROPIC_API_KEY >&2; exit 2"
-    assert await call("bash", sandbox=sandbox, command=command) == "text\nkey=\n[exit status 2]"
+    with pytest.raises(ToolError) as failed:
+        await call("bash", sandbox=sandbox, command=command)
+    assert str(failed.value) == "text\nkey=\n[exit status 2]"
     assert await call("bash", sandbox=sandbox, command="true") == "[exit status 0]"
 
 
-async def test_bash_marks_cut_output_and_a_time_out(call, sandbox):
-    shown = await call("bash", sandbox=sandbox, command="seq 100000; sleep 60", timeout=1)
-    assert shown.startswith("1\n2\n")
-    assert len(shown) < 25_000
-    assert shown.split("\n")[-3:] == [
-        "100000",
-        "[the output was cut; filter it with grep, head or tail to see the rest]",
-        "[killed after 1 s; timeout can be up to 1200]",
-    ]
+async def test_a_time_out_is_an_error_with_the_output_so_far(call, sandbox):
+    with pytest.raises(ToolError) as failed:
+        await call("bash", sandbox=sandbox, command="echo begun; sleep 60", timeout=1)
+    assert str(failed.value) == "begun\n[killed after 1 s; timeout can be up to 1200]"
+
+
+async def test_output_past_the_limit_keeps_both_ends(call):
+    shown = await call("bash", command="seq 300000")
+    assert (shown[:4], shown[-7:]) == ("1\n2\n", "\n300000")
+    assert "bytes cut" in shown
+    assert 999_000 < len(shown) < 1_000_000
 
 
 async def test_bash_needs_permission_exactly_where_it_could_write_outside(call, root, sandbox):
