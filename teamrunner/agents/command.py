@@ -81,13 +81,13 @@ class CommandExecutor:
         except StartError as error:
             raise FatalError(str(error)) from None
         if finished.status:
-            await self._count(finished.stdout)
+            reason = await self._reason(finished.stdout)
             # Agents that answer in JSON put their errors there too.
             said = finished.stderr if finished.stderr.strip() else finished.stdout
             end = helpful_part(redact(said[-_SCANNED_CHARS:], self._keys), _MAX_ERROR_CHARS)
             status = finished.status
             how = f"exited with status {status}" if status > 0 else f"got signal {-status}"
-            raise CommandError(f"{self._name} {how}: {end or 'no output'}")
+            raise CommandError(f"{self._name} {how}{reason}: {end or 'no output'}")
         if finished.cut and len(finished.stdout.encode()) > MAX_OUTPUT_BYTES:
             raise CommandError(f"{self._name} wrote over {MAX_OUTPUT_BYTES:,} bytes to stdout")
         return redact(await self._answer(finished.stdout), self._keys)
@@ -105,11 +105,14 @@ class CommandExecutor:
             raise CommandError(f"parse must return text, not {type(answer).__name__}")
         return answer
 
-    async def _count(self, stdout: str) -> None:
-        """Let `parse` report what a failed command spent, or end the run."""
+    async def _reason(self, stdout: str) -> str:
+        """Let `parse` report what a failed command spent, say why it failed, or end the run."""
         try:
             await self._answer(stdout)
         except FatalError:
             raise
-        except Exception:
-            return  # The exit status says more than a parser that met half an answer.
+        except (ValueError, LookupError, TypeError):
+            pass  # The exit status says more than a parser that met half an answer.
+        except Exception as error:
+            return f" ({helpful_part(str(error), _MAX_ERROR_CHARS)})"
+        return ""

@@ -73,8 +73,7 @@ class Equipment:
             return None
         return partial(gate.allows_command, default=default)
 
-    async def admit_checks(self, commands: Sequence[str]) -> None:
-        """Raise `TeamConfigError` unless these checks may run what this agent writes."""
+    async def _admit_checks(self, commands: Sequence[str]) -> None:
         if not await self.sandbox():
             await self.gate(None).admit_checks(commands)
 
@@ -110,6 +109,9 @@ class Equipment:
                 searched.add(workspace)
             if gate.opens_any:
                 opened = await anyio.to_thread.run_sync(secret_values, workspace, gate.opens)
+            writes = any(granted(name) and not gate.denies_all(name) for name in ("write", "edit"))
+            if writes and self._admit_checks not in resources.check_gates:
+                resources.check_gates.append(self._admit_checks)
         return Outfit(tools, granted, gate, sandbox, secrets, opened.difference(keys))
 
 

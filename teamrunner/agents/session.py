@@ -82,9 +82,11 @@ class AgentSession(BuiltinExecutor):
             await self._clients.open(client, resources)
         # One set for the run, since a member's tool may come across another agent's key.
         secrets = resources.secrets
-        secrets |= self._clients.keys(self._first, self._later) - {""}
+        secrets |= (keys := self._clients.keys(self._first, self._later) - {""})
         keep_secret(secrets)
-        outfit = await self._equipment.open(self.definition, self.workspace, secrets, resources)
+        outfit = await self._equipment.open(
+            self.definition, self.workspace, secrets, resources, keys=keys
+        )
         usual = outfit(self.workspace)
         tools = tuple(schema.name for schema in usual.schemas)
         request = self._request
@@ -139,6 +141,7 @@ class AgentSession(BuiltinExecutor):
             context_tokens=min(filter(None, map(_context_of, models)), default=None),
             reads_cuts=self._max_steps > 1 and READ_CUT not in tools,
             writes=usual.may_write(),
+            hidden=outfit.hidden,
         )
 
     def __repr__(self) -> str:

@@ -1,7 +1,7 @@
 """What a member must be able to do."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +27,8 @@ class Resources(AsyncExitStack):
         self._held: dict[int, Any] = {}
         # The run's secret values, which no event may hold. Anyone may add to them.
         self.secrets: set[str] = set()
+        # For each agent that can write files: raises unless it may have these checks run on them.
+        self.check_gates: list[Callable[[Sequence[str]], Awaitable[None]]] = []
 
     async def hold(self, owner: object, open_: Callable[[], AbstractAsyncContextManager[T]]) -> T:
         if id(owner) not in self._held:
@@ -53,6 +55,8 @@ class Opened:
     reads_cuts: bool = False
     # False if it can change no file.
     writes: bool = True
+    # The `HiddenFiles` of its commands, from which a check that a model wrote is kept too.
+    hidden: Any = None
 
 
 class BuiltinExecutor(ABC):

@@ -17,7 +17,7 @@ from teamrunner.core.text import quote
 from teamrunner.workspace import mounts
 from teamrunner.workspace.layout import Layout, layout_of
 from teamrunner.workspace.process import MAX_OUTPUT_BYTES, Finished, StartError, run_process
-from teamrunner.workspace.secrets import HiddenFiles, git_config_without_logins
+from teamrunner.workspace.secrets import HiddenFiles, git_config_without_logins, holds_password
 
 # No --new-session: the child has a session of its own already, and must stay in its group.
 _ISOLATION = ("--unshare-all", "--cap-drop", "ALL", "--die-with-parent")
@@ -29,6 +29,7 @@ _SCRATCH = {
 _PROBE_SECONDS = 20
 # Bubblewrap takes 9,000 arguments, and a cover needs three or four.
 MAX_HIDDEN = 1_000
+_SYSTEM_SETTINGS = ("/etc/pip.conf", "/etc/npmrc", "/etc/gitconfig", "/etc/environment")
 _COVER = "# This file is hidden from agents.\n"
 _ATTRIBUTES = "/tmp/.hidden-attributes"
 _NO_DIFFS = {
@@ -206,6 +207,9 @@ def _is_git_config(path: Path) -> bool:
 
 def _hidden_paths(secrets: HiddenFiles, root: Path) -> Iterator[Path]:
     """Yield each path at which the sandbox would show a hidden file or folder."""
+    for file in map(Path, _SYSTEM_SETTINGS):
+        if holds_password(file) and not file.is_symlink():
+            yield file
     layout = layout_of(root)
     top = Path(layout.tree) if layout else root
     found = list(secrets.under(root))

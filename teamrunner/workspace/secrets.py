@@ -110,8 +110,12 @@ def holds_secret(path: str, file: Path) -> bool:
     if path.lower().endswith(".pem"):
         return "PRIVATE KEY" in (text := _start_of(file)) or "-----BEGIN" not in text
     if path.lower().endswith(_OFTEN_HARMLESS):
-        return any(_values(path, _start_of(file)))
+        return holds_password(file)
     return True
+
+
+def holds_password(file: Path) -> bool:
+    return any(_values(file.name, _start_of(file)))
 
 
 def is_secret_setting(name: str, value: str) -> bool:

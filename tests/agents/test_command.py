@@ -71,6 +71,14 @@ async def test_a_failure_is_a_failed_attempt_with_the_end_of_stderr():
     assert result.rejected_tasks[0].error.endswith("the cause")
 
 
+async def test_the_reason_that_parse_finds_is_not_hidden_by_a_log_on_stderr():
+    def failing(stdout):
+        raise RuntimeError(stdout.strip())
+
+    with pytest.raises(TeamRunnerError, match=r"status 1 \(out of credit\): starting"):
+        await python("print('out of credit'); sys.exit('starting')", parse=failing).execute("")
+
+
 async def test_a_key_arrives_only_through_env_and_is_not_repeated(monkeypatch):
     monkeypatch.setenv("OTHER_API_KEY", "other-secret")
     code = "sys.exit(os.environ['MY_API_KEY'] + os.environ.get('OTHER_API_KEY', ' alone'))"

@@ -20,8 +20,16 @@ MODEL = "anthropic/claude-sonnet-4-5"
 CLAUDE = {
     "result": "Done",
     "is_error": False,
-    "total_cost_usd": 0.5,
-    "usage": {"input_tokens": 6, "cache_read_input_tokens": 4, "output_tokens": 3},
+    "modelUsage": {
+        name: {
+            "inputTokens": 3,
+            "cacheReadInputTokens": 2,
+            "cacheCreationInputTokens": 0,
+            "outputTokens": output,
+            "costUSD": 0.25,
+        }
+        for name, output in [("large", 2), ("small", 1)]
+    },
 }
 CODEX = [
     {"type": "item.completed", "item": {"type": "agent_message", "text": "Done"}},
