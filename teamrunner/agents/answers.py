@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 from teamrunner.core.errors import LLMError
@@ -15,11 +16,12 @@ _LEAD_IN = (":", "\N{FULLWIDTH COLON}", "...", "\N{HORIZONTAL ELLIPSIS}")
 _STATEMENT = re.compile(r"\n|:\s|\N{FULLWIDTH COLON}|(?<![\w.-])\d")
 
 # A chat template's own markup: a special token, or a tag that speaks of calls.
-_MARKER = (
-    r"(?:<[|\N{FULLWIDTH VERTICAL LINE}]|\[[A-Z_]{4,40}\](?!\(| \w)"
-    r"|<[\w:]{0,20}?(?i:tool|function|invoke|call))"
+_MARKER = re.compile(
+    r"(?:<[|\N{FULLWIDTH VERTICAL LINE}]|\[[A-Z_]{4,40}\](?!\(| \w| \Z)"
+    r"|<[\w:]{0,20}?(?i:tool|function|invoke|call))[^`]*+\Z"
 )
-_CALL_END = re.compile(r"[>}\])]\s*+(?:```\s*+)?\Z")
+_MARKER_REACH = 120
+_MAX_MENTIONS = 50
 # What may come before a call that could as well be an example in an answer.
 _LEAD_CHARS = 300
 
@@ -65,27 +67,34 @@ def is_written_call(text: str, tools: Sequence[ToolSchema]) -> bool:
 
 def _calls(text: str, tool: ToolSchema) -> bool:
     """Look for the tool's name after a template's markup, or before one of its own parameters."""
-    # After a word and a space it is prose or a definition, and after "= " it is code.
-    name = rf"(?<![\w`])(?<![\w=] ){re.escape(tool.name)}(?![\w-])"
     keys = "|".join(map(re.escape, tool.parameters.get("properties", ()))) or "(?!)"
-    marked = re.search(rf"{_MARKER}[^`]{{0,120}}?{name}", text)
-    found = marked or re.search(
-        rf"""{name}[^`.]{{0,40}}?[{{(<]\s*+\\?["']?(?:{keys})\\?["']?\s*+[:=>]"""
-        rf"|^\[?{name}[({{]",
-        text,
-        re.MULTILINE,
-    )
-    if not found:
-        return False
-    start = text.rfind("\n", 0, found.start()) + 1
-    lead, opening = text[:start], text[start : found.start()]
-    if opening.count("`") % 2 or f"{tool.name}(" in lead + opening:
-        return False
+    arguments = re.compile(rf"""[^`.]{{0,40}}?[{{(<]\s*+\\?["']?(?:{keys})\\?["']?\s*+[:=>]""")
+    # After a word and a space, the name is prose or a definition.
+    name = re.escape(tool.name)
+    mentions = re.finditer(rf"{name}(?<![\w`]{name})(?<!\w {name})(?![\w-])", text)
     end = max(map(text.rfind, ">}])")) + 1
-    mostly = end - start > len(text) / 2
-    if not _CALL_END.search(text, max(end - 1, 0)):
-        return mostly and bool(marked) and not opening.strip() and "```" not in lead
-    return mostly or len(lead) <= _LEAD_CHARS or (bool(marked) and not lead.count("```") % 2)
+    ends_reply = text[end:].strip() in ("", "```")
+    for mention in islice(mentions, _MAX_MENTIONS):
+        marker = _MARKER.search(text, max(mention.start() - _MARKER_REACH, 0), mention.start())
+        at = (marker or mention).start()
+        start = text.rfind("\n", 0, at) + 1
+        lead, opening = text[:start], text[start:at]
+        mostly = end - start > len(text) / 2
+        prominent = mostly or len(lead) <= _LEAD_CHARS
+        if opening.count("`") % 2 or end < at:
+            continue
+        if marker and ends_reply:
+            is_call = prominent or not lead.count("```") % 2
+        elif marker:
+            is_call = mostly and not opening.strip() and "```" not in lead
+        else:
+            bare = opening in ("", "[") and text.startswith(("(", "{"), mention.end())
+            in_program = " = " in text[:at] or f"{tool.name}(" in text[:at]
+            has_arguments = bare or bool(arguments.match(text, mention.end()))
+            is_call = ends_reply and prominent and has_arguments and not in_program
+        if is_call:
+            return True
+    return False
 
 
 def _ends_in_json(text: str, tools: Sequence[ToolSchema]) -> bool:

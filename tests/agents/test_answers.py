@@ -67,6 +67,7 @@ UNMARKED = [
     [
         *(lead + call for call in MARKED + UNMARKED for lead in ("", "I will look.\n")),
         *(f"{MUSING}\n{call}" for call in MARKED),
+        f"It is `<tool_call>lookup` here, so:\n{MARKED[1]}",
     ],
     ids=lambda text: ascii(text[-70:]),
 )
@@ -86,6 +87,7 @@ async def test_a_call_written_in_any_syntax_is_no_answer(written):
         f"[TOOL_CALLS]weather[ARGS]{ARGUMENTS}",
         '```python\ndef lookup(word):\n    return WORDS[word]\n\nprint(lookup(word="a"))\n```',
         '```python\nfound = lookup(word="a")\n```',
+        'calls = [\n    ("lookup", {"word": "a"}),\n]',
         'I called lookup(word="a") and found it (twice)',
         '<a class="edit" href="/a">edit</a>',
         "See [edit](docs/edit.md)",
