@@ -21,7 +21,6 @@ from teamrunner.core.text import quote
 from teamrunner.store.locks import busy
 from teamrunner.store.protocol import RunBusyError, StoreError, UnknownRunError
 from teamrunner.store.sqlite import SQLiteStore
-from teamrunner.tools.permissions import Permissions
 
 _COMPANIONS = "{,-wal,-shm,-lock,-new,-journal}"
 
@@ -93,10 +92,8 @@ def explaining_store() -> Iterator[None]:
         raise TeamConfigError(message + way_out) from None
 
 
-def kept_from(
-    workspaces: Collection[Path | None], store: SQLiteStore, screen: Screen
-) -> Permissions:
-    """Return rules that keep the file tools off this journal and the default one.
+def kept_from(workspaces: Collection[Path | None], store: SQLiteStore, screen: Screen) -> list[str]:
+    """Return deny rules that keep the file tools off this journal and the default one.
 
     They hold other runs' work, and a tool that closed one of their files would drop its locks.
     """
@@ -113,7 +110,7 @@ def kept_from(
                 f"the journal {journal} is inside the workspace, where an agent's commands can "
                 "read or remove it"
             )
-    return Permissions(deny=rules)
+    return rules
 
 
 def _store_flag(store: SQLiteStore) -> tuple[str, ...]:

@@ -13,12 +13,17 @@ from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.roster import Schedule, TeamRole
 from teamrunner.core.text import quote
 
-VERSION = 1
+VERSION = 2
+# By the format of a run's flags, how the command's defaults differed from TeamConfig's.
+CONFIG_DEFAULTS: dict[int, dict[str, Any]] = {
+    1: {"synthesize": True},
+    2: {"schedule": "pipelined", "max_replans": 1},
+}
 _KEY = "command_line"
 # The flags that may differ each time that a run goes on.
 CHANGEABLE = ("model", "base_url", "allow", "trust")
 # What is kept beside the flags.
-_NOTES = ("usual_model", "folder", "url_withheld", "roster", "team_digest", "repository")
+_NOTES = ("version", "usual_model", "folder", "url_withheld", "roster", "team_digest", "repository")
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +43,7 @@ class Recipe:
     """The flags that were typed, under their own names and with absolute paths.
 
     Attributes:
+        version: The format that it was stored in, which decides the defaults.
         folder: The current folder when the run began.
         usual_model: What TEAMRUNNER_MODEL held.
         url_withheld: Whether there was a --base-url that may have held a key.
@@ -52,6 +58,9 @@ class Recipe:
     workers: int = 4
     schedule: Schedule | None = None
     max_rounds: int | None = None
+    max_replans: int | None = None
+    synthesize: bool = False
+    deny: list[str] = field(default_factory=list)
     workspace: str | None = None
     agents: list[str] = field(default_factory=list)
     auto: bool = False
@@ -61,6 +70,7 @@ class Recipe:
     worktrees: bool = False
     protect: list[str] = field(default_factory=list)
 
+    version: int = VERSION
     folder: str
     usual_model: str | None = None
     url_withheld: bool = False
@@ -93,13 +103,13 @@ class Recipe:
                 f"{run} was started from Python, so only that program can make its team; "
                 f"go on there with runner.resume({quote(run_id)})"
             )
-        if (version := kept.get("version", VERSION)) != VERSION:
+        if (version := kept.get("version", 1)) not in list(CONFIG_DEFAULTS):
             raise TeamConfigError(
                 f"{run} keeps its flags in format {version!r:.20}, and this teamrunner reads "
-                f"format {VERSION}; upgrade teamrunner"
+                f"up to format {VERSION}; upgrade teamrunner"
             )
         try:
-            return TypeAdapter(cls).validate_python(kept)
+            return TypeAdapter(cls).validate_python({**kept, "version": version})
         except ValidationError:
             raise TeamConfigError(
                 f"{run} has damaged flags in its metadata.{_KEY}; start a new run"
@@ -109,7 +119,7 @@ class Recipe:
         kept = self
         if may_hold_a_key(self.base_url):
             kept = replace(self, base_url=None, url_withheld=True)
-        return {_KEY: {"version": VERSION, **asdict(kept)}}
+        return {_KEY: asdict(kept)}
 
     def changed(self, typed: Mapping[str, Any]) -> "Recipe":
         """Lay the flags that may change over a stored recipe."""

@@ -13,10 +13,10 @@ from teamrunner.agents.session import AgentSession
 from teamrunner.checks import CommandCheck
 from teamrunner.cli.approval import Approvals
 from teamrunner.cli.journal import kept_from
-from teamrunner.cli.recipe import Designed, Recipe
+from teamrunner.cli.recipe import CONFIG_DEFAULTS, Designed, Recipe
 from teamrunner.cli.screen import Screen
 from teamrunner.cli.wording import counted
-from teamrunner.core.errors import TeamConfigError
+from teamrunner.core.errors import TeamConfigError, unknown
 from teamrunner.core.prompts import MAX_LISTED
 from teamrunner.core.roster import TeamConfig, TeamRole
 from teamrunner.core.team import AgentTeam
@@ -24,6 +24,7 @@ from teamrunner.core.text import quote
 from teamrunner.runner.runner import TeamRunner
 from teamrunner.store.sqlite import SQLiteStore
 from teamrunner.tools.permissions import Permissions
+from teamrunner.tools.rules import BUILT_IN, Rule
 from teamrunner.workspace.git import GitWorktrees
 
 _SEATS = {"lead": TeamRole.LEAD, "reviewer": TeamRole.REVIEWER}
@@ -72,22 +73,25 @@ class FlagTeam:
         self.checks = [CommandCheck(line) for line in recipe.check]
         self.final_checks = [CommandCheck(line) for line in recipe.final_check]
 
-    def agent(self, permissions: Permissions | None = None) -> Agent:
+    def agent(self, also_denied: Sequence[str] = ()) -> Agent:
         recipe = self._recipe
         return Agent(
             recipe.model or recipe.usual_model or "",
             base_url=recipe.base_url,
-            permissions=permissions,
+            permissions=denying([*recipe.deny, *also_denied]),
             approver=Approvals(recipe.allow, self.workspace, self._screen),
         )
 
     def runner(self) -> TeamRunner:
         """Make a runner on which --workers tasks are worked on at a time, by whichever workers."""
         recipe, folder, screen = self._recipe, self.workspace, self._screen
-        agent = self.agent(kept_from([] if self.isolation else [folder], self._store, screen))
+        journals = kept_from([] if self.isolation else [folder], self._store, screen)
+        agent = self.agent(journals)
         if recipe.allow and not folder:
             screen.warn("--allow does nothing without --workspace, which brings the tools")
-        team = AgentTeam("teamrunner", with_flags(TeamConfig(synthesize=True), recipe))
+        team = AgentTeam(
+            "teamrunner", with_flags(TeamConfig(**CONFIG_DEFAULTS[recipe.version]), recipe)
+        )
         team._role_concurrency = recipe.workers
         runner = TeamRunner(
             team,
@@ -111,7 +115,22 @@ def with_flags(config: TeamConfig, recipe: Recipe) -> TeamConfig:
         config,
         max_rounds=recipe.max_rounds or config.max_rounds,
         schedule=recipe.schedule or config.schedule,
+        max_replans=config.max_replans if recipe.max_replans is None else recipe.max_replans,
+        synthesize=recipe.synthesize or config.synthesize,
     )
+
+
+def denying(rules: Sequence[str]) -> Permissions:
+    """Refuse a --deny rule that names no tool, since it would keep agents from nothing."""
+    for text in rules:
+        try:
+            rule = Rule.parse(text)
+        except TeamConfigError as error:
+            raise TeamConfigError(f"--deny: {error}") from None
+        if not any(map(rule.names, BUILT_IN)):
+            missing = unknown("tool", rule.tool, BUILT_IN)
+            raise TeamConfigError(f"--deny: {missing} (a rule is written as 'read(secrets/**)')")
+    return Permissions(deny=rules)
 
 
 def _seat(member: Designed) -> tuple[TeamRole, AgentDefinition]:

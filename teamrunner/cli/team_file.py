@@ -13,11 +13,11 @@ from teamrunner.checks import CommandCheck
 from teamrunner.cli.approval import Approvals
 from teamrunner.cli.commands.flags import NO_WORKTREES
 from teamrunner.cli.journal import kept_from
-from teamrunner.cli.recipe import Recipe
+from teamrunner.cli.recipe import CONFIG_DEFAULTS, Recipe
 from teamrunner.cli.screen import Screen
 from teamrunner.cli.status import Status
 from teamrunner.cli.streams import complain
-from teamrunner.cli.team import with_flags
+from teamrunner.cli.team import denying, with_flags
 from teamrunner.core.errors import TeamConfigError
 from teamrunner.runner.request import RunnerOptions
 from teamrunner.runner.runner import TeamRunner
@@ -30,7 +30,7 @@ def runner_from(recipe: Recipe, store: SQLiteStore, screen: Screen) -> tuple[Tea
     """Return the runner, and a digest of what the file says."""
     path = recipe.team or ""
     with in_the_files_words(path):
-        team = OpenedTeam.read(path, trust=recipe.trust, config={"synthesize": True})
+        team = OpenedTeam.read(path, trust=recipe.trust, config=CONFIG_DEFAULTS[recipe.version])
         keys = team.keys
         if recipe.team_digest not in (None, team.digest):
             # An agent may have changed it, and the user trusted only what it said before.
@@ -50,7 +50,7 @@ def runner_from(recipe: Recipe, store: SQLiteStore, screen: Screen) -> tuple[Tea
         agent = team.agent(
             recipe.model or (None if keys.model else recipe.usual_model),
             recipe.base_url,
-            permissions=kept_from(folders, store, screen),
+            permissions=denying([*recipe.deny, *kept_from(folders, store, screen)]),
             approver=Approvals(recipe.allow, folder, screen),
         )
         options: RunnerOptions = {"store": store}

@@ -8,7 +8,7 @@ _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud
 _FLAGS = {
     r", or pass api_key| or api_key|, api_key or wire_format": "",
     r"pass api_key": "set the provider's key variable, such as OPENAI_API_KEY",
-    r"\bbase_url\b": "--base-url",
+    r"(^|(?:: |\b(?:pass|as|its|no|check) ))base_url(?=[ ,;)]|\.?$)": r"\1--base-url",
     r"^max_cost_usd (.*), or None": r"--max-cost \1",
     r"^model (?=must|is empty|has)": "--model ",
     r"^the workspace\b": "--workspace",
@@ -22,6 +22,8 @@ _FLAGS = {
     r"raise max_steps": "raise max_steps in the agent's file",
     r", as in @tool\(.*": "",
 }
+# Quotations and paths are the user's own text, or a model's.
+_VERBATIM = re.compile(r""""(?:[^"\\]|\\.)*+"|(?<!\S)[^\s/]*+/\S*+""")
 _USAGE = {
     r"^Got unexpected extra argument.*": r"\g<0>; put text with spaces in quotes",
     r"Input should be a valid number.*": "write a plain number, such as 2.50",
@@ -89,7 +91,10 @@ def dollars(cost: float | None) -> str:
 
 def _reworded(message: str, changes: dict[str, str]) -> str:
     for pattern, replacement in changes.items():
-        message = re.sub(pattern, replacement, message)
+        for found in reversed(list(re.finditer(pattern, message))):
+            start, end = found.span()
+            if not any(kept.start() <= start < kept.end() for kept in _VERBATIM.finditer(message)):
+                message = message[:start] + found.expand(replacement) + message[end:]
     return message
 
 

@@ -21,7 +21,8 @@ _DECORATION = " \t\r\n*_`.!✅✔✓👍🎉\ufe0f"
 _SEPARATORS = " \t\r\n.:!,;-\u2013\u2014"
 # Outside the JSON these are a second verdict, or reasoning that the result's own text closed.
 _STRAY = re.compile(r"\bREJECTED\b|\bNOT APPROVED\b|</(?i:think|thinking|reasoning)>")
-_SET_APART = re.compile(r"(?:\n[ \t\r]*\n|```(?:json)?)\s*\Z", re.IGNORECASE)
+# A blank line, a fence, or a heading of a word or two.
+_SET_APART = re.compile(r"(?:\n[ \t\r]*\n|```(?i:json)?|(?:\A|\n)\w+(?: \w+)?:)\s*\Z")
 _FENCE_CHARS = " \t\r\n`json"
 _TRUTH = {"true": True, "yes": True, "false": False, "no": False}
 _CONTRADICTION = "the reply both approves and rejects"

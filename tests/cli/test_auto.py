@@ -66,7 +66,7 @@ def test_plan_an_edit_by_hand_and_run_work_in_turn(teamrunner, model, tmp_path):
     file.write_bytes(f"\ufeff{edited}".encode())
     ran = teamrunner("run", "a goal", "--team", "teams/t.yaml", env=env)
 
-    assert (ran.returncode, ran.stdout) == (0, "the final answer\n")
+    assert (ran.returncode, ran.stdout) == (0, "did alpha job\n")
     _, lead, work, _, _ = model.server.requests
     assert "writer: Needs the results of finder" in lead.prompt
     assert (work.system, work.tools) == ("You rhyme.", [])
@@ -90,7 +90,7 @@ def test_plan_replaces_a_file_only_when_forced(cli, model, tmp_path):
 def test_auto_goes_from_a_sentence_to_a_result(cli, model):
     ran = cli("run", "Write about bees", "--auto", "--max-agents", "2", "--json")
     result = json.loads(ran.stdout)
-    assert (ran.returncode, result["output"]) == (0, "the final answer")
+    assert (ran.returncode, result["output"]) == (0, "did alpha job")
     assert result["usage_by_member"].keys() == {"lead", "finder", "writer", "reviewer"}
     assert result["metadata"]["design_usage"]["calls"] == 1
     assert "- finder: role of finder" in ran.stderr

@@ -114,7 +114,9 @@ def test_every_event_as_a_board_and_as_lines(in_terminal):
 def test_a_run_that_is_done_and_each_command_that_reads_it(in_terminal, model, monkeypatch, kind):
     monkeypatch.setenv("TERM", kind)
     model.tasks, model.output = [coded("task")], coded("output")
-    assert not in_terminal("run", coded("goal"), "--run-id", "job").lacks("task output")
+    assert not in_terminal("run", coded("goal"), "--run-id", "job", "--synthesize").lacks(
+        "task output"
+    )
     assert not in_terminal("show", "job").lacks("task output")
     assert not in_terminal("resume", "job").lacks("output")
     assert not in_terminal("runs").lacks("goal")
@@ -127,7 +129,7 @@ def test_a_run_that_is_done_and_each_command_that_reads_it(in_terminal, model, m
 def test_the_last_words_on_a_run_that_is_not_done(in_terminal, model):
     model.tasks, model.work = ["job"], coded("result")
     model.review = json.dumps({"approved": False, "feedback": coded("feedback")})
-    once = ("run", "Go", "--max-rounds", "1")
+    once = ("run", "Go", "--max-rounds", "1", "--max-replans", "0")
     assert not in_terminal(*once).lacks("result feedback")
     # A check's output has lost its escape sequences already, and keeps other codes.
     checked = in_terminal(*once, "--check", "sed s/result/printed/; exit 1")

@@ -4,6 +4,7 @@ import json
 import os
 import stat
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import anyio
@@ -13,10 +14,11 @@ from anyio.from_thread import start_blocking_portal
 from teamrunner import AgentTeam, FatalError, SQLiteStore, TeamRunner, Usage
 from teamrunner.autoteam.files.load import OpenedTeam
 from teamrunner.cli.ending import design_usage
-from teamrunner.cli.journal import default_path
+from teamrunner.cli.journal import Entry, default_path, store_at
 from teamrunner.cli.recipe import Recipe
 from tests.autoteam.rosters import agent, roster
 from tests.support.model_server import Failure, Reply
+from tests.support.repositories import put
 
 FORMAT_1 = Path(__file__).parents[1] / "data" / "format-1" / "command-line.json"
 ROSTER = roster(agent("writer", system_prompt="You rhyme."))
@@ -63,7 +65,7 @@ def test_runs_go_to_a_private_journal_and_are_listed_and_shown(cli, model):
     assert cli("runs") == (0, "", f"there are no runs in {default_path()}\n")
     first = json.loads(cli("run", "First\n\x1b[2Jgoal", "--json").stdout)
     model.review = '{"feedback": "no", "approved": false}'
-    cli("run", "Second", "--run-id", "two", "--max-rounds", "1")
+    cli("run", "Second", "--run-id", "two", "--max-rounds", "1", "--max-replans", "0")
     model.server.requests.clear()
 
     assert default_path().is_relative_to(os.environ["XDG_DATA_HOME"])
@@ -91,7 +93,11 @@ def test_resume_needs_no_flag_and_repeats_no_call(
     way_on = stopped(*flags, "--base-url", model.server.url).way_on
     go_elsewhere()
     ran = cli(*way_on)
-    assert (way_on, ran.returncode, ran.stdout) == (["resume", "job"], 0, "the final answer\n")
+    assert (way_on, ran.returncode, ran.stdout) == (
+        ["resume", "job"],
+        0,
+        "did alpha job\n\ndid beta job\n",
+    )
     work, _, _ = model.server.requests
     assert (work.system.splitlines()[0], work.body["model"]) == ("You are poet.", "mock")
     assert "task-2: checks passed" in ran.stderr
@@ -109,7 +115,7 @@ def test_checks_with_no_workspace_go_on_in_the_folder_where_they_began(
 
 def test_what_resume_changes_is_in_the_next_command(cli, model, stopped):
     stopped()
-    model.output = Failure(401, "no")
+    model.review = Failure(401, "no")
     changes = ["--model", "openai/better", "--allow", "bash(ls *)"]
     ran = cli("resume", "job", *changes)
     assert {request.body["model"] for request in model.server.requests} == {"better"}
@@ -129,7 +135,10 @@ def test_the_same_command_goes_on_and_then_only_prints_with_one_design(cli, mode
     model.json = ROSTER
     stopped("--auto")
     for _ in range(2):
-        assert cli("run", "Go", "--run-id", "job", "--auto")[:2] == (0, "the final answer\n")
+        assert cli("run", "Go", "--run-id", "job", "--auto")[:2] == (
+            0,
+            "did alpha job\n\ndid beta job\n",
+        )
         work, _, _ = model.server.requests
         assert work.system == "You rhyme."
 
@@ -224,6 +233,37 @@ def test_a_recipe_of_format_1_is_still_read():
     assert design_usage(stored) == Usage(900, 100, 300, 2, 0.25)
 
 
+@pytest.mark.parametrize("team", [(), ("--team", "team.yaml")])
+def test_a_run_of_format_1_goes_on_with_the_defaults_that_it_had(
+    cli, stopped, tmp_path, monkeypatch, team
+):
+    (tmp_path / "team.yaml").write_text("members: [{id: writer}]")
+    old = json.loads(FORMAT_1.read_text())["command_line"]
+    as_metadata, of = Recipe.as_metadata, Recipe.of
+
+    def in_format_1(recipe):
+        return {"command_line": {name: as_metadata(recipe)["command_line"][name] for name in old}}
+
+    with monkeypatch.context() as release:
+        release.setattr(Recipe, "of", lambda *given: replace(of(*given), version=1))
+        release.setattr(Recipe, "as_metadata", in_format_1)
+        stopped(*team)
+    ran = cli("run", "Go", "--run-id", "job", *team)
+    assert (ran.stdout, "warning" in ran.stderr) == ("the final answer\n", False)
+
+
+@pytest.mark.parametrize("team", [(), ("--team", "team.yaml")])
+def test_deny_holds_when_the_run_goes_on(cli, model, stopped, tmp_path, team):
+    (tmp_path / "team.yaml").write_text("members: [{id: writer}]")
+    put(tmp_path, {"work/data/wages": "high", "work/notes": "plain"})
+    stopped(*team, "--workspace", "work", "--deny", "read(data/**)")
+    calls = [("read", {"path": "data/wages"}), ("read", {"path": "notes"})]
+    model.work = lambda r: " ".join(r.tool_results) or Reply(tool_calls=calls)
+    out = cli("resume", "job").stdout
+    assert ("high" in out, "deny rule" in out, "plain" in out) == (False, True, True)
+    assert Entry(store_at(None), "job").state().started.metadata["command_line"]["version"] == 2
+
+
 def test_a_team_file_has_the_digest_that_a_journal_of_format_1_holds():
     stored = json.loads(FORMAT_1.read_text())["command_line"]["team_digest"]
     assert OpenedTeam.read(FORMAT_1.with_name("team.yaml"), trust=False).digest == stored
@@ -253,7 +293,7 @@ def test_a_run_that_is_going_on_is_not_deleted(cli):
     [
         (None, ["resume", "job"], 'go on there with runner.resume("job")'),
         (None, ["run", "Go", "--run-id", "job"], "was started from Python"),
-        ({"command_line": {"version": 2}}, ["resume", "job"], "upgrade teamrunner"),
+        ({"command_line": {"version": 3}}, ["resume", "job"], "upgrade teamrunner"),
         ({"command_line": {"version": 1}}, ["resume", "job"], "has damaged flags"),
         (None, ["resume", "jbo"], 'did you mean "job"?'),
         (None, ["show", "other"], "teamrunner runs)"),

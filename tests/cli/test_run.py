@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from teamrunner import TeamRunResult
+from teamrunner import TeamConfig, TeamRunResult
+from teamrunner.cli.journal import Entry, store_at
 from tests.support.model_server import Failure, Reply
 
 REJECTION = '{"feedback": "too short", "approved": false}'
@@ -13,17 +14,17 @@ REJECTION = '{"feedback": "too short", "approved": false}'
 
 def test_only_the_output_goes_to_stdout_and_the_last_line_is_the_cost(teamrunner, model):
     ran = teamrunner("run", "Write two things")
-    assert (ran.returncode, ran.stdout) == (0, "the final answer\n")
+    assert (ran.returncode, ran.stdout) == (0, "did alpha job\n\ndid beta job\n")
     lines = ran.stderr.splitlines()
     assert lines[1:4] == ["lead: planning", "planned 2 tasks", "task-1: alpha job"]
-    assert {"task-1: done", "task-2: done", "lead: writing the output"} <= set(lines)
-    assert lines[-1] == "90 tokens (60 in, 30 out) in 6 calls, cost unknown"
+    assert {"task-1: done", "task-2: done"} <= set(lines)
+    assert lines[-1] == "75 tokens (50 in, 25 out) in 5 calls, cost unknown"
     assert not any(request.tools for request in model.server.requests)
 
 
 def test_json_is_the_whole_result_and_the_goal_may_come_from_stdin(teamrunner, model):
     model.output = "é \x9b31m"
-    process = teamrunner.start("run", "-", "--json", stdin=subprocess.PIPE)
+    process = teamrunner.start("run", "-", "--json", "--synthesize", stdin=subprocess.PIPE)
     out, _ = process.communicate("\ufeffCafé menu\r\n")
     result = TeamRunResult.model_validate_json(out)
     assert (process.returncode, result.output, len(result.done_tasks)) == (0, "é \x9b31m", 2)
@@ -34,7 +35,7 @@ def test_json_is_the_whole_result_and_the_goal_may_come_from_stdin(teamrunner, m
 def test_a_run_that_is_not_done_says_why_and_marks_what_was_rejected(cli, model):
     approve = model.review
     model.review = lambda r: REJECTION if model.task_of(r) == "beta job" else approve(r)
-    ran = cli("run", "Go", "--max-rounds", "2", "--schedule", "pipelined")
+    ran = cli("run", "Go", "--max-rounds", "2", "--max-replans", "0")
     assert (ran.returncode, ran.stdout) == (
         1,
         "did alpha job\n\n[rejected: task-2]\ndid beta job\n",
@@ -141,7 +142,7 @@ def test_a_closed_pipe_is_quiet_and_stops_nothing(teamrunner, closed):
     if closed == "stdout":
         assert ran.stderr.endswith("cost unknown\n")
     else:
-        assert ran.stdout == "the final answer\n"
+        assert ran.stdout == "did alpha job\n\ndid beta job\n"
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot delete the current folder")
@@ -161,3 +162,38 @@ def test_help_loads_nothing_heavy():
     loaded = {line.rpartition("|")[2].strip() for line in ran.stderr.splitlines()}
     assert "typer" in loaded
     assert not loaded & {"anyio", "httpx", "rich", "structlog"}
+
+
+def config_of(run_id):
+    return Entry(store_at(None), run_id).state().config
+
+
+@pytest.mark.parametrize("team", [(), ("--team", "team.yaml")])
+def test_the_command_has_defaults_of_its_own_and_flags_change_them(cli, tmp_path, team):
+    (tmp_path / "team.yaml").write_text("members: [{id: writer}]")
+    assert cli("run", "Go", *team, "--run-id", "a").stdout == "did alpha job\n\ndid beta job\n"
+    assert config_of("a") == TeamConfig(schedule="pipelined", max_replans=1)
+    flags = ("--synthesize", "--schedule", "rounds", "--max-replans", "0")
+    assert cli("run", "Go", *team, "--run-id", "b", *flags).stdout == "the final answer\n"
+    assert config_of("b") == TeamConfig(synthesize=True)
+
+
+def test_a_team_files_config_comes_before_the_commands_defaults(cli, tmp_path):
+    config = "config: {schedule: rounds, max_replans: 0, synthesize: true}"
+    (tmp_path / "team.yaml").write_text(f"members: [{{id: writer}}]\n{config}")
+    cli("run", "Go", "--team", "team.yaml", "--run-id", "a")
+    assert config_of("a") == TeamConfig(synthesize=True)
+
+
+@pytest.mark.parametrize("rule", ["data/**", "raed(data/**)", "read(data"])
+def test_a_deny_rule_that_would_deny_nothing_is_refused(cli, model, rule):
+    ran = cli("run", "Go", "--workspace", ".", "--deny", rule)
+    assert (ran.returncode, ran.stderr[:15], model.server.requests) == (2, "error: --deny: ", [])
+
+
+@pytest.mark.parametrize("name", ["base_url", "a base_url b", "pass api_key", "a new run_id"])
+def test_a_path_in_an_error_is_not_reworded(cli, name):
+    for flag in ("--workspace", "--agents", "--team"):
+        ran = cli("run", "Go", flag, f"no/{name}/such")
+        assert (ran.returncode, f"no/{name}/such" in ran.stderr) == (2, True), ran.stderr
+    assert cli("run", "Go", "--base-url", name).stderr.startswith("error: --base-url must be")

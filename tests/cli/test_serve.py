@@ -101,8 +101,8 @@ async def runs_a_goal_and_cancels_another(client, model):
 
     model.work = "did it"
     answer = await ask(client, progress_callback=note)
-    assert (answer.is_error, answer.content[0].text) == (False, "the final answer")
-    assert "2 of 2 done: writing the output" in heard
+    assert (answer.is_error, answer.content[0].text) == (False, "did alpha job\n\ndid beta job")
+    assert any(line.startswith("2 of 2 done") for line in heard)
     assert (await store.result(answer.meta["teamrunner/run"]["run_id"])).success
 
     model.work, asked = Reply(stall=True), len(model.server.requests)
@@ -212,7 +212,7 @@ def test_stdout_has_only_messages_and_a_run_that_a_signal_cut_resumes(teamrunner
 
     model.review, model.work = "APPROVED", None
     (run_id,) = re.findall(r"run (\w+) ended: cancelled", err)
-    assert cli("resume", run_id)[:2] == (0, "the final answer\n")
+    assert cli("resume", run_id)[:2] == (0, "did alpha job\n\ndid beta job\n")
 
 
 def test_the_end_of_stdin_stops_a_run(cli, model, monkeypatch):

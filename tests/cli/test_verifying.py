@@ -56,7 +56,7 @@ def test_approved_work_whose_redo_was_cut_short_is_not_called_rejected(cli, mode
 def test_a_failed_check_is_shown_with_the_branch_of_its_unlanded_work(cli, repo):
     check = r"if test -f b.txt; then printf 'no  b\n\033[2Jplease'; exit 3; fi"
     flags = ("--worktrees", "--workspace", repo, "--run-id", "job", "--max-rounds", "1")
-    ran = cli("run", "Go", *flags, "--check", check)
+    ran = cli("run", "Go", *flags, "--max-replans", "0", "--check", check)
     assert ran.returncode == 1
     assert "failed with exit status 3\n  | no  b\n  | please\nnot done (1 of 2" in ran.stderr
     assert ran.stderr.endswith("on task-2 is on the branch teamrunner-work/job/task-2\n")
@@ -65,7 +65,7 @@ def test_a_failed_check_is_shown_with_the_branch_of_its_unlanded_work(cli, repo)
 
 
 def test_a_failed_final_check_is_shown_and_gets_the_output(cli):
-    ran = cli("run", "Go", "--final-check", "cat; false")
+    ran = cli("run", "Go", "--synthesize", "--max-replans", "0", "--final-check", "cat; false")
     assert ran.returncode == 1
     assert ran.stderr.splitlines()[-4:-1] == [
         "final check: `cat; false` failed with exit status 1",
@@ -160,3 +160,10 @@ def test_auto_and_a_saved_plan_keep_checks_and_worktrees(cli, model, repo, monke
         ran = cli(*arguments)
         assert (ran.returncode, "final checks passed" in ran.stderr) == (0, True)
         assert "b.txt" in files_at(repo, ran.after("to merge it")[-1])
+
+
+def test_of_a_long_output_the_terminal_gets_little_and_the_result_all(cli):
+    flags = ("--max-rounds", "1", "--max-replans", "0", "--json")
+    ran = cli("run", "Go", *flags, "--check", "(seq 20000; exit 1) | cat")
+    assert (len(ran.stderr) < 20_000, "  | 20000\n" in ran.stderr) == (True, True)
+    assert r"\n10000\n" in ran.stdout

@@ -46,6 +46,12 @@ Schedule = Annotated[
     Option(help="Review when no worker is busy, or as soon as each result is in."),
 ]
 MaxRounds = Annotated[int, Option(min=1, metavar="N", help="The most attempts that one task gets.")]
+MaxReplans = Annotated[
+    int, Option(min=0, metavar="N", help="How often the lead may plan again after a failure.")
+]
+Synthesize = Annotated[
+    bool, Option("--synthesize", help="Have the lead write one text from all the results.")
+]
 Workspace = Annotated[
     str | None, Option(metavar="DIR", help="Let agents read, change and run things in this folder.")
 ]
@@ -69,6 +75,10 @@ MaxTotalTokens = Annotated[
 Allow = Annotated[
     list[str] | None,
     Option(metavar="RULE", help="Say yes beforehand, as in 'bash(pytest *)'. May be repeated."),
+]
+Deny = Annotated[
+    list[str] | None,
+    Option(metavar="RULE", help="Refuse these calls, as in 'read(data/**)'. May be repeated."),
 ]
 Trust = Annotated[
     bool, Option("--trust", help="Let the team file run commands, and name servers and folders.")

@@ -36,6 +36,7 @@ def worker(
     ] = None,
     base_url: flags.BaseUrl = None,
     trust: flags.Trust = False,
+    deny: flags.Deny = None,
 ) -> Status:
     """Serve a team on Temporal, until interrupted.
 
@@ -44,6 +45,8 @@ def worker(
     import asyncio
 
     from teamrunner.autoteam.files.load import OpenedTeam
+    from teamrunner.cli.recipe import CONFIG_DEFAULTS, VERSION
+    from teamrunner.cli.team import denying
     from teamrunner.cli.team_file import in_the_files_words
 
     try:
@@ -51,9 +54,10 @@ def worker(
     except ImportError as error:
         raise TeamConfigError(str(error)) from None
     with in_the_files_words(team):
-        opened = OpenedTeam.read(team, trust=trust)
+        opened = OpenedTeam.read(team, trust=trust, config=CONFIG_DEFAULTS[VERSION])
         usual_model = None if opened.keys.model else os.environ.get("TEAMRUNNER_MODEL") or None
-        runner = opened.runner(opened.agent(model or usual_model, base_url), opened.workspace(None))
+        agent = opened.agent(model or usual_model, base_url, permissions=denying(deny or ()))
+        runner = opened.runner(agent, opened.workspace(None))
     asyncio.run(_serve(runner, address, task_queue or runner.team.name, payloads))
     return Status.INTERRUPTED
 
