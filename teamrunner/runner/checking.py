@@ -17,6 +17,7 @@ from teamrunner.runner.bindings import is_sync
 if TYPE_CHECKING:
     from teamrunner.checks import CommandCheck
     from teamrunner.workspace.sandbox import Sandbox
+    from teamrunner.workspace.secrets import HiddenFiles
 
 FunctionCheck = Callable[[Any, Path | None], Awaitable[Verdict]]
 Check: TypeAlias = "CommandCheck | FunctionCheck"
@@ -97,10 +98,24 @@ class Checker:
         return warnings
 
     async def for_task(
-        self, task: TeamTask, workspace: Path | None, seconds: float | None
+        self,
+        task: TeamTask,
+        workspace: Path | None,
+        seconds: float | None,
+        hidden: "HiddenFiles | None" = None,
     ) -> tuple[CheckResult, ...]:
-        checks = (*self.checks, _command(task.check)) if task.check else self.checks
-        return await self._run(checks, task, task.result or "", workspace, seconds)
+        """`hidden` is what is kept from the task's worker, and so from a check of the lead's."""
+        text = task.result or ""
+        results = await self._run(self.checks, task, text, workspace, seconds)
+        if not (task.check and all(result.passed for result in results)):
+            return results
+        check, sandbox = _command(task.check), await self._find_sandbox()
+        if sandbox and task.lead_wrote_check:
+            from teamrunner.workspace.secrets import HiddenFiles
+
+            sandbox = sandbox.hiding(hidden or HiddenFiles())
+        verdict = await check._run(workspace, sandbox, text)
+        return (*results, CheckResult(check.name, verdict.approved, verdict.feedback))
 
     async def for_output(
         self, output: str, workspace: Path | None, seconds: float | None

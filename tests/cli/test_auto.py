@@ -67,7 +67,7 @@ def test_plan_an_edit_by_hand_and_run_work_in_turn(teamrunner, model, tmp_path):
     ran = teamrunner("run", "a goal", "--team", "teams/t.yaml", env=env)
 
     assert (ran.returncode, ran.stdout) == (0, "did alpha job\n")
-    _, lead, work, _, _ = model.server.requests
+    _, lead, work, _ = model.server.requests
     assert "writer: Needs the results of finder" in lead.prompt
     assert (work.system, work.tools) == ("You rhyme.", [])
     assert work.headers["authorization"] == "Bearer sk-secret-0123456789"
@@ -94,7 +94,7 @@ def test_auto_goes_from_a_sentence_to_a_result(cli, model):
     assert result["usage_by_member"].keys() == {"lead", "finder", "writer", "reviewer"}
     assert result["metadata"]["design_usage"]["calls"] == 1
     assert "- finder: role of finder" in ran.stderr
-    design, lead, work, _, _ = model.server.requests
+    design, lead, work, _ = model.server.requests
     assert "2 at most" in design.prompt
     assert "writer: Needs the results of finder" in lead.prompt
     assert work.system == "You write."

@@ -98,7 +98,7 @@ def test_resume_needs_no_flag_and_repeats_no_call(
         0,
         "did alpha job\n\ndid beta job\n",
     )
-    work, _, _ = model.server.requests
+    work, _ = model.server.requests
     assert (work.system.splitlines()[0], work.body["model"]) == ("You are poet.", "mock")
     assert "task-2: checks passed" in ran.stderr
     assert "task-1" not in ran.stderr
@@ -139,7 +139,7 @@ def test_the_same_command_goes_on_and_then_only_prints_with_one_design(cli, mode
             0,
             "did alpha job\n\ndid beta job\n",
         )
-        work, _, _ = model.server.requests
+        work, _ = model.server.requests
         assert work.system == "You rhyme."
 
 

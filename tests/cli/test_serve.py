@@ -101,7 +101,7 @@ async def runs_a_goal_and_cancels_another(client, model):
 
     model.work = "did it"
     answer = await ask(client, progress_callback=note)
-    assert (answer.is_error, answer.content[0].text) == (False, "did alpha job\n\ndid beta job")
+    assert (answer.is_error, answer.content[0].text) == (False, "did it\n\ndid it")
     assert any(line.startswith("2 of 2 done") for line in heard)
     assert (await store.result(answer.meta["teamrunner/run"]["run_id"])).success
 

@@ -133,7 +133,7 @@ def test_a_run_in_another_process_is_busy_and_is_followed_to_its_end(teamrunner,
     follower = teamrunner.start("show", "job")
     read_up_to(follower, "task-2: started by worker (attempt 1)")
     gate.set()
-    assert (follower.stdout.read(), follower.wait(30)) == ("did alpha job\n\ndid beta job\n", 0)
+    assert (follower.stdout.read(), follower.wait(30)) == ("wrote a.txt\n\nwrote b.txt\n", 0)
     assert "task-2: done" in follower.stderr.read()
     assert process.wait(30) == 0
 
