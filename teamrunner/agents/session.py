@@ -107,9 +107,7 @@ class AgentSession(BuiltinExecutor):
                 # But from a task's worktree, nobody reaches the user's checkout.
                 workspace = await anyio.to_thread.run_sync(stand_in, workspace, call.workspace)
             client = self._later if ask and ask.attempt > 1 else self._first
-            work = ask.task if ask and ask.purpose is Purpose.WORK else None
-            # A retry's prompt differs only in that it tells of the refusal.
-            subject = (id(client), work.id if work else prompt)
+            subject = (id(client), _subject_of(prompt, ask))
             if subject in refusals:
                 raise RefusalError(refusals[subject])
             cuts = {name: text for name, text in ask.cuts.items() if name in prompt} if ask else {}
@@ -126,7 +124,7 @@ class AgentSession(BuiltinExecutor):
                 if not conversation.begun:
                     refusals[subject] = str(error)
                 raise
-            if work and conversation.stopped:
+            if ask and ask.purpose is Purpose.WORK and conversation.stopped:
                 raise UnfinishedError(conversation.stopped, answer)
             return answer
 
@@ -151,6 +149,13 @@ class AgentSession(BuiltinExecutor):
 def _context_of(client: LLMClient) -> int | None:
     tokens = getattr(client, "context_tokens", None)
     return tokens if isinstance(tokens, int) and tokens > 0 else None
+
+
+def _subject_of(prompt: str, ask: Ask | None) -> object:
+    """Name what is asked. A retry's prompt will not do, as it also tells of the last failure."""
+    if ask is None or ask.task is None:
+        return prompt
+    return ask.task.id if ask.purpose is Purpose.WORK else (ask.task.id, ask.attempt)
 
 
 def _schema_for(prompt: str, ask: Ask | None) -> dict[str, Any] | None:

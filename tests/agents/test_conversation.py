@@ -247,6 +247,14 @@ async def test_a_refused_task_is_sent_to_each_model_once(refusal, stronger):
     assert "Unsafe." in result.rejected_tasks[0].error
 
 
+async def test_a_refused_review_is_sent_once_and_approves_nothing():
+    with ModelServer(["work", Reply("Unsafe.", stop="refusal")]) as server:
+        runner = runner_for(agent_for(server), max_rounds=1)
+        runner.add_reviewer("reviewer")
+        result, _ = await run_tasks(runner)
+    assert (result.success, len(server.requests)) == (False, 2)
+
+
 @pytest.mark.parametrize("edit", [str.upper, lambda prompt: prompt.replace("The goal", "[hidden]")])
 async def test_an_executor_that_edits_the_prompt_keeps_the_schema_and_the_stronger_model(edit):
     async def editing(prompt):
