@@ -60,13 +60,17 @@ _INSTALLED = ("/node_modules/", "/site-packages/")
 
 _SETTING = re.compile(
     r"""(?<![\w.-])([\w.-]{1,100}+)["']?[ \t]*+[=:](?!//)[ \t]*+
-        (?:"((?:[^"\\]|\\.)*+)" | '([^']*+)' | ([^\s"'{\[][^\r\n]*+))""",
+        (?:"((?:[^"\\]|\\.)*+)" | '([^']*+)' | ((?![{\[]\W)[^\s"'][^\r\n]*+))""",
     re.VERBOSE,
 )
-_SECRET_NAME = re.compile(r"pass|pwd|secret|token|key|credential|auth(?!or)|salt|private", re.I)
+_SECRET_NAME = re.compile(
+    r"pass(?!port)|pwd|secret|token(?!s|iz)|key(?!cloak|word|space)|credential|auth(?!or)|salt",
+    re.IGNORECASE,
+)
 _ABOUT_A_SECRET = re.compile(
     r"[_.-](?:file|path|dir|ur[il]|host|name|user(?:name)?|type|method|provider|backend|mode"
-    r"|header|prefix|algorithm|domain|realm|audience|issuer|model)\Z",
+    r"|header|prefix|algorithm|domain|realm|audience|issuer|model|driver|scopes?|region"
+    r"|timeout|ttl|expiry|lifetime|length)\Z",
     re.IGNORECASE,
 )
 _NAMES_THE_PROJECT = re.compile(r"(?:user|name|db|database|host|project)\Z", re.IGNORECASE)
@@ -77,7 +81,10 @@ _PASSWORD = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 _RANDOM = re.compile(r"(?<![A-Za-z0-9])(?=[A-Za-z]*+\d)(?=\d*+[A-Za-z])[A-Za-z0-9]{20,}")
-_PLACE = re.compile(r"\w+://|\.{0,2}/\w+[/.]|~/|\$[{(]|\$[A-Z_]+\Z")
+# An address, a path or a variable: where a secret is, and not the secret.
+_PLACE = re.compile(
+    r"\w+://|(?:\.\.?|~|/Users|/[a-z]+)/|\$[{(]|\$[A-Z_]+\Z|[\w./-]+\.(?:json|pem|key|txt|ya?ml)\Z"
+)
 _PRIVATE_KEY = re.compile(r"PRIVATE KEY(?: BLOCK)?-----(.*?)(?:-----END|\Z)", re.DOTALL)
 _KEY_LINE = re.compile(r"[A-Za-z0-9+/=]{20,}")
 _PLACEHOLDER = re.compile(

@@ -33,6 +33,8 @@ def test_examples_public_keys_and_code_are_not(path: str) -> None:
         (".env", "MAPS=q7Lm2Xv9Rt4Kp8Zw3Nb6Yc\n", {"q7Lm2Xv9Rt4Kp8Zw3Nb6Yc"}),
         (".env", "API_KEY=not-needed\nPASSWORD=postgres\nKEY_FILE=certs/server.key\n", set()),
         (".env", "DB_USER=bookshop\nDB_PASSWORD=bookshop\nTOKEN=${OTHER_TOKEN}\n", set()),
+        (".env", "MAX_TOKENS=10000000\nAUTH_DRIVER=database\nCREDENTIALS=conf/a.json\n", set()),
+        (".env", "A_KEY=/Qx/plum+tree41\nPASS={plum-tree}\n", {"/Qx/plum+tree41", "{plum-tree}"}),
         (".env.example", "DB_PASSWORD=plum-tree-41\n", set()),
         (".netrc", "machine example.test login someone password plum-tree-41\n", {"plum-tree-41"}),
         (".npmrc", "//example.test/:_authToken=plum-tree-41\n", {"plum-tree-41"}),
