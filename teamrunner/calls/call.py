@@ -78,12 +78,12 @@ class Call:
 
     @property
     def task(self) -> TeamTask | None:
-        """The task to do or to review; `None` for the lead."""
+        """The task to do or to review; `None` while the lead plans."""
         return self._ask.task
 
     @property
     def attempt(self) -> int:
-        """The task's attempt, from 1; for the lead, its try at the plan or the output."""
+        """The task's attempt, from 1; for a plan, the lead's try at it."""
         return self._ask.attempt
 
     @property

@@ -77,7 +77,7 @@ class Board:
         if doing.member_id == ENGINE:
             checks = one_line(doing.tool)
             return [Text.assemble((_spinner(), "cyan"), " final checks  ", (checks, "dim"))]
-        work = "is writing the output" if state.course.planned else "is planning"
+        work = "is planning"
         if state.may_replan:
             work = f"is replanning ({state.course.replans + 1}/{state.config.max_replans})"
         again = f" (try {len(state.course.failures) + 1})" if state.course.failures else ""
@@ -175,7 +175,7 @@ class Board:
 
     def _totals(self, width: int) -> Text:
         state, usage = self.progress.state, self.progress.usage
-        tasks = [task for task in state.board.tasks.values() if not task.replaced_by]
+        tasks = [task for task in state.tasks() if not task.replaced_by]
         done = sum(task.status is TaskStatus.DONE for task in tasks)
         running = self.progress.live and not state.ended
         since = time.time() - self.progress.updated_at if running else 0

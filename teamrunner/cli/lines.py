@@ -37,7 +37,7 @@ def _news(event: ev.Event, progress: Progress) -> str | None:
             return (planning if event.purpose == "plan" else "writing the output") + again
         case ev.LeadFailed():
             return f"failed: {_short(in_flags(event.reason))}"
-        case ev.TaskPosted():
+        case ev.TaskPosted() if event.member_id != ev.ENGINE:
             return _short(event.task.description)
         case ev.TaskStarted() if event.task_id in state.board.redos:
             return f"redo started by {event.member_id}"
@@ -61,6 +61,8 @@ def _news(event: ev.Event, progress: Progress) -> str | None:
             return "approved" if state.started.verification.isolated else "done"
         case ev.LandingStarted():
             return "landing"
+        case ev.TaskLanded() if event.files and not state.started.verification.branch:
+            return f"done, and changed {_short(', '.join(event.files))}"
         case ev.TaskLanded():
             return (
                 f"done, landed as {event.commit[:12]}" if event.commit else "done, with no change"

@@ -36,6 +36,17 @@ def sum_up(result: TeamRunResult, state: RunState, screen: Screen) -> None:
         tally = f" ({done:,} of {counted(total, 'task')} done)" if total else ""
         screen.say(f"not done{tally}: {_reason(result, state)}", "red")
     screen.say(spending(result.usage), "dim")
+    if amount := reserved(result.forfeited):
+        screen.say(f"the budget also counts {amount}, for calls that ended uncounted", "yellow")
+
+
+def reserved(usage: Usage) -> str:
+    parts = [
+        counted(usage.total_tokens, "token") if usage.total_tokens else "",
+        dollars(usage.cost_usd) if usage.cost_usd else "",
+        counted(usage.calls, "call") if usage.calls else "",
+    ]
+    return ", ".join(filter(None, parts))
 
 
 def spending(usage: Usage) -> str:
@@ -50,7 +61,12 @@ def spending(usage: Usage) -> str:
 def _work(result: TeamRunResult) -> str:
     """Return the output, and after it each result that is not done, marked as such."""
     parts = [result.output] if result.output else []
-    for task in (*result.unfinished_tasks, *result.rejected_tasks):
+    left = (*result.unfinished_tasks, *result.rejected_tasks)
+    if parts and not (result.success or left):
+        # With every task done, nothing else here would tell this from a success.
+        why = "a final check failed" if result.stop_reason == "checks_failed" else "stopped early"
+        parts[0] = f"[not done: {why}]\n{parts[0]}"
+    for task in left:
         if task.result:
             parts.append(f"[{_mark(task)}: {task.id}]\n{task.result}")
     return "\n\n".join(parts)

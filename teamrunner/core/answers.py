@@ -19,17 +19,25 @@ from teamrunner.core.commands import (
     Purpose,
 )
 from teamrunner.core.errors import PlanError
-from teamrunner.core.evidence import feedback_of
+from teamrunner.core.evidence import feedback_of, is_hollow
 from teamrunner.core.limits import MAX_REPLY_CHARS
 from teamrunner.core.outputs import read_output
 from teamrunner.core.plans import read_plan
 from teamrunner.core.prompts import LAST_REPLY_CHARS
-from teamrunner.core.replans import fit_in
+from teamrunner.core.replans import fit_in, hand_down_changes_tests
 from teamrunner.core.replies import UnusableReply, check_size, without_reasoning
+from teamrunner.core.roster import TeamRole
 from teamrunner.core.state import RunState
-from teamrunner.core.tasks import PlannedTask, TeamTask
+from teamrunner.core.tasks import CheckResult, PlannedTask, TeamTask
 from teamrunner.core.text import clean, cut, quote
 from teamrunner.core.verdicts import read_verdict
+
+_HOLLOW = CheckResult(
+    "the result",
+    False,
+    "the result holds nothing from the results that it stands for\n"
+    "The user sees none of them, so give the answer itself, in their words.",
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +60,10 @@ def event_of(signal: Ending, state: RunState, reader: Reader) -> ev.Event:
     task_id = ask.task.id if ask.task else ""
     match signal:
         case Failed():
-            return failed(ask, signal.error)
+            event = failed(ask, signal.error)
+            if isinstance(event, ev.TaskFailed):
+                event.notes, event.refused = signal.notes, signal.refused
+            return event
         case Cut():
             return ev.CallCut(signal.out_of_budget, task_id=task_id or None, member_id=ask.seat.id)
         case Checked(checks=checks, diff=diff):
@@ -75,11 +86,28 @@ def event_of(signal: Ending, state: RunState, reader: Reader) -> ev.Event:
 
 def failed(ask: Ask, reason: str, reply: str | None = None) -> ev.Event:
     """Record a member's call that gave nothing of use."""
+    shown = None if reply is None else clean(cut(reply, LAST_REPLY_CHARS))
     if ask.task is None:
-        shown = None if reply is None else clean(cut(reply, LAST_REPLY_CHARS))
         return ev.LeadFailed(reason, shown, member_id=ask.seat.id)
-    failure = ev.TaskFailed if ask.purpose is Purpose.WORK else ev.ReviewFailed
-    return failure(reason, task_id=ask.task.id, member_id=ask.seat.id)
+    if ask.purpose is Purpose.REVIEW:
+        return ev.ReviewFailed(reason, task_id=ask.task.id, member_id=ask.seat.id)
+    # JSON that does not fit is quicker to mend than to write anew.
+    notes = shown if ask.output_schema and shown and not shown.isspace() else ""
+    return ev.TaskFailed(reason, notes, task_id=ask.task.id, member_id=ask.seat.id)
+
+
+def unreviewed(state: RunState, task_id: str) -> ev.TaskApproved | ev.TaskRejected:
+    """With no reviewer, accept a result unless it would put nothing in the place of paid work."""
+    task = state.board.tasks[task_id]
+    if task.combines:
+        attempt, combined = task.history[-1], (state.board.tasks[id_] for id_ in task.depends_on)
+        typed = task_id in state.board.outputs and state.started.output_schema is not None
+        # A result may be short because the work went into files.
+        excused = typed or attempt.diff
+        if not excused and is_hollow(task.result or "", [each.result or "" for each in combined]):
+            checks = (*attempt.checks, _HOLLOW)
+            return ev.TaskRejected(_HOLLOW.output, checks, attempt.diff, task_id=task_id)
+    return ev.TaskApproved("", task_id=task_id)
 
 
 def checks_in(reply: object, state: RunState) -> set[str]:
@@ -100,14 +128,17 @@ def _answered(ask: Ask, reply: object, state: RunState, reader: Reader) -> ev.Ev
         if not reply or reply.isspace():
             raise UnusableReply("the reply was empty")
         reply = clean(reply)
+        if ask.purpose is Purpose.OUTPUT:
+            return ev.OutputWritten(_output(reply, reader), member_id=member_id)
         if task is None:
-            if ask.purpose is Purpose.OUTPUT:
-                return ev.OutputWritten(_output(reply, reader), member_id=member_id)
             tasks = _plan(reply, state, reader)
             asks_first = state.started.verification.approves_plans and tasks
             return (ev.PlanProposed if asks_first else ev.Planned)(tasks, member_id=member_id)
         if ask.purpose is Purpose.WORK:
-            _prose(reply)
+            if ask.seat.role is TeamRole.LEAD:
+                reply = _output(reply, reader)
+            else:
+                _prose(reply)
             return ev.TaskSubmitted(reply, task_id=task.id, member_id=member_id)
         verdict = read_verdict(reply, task.result or "")
     except (UnusableReply, PlanError) as error:
@@ -137,7 +168,10 @@ def _plan(reply: str, state: RunState, reader: Reader) -> tuple[PlannedTask, ...
         if task.check and (obstacle := reader.obstacle(task.check)):
             raise PlanError(f'task {quote(task.id)}: {obstacle}. Or leave "check" out')
     if exhausted or any(task.replaces for task in tasks) or state.board.replaced:
-        fit_in(tasks, state.board.tasks, exhausted)
+        fit_in(tasks, state.board.work, exhausted)
+    if state.course.planned:
+        lead_decides = not state.course.tests_are_held
+        hand_down_changes_tests(tasks, state.board.tasks, lead_decides=lead_decides)
     return tasks
 
 

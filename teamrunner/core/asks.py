@@ -1,13 +1,13 @@
 """Each kind of call: the event that begins it, and the command that has it made."""
 
-from typing import Any, Literal
-
 from teamrunner.core import events as ev
-from teamrunner.core import evidence, prompts, replans, schemas
+from teamrunner.core import evidence, prompts, schemas
 from teamrunner.core.commands import Ask, Purpose
+from teamrunner.core.plans import OUTPUT_ID
 from teamrunner.core.roster import Seat, TeamRole
 from teamrunner.core.state import RunState
-from teamrunner.core.tasks import TeamTask
+from teamrunner.core.tasks import PlannedTask, TeamTask
+from teamrunner.core.window import Window
 
 Begun = tuple[ev.Event, Ask]
 
@@ -16,13 +16,33 @@ _ENGINE = Seat(ev.ENGINE, TeamRole.REVIEWER, usd_per_token=(0, 0))
 
 
 def work(state: RunState, seat: Seat, task_id: str) -> Begun:
-    task = state.board.tasks[task_id]
-    redo = task_id in state.board.redos
+    task, started, window = state.board.tasks[task_id], state.started, Window(seat)
+    redo, needed, schema = task_id in state.board.redos, _needed_by(state, task), None
+    if seat.role is TeamRole.LEAD:
+        schema = started.output_schema
+        prompt = prompts.output(window, started.goal, task, needed, schema, redo=redo)
+    else:
+        checks = started.verification.checks + ((task.check,) if task.check else ())
+        judged = bool(checks or started.verification.final_checks) and state.pipeline.has_files
+        judged &= not task.changes_tests
+        prompt = prompts.work(
+            window, started.goal, task, needed, checks, old_tests_judge=judged, redo=redo
+        )
     attempt = task.attempts if redo else task.attempts + 1
-    checks = state.started.verification.checks
-    prompt = prompts.work(state.started.goal, task, _needed_by(state, task), checks, redo=redo)
-    ask = Ask(Purpose.WORK, seat, task, attempt, prompt, repeat=int(redo))
+    ask = Ask(Purpose.WORK, seat, task, attempt, prompt, schema, int(redo), (), window.cuts)
     return ev.TaskStarted(attempt, task_id=task_id, member_id=seat.id), _with_steps(state, ask)
+
+
+def output_task(state: RunState, lead: Seat) -> ev.TaskPosted:
+    earlier = len(state.board.outputs)
+    task = PlannedTask(
+        f"{OUTPUT_ID}-{earlier + 1}" if earlier else OUTPUT_ID,
+        prompts.output_task(typed=state.started.output_schema is not None),
+        depends_on=tuple(part.id for part in state.board.parts()),
+        assignee=lead.id,
+        combines=True,
+    )
+    return ev.TaskPosted(task, task_id=task.id, member_id=ev.ENGINE)
 
 
 def check(state: RunState, task_id: str) -> Begun:
@@ -35,14 +55,16 @@ def review(state: RunState, seat: Seat, task_id: str) -> Begun:
     failures = pipeline.review_failures.get(task_id)
     worker = pipeline.workers.seats.get(attempt.member_id)
     prompt = prompts.review(
+        window := Window(seat),
         state.started.goal,
         task,
         _needed_by(state, task),
         failures[-1].reason if failures else None,
-        evidence.for_review(attempt, has_tools=bool(worker and worker.tools)),
+        evidence.for_review(task, has_tools=bool(worker and worker.tools)),
     )
     repeat = 2 * pipeline.reviews_failed.get(task_id, 0) + (attempt.redo is not None)
     ask = Ask(Purpose.REVIEW, seat, task, task.attempts, prompt, schemas.VERDICT, repeat)
+    ask.cuts = window.cuts
     return ev.ReviewStarted(task_id=task_id, member_id=seat.id), _with_steps(state, ask)
 
 
@@ -51,15 +73,22 @@ def land(state: RunState, task_id: str) -> Begun:
     return ev.LandingStarted(task_id=task_id), _engine_job(state, Purpose.LAND, task_id, message)
 
 
-def plan(state: RunState) -> Begun:
+def plan(state: RunState, lead: Seat) -> Begun:
     course, workers = state.course, state.pipeline.workers.seats.values()
     failed = state.pipeline.exhausted() if course.planned else []
-    posted = [task for task in state.board.tasks.values() if not task.replaced_by]
+    posted = [task for task in state.board.work.values() if not task.replaced_by]
     room = max(state.config.max_tasks - len(posted) + len(failed), 0)
-    notes = replans.notes(failed, course.failed_checks, course.returned)
-    prompt = prompts.plan(state.started.goal, workers, posted, room, course.failure, notes)
-    schema = schemas.plan(workers, room, [task.id for task in failed])
-    return _ask_lead(state, Purpose.PLAN, prompt, schema)
+    flags = ["combines"] if room + len(posted) > 1 else []
+    verification = state.started.verification
+    checked = verification.checks or verification.final_checks or schemas.checks_are_of_use(workers)
+    if checked and state.pipeline.has_files and not (course.planned and course.tests_are_held):
+        flags.append("changes_tests")
+    notes = prompts.why_plan_again(failed, course.failed_checks, course.returned)
+    goal, window, attempt = state.started.goal, Window(lead), len(course.failures) + 1
+    prompt = prompts.plan(window, goal, workers, posted, room, flags, course.failure, notes)
+    schema = schemas.plan(workers, room, flags, [task.id for task in failed])
+    ask = Ask(Purpose.PLAN, lead, None, attempt, prompt, schema, course.replies, (), window.cuts)
+    return ev.LeadAsked("plan", attempt, member_id=lead.id), _with_steps(state, ask)
 
 
 def approval(state: RunState) -> Begun:
@@ -68,31 +97,13 @@ def approval(state: RunState) -> Begun:
     return ev.ApprovalAsked(state.course.proposal or ()), ask
 
 
-def output(state: RunState) -> Begun:
-    schema = state.started.output_schema
-    prompt = prompts.output(state.started.goal, state.done_tasks(), schema, state.course.failure)
-    return _ask_lead(state, Purpose.OUTPUT, prompt, schema)
-
-
 def final_checks(state: RunState) -> Begun:
-    ask = Ask(Purpose.FINAL_CHECKS, _ENGINE, None, 1, "", repeat=len(state.board.tasks))
+    ask = Ask(Purpose.FINAL_CHECKS, _ENGINE, None, 1, "", repeat=len(state.board.work))
     return ev.FinalChecksStarted(), ask
 
 
 def tidy() -> Ask:
     return Ask(Purpose.TIDY, _ENGINE, None, 1, "")
-
-
-def _ask_lead(
-    state: RunState,
-    purpose: Literal[Purpose.PLAN, Purpose.OUTPUT],
-    prompt: str,
-    schema: dict[str, Any] | None,
-) -> Begun:
-    assert state.lead is not None
-    attempt = len(state.course.failures) + 1
-    ask = Ask(purpose, state.lead, None, attempt, prompt, schema, state.course.replies)
-    return ev.LeadAsked(purpose.value, attempt, member_id=state.lead.id), _with_steps(state, ask)
 
 
 def _engine_job(state: RunState, purpose: Purpose, task_id: str, text: str = "") -> Ask:

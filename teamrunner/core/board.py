@@ -1,7 +1,7 @@
 """The tasks of a run, and the one place where their status changes."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from teamrunner.core.errors import BoardError
 from teamrunner.core.queue import Takers, TaskQueue
@@ -25,15 +25,38 @@ class Board:
         # The tasks whose attempt is being done again, and attempts that were cut short.
         self.redos: dict[str, None] = {}
         self.interrupted: dict[str, Attempt] = {}
+        # The lead's tasks to write the output, and the one of them that covers all other tasks.
+        self.outputs: dict[str, TeamTask] = {}
+        self.output: TeamTask | None = None
         self._takers = takers
         self._unmet: dict[str, int] = {}
         self._dependents: defaultdict[str, list[TeamTask]] = defaultdict(list)
 
     @property
     def all_done(self) -> bool:
-        return self.counts[TaskStatus.DONE] + self.replaced == len(self.tasks)
+        """Whether every task but the lead's is done or replaced."""
+        unwritten = sum(task.status is not TaskStatus.DONE for task in self.outputs.values())
+        return self.counts[TaskStatus.DONE] + self.replaced + unwritten == len(self.tasks)
+
+    @property
+    def work(self) -> Mapping[str, TeamTask]:
+        """The tasks for workers."""
+        if not self.outputs:
+            return self.tasks
+        return {id_: task for id_, task in self.tasks.items() if id_ not in self.outputs}
+
+    def parts(self) -> list[TeamTask]:
+        """Return the workers' done tasks, less those that another of them has combined."""
+        done = [task for task in self.work.values() if task.status is TaskStatus.DONE]
+        combined = {id_ for task in done if task.combines for id_ in task.depends_on}
+        return [task for task in done if task.id not in combined]
+
+    def add_output(self, planned: PlannedTask) -> None:
+        self.add([planned])
+        self.output = self.outputs[planned.id] = self.tasks[planned.id]
 
     def add(self, planned: Sequence[PlannedTask]) -> None:
+        self.output = None
         self.adopt(
             TeamTask(
                 task.id,
@@ -89,7 +112,11 @@ class Board:
 
     def complete(self, task: TeamTask, result: str) -> None:
         self._move(task, "complete")
-        task.result = task.history[-1].result = result
+        if task.id in self.redos:
+            # A redo is asked only to mend the merge, so its reply is not the task's result.
+            task.history[-1].redo_reply = result
+        else:
+            task.result = task.history[-1].result = result
         task.error = None
 
     def fail(self, task: TeamTask, error: str) -> None:

@@ -14,6 +14,7 @@ class Purpose(Enum):
     PLAN = "plan"
     WORK = "work"
     REVIEW = "review"
+    # Only in older recordings and Temporal histories: the lead's output, which stands unjudged.
     OUTPUT = "output"
     # The engine's own jobs, each with the signal that answers it.
     CHECK = "check"  # Checked
@@ -65,6 +66,8 @@ class Failed:
 
     ask: Ask
     error: str
+    notes: str = ""
+    refused: bool = False
 
 
 @dataclass(slots=True)

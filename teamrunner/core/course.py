@@ -2,7 +2,7 @@
 
 from teamrunner.core import events as ev
 from teamrunner.core.board import Board
-from teamrunner.core.tasks import CheckResult, PlannedTask
+from teamrunner.core.tasks import CheckResult, PlannedTask, TeamTask
 
 
 class Course:
@@ -17,7 +17,10 @@ class Course:
         # A plan that is not on the board yet, and those that a person has sent back.
         self.proposal: tuple[PlannedTask, ...] | None = started.plan
         self.returned: list[tuple[tuple[PlannedTask, ...], str]] = []
-        self._callers_checks = {None, *(t.check for t in (*(started.plan or ()), *started.tasks))}
+        given: list[PlannedTask | TeamTask] = [*(started.plan or ()), *started.tasks]
+        self._callers_checks = {None, *(task.check for task in given)}
+        # Whether the caller gave a task that may not change tests, which no replan can undo.
+        self.tests_are_held = any(not task.changes_tests for task in given)
         self.planned = False
         self.replans = 0
         self.given_up = False
@@ -63,11 +66,16 @@ class Course:
         self._add(event.tasks)
 
     def task_posted(self, event: ev.TaskPosted) -> None:
-        self._callers_checks.add(event.task.check)
-        self._add((event.task,))
+        if event.member_id == ev.ENGINE:
+            self._board.add_output(event.task)
+        else:
+            self._callers_checks.add(event.task.check)
+            self.tests_are_held |= not event.task.changes_tests
+            self._add((event.task,))
 
     def output_written(self, event: ev.OutputWritten) -> None:
-        self._succeeded()
+        if self.active:
+            self._succeeded()
         # A task that was posted meanwhile is not in this output, nor under these checks.
         self.output = event.output if self._board.all_done else None
 

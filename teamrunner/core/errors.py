@@ -1,12 +1,26 @@
 """The errors that callers see, and the wording that they share."""
 
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
 from teamrunner.core.text import clean, cut, quote
 
 _MAX_NAMES_LISTED = 20
 _MAX_ERROR_CHARS = 2_000
+_MAX_SCANNED_CHARS = 100_000
+# What a connection's address gives away. In each, the first group stays and the rest is masked.
+_CREDENTIALS = tuple(
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (
+        # A password may hold any character unescaped, so it runs to the last "@". But not a port.
+        r"""(://[^\s/:@]{0,256}+:)(?!\d++/)[^\s"<>]{1,1024}(?=@)""",
+        # A token in the place of the user.
+        r"(://)[^\s/:@]{16,1024}+(?=@)",
+        r"""([?&;][\w.-]{0,40}(?:key|token|secret|sig|signature|credential|auth|pass)=)[^\s&;#"'<>]+""",
+        r"""((?:password|passwd|pwd|secret) ?= ?)(?:'[^']*+'|"[^"]*+"|\{[^}]*+\}|[^\s&;"']+)""",
+    )
+)
 
 
 class TeamRunnerError(Exception):
@@ -82,8 +96,18 @@ def leaves(error: BaseException) -> Iterator[BaseException]:
         yield error
 
 
-def describe(error: BaseException) -> str:
-    """Put an exception into bounded text. Our own messages need no class name before them."""
+def without_credentials(text: str) -> str:
+    """Mask the passwords and keys in URLs and connection strings."""
+    for pattern in _CREDENTIALS:
+        text = pattern.sub(r"\1[redacted]", text)
+    return text
+
+
+def describe(error: BaseException, redact: Callable[[str], str] = str) -> str:
+    """Put an exception into bounded text that is fit to store. `redact` masks known secrets.
+
+    Our own messages need no class name before them.
+    """
     parts = []
     for leaf in leaves(error):
         name, message = type(leaf).__name__, ""
@@ -93,4 +117,8 @@ def describe(error: BaseException) -> str:
             parts.append(name)
         else:
             parts.append(message if isinstance(leaf, TeamRunnerError) else f"{name}: {message}")
-    return clean(cut("; ".join(parts), _MAX_ERROR_CHARS))
+    # Masked before the cut that counts, which could leave half of a secret.
+    text = "; ".join(parts)
+    if (over := len(text) - _MAX_SCANNED_CHARS) > 0:
+        text = text[: _MAX_SCANNED_CHARS // 2] + text[_MAX_SCANNED_CHARS // 2 + over :]
+    return clean(cut(without_credentials(redact(text)), _MAX_ERROR_CHARS))

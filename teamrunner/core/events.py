@@ -82,7 +82,7 @@ class RunResumed(BaseEvent):
 
 @dataclass(slots=True)
 class LeadAsked(MemberEvent):
-    """The lead began to write the plan or the output."""
+    """The lead began to write a plan. Only a stored run can have the `purpose` "output"."""
 
     purpose: Literal["plan", "output"]
     attempt: int
@@ -132,7 +132,7 @@ class Planned(BaseEvent):
 
 @dataclass(slots=True)
 class TaskPosted(TaskEvent):
-    """A task was posted while the run owned the board."""
+    """A task was posted while the run owned the board: the lead's output, if the engine did so."""
 
     task: PlannedTask
     type: Literal["task_posted"] = "task_posted"
@@ -156,9 +156,14 @@ class TaskSubmitted(MemberTaskEvent):
 
 @dataclass(slots=True)
 class TaskFailed(MemberTaskEvent):
-    """A worker raised, ran out of time or gave no answer, which used the attempt."""
+    """A worker raised, ran out of time or gave no answer, which used the attempt.
+
+    `notes` are what it left for the next one. `refused`: the model would not take the request.
+    """
 
     error: str
+    notes: str = ""
+    refused: bool = False
     type: Literal["task_failed"] = "task_failed"
 
 
@@ -171,7 +176,7 @@ class ChecksStarted(TaskEvent):
 
 @dataclass(slots=True)
 class ChecksPassed(TaskEvent):
-    """A result passed every check. `diff` is its change, with worktrees."""
+    """A result passed every check. `diff` is its change, unless that was made in place."""
 
     checks: tuple[CheckResult, ...]
     diff: str | None
@@ -195,7 +200,7 @@ class ReviewFailed(MemberTaskEvent):
 
 @dataclass(slots=True)
 class TaskApproved(TaskEvent):
-    """The task is done or, with worktrees, may land. `member_id` is the reviewer, if any."""
+    """The task is done or, if it is isolated, may land. `member_id` is the reviewer, if any."""
 
     feedback: str
     type: Literal["task_approved"] = "task_approved"
@@ -213,7 +218,7 @@ class TaskRejected(TaskEvent):
 
 @dataclass(slots=True)
 class LandingStarted(TaskEvent):
-    """Approved work began to be merged into the run's branch."""
+    """Approved work began to be merged into the workspace or the run's branch."""
 
     type: Literal["landing_started"] = "landing_started"
 
@@ -253,7 +258,7 @@ class CallCut(MemberEvent):
 
 @dataclass(slots=True)
 class OutputWritten(MemberEvent):
-    """The lead wrote the run's output."""
+    """The lead's output is the run's, now that its task is done."""
 
     output: str
     type: Literal["output_written"] = "output_written"

@@ -1,29 +1,43 @@
 """What the engine itself saw of an attempt, put into words for a reviewer, a worker or a commit."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 from textwrap import fill, shorten
 
-from teamrunner.core.tasks import Attempt, CheckResult, TeamTask, ToolUse
-from teamrunner.core.text import cut, fence
+from teamrunner.core.tasks import Attempt, CheckResult, TeamTask
+from teamrunner.core.text import fence
+from teamrunner.core.window import Part, Quote
 
-_DIFF_CHARS = 60_000
-_CHECK_CHARS = 4_000
-_TOOL_CALLS_CHARS = 20_000
+_INLINE_ARGUMENT_CHARS = 300
 _COMMIT_CHARS = 2_000
 _SUBJECT_CHARS = 72
 _OUTCOMES = {True: "ok", False: "failed", None: "interrupted"}
 
+# A result may be hollow if it is under the first, and what it combines is over the second.
+_SHORT_CHARS, _SUBSTANTIAL_CHARS = 300, 100
+# About three words of English, or five Chinese characters.
+_PHRASE_BYTES = 16
+_NOT_WORDS = re.compile(r"\W+")
+_NUMBER = re.compile(r"\w*\d\w+|\w+\d\w*")
+_WITHIN_A_SENTENCE = re.compile(r"(?<=[\w,] )\w\w+")
 
-def for_review(attempt: Attempt, *, has_tools: bool) -> list[str]:
+
+def for_review(task: TeamTask, *, has_tools: bool) -> list[Part]:
     """Return the parts of a prompt that show what was really done, if anything is known."""
-    parts = []
+    *earlier, attempt = task.history
+    parts: list[Part] = []
     if attempt.diff is not None:
-        parts.append(fence("diff", cut(attempt.diff, _DIFF_CHARS) or "No file was changed."))
+        parts.append(Quote("diff", attempt.diff or "No file was changed.", "diff"))
+    # An attempt starts from the files that the last one left.
+    if calls := [quote for each in earlier for quote in _tool_calls(each, "earlier-tool-call")]:
+        parts.append(calls)
     if has_tools or attempt.tool_calls:
-        calls = "\n".join(map(_line, attempt.tool_calls)) or "No tool was called."
-        parts.append(fence("tool-calls", cut(calls, _TOOL_CALLS_CHARS)))
-    for check in attempt.checks:
-        parts.append(fence("check", cut(check.output, _CHECK_CHARS)))
+        parts.append(_tool_calls(attempt, "tool-call") or fence("tool-call", "No tool was called."))
+    if attempt.checks:
+        numbered = enumerate(attempt.checks, 1)
+        parts.append(
+            [Quote(f"check-{n}", check.output, "check", log=True) for n, check in numbered]
+        )
     return (
         ["This was recorded, and counts for more than the worker's word:", *parts] if parts else []
     )
@@ -31,6 +45,24 @@ def for_review(attempt: Attempt, *, has_tools: bool) -> list[str]:
 
 def feedback_of(checks: Iterable[CheckResult]) -> str:
     return "\n\n".join(check.output for check in checks if not check.passed)
+
+
+def is_hollow(result: str, combined: Sequence[str]) -> bool:
+    """Say whether a result is far shorter than those that it stands for, and has nothing of theirs.
+
+    It goes by form, in any language: a phrase, a number or a name from them is enough.
+    """
+    if len(result) > _SHORT_CHARS or sum(map(len, combined)) < max(
+        _SUBSTANTIAL_CHARS, 2 * len(result)
+    ):
+        return False
+    words = _NOT_WORDS.sub(" ", result).strip().casefold()
+    names = [word for word in _WITHIN_A_SENTENCE.findall(result) if word[0].isupper()]
+    marks = [f" {word.casefold()} ".encode() for word in (words, *names, *_NUMBER.findall(result))]
+    own = words.encode()
+    marks += [own[at : at + _PHRASE_BYTES] for at in range(len(own) - _PHRASE_BYTES + 1)]
+    theirs = _NOT_WORDS.sub(" ", f" {' '.join(combined)} ").casefold().encode()
+    return not any(mark in theirs for mark in marks)
 
 
 def commit_message(task: TeamTask, run_id: str) -> str:
@@ -46,5 +78,13 @@ def commit_message(task: TeamTask, run_id: str) -> str:
     return "\n\n".join(filter(None, parts))
 
 
-def _line(use: ToolUse) -> str:
-    return f"{use.tool} {' '.join(use.arguments.split())} -> {_OUTCOMES[use.succeeded]}"
+def _tool_calls(attempt: Attempt, tag: str) -> list[Quote]:
+    """The first line in each tag is the engine's own, so no tool's output can pass for it."""
+    quotes = []
+    for number, use in enumerate(attempt.tool_calls, 1):
+        call, text = f"{use.tool} {use.arguments}", use.output or ""
+        if len(call) > _INLINE_ARGUMENT_CHARS:
+            call, text = f"{call[:_INLINE_ARGUMENT_CHARS]}...", f"Called: {call}\nReturned: {text}"
+        heading = f"{' '.join(call.split())} -> {_OUTCOMES[use.succeeded]}" + "\n" * bool(text)
+        quotes.append(Quote(f"tool-call-{attempt.number}.{number}", text, tag, heading, log=True))
+    return quotes

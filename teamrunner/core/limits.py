@@ -16,7 +16,7 @@ MAX_NESTING = 64
 # Of a count, seconds or dollars. Sums of such numbers still fit a float.
 MAX_NUMBER = 2**63
 
-# For a plan, for an output, and for the review of one attempt.
+# For a usable plan, for a usable output, and for the review of one attempt.
 TRIES = 3
 MAX_PLANS_RETURNED = 5
 

@@ -16,11 +16,11 @@ def outcome(state: RunState) -> tuple[StopReason, str | None]:
         return "done", None
     planning = not course.planned or state.may_replan
     if course.failure and len(course.failures) == TRIES:
-        wanted = "plan" if planning else "output"
-        reason = course.failure.reason
-        return "error", f"the lead gave no usable {wanted} in {TRIES} tries: {reason}"
+        return "error", f"the lead gave no usable plan in {TRIES} tries: {course.failure.reason}"
+    if (output := state.board.output) and output.error and pipeline.is_exhausted(output):
+        return "error", f"the lead gave no usable output in {TRIES} tries: {output.error}"
     # Only the budget can be what holds back a call that is due.
-    writing = state.board.all_done and state.lacks_output
+    writing = state.board.all_done and state.lacks_output and pipeline.output_is_open
     if state.out_of_budget or planning or writing or pipeline.has_work_waiting:
         return "budget", None
     if stuck := pipeline.review_failures:

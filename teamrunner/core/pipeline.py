@@ -8,10 +8,10 @@ from teamrunner.core.board import Board, named_worker
 from teamrunner.core.limits import TRIES
 from teamrunner.core.queue import Crew, Takers, TaskQueue
 from teamrunner.core.roster import Seat, TeamRole
-from teamrunner.core.tasks import TaskStatus, TeamTask, ToolUse, Verdict
-from teamrunner.core.text import cut
+from teamrunner.core.tasks import MOVES, TaskStatus, TeamTask, ToolUse, Verdict
 
-_MAX_ARGUMENT_CHARS = 300
+# By these, a run that is not isolated shows that its workers have files.
+_FILE_TOOLS = frozenset({"read", "write", "edit", "bash"})
 
 
 class Pipeline:
@@ -53,7 +53,7 @@ class Pipeline:
     def unjudged(self) -> int:
         """The number of tasks that have started and will need a review."""
         waiting = len(self.unchecked) + len(self.checking) + len(self.unreviewed.tickets)
-        return self.workers.busy + waiting + self.reviewers.busy
+        return self.workers.busy + self.leads.busy + waiting + self.reviewers.busy
 
     @property
     def has_work_waiting(self) -> bool:
@@ -61,18 +61,32 @@ class Pipeline:
         return bool(board.ready.tickets or board.waiting_redos() or self.unreviewed.tickets)
 
     def exhausted(self) -> list[TeamTask]:
-        """Return the tasks that have used up their attempts and are not replaced."""
-        return [
-            task
-            for task in self.board.tasks.values()
-            if task.status is TaskStatus.REJECTED
-            and task.attempts >= self._max_rounds
-            and not task.replaced_by
-        ]
+        """Return the workers' tasks that have used up their attempts and are not replaced."""
+        return [task for task in self.board.work.values() if self.is_exhausted(task)]
 
-    def redoers_for(self, task_id: str) -> Takers:
-        member_id = self.cut_short.get(task_id)
-        return (member_id,) if member_id else named_worker(self.board.tasks[task_id])
+    def is_exhausted(self, task: TeamTask) -> bool:
+        if task.status is not TaskStatus.REJECTED or task.replaced_by:
+            return False
+        if task.id not in self.board.outputs:
+            return task.attempts >= self._max_rounds
+        # As with a plan, a lead's replies that cannot be used at all have tries of their own.
+        unusable = sum(attempt.error is not None for attempt in task.history)
+        return unusable >= TRIES or task.attempts - unusable >= self._max_rounds
+
+    @property
+    def output_is_open(self) -> bool:
+        """Whether the lead has an attempt to make, once an output is due."""
+        task = self.board.output
+        return task is None or (task.status in MOVES["claim"][0] and not self.is_exhausted(task))
+
+    def redoer_for(self, task_id: str) -> Seat | None:
+        """Return a free member who may redo the task."""
+        task, member_id = self.board.tasks[task_id], self.cut_short.get(task_id)
+        crew = self.leads if task_id in self.board.outputs else self.workers
+        return crew.first_free((member_id,) if member_id else named_worker(task) or self._writers)
+
+    def does_work(self, member_id: str) -> bool:
+        return member_id in self.workers.seats or member_id in self.leads.seats
 
     def reviewers_for(self, task_id: str) -> Takers:
         if member_id := self.cut_short.get(task_id):
@@ -85,6 +99,8 @@ class Pipeline:
     def resumed(self, event: ev.RunResumed) -> None:
         self._seat(event.members)
         self.review_failures.clear()
+        if (output := self.board.output) and output.error and self.is_exhausted(output):
+            self.board.output = None
         for task_id, queue in self._starved.items():
             queue[task_id] = None
         self._starved.clear()
@@ -99,17 +115,17 @@ class Pipeline:
             self.merging = event.task_id
         else:
             self.reviewing = False
-        self.workers.take(event.member_id)
+        self._crews[event.member_id].take(event.member_id)
         self.active[event.task_id] = event.member_id
         self.board.claim(self.board.tasks[event.task_id], event.member_id)
 
     def tool_called(self, event: ev.ToolCalled) -> None:
-        if event.task_id and event.member_id in self.workers.seats:
-            use = ToolUse(event.call_id, event.tool, cut(event.arguments, _MAX_ARGUMENT_CHARS))
+        if event.task_id and self.does_work(event.member_id):
+            use = ToolUse(event.call_id, event.tool, event.arguments)
             self.board.tasks[event.task_id].history[-1].tool_calls += (use,)
 
     def tool_returned(self, event: ev.ToolReturned) -> None:
-        if event.task_id and event.member_id in self.workers.seats:
+        if event.task_id and self.does_work(event.member_id):
             uses = reversed(self.board.tasks[event.task_id].history[-1].tool_calls)
             for use in uses:
                 if use.call_id == event.call_id and use.succeeded is None:
@@ -122,8 +138,17 @@ class Pipeline:
         self._await_checks(task)
 
     def task_failed(self, event: ev.TaskFailed) -> None:
-        self.board.fail(self._settle(event.task_id), event.error)
-        self._leave_merge_queue(event.task_id)
+        task = self._settle(event.task_id)
+        task.history[-1].notes, task.history[-1].refused = event.notes, event.refused
+        self.board.fail(task, event.error)
+        self._leave_merge_queue(task.id)
+
+    def output_written(self, event: ev.OutputWritten) -> None:
+        """An older recording or Temporal history has an output that nobody judged."""
+        for task in self.board.outputs.values():
+            if task.status is TaskStatus.IN_PROGRESS:
+                self.board.complete(self._settle(task.id), event.output)
+                self.board.approve(task)
 
     def checks_started(self, event: ev.ChecksStarted) -> None:
         del self.unchecked[event.task_id]
@@ -191,7 +216,7 @@ class Pipeline:
         assert event.task_id is not None
         was_checking = event.task_id in self.checking
         task = self._settle(event.task_id)
-        if event.member_id in self.workers.seats:
+        if self.does_work(event.member_id):
             self.board.release(task)
             if task.id in self.board.redos:
                 self.cut_short[task.id] = event.member_id
@@ -207,16 +232,22 @@ class Pipeline:
                 queue[task.id] = None
 
     def _seat(self, seats: tuple[Seat, ...]) -> None:
-        self.workers = Crew(seat for seat in seats if seat.role is TeamRole.WORKER)
-        self.reviewers = Crew(seat for seat in seats if seat.role is TeamRole.REVIEWER)
+        crews = {role: Crew(seat for seat in seats if seat.role is role) for role in TeamRole}
+        self.leads, self.workers = crews[TeamRole.LEAD], crews[TeamRole.WORKER]
+        self.reviewers = crews[TeamRole.REVIEWER]
+        self._crews = {seat.id: crews[seat.role] for seat in seats}
+        workers = self.workers.seats.values()
+        self.has_files = self._verification.isolated or any(
+            not _FILE_TOOLS.isdisjoint(seat.tools) for seat in workers
+        )
+        # Nothing says which tasks need writing, so one that names no worker goes to one who can.
+        writers = tuple(seat.id for seat in workers if seat.writes)
+        self._writers = writers if self.has_files and 0 < len(writers) < len(workers) else None
 
     def _settle(self, task_id: str) -> TeamTask:
         """End whatever call the task is in."""
-        member_id = self.active.pop(task_id, ev.ENGINE)
-        if member_id in self.workers.seats:
-            self.workers.release(member_id)
-        elif member_id != ev.ENGINE:
-            self.reviewers.release(member_id)
+        if (member_id := self.active.pop(task_id, ev.ENGINE)) != ev.ENGINE:
+            self._crews[member_id].release(member_id)
         self.checking.discard(task_id)
         self.cut_short.pop(task_id, None)
         return self.board.tasks[task_id]
@@ -242,16 +273,23 @@ class Pipeline:
             self.merging = None
 
     def _workers_for(self, task: TeamTask) -> Takers:
-        if task.attempts >= self._max_rounds:
+        if task.attempts >= self._max_rounds or task.assignee in self.leads.seats:
             return ()
         interrupted = self.board.interrupted.get(task.id)
         if task.assignee is not None or not (task.history or interrupted):
-            return named_worker(task)
+            return named_worker(task) or self._writers
         # A call that was cut short goes on from its last step, which only its own member has.
-        last = interrupted or task.history[-1]
-        seat = self.workers.seats.get(last.member_id)
+        last, seats = interrupted or task.history[-1], self.workers.seats
+        seat = seats.get(last.member_id)
         if seat and (interrupted or seat.own_workspace):
             return (seat.id,)
-        if last.error is None:
-            return None
-        return self.workers.other_than(a.member_id for a in task.history if a.error is not None)
+        able = self._writers or tuple(seats)
+        if last.error is not None:
+            failed = {attempt.member_id for attempt in task.history if attempt.error is not None}
+            able = tuple(id_ for id_ in able if id_ not in failed) or able
+        # The task may need a tool that nobody who has tried it has.
+        tried = {
+            tool for a in task.history if a.member_id in seats for tool in seats[a.member_id].tools
+        }
+        able = tuple(id_ for id_ in able if not tried.issuperset(seats[id_].tools)) or able
+        return able if len(able) < len(seats) else None

@@ -18,9 +18,11 @@ from teamrunner.core.replies import UnusableReply, check_size, find_json, withou
 from teamrunner.core.tasks import PlannedTask
 from teamrunner.core.text import quote
 
+# The id of the lead's first task to write the output. Later ones have a number after it.
+OUTPUT_ID = "(output)"
 # Shown to the lead. Without the verbs a small model writes topics or answers in place of orders,
 # and without the empty lists it chains every task to the one before.
-SAMPLE_TASKS = [
+SAMPLE_TASKS: list[dict[str, Any]] = [
     {"id": 1, "description": "Write ...", "depends_on": []},
     {"id": 2, "description": "Give ...", "depends_on": []},
     {"id": 3, "description": "Make ...", "depends_on": []},
@@ -68,7 +70,7 @@ def read_plan(reply: str, rules: PlanRules) -> tuple[PlannedTask, ...]:
         plans = [item.value for item in found if item.starts_line and item.ends_line]
     if not plans:
         raise PlanError('the reply holds no JSON object with a "tasks" list')
-    plans = [plan for plan in plans if plan != SAMPLE_TASKS] or plans
+    plans = [plan for plan in plans if not _is_the_form(plan)] or plans
     if any(plan != plans[0] for plan in plans[1:]):
         raise PlanError("the reply holds more than one plan")
     values = (item.value for item in found if isinstance(item.value, dict))
@@ -98,6 +100,12 @@ def read_tasks(
     return tuple(tasks)
 
 
+def _is_the_form(plan: object) -> bool:
+    if not (isinstance(plan, list) and all(isinstance(task, dict) for task in plan)):
+        return False
+    return [task.get("description") for task in plan] == [t["description"] for t in SAMPLE_TASKS]
+
+
 def _read_task(entry: object, rules: PlanRules, from_model: bool) -> PlannedTask:
     if isinstance(entry, str):
         return PlannedTask("", _description(entry, from_model))
@@ -121,6 +129,10 @@ def _read_task(entry: object, rules: PlanRules, from_model: bool) -> PlannedTask
     task = PlannedTask("", _description(fields["description"], from_model))
     if _given(id_ := fields.get("id")):
         task.id = _id("the id", id_)
+        if task.id.startswith(OUTPUT_ID):
+            raise PlanError(
+                f"the id {quote(task.id)} is kept for the lead's output; choose another"
+            )
     if _given(needs := fields.get("depends_on")):
         task.depends_on = _ids("a dependency", needs)
     if _given(replaced := fields.get("replaces")):

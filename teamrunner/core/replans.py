@@ -1,48 +1,11 @@
 """Plans after the first: for tasks that used up their attempts, or after failed final checks."""
 
-import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 
 from teamrunner.core.errors import PlanError, listed, unknown
-from teamrunner.core.evidence import feedback_of
 from teamrunner.core.plans import check_no_cycle
-from teamrunner.core.tasks import CheckResult, PlannedTask, TeamTask
-from teamrunner.core.text import cut, fence, quote
-
-_MAX_SHOWN = 20
-_TEXT_CHARS = 4_000
-_PLAN_CHARS = 30_000
-
-
-def notes(
-    failed: Sequence[TeamTask],
-    failed_checks: Sequence[CheckResult],
-    returned: Sequence[tuple[Sequence[PlannedTask], str]],
-) -> list[str]:
-    """Return the parts of the lead's prompt that say why it is asked again."""
-    parts = []
-    if failed:
-        parts.append(
-            "These tasks used up their attempts. Write new tasks that get the same thing done "
-            'another way, each with the id of the task that it stands in for under "replaces".'
-        )
-        for task in failed[:_MAX_SHOWN]:
-            why = cut(task.error or task.feedback or "", _TEXT_CHARS)
-            parts.append(
-                fence("failed", f"{task.id}: {cut(task.description, _TEXT_CHARS)}\n\n{why}")
-            )
-    if failed_checks:
-        parts.append("Every task is done, but the whole fails a check. Write tasks that mend it.")
-        parts.append(fence("check", cut(feedback_of(failed_checks), _PLAN_CHARS)))
-    if parts:
-        parts.append("Give only new tasks, with new ids. If nothing can help, give an empty list.")
-    if returned:
-        tasks = [{k: v for k, v in asdict(task).items() if v} for task in returned[-1][0]]
-        parts.append("A person sent this plan back. Write it again, with all their feedback met.")
-        parts.append(fence("last-plan", cut(json.dumps({"tasks": tasks}), _PLAN_CHARS)))
-        parts += [fence("feedback", cut(feedback, _TEXT_CHARS)) for _, feedback in returned]
-    return parts
+from teamrunner.core.tasks import PlannedTask, TeamTask
+from teamrunner.core.text import quote
 
 
 def fit_in(
@@ -84,6 +47,15 @@ def fit_in(
     check_no_cycle(graph | {task.id: list(task.depends_on) for task in tasks})
 
 
+def hand_down_changes_tests(
+    tasks: Sequence[PlannedTask], board: Mapping[str, TeamTask], *, lead_decides: bool
+) -> None:
+    """Let a new task change tests if all that it replaces could, or if the lead may say so."""
+    for task in tasks:
+        inherited = bool(task.replaces) and all(board[id_].changes_tests for id_ in task.replaces)
+        task.changes_tests = inherited or (lead_decides and task.changes_tests)
+
+
 def _hand_down_terms(
     old: TeamTask, replacements: list[PlannedTask], owed: dict[str, TeamTask]
 ) -> None:
@@ -91,7 +63,7 @@ def _hand_down_terms(
 
     `owed` has, for each new task, the old one whose check it has taken over.
     """
-    if not (old.check or old.acceptance):
+    if not (old.check or old.acceptance or old.combines):
         return
     needed = {id_ for task in replacements for id_ in task.depends_on}
     last = next(
@@ -105,5 +77,6 @@ def _hand_down_terms(
     others = (task.id for task in replacements if task is not last)
     last.depends_on = tuple(dict.fromkeys((*last.depends_on, *others)))
     last.acceptance = "\n".join(filter(None, (old.acceptance, last.acceptance))) or None
+    last.combines |= old.combines
     # The lead's own check gives way: joined in one shell line, it could mask the other's failure.
     last.check = old.check or last.check

@@ -21,10 +21,15 @@ class TeamRunResult(BaseModel):
         stop_reason: `done`, `max_rounds`, `checks_failed`, `plan_refused`, `budget`, `timeout`,
             `cancelled` or `error`.
         error: What went wrong, which final check failed, or why the plan was refused.
-        output: What the lead wrote, or else the done results with a blank line between them.
+        output: What the lead wrote, or else the done results that no task has combined, with a
+            blank line between them.
+        done_tasks: The workers' tasks that are done. The lead's task to write the output is never
+            here, but is in one of the next two lists if it is not done.
         unfinished_tasks: Those that are `todo` or in review.
         replaced_tasks: Failed tasks that a replan put others in place of.
         rounds: The highest attempt that any task reached.
+        forfeited: What the budget had reserved for calls that ended uncounted. It may have been
+            spent, and counts against the budget, but is not in `usage`.
         branch: With worktrees, the branch that holds the done work.
         changed_files: The files that landed work changed, sorted, relative to the workspace.
     """
@@ -46,6 +51,7 @@ class TeamRunResult(BaseModel):
     branch: str | None
     metadata: dict[str, Any]
     changed_files: list[str] = []
+    forfeited: Usage = NO_USAGE
 
     def parsed(self, model: type[Model]) -> Model:
         """Return the output as a `model`, or raise `OutputError` if it is not one."""
@@ -61,7 +67,7 @@ class TeamRunResult(BaseModel):
 def result_of(state: RunState) -> TeamRunResult:
     """Sum up a run. One that never ended counts as cancelled."""
     ended = state.ended or RunEnded("cancelled", None)
-    tasks = state.board.tasks.values()
+    tasks = state.tasks()
     rejected = [task for task in tasks if task.status is TaskStatus.REJECTED]
     settled = (TaskStatus.DONE, TaskStatus.REJECTED)
     return TeamRunResult.model_construct(
@@ -80,4 +86,5 @@ def result_of(state: RunState) -> TeamRunResult:
         branch=state.started.verification.branch,
         metadata=state.started.metadata,
         changed_files=sorted(state.pipeline.changed_files),
+        forfeited=state.forfeited,
     )

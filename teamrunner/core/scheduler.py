@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from teamrunner.core import asks
 from teamrunner.core import events as ev
-from teamrunner.core.answers import Reader, event_of
+from teamrunner.core.answers import Reader, event_of, unreviewed
 from teamrunner.core.budget import Budget
 from teamrunner.core.commands import (
     Abort,
@@ -18,10 +18,13 @@ from teamrunner.core.commands import (
     Stop,
     Tidied,
 )
+from teamrunner.core.errors import listed
 from teamrunner.core.limits import MAX_PLANS_RETURNED, TRIES
 from teamrunner.core.outcome import outcome
 from teamrunner.core.roster import Seat
 from teamrunner.core.state import RunState
+from teamrunner.core.tasks import TaskStatus
+from teamrunner.core.text import quote
 
 Step = tuple[list[ev.Event], list[Command]]
 
@@ -105,7 +108,9 @@ class Scheduler:
             self._record(ev.Planned(course.proposal))
         if not pipeline.reviewers.seats:
             for task_id in list(pipeline.unreviewed.tickets):
-                self._record(ev.TaskApproved("", task_id=task_id))
+                self._record(unreviewed(state, task_id))
+        if (task := state.board.output) and task.status is TaskStatus.DONE and state.lacks_output:
+            self._record(ev.OutputWritten(task.result or "", member_id=task.assignee or ""))
         if self.paused and state.stopping is None:
             return
         if state.stopping is None and course.active is None:
@@ -167,7 +172,7 @@ class Scheduler:
             if seat and self._may_review(seat):
                 self._ask(*asks.review(state, seat, task_id))
         elif task_id in pipeline.board.waiting_redos():
-            seat = pipeline.workers.first_free(pipeline.redoers_for(task_id))
+            seat = pipeline.redoer_for(task_id)
             if seat and self._may_work(seat):
                 self._ask(*asks.work(state, seat, task_id))
 
@@ -180,11 +185,14 @@ class Scheduler:
         elif course.returned and (len(course.returned) == MAX_PLANS_RETURNED or not state.lead):
             self._record(ev.RunStopping("plan_refused", course.returned[-1][1] or None))
         elif not course.planned or (state.may_replan and not state.pipeline.has_work_waiting):
-            if self._may_ask_lead():
-                self._ask(*asks.plan(state))
+            if lead := self._free_lead():
+                self._ask(*asks.plan(state, lead))
         elif state.board.all_done and state.lacks_output:
-            if self._may_ask_lead():
-                self._ask(*asks.output(state))
+            if state.pipeline.output_is_open and (lead := self._free_lead()):
+                if state.board.output is None:
+                    self._record(asks.output_task(state, lead))
+                assert state.board.output is not None
+                self._ask(*asks.work(state, lead, state.board.output.id))
         elif state.board.all_done and state.lacks_final_checks and not state.out_of_budget:
             self._ask(*asks.final_checks(state))
 
@@ -205,15 +213,18 @@ class Scheduler:
     def _may_review(self, seat: Seat) -> bool:
         return self.state.allowance is None or self.state.allowance.lets_review(seat)
 
-    def _may_ask_lead(self) -> bool:
+    def _free_lead(self) -> Seat | None:
+        """Return the lead, if it has tries left and the budget has room for its call."""
         state = self.state
         if state.out_of_budget or len(state.course.failures) == TRIES:
-            return False
-        return state.allowance is None or state.allowance.lets_lead()
+            return None
+        return state.lead if state.allowance is None or state.allowance.lets_lead() else None
 
     def _ask(self, event: ev.Event | None, ask: Ask) -> None:
         if event:
             self._record(event)
+        if ask.cuts and not ask.seat.reads_cuts:
+            self._record(_unread_cuts(ask))
         self.in_flight[ask] = None
         self._commands.append(ask)
 
@@ -236,3 +247,13 @@ class Scheduler:
         step = self._events, self._commands
         self._events, self._commands = [], []
         return step
+
+
+def _unread_cuts(ask: Ask) -> ev.Notice:
+    about = f" on {quote(ask.task.id)}" if ask.task else ""
+    message = (
+        f"the prompt for {quote(ask.seat.id)}{about} did not fit its context, and it cannot read "
+        f"what was cut from {listed(ask.cuts)}; give it a model with a larger context or tools, "
+        "or make the tasks smaller"
+    )
+    return ev.Notice(message, task_id=ask.task.id if ask.task else None, member_id=ask.seat.id)

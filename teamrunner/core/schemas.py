@@ -32,12 +32,15 @@ def checks_are_of_use(workers: Collection[Seat]) -> bool:
     return any(worker.runs_commands for worker in workers)
 
 
-def plan(workers: Collection[Seat], room: int, failed: Sequence[str] = ()) -> dict[str, Any]:
-    """Describe a plan of at most `room` tasks, which may replace those that `failed`."""
+def plan(
+    workers: Collection[Seat], room: int, flags: Sequence[str] = (), failed: Sequence[str] = ()
+) -> dict[str, Any]:
+    """Describe a plan of at most `room` tasks with these `flags`, for any tasks that `failed`."""
     fields: dict[str, Any] = {
         "id": _ID,
         "description": {"type": "string"},
         "depends_on": {"type": "array", "items": _ID},
+        **{flag: {"type": "boolean"} for flag in flags},
     }
     if workers_differ(workers):
         fields["assignee"] = {"type": "string", "enum": [worker.id for worker in workers]}

@@ -72,7 +72,7 @@ class RunState:
     @property
     def plan_rules(self) -> PlanRules:
         room = self.config.max_tasks + self.board.replaced
-        return PlanRules(self.board.tasks, self.pipeline.workers.seats, room)
+        return PlanRules(self.board.work, self.pipeline.workers.seats, room)
 
     @property
     def lacks_output(self) -> bool:
@@ -104,11 +104,17 @@ class RunState:
         stops = ("budget", "timeout", "cancelled", "error")
         return self.ended is None or self.ended.stop_reason in stops
 
+    def tasks(self) -> list[TeamTask]:
+        """Return the tasks that a result lists. The lead's is among them only until it is done."""
+        output = self.board.output
+        unwritten = [output] if output and output.status is not TaskStatus.DONE else []
+        return [*self.board.work.values(), *unwritten]
+
     def done_tasks(self) -> list[TeamTask]:
-        return [task for task in self.board.tasks.values() if task.status is TaskStatus.DONE]
+        return [task for task in self.board.work.values() if task.status is TaskStatus.DONE]
 
     def output(self) -> str:
-        return self.course.output or "\n\n".join(task.result or "" for task in self.done_tasks())
+        return self.course.output or "\n\n".join(task.result or "" for task in self.board.parts())
 
     def _seat(self, seats: tuple[Seat, ...]) -> None:
         self.members = seats
@@ -125,6 +131,16 @@ class RunState:
             self.allowance.room = Amount.up_to(None, None, None)
         if self.stopping and self.stopping.reason != "plan_refused":
             self.stopping = None
+
+    def _task_posted(self, event: ev.TaskPosted) -> None:
+        self.course.task_posted(event)
+        # A stored run may have been cut short in an output that was no task yet.
+        if event.member_id == ev.ENGINE and (steps := self.steps.pop(None, None)):
+            self.steps[event.task_id] = steps
+
+    def _output_written(self, event: ev.OutputWritten) -> None:
+        self.pipeline.output_written(event)
+        self.course.output_written(event)
 
     def _task_submitted(self, event: ev.TaskSubmitted) -> None:
         self.pipeline.task_submitted(event)
@@ -155,7 +171,7 @@ class RunState:
             self.forfeited += event.forfeited
         if event.task_id is not None:
             attempt = self.board.tasks[event.task_id].history[-1]
-            if event.member_id in self.pipeline.workers.seats:
+            if self.pipeline.does_work(event.member_id):
                 attempt.usage += event.usage
             else:
                 attempt.review_usage += event.usage
@@ -189,8 +205,8 @@ _CHANGES: dict[type, _Change] = {
     ev.ApprovalAsked: _of_the_run(Course.call_started),
     ev.PlanReturned: _of_the_run(Course.plan_returned),
     ev.Planned: _of_the_run(Course.plan_accepted),
-    ev.TaskPosted: _of_the_run(Course.task_posted),
-    ev.OutputWritten: _of_the_run(Course.output_written),
+    ev.TaskPosted: RunState._task_posted,
+    ev.OutputWritten: RunState._output_written,
     ev.FinalChecksStarted: _of_the_run(Course.call_started),
     ev.FinalChecksEnded: _of_the_run(Course.final_checks_ended),
     ev.TaskStarted: _of_a_task(Pipeline.task_started),

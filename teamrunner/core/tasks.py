@@ -71,7 +71,9 @@ class Attempt:
     """One worker's go at a task: a `result` or an `error`, and the `verdict` on a result.
 
     `usage` is what the worker spent, and `review_usage` what judging the result did. `diff` is
-    the change, with worktrees. `redo` says why approved work could not land, if it was done again.
+    the change, unless it was made in place. `redo` says why approved work could not land, if it was
+    done again, and `redo_reply` is what the worker said then. After an `error`, `notes` are what it
+    left for the next attempt, and `refused` says that the model would not take the request.
     """
 
     number: int
@@ -87,6 +89,9 @@ class Attempt:
     checks: tuple[CheckResult, ...] = ()
     diff: str | None = None
     redo: str | None = None
+    redo_reply: str | None = None
+    notes: str = ""
+    refused: bool = False
 
 
 @dataclass(slots=True)

@@ -313,9 +313,7 @@ class _TracedRun(RunInterceptor):
     def _is_settled(self, task_id: str) -> bool:
         assert self._state is not None
         task = self._state.board.tasks[task_id]
-        if task.status is TaskStatus.REJECTED:
-            return task.attempts >= self._state.config.max_rounds
-        return task.status is TaskStatus.DONE
+        return task.status is TaskStatus.DONE or self._state.pipeline.is_exhausted(task)
 
     def _end_task(self, task_id: str) -> None:
         assert self._state is not None

@@ -1,7 +1,7 @@
 """Tying members to their executors."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -24,6 +24,7 @@ class OpenBinding:
     execute: Execute
     workspace: Path | None
     may_run: Callable[[str], bool]
+    secrets: Collection[str]
 
 
 def binding_for(member_id: str, executor: object) -> Binding:
@@ -112,7 +113,7 @@ async def open_binding(
 ) -> OpenBinding:
     place = (member.id, member.role, member.concurrency, member.description, member.timeout)
     if not isinstance(binding, BuiltinExecutor):
-        return OpenBinding(Seat(*place), binding, None, _never)
+        return OpenBinding(Seat(*place), binding, None, _never, resources.secrets)
     opened = await binding._open(resources)
     rates = [_rates(model) for model in opened.models]
     if caps_cost and None in rates:
@@ -133,7 +134,8 @@ async def open_binding(
         reads_cuts=opened.reads_cuts,
         writes=opened.writes,
     )
-    return OpenBinding(seat, opened.execute, binding.workspace, opened.may_run or _never)
+    may_run = opened.may_run or _never
+    return OpenBinding(seat, opened.execute, binding.workspace, may_run, resources.secrets)
 
 
 def _never(command: str) -> bool:

@@ -32,6 +32,7 @@ from teamrunner.core.errors import (
     BudgetExhausted,
     FatalError,
     PlanRefused,
+    UnfinishedError,
     describe,
     leaves,
 )
@@ -45,9 +46,11 @@ from teamrunner.core.events import (
     StopReason,
     UsageReported,
 )
+from teamrunner.core.limits import MAX_REPLY_CHARS
 from teamrunner.core.plans import read_tasks
 from teamrunner.core.scheduler import Step
-from teamrunner.core.text import quote
+from teamrunner.core.text import clean, cut, quote
+from teamrunner.llm.protocol import RefusalError
 from teamrunner.runner.feed import Feed
 from teamrunner.runner.flight import Flight
 from teamrunner.runner.logs import RunLog
@@ -55,6 +58,7 @@ from teamrunner.runner.opening import Opening
 from teamrunner.runner.slots import Slots
 from teamrunner.runner.watchdog import Watchdog
 from teamrunner.store.protocol import Journal, StoreError
+from teamrunner.tools.redaction import redact
 
 T = TypeVar("T")
 
@@ -84,6 +88,7 @@ class Driver:
         journal: Journal | None,
         feeds: Sequence[Feed],
         context: object,
+        secrets: Collection[str],
         interceptors: Sequence[RunInterceptor] = (),
     ) -> None:
         self.state = opening.scheduler.state
@@ -99,6 +104,7 @@ class Driver:
         self._scheduler = opening.scheduler
         self._jobs = opening.jobs
         self._context = context
+        self._secrets = secrets
         self._interceptors = interceptors
         self._variables = copy_context()
         self._flights: dict[Ask, Flight] = {}
@@ -168,7 +174,7 @@ class Driver:
             self.cause = next(leaves(error))
         # A store's error names its file, and is no fault of the call that met it.
         prefix = "" if isinstance(error, StoreError) else f"{source}: "
-        self.stop("error", prefix + describe(error))
+        self.stop("error", prefix + describe(error, self._redact))
 
     def post(self, entry: dict[str, Any]) -> str:
         if self.off_loop():
@@ -289,12 +295,25 @@ class Driver:
                 return Cut(ask)
             if ask.seat.id != ENGINE:
                 self.cause = error if ask.task is None else self.cause
-                return Failed(ask, describe(error))
+                return self._failure(ask, error)
         if ask.purpose is Purpose.APPROVE and isinstance(causes[0], PlanRefused):
-            self.stop("plan_refused", describe(causes[0]) if causes[0].args else None)
+            self.stop("plan_refused", describe(causes[0], self._redact) if causes[0].args else None)
         else:
             self.fail(fatal or causes[0], _SOURCES.get(ask.purpose) or quote(ask.seat.id))
         return Cut(ask)
+
+    def _failure(self, ask: Ask, error: BaseException) -> Failed:
+        causes = list(leaves(error))
+        notes = next((str(c.notes) for c in causes if isinstance(c, UnfinishedError)), "")
+        return Failed(
+            ask,
+            describe(error, self._redact),
+            clean(cut(self._redact(notes), MAX_REPLY_CHARS)),
+            refused=any(isinstance(cause, RefusalError) for cause in causes),
+        )
+
+    def _redact(self, text: str) -> str:
+        return redact(text, self._secrets)
 
     def _land(self, ask: Ask, signal: Signal | None) -> None:
         if flight := self._flights.pop(ask, None):

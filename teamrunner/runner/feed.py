@@ -1,16 +1,21 @@
 """Events on their way to one reader."""
 
+import inspect
+import math
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import anyio
 from anyio.lowlevel import checkpoint
 
+from teamrunner.calls.task_group import plain_task_group
 from teamrunner.core.events import Event, TextDelta
 
 # For a reader this many events behind, text deltas are dropped; then no more calls start.
 DROP_DELTAS_AT = 1_000
 HOLD_CALLS_AT = 2_000
+# Once a run is cancelled, a callback that takes this long over one event gets no more.
+PATIENCE_SECONDS = 5.0
 
 
 class Feed:
@@ -40,6 +45,41 @@ class Feed:
         self._closed = True
         self._filled.ring()
         self._drained.ring()
+
+    async def deliver(self, callback: Callable[[Event], object]) -> None:
+        """Give the callback each event until the feed is closed, even if this is cancelled."""
+        scope, finished = anyio.CancelScope(shield=True), anyio.Event()
+        patience, busy = math.inf, False
+
+        async def drain() -> None:
+            nonlocal busy
+            async for event in self:
+                if inspect.isawaitable(returned := callback(event)):
+                    busy, scope.deadline = True, anyio.current_time() + patience
+                    try:
+                        await returned
+                    finally:
+                        busy, scope.deadline = False, math.inf
+
+        async def drain_shielded() -> None:
+            with scope:
+                try:
+                    await drain()
+                except anyio.get_cancelled_exc_class():
+                    # No shield stops asyncio's own cancellation of every task, as at a shutdown.
+                    if not scope.cancel_called:
+                        await drain()
+                    raise
+            finished.set()
+
+        async with plain_task_group() as group:
+            group.start_soon(drain_shielded, name="teamrunner on_event")
+            try:
+                await finished.wait()
+            finally:
+                patience = PATIENCE_SECONDS
+                if busy:
+                    scope.deadline = anyio.current_time() + patience
 
     def __aiter__(self) -> "Feed":
         return self

@@ -1,6 +1,5 @@
 """The life of one run, from opening it to its result."""
 
-import inspect
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -75,9 +74,12 @@ class TeamRun:
     @asynccontextmanager
     async def _open(self) -> AsyncIterator["TeamRun"]:
         async with plain_task_group() as group:
-            await group.start(self._live, name="teamrunner run")
-            if self._callback and self._request.on_event:
-                group.start_soon(self._call_back, self._callback, self._request.on_event)
+            try:
+                await group.start(self._live, name="teamrunner run")
+            finally:
+                # A run that is cancelled as it starts has events too.
+                if self._callback and self._request.on_event and (self._driver or self._result):
+                    group.start_soon(self._call_back, self._callback, self._request.on_event)
             yield self
             if self._driver:
                 self._driver.stop("cancelled")
@@ -101,7 +103,9 @@ class TeamRun:
                     task_status.started()
                     return
                 opening = await open_run(request, stored, resources)
-                driver = Driver(opening, journal, feeds, request.context, interceptors)
+                driver = Driver(
+                    opening, journal, feeds, request.context, resources.secrets, interceptors
+                )
                 self._driver = driver
                 self._task_board = opening.task_board
                 self._task_board._lend(driver.state.board, driver.post)
@@ -133,9 +137,7 @@ class TeamRun:
 
     async def _call_back(self, feed: Feed, on_event: OnEvent) -> None:
         try:
-            async for event in feed:
-                if inspect.isawaitable(returned := on_event(event)):
-                    await returned
+            await feed.deliver(on_event)
         except Exception as error:
             feed.close()
             if self._driver:

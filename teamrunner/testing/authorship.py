@@ -12,6 +12,7 @@ from teamrunner.agents import builtin, conversation, session, tool_calls
 from teamrunner.autoteam import prompts as planning
 from teamrunner.calls.call import CURRENT
 from teamrunner.core.commands import Ask
+from teamrunner.core.plans import OUTPUT_ID
 from teamrunner.core.tool_schema import ToolSchema
 from teamrunner.llm.protocol import Message
 from teamrunner.runner import team_tool
@@ -35,8 +36,12 @@ def brief_of(goal: str | None, ask: Ask, outer: str) -> str:
 
     An inner run's goal may be a prompt of ours, so it has the brief of the `outer` call.
     """
-    task = [ask.task.description, ask.task.acceptance] if ask.task else []
+    task = [ask.task.description, ask.task.acceptance] if ask.task and not is_output(ask) else []
     return outer or "\n".join(filter(None, [goal, *task]))
+
+
+def is_output(ask: Ask) -> bool:
+    return ask.task is not None and ask.task.id.startswith(OUTPUT_ID)
 
 
 def in_system(text: str) -> str:

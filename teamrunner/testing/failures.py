@@ -7,8 +7,10 @@ from teamrunner.core.errors import (
     FatalError,
     LLMError,
     TeamRunnerError,
+    UnfinishedError,
     describe,
     leaves,
+    without_credentials,
 )
 from teamrunner.llm.failures import mark_billed, may_be_billed
 from teamrunner.llm.protocol import (
@@ -42,10 +44,13 @@ def failure_of(error: Exception) -> Failure:
         message = "; ".join(map(explain, leaves(cause)))
     except Exception:  # Its own __str__ is broken.
         message = describe(cause)
-    return Failure(kind, message, may_be_billed(error))
+    notes = next((leaf.notes for leaf in leaves(error) if isinstance(leaf, UnfinishedError)), "")
+    return Failure(kind, without_credentials(message), may_be_billed(error), notes)
 
 
 def error_of(failure: Failure) -> Exception:
     error = _KINDS.get(failure.kind, TeamRunnerError)(failure.message)
+    if failure.notes:
+        error = UnfinishedError(failure.message, failure.notes)
     mark_billed(error, failure.billed)
     return error

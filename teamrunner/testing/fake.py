@@ -84,7 +84,7 @@ def fake_call(
     seat = Seat(checked_id("member_id", role.value if member_id is None else member_id), role)
     check_count("attempt", attempt)
     if role is TeamRole.LEAD and task is not None:
-        raise TeamConfigError("a lead's call has no task; leave it out")
+        raise TeamConfigError("a lead's call for a plan has no task; leave it out")
     if role is not TeamRole.LEAD and not isinstance(task, TeamTask):
         text = checked_text("task", "A task" if task is None else task, MAX_DESCRIPTION_CHARS)
         status = TaskStatus.IN_PROGRESS if role is TeamRole.WORKER else TaskStatus.IN_REVIEW

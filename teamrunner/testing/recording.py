@@ -14,7 +14,8 @@ from pydantic_core import from_json
 from teamrunner.core.errors import TeamRunnerError
 from teamrunner.core.events import ToolCalled, ToolReturned, UsageReported
 from teamrunner.core.usage import Usage
-from teamrunner.llm.protocol import Stop, ToolCall
+from teamrunner.llm.protocol import Stop as ReplyStop
+from teamrunner.llm.protocol import ToolCall
 from teamrunner.workspace.saving import draft_beside, replace_file
 
 FORMAT = 1
@@ -42,7 +43,7 @@ class RecordingError(TeamRunnerError):
 class Reply:
     text: str
     tool_calls: Many[ToolCall] = field(default_factory=list)
-    stop: Stop = "end"
+    stop: ReplyStop = "end"
     usage: Usage | None = None
     is_error: bool = False
 
@@ -54,6 +55,7 @@ class Failure:
     ]
     message: str
     billed: bool = True
+    notes: str = ""
 
 
 @dataclass(slots=True, kw_only=True)

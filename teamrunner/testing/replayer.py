@@ -15,7 +15,7 @@ import anyio
 
 from teamrunner.calls.call import Call, report
 from teamrunner.calls.interception import DrivenRun, Proceed, RunInterceptor, installed
-from teamrunner.core.commands import Ask, Ending, Signal
+from teamrunner.core.commands import Ask, Ending, Purpose, Signal
 from teamrunner.core.errors import FatalError, TeamConfigError
 from teamrunner.core.events import Event, RunStopping
 from teamrunner.core.text import quote
@@ -24,7 +24,7 @@ from teamrunner.llm.failures import mark_billed
 from teamrunner.llm.intercepted import Complete
 from teamrunner.llm.protocol import LLMClient, LLMRequest, LLMResponse, Message, ToolCall
 from teamrunner.testing import asked
-from teamrunner.testing.authorship import brief_of, fingerprint
+from teamrunner.testing.authorship import brief_of, fingerprint, is_output
 from teamrunner.testing.failures import error_of
 from teamrunner.testing.recorder import Taping
 from teamrunner.testing.recording import (
@@ -230,7 +230,8 @@ class _ReplayedRun(RunInterceptor):
         self._run: DrivenRun | None = None
         self._unasked: defaultdict[object, deque[Job]] = defaultdict(deque)
         for job in recorded.jobs:
-            self._unasked[job.purpose, job.task, job.attempt, job.repeat].append(job)
+            key = (job.purpose, job.task, job.attempt, job.repeat)
+            self._unasked[Purpose.OUTPUT if job.purpose == "output" else key].append(job)
         self._jobs: dict[Ask, Job | None] = {}
         self._begun: dict[int, Unplayed] = {}
         self._landing: Ask | None = None
@@ -243,6 +244,9 @@ class _ReplayedRun(RunInterceptor):
         ask, replayer = call._ask, self.replayer
         job = self._job_of(ask)
         label = label_of(ask.seat.id, *key_of(ask))
+        if job and job.purpose == "output":
+            # It was recorded when nobody judged an output, so there is no verdict to play.
+            ask.purpose = Purpose.OUTPUT
         if job and job.member != ask.seat.id:
             replayer.differ(f"{label}: in the recording this fell to {quote(job.member)}")
         self._begun[id(job)] = unplayed = replayer.unplayed(job, label)
@@ -305,6 +309,8 @@ class _ReplayedRun(RunInterceptor):
     def _job_of(self, ask: Ask) -> Job | None:
         if ask not in self._jobs:
             jobs = self._unasked.get(key_of(ask))
+            if not jobs and ask.purpose is Purpose.WORK and is_output(ask):
+                jobs = self._unasked.get(Purpose.OUTPUT)
             self._jobs[ask] = jobs.popleft() if jobs else None
         return self._jobs[ask]
 

@@ -68,7 +68,8 @@ class _Scripted:
         if call := CURRENT.get():
             task_id = call.task.id if call.task else ""
             script = self._by_role.get(call.role) or self._by_task.get(task_id) or script
-            place = (call.run_id, call.role, task_id)
+            # The lead's plans and its output are one script.
+            place = (call.run_id, call.role, "" if call.role is TeamRole.LEAD else task_id)
             subject = quote(call.member_id) + (f" on {quote(task_id)}" if task_id else "")
         # Fatal, since a failed attempt would hide the mistake in the test.
         if not script:

@@ -19,7 +19,9 @@ def spending(reply, tokens, cost=0.25):
 
 
 async def test_each_call_knows_its_place_and_has_a_key_of_its_own():
-    anyone = Script("?", plan("A"), "draft", "?", "REJECTED", "final", "APPROVED", "output")
+    anyone = Script(
+        "?", plan("A"), "draft", "?", "REJECTED", "final", "APPROVED", "out", "APPROVED"
+    )
     runner, context = runner_of(anyone, lead=anyone, reviewer=anyone, synthesize=True), object()
     await runner.run_until_done("goal", run_id="job-1", context=context)
     calls = anyone.calls
@@ -31,7 +33,8 @@ async def test_each_call_knows_its_place_and_has_a_key_of_its_own():
         ("reviewer", "task-1", 1, True),
         ("worker", "task-1", 2, False),
         ("reviewer", "task-1", 2, True),
-        ("lead", None, 1, False),
+        ("lead", "(output)", 1, False),
+        ("reviewer", "(output)", 1, True),
     ]
     assert {(c.run_id, c.context, c.workspace) for c in calls} == {("job-1", context, None)}
     assert all(call.member_id == call.role for call in calls)

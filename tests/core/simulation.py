@@ -14,7 +14,7 @@ from teamrunner.core.answers import Reader
 from teamrunner.core.commands import Purpose
 from teamrunner.core.plans import read_tasks
 from teamrunner.core.result import result_of
-from teamrunner.core.roster import Seat, Verification
+from teamrunner.core.roster import Copies, Seat, Verification
 from teamrunner.core.scheduler import Scheduler
 from teamrunner.core.start import first_plan
 from teamrunner.core.state import RunState
@@ -41,7 +41,13 @@ class Case:
 def cases(draw):
     def crew(role, least):
         return [
-            Seat(f"{role}-{n}", role, draw(st.integers(1, 3)), own_workspace=draw(st.booleans()))
+            Seat(
+                f"{role}-{n}",
+                role,
+                draw(st.integers(1, 3)),
+                own_workspace=draw(st.booleans()),
+                writes=draw(st.sampled_from([True, True, False])),
+            )
             for n in range(draw(st.integers(least, 3)))
         ]
 
@@ -56,6 +62,8 @@ def cases(draw):
             "depends_on": [f"t{m}" for m in range(n) if rng.random() < density],
             "assignee": rng.choice(workers).id if rng.random() < 0.2 else None,
             "check": "make test" if rng.random() < 0.1 else None,
+            "combines": rng.random() < 0.3,
+            "changes_tests": rng.random() < 0.2,
         }
         for n in range(draw(st.integers(1, 12)))
     ]
@@ -79,7 +87,7 @@ def cases(draw):
         verification=Verification(
             checks=draw(st.sampled_from([(), ("lint",)])),
             final_checks=draw(st.sampled_from([(), ("tests",)])),
-            branch=draw(st.sampled_from([None, "teamrunner/r"])),
+            **draw(st.sampled_from([{}, {}, {"branch": "b"}, {"copies": Copies("/app", "key")}])),
             approves_plans=draw(st.sampled_from([False, False, True])),
         ),
     )
@@ -103,6 +111,7 @@ def new_plan(state, rng):
             "depends_on": [],
             "assignee": None,
             "replaces": replaces,
+            "changes_tests": rng.random() < 0.5,
         }
         for n, replaces in enumerate(wanted if failed else [[]] * rng.randint(0, 1))
     ]
@@ -116,17 +125,21 @@ def answer(ask, state, case, rng, troubled):
         case Purpose.CHECK | Purpose.FINAL_CHECKS:
             return cmd.Checked(ask, (CheckResult("check", not troubled, "output"),))
         case Purpose.LAND:
-            return cmd.Bounced(ask, "conflict") if troubled else cmd.Landed(ask, "commit")
+            return (
+                cmd.Bounced(ask, "conflict") if troubled else cmd.Landed(ask, "c", (ask.task.id,))
+            )
         case Purpose.APPROVE:
             return cmd.PlanJudged(ask, Verdict(rng.random() >= 2 * case.trouble, "feedback"))
         case Purpose.REVIEW if troubled and rng.random() < 0.5:
             return cmd.Answered(ask, "REJECTED: no")
     if troubled:
-        junk = [None, " "] if ask.purpose in (Purpose.WORK, Purpose.OUTPUT) else ["{}", "Hm."]
+        junk = [None, " "] if ask.purpose is Purpose.WORK else ["{}", "Hm."]
         return rng.choice([cmd.Failed(ask, "boom"), cmd.Answered(ask, rng.choice(junk))])
     if ask.purpose is Purpose.PLAN:
         plan = new_plan(state, rng) if state.course.planned else case.plan
         return cmd.Answered(ask, json.dumps({"tasks": plan}))
+    if ask.purpose is Purpose.WORK:
+        return cmd.Answered(ask, "merged" if ask.repeat else f"did {ask.task.id}")
     return cmd.Answered(ask, "APPROVED")
 
 
@@ -142,16 +155,40 @@ class Witness:
         self.redoing = None
         self.calls = self.plans = 0
         self.final_passed = False
+        self.combining, self.may_change_tests, self.landed = set(), set(), []
+        # The lead's tasks, the one that has every result behind it, and its replies of no use.
+        self.outputs, self.output, self.unusable = set(), None, Counter()
+        self.caller_holds_tests = case.ready_plan and not all(t["changes_tests"] for t in case.plan)
 
     def at(self, stage):
         return {id_ for id_, its in self.stage.items() if its == stage}
 
     @property
     def all_done(self):
-        return self.at("done") | self.replaced == set(self.needs)
+        return self.at("done") | self.replaced | self.outputs == set(self.needs)
+
+    @property
+    def parts(self):
+        done = self.at("done") - self.outputs
+        combined = {each for id_ in done & self.combining for each in self.needs[id_]}
+        return [id_ for id_ in self.needs if id_ in done - combined]
+
+    def learn_output(self, task):
+        assert self.all_done, "the output is begun before the work is done"
+        assert list(task.depends_on) == self.parts, "the output is not written from every result"
+        self.learn([task])
+        self.outputs.add(task.id)
+        self.output = task.id
 
     def learn(self, tasks):
         for task in tasks:
+            self.output = None
+            self.combining |= {task.id} if task.combines else set()
+            if task.changes_tests:
+                free = self.plans < 2 or not self.caller_holds_tests
+                inherited = task.replaces and self.may_change_tests.issuperset(task.replaces)
+                assert free or inherited, "a replan lets the tests be changed"
+                self.may_change_tests.add(task.id)
             self.needs[task.id], self.assignee[task.id] = set(task.depends_on), task.assignee
             self.stage[task.id], self.final_passed = Purpose.WORK, False
             self.own_check |= {task.id} if task.check else set()
@@ -173,11 +210,15 @@ class Witness:
         id_, reply = ask.task.id, getattr(signal, "reply", None)
         if ask.purpose is Purpose.WORK and id_ not in self.redone:
             self.attempts[id_] += 1
+        answered = isinstance(reply, str) and bool(reply.strip())
+        self.unusable[id_] += ask.purpose is Purpose.WORK and not answered
+        self.landed += [id_] if isinstance(signal, cmd.Landed) else []
         if isinstance(signal, cmd.Bounced) and id_ not in self.redone:
             self.redone.add(id_)
             self.stage[id_], self.redoing = Purpose.WORK, id_
             return
         passed = isinstance(signal, cmd.Landed) or reply == "APPROVED"
+        passed |= ask.purpose is Purpose.WORK and answered
         if passed or (isinstance(signal, cmd.Checked) and signal.checks[0].passed):
             stages = self.stages(id_)
             self.stage[id_] = stages[stages.index(ask.purpose) + 1]
@@ -191,9 +232,9 @@ class Witness:
         verification = self.case.verification
         needed = {
             Purpose.WORK: True,
-            Purpose.CHECK: verification.checks or verification.branch or id_ in self.own_check,
+            Purpose.CHECK: verification.checks or verification.isolated or id_ in self.own_check,
             Purpose.REVIEW: any(seat.role is TeamRole.REVIEWER for seat in self.case.seats),
-            Purpose.LAND: verification.branch,
+            Purpose.LAND: verification.isolated,
             "done": True,
         }
         return [stage for stage in needed if needed[stage]]
@@ -230,6 +271,8 @@ class Simulation:
             if isinstance(event, ev.Planned):
                 self.seen.plans += 1
                 self.seen.learn(event.tasks)
+            elif isinstance(event, ev.TaskPosted) and event.member_id == ev.ENGINE:
+                self.seen.learn_output(event.task)
         for command in commands:
             if isinstance(command, cmd.Abort):
                 self.aborted = True
@@ -251,9 +294,10 @@ class Simulation:
             and not self.state.stopping
             and len(rules.posted) < rules.max_tasks
         ):
-            needs = [self.rng.choice(sorted(self.seen.needs.keys() - self.seen.replaced))]
+            needs = [self.rng.choice(sorted(rules.posted.keys() - self.seen.replaced))]
             tasks = read_tasks([{"description": "more", "depends_on": needs}], rules)
             self.seen.learn(tasks)
+            self.seen.caller_holds_tests = True
             self.send(cmd.Posted(tasks[0]))
 
     def land(self):
@@ -279,7 +323,9 @@ class Simulation:
             assert seen.calls + len(paid) < (self.case.max_calls or 10**9), "the budget is passed"
         if ask.task is None:
             assert not self.flying, "the run is steered while tasks are under way"
-            assert seen.all_done or ask.purpose not in (Purpose.OUTPUT, Purpose.FINAL_CHECKS)
+            if ask.purpose is Purpose.FINAL_CHECKS:
+                assert seen.all_done
+                assert not config.synthesize or seen.output in seen.at("done")
             assert ask.purpose is not Purpose.PLAN or seen.plans <= config.max_replans
             return
         id_ = ask.task.id
@@ -287,11 +333,15 @@ class Simulation:
         assert ask.purpose is seen.stage[id_], "a task goes on without its approval or its checks"
         if ask.purpose is Purpose.WORK:
             assert ask.attempt == seen.attempts[id_] + (id_ not in seen.redone)
-            assert ask.attempt <= config.max_rounds, "a task passes max_rounds"
+            # The lead's replies that are of no use have three tries of their own.
+            apart = seen.unusable[id_] if id_ in seen.outputs else 0
+            assert apart < 3, "the lead passes its tries"
+            assert ask.attempt - apart <= config.max_rounds, "a task passes max_rounds"
+            assert id_ not in seen.outputs or id_ == seen.output or ask.repeat, "a stale output"
+            assert ask.seat.id in self.able(id_), "a task goes to a worker who cannot write"
             assert seen.needs[id_] <= seen.at("done"), "a task starts before its dependencies"
-            assert seen.assignee[id_] in (None, ask.seat.id), "a task goes past its assignee"
         elif ask.purpose is Purpose.REVIEW and id_ not in seen.redone:
-            working = any(other.purpose is Purpose.WORK for other in self.flying)
+            working = any(other.seat.role is TeamRole.WORKER for other in self.flying)
             assert config.schedule == "pipelined" or not working, "a review starts during work"
         elif ask.purpose is Purpose.LAND:
             assert all(other.purpose is not Purpose.LAND for other in self.flying), (
@@ -301,6 +351,13 @@ class Simulation:
                 stuck = self.state.board.tasks[seen.redoing].error
                 assert stuck or (self.case.max_calls and not self.flying), "work lands past a redo"
                 seen.redoing = None
+
+    def able(self, id_):
+        if assignee := self.seen.assignee[id_]:
+            return {assignee}
+        workers = [seat for seat in self.case.seats if seat.role is TeamRole.WORKER]
+        writers = {seat.id for seat in workers if seat.writes and self.case.verification.isolated}
+        return writers or {seat.id for seat in workers}
 
     def check_nobody_idles(self):
         """When pipelined, a fresh task that is ready never waits beside a free worker."""
@@ -315,8 +372,7 @@ class Simulation:
         held, done = {ask.task.id for ask in self.flying}, seen.at("done")
         for id_, needs in seen.needs.items():
             if not seen.attempts[id_] and id_ not in held and needs <= done:
-                takers = free & {seen.assignee[id_]} if seen.assignee[id_] else free
-                assert not takers, "a ready task waits beside a free worker"
+                assert not free & self.able(id_), "a ready task waits beside a free worker"
 
     def check_the_end(self):
         case, seen, result = self.case, self.seen, result_of(self.state)
@@ -328,8 +384,16 @@ class Simulation:
             result.replaced_tasks,
         )
         tasks = [task for each in lists for task in each]
-        assert sorted(task.id for task in tasks) == sorted(seen.needs), "a task is lost"
-        assert {t.id for t in result.done_tasks} == seen.at("done"), "done without its approval"
+        done = seen.at("done")
+        listed = (seen.needs.keys() - seen.outputs) | ({seen.output} - {None} - done)
+        assert sorted(task.id for task in tasks) == sorted(listed), "a task is lost"
+        assert {t.id for t in result.done_tasks} == done - seen.outputs, "done without its approval"
+        shown = [seen.output] if seen.output in done else seen.parts
+        assert result.output == "\n\n".join(f"did {id_}" for id_ in shown), "a result is dropped"
+        assert (self.state.pipeline.landed, result.changed_files) == (
+            seen.landed,
+            sorted(seen.landed),
+        )
         assert {t.id for t in result.replaced_tasks} == seen.replaced
         for task in tasks:
             assert task.status is not TaskStatus.IN_PROGRESS
@@ -337,9 +401,12 @@ class Simulation:
         assert result.usage.calls == seen.calls
         if result.success:
             assert seen.all_done
+            assert seen.output in done or not case.config.synthesize
             assert seen.final_passed or not case.verification.final_checks
         if result.stop_reason == "max_rounds":
-            assert {t.attempts for t in result.rejected_tasks} == {case.config.max_rounds}
+            apart = Counter({seen.output: seen.unusable[seen.output]})
+            used = {task.attempts - apart[task.id] for task in result.rejected_tasks}
+            assert used == {case.config.max_rounds}
             assert not any(seen.needs[t.id] <= seen.at("done") for t in result.unfinished_tasks)
         assert self.aborted or not seen.at(Purpose.LAND), "approved work is left unlanded"
         assert result.stop_reason != "budget" or case.max_calls

@@ -29,7 +29,8 @@ def finish(case, scheduler, step, order):
         answered[key(ask)] = scheduler.state.seq + 1
         # An answer depends on the call alone. Tries start afresh on resuming, so none runs out.
         rng = Random(f"{case.seed} {key(ask)}")
-        retried = ask.purpose in (Purpose.REVIEW, Purpose.PLAN, Purpose.OUTPUT) and ask.repeat >= 2
+        retried = ask.purpose in (Purpose.REVIEW, Purpose.PLAN) and ask.repeat >= 2
+        retried |= ask.purpose is Purpose.WORK and ask.seat.id == "lead" and ask.attempt > 2
         troubled = rng.random() < case.trouble and not retried
         step = scheduler.step(answer(ask, scheduler.state, case, rng, troubled), 0)
     raise AssertionError("the run does not end")

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 
@@ -47,9 +49,22 @@ def ignore_dependencies(monkeypatch):
 
 
 def ignore_max_rounds(monkeypatch):
+    workers_for = Pipeline._workers_for
     monkeypatch.setattr(
-        Pipeline, "_workers_for", lambda pipeline, task: task.assignee and (task.assignee,)
+        Pipeline, "_workers_for", lambda pipeline, t: workers_for(pipeline, replace(t, attempts=0))
     )
+
+
+def hide_results_behind_a_task_that_is_not_done(monkeypatch):
+    def parts(board):
+        combined = {id_ for t in board.work.values() if t.combines for id_ in t.depends_on}
+        return [t for t in board.work.values() if t.status == "done" and t.id not in combined]
+
+    monkeypatch.setattr(Board, "parts", parts)
+
+
+def let_a_replan_change_tests(monkeypatch):
+    monkeypatch.setattr(answers, "hand_down_changes_tests", lambda *_, **__: None)
 
 
 def ignore_concurrency(monkeypatch):
@@ -100,6 +115,8 @@ def change_state_without_an_event(monkeypatch):
     [
         (ignore_dependencies, "before its dependencies"),
         (ignore_max_rounds, "passes max_rounds"),
+        (hide_results_behind_a_task_that_is_not_done, "result is dropped"),
+        (let_a_replan_change_tests, "lets the tests be changed"),
         (ignore_concurrency, "concurrency limit"),
         (approve_when_review_fails, "without its approval|before its dependencies"),
         (free_the_merge_queue_during_a_redo, "lands past a redo"),

@@ -11,8 +11,8 @@ from teamrunner.cli.progress import standing
 from teamrunner.cli.report import shares
 from teamrunner.cli.report.findings import blocked, finding, limits
 from teamrunner.cli.report.spans import History, Span, Spend, ToolSpan
-from teamrunner.cli.summary import spending
-from teamrunner.cli.wording import counted, dollars, readable
+from teamrunner.cli.summary import reserved, spending
+from teamrunner.cli.wording import counted, readable
 from teamrunner.core.state import RunState
 from teamrunner.core.tasks import TeamTask
 from teamrunner.core.usage import Usage
@@ -77,7 +77,7 @@ def _tasks(history: History) -> Iterator[Facts]:
     usages: defaultdict[str | None, list[Usage]] = defaultdict(list)
     for span in history.spans:
         usages[span.task_id] += span.usages
-    worked = {span.task_id for span in history.spans if span.kind == "work"}
+    worked = {span.task_id for span in history.spans if span.kind in ("work", "output")}
     for task in state.board.tasks.values():
         status = "blocked" if task.id in waiting else standing(task, state)
         if history.status == "interrupted" and task.id in state.pipeline.active:
@@ -172,17 +172,9 @@ def _settings(state: RunState) -> Iterator[list[str]]:
         "Final checks": "\n".join(verification.final_checks),
         "Branch": verification.branch,
         "Team design, not in the totals": design.calls and spending(design),
-        "Reserved but never counted, not in the totals": _reserved(state.forfeited),
+        "Reserved but never counted, not in the totals": reserved(state.forfeited),
     }
     return ([name, str(value)] for name, value in settings.items() if value)
-
-
-def _reserved(usage: Usage) -> str:
-    parts = [
-        counted(usage.total_tokens, "token") if usage.total_tokens else "",
-        dollars(usage.cost_usd) if usage.cost_usd else "",
-    ]
-    return ", ".join(filter(None, parts))
 
 
 def _given(**values: object) -> Facts:

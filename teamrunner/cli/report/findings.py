@@ -94,7 +94,7 @@ def _failure(state: RunState) -> str:
     assert state.ended is not None
     match state.ended.stop_reason:
         case "max_rounds":
-            failed = [task.id for task in state.pipeline.exhausted()]
+            failed = [task.id for task in filter(state.pipeline.is_exhausted, state.tasks())]
             few = 0 < len(failed) <= 2
             who = " and ".join(map(quote, failed)) if few else counted(len(failed), "task")
             waiting = len(blocked(state))
@@ -124,7 +124,7 @@ def _causes(history: History) -> Iterator[Cause]:
     for check in state.course.failed_checks:
         yield Cause(f"The final check {quote(check.name)} failed", check.output)
     last = {span.task_id: span for span in history.spans}
-    for task in state.pipeline.exhausted():
+    for task in filter(state.pipeline.is_exhausted, state.tasks()):
         yield _last_attempt(task, last)
     for task in state.board.tasks.values():
         if task.status is TaskStatus.IN_REVIEW and task.error:
@@ -135,7 +135,7 @@ def _last_attempt(task: TeamTask, last: Mapping[str | None, Span]) -> Cause:
     span, when = last.get(task.id), f"on attempt {task.attempts}"
     if task.error or span is None:
         return Cause(f"failed {when}", task.error or task.feedback or "", task.id)
-    if check := next((check for check in span.checks if not check.passed), None):
+    if check := next((check for check in task.history[-1].checks if not check.passed), None):
         return Cause(f"failed the check {quote(check.name)} {when}", check.output, task.id)
     how = "could not land" if span.kind == "land" else f"was rejected by {span.member_id}"
     return Cause(f"{how} {when}", span.text, task.id)

@@ -163,10 +163,12 @@ class History:
 
     def _begin(self, event: ev.Event, kind: Kind, attempt: int) -> None:
         at, redo = self.state.running_seconds, event.task_id in self.state.board.redos
+        if kind == "work" and event.task_id in self.state.board.outputs:
+            kind = "output"
         span = Span(kind, event.member_id or ev.ENGINE, event.task_id, attempt, redo, at, at)
         self.spans.append(span)
         self._open[event.task_id] = span
-        if kind == "work":
+        if isinstance(event, ev.TaskStarted):
             self._unjudged[event.task_id].append(span)
 
     def _end(self, span: Span, event: ev.Event) -> None:

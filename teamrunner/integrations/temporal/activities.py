@@ -125,17 +125,20 @@ class Activities:
         state = await anyio.to_thread.run_sync(state_of, chapters) if chapters else None
 
         output_type = self._output_type(job.output_schema)
-        reader = Reader(
-            output_type, lambda id_, line: id_ in bindings and bindings[id_].may_run(line)
-        )
-        one = OneCall(rules, ask, partial(event_of, state=state or rules, reader=reader))
         workspace = request.setup.workspace or workers_folder(bindings)
         jobs = Jobs(request, state or rules, bindings, None, workspace)
+        reader = Reader(
+            output_type,
+            lambda id_, line: id_ in bindings and bindings[id_].may_run(line),
+            jobs.obstacles.get,
+        )
+        one = OneCall(rules, ask, partial(event_of, state=state or rules, reader=reader))
         meter = SliceMeter(job.room) if job.room else None
         opening = Opening(one, jobs, TeamTaskBoard(), seats, None, meter, [])
+        secrets = next(iter(bindings.values())).secrets
         # A cancelled call still reports what it spent.
         with suppress(asyncio.CancelledError):
-            await _CallDriver(opening, None, (), request.context).run(lambda: None)
+            await _CallDriver(opening, None, (), request.context, secrets).run(lambda: None)
         return one.heard
 
     def _output_type(self, schema: dict[str, Any] | None) -> type[BaseModel] | None:

@@ -19,7 +19,7 @@ from temporalio.exceptions import TimeoutError as ActivityTimeout
 
 from teamrunner.core import events as ev
 from teamrunner.core.budget import NOTHING
-from teamrunner.core.commands import Ask, Cut, Read, Remarked, Reported, Signal, Stop
+from teamrunner.core.commands import Ask, Cut, Purpose, Read, Remarked, Reported, Signal, Stop
 from teamrunner.core.errors import describe
 from teamrunner.core.scheduler import Scheduler, Step
 from teamrunner.core.state import RunState
@@ -194,6 +194,8 @@ class RunWorkflow:
             return
         # A replay compares ids, so one that would give an answer to another call fails instead.
         about = (next(self._ids), ask.purpose.value, ask.seat.id, ask.task.id if ask.task else "")
+        if ask.task and ask.task.id in state.board.outputs and not workflow.patched("output-task"):
+            about = (about[0], Purpose.OUTPUT.value, ask.seat.id, "")
         activity_id = " ".join(str(part)[:40] for part in about).strip()
         job = Job(
             run_id=self._order.run_id,
@@ -237,7 +239,7 @@ class RunWorkflow:
             elif isinstance(event, ev.RunStopping):
                 self._step(Stop(event.reason, event.error))
             else:
-                end = Read(ask, event)
+                end = Read(ask, _about_its_task(event, ask))
         for remark in self._room():
             self._step(Remarked(remark))
         self._step(end)
@@ -272,3 +274,12 @@ class RunWorkflow:
             else:
                 for handle in self._running.values():
                     handle.cancel()
+
+
+def _about_its_task(event: ev.Event, ask: Ask) -> ev.Event:
+    """In a history from before the patch "output-task", the lead's output belongs to no task."""
+    if ask.task and isinstance(event, ev.LeadFailed):
+        return ev.TaskFailed(event.reason, task_id=ask.task.id, member_id=event.member_id)
+    if ask.task and isinstance(event, ev.CallCut):
+        event.task_id = ask.task.id
+    return event
