@@ -14,6 +14,9 @@ def lines_for(event: ev.Event, progress: Progress) -> list[str]:
         case ev.Planned():
             verb = "replanned" if progress.state.course.replans else "planned"
             return [f"{verb} {counted(len(event.tasks), 'task')}", *map(_planned, event.tasks)]
+        case ev.TaskStarted() if event.task_id in progress.state.board.outputs:
+            again = f" (attempt {event.attempt})" if event.attempt > 1 else ""
+            return [f"{event.member_id}: writing the output{again}"]
         case ev.FinalChecksStarted():
             return [f"final checks: {_short(progress.doing[None].tool)}"]
         case ev.FinalChecksEnded():
@@ -33,8 +36,7 @@ def _news(event: ev.Event, progress: Progress) -> str | None:
     match event:
         case ev.LeadAsked():
             again = f" (try {event.attempt})" if event.attempt > 1 else ""
-            planning = "replanning" if state.course.planned else "planning"
-            return (planning if event.purpose == "plan" else "writing the output") + again
+            return ("replanning" if state.course.planned else "planning") + again
         case ev.LeadFailed():
             return f"failed: {_short(in_flags(event.reason))}"
         case ev.TaskPosted() if event.member_id != ev.ENGINE:

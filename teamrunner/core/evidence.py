@@ -32,7 +32,9 @@ def for_review(task: TeamTask, *, has_tools: bool) -> list[Part]:
     if calls := [quote for each in earlier for quote in _tool_calls(each, "earlier-tool-call")]:
         parts.append(calls)
     if has_tools or attempt.tool_calls:
-        parts.append(_tool_calls(attempt, "tool-call") or fence("tool-call", "No tool was called."))
+        parts.append(
+            _tool_calls(attempt, "tool-call") or fence("tool-calls", "No tool was called.")
+        )
     if attempt.checks:
         numbered = enumerate(attempt.checks, 1)
         parts.append(

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextvars import copy_context
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import anyio
@@ -17,6 +18,8 @@ from teamrunner.calls.meter import Meter
 from teamrunner.calls.task_group import plain_task_group
 from teamrunner.core.commands import (
     Ask,
+    Bounced,
+    Checked,
     Cut,
     Ending,
     Failed,
@@ -318,6 +321,11 @@ class Driver:
     def _land(self, ask: Ask, signal: Signal | None) -> None:
         if flight := self._flights.pop(ask, None):
             flight.end()
+        # The caller's checks can read secret files, and what they print goes to models.
+        if isinstance(signal, Checked) and self._secrets:
+            signal.checks = tuple(replace(c, output=self._redact(c.output)) for c in signal.checks)
+        elif isinstance(signal, Bounced):
+            signal.reason = self._redact(signal.reason)
         if self._interceptors:
             for interceptor in self._interceptors:
                 interceptor.landed(ask, signal)

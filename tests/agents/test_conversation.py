@@ -337,7 +337,7 @@ async def test_typed_answers_are_asked_for_after_the_turns_with_tools(tmp_path):
         result = await runner.run_until_done("Count the lines", output_type=Count)
     assert result.parsed(Count) == Count(lines=1)
     assert all(bool(request.tools) != bool(request.schema) for request in server.requests)
-    assert result.usage.calls == len(server.requests) == 11
+    assert result.usage.calls == len(server.requests) == 14
 
 
 @pytest.mark.parametrize("max_steps", [2, 9])

@@ -50,7 +50,7 @@ async def test_one_model_plays_every_role_and_calls_tools_within_a_cost_cap():
     runner.add_lead("lead"), runner.add_reviewer("reviewer")
     result = await runner.run_until_done("Goal", output_type=Count, budget=Budget(max_cost_usd=1))
     assert (result.done_tasks[0].result, result.parsed(Count).n) == ("did it and did it", 2)
-    assert result.usage == Usage(calls=5)
+    assert result.usage == Usage(calls=6)
     assert len({call.id for call in model.requests[2].messages[1].tool_calls}) == 2
 
 

@@ -196,7 +196,7 @@ def test_markup_in_any_text_stays_text(page, tmp_path, monkeypatch):
     names = "described accepted worker error arguments result check passed reviewer feedback"
     assert not lacking(text_of("dialog"), names)
     assert words(page.locator(".diff .added")) == f"+{marked('content')}"
-    page.locator("dialog a").click()
+    page.locator("dialog a").first.click()
     assert "No file was changed." in words(panel_on(page, "__proto__"))
     page.goto(f"{file.as_uri()}#course")
     panel_on(page, "Plans, output and final checks")
