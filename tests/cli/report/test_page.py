@@ -199,8 +199,8 @@ def test_markup_in_any_text_stays_text(page, tmp_path, monkeypatch):
     page.locator("dialog a").first.click()
     assert "No file was changed." in words(panel_on(page, "__proto__"))
     page.goto(f"{file.as_uri()}#course")
-    panel_on(page, "Plans, output and final checks")
-    assert not lacking(text_of("dialog"), "lead reply id described returned output final")
+    panel_on(page, "Plans and final checks")
+    assert not lacking(text_of("dialog"), "lead reply id described returned final")
 
 
 def test_the_policy_stops_what_the_page_does_not_bring_itself(failed):

@@ -94,7 +94,7 @@ function taskDetails(task) {
 function followAddress() {
   const task = location.hash.startsWith("#task=") && run.tasks.find((each) => addressOf(each) === location.hash);
   const course = () => ({
-    title: "Plans, output and final checks",
+    title: "Plans and final checks",
     content: h("ol.steps", run.spans.filter((span) => !span.task).map(step)),
   });
   const details = task ? taskDetails(task) : location.hash === "#course" && course();
