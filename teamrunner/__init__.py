@@ -72,7 +72,9 @@ if TYPE_CHECKING:
     from teamrunner.tools.tool import Tool as Tool
     from teamrunner.tools.tool import ToolError as ToolError
     from teamrunner.tools.tool import tool as tool
-    from teamrunner.workspace.git.worktrees import GitWorktrees as GitWorktrees
+    from teamrunner.workspace.git.isolation import GitWorktrees as GitWorktrees
+    from teamrunner.workspace.git.isolation import InPlace as InPlace
+    from teamrunner.workspace.git.isolation import PrivateCopies as PrivateCopies
 
 # Each name is imported when it is first used, so that the engine alone stays light.
 _HOMES = {
@@ -144,7 +146,9 @@ _HOMES = {
     "Tool": "tools.tool",
     "ToolError": "tools.tool",
     "tool": "tools.tool",
-    "GitWorktrees": "workspace.git.worktrees",
+    "GitWorktrees": "workspace.git.isolation",
+    "InPlace": "workspace.git.isolation",
+    "PrivateCopies": "workspace.git.isolation",
 }
 
 if not TYPE_CHECKING:

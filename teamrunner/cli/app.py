@@ -9,6 +9,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from teamrunner.cli.commands.agents import agents
+from teamrunner.cli.commands.changes import diff, undo
 from teamrunner.cli.commands.delete import delete
 from teamrunner.cli.commands.plan import plan
 from teamrunner.cli.commands.report import report
@@ -29,7 +30,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 100},
 )
-for command in (run, resume, runs, show, report, delete, plan, agents, serve, worker):
+for command in (run, resume, runs, show, diff, undo, report, delete, plan, agents, serve, worker):
     app.command()(command)
 
 

@@ -1,4 +1,4 @@
-"""The last words on a run: its result, its branches, and the command that goes on."""
+"""The last words on a run: its result, its files or branches, and the command that goes on."""
 
 import shlex
 from collections.abc import Iterator, Mapping
@@ -17,9 +17,11 @@ from teamrunner.cli.summary import sum_up, write_result
 from teamrunner.cli.wording import counted
 from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.result import TeamRunResult
+from teamrunner.core.roster import Copies
 from teamrunner.core.state import RunState
 from teamrunner.core.usage import NO_USAGE, Usage
 from teamrunner.workspace.git.command import Git, GitError
+from teamrunner.workspace.git.user_folder import branches_of
 
 _FILES_SHOWN = 10
 _MAX_STAT_WIDTH = 80
@@ -41,6 +43,8 @@ class Ending:
         sum_up(result, state, self.screen)
         if result.branch:
             self._tell_branches(result.branch, result, state)
+        elif copies := state.started.verification.copies:
+            self._tell_files(result, copies)
         self.offer_to_go_on(state)
         return Status.DONE if result.success else Status.NOT_DONE
 
@@ -52,6 +56,20 @@ class Ending:
             options += ["--base-url", "URL"]
         options += ["--json"] if self.as_json else []
         self.screen.show(f"to go on: {self.entry.command('resume', *options)}", "bold")
+
+    def _tell_files(self, result: TeamRunResult, copies: Copies) -> None:
+        screen, command = self.screen, self.entry.command
+        if files := result.changed_files:
+            more = f" and {len(files) - _FILES_SHOWN:,} more" * (len(files) > _FILES_SHOWN)
+            screen.say(
+                f"changed {counted(len(files), 'file')}: {', '.join(files[:_FILES_SHOWN])}{more}"
+            )
+            screen.show(f"to see the changes: {command('diff')}", "bold")
+            screen.show(f"to take them back: {command('undo')}", "dim")
+        else:
+            screen.say("no file was changed", "dim")
+        for task_id in branches.tips if (branches := branches_of(copies)) else ():
+            screen.show(f"work that did not land: {command('diff', task_id)}", "yellow")
 
     def _tell_branches(self, branch: str, result: TeamRunResult, state: RunState) -> None:
         recipe, screen = _recipe_of(state), self.screen

@@ -11,14 +11,18 @@ from teamrunner.core.errors import TeamRunnerError
 _MAX_COMPLAINT_CHARS = 4_000
 
 
-def write_output(text: str) -> None:
-    """Put text on stdout: unchanged and as UTF-8, unless that is a terminal."""
+def write_output(text: str, *, raw_bytes: bool = False) -> None:
+    """Put text on stdout: unchanged and as UTF-8, unless that is a terminal.
+
+    With `raw_bytes`, surrogates stand for bytes that are not UTF-8, and are written as those.
+    """
     stdout = sys.stdout
     if not text or stdout is None:
         return
     terminal = stdout.isatty()
     if isinstance(stdout, io.TextIOWrapper):
-        stdout.reconfigure(encoding=None if terminal else "utf-8", errors="backslashreplace")
+        errors = "surrogateescape" if raw_bytes and not terminal else "backslashreplace"
+        stdout.reconfigure(encoding=None if terminal else "utf-8", errors=errors)
     try:
         stdout.write((harmless(text) if terminal else text).removesuffix("\n") + "\n")
         stdout.flush()

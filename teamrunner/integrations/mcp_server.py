@@ -127,7 +127,7 @@ def _shares_a_folder(runner: TeamRunner) -> bool:
         each.workspace for each in runner._bindings.values() if isinstance(each, BuiltinExecutor)
     )
     # The runner's own folder is where command-line agents and users' executors work.
-    return runner._setup.isolation is None and any((runner._setup.workspace, *folders))
+    return runner._setup.in_place and any((runner._setup.workspace, *folders))
 
 
 def _goal_in(arguments: Mapping[str, Any]) -> str:

@@ -43,7 +43,7 @@ class InnerTeam(BuiltinExecutor):
     def __init__(self, runner: "TeamRunner", options: RunOptions) -> None:
         self._runner = runner
         self._options = options
-        # With worktrees its work goes to a branch, and there is nothing to see in the folder.
+        # With an isolation of its own, its work lands where that says.
         self.workspace = None if runner._setup.isolation else runner._setup.workspace
         self._own_workspace = self.workspace is not None
 

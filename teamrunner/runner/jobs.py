@@ -1,7 +1,8 @@
 """Doing what an `Ask` says: calling a member, checking, landing, or asking a person."""
 
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -22,7 +23,7 @@ from teamrunner.core.commands import (
     Purpose,
     Tidied,
 )
-from teamrunner.core.errors import describe
+from teamrunner.core.errors import describe, listed
 from teamrunner.core.events import Notice, WorkKept
 from teamrunner.core.evidence import feedback_of
 from teamrunner.core.schemas import checks_are_of_use
@@ -36,6 +37,8 @@ from teamrunner.runner.request import RunRequest
 if TYPE_CHECKING:
     from teamrunner.workspace.git import Change, RunRepository
 
+Results = tuple[CheckResult, ...]
+
 
 class Jobs:
     """The executors, checks and repository of one run."""
@@ -47,6 +50,7 @@ class Jobs:
         bindings: Mapping[str, OpenBinding],
         repository: "RunRepository | None",
         workspace: Path | None,
+        mask: Callable[[str], str] = str,
     ) -> None:
         self._request = request
         self._checker = request.setup.checker
@@ -56,6 +60,11 @@ class Jobs:
         self._bindings = bindings
         self._repository = repository
         self._workspace = workspace
+        self._mask = mask
+        self._copies = state.started.verification.copies
+        if repository:
+            active = state.pipeline.active
+            repository.is_idle = lambda task_id: task_id not in active
         self._enclosing = call.workspace if (call := CURRENT.get()) else None
         self._interceptors = INTERCEPTORS.get()
         self._built_in = {m.id for m, to in request.members if isinstance(to, BuiltinExecutor)}
@@ -66,35 +75,39 @@ class Jobs:
 
     async def workspace_for(self, ask: Ask) -> Path | None:
         """Return the folder that the call is about. Checks and reviews see the worker's."""
-        task, purpose = ask.task, ask.purpose
-        if self._repository is None:
-            own = self._folder_of(ask.seat.id)
-            judged = task and purpose is not Purpose.WORK and task.history[-1].member_id
-            folder = (self._folder_of(judged) if judged else None) or own or self._workspace
+        task, purpose, repository = ask.task, ask.purpose, self._repository
+        judged = task.history[-1].member_id if task and purpose is not Purpose.WORK else None
+        if repository is None or self._works_in_place(judged or ask.seat.id):
+            folder = self._folder_of(judged) or self._folder_of(ask.seat.id) or self._workspace
             if folder and self._enclosing:
                 from teamrunner.workspace.layout import stand_in
 
                 # A run inside a task stays in that task's worktree.
                 return await anyio.to_thread.run_sync(stand_in, folder, self._enclosing)
             return folder
+        if self._copies and not (ask.seat.writes or (task and repository.has_work(task.id))):
+            return self._workspace  # A copy would be the same, and stay so.
         if task is None:
-            return await self._repository.head_workspace()
+            return await repository.head_workspace()
         if purpose is Purpose.WORK:
-            return await self._repository.workspace(task.id, redo=bool(ask.repeat))
+            # A call that goes on from its steps must find the files as it left them.
+            anew = (ask.repeat or ask.attempt > 1) and not ask.steps
+            return await repository.workspace(task.id, redo=bool(anew))
         if purpose is Purpose.CHECK:
             # What the worker left is recorded before anything else can write there.
-            self._changes[task.id] = await self._repository.snapshot(task.id)
+            self._changes[task.id] = await repository.snapshot(task.id)
         # Putting a worktree in order takes time, so it is done only for one who will look.
         if purpose is Purpose.LAND or (purpose is Purpose.CHECK and not self._has_checks(task)):
             return None
-        return await self._repository.workspace(task.id, judging=True)
+        return await repository.workspace(task.id, judging=True)
 
     async def do(self, ask: Ask, workspace: Path | None) -> Ending:
         if binding := self._bindings.get(ask.seat.id):
+            prompt = ask.prompt + self._conflicts_in(ask) if self._repository else ask.prompt
             if self._interceptors and ask.seat.id not in self._built_in:
-                reply = await self._intercepted(binding, ask.prompt)
+                reply = await self._intercepted(binding, prompt)
             else:
-                reply = await binding.execute(ask.prompt)
+                reply = await binding.execute(prompt)
             if ask.purpose is Purpose.PLAN:
                 await self._try_checks(reply, workspace)
             return Answered(ask, reply)
@@ -104,17 +117,20 @@ class Jobs:
             verdict = await self._request.approve_plan(plan)
             return PlanJudged(ask, checked_verdict(verdict, "approve_plan"))
         if ask.task is None:
-            output = self._state.output()
-            return Checked(ask, await self._checker.for_output(output, workspace, self._seconds))
+            return Checked(ask, (await self._check(None, workspace))[0])
         if ask.purpose is Purpose.LAND:
             return await self._land(ask, ask.task)
         change = self._changes.pop(ask.task.id, None)
         if change and change.refusal:
-            return Checked(ask, (CheckResult("the change", False, change.refusal),), change.diff)
-        results = await self._check(ask.task, workspace)
-        if change:
-            return Checked(ask, with_note(results, change.left_out), change.diff)
-        return Checked(ask, results, None)
+            results: Results = (CheckResult("the change", False, change.refusal),)
+            forbidden = change.protected
+        else:
+            results, forbidden = await self._check(ask.task, workspace)
+        if not (change and self._repository):
+            return Checked(ask, results, None)
+        if forbidden:
+            await self._repository.put_back(ask.task.id, forbidden)
+        return Checked(ask, with_note(results, change.left_out), change.diff)
 
     async def tidy(self, ask: Ask) -> Tidied:
         """Keep all unlanded work. This never raises: what cannot be done becomes a warning."""
@@ -123,7 +139,7 @@ class Jobs:
         try:
             for task_id, place in (await self._repository.shelve_all()).items():
                 if place.branch and task_id in self._state.board.tasks:
-                    events.append(WorkKept(place.branch, task_id=task_id))
+                    events += await self._kept(task_id, place.branch)
                 if place.path:
                     message = f"the work on {quote(task_id)} could not be committed, and is in "
                     events.append(Notice(clean(message + str(place.path)), task_id=task_id))
@@ -137,6 +153,27 @@ class Jobs:
             await self._repository.withdraw()
         events += map(Notice, self._repository.warnings[self._warnings_given :])
         return Tidied(ask, events)
+
+    async def _kept(self, task_id: str, branch: str) -> list[WorkKept | Notice]:
+        if self._copies is None:
+            return [WorkKept(branch, task_id=task_id)]
+        if self._request.setup.store:
+            return [WorkKept(None, task_id=task_id)]
+        # With no journal, nothing could find the work in our repository again.
+        assert self._repository is not None
+        file = await self._repository.save_patch(task_id)
+        message = f"the work on {quote(task_id)} did not land; `git apply` takes it from {file}"
+        return [Notice(clean(message), task_id=task_id)]
+
+    def _conflicts_in(self, ask: Ask) -> str:
+        """A redo's reason tells of them, but a retry's prompt was written before the merge."""
+        assert self._repository is not None
+        retried = ask.task and ask.purpose is Purpose.WORK and not ask.repeat
+        if not (retried and ask.task and (files := self._repository.conflicts(ask.task.id))):
+            return ""
+        from teamrunner.workspace.git.branches import MARKERS
+
+        return f"\n\nYour earlier edits clashed with newer ones in {listed(files)}. {MARKERS}"
 
     def _intercepted(self, binding: OpenBinding, prompt: str) -> Awaitable[str]:
         call = current_call()
@@ -155,22 +192,65 @@ class Jobs:
 
         async def verify(merged: Path) -> str | None:
             current_call().workspace = merged
-            results = await self._check(task, merged)
+            results, _ = await self._check(task, merged)
             return None if all(result.passed for result in results) else feedback_of(results)
 
         assert self._repository is not None
+        if self._works_in_place(task.history[-1].member_id):
+            return Landed(ask, None)
         checking = verify if self._has_checks(task) else None
         outcome = await self._repository.land(task.id, ask.prompt, checking, task.history[-1].diff)
         if isinstance(outcome, git.Landed):
-            return Landed(ask, outcome.commit)
+            return Landed(ask, outcome.commit, outcome.files)
         return Bounced(ask, outcome.reason)
 
-    async def _check(self, task: TeamTask, workspace: Path | None) -> tuple[CheckResult, ...]:
-        return await self._checker.for_task(task, workspace, self._seconds)
+    async def _check(
+        self, task: TeamTask | None, workspace: Path | None
+    ) -> tuple[Results, list[str]]:
+        """Run a task's checks, or the final ones; and again with the old tests, if those differ.
+
+        If only the old tests fail, the paths that differed are returned with the results.
+        """
+        results = await self._run_checks(task, workspace)
+        in_place = task and self._works_in_place(task.history[-1].member_id)
+        if not (self._repository and results and results[-1].passed) or in_place:
+            return results, []
+        from teamrunner.workspace.git.old_tests import named_by
+
+        tasks = self._state.board.tasks
+        orders = [self._state.started.goal, *(each.description for each in tasks.values())]
+        checks = self._checker.checks if task else self._checker.final_checks
+        commands = [(c._command, c._cwd.as_posix()) for c in checks if not callable(c)]
+        commands += [(task.check, ".")] if task and task.check else []
+        named = named_by(commands, "\n".join(orders))
+        lifted = {id_ for id_, each in tasks.items() if each.changes_tests}
+        changed = await self._repository.show_old_tests(task.id if task else None, named, lifted)
+        if not changed or (old := (await self._run_checks(task, workspace))[-1]).passed:
+            return results, []
+        how, _, output = old.output.partition("\n")
+        why = (
+            f"{how}, with {listed(changed)} as before the run\n"
+            "It passes only with changes to the tests or to what runs them, which are not "
+            'accepted unless the plan gives the task "changes_tests". Make the code pass the '
+            f"tests as they were.\n{output}"
+        )
+        return (replace(old, output=why.rstrip()),), changed
+
+    async def _run_checks(self, task: TeamTask | None, workspace: Path | None) -> Results:
+        if task is None:
+            results = await self._checker.for_output(self._state.output(), workspace, self._seconds)
+        else:
+            results = await self._checker.for_task(task, workspace, self._seconds)
+        # A check sees the secrets, and may print them.
+        return tuple(replace(result, output=self._mask(result.output)) for result in results)
 
     def _has_checks(self, task: TeamTask) -> bool:
         return bool(self._checker.checks or task.check)
 
-    def _folder_of(self, member_id: str) -> Path | None:
+    def _works_in_place(self, member_id: str) -> bool:
         binding = self._bindings.get(member_id)
+        return bool(self._copies and binding and binding.workspace not in (None, self._workspace))
+
+    def _folder_of(self, member_id: str | None) -> Path | None:
+        binding = self._bindings.get(member_id or "")
         return binding.workspace if binding else None

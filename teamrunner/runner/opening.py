@@ -1,10 +1,13 @@
 """Getting a run ready: its journal, executors, repository and state. Nothing is paid for yet."""
 
 import os
-from collections.abc import Iterable, Mapping
+import secrets
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,7 +20,7 @@ from teamrunner.core.answers import Reader
 from teamrunner.core.budget import Budget
 from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.events import Event, Notice, RunEnded, RunStarted
-from teamrunner.core.roster import Seat, TeamRole, Verification
+from teamrunner.core.roster import Copies, Seat, TeamRole, Verification
 from teamrunner.core.scheduler import Scheduler
 from teamrunner.core.start import check_fits_stored, check_same_work, first_plan, passed_over
 from teamrunner.core.state import RunState
@@ -32,7 +35,7 @@ from teamrunner.runner.request import RunRequest
 from teamrunner.store.protocol import Journal, RunBusyError, UnknownRunError, unknown_run
 
 if TYPE_CHECKING:
-    from teamrunner.workspace.git import RunRepository
+    from teamrunner.workspace.git import Isolation, RunRepository
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,24 +97,33 @@ async def open_run(request: RunRequest, stored: RunState | None, resources: Reso
         )
         for member, binding in request.members
     }
-    members = _seats(request, bindings)
-    verification = verification_of(request)
+    workspace = setup.workspace or workers_folder(bindings)
+    isolation, folder = await _isolation(request, stored, bindings, workspace)
+    verification = verification_of(request, stored, isolation, folder)
+    members = _seats(request, bindings, verification, folder)
     if stored:
         check_fits_stored(stored, members, verification, request.output_schema)
     # Made now to find its mistakes early, from copies, so that a refusal leaves the board alone.
     posted = () if stored else deepcopy(tuple(_free_board(request, None)))
     state = stored or _new_state(request, posted, members, budget, verification)
 
+    # A built-in agent has looked through its own workspace.
+    for unseen in filter(None, {folder or workspace} - {b.workspace for b in bindings.values()}):
+        from teamrunner.workspace.secrets import secret_values
+
+        resources.secrets |= await anyio.to_thread.run_sync(secret_values, unseen)
+    mask = partial(_masked, resources.secrets)
     repository = None
-    if setup.isolation:
-        opening = setup.isolation._open(
-            request.run_id,
+    if isolation:
+        opening = isolation._open(
+            verification.copies.key if verification.copies else request.run_id,
             resume=stored is not None,
             owned=setup.store is not None,
             landed=[task.commit for task in state.done_tasks() if task.commit],
+            mask=mask,
+            hidden=await anyio.to_thread.run_sync(_journal_files, request),
         )
         repository = await resources.enter_async_context(opening)
-    workspace = setup.workspace or workers_folder(bindings)
     try:
         warnings = await _prepare_checks(request, state, repository, workspace)
     except BaseException:
@@ -119,7 +131,7 @@ async def open_run(request: RunRequest, stored: RunState | None, resources: Reso
             await repository.withdraw()
         raise
     workers = [seat for seat in members if seat.role is TeamRole.WORKER]
-    if repository and all(seat.usd_per_token and not seat.tools for seat in workers):
+    if setup.isolation and all(seat.usd_per_token and not seat.tools for seat in workers):
         warnings.append(
             "no worker has a tool to change its worktree with; "
             "give the repository as the workspace, as in with_agent(team, agent, repo)"
@@ -133,20 +145,83 @@ async def open_run(request: RunRequest, stored: RunState | None, resources: Reso
     elif posted or len(board):
         state = _new_state(request, tuple(board), members, budget, verification)
 
-    jobs = Jobs(request, state, bindings, repository, workspace)
+    jobs = Jobs(request, state, bindings, repository, folder or workspace, mask)
     reader = Reader(
         request.output_type, lambda id_, line: bindings[id_].may_run(line), jobs.obstacles.get
     )
-    notices = [Notice(text) for text in (*(repository.warnings if repository else ()), *warnings)]
+    notices = [
+        Notice(mask(text)) for text in (*(repository.warnings if repository else ()), *warnings)
+    ]
     return Opening(Scheduler(state, reader), jobs, board, members, budget, meter, notices)
 
 
-def verification_of(request: RunRequest) -> Verification:
+async def _isolation(
+    request: RunRequest,
+    stored: RunState | None,
+    bindings: Mapping[str, OpenBinding],
+    workspace: Path | None,
+) -> "tuple[Isolation | None, Path | None]":
+    """Return what keeps the run's tasks apart, if anything does, and the folder that it is of."""
     setup = request.setup
+    workers = [b.workspace for b in bindings.values() if b.seat.role is TeamRole.WORKER]
+    if workspace is None and (most := Counter(filter(None, workers)).most_common(1)):
+        workspace = most[0][0] if most[0][1] > 1 else None
+    if setup.in_place or not (folder := setup.isolated_folder or workspace):
+        return None, None
+    from teamrunner.workspace.git import GitWorktrees, PrivateCopies
+    from teamrunner.workspace.layout import layout_of, stand_in
+
+    if isinstance(setup.isolation, GitWorktrees):
+        return setup.isolation, folder
+    # A run inside a task works in that task's copy, which is judged and lands as a whole.
+    enclosing = call.workspace if (call := CURRENT.get()) else None
+    inside = await anyio.to_thread.run_sync(
+        lambda: layout_of(stand_in(folder, enclosing) if enclosing else folder)
+    )
+    if inside and setup.isolation:
+        raise TeamConfigError(
+            f"this run is inside a task that has a copy of {folder} already; "
+            "give isolation= to the outer runner alone"
+        )
+    if setup.isolation:
+        return setup.isolation, folder
+    began_in_place = stored and not stored.started.verification.isolated
+    if inside or began_in_place or not {None, folder} & set(workers):
+        return None, None
+    return PrivateCopies(folder), folder
+
+
+def _masked(values: Collection[str], text: str) -> str:
+    if not values:
+        return text
+    from teamrunner.tools.redaction import redact
+
+    return redact(text, values)
+
+
+def _journal_files(request: RunRequest) -> list[Path]:
+    store = request.setup.store
+    endings = ("", "-wal", "-shm", "-lock", "-new", "-journal")
+    return [Path(os.path.realpath(store.path) + end) for end in endings] if store else []
+
+
+def verification_of(
+    request: RunRequest,
+    stored: RunState | None = None,
+    isolation: "Isolation | None" = None,
+    folder: Path | None = None,
+) -> Verification:
+    setup, copies = request.setup, None
+    branch = isolation._branch(request.run_id) if isolation else None
+    if isolation and not branch:
+        # Not the run's id, which another journal may have too.
+        kept = stored.started.verification.copies if stored else None
+        copies = Copies(str(folder), kept.key if kept else secrets.token_hex(8))
     return Verification(
         tuple(map(name_of, setup.checker.checks)),
         tuple(map(name_of, setup.checker.final_checks)),
-        setup.isolation._branch(request.run_id) if setup.isolation else None,
+        branch,
+        copies=copies,
         approves_plans=request.approve_plan is not None,
         search_path=clean(os.environ.get("PATH", "")),
     )
@@ -159,20 +234,26 @@ def _meter(budget: Budget | None, stored: RunState | None) -> Meter | None:
     return None if budget is None else Meter(budget, None, spent=spent)
 
 
-def _seats(request: RunRequest, bindings: Mapping[str, OpenBinding]) -> tuple[Seat, ...]:
+def _seats(
+    request: RunRequest,
+    bindings: Mapping[str, OpenBinding],
+    verification: Verification,
+    folder: Path | None,
+) -> tuple[Seat, ...]:
     limit = request.team._role_concurrency
     seats = tuple(
         replace(b.seat, role_concurrency=limit) if limit else b.seat for b in bindings.values()
     )
-    if (isolation := request.setup.isolation) is None:
+    if not verification.isolated:
         return seats
-    for id_, binding in bindings.items():
-        if binding.workspace not in (None, request.setup.isolated_folder):
+    own = {id_: b.workspace for id_, b in bindings.items() if b.workspace not in (None, folder)}
+    for id_, workspace in own.items():
+        if verification.branch:
             raise TeamConfigError(
-                f"{quote(id_)} has a workspace of its own, {binding.workspace}, but with worktrees "
-                f"every member works in copies of {isolation.repo}; give it that folder"
+                f"{quote(id_)} has a workspace of its own, {workspace}, but with worktrees "
+                f"every member works in copies of {folder}; give it that folder"
             )
-    return tuple(replace(seat, own_workspace=False) for seat in seats)
+    return tuple(replace(seat, own_workspace=seat.id in own) for seat in seats)
 
 
 def _free_board(request: RunRequest, stored: RunState | None) -> TeamTaskBoard:

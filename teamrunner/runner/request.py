@@ -23,7 +23,7 @@ from teamrunner.runner.checking import Check, Checker
 
 if TYPE_CHECKING:
     from teamrunner.store.sqlite import SQLiteStore
-    from teamrunner.workspace.git import GitWorktrees
+    from teamrunner.workspace.git import InPlace, Isolation
 
 OnEvent = Callable[[Event], Awaitable[object] | object]
 ApprovePlan = Callable[[list[PlannedTask]], Awaitable[Verdict]]
@@ -35,7 +35,7 @@ class RunnerOptions(TypedDict, total=False):
 
     checks: Iterable[Check]
     final_checks: Iterable[Check]
-    isolation: "GitWorktrees | None"
+    isolation: "Isolation | InPlace | None"
     store: "SQLiteStore | None"
     budget: Budget | None
 
@@ -65,11 +65,15 @@ class RunOptions(ToolOptions, total=False):
 
 @dataclass(slots=True)
 class RunnerSetup:
-    """What all the runs of one runner have in common."""
+    """What all the runs of one runner have in common.
+
+    With no `isolation` and not `in_place`, each run makes private copies of any workspace.
+    """
 
     checker: Checker
-    isolation: "GitWorktrees | None"
+    isolation: "Isolation | None"
     isolated_folder: Path | None
+    in_place: bool
     store: "SQLiteStore | None"
     budget: Budget | None
     workspace: Path | None = None
@@ -96,22 +100,28 @@ class RunRequest:
 
 def checked_setup(
     checker: Checker,
-    isolation: "GitWorktrees | None",
+    isolation: "Isolation | InPlace | None",
     store: "SQLiteStore | None",
     budget: Budget | None,
 ) -> RunnerSetup:
+    isolated = None
     if isolation is not None:
-        from teamrunner.workspace.git import GitWorktrees
+        from teamrunner.workspace.git import InPlace, Isolation
 
-        if not isinstance(isolation, GitWorktrees):
-            raise TeamConfigError(f"isolation must be GitWorktrees(repo), not {isolation!r:.80}")
+        if not isinstance(isolation, Isolation | InPlace):
+            raise TeamConfigError(
+                "isolation must be PrivateCopies(folder), GitWorktrees(repo) or InPlace(), "
+                f"not {isolation!r:.80}"
+            )
+        isolated = isolation if isinstance(isolation, Isolation) else None
     if store is not None:
         from teamrunner.store.sqlite import SQLiteStore
 
         if not isinstance(store, SQLiteStore):
             raise TeamConfigError(f"store must be SQLiteStore(path), not {store!r:.80}")
-    folder = isolation.repo.resolve() if isolation else None
-    return RunnerSetup(checker, isolation, folder, store, checked_budget(budget))
+    folder = isolated.repo.resolve() if isolated else None
+    in_place = isolation is not isolated
+    return RunnerSetup(checker, isolated, folder, in_place, store, checked_budget(budget))
 
 
 def checked_request(

@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     from teamrunner.runner.staffing import Staffing
     from teamrunner.runner.team_tool import TeamTool
     from teamrunner.store.sqlite import SQLiteStore
-    from teamrunner.workspace.git import GitWorktrees
+    from teamrunner.workspace.git import InPlace, Isolation
 
 
 class TeamRunner:
@@ -49,7 +49,8 @@ class TeamRunner:
         checks: What each task must pass before its review: `CommandCheck`s, or async functions
             from the task and its workspace to a `Verdict`.
         final_checks: What the whole goal must pass. A function gets the output in place of a task.
-        isolation: `GitWorktrees`, to give each task a worktree and land done work on a branch.
+        isolation: Where tasks work. Left out, each has a private copy of the workspace, which gets
+            only approved work. `GitWorktrees` lands it on a branch, and `InPlace` makes no copies.
         store: A journal, so that runs can go on after a stop or a crash.
         budget: The ceiling for each run that is given none of its own.
 
@@ -63,7 +64,7 @@ class TeamRunner:
         *,
         checks: Iterable[Check] = (),
         final_checks: Iterable[Check] = (),
-        isolation: GitWorktrees | None = None,
+        isolation: Isolation | InPlace | None = None,
         store: SQLiteStore | None = None,
         budget: Budget | None = None,
     ) -> None:
@@ -244,8 +245,8 @@ class TeamRunner:
             team = self._bindings.get(worker.id)
             if isinstance(team, InnerTeam) and any(r._setup.isolation for r in team.runners()):
                 raise TeamConfigError(
-                    f"{quote(worker.id)} is a team with worktrees of its own, so its work would "
-                    "never reach this run's branch; give isolation= to the outer runner alone"
+                    f"{quote(worker.id)} is a team with an isolation of its own, so its work would "
+                    "never pass this run's checks; give isolation= to the outer runner alone"
                 )
 
     def _add(self, role: TeamRole, agent_name: str, opts: TeamMemberOptions | None) -> str:

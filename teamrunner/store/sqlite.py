@@ -12,7 +12,7 @@ from typing import TypeVar
 import anyio
 
 from teamrunner.core.errors import TeamConfigError
-from teamrunner.core.events import Event
+from teamrunner.core.events import Event, RunStarted
 from teamrunner.core.limits import check_count
 from teamrunner.core.result import TeamRunResult
 from teamrunner.core.text import clean
@@ -71,8 +71,9 @@ class SQLiteStore:
     async def delete(self, run_id: str, *more: str) -> None:
         """Remove runs, all or none, and erase their text from the journal's files.
 
-        Each call rewrites the journal, so give many runs to one call. Raises `RunBusyError` if
-        one has an owner, and `StoreError` if they were removed but could not be erased.
+        What they kept of a workspace goes too. Each call rewrites the journal, so give many runs
+        to one call. Raises `RunBusyError` if one has an owner, and `StoreError` if they were
+        removed but could not be erased.
         """
         await self._off_loop("write", self._delete, *dict.fromkeys(map(_checked, (run_id, *more))))
 
@@ -152,13 +153,17 @@ class SQLiteStore:
                 self._checked = True
 
     def _delete(self, database: Database, *run_ids: str) -> None:
-        for run_id in run_ids:
-            # This refuses a damaged or unknown run before anything is touched.
-            reading.events(database, run_id)
+        # This refuses a damaged or unknown run before anything is touched.
+        firsts = [event for run_id in run_ids for event in reading.events(database, run_id)[:1]]
         self._check()
         with ExitStack() as held:
             for run_id in run_ids:
                 held.push(database.locks.own(run_id))
+            for first in firsts:
+                if isinstance(first, RunStarted) and first.verification.copies:
+                    from teamrunner.workspace.git.user_folder import forget
+
+                    forget(first.verification.copies)
             connection = held.enter_context(closing(database.writing()))
             rows.delete(connection, run_ids)
             database.erase(connection)

@@ -8,7 +8,13 @@ from contextlib import suppress
 _RETRY_SECONDS = 0.005
 
 
-def lock_within(folder: int, seconds: float, checkpoint: Callable[[], None] = lambda: None) -> bool:
+def lock_within(
+    folder: int,
+    seconds: float,
+    checkpoint: Callable[[], None] = lambda: None,
+    *,
+    shared: bool = False,
+) -> bool:
     """Lock an open folder, and say whether that was possible. `checkpoint` may end the wait."""
     assert sys.platform != "win32"
     import fcntl
@@ -17,7 +23,7 @@ def lock_within(folder: int, seconds: float, checkpoint: Callable[[], None] = la
     while True:
         # A blocking flock has no time-out, and any command could be holding the lock.
         with suppress(BlockingIOError):
-            fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(folder, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
             return True
         if time.monotonic() >= deadline:
             return False

@@ -32,7 +32,10 @@ def replace_file(path: Path, data: bytes) -> None:
         draft.touch()
         if path.exists():
             shutil.copymode(path, draft)
-        draft.write_bytes(data)
+        with draft.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -10,7 +10,7 @@ _SET_UP = {
     "agents/command": {"__init__"},
     "runner/runner": {"__init__", "with_agent", "_add"},
     "store/sqlite": {"__init__"},
-    "workspace/git/worktrees": {"__init__"},
+    "workspace/git/isolation": {"__init__"},
 }
 
 

@@ -4,6 +4,8 @@ import os
 import subprocess
 from pathlib import Path
 
+import anyio.to_thread
+
 
 def isolate(monkeypatch, folder):
     """Give git no identity or settings, and keep worktrees in `folder`."""
@@ -60,6 +62,25 @@ def fingerprint(folder):
         if path.is_file() and not ours and name != ".git/packed-refs":
             found[name] = path.read_bytes()
     return found
+
+
+def contents_of(folder, *, modes=False):
+    """Return each file's bytes and each link's target. With `modes`, those too, and the folders."""
+    found = {}
+    for path in folder.rglob("*"):
+        name = path.relative_to(folder).as_posix()
+        if ".git" in name.split("/") or (path.is_dir() and not (modes or path.is_symlink())):
+            continue
+        content = os.readlink(path) if path.is_symlink() else path.is_dir() or path.read_bytes()
+        found[name] = (content, oct(path.lstat().st_mode)) if modes else content
+    return found
+
+
+async def undo(store, run_id):
+    from teamrunner.workspace.git import user_folder
+
+    copies = (await store.events(run_id))[0].verification.copies
+    return await anyio.to_thread.run_sync(user_folder.undo, copies, ())
 
 
 def worktrees_left():

@@ -16,7 +16,7 @@ def delete(
 ) -> Status:
     """Remove runs from the journal, for good.
 
-    Their git branches stay. A run that is still going on is refused.
+    What `undo` needs goes too, and git branches stay. A run that is still going on is refused.
     """
     import anyio
 

@@ -99,8 +99,15 @@ def _checked(runner: object, context: object, approve_plan: ApprovePlan | None) 
         raise TeamConfigError(f"runner must be a TeamRunner, not {type(runner).__name__}")
     if runner._setup.isolation:
         raise TeamConfigError(
-            "worktrees belong to one machine, so a Temporal worker cannot have them; "
+            "copies and worktrees belong to one machine, so a Temporal worker cannot have them; "
             "leave them out, or run this team in one process with a journal"
+        )
+    folders = (getattr(binding, "workspace", None) for binding in runner._bindings.values())
+    if not runner._setup.in_place and any((runner._setup.workspace, *folders)):
+        raise TeamConfigError(
+            "a Temporal worker makes no private copies, so rejected edits would stay in the "
+            "workspace; accept that with isolation=InPlace() (in a team file, in_place: true), "
+            "or run this team in one process with a journal"
         )
     if len(runner.task_board) and not runner.task_board._spent:
         raise TeamConfigError(

@@ -3,19 +3,28 @@
 A task's work branch only ever grows: each snapshot is a child of the last, and a redo is a merge.
 """
 
+import json
+import os
 import re
 import threading
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from teamrunner.core.text import clean, cut
 from teamrunner.workspace.git.command import Git, GitError
 from teamrunner.workspace.git.names import escape, unescape
+from teamrunner.workspace.git.swap import flush
 
 _HEADS = "refs/heads/"
 _STARTED = "teamrunner: started"
 _LANDED = "teamrunner: landed "
 _MAX_REPORT_CHARS = 4_000
+MARKERS = (
+    "Your workspace now holds both. Where they clash, the lines of others follow <<<<<<< and yours "
+    "follow =======. Their change must stay: fit yours to it, and remove the markers."
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +35,14 @@ class Merge:
     clean: bool
     conflicts: list[str]
     report: str
+
+    @property
+    def explanation(self) -> str:
+        """What a worker is told of the conflict."""
+        return (
+            "Other work landed first, or the user edited the files, and your change conflicts "
+            f"with it:\n{self.report}\n{MARKERS}"
+        )
 
 
 def run_branch(run_id: str) -> str:
@@ -46,6 +63,7 @@ class Branches:
         self.tips: dict[str, str] = {}
         """The commit of each task's work branch."""
         self.landed: dict[str, str] = {}
+        """The commit that landed each task, the earliest first."""
         self.found: set[str] = set()
         """The commits that the run's branch had when it was read."""
         self.unused = False
@@ -69,7 +87,7 @@ class Branches:
         if self.head:
             # Unlike a line in a commit message, the reflog cannot stem from an older namesake.
             log = self._git("log", "-g", "--format=%H %gs", _HEADS + self.name, "--")
-            noted = re.findall(rf"^(\w+) {_LANDED}(\S+)$", log, re.MULTILINE)
+            noted = re.findall(rf"^(\w+) {_LANDED}(\S+)$", log, re.MULTILINE)[::-1]
             line = self._git("rev-list", "--first-parent", "-n", "100000", self.head, "--").split()
             self.found = on_branch = set(line)
             self.unused = bool(log) and all(e.endswith(_STARTED) for e in log.splitlines())
@@ -92,6 +110,10 @@ class Branches:
         self._move(self.name, commit, self.head, _STARTED)
         self.head, self.unused = commit, True
 
+    def advance(self, commit: str) -> None:
+        self._move(self.name, commit, self.head, "teamrunner: the folder has changed")
+        self.head = commit
+
     def withdraw(self) -> None:
         if self.unused and not (self.landed or self.tips):
             self._delete(self.name, self.head)
@@ -99,6 +121,10 @@ class Branches:
     def land(self, task_id: str, commit: str) -> None:
         self._move(self.name, commit, self.head, _LANDED + escape(task_id))
         self.head = self.landed[task_id] = commit
+        # The journal will say that it has landed. Git syncs neither the reflog nor the rename.
+        for path in (f"logs/{_HEADS}{self.name}", f"{_HEADS}{self.name}/.."):
+            with suppress(OSError):
+                flush(os.path.normpath(self._git_data / path))
 
     def keep(self, task_id: str, commit: str) -> None:
         old = self.tips.get(task_id, "")
@@ -114,11 +140,24 @@ class Branches:
         text = clean(message).replace("\0", "").strip() + "\n"
         return self._git("commit-tree", "--no-gpg-sign", *options, tree, stdin=text)
 
+    def note_of(self, commit: str) -> dict[str, Any]:
+        """Return the JSON object on the last line of a commit's message, if it has one."""
+        last = self._git("cat-file", "commit", commit).rpartition("\n")[2]
+        return json.loads(last) if last.startswith("{") else {}
+
     def tree_of(self, commit: str) -> str:
         return self._git("rev-parse", commit + "^{tree}")
 
     def fork_point(self, commit: str) -> str:
         return self._git("merge-base", self.head, commit)
+
+    def patch_of(self, task_id: str) -> bytes:
+        """Return what a task landed, or else its unlanded work, as `git apply` takes it."""
+        if not (commit := self.landed.get(task_id) or self.tips.get(task_id)):
+            return b""
+        old = commit + "^" if task_id in self.landed else self.fork_point(commit)
+        text = self._git("diff-tree", "-r", "-M", "-p", "--binary", old, commit)
+        return os.fsencode(text and text + "\n")
 
     def merge(self, head: str, work: str, git: Git) -> Merge:
         """Merge with no worktree. `git` only says where to find `.gitattributes`."""

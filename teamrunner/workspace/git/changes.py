@@ -2,21 +2,27 @@
 
 import os
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from teamrunner.core.errors import listed
 from teamrunner.core.text import clean, quote
 from teamrunner.workspace.git.checkout import literal
 from teamrunner.workspace.git.command import Git
+from teamrunner.workspace.layout import worktrees_home
+from teamrunner.workspace.secrets import is_secret
 
-MAX_DIFF_BYTES = 40_000
+MAX_DIFF_BYTES = 8_000_000
+_CUT = "\n[... the rest of the diff was cut ...]"
 _MARKER = r"^(<{7}|>{7}|\|{7})( |\r?$)"
 # A heading's underline, and markers of a size set in .gitattributes, count only after a conflict.
 _LEFT_OVER = r"^={7}\r?$|^(<{8,}|>{8,}) [0-9a-f]{40}"
 _LINK_MODE = "120000"
-LEFT_OUT = "[left out, as git ignores them or they are empty: "
+LEFT_OUT = "[left out, as "
+
+# Each path's old and new entry, which is git's "mode hash", or "" where there is no file.
+Edits = dict[str, tuple[str, str]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,11 +30,12 @@ class Change:
     """What a worker left, against the commit that its worktree was cut from."""
 
     diff: str
-    """A stat and then the patch, cut at 40,000 bytes. Empty if the worker left nothing."""
+    """A stat and then the patch. Empty if the worker left nothing."""
     refusal: str | None
     """Feedback for the worker, if the change cannot land as it is."""
     left_out: str = ""
     """A line on the files that were deleted, if any were. The diff ends with it too."""
+    protected: list[str] = field(default_factory=list)
 
 
 class Protection:
@@ -71,18 +78,50 @@ def _pathspecs(pattern: str, prefix: str) -> list[str]:
     return specs
 
 
+def edits_between(git: Git, old: str, new: str) -> Edits:
+    fields = git.paths("diff-tree", "-r", old, new)
+    edits = {}
+    for line, path in zip(fields[::2], fields[1::2], strict=True):
+        words = line[1:].split()
+        before, after = (f"{words[n]} {words[n + 2]}" if int(words[n]) else "" for n in (0, 1))
+        edits[path] = (before, after)
+    return edits
+
+
+def reverted(
+    path: str, entry: str, steps: Sequence[Edits], merge: Callable[[str, str, str], str | None]
+) -> str | None:
+    """Return a file's entry with the steps taken back, the last first.
+
+    Where somebody else changed it after a step, `merge` gets it with the step's new and old entry.
+    """
+    for old, new in (step[path] for step in reversed(steps) if path in step):
+        if (earlier := old if entry == new else merge(entry, new, old)) is None:
+            return None
+        entry = earlier
+    return entry
+
+
 def diff(git: Git, base: str, work: str) -> str:
-    options = ("-r", "-M", "--stat=160", "--stat-count=100", "--summary", "-p", "--abbrev=12")
+    """Return a stat and a patch, in which a file of secrets is only named."""
+    options = ("-r", "-M", "--stat=160", "--summary", "-p", "--abbrev=12")
+    hidden = list(filter(is_secret, edits_between(git, base, work)))
+    others = [f":(top,exclude,literal){path}" for path in hidden]
     # Two bytes more: one to show that there is more, and one for the newline that is dropped.
-    text = git("diff-tree", *options, base, work, limit=MAX_DIFF_BYTES + 2)
+    text = git("diff-tree", *options, base, work, "--", *others, limit=MAX_DIFF_BYTES + 2)
     data = text.encode(errors="surrogateescape")
-    mark = "\n[... the rest of the diff was cut ...]" if len(data) > MAX_DIFF_BYTES else ""
-    return data[:MAX_DIFF_BYTES].decode(errors="replace") + mark
+    text = data[:MAX_DIFF_BYTES].decode(errors="replace") + _CUT * (len(data) > MAX_DIFF_BYTES)
+    named = (
+        f"[{quote(path)} has changed; it may hold secrets, and is not shown]" for path in hidden
+    )
+    return "\n".join(filter(None, (text, *named)))
 
 
-def is_shown_by(shown: str, git: Git, base: str, work: str) -> bool:
-    """Say whether `shown` is the `diff` of a `Change` from `base` to `work`."""
-    now = diff(git, base, work)
+def is_shown_by(shown: str, now: str) -> bool:
+    """Say whether `shown`, the diff of an earlier `Change`, is of the same work as `now`."""
+    start, cut, _ = shown.partition(_CUT)
+    if cut:
+        return now.startswith(start[:-1])
     return shown == now or shown.startswith(f"{now}\n{LEFT_OUT}".lstrip("\n"))
 
 
@@ -90,15 +129,15 @@ def refusal(
     git: Git,
     base: str,
     work: str,
-    protection: Protection,
+    protected: Sequence[str],
     conflicts: Sequence[str],
     nested: Sequence[str] = (),
 ) -> str | None:
     reasons = []
-    if touched := protection.touched(git, base, work):
+    if protected:
         reasons.append(
-            f"You changed protected paths: {listed(touched)}. Put them back as they were "
-            "(`git show HEAD:PATH` prints the original), and remove those that you added."
+            f"You changed protected paths: {listed(protected)}. They will be put back as they "
+            "were; do the task without changing them."
         )
     if marked := _marked(git, base, work, conflicts):
         reasons.append(
@@ -109,6 +148,17 @@ def refusal(
         reasons.append(
             f"{listed(nested)}: a repository inside this one cannot be committed. Remove its .git "
             "to keep the files, or remove it all. A submodule's folder must stay as it was."
+        )
+    links = (
+        path
+        for path, (_, new) in edits_between(git, base, work).items()
+        if new.startswith(_LINK_MODE)
+        and git("cat-file", "blob", new[7:]).startswith(f"{worktrees_home()}/")
+    )
+    if stray := list(links):
+        reasons.append(
+            f"{listed(stray)}: a link by an absolute path into your workspace would lead nowhere "
+            "once your work has landed. Give it a relative target."
         )
     return clean("\n".join(reasons)) or None
 

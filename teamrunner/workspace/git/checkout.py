@@ -1,10 +1,10 @@
-"""What we learn from the user's checkout before a run. Nothing here writes to it."""
+"""What we learn from the user's checkout or folder before a run. Nothing here writes to it."""
 
 import os
 import re
 import shutil
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from teamrunner.core.errors import TeamConfigError
@@ -12,6 +12,7 @@ from teamrunner.core.text import quote
 from teamrunner.workspace import mounts
 from teamrunner.workspace.environment import search_paths
 from teamrunner.workspace.git.command import Git, GitError
+from teamrunner.workspace.layout import DRAFTS
 
 # The first with `git merge-tree --write-tree`.
 _OLDEST_GIT = (2, 38)
@@ -21,11 +22,12 @@ _NOBODY = {"name": "teamrunner", "email": "teamrunner@localhost"}
 _COPIED = re.compile(
     r"core\.(filemode|ignorecase|symlinks|autocrlf|eol|precomposeunicode)|user\.(name|email)"
 )
+_DRAFTS = f"--exclude={DRAFTS}"
 
 
 @dataclass(frozen=True, slots=True)
 class Checkout:
-    """The user's repository."""
+    """The user's files, and the repository that holds a run's commits: theirs, or one of ours."""
 
     git: Git
     """Tied to the repository by name, so that it never looks for a `.git` in a worktree."""
@@ -38,10 +40,16 @@ class Checkout:
     readable: tuple[str, ...]
     """What a sandboxed command in a worktree needs from outside it."""
     seed: dict[str, bytes]
-    """The files of a worktree's own `.git`."""
+    """The files of a worktree's own `.git`, if it gets one."""
     dirty: bool
     searched: dict[str, Path]
     """The entries of PATH and its like that lead to tracked files, as paths from the top."""
+    left_out: tuple[str, ...] = ("--exclude-standard", "--exclude=__pycache__/", _DRAFTS)
+    """The options by which git passes over new files that are no part of a change."""
+    is_folder: bool = False
+    """Whether worktrees copy the folder as it is, and not one of its commits."""
+    empty: tuple[str, ...] = ()
+    """Folders with no file, of which git knows nothing."""
 
     def commit_named(self, base: str) -> str:
         found, commit = self.git.answer("rev-parse", "-q", "--verify", "--end-of-options", base)
@@ -56,18 +64,18 @@ class Checkout:
         return commit
 
     def check_fits(self, commit: str) -> None:
-        if self.prefix and not self._tracks(commit, self.prefix):
+        if self.prefix and not self.tracks(commit, self.prefix):
             raise TeamConfigError(
                 f"the folder {quote(self.prefix)} is not in commit {commit[:12]} of {self.top}; "
                 "commit it first"
             )
         for path in self.shared:
-            if self._tracks(commit, path):
+            if self.tracks(commit, path):
                 raise TeamConfigError(
                     f"git tracks {quote(path)}, so every worktree has it; take it out of share"
                 )
 
-    def _tracks(self, commit: str, path: str) -> bool:
+    def tracks(self, commit: str, path: str) -> bool:
         return bool(self.git("ls-tree", commit, "--", f":(literal){path}", limit=100))
 
 
@@ -75,44 +83,70 @@ def survey(root: Path, share: Sequence[str]) -> Checkout:
     """Look at the repository that `root` lies in. Raises `TeamConfigError` or `GitError`."""
     if not root.is_dir():
         raise TeamConfigError(f"repo {root} is not a folder")
-    git = _find_git(root)
     try:
-        asked = "--show-toplevel --git-dir --git-common-dir --show-object-format --show-prefix"
-        answers = git("rev-parse", "--path-format=absolute", *asked.split())
+        repository = Repository(find_git(root))
     except GitError as error:
         raise TeamConfigError(
             f"{root} is not in a git checkout that can be used; "
             f"for a new project, run `git init` there and commit your files ({error})"
         ) from None
-    top, git_dir, common, hashes, prefix = answers.split("\n", 4)
-    git = git.using(Path(top), GIT_DIR=git_dir, GIT_WORK_TREE=top)
-    config = dict(entry.partition("\n")[::2] for entry in git.paths("config", "--list"))
-    for part, fallback in _NOBODY.items():
-        value = config[f"user.{part}"] = config.get(f"user.{part}") or fallback
-        for role in ("author", "committer"):
-            name = f"GIT_{role}_{part}".upper()
-            chosen = os.environ.get(name) or config.get(f"{role}.{part}") or value
-            git = git.using(None, **{name: chosen})
-
+    git, top, prefix = repository.git, repository.top, repository.prefix
     shared = tuple(prefix + path for path in share)
-    stores = [os.path.realpath(Path(common, "objects"))]
-    stores += re.findall(r"^alternate: (.*)", git("count-objects", "-v"), re.MULTILINE)
-    seed = {
-        "config": _config(config, hashes),
-        "objects/info/alternates": stores[0] + "\n",
-        "packed-refs": git("for-each-ref", "--format=%(objectname) %(refname)", *_SEEN) + "\n",
-    }
-    files = {name: os.fsencode(text) for name, text in seed.items() if text.strip()}
-    for name in ("shallow", "info/exclude", "info/attributes"):
-        if (file := Path(common, name)).is_file():
-            files[name] = file.read_bytes()
-    # A rule such as "node_modules/" does not match the link that stands for that folder.
-    links = "".join(f"\n/{literal(path)}" for path in shared)
-    files["info/exclude"] = files.get("info/exclude", b"") + os.fsencode(links + "\n")
     dirty = bool(git("status", "--porcelain", "-unormal", "--ignore-submodules=dirty", limit=100))
-    readable = (*stores, *_needed_by(Path(top), shared))
-    searched = _searched(git, Path(top))
-    return Checkout(git, Path(top), prefix, Path(common), shared, readable, files, dirty, searched)
+    readable = (*repository.stores, *needed_by(top, shared))
+    # Not a venv: a worker could put a check's program of its own in that place.
+    searched = searched_in(top, lambda p: bool(git("ls-files", "--", f":(literal){p}", limit=100)))
+    seed = repository.seed(shared)
+    return Checkout(git, top, prefix, repository.common, shared, readable, seed, dirty, searched)
+
+
+class Repository:
+    """The user's repository, as git finds it from a folder. Raises `GitError` if it finds none."""
+
+    def __init__(self, git: Git) -> None:
+        asked = "--show-toplevel --git-dir --git-common-dir --show-object-format --show-prefix"
+        answers = git("rev-parse", "--path-format=absolute", *asked.split())
+        top, own, common, self._hashes, self.prefix = answers.split("\n", 4)
+        self.top, self._own, self.common = Path(top), Path(own), Path(common)
+        git = git.using(self.top, GIT_DIR=own, GIT_WORK_TREE=top)
+        config = dict(entry.partition("\n")[::2] for entry in git.paths("config", "--list"))
+        for part, fallback in _NOBODY.items():
+            value = config[f"user.{part}"] = config.get(f"user.{part}") or fallback
+            for role in ("author", "committer"):
+                name = f"GIT_{role}_{part}".upper()
+                chosen = os.environ.get(name) or config.get(f"{role}.{part}") or value
+                git = git.using(None, **{name: chosen})
+        hooks = (re.fullmatch(r"hook\.(.+)\.event", name, re.DOTALL) for name in config)
+        self.git = replace(git, hooks=tuple(found[1] for found in hooks if found))
+        self._config = config
+        self.stores = [os.path.realpath(self.common / "objects")]
+        self.stores += re.findall(r"^alternate: (.*)", git("count-objects", "-v"), re.MULTILINE)
+
+    def seed(self, shared: Sequence[str]) -> dict[str, bytes]:
+        """Return the files of a `.git` that borrows the objects, and has copies of the refs."""
+        refs = self.git("for-each-ref", "--format=%(objectname) %(refname)", *_SEEN)
+        seed = {
+            "config": _config(self._config, self._hashes),
+            "objects/info/alternates": self.stores[0] + "\n",
+            "packed-refs": refs + "\n",
+        }
+        files = {name: os.fsencode(text) for name, text in seed.items() if text.strip()}
+        for name in ("shallow", "info/exclude", "info/attributes"):
+            if (file := self.common / name).is_file():
+                files[name] = file.read_bytes()
+        # A rule such as "node_modules/" does not match the link that stands for that folder.
+        links = "".join(f"\n/{literal(path)}" for path in shared)
+        files["info/exclude"] = files.get("info/exclude", b"") + os.fsencode(links + "\n")
+        return files
+
+    def state(self) -> dict[str, bytes]:
+        """Return the further files by which `git status` says in a copy what it says here."""
+        named, branch = self.git.answer("symbolic-ref", "-q", "HEAD")
+        head = f"ref: {branch}" if named else self.git("rev-parse", "HEAD")
+        indexes = [*self._own.glob("index"), *self._own.glob("sharedindex.*")]
+        return {"HEAD": os.fsencode(head + "\n")} | {
+            file.name: file.read_bytes() for file in indexes
+        }
 
 
 def literal(path: str) -> str:
@@ -120,13 +154,17 @@ def literal(path: str) -> str:
     return re.sub(r"[\\*?\[]", r"\\\g<0>", path)
 
 
-def _find_git(root: Path) -> Git:
+def find_git(root: Path) -> Git:
+    """Return git, to be run in `root`. Raises `TeamConfigError` if it is missing or too old."""
+    way_out = "or let agents work in the folder directly with --in-place (isolation=InPlace())"
     if not (program := shutil.which("git")):
-        raise TeamConfigError("worktrees need git, which is not on PATH; install it")
+        raise TeamConfigError(f"copies and worktrees need git on PATH; install it, {way_out}")
     git = Git(os.path.abspath(program), root)
-    version = git("version")
+    version = git.using(Path(root.anchor))("version")
     if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_GIT:
-        raise TeamConfigError(f"worktrees need git 2.38 or later, and this is {version}")
+        raise TeamConfigError(
+            f"copies and worktrees need git 2.38 or later, not {version}; upgrade it, {way_out}"
+        )
     return git
 
 
@@ -143,18 +181,17 @@ def _config(config: dict[str, str], hashes: str) -> str:
     return "".join(lines)
 
 
-def _searched(git: Git, top: Path) -> dict[str, Path]:
+def searched_in(top: Path, is_copied: Callable[[str], bool]) -> dict[str, Path]:
     found = {}
     for entry in {entry for entries in search_paths().values() for entry in entries}:
         if os.path.isabs(entry) and (real := Path(os.path.realpath(entry))).is_relative_to(top):
             path = real.relative_to(top)
-            # Not a venv: a worker could put a check's program of its own in that place.
-            if git("ls-files", "--", f":(literal){path.as_posix()}", limit=100):
+            if is_copied(path.as_posix()) and real.exists():
                 found[entry] = path
     return found
 
 
-def _needed_by(top: Path, shared: Sequence[str]) -> list[str]:
+def needed_by(top: Path, shared: Sequence[str]) -> list[str]:
     needed = []
     for path in shared:
         if not (top / path).exists():

@@ -6,6 +6,7 @@ between two writes.
 
 import os
 import re
+import signal
 import subprocess
 import tempfile
 from collections.abc import Mapping
@@ -24,7 +25,12 @@ _INHERITED = re.compile(
     r"|CEILING_DIRECTORIES|SSH|SSH_COMMAND|LFS_SKIP_SMUDGE)|SSH_AUTH_SOCK"
 )
 # With no optional locks, `git status` leaves the user's index alone.
-_ENVIRONMENT = {"LC_ALL": "C", "GIT_OPTIONAL_LOCKS": "0", "GIT_TERMINAL_PROMPT": "0"}
+_ENVIRONMENT = {
+    "LC_ALL": "C",
+    "GIT_OPTIONAL_LOCKS": "0",
+    "GIT_TERMINAL_PROMPT": "0",
+    "TEAMRUNNER_OFF": "false",
+}
 # The user's settings hold, less those that run hooks, overlook edits or suit only their checkout.
 _SETTINGS = f"""
     core.hooksPath={os.devnull} core.fsmonitor=false core.untrackedCache=false core.splitIndex=false
@@ -32,7 +38,8 @@ _SETTINGS = f"""
     core.safecrlf=false core.quotePath=false core.filesRefLockTimeout=2000
     core.packedRefsTimeout=5000 submodule.recurse=false gc.auto=0 maintenance.auto=false
     merge.conflictStyle=merge merge.directoryRenames=false i18n.commitEncoding=UTF-8
-    log.showSignature=false color.ui=false
+    log.showSignature=false color.ui=false core.fsync=objects,reference,index core.fsyncMethod=batch
+    hook.reference-transaction.enabled=false hook.post-index-change.enabled=false
 """
 
 
@@ -49,6 +56,9 @@ class Git:
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
     held: tuple[int, ...] = ()
     """The run's lock. Git holds it too, so that a resumed run waits for a git that outlived us."""
+    settings: tuple[str, ...] = ()
+    hooks: tuple[str, ...] = ()
+    """The names of hooks in the user's config, which `core.hooksPath` does not switch off."""
 
     def using(self, cwd: Path | None = None, **env: str) -> "Git":
         return replace(self, cwd=cwd or self.cwd, env={**self.env, **env})
@@ -64,7 +74,9 @@ class Git:
         self, *args: str, stdin: str = "", limit: int = -1, allowed: tuple[int, ...] = (0, 1)
     ) -> tuple[bool, str]:
         """Return whether git said yes, and its output. Raises `GitError` if it failed."""
-        settings = [word for setting in _SETTINGS.split() for word in ("-c", setting)]
+        settings = [word for each in (*_SETTINGS.split(), *self.settings) for word in ("-c", each)]
+        # Unlike -c, this takes a name with a "=" in it.
+        settings += [f"--config-env=hook.{name}.enabled=TEAMRUNNER_OFF" for name in self.hooks]
         inherited = {name: text for name, text in os.environ.items() if _INHERITED.fullmatch(name)}
         try:
             with tempfile.TemporaryFile() as output:
@@ -88,5 +100,7 @@ class Git:
             raise GitError(clean(f"cannot run git {args[0]}: {error}")) from error
         if finished.returncode not in allowed:
             said = helpful_part(finished.stderr.decode(errors="replace"), _MAX_ERROR_CHARS)
-            raise GitError(f"git {args[0]} failed: {said or f'status {finished.returncode}'}")
+            status = finished.returncode
+            why = signal.strsignal(-status) if status < 0 else f"status {status}"
+            raise GitError(f"git {args[0]} failed: {said or why}")
         return finished.returncode == 0, text.removesuffix("\n")

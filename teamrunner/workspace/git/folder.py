@@ -9,7 +9,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from teamrunner.core.errors import TeamConfigError
-from teamrunner.core.text import quote
 from teamrunner.workspace.layout import worktrees_home
 from teamrunner.workspace.locking import lock_within
 
@@ -24,7 +23,6 @@ class RunFolder:
         digest = hashlib.sha256(ascii((str(git_data), run_id)).encode()).hexdigest()
         self.path = worktrees_home() / digest[:16]
         self.held: tuple[int, ...] = ()
-        self._run_id = run_id
 
     def lock(self, *, wait: bool) -> None:
         try:
@@ -39,8 +37,7 @@ class RunFolder:
         if not lock_within(handle, _PATIENCE_SECONDS if wait else 0):
             os.close(handle)
             raise TeamConfigError(
-                f"the run {quote(self._run_id)} is going on in this repository already; "
-                "wait for it, or use another run_id"
+                "the run is going on in this folder already; wait for it, or use another run_id"
             )
         if os.fstat(handle).st_nlink:
             self.held = (handle,)
@@ -49,7 +46,9 @@ class RunFolder:
             self.lock(wait=wait)
 
     def slots(self) -> list[Path]:
-        return sorted(path for path in self.path.iterdir() if path.is_dir())
+        return sorted(
+            path for path in self.path.iterdir() if path.is_dir() and path.name != "staged"
+        )
 
     def unlock(self) -> None:
         """Let go, and remove the folder unless a worktree was kept in it."""

@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
@@ -17,7 +17,8 @@ from teamrunner.core.text import clean, quote
 from teamrunner.workspace.commands import Command, argv_of, helpful_part, shown
 from teamrunner.workspace.git.changes import Change
 from teamrunner.workspace.git.command import GitError
-from teamrunner.workspace.git.ledger import Bounced, Candidate, Landed, Ledger, Shelved
+from teamrunner.workspace.git.ledger import Bounced, Landed, Ledger, Shelved
+from teamrunner.workspace.git.old_tests import Named
 from teamrunner.workspace.git.tree import Tree
 from teamrunner.workspace.process import StartError, run_process
 
@@ -63,6 +64,9 @@ class RunRepository:
     """One run's branch and worktrees. Every method may raise `GitError`, and may be repeated.
 
     Calls for different tasks may overlap.
+
+    Attributes:
+        is_idle: Says whether no call is using a task's worktree, which may then go to another.
     """
 
     def __init__(
@@ -74,6 +78,8 @@ class RunRepository:
         self._env = env
         self._turns: defaultdict[str | None, anyio.Lock] = defaultdict(anyio.Lock)
         self._landing = anyio.Lock()
+        self._head_tree: Tree | None = None
+        self.is_idle: Callable[[str], bool] = lambda task_id: False
 
     @property
     def branch(self) -> str:
@@ -92,6 +98,15 @@ class RunRepository:
     def work_branch(self, task_id: str) -> str:
         return self._ledger.branches.work_branch(task_id)
 
+    def has_work(self, task_id: str) -> bool:
+        """Say whether the task has a worktree or a branch. If not, it has changed nothing."""
+        return task_id in self._ledger.trees or task_id in self._ledger.branches.tips
+
+    def conflicts(self, task_id: str) -> list[str]:
+        """Return the files in which the task's work has clashed with the head."""
+        tree = self._ledger.trees.get(task_id)
+        return tree.tenancy.conflicts if tree else []
+
     async def workspace(self, task_id: str, *, redo: bool = False, judging: bool = False) -> Path:
         """Return the task's worktree. Call it before each worker call, check and review.
 
@@ -99,20 +114,38 @@ class RunRepository:
         it, what is written counts as the worker's, and is kept across cut calls and crashes.
         With `redo`, the change is first brought onto the head, with markers where it conflicts.
         """
+        ledger = self._ledger
         async with self._turns[task_id]:
-            fresh = await self._house(task_id)
-            if redo and self._setup:
+            if redo and self.has_work(task_id):
+                await self._house(task_id)
                 # What landed may need more from `setup` than this worktree got.
-                await self._steps.run(self._ledger.move_out, task_id)
-                fresh |= await self._house(task_id)
-            step = partial(self._ledger.hand_over, fresh=fresh, redo=redo, judging=judging)
-            return await self._steps.run(step, task_id)
+                await self._steps.run(partial(ledger.catch_up, move_out=bool(self._setup)), task_id)
+            await self._house(task_id)
+            return await self._steps.run(partial(ledger.hand_over, judging=judging), task_id)
 
     async def snapshot(self, task_id: str) -> Change:
         """Record what the worker left. Only that can land, and all else in the worktree goes."""
         async with self._turns[task_id]:
+            if not (self.has_work(task_id) or self._ledger.left_out(task_id)):
+                return Change("", None)
             await self._house(task_id)
             return await self._steps.run(self._ledger.snapshot, task_id)
+
+    async def show_old_tests(
+        self, task_id: str | None, named: Named, lifted: Collection[str]
+    ) -> list[str]:
+        """In the files that checks have just judged, put the tests back as before the run.
+
+        Returns the paths that differed. `task_id` is `None` for the head, and the changes of the
+        `lifted` tasks stay.
+        """
+        tree = self._head_tree if task_id is None else self._ledger.trees[task_id]
+        return await self._steps.run(self._ledger.show_old_tests, task_id, tree, named, lifted)
+
+    async def put_back(self, task_id: str, paths: Collection[str]) -> None:
+        """Take the changes to these paths out of the task's last snapshot."""
+        async with self._turns[task_id]:
+            await self._steps.run(self._ledger.put_back, task_id, paths)
 
     async def land(
         self,
@@ -127,36 +160,51 @@ class RunRepository:
         It must use the path that it is given, and not ask for the task's workspace. `judged` is
         the diff that was approved: work from before a stop bounces if it is no longer that.
         """
-        ledger = self._ledger
+        ledger, commit = self._ledger, None
         async with self._landing, self._turns[task_id]:
-            if commit := ledger.branches.landed.get(task_id):
-                outcome: Candidate | Landed | Bounced = Landed(commit)
-            else:
+            if task_id not in ledger.branches.landed and (judged or self.has_work(task_id)):
                 await self._house(task_id)
-                outcome = await self._steps.run(ledger.propose, task_id, message, judged)
-            if isinstance(outcome, Bounced):
-                return outcome
-            if isinstance(outcome, Candidate):
-                feedback, tree = None, ledger.trees[task_id]
-                if outcome.merged and verify:
-                    await self._steps.run(tree.show, outcome.commit or self.head, self.head)
-                    feedback = await verify(tree.path)
-                if feedback is not None:
-                    return Bounced(
-                        "Other work landed first. Your change merges with it, but together they "
-                        f"fail a check. Your workspace now holds both; make them pass.\n{feedback}"
-                    )
+                candidate = await self._steps.run(ledger.propose, task_id, message, judged)
+                if isinstance(candidate, Bounced):
+                    return candidate
+                commit, tree = candidate.commit, ledger.trees[task_id]
+                if candidate.merged and verify:
+                    await self._steps.run(tree.show, commit or candidate.head, candidate.head)
+                    if (feedback := await verify(tree.path)) is not None:
+                        return Bounced(
+                            "Other work landed first. Your change merges with it, but together "
+                            f"they fail a check. Your workspace now holds both; make them pass.\n"
+                            f"{feedback}"
+                        )
                 await anyio.lowlevel.checkpoint()
             # Once the branch has moved, the caller must get to hear of it.
             with anyio.CancelScope(shield=True):
-                if isinstance(outcome, Candidate) and outcome.commit:
-                    await self._steps.run(ledger.branches.land, task_id, outcome.commit)
-                await self._steps.run(ledger.finish, task_id)
-            return Landed(outcome.commit)
+                if commit and (bounced := await self._steps.run(ledger.land, task_id, commit)):
+                    return bounced
+                return await self._steps.run(ledger.landing_of, task_id)
 
-    async def head_workspace(self) -> Path:
-        """Return a worktree at the run's head. Each call throws away what was written in it."""
-        return await self._head_workspace(self.head)
+    async def head_workspace(self, commit: str | None = None) -> Path:
+        """Return a worktree at the run's head. The next call for any worktree may take it."""
+        async with self._turns[None]:
+            commit = commit or await self._steps.run(self._ledger.newest)
+            tree = self._head_tree = await self._spare()
+            if tree.tenancy.base == commit:
+                await self._steps.run(tree.show, commit, commit)
+            else:
+                await self._renew(tree, commit)
+                await self._steps.run(partial(tree.note, base=commit))
+        return tree.path
+
+    async def survey_protected(self, commit: str | None = None) -> None:
+        """Find what protected links lead to, and warn of patterns that match nothing."""
+        await self.head_workspace(commit)
+        assert self._head_tree is not None
+        survey, tree = self._ledger.protection.survey, self._head_tree
+        self.warnings.extend(await self._steps.run(survey, tree.git, tree.tenancy.base))
+
+    async def save_patch(self, task_id: str) -> Path:
+        """Write a shelved task's work to a file that `git apply` takes, and return that."""
+        return await self._steps.run(self._ledger.save_patch, task_id)
 
     async def shelve(self, task_id: str) -> Shelved:
         """Keep the task's unlanded work on its branch, or else in its worktree."""
@@ -175,6 +223,7 @@ class RunRepository:
 
     async def withdraw(self) -> None:
         """Delete the run's branch if nothing was done on it. This never raises."""
+        self._ledger.withdrawn = True
         with anyio.CancelScope(shield=True), suppress(GitError):
             await self._steps.run(self._ledger.branches.withdraw)
 
@@ -182,27 +231,34 @@ class RunRepository:
         """Remove every worktree that holds no task's work. No more can be asked for after this."""
         await self._steps.run(self._ledger.clear)
 
-    async def _head_workspace(self, commit: str) -> Path:
-        tree = self._ledger.head_tree
-        async with self._turns[None]:
-            if tree.tenancy.base == commit:
-                await self._steps.run(tree.show, commit, commit)
-            else:
-                await self._steps.run(tree.renew, commit)
-                await self._set_up(tree, commit)
-                await self._steps.run(partial(tree.note, base=commit))
-        return tree.path
+    async def _house(self, task_id: str) -> None:
+        """Give the task a worktree if it has none."""
+        if task_id not in self._ledger.trees:
+            tree = await self._spare()
+            base = await self._steps.run(self._ledger.start_of, task_id)
+            await self._renew(tree, base)
+            await self._steps.run(self._ledger.assign, task_id, tree, base)
 
-    async def _house(self, task_id: str) -> bool:
-        """Give the task a worktree if it has none, and say whether that was so."""
-        if task_id in self._ledger.trees:
-            return False
-        tree, base = await self._steps.run(self._ledger.new_tree, task_id)
-        await self._set_up(tree, base)
-        await self._steps.run(self._ledger.assign, task_id, tree, base)
-        return True
+    async def _spare(self) -> Tree:
+        """Return a worktree that no call is using, so that their number follows the calls'."""
+        ledger = self._ledger
+        tree, self._head_tree = self._head_tree, None
+        for task_id in list(ledger.trees):
+            if tree or ledger.free:
+                break
+            turn = self._turns[task_id]
+            if task_id in ledger.trees and self.is_idle(task_id) and not turn.locked():
+                turn.acquire_nowait()
+                try:
+                    tree = await self._steps.run(ledger.evict, task_id)
+                finally:
+                    turn.release()
+        return tree or (
+            ledger.free.pop() if ledger.free else await self._steps.run(ledger.new_tree)
+        )
 
-    async def _set_up(self, tree: Tree, commit: str) -> None:
+    async def _renew(self, tree: Tree, commit: str) -> None:
+        await self._steps.run(tree.renew, commit)
         if self._setup is None:
             return
         argv, name = await self._steps.run(argv_of, self._setup), quote(shown(self._setup))

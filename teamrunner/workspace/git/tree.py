@@ -10,7 +10,7 @@ import json
 import os
 import shutil
 import stat
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from importlib.resources import files
@@ -18,14 +18,13 @@ from pathlib import Path
 from typing import Any
 
 from teamrunner.workspace.git.checkout import Checkout
-from teamrunner.workspace.git.command import GitError
+from teamrunner.workspace.git.command import Git, GitError
+from teamrunner.workspace.git.contents import CACHE_MARK, ENVIRONMENT_MARKS
 from teamrunner.workspace.git.folder import remove
-from teamrunner.workspace.layout import DRAFTS, Layout
+from teamrunner.workspace.layout import Layout
 from teamrunner.workspace.saving import replace_file
 
 _SUBMODULE_MODE = "160000"
-# Left by running code, and no part of a change even where .gitignore forgets them.
-_CACHES = "--exclude=__pycache__/"
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +43,8 @@ class Tenancy:
     """Each file of those that git does not ignore."""
     stamps: dict[str, str] = field(default_factory=dict)
     """How those files were when a worker got them."""
+    modes: dict[str, int] = field(default_factory=dict)
+    """The permissions that the worker gave files, where git's one bit cannot tell them."""
 
 
 class Tree:
@@ -54,6 +55,8 @@ class Tree:
         self.top = slot / "tree" / (checkout.top.name or "repo")
         self.path = self.top / checkout.prefix
         self.tenancy = Tenancy()
+        self.shown = ("", "")
+        """The commit and the base that `show` was last given."""
         self._checkout = checkout
         self._index = slot / "index"
         self._note = slot / "tenancy.json"
@@ -87,6 +90,10 @@ class Tree:
 
     def vacate(self) -> None:
         self._note.unlink(missing_ok=True)
+        # Git would leave these to the next task as they are.
+        for path in self.tenancy.modes:
+            if _holds_file(self.top, path):
+                remove(self.top / path)
         self.tenancy = Tenancy()
 
     def discard(self) -> None:
@@ -124,13 +131,14 @@ class Tree:
         made = [*self._untracked("--directory"), *self._nested(on_disk=self._folders())]
         self.note(
             setup_paths=[path for path in made if not path.endswith("__pycache__")],
-            setup_files=self._untracked("--exclude-standard", _CACHES),
+            setup_files=self._untracked(*self._checkout.left_out),
         )
         self.show(commit, commit)
 
     def show(self, commit: str, base: str, *, just_recorded: bool = False) -> list[str]:
         """Leave just the files of `commit`, as a change staged on `base`. Return what went."""
         self.top.mkdir(parents=True, exist_ok=True)
+        replaced = {p for p in self._checkout.shared if _is_real(self.top / p)}
         removed = list(self._sweep())
         if not just_recorded:
             self.git("read-tree", "--reset", "-u", commit)
@@ -143,14 +151,23 @@ class Tree:
                     link.symlink_to(self._checkout.top / path)
         if not os.path.lexists(self.path):
             self.path.mkdir(parents=True)
+        for path in self._checkout.empty:
+            if os.path.realpath(self.top / path) == str(self.top / path):
+                with suppress(OSError):
+                    (self.top / path).mkdir(parents=True)
+        for path, mode in self.tenancy.modes.items():
+            if _holds_file(self.top, path) and not (self.top / path).is_symlink():
+                (self.top / path).chmod(mode)
         self._seed(base)
-        return [path for path in removed if path not in self._checkout.shared]
+        self.shown = (commit, base)
+        # A folder that holds only links and empty folders is made again at once.
+        return [
+            path for path in removed if path in replaced or not os.path.lexists(self.top / path)
+        ]
 
     def record(self) -> tuple[str, list[str]]:
         """Return the files as a git tree, and the nested repositories that are left out of it."""
-        # Not `git add`, which runs git inside submodules, under their own config.
-        left_out = ("--exclude-standard", _CACHES, f"--exclude={DRAFTS}")
-        found = self.git.paths("ls-files", "-m", "-o", *left_out)
+        found = changed_files(self.git, self._checkout.left_out)
         folders = self._folders()
         # Checks would see an edit to a file that `setup` made, so it is part of the change.
         theirs = {path for path, old in self.tenancy.stamps.items() if old == self._stamp(path)}
@@ -163,12 +180,30 @@ class Tree:
         ]
         nested = [path[:-1] for path in found if path.endswith("/")]
         nested += [path for path in self._nested(folders) if path not in self.tenancy.setup_paths]
-        # Removals go first, as a file may have taken the place of a folder, or the reverse.
-        present = {path: self._holds_file(path) for path in found if not path.endswith("/")}
-        for options, wanted in ((["--force-remove"], False), (["--add", "--replace"], True)):
-            if paths := "".join(f"{path}\0" for path in present if present[path] == wanted):
-                self.git("update-index", *options, "-z", "--stdin", stdin=paths)
+        update_index(self.git, found)
+        if self._checkout.is_folder:
+            self.note(modes=self._unusual_modes())
         return self.git("write-tree"), nested
+
+    def tree_with(self, commit: str, entries: Mapping[str, str]) -> str:
+        """Return the commit's tree with these entries in place of its own."""
+        remove(self.slot / "scratch.lock")
+        git = self.git.using(GIT_INDEX_FILE=str(self.slot / "scratch"))
+        git("read-tree", commit)
+        lines = (f"{entry or f'0 {commit}'}\t{path}\0" for path, entry in entries.items())
+        git("update-index", "-z", "--index-info", stdin="".join(lines))
+        return git("write-tree")
+
+    def _unusual_modes(self) -> dict[str, int]:
+        # What the umask leaves of a new folder's mode, it leaves of a program's.
+        program, opened = self.slot.stat().st_mode & 0o777, self._note.stat().st_mtime_ns
+        usual, modes = (program, program & 0o666), {}
+        for path in self.git.paths("ls-files"):
+            status = os.lstat(f"{self.top}/{path}")
+            unusual = (mode := status.st_mode & 0o777) not in usual and stat.S_ISREG(status.st_mode)
+            if unusual and (status.st_ctime_ns >= opened or path in self.tenancy.modes):
+                modes[path] = mode
+        return modes
 
     def _stamp(self, path: str) -> str:
         with suppress(OSError):
@@ -176,13 +211,10 @@ class Tree:
                 return f"{status.st_mode} {status.st_size} {status.st_mtime_ns}"
         return ""
 
-    def _holds_file(self, path: str) -> bool:
-        file = self.top / path
-        direct = Path(os.path.realpath(file.parent)) == file.parent
-        return direct and (os.path.islink(file) or os.path.isfile(file))
-
     def _forced(self) -> list[str]:
         """Return the ignored files that the worker added with `git add --force`."""
+        if self._checkout.is_folder:
+            return []
         theirs = self.top / ".git" / "index"
         with suppress(GitError, OSError):  # Its index is its own to break.
             if theirs.is_file() and theirs.stat().st_mtime_ns != self._index.stat().st_mtime_ns:
@@ -222,7 +254,8 @@ class Tree:
                 remove(self.top / path)
                 yield path
         if kept:
-            for path in set(self._untracked("--exclude-standard")) - set(self.tenancy.setup_files):
+            new = self._untracked(*self._checkout.left_out)
+            for path in set(new) - set(self.tenancy.setup_files):
                 remove(self.top / path)
         for path in self._checkout.shared:
             if (link := self.top / path).parent == Path(os.path.realpath(link.parent)):
@@ -237,12 +270,47 @@ class Tree:
             # Submodules that `setup` fetched keep their data there.
             for name in set(os.listdir(own)) - {"modules"}:
                 remove(own / name)
+        if not (seed := self._checkout.seed):
+            remove(own)
+            return
         (own / "refs").mkdir(parents=True)
-        for name, content in {**self._checkout.seed, "HEAD": f"{base}\n".encode()}.items():
+        for name, content in {"HEAD": f"{base}\n".encode(), **seed}.items():
             (own / name).parent.mkdir(parents=True, exist_ok=True)
             (own / name).write_bytes(content)
-        # With its time, by which git knows which files may have changed unnoticed.
-        shutil.copy2(self._index, own / "index")
+        if not self._checkout.is_folder:
+            # With its time, by which git knows which files may have changed unnoticed.
+            shutil.copy2(self._index, own / "index")
+
+
+def changed_files(git: Git, left_out: Sequence[str]) -> list[str]:
+    """Return the paths that may differ from the index. A nested repository's ends in "/"."""
+    new = git.paths("ls-files", "-o", *left_out)
+    marks = tuple(f"/{name}" for name in (*ENVIRONMENT_MARKS, CACHE_MARK))
+    made = {path.removesuffix(mark) for path in new for mark in marks if path.endswith(mark)}
+    known = git.paths("diff-files", "--name-only", "--ignore-submodules=all")
+    return [*known, *(path for path in new if not _within(path, made))]
+
+
+def update_index(git: Git, paths: Iterable[str]) -> None:
+    """Record these files. Not by `git add`, which runs git in submodules, under their config."""
+    present = {path: _holds_file(git.cwd, path) for path in paths if not path.endswith("/")}
+    # Removals go first, as a file may have taken the place of a folder, or the reverse.
+    for options, wanted in (
+        (["--force-remove"], False),
+        (["--add", "--remove", "--replace"], True),
+    ):
+        if lines := "".join(f"{path}\0" for path in present if present[path] == wanted):
+            git("update-index", *options, "-z", "--stdin", stdin=lines)
+
+
+def _holds_file(top: Path, path: str) -> bool:
+    file = f"{top}/{path}"
+    parent = os.path.dirname(file)
+    return os.path.realpath(parent) == parent and (os.path.islink(file) or os.path.isfile(file))
+
+
+def _is_real(path: Path) -> bool:
+    return os.path.exists(path) and not os.path.islink(path)
 
 
 def _within(path: str, folders: Collection[str]) -> bool:

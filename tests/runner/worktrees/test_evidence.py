@@ -130,7 +130,7 @@ async def test_a_worker_hears_that_its_ignored_file_was_gone_when_a_check_failed
     worker = Script(lambda _: write({"deps/new.txt": "new\n"}))
     checks = [CommandCheck("test -f deps/new.txt")]
     result, _ = await run(isolated(repo, worker, checks=checks, max_rounds=1), "a")
-    assert 'git ignores them or they are empty: "deps"' in result.rejected_tasks[0].feedback
+    assert 'ignored by git or empty: "deps"' in result.rejected_tasks[0].feedback
 
 
 async def test_work_that_is_nothing_but_ignored_files_gets_a_warning(repo):

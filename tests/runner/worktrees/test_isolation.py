@@ -10,6 +10,7 @@ from teamrunner import (
     CommandExecutor,
     GitWorktrees,
     PlanError,
+    PrivateCopies,
     TeamConfigError,
     TeamMemberOptions,
     current_call,
@@ -131,3 +132,15 @@ async def test_two_runs_at_once_on_one_repository_each_get_a_branch(repo):
         changed = git(repo, "diff", "--name-only", "main", results[run_id].branch)
         assert changed.split() == [f"{run_id}-a", f"{run_id}-b"]
     assert (len(set(arrived)), worktrees_left()) == (4, [])
+
+
+async def test_private_copies_never_block_the_event_loop(repo):
+    checks = [CommandCheck("ls tests/t.txt")]
+
+    async def worker(prompt):
+        await write({"tests/t.txt": "new\n"})
+        return await own_file(prompt)
+
+    runner = runner_of(worker, isolation=PrivateCopies(repo), checks=checks, concurrency=2)
+    result, _ = await run(runner, "a", "b")
+    assert result.changed_files == ["task-1.txt", "task-2.txt", "tests/t.txt"]

@@ -5,7 +5,6 @@ import subprocess
 import pytest
 
 from teamrunner.workspace.git import Bounced, Change, GitWorktrees
-from teamrunner.workspace.git.changes import MAX_DIFF_BYTES
 from tests.support.repositories import commit, files_at, git, make_repository, put
 
 pytestmark = pytest.mark.anyio
@@ -16,14 +15,18 @@ def sh(folder, line):
     subprocess.run(["sh", "-ec", line], cwd=folder, check=True, capture_output=True)
 
 
-async def test_the_diff_opens_with_a_stat_and_is_bounded(repo, work):
+async def test_the_diff_opens_with_a_stat_and_is_whole_up_to_its_limit(repo, work, monkeypatch):
     async with GitWorktrees(repo)._open("run") as run:
         assert await work(run, "a", {}) == Change("", None)
-        change = await work(run, "a", {"big": "é line\n" * 50_000, "z": b"\xff\n"})
-    assert change.diff.split()[:2] == ["big", "|"]
-    assert "2 files changed" in change.diff
-    assert change.diff.endswith("was cut ...]")
-    assert len(change.diff.encode()) < MAX_DIFF_BYTES + 100
+        files = {"big": "é line\n" * 50_000, "z": b"last \xff\n", ".gitattributes": "* -diff"}
+        whole = (await work(run, "a", files)).diff
+        monkeypatch.setattr("teamrunner.workspace.git.changes.MAX_DIFF_BYTES", 1_000)
+        cut = (await work(run, "a", {})).diff
+    assert whole.split()[:2] == [".gitattributes", "|"]
+    assert whole.count("+é line") == 50_000
+    assert whole.endswith("+last \ufffd")
+    assert cut.endswith("was cut ...]")
+    assert len(cut.encode()) < 1_100
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,282 @@
+"""The values of `isolation=`, and the opening of one run's repository."""
+
+import os
+import posixpath
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping
+from contextlib import ExitStack, asynccontextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePath
+from types import MappingProxyType
+
+import anyio
+
+from teamrunner.core.errors import TeamConfigError
+from teamrunner.core.text import quote
+from teamrunner.workspace.commands import (
+    Command,
+    GivenCommand,
+    checked_command,
+    checked_env,
+    checked_path,
+)
+from teamrunner.workspace.git.branches import Branches, run_branch
+from teamrunner.workspace.git.changes import Protection
+from teamrunner.workspace.git.checkout import Checkout, survey
+from teamrunner.workspace.git.command import GitError
+from teamrunner.workspace.git.contents import survey_folder
+from teamrunner.workspace.git.folder import RunFolder
+from teamrunner.workspace.git.ledger import Ledger
+from teamrunner.workspace.git.repository import RunRepository, Steps
+from teamrunner.workspace.git.user_folder import History, UserFolder, refuse_if_undone
+from teamrunner.workspace.layout import worktrees_home
+
+MAX_PATHS = 200
+
+
+class InPlace:
+    """Lets every member work in its workspace itself, with no copy.
+
+    Edits are there at once, rejected ones too, and checks and reviews see those of other tasks.
+    """
+
+    def __repr__(self) -> str:
+        return "InPlace()"
+
+
+@dataclass(frozen=True, slots=True)
+class _Run:
+    """What opening a run's repository takes. `name` is that of its branches."""
+
+    name: str
+    resume: bool
+    owned: bool
+    landed: Iterable[str]
+    mask: Callable[[str], str]
+    hidden: Collection[Path]
+
+
+class Isolation(ABC):
+    """Each task works in a worktree of `repo`, and only approved work lands."""
+
+    repo: Path
+    _setup: Command | None = None
+    _env: Mapping[str, str] = MappingProxyType({})
+
+    def __init__(self, name: str, folder: object, protect: Iterable[str]) -> None:
+        self.repo = Path(os.path.abspath(os.path.expanduser(checked_path(name, folder))))
+        self._protect = [self._pattern(pattern) for pattern in _texts("protect", protect)]
+
+    def _pattern(self, pattern: str) -> str:
+        import bracex
+
+        if pattern.startswith(f"{self.repo}/"):
+            pattern = pattern.removeprefix(str(self.repo))
+        if pattern.startswith("!") or ".." in pattern.split("/") or not pattern.strip("./"):
+            raise TeamConfigError(
+                f"protect cannot take {quote(pattern)}; "
+                'give patterns inside the folder, such as "tests/**", with no "!" before them'
+            )
+        try:
+            bracex.expand(pattern, limit=MAX_PATHS)
+        except (bracex.ExpansionLimitException, RecursionError):
+            raise TeamConfigError(
+                f"the braces in {quote(pattern)} give over {MAX_PATHS} patterns; use a * instead"
+            ) from None
+        return pattern
+
+    @asynccontextmanager
+    async def _open(
+        self,
+        name: str,
+        *,
+        resume: bool = False,
+        owned: bool = False,
+        landed: Iterable[str] = (),
+        mask: Callable[[str], str] = str,
+        hidden: Collection[Path] = (),
+    ) -> AsyncIterator[RunRepository]:
+        """Make the run's branch, or with `resume` go on from what is there, which has `landed`.
+
+        If the run is `owned` in a journal, only a git that outlived a kill can be in its way.
+        Every diff passes through `mask`, and no copy holds a `hidden` path.
+        Raises `TeamConfigError`, having changed nothing. Leaving shelves all unlanded work.
+        """
+        run = _Run(name, resume, owned, landed, mask, hidden)
+        steps, cleanup, repository = Steps(), ExitStack(), None
+        try:
+            try:
+                ledger, start = await steps.run(self._begin, run, cleanup)
+                opened = RunRepository(ledger, steps, self._setup, self._env)
+                # A failing `setup` shows now, before anything is paid for.
+                if self._protect or self._setup:
+                    await opened.survey_protected(start)
+                if start and ledger.branches.head != start:
+                    await steps.run(ledger.branches.remove_stale_locks)
+                    await steps.run(ledger.branches.start, start)
+                if start:
+                    await steps.run(ledger.mend)
+            except GitError as error:
+                raise TeamConfigError(str(error)) from None
+            yield (repository := opened)
+        finally:
+            with anyio.CancelScope(shield=True):
+                try:
+                    await (repository.shelve_all() if repository else steps.settle())
+                finally:
+                    await steps.run(cleanup.close)
+
+    def _branch(self, run_id: str) -> str | None:
+        """Return the user's branch on which the run's work lands, if it lands on one."""
+        return None
+
+    @abstractmethod
+    def _begin(self, run: _Run, cleanup: ExitStack) -> tuple[Ledger, str | None]:
+        """Return the run's ledger, and the commit for its branch if that needs one. This blocks."""
+
+    def _ledger(
+        self, checkout: Checkout, run: _Run, cleanup: ExitStack, history: History | None = None
+    ) -> Ledger:
+        folder = RunFolder(checkout.git_data, run.name)
+        folder.lock(wait=run.resume or run.owned)
+        cleanup.callback(folder.unlock)
+        checkout = replace(checkout, git=replace(checkout.git, held=folder.held))
+        branches = Branches(checkout.git, run.name, checkout.git_data, folder.path)
+        branches.read()
+        user_folder = UserFolder(history, branches, folder, checkout.left_out) if history else None
+        if user_folder:
+            cleanup.callback(user_folder.close)
+        protection = Protection(self._protect, checkout.prefix)
+        ledger = Ledger(checkout, folder, branches, protection, user_folder, run.mask)
+        ledger.adopt()
+        cleanup.callback(ledger.clear)
+        return ledger
+
+
+class PrivateCopies(Isolation):
+    """Gives each task a copy of `folder` as it is then, and writes approved work to the folder.
+
+    A runner with a workspace does this by itself. Name it for executors of your own, or to have a
+    change refused if its path matches a pattern in `protect`.
+
+    Raises `TeamConfigError` for a wrong argument. The folder is examined when a run starts.
+
+    Attributes:
+        repo: The folder that was given, as an absolute path.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str], *, protect: Iterable[str] = ()) -> None:
+        super().__init__("folder", folder, protect)
+
+    def __repr__(self) -> str:
+        return f"PrivateCopies({str(self.repo)!r})"
+
+    def _begin(self, run: _Run, cleanup: ExitStack) -> tuple[Ledger, None]:
+        if not (top := self.repo.resolve()).is_dir():
+            raise TeamConfigError(f"the workspace {self.repo} is not a folder")
+        history, ledger = History(top), None
+
+        def close() -> None:
+            # Only a journal leads back to it, or else the worktree that holds uncommitted work.
+            kept = run.resume or (ledger and (ledger.trees or (run.owned and not ledger.withdrawn)))
+            history.close(None if kept else run.name)
+
+        cleanup.callback(close)
+        if run.resume:
+            refuse_if_undone(history, run.name)
+        checkout = survey_folder(history.git, [worktrees_home().parent, *run.hidden])
+        ledger = self._ledger(checkout, run, cleanup, history)
+        ledger.mend()
+        return ledger, None
+
+
+class GitWorktrees(Isolation):
+    """Gives each task a worktree of `repo`, and lands approved work on `teamrunner/<run_id>`.
+
+    `repo` is a checkout or a folder in one, and the run's branch starts at `base`. A change to a
+    path that matches a pattern in `protect` is refused. `setup` is a shell line or an argv that
+    runs in each new worktree, outside the sandbox, with `env`. `share` names ignored folders or
+    files to link into each worktree. Paths and patterns are relative to `repo`.
+
+    Raises `TeamConfigError` for a wrong argument. The repository is examined when a run starts.
+
+    Attributes:
+        repo: The folder that was given, as an absolute path.
+    """
+
+    def __init__(
+        self,
+        repo: str | os.PathLike[str],
+        *,
+        base: str = "HEAD",
+        protect: Iterable[str] = (),
+        setup: GivenCommand | None = None,
+        share: Iterable[str | os.PathLike[str]] = (),
+        env: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__("repo", repo, protect)
+        self._base = checked_path("base", base)
+        shared = {self._shared(path) for path in _texts("share", share)}
+        self._share = sorted(p for p in shared if not any(p.startswith(f"{q}/") for q in shared))
+        self._setup = None if setup is None else checked_command("setup", setup)
+        self._env = checked_env(env)
+
+    def __repr__(self) -> str:
+        return f"GitWorktrees({str(self.repo)!r}, base={self._base!r})"
+
+    def _branch(self, run_id: str) -> str | None:
+        return run_branch(run_id)
+
+    def _shared(self, given: str) -> str:
+        path = posixpath.normpath(PurePath(self.repo, given).as_posix())
+        inner = PurePath(path).parts[len(self.repo.parts) :]
+        if self.repo not in PurePath(path).parents or ".git" in map(str.lower, inner):
+            raise TeamConfigError(
+                f"share cannot take {quote(given)}; name a folder inside {self.repo}, "
+                'such as "node_modules"'
+            )
+        return "/".join(inner)
+
+    def _begin(self, run: _Run, cleanup: ExitStack) -> tuple[Ledger, str]:
+        checkout = survey(self.repo, self._share)
+        # A resumed run may have its branch, and then needs no base.
+        start = "" if run.resume else checkout.commit_named(self._base)
+        ledger = self._ledger(checkout, run, cleanup)
+        branches = ledger.branches
+        if lost := next((commit for commit in run.landed if commit not in branches.found), None):
+            raise TeamConfigError(
+                f"the branch {branches.name} in {checkout.top} lacks commit {lost[:12]}, which the "
+                "run had landed; put the branch back where the run left it, or use another run_id"
+            )
+        # A run that was killed as it began leaves a branch with no work, and nothing to resume.
+        left = [f"the branch {branches.name}"] if branches.head and not branches.unused else []
+        left += [f"the branch {branches.work_branch(task_id)}" for task_id in branches.tips]
+        left += [f"the worktree {tree.top}" for tree in ledger.trees.values()]
+        if left and not run.resume:
+            raise TeamConfigError(
+                f"{left[0]} exists already, from an earlier run with the id {quote(run.name)}; "
+                "resume that run, use another run_id, or remove what it left"
+            )
+        start = start or branches.head or checkout.commit_named(self._base)
+        checkout.check_fits(start)
+        if checkout.dirty:
+            ledger.warnings.append(
+                f"uncommitted changes in {checkout.top} are not included: "
+                f"the run works from commit {start[:12]}"
+            )
+        if self._setup is None and checkout.tracks(start, ".gitmodules"):
+            ledger.warnings.append(
+                'submodules are empty in worktrees; setup="git submodule update --init" fills them'
+            )
+        return ledger, start
+
+
+def _texts(name: str, values: object) -> list[str]:
+    if isinstance(values, str | os.PathLike):
+        values = [values]
+    if not isinstance(values, Iterable):
+        raise TeamConfigError(f"{name} must be a list of paths, not {type(values).__name__}")
+    texts = [checked_path(f"an entry of {name}", value).strip() for value in values]
+    if len(texts) > MAX_PATHS:
+        raise TeamConfigError(f"{name} has {len(texts):,} entries; the limit is {MAX_PATHS}")
+    return texts
