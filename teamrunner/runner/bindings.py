@@ -5,11 +5,15 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from teamrunner.calls.executor import BuiltinExecutor, Execute, Resources
 from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.roster import Seat, TeamMember
 from teamrunner.core.text import quote
+
+if TYPE_CHECKING:
+    from teamrunner.workspace.secrets import HiddenFiles
 
 Binding = BuiltinExecutor | Execute
 # The attribute in which a function from `as_tool` holds itself and its team.
@@ -25,6 +29,7 @@ class OpenBinding:
     workspace: Path | None
     may_run: Callable[[str], bool]
     secrets: Collection[str]
+    hidden: "HiddenFiles | None" = None
 
 
 def binding_for(member_id: str, executor: object) -> Binding:
@@ -135,7 +140,9 @@ async def open_binding(
         writes=opened.writes,
     )
     may_run = opened.may_run or _never
-    return OpenBinding(seat, opened.execute, binding.workspace, may_run, resources.secrets)
+    return OpenBinding(
+        seat, opened.execute, binding.workspace, may_run, resources.secrets, opened.hidden
+    )
 
 
 def _never(command: str) -> bool:

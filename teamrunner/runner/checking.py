@@ -61,6 +61,12 @@ class Checker:
         self._probed = False
         self._sandbox: Sandbox | None = None
 
+    def command_lines(self) -> list[str]:
+        from teamrunner.workspace.commands import shown
+
+        checks = (*self.checks, *self.final_checks)
+        return [shown(check._command) for check in checks if not callable(check)]
+
     async def probe(
         self, own: Iterable[str], workspace: Path | None, first_path: str | None = None
     ) -> None:

@@ -240,7 +240,9 @@ class Jobs:
         if task is None:
             results = await self._checker.for_output(self._state.output(), workspace, self._seconds)
         else:
-            results = await self._checker.for_task(task, workspace, self._seconds)
+            worker = self._bindings.get(task.assigned_to or "")
+            hidden = worker.hidden if worker else None
+            results = await self._checker.for_task(task, workspace, self._seconds, hidden)
         # A check sees the secrets, and may print them.
         return tuple(replace(result, output=self._mask(result.output)) for result in results)
 

@@ -125,7 +125,7 @@ async def open_run(request: RunRequest, stored: RunState | None, resources: Reso
         )
         repository = await resources.enter_async_context(opening)
     try:
-        warnings = await _prepare_checks(request, state, repository, workspace)
+        warnings = await _prepare_checks(request, state, repository, workspace, resources)
     except BaseException:
         if repository and not stored:
             await repository.withdraw()
@@ -336,7 +336,11 @@ def workers_folder(bindings: Mapping[str, OpenBinding]) -> Path | None:
 
 
 async def _prepare_checks(
-    request: RunRequest, state: RunState, repository: "RunRepository | None", workspace: Path | None
+    request: RunRequest,
+    state: RunState,
+    repository: "RunRepository | None",
+    workspace: Path | None,
+    resources: Resources,
 ) -> list[str]:
     checker = request.setup.checker
     tasks: tuple[PlannedTask | TeamTask, ...] = (
@@ -346,6 +350,9 @@ async def _prepare_checks(
     own = dict.fromkeys(task.check for task in tasks if task.check)
     if not (own or checker.checks or checker.final_checks):
         return []
+    for admit in resources.check_gates:
+        if lines := [*checker.command_lines(), *own]:
+            await admit(lines)
     folder = await repository.head_workspace() if repository else workspace
     await checker.probe(own, folder, state.started.verification.search_path)
     return [] if state.seq else await checker.already_failing(folder)

@@ -1,5 +1,6 @@
 """What an agent can see of a folder's secrets, and what it can write. All of them are made up."""
 
+import json
 import os
 import re
 import subprocess
@@ -7,7 +8,7 @@ import sys
 
 import pytest
 
-from teamrunner import CommandExecutor, GitWorktrees, Permissions, TeamRunner
+from teamrunner import CommandCheck, CommandExecutor, GitWorktrees, Permissions, TeamRunner
 from teamrunner.workspace import sandbox as sandbox_module
 from teamrunner.workspace import secrets
 from tests.support.agent_runs import agent_for, run_tasks, runner_for, session_for
@@ -192,6 +193,26 @@ async def test_what_read_is_denied_is_hidden_from_commands(tmp_path, sandboxed):
     rules = Permissions(deny=["read(private/**)", "read(*.csv)"])
     [shown] = await work(tmp_path, bash("grep -r . ."), permissions=rules)
     assert ("near-south" in shown, "far-north" in shown) == (True, False)
+
+
+async def test_a_leads_check_sees_what_the_worker_does_and_the_callers_sees_all(
+    tmp_path, sandboxed
+):
+    async def lead(prompt):
+        check = "! grep -r far-north . && grep -q south prod.env"
+        return json.dumps({"tasks": [{"id": "a", "description": "Do it", "check": check}]})
+
+    fill(tmp_path, {".env": ENV, "private": "far-north", "prod.env": "near-south"})
+    rules = Permissions(allow=["read(prod.env)"], deny=["read(private)"])
+    with ModelServer("Done") as server:
+        team = runner_for(agent_for(server)).team
+        team.add_member("lead", "lead")
+        runner = TeamRunner(team, checks=[CommandCheck("grep far-north private && cat .env")])
+        runner.bind_session("lead", lead)
+        runner.bind_session("worker-1", session_for(server, tmp_path, permissions=rules))
+        result = await runner.run_until_done("Goal")
+    callers, leads = result.done_tasks[0].history[-1].checks
+    assert ("DB_PASSWORD=[redacted]" in callers.output, leads.passed) == (True, True)
 
 
 async def test_a_cut_line_leaves_no_half_of_a_secret(tmp_path):

@@ -87,3 +87,21 @@ def test_a_signal_at_a_question_allows_nothing(teamrunner, model, tmp_path):
     assert terminal.finish() == 130
     assert not made(tmp_path)
     assert terminal.raw.rfind(b"\x1b[?25h") > terminal.raw.rfind(b"\x1b[?25l")
+
+
+def test_allow_opens_the_secret_file_that_it_names(cli, model, tmp_path):
+    for name in (".env", "prod.env"):
+        (tmp_path / name).write_text(f"PASSWORD=made-up-for-{name}")
+    calls(model, {"job": [("read", {"path": name}) for name in (".env", "prod.env")]})
+    cli(*RUN, "--allow", "read(.env)", "--allow", "read")
+    sent = repr([request.body for request in model.server.requests])
+    assert ("made-up-for-.env" in sent, "made-up-for-prod.env" in sent) == (True, False)
+
+
+def test_a_check_with_no_sandbox_needs_allow(teamrunner, model):
+    calls(model, {"job": []})
+    refused = teamrunner(*RUN, "--check", "true", before=NO_SANDBOX)
+    assert "--allow 'bash(true)'" in " ".join(refused.stderr.split())
+    assert not model.server.requests
+    allowed = teamrunner(*RUN, "--check", "true", "--allow", "bash(true)", before=NO_SANDBOX)
+    assert allowed.returncode == 0
