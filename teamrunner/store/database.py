@@ -1,12 +1,14 @@
 """The journal's file: making it, opening it, and refusing one that is not ours. It all blocks."""
 
+import errno
 import os
 import shutil
 import sqlite3
 import stat
+import sys
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from teamrunner.core.errors import describe
@@ -27,6 +29,10 @@ _CANNOT_WRITE = (
     *(sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR),
     *(sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN),
 )
+_LIMIT_ERRNOS = (errno.EMFILE, errno.ENFILE, errno.EFBIG)
+# A write that a size limit refused may have been undone, which leaves the file this far below it.
+_LAST_WRITE_BYTES = 64 * 2**10
+_SPARE_DESCRIPTORS = 32
 
 _SCHEMA = f"""
 BEGIN;
@@ -62,6 +68,18 @@ _NOT_A_JOURNAL = "is not a teamrunner journal; use another path"
 _MAKE_ROOM, _THEN_RESUME = "; see that its disk has room", ", then resume the run"
 
 
+def _lack_of_descriptors() -> str | None:
+    """Try for several, since whatever failed has given its own back by now."""
+    try:
+        with ExitStack() as spare:
+            for _ in range(_SPARE_DESCRIPTORS):
+                spare.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+    except OSError as error:
+        if error.errno in (errno.EMFILE, errno.ENFILE):
+            return "too many files are open; share one store among runs, or raise `ulimit -n`"
+    return None
+
+
 class Database:
     def __init__(self, path: Path) -> None:
         self.shown = path
@@ -91,7 +109,11 @@ class Database:
         if isinstance(error, Refusal):
             return StoreError(f"{self.shown} {error}")
         hint = ""
-        if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
+        # SQLite has the same words for a limit of the process as for a full or missing disk.
+        limited = code in _CANNOT_WRITE or getattr(error, "errno", None) in _LIMIT_ERRNOS
+        if limited and (limit := _lack_of_descriptors() or self._size_limit(_LAST_WRITE_BYTES)):
+            hint = f"; {limit}" + (_THEN_RESUME if verb == "write" else "")
+        elif code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
             hint = _MAKE_ROOM + (_THEN_RESUME if verb == "write" else "")
         elif code == sqlite3.SQLITE_BUSY:
             hint = f"; another program has held it for {_BUSY_SECONDS} seconds"
@@ -118,12 +140,25 @@ class Database:
 
     def lack_of_room(self) -> Refusal | None:
         """Say so if the disk is too full to count on storing an answer."""
+        if limit := self._size_limit(_LEAST_FREE_BYTES):
+            return Refusal(f"cannot grow: {limit}{_THEN_RESUME}")
         # Some file systems report nothing, or a size of 0.
         with suppress(OSError):
             disk = shutil.disk_usage(self._path.parent)
             if disk.total and disk.free < _LEAST_FREE_BYTES:
                 return Refusal(f"has only {disk.free:,} bytes to grow by{_MAKE_ROOM}{_THEN_RESUME}")
         return None
+
+    def _size_limit(self, room: int) -> str | None:
+        """Name the process's limit on file sizes, if it leaves a file less than this much room."""
+        if sys.platform == "win32":
+            return None
+        import resource
+
+        limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
+        if limit == resource.RLIM_INFINITY or max(map(self._size, ("", "-wal"))) + room < limit:
+            return None
+        return f"this process may write no file of over {limit:,} bytes; raise `ulimit -f`"
 
     def create(self) -> None:
         """Make the journal unless it is there. It appears whole or not at all."""
@@ -161,6 +196,8 @@ class Database:
         try:
             connection = self._connect("ro" if logged else "rw")
         except sqlite3.OperationalError as error:
+            if _lack_of_descriptors():
+                raise
             if self._has("-wal") or logged or error.sqlite_errorcode & 0xFF not in _CANNOT_WRITE:
                 raise
             # Even a reader makes the log's index. With no log, the file alone is the journal.
@@ -191,7 +228,7 @@ class Database:
         except sqlite3.Error as error:
             if error.sqlite_errorcode == sqlite3.SQLITE_INTERRUPT:
                 raise _not_erased(f"to rewrite it takes over {ERASE_SECONDS} seconds") from error
-            raise _not_erased(str(error)) from error
+            raise _not_erased(self._size_limit(_LAST_WRITE_BYTES) or str(error)) from error
 
     def _connect(self, mode: str, *pragmas: str) -> sqlite3.Connection:
         connection = sqlite3.connect(
@@ -221,10 +258,13 @@ class Database:
         return connection
 
     def _has(self, suffix: str) -> bool:
+        return self._size(suffix) > 0
+
+    def _size(self, suffix: str) -> int:
         try:
-            return self._beside(suffix).stat().st_size > 0
-        except FileNotFoundError:
-            return False
+            return self._beside(suffix).stat().st_size
+        except (FileNotFoundError, NotADirectoryError):
+            return 0
 
     def _beside(self, suffix: str) -> Path:
         return Path(f"{self._path}{suffix}")

@@ -10,7 +10,7 @@ import anyio
 from teamrunner import current_call
 from teamrunner.store.protocol import RunBusyError, StoreError
 from teamrunner.store.sqlite import SQLiteStore
-from tests.store.recording import notice, recorded, stored_runner
+from tests.store.recording import keep, notice, recorded, stored_runner
 from tests.support.teams import Script, plan, task
 
 
@@ -101,8 +101,8 @@ async def fill(store):
                     await journal.flush()
                 except StoreError as error:
                     say(error)
-                resource.setrlimit(resource.RLIMIT_FSIZE, unlimited)
                 journal.append([notice(seq)])
+        resource.setrlimit(resource.RLIMIT_FSIZE, unlimited)
         bystander.append(events)
 
 
@@ -125,6 +125,40 @@ async def crowd(store):
             await journal.flush()
         say("owner")
         sys.stdin.readline()
+
+
+async def scatter(store):
+    """Open 300 runs at once, each in a store of its own."""
+    import resource
+
+    events, _ = await recorded()
+    await keep(store, events)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+    async with AsyncExitStack() as stack, anyio.create_task_group() as group:
+
+        async def take(n):
+            own = SQLiteStore(store.path.with_name(f"{n}.db") if n % 2 else store.path)
+            try:
+                journal = await stack.enter_async_context(own._own(f"run-{n}"))
+                journal.append(events[:3])
+                await journal.flush()
+            except StoreError as error:
+                say(error)
+
+        for n in range(300):
+            group.start_soon(take, n)
+
+
+async def add(store):
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+    async with store._own("job") as journal:
+        journal.append([notice(4)])
+        try:
+            await journal.flush()
+        except StoreError as error:
+            say(error)
 
 
 async def read(store, no_room=""):

@@ -105,10 +105,23 @@ async def test_a_write_that_finds_no_room_stops_its_run_for_good_and_no_other(st
     errors = writer.stdout.read().splitlines()
     assert writer.wait() == 0
     assert len(errors) == 2
-    assert all("see that its disk has room" in error for error in errors)
+    assert all("over 300,000 bytes; raise `ulimit -f`" in error for error in errors)
     assert (await store.result("bystander")).success
     await keep(store, [notice(2, "goes on")])
     assert (await store.events("job"))[1:] == [notice(2, "goes on")]
+
+
+@posix
+async def test_stores_that_use_up_the_descriptors_say_so(spawn):
+    errors = spawn("scatter").stdout.read().splitlines()
+    assert errors
+    assert [error for error in errors if "raise `ulimit -n`" not in error] == []
+
+
+@posix
+async def test_a_run_is_not_resumed_up_against_a_limit_on_file_sizes(store, spawn):
+    await keep(store, (await recorded())[0][:3])
+    assert "cannot grow: this process may write no file of over" in spawn("add").stdout.read()
 
 
 @posix
