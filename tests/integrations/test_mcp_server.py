@@ -2,7 +2,7 @@
 
 import anyio
 import pytest
-from mcp import Client, MCPError
+from mcp import Client, MCPError, types
 from pydantic import BaseModel
 
 from teamrunner import (
@@ -62,7 +62,10 @@ async def test_the_one_tool_takes_only_a_goal_and_runs_with_the_operators_option
         answer = await ask(client)
         with pytest.raises(MCPError, match='did you mean "ask_docs_team"'):
             await client.call_tool("ask_doc_team", {"goal": "Write it"})
-    assert (tool.description, list(tool.input_schema["properties"])) == ("Writes docs.", ["goal"])
+    assert (tool.description, list(tool.input_schema["properties"])) == (
+        "Writes docs.",
+        ["goal", "ticket"],
+    )
     assert (answer.is_error, text_of(answer)) == (False, "tenant: True")
     assert answer.meta["teamrunner/run"]["stop_reason"] == "done"
 
@@ -119,6 +122,7 @@ async def test_an_unfinished_run_says_so(members, options, words):
     ("arguments", "complaint"),
     [
         (None, 'needs a "goal"'),
+        ({"ticket": "guess"}, "no run has this ticket"),
         ({"goal": " "}, "is empty"),
         ({"goal": ["a"]}, "must be text"),
         ({"goal": "x" * 100_001}, "shorten it to 100,000"),
@@ -167,6 +171,93 @@ async def test_calls_past_the_limit_wait_and_hear_so_until_too_many_do(monkeypat
         assert len(began) == 1
         release.set()
     assert answers == ["did it", "did it"]
+
+
+class Slow:
+    """A worker that finishes when it is told to."""
+
+    def __init__(self):
+        self.began, self.release, self.left = anyio.Event(), anyio.Event(), anyio.Event()
+        self.calls = 0
+
+    async def execute(self, prompt):
+        self.calls += 1
+        self.began.set()
+        try:
+            await self.release.wait()
+        finally:
+            self.left.set()
+        return "did it"
+
+
+@pytest.fixture
+def hasty(monkeypatch):
+    """Make a client that is not known to wait, and so is answered at once."""
+    monkeypatch.setattr(mcp_server, "ANSWER_SECONDS", 0.05, raising=False)
+    editor = types.Implementation(name="an-editor", version="1")
+    return lambda server, **options: Client(server, client_info=editor, **options)
+
+
+async def ticket_of(client):
+    with anyio.fail_after(20):
+        answer = await ask(client)
+    ticket = answer.meta["teamrunner/run"]["ticket"]
+    assert answer.is_error
+    assert text_of(answer).startswith("The team is still working")
+    assert ticket in text_of(answer)
+    return {"ticket": ticket}
+
+
+async def final_answer(client, ticket):
+    while True:
+        answer = await client.call_tool("ask_docs_team", ticket)
+        if "ticket" not in answer.meta["teamrunner/run"]:
+            return answer
+
+
+@pytest.mark.parametrize("mode", ["auto", "legacy"])
+async def test_a_long_run_outlasts_its_call_and_a_ticket_gets_its_answer(hasty, mode):
+    worker = Slow()
+    async with hasty(team_server(runner_of(worker)), mode=mode) as client:
+        ticket = await ticket_of(client)
+        await worker.began.wait()
+        assert "0 of 1 done" in text_of(await client.call_tool("ask_docs_team", ticket))
+        worker.release.set()
+        answer = await final_answer(client, ticket)
+        assert (answer.is_error, text_of(answer), worker.calls) == (False, "did it", 1)
+        assert "no run has" in text_of(await client.call_tool("ask_docs_team", ticket))
+
+
+async def test_a_client_that_is_known_to_wait_gets_no_ticket(hasty, monkeypatch):
+    monkeypatch.setattr(mcp_server, "_HEARTBEAT_SECONDS", 0.1)
+    worker, heard = Slow(), []
+
+    async def note(progress, total, message):
+        if heard[-1:] == [message]:
+            worker.release.set()
+        heard.append(message)
+
+    async with Client(team_server(runner_of(worker))) as client:
+        assert text_of(await ask(client, progress_callback=note)) == "did it"
+
+
+async def test_a_run_that_nobody_asks_for_again_is_stopped(hasty, monkeypatch):
+    worker = Slow()
+    async with hasty(team_server(runner_of(worker))) as client:
+        ticket = await ticket_of(client)
+        await worker.began.wait()
+        monkeypatch.setattr(mcp_server, "ABANDONED_SECONDS", 0)
+        await client.call_tool("ask_docs_team", ticket)
+        await worker.left.wait()
+        assert "(cancelled)" in text_of(await final_answer(client, ticket))
+
+
+async def test_a_run_that_no_call_waits_for_ends_with_the_server(hasty):
+    worker = Slow()
+    async with hasty(team_server(runner_of(worker))) as client:
+        await ticket_of(client)
+        await worker.began.wait()
+    assert worker.left.is_set()
 
 
 @pytest.mark.parametrize(("folder", "at_once"), [(None, 4), ("an agent's", 1), ("the runner's", 1)])
