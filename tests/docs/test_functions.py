@@ -2,11 +2,12 @@
 
 import asyncio
 import json
+import sys
 from pathlib import Path
 
 import pytest
 
-from teamrunner import Agent, AgentTeam, TeamRunner
+from teamrunner import Agent, AgentTeam, CommandExecutor, TeamRunner
 from tests.support.docs_runner import run_python, run_script
 from tests.support.manual import ROOT, to_run
 from tests.support.model_server import Reply
@@ -32,6 +33,7 @@ CLAUDE = {
     },
 }
 CODEX = [
+    {"type": "error", "message": "Reconnecting... 1/5"},
     {"type": "item.completed", "item": {"type": "agent_message", "text": "Done"}},
     {
         "type": "turn.completed",
@@ -84,6 +86,22 @@ def test_a_parser_gives_the_answer_and_reports_usage(parser, lines):
 
     result = finish(runner_of(worker))
     assert (result.output, result.usage.total_tokens, result.usage.cached_tokens) == ("Done", 13, 4)
+
+
+@pytest.mark.parametrize(
+    ("parser", "lines"),
+    [
+        ("parse_claude", [CLAUDE | {"result": None, "is_error": True, "errors": ["No credit"]}]),
+        ("parse_codex", [CODEX[1], {"type": "turn.failed", "error": {"message": "No credit"}}]),
+        ("parse_codex", [CODEX[1], {"type": "error", "message": "No credit"}]),
+    ],
+)
+def test_a_failed_command_gives_its_own_reason_past_the_noise_on_stderr(parser, lines):
+    code = "import sys; print(sys.argv[1]); sys.exit('Reading prompt from stdin...')"
+    argv = [sys.executable, "-c", code, "\n".join(map(json.dumps, lines))]
+    command = CommandExecutor(argv, parse=getattr(program_of("command-executors.md"), parser))
+    result = asyncio.run(runner_of(command, max_rounds=1).run_until_done("Goal", tasks=["a"]))
+    assert "No credit" in result.rejected_tasks[0].error
 
 
 def test_the_own_client_answers():
