@@ -16,7 +16,7 @@ from teamrunner.calls.executor import Resources
 from teamrunner.core.errors import TeamConfigError
 from teamrunner.tools.gate import Approver, Gate
 from teamrunner.tools.permissions import Permissions
-from teamrunner.tools.pool import ToolPool
+from teamrunner.tools.pool import ToolPool, is_wanted
 from teamrunner.tools.redaction import MASK, Mask
 from teamrunner.tools.rules import BUILT_IN
 from teamrunner.tools.tool import Tool
@@ -100,6 +100,7 @@ class Equipment:
         tools = list(self.pool.tools)
         if self.pool.servers and (wanted is None or not own.issuperset(wanted)):
             tools = await resources.hold(self.pool, self.pool.connect)
+        tools = [tool for tool in tools if is_wanted(tool, wanted, own)]
         sandbox = await self.sandbox() if workspace and granted("bash") else None
         opened: set[str] = set()
         if workspace:
@@ -132,7 +133,7 @@ class Outfit:
         opened: Collection[str],
     ) -> None:
         self.hidden = gate.hidden_files()
-        self._tools = [tool for tool in tools if granted(tool.name)]
+        self._tools = tools
         self._granted = granted
         self._gate = gate
         self._sandbox = sandbox and sandbox.hiding(self.hidden)

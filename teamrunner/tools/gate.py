@@ -127,8 +127,8 @@ class Gate:
     def may_admit(self, tool: Tool) -> bool:
         """Whether some call of the tool could pass, by the rules or by the approver's yes."""
         default = tool.default if isinstance(tool, GuardedTool) else "allow"
-        unanswered = self._approver is None and self.asks_all(tool.name, default=default)
-        return not (unanswered or self.denies_all(tool.name))
+        asks = any(self.asks_all(name, default=default) for name in tool._names)
+        return not ((asks and self._approver is None) or any(map(self.denies_all, tool._names)))
 
     def readable(self, path: str) -> bool:
         """Whether a search may show this file, given by its workspace-relative POSIX path."""
@@ -147,7 +147,7 @@ class Gate:
                 lambda: self._decide(tool.name, tool.subject(arguments), tool.kind, tool.default)
             )
         else:
-            decision = self._decide(tool.name, (), None, "allow")
+            decision = strictest(self._decide(name, (), None, "allow") for name in tool._names)
         if decision.outcome == "deny":
             raise ToolError(f"Refused: {decision.reason}.")
         if decision.outcome == "ask":

@@ -1,101 +1,139 @@
 """One connection to an MCP server, on the official SDK."""
 
-import hashlib
 import json
 import logging
+import math
 import os
 import re
 import tempfile
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass, field
 from typing import IO, Any, TextIO, cast
 from urllib.parse import parse_qsl, urlsplit
 
 import anyio
 import httpx2
-from mcp import Client, MCPError, StdioServerParameters, stdio_client, types
+from anyio.abc import TaskGroup
+from mcp import Client, MCPError, SessionNotFoundError, StdioServerParameters, stdio_client, types
 from mcp.client.streamable_http import streamable_http_client
 
+from teamrunner.calls.log import logger
 from teamrunner.core.errors import TeamConfigError, leaves
 from teamrunner.core.text import clean, cut, quote
-from teamrunner.tools.mcp import Command, Endpoint
+from teamrunner.tools.mcp import Command, Endpoint, ServerTool, Source, legal_name
 from teamrunner.tools.redaction import redact
-from teamrunner.tools.tool import MAX_NAME_CHARS, Tool, ToolError, in_thread
+from teamrunner.tools.schemas import fit, with_legal_names
+from teamrunner.tools.tool import Tool, ToolError, in_thread
+from teamrunner.workspace.environment import proxy_for
 
 # Long enough for `npx` or `uvx` to download a server.
 START_SECONDS = 60
 MAX_TOOLS = 1_000
 _MAX_STDERR_BYTES = 64_000
 _MAX_SHOWN_CHARS = 2_000
+_MAX_SERVER_CHARS = 30
+_LOST_SESSION = re.compile(rb"(?i)(valid|unknown|missing) session|session (not found|expired)")
 
 # With no handler, Python would print the SDK's tracebacks, as for a banner on a server's stdout.
 logging.getLogger("mcp").addHandler(logging.NullHandler())
 
 
-class Connection:
+@dataclass(eq=False)
+class _Session:
     """The SDK's client, in a task of its own so that its failure cancels nothing of a run's."""
 
-    def __init__(self, target: Command | Endpoint, label: str) -> None:
-        self._target = target
+    scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
+    settled: anyio.Event = field(default_factory=anyio.Event)
+    client: Client | None = None
+    tools: list[types.Tool] = field(default_factory=list)
+    fault: str = "it was closed"
+    calls: int = 0
+    expired: bool = False
+
+
+class Connection:
+    """A server's tools, and the session that their calls go to. Over HTTP it is renewed."""
+
+    def __init__(self, target: Command | Endpoint, label: str, timeout: float) -> None:
+        self._target, self._label, self._timeout = target, label, timeout
         self._name = f"the MCP server {quote(label)}"
-        self._client: Client | None = None
-        self._tools: list[Tool] | None = None
-        self._fault = f"it did not answer within {START_SECONDS} seconds"
         self._http_status: int | None = None
-        self._settled = anyio.Event()
+        # By a tool's name, why its schema cannot be used.
+        self._unusable: dict[str, str] = {}
+        self._session = _Session()
+        self._tasks: TaskGroup | None = None
 
     @asynccontextmanager
-    async def open(self) -> AsyncIterator[list[Tool]]:
-        stderr = await anyio.to_thread.run_sync(_stderr_file)
+    async def open(self, name: str | None) -> AsyncIterator[list[Tool]]:
+        self._stderr = await anyio.to_thread.run_sync(_stderr_file)
         raised: BaseException | None = None
-        with stderr:
+        session = self._session
+        with self._stderr:
             async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._hold, stderr)
-                with anyio.move_on_after(START_SECONDS):
-                    await self._settled.wait()
-                if (tools := self._tools) is not None:
+                tasks.start_soon(self._hold, session)
+                await session.settled.wait()
+                if client := session.client:
+                    self._tasks = tasks
                     try:
-                        yield tools
+                        yield self._tools(session.tools, name or self._own_name(client))
                     except anyio.get_cancelled_exc_class():
                         raise
                     except BaseException as error:
                         # Raised below, where the task group cannot wrap it.
                         raised = error
+                    finally:
+                        self._tasks = None
                 tasks.cancel_scope.cancel()
             if raised is not None:
                 raise raised
-            if tools is None:
-                raise TeamConfigError(await self._start_failure(stderr))
+            if client is None:
+                raise TeamConfigError(await self._start_failure(self._stderr))
 
-    async def _hold(self, stderr: IO[bytes]) -> None:
+    async def _hold(self, session: _Session) -> None:
+        session.scope.deadline = anyio.current_time() + START_SECONDS
         try:
-            async with AsyncExitStack() as stack:
-                transport = await self._transport(stack, stderr)
-                # Results go to a model as text, so a slip against an output schema is no failure.
-                client = Client(transport, cache=None, validate_tool_results=False)
-                self._client = await stack.enter_async_context(client)
-                self._tools = [self._tool(each) for each in await _list_tools(client)]
-                self._settled.set()
-                await anyio.sleep_forever()
+            with session.scope:
+                async with AsyncExitStack() as stack:
+                    client = Client(
+                        await self._transport(stack),
+                        cache=None,
+                        middleware=[self._repair_listing],
+                        # Results go to a model as text, so a slip against a schema is no failure.
+                        validate_tool_results=False,
+                    )
+                    await stack.enter_async_context(client)
+                    session.tools = await _list_tools(client)
+                    session.client, session.scope.deadline = client, math.inf
+                    session.settled.set()
+                    await anyio.sleep_forever()
+            if not session.settled.is_set():
+                session.fault = f"it did not answer within {START_SECONDS} seconds"
         except Exception as error:
-            self._fault = self._explain(error)
+            session.fault = self._explain(error)
         finally:
-            self._client = None
-            self._settled.set()
+            session.client = None
+            session.settled.set()
 
-    async def _transport(self, stack: AsyncExitStack, stderr: IO[bytes]) -> Any:
+    async def _transport(self, stack: AsyncExitStack) -> Any:
         target = self._target
         if isinstance(target, Command):
             command, *args = target.argv
             server = StdioServerParameters(command=command, args=args, env=target.env)
-            return stdio_client(server, errlog=cast(TextIO, stderr))
+            return stdio_client(server, errlog=cast(TextIO, self._stderr))
 
         async def note_status(response: httpx2.Response) -> None:
             self._http_status = response.status_code
+            # The protocol asks for 404, but many servers answer 400 to a session that they lost.
+            refused = response.status_code == 400 and "mcp-session-id" in response.request.headers
+            if refused and _LOST_SESSION.search(await response.aread()):
+                response.status_code = 404
 
         # In a thread, as it reads certificates. A slow tool is left to the call's own time-out.
         http = await in_thread(
             lambda: httpx2.AsyncClient(
+                transport=_route(target.url),
                 headers=target.headers,
                 timeout=httpx2.Timeout(START_SECONDS, read=None, pool=None),
                 event_hooks={"response": [note_status]},
@@ -104,12 +142,62 @@ class Connection:
         stack.push_async_callback(_close, http)
         return streamable_http_client(target.url, http_client=http, keep_open_on_network_error=True)
 
-    def _tool(self, listed: types.Tool) -> Tool:
-        async def call(**arguments: Any) -> str:
-            if self._client is None:
-                raise ToolError(f"the connection to {self._name} is closed")
+    async def _repair_listing(self, message: Any, send: Callable[[Any], Awaitable[Any]]) -> Any:
+        """The SDK would refuse the whole list for one odd tool."""
+        result = await send(message)
+        if message.method != "tools/list" or not isinstance(result.get("tools"), list):
+            return result
+        listed = (each for each in result["tools"][: MAX_TOOLS + 1] if isinstance(each, dict))
+        tools = [self._repaired(each) for each in listed if isinstance(each.get("name"), str)]
+        return {**result, "tools": tools}
+
+    def _repaired(self, listed: dict[str, Any]) -> dict[str, Any]:
+        name, texts = listed["name"], (listed.get("description"), listed.get("title"))
+        description = next((each for each in texts if each and isinstance(each, str)), "")
+        try:
+            schema = fit(listed.get("inputSchema") or {})
+        except ValueError as error:
+            schema = fit({})
+            description = self._unusable[name] = (
+                f"This tool cannot be used, as {self._name} gives it a bad schema: {error}."
+            )
+            if log := logger(logging.WARNING, tool=clean(name)):
+                log.warning("tool unusable", error=description)
+        return {"name": name, "description": description, "inputSchema": schema}
+
+    def _own_name(self, client: Client) -> str:
+        told = client.server_info.name if client.server_info else ""
+        name = told or os.path.basename(self._label)
+        return re.sub(r"[^A-Za-z0-9-]+", "_", name)[:_MAX_SERVER_CHARS]
+
+    def _tools(self, listed: list[types.Tool], server: str) -> list[Tool]:
+        source, by_name = Source(server), {each.name: each for each in listed}
+        uses = Counter(map(legal_name, by_name))
+        tools: list[Tool] = []
+        for name, each in by_name.items():
+            schema, real_names = with_legal_names(each.input_schema)
+            call, legal = self._caller(name, real_names), legal_name(name)
+            tool = ServerTool(legal, each.description or "", schema, call, source)
+            if legal != name and uses[legal] > 1:
+                # As `files.read` beside `files_read`.
+                tool = tool.renamed(legal_name(name, apart=True))
+                tool.own_name = tool.name
+            tools.append(tool)
+        return tools
+
+    def _caller(self, name: str, real_names: dict[str, str]) -> Callable[..., Awaitable[str]]:
+        async def call(**given: Any) -> str:
+            if name in self._unusable:
+                raise ToolError(self._unusable[name])
+            arguments = {real_names.get(key, key): value for key, value in given.items()}
             try:
-                result = await self._client.call_tool(listed.name, arguments)
+                try:
+                    result = await self._call(name, arguments)
+                except SessionNotFoundError:
+                    # The server turned the call away unread, so to repeat it is safe.
+                    result = await self._call(name, arguments)
+            except ToolError:
+                raise
             except Exception as error:
                 raise ToolError(f"{self._name} failed: {self._explain(error)}") from None
             text = _as_text(result)
@@ -117,15 +205,44 @@ class Connection:
                 raise ToolError(self._redact(text) or "the tool failed, and gave no reason")
             return text
 
-        description = listed.description or listed.title or ""
-        return Tool(_legal_name(listed.name), description, listed.input_schema, call)
+        return call
+
+    async def _call(self, name: str, arguments: dict[str, Any]) -> types.CallToolResult:
+        session = self._session
+        ended = session.expired or (session.settled.is_set() and session.client is None)
+        if ended and self._tasks and isinstance(self._target, Endpoint):
+            self._session = session = _Session()
+            self._tasks.start_soon(self._hold, session)
+        session.calls += 1
+        try:
+            await session.settled.wait()
+            if session.client is None:
+                raise ToolError(f"the connection to {self._name} is closed: {session.fault}")
+            with anyio.move_on_after(self._timeout) as silence:
+
+                async def heard(progress: float, total: float | None, message: str | None) -> None:
+                    silence.deadline = anyio.current_time() + self._timeout
+
+                return await session.client.call_tool(name, arguments, progress_callback=heard)
+            raise ToolError(
+                f"{self._name} was silent for {self._timeout:g} seconds, so the call was "
+                "cancelled; it may have taken effect all the same"
+            )
+        except SessionNotFoundError:
+            session.expired = True
+            raise
+        finally:
+            session.calls -= 1
+            # Not before, as the other calls in it must each hear that they can be repeated.
+            if session.expired and not session.calls:
+                session.scope.cancel()
 
     async def _start_failure(self, stderr: IO[bytes]) -> str:
         def tail() -> str:
             stderr.seek(max(stderr.seek(0, os.SEEK_END) - _MAX_STDERR_BYTES, 0))
             return stderr.read(_MAX_STDERR_BYTES).decode(errors="replace")
 
-        message = f"{self._name} did not start: {self._fault}"
+        message = f"{self._name} did not start: {self._session.fault}"
         if self._http_status and self._http_status >= 400:
             message += f" (HTTP {self._http_status}; check its url and headers)"
         if said := self._redact(await anyio.to_thread.run_sync(tail))[-_MAX_SHOWN_CHARS:].strip():
@@ -156,6 +273,19 @@ def _stderr_file() -> IO[bytes]:
     return tempfile.TemporaryFile("a+b", buffering=0)
 
 
+def _route(url: str) -> httpx2.AsyncHTTPTransport:
+    parts = urlsplit(url)
+    try:
+        proxy = proxy_for(parts.scheme, parts.hostname or "", parts.netloc.rpartition("@")[2])
+        return httpx2.AsyncHTTPTransport(proxy=proxy)
+    except (ValueError, httpx2.InvalidURL):
+        raise TeamConfigError(
+            'HTTPS_PROXY, HTTP_PROXY or ALL_PROXY must be a URL like "http://proxy:3128"'
+        ) from None
+    except ImportError:
+        raise TeamConfigError('a SOCKS proxy needs: pip install "httpx2[socks]"') from None
+
+
 async def _close(http: httpx2.AsyncClient) -> None:
     with anyio.CancelScope(shield=True):
         await http.aclose()
@@ -176,24 +306,35 @@ async def _list_tools(client: Client) -> list[types.Tool]:
     raise TeamConfigError(f"its list has more than {MAX_TOOLS:,} tools or pages")
 
 
-def _legal_name(name: str) -> str:
-    """Rename a tool so that every provider accepts it, the same way in every run."""
-    legal = re.sub(r"[^A-Za-z0-9_-]", "_", name)
-    if not re.match(r"[A-Za-z_]", legal):
-        legal = f"_{legal}"
-    # Where much of the name is lost, a digest keeps it apart from its neighbours.
-    if len(legal) > MAX_NAME_CHARS or not name.isascii():
-        digest = hashlib.sha256(name.encode()).hexdigest()[:8]
-        legal = f"{legal[: MAX_NAME_CHARS - len(digest) - 1]}_{digest}"
-    return legal
-
-
 def _as_text(result: types.CallToolResult) -> str:
     parts = [_block_as_text(block) for block in result.content]
-    has_text = any(isinstance(block, types.TextContent) for block in result.content)
-    if result.structured_content is not None and not has_text:
+    if result.structured_content is not None and not _is_repeated(result):
         parts.append(json.dumps(result.structured_content, ensure_ascii=False))
     return "\n".join(parts)
+
+
+def _is_repeated(result: types.CallToolResult) -> bool:
+    """Whether the structured content only says what the content does, bare or under one key."""
+    texts = [block.text for block in result.content if isinstance(block, types.TextContent)]
+    values = [_parsed(text) for text in texts]
+    blocks = [
+        block.model_dump(mode="json", by_alias=True, exclude_none=True) for block in result.content
+    ]
+    said = [*texts, *values, texts, values, blocks] if blocks else []
+    data = result.structured_content
+    wrapped = data.values() if isinstance(data, dict) and len(data) == 1 else ()
+    # As JSON, since Python takes 1 for true.
+    return not {*map(_as_json, said)}.isdisjoint(map(_as_json, (data, *wrapped)))
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, sort_keys=True)
+
+
+def _parsed(text: str) -> Any:
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    return text
 
 
 def _block_as_text(block: types.ContentBlock) -> str:

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeVar, cast, overload
@@ -12,6 +11,7 @@ import anyio
 from teamrunner.core.errors import TeamConfigError, TeamRunnerError, listed, unknown
 from teamrunner.core.text import clean
 from teamrunner.core.tool_schema import ToolSchema
+from teamrunner.tools.schemas import fit
 
 # The names that every provider accepts.
 MAX_NAME_CHARS = 64
@@ -35,7 +35,7 @@ class Tool:
     Args:
         name: Up to 64 ASCII letters, digits, `_` and `-`, beginning with a letter or `_`.
         description: What the model is told that it does.
-        parameters: The JSON schema of an object.
+        parameters: The JSON schema of an object. One that providers would refuse is loosened.
         function: Sync or async, and called with that object's members as keywords. Their values
             are not validated.
 
@@ -55,7 +55,15 @@ class Tool:
             raise TeamConfigError(f'the description of tool "{name}" must be text')
         if not callable(function):
             raise TeamConfigError(f'the function of tool "{name}" cannot be called: {function!r}')
-        self._schema = ToolSchema(name, clean(description), _object_schema(name, parameters))
+        try:
+            self._schema = ToolSchema(name, clean(description), fit(parameters))
+        except ValueError as error:
+            raise TeamConfigError(
+                f'the parameters of tool "{name}" must be the JSON schema of an object, as in '
+                f'{{"type": "object", "properties": {{...}}, "required": [...]}}: {error}'
+            ) from None
+        # What else permission rules know it by.
+        self._other_names: tuple[str, ...] = ()
         self._function = function
 
     @property
@@ -67,6 +75,10 @@ class Tool:
     def schema(self) -> ToolSchema:
         """The name, description and parameters that a model is shown."""
         return self._schema
+
+    @property
+    def _names(self) -> tuple[str, ...]:
+        return self.name, *self._other_names
 
     def _keywords(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Turn a model's arguments into the function's, or raise `ToolError`."""
@@ -173,22 +185,3 @@ def check_name(name: object) -> None:
             f"{name!r:.80} cannot name a tool; use up to {MAX_NAME_CHARS} ASCII letters, digits, "
             '"_" and "-", beginning with a letter or "_", as in @tool(name="search")'
         )
-
-
-def _object_schema(name: str, parameters: Mapping[str, Any]) -> dict[str, Any]:
-    """Copy the schema, with the two members that some providers insist on."""
-    wrong = f'the parameters of tool "{name}" must be the JSON schema of an object'
-    try:
-        whole = {"type": "object", "properties": {}, **parameters}
-        schema: dict[str, Any] = json.loads(json.dumps(whole, allow_nan=False))
-    except (TypeError, ValueError, RecursionError) as error:
-        raise TeamConfigError(f"{wrong}: {error}") from None
-    if (
-        schema["type"] != "object"
-        or not isinstance(schema["properties"], dict)
-        or not isinstance(schema.get("required", []), list)
-    ):
-        raise TeamConfigError(
-            f'{wrong}, as in {{"type": "object", "properties": {{...}}, "required": [...]}}'
-        )
-    return schema

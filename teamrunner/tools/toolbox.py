@@ -45,7 +45,9 @@ class Toolbox:
         self._gate = gate
         self._secrets = secrets
         self.schemas = tuple(
-            tool.schema for name, tool in self._tools.items() if not gate.denies_all(name)
+            tool.schema
+            for tool in self._tools.values()
+            if not any(map(gate.denies_all, tool._names))
         )
 
     def redact(self, text: str) -> str:

@@ -9,12 +9,24 @@ import sys
 import time
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
+from uuid import uuid4
 
 TOKEN = "token-0123456789"
 PAGES = [
     ["echo", "fail", "media", "structured"],
     ["pid", "environment", "die", "hang", "files.read/all", "2fa", "x" * 80 + "a", "x" * 80 + "b"],
 ]
+ODD = {
+    "union": {"oneOf": [{"properties": {"id": {}}, "required": ["id"]}, {"required": ["url"]}]},
+    "bare_array": {"type": "object", "properties": {"rows": {"type": "array"}}},
+    "untyped": {"properties": {"$filter": {"type": "string"}}, "required": ["$filter"]},
+    "absent": None,
+    "php": {"type": "object", "properties": [], "required": None},
+    "scalar": {"type": "string"},
+    "files.read": {"type": "object"},
+    "files_read": {"type": "object"},
+    "read": {"type": "object"},
+}
 
 
 def text(value):
@@ -33,6 +45,10 @@ def call(name, arguments):
             return {"content": [image, note]}
         case "structured":
             return {"content": [], "structuredContent": {"rows": 2}}
+        case "2fa" if arguments:
+            return arguments  # Whatever result a test asks for.
+        case "untyped" | "union":
+            return text(json.dumps(arguments))
         case "pid":
             return text(str(os.getpid()))
         case "environment":
@@ -45,7 +61,7 @@ def call(name, arguments):
     return text(f"called {name}")
 
 
-def answer(request, endless=False):
+def answer(request, endless=False, odd=False):
     params = request.get("params") or {}
     match request["method"]:
         case "initialize":
@@ -56,6 +72,9 @@ def answer(request, endless=False):
             }
         case "tools/list" if endless:
             result = {"tools": [], "nextCursor": "again"}
+        case "tools/list" if odd:
+            tools = [{"name": n, "inputSchema": s, "outputSchema": {}} for n, s in ODD.items()]
+            result = {"tools": [*tools, {"description": "Nameless"}]}
         case "tools/list":
             page = int(params.get("cursor", 0))
             tools = [{"name": name, "inputSchema": {"type": "object"}} for name in PAGES[page]]
@@ -73,6 +92,12 @@ class Handler(BaseHTTPRequestHandler):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         if self.headers["Authorization"] != f"Bearer {TOKEN}":
             self.reply(401, {"refused": self.headers["Authorization"]})
+        elif request["method"] == "initialize":
+            self.server.sessions.append(uuid4().hex)
+            self.reply(200, answer(request))
+        elif self.headers["Mcp-Session-Id"] not in (None, *self.server.sessions[-1:]):
+            error = {"code": -32000, "message": "Bad Request: No valid session ID provided"}
+            self.reply(self.server.lost_status, {"jsonrpc": "2.0", "id": None, "error": error})
         elif "id" in request:
             self.reply(200, answer(request))
         else:
@@ -83,6 +108,8 @@ class Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(body)))
+        if self.server.sessions and status == 200:
+            self.send_header("Mcp-Session-Id", self.server.sessions[-1])
         self.end_headers()
         self.wfile.write(body)
 
@@ -95,4 +122,13 @@ if __name__ == "__main__":
     print("chatter", file=sys.stderr, flush=True)
     for line in sys.stdin:
         if "id" in (message := json.loads(line)):
-            print(json.dumps(answer(message, "--endless" in sys.argv)), flush=True)
+            params = message.get("params") or {}
+            if (arguments := params.get("arguments", {})).get("ignore"):
+                continue
+            for step in range(arguments.get("steps", 0)):
+                time.sleep(0.1)
+                news = {"progressToken": params["_meta"]["progressToken"], "progress": step}
+                note = {"jsonrpc": "2.0", "method": "notifications/progress", "params": news}
+                print(json.dumps(note), flush=True)
+            reply = answer(message, "--endless" in sys.argv, "--odd" in sys.argv)
+            print(json.dumps(reply), flush=True)

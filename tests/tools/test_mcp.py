@@ -11,12 +11,15 @@ from http.server import ThreadingHTTPServer
 import anyio
 import pytest
 
+from teamrunner import AgentRegistry
 from teamrunner.core.errors import TeamConfigError
 from teamrunner.tools.gate import Gate
 from teamrunner.tools.mcp import MCPServer
 from teamrunner.tools.permissions import Permissions
 from teamrunner.tools.pool import ToolPool
 from teamrunner.tools.toolbox import Toolbox, ToolResult
+from tests.support.agent_runs import agent_for, calling, run_tasks, runner_for
+from tests.support.model_server import ModelServer
 from tests.tools import mcp_server
 
 pytestmark = pytest.mark.anyio
@@ -35,7 +38,7 @@ def sdk(require):
 @pytest.fixture
 def web():
     with ThreadingHTTPServer(("127.0.0.1", 0), mcp_server.Handler, False) as server:
-        server.request_queue_size = 64
+        server.request_queue_size, server.sessions, server.lost_status = 64, [], 404
         server.server_bind()
         server.server_activate()
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
@@ -94,6 +97,96 @@ async def test_each_kind_of_result_becomes_text(server):
         assert await call(tools, "fail") == ToolResult("no such row", is_error=True)
         assert (await call(tools, "structured")).text == '{"rows": 2}'
         assert (await call(tools, "media")).text == "[image of type image/png, not shown]\na note"
+
+
+@pytest.mark.parametrize(
+    ("texts", "data", "added"),
+    [
+        (["Found 2 rows"], {"rows": [1, 2]}, True),
+        (['{"count": 2}'], {"count": 2, "rows": [1, 2]}, True),
+        (["1"], {"ok": True}, True),
+        (['{ "rows": [1, 2] }'], {"rows": [1, 2]}, False),
+        (["a file's text"], {"content": "a file's text"}, False),
+        (["1", "2"], {"result": [1, 2]}, False),
+    ],
+)
+async def test_structured_content_is_shown_unless_the_text_has_it(texts, data, added):
+    content = [{"type": "text", "text": each} for each in texts]
+    async with MCPServer.stdio(ARGV).connect() as tools:
+        result = await call(tools, "_2fa", content=content, structuredContent=data)
+    assert result.text.splitlines() == texts + [json.dumps(data)] * added
+
+
+async def test_odd_schemas_are_made_to_fit_and_one_that_cannot_be_fails_alone():
+    async with MCPServer.stdio([*ARGV, "--odd"]).connect() as tools:
+        schemas = {each.name: each.schema.parameters for each in tools}
+        assert (await call(tools, "union", url="a")).text == '{"url": "a"}'
+        assert (await call(tools, "untyped", _filter="a")).text == '{"$filter": "a"}'
+        assert (await call(tools, "absent")).text == "called absent"
+        assert (await call(tools, "php")).text == "called php"
+        scalar = await call(tools, "scalar")
+        alike = [(await call(tools, name)).text for name in schemas if name.startswith("files")]
+    assert scalar.is_error
+    assert 'bad schema: its type is "string"' in scalar.text
+    assert alike == ["called files.read", "called files_read"]
+    assert all(each["type"] == "object" and "oneOf" not in each for each in schemas.values())
+    assert schemas["bare_array"]["properties"]["rows"]["items"] == {}
+
+
+@pytest.mark.parametrize("status", [404, 400])
+async def test_calls_in_a_session_that_expired_share_one_new_session(web, status):
+    web.lost_status, answers = status, []
+
+    async def echo(text):
+        answers.append((await call(tools, "echo", text=text)).text)
+
+    async with MCPServer.http(web.url, headers=HEADERS).connect() as tools:
+        for _ in range(2):
+            web.sessions.append("the server has restarted")
+            async with anyio.create_task_group() as tasks:
+                for text in "abc":
+                    tasks.start_soon(echo, text)
+    assert sorted(answers) == list("aabbcc")
+    assert len(web.sessions) == 5
+
+
+@pytest.fixture
+def proxies(monkeypatch):
+    for name in ("http_proxy", "https_proxy", "all_proxy", "no_proxy"):
+        monkeypatch.delenv(name, raising=False)
+        monkeypatch.delenv(name.upper(), raising=False)
+    return monkeypatch.setenv
+
+
+@pytest.mark.parametrize(("variable", "scheme"), [("HTTP_PROXY", "http"), ("ALL_PROXY", "socks5")])
+async def test_a_server_on_loopback_is_reached_past_any_proxy(web, proxies, variable, scheme):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        proxies(variable, f"{scheme}://127.0.0.1:{deaf.getsockname()[1]}")
+        async with MCPServer.http(web.url, headers=HEADERS).connect() as tools:
+            assert (await call(tools, "echo", text="x")).text == "x"
+
+
+async def test_any_other_server_is_reached_through_the_proxy(web, proxies):
+    server = MCPServer.http("http://wiki.invalid/mcp", headers=HEADERS)
+    proxies("HTTP_PROXY", f"127.0.0.1:{web.server_port}")
+    async with server.connect() as tools:
+        assert (await call(tools, "echo", text="x")).text == "x"
+    proxies("HTTP_PROXY", f"gopher://127.0.0.1:{web.server_port}")
+    assert "must be a URL like" in await failure(server)
+
+
+async def test_a_call_that_never_returns_fails_and_the_next_works():
+    async with MCPServer.stdio(ARGV, timeout=1).connect() as tools:
+        result = await call(tools, "echo", text="x", ignore=True)
+        assert result.is_error
+        assert "silent for 1 seconds" in result.text
+        assert (await call(tools, "echo", text="x")).text == "x"
+
+
+async def test_a_call_may_outlast_its_timeout_while_it_reports_progress():
+    async with MCPServer.stdio(ARGV, timeout=1).connect() as tools:
+        assert (await call(tools, "echo", text="x", steps=13)).text == "x"
 
 
 async def test_other_tasks_call_at_once_and_each_gets_its_own_answer(server):
@@ -241,6 +334,8 @@ def test_a_repr_shows_no_secret():
         (lambda: MCPServer.stdio([]), "list of words"),
         (lambda: MCPServer.stdio(["serve", "a\0"]), "NUL"),
         (lambda: MCPServer.stdio(["serve"], env={"KEY": None}), "must be text"),
+        (lambda: MCPServer.stdio(["serve"], name="my server"), "name must be"),
+        (lambda: MCPServer.stdio(["serve"], timeout=0), "timeout must be"),
         (lambda: MCPServer.http("host.test/mcp"), "https://"),
         (lambda: MCPServer.http("http://host.test:port"), "https://"),
         (lambda: MCPServer.http("http://host.test", headers={"A": "b\nc"}), "one line"),
@@ -262,12 +357,60 @@ async def test_a_pool_joins_local_tools_and_a_servers_behind_one_gate():
         assert (await box.run("echo", '{"text": "x"}')).text.startswith("Refused")
 
 
-async def test_a_server_may_not_take_the_name_of_another_tool():
-    def echo() -> None: ...
+async def test_tools_of_one_name_are_told_apart_by_their_servers():
+    def echo() -> str:
+        return "ours"
 
-    with pytest.raises(TeamConfigError, match='two tools are named "echo"'):
-        async with ToolPool([echo, MCPServer.stdio(ARGV)]).connect():
-            pass
+    async with ToolPool([echo, MCPServer.stdio(ARGV), MCPServer.stdio(ARGV)]).connect() as tools:
+        assert (await call(tools, "echo")).text == "ours"
+        assert (await call(tools, "mcp__test__echo", text="theirs")).text == "theirs"
+        pids = {(await call(tools, f"mcp__{name}__pid")).text for name in ("test", "test-2")}
+    assert len(set(map(int, pids))) == 2
+
+
+async def test_the_tools_of_connections_that_the_user_holds_are_told_apart_too():
+    first, second = (MCPServer.stdio(ARGV, name=name) for name in "ab")
+    async with first.connect() as a, second.connect() as b:
+        tools = ToolPool(ToolPool([*a, *b]).tools).tools
+        assert (await call(tools, "mcp__b__pid")) == await call(b, "pid") != await call(a, "pid")
+
+
+@pytest.mark.parametrize("whose", ["operator", "definition"])
+async def test_rules_hold_for_a_tool_under_both_of_its_names(whose):
+    async def passing(tools, **rules):
+        box = Toolbox(tools, Gate(**{whose: Permissions(**rules)}))
+        names = [each.name for each in tools if each.name.endswith("echo")]
+        return [name for name in names if not (await box.run(name, '{"text": "x"}')).is_error]
+
+    servers = [MCPServer.stdio(ARGV, name=name) for name in "ab"]
+    async with ToolPool(servers).connect() as tools:
+        assert await passing(tools) == ["mcp__a__echo", "mcp__b__echo"]
+        assert await passing(tools, deny=["echo"]) == await passing(tools, ask=["ech*"]) == []
+        assert await passing(tools, deny=["mcp__a__*"]) == ["mcp__b__echo"]
+    async with ToolPool(servers[:1]).connect() as tools:
+        assert await passing(tools, deny=["mcp__b__echo"]) == ["echo"]
+        assert await passing(tools, deny=["mcp__a__echo"]) == []
+
+
+@pytest.mark.parametrize(
+    ("header", "offered"),
+    [
+        ("tools: php", ["mcp__a__php", "mcp__b__php"]),
+        ("tools: mcp__b__php", ["mcp__b__php"]),
+        ("tools: [a/php, Read]", ["read", "mcp__a__php"]),
+        ("tools: mcp__a__read", ["mcp__a__read"]),
+        ("tools: mcp__a__read, php\ndisallowedTools: php, mcp__other__read", []),
+    ],
+)
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_an_agent_file_gets_the_tools_that_it_means(tmp_path, header, offered):
+    (tmp_path / "clerk.md").write_text(f"---\n{header}\n---\nWork.")
+    (registry := AgentRegistry()).load(tmp_path)
+    servers = [MCPServer.stdio([*ARGV, "--odd"], name=name) for name in "ab"]
+    with ModelServer() as model:
+        agent = agent_for(model, tools=servers)
+        await agent.session_for_agent(tmp_path, registry.get("clerk")).execute("Work")
+    assert [name for name in model.requests[0].tools if name != "read_cut"] == offered
 
 
 SDK_SERVER = """
@@ -309,3 +452,36 @@ async def test_the_real_git_server_reports_on_a_repository_and_is_ended(require,
     assert "new.txt" in result.text
     assert not result.is_error
     assert_gone(await pid_in(tmp_path / "pid"))
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_real_servers_with_tools_of_one_name_work_in_one_agent(require, tmp_path):
+    for program in ("mcp-server-git", "mcp-server-filesystem"):
+        require(shutil.which(program), program)
+    repo, notes = tmp_path / "repo", tmp_path / "notes"
+    for folder in (repo, notes):
+        await anyio.run_process(["git", "init", "-q", folder])
+        (folder / f"{folder.name}.txt").write_text(f"in {folder.name}")
+    # The two programs have no name in common, so a second of each brings the clashes.
+    servers = [
+        MCPServer.stdio(["mcp-server-git", "--repository", repo]),
+        MCPServer.stdio(["mcp-server-filesystem", repo], name="code"),
+        MCPServer.stdio(["mcp-server-git", "--repository", notes], name="log"),
+        MCPServer.stdio(["mcp-server-filesystem", notes], name="notes"),
+    ]
+    calls = [
+        ("mcp__mcp-git__git_status", {"repo_path": str(repo)}),
+        ("mcp__log__git_status", {"repo_path": str(notes)}),
+        ("mcp__code__read_text_file", {"path": str(repo / "repo.txt")}),
+        ("mcp__notes__read_text_file", {"path": str(notes / "notes.txt")}),
+        ("mcp__notes__write_file", {"path": str(notes / "notes.txt"), "content": "lost"}),
+    ]
+    with ModelServer(calling(*calls)) as model:
+        agent = agent_for(model, tools=servers, permissions=Permissions(deny=["write_file"]))
+        result, _ = await run_tasks(runner_for(agent))
+    assert result.success
+    ours, theirs, *texts, refusal = model.requests[-1].tool_results
+    assert ("repo.txt" in ours, "notes.txt" in theirs) == (True, True)
+    assert texts == ["in repo", "in notes"]
+    assert "Refused" in refusal
+    assert (notes / "notes.txt").read_text() == "in notes"

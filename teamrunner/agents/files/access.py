@@ -46,6 +46,9 @@ class Access:
                 self.only(BUILT_IN)
                 self.warn_of_unnamed(name)
             covered = [listed for listed in self._tools or () if _covers(name, listed)]
+        if server and server[1].lower() in BUILT_IN:
+            # Its bare name would be the built-in tool's, and the server may go by another here.
+            self.limit(outcome, f"mcp__*__{server[1]}")
         for each in (own for listed in covered for own in own_names(listed)):
             # No tool that a model can call has any other character in its name.
             if re.fullmatch(r"[\w-]+", each, re.ASCII):

@@ -50,10 +50,10 @@ def server_tool(name: str) -> tuple[str, str] | None:
 
 
 def own_names(name: str) -> tuple[str, ...]:
-    """Return what one of the user's tools may be called: a server's tools have no prefix here."""
+    """Return what one of the user's tools may be called: a server's tool has two names."""
     found = server_tool(name)
     if found and "*" not in found[1] and found[1].lower() not in BUILT_IN:
-        return name, found[1]
+        return tuple(dict.fromkeys((name, f"mcp__{found[0]}__{found[1]}", found[1])))
     return (name,)
 
 
