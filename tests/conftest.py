@@ -33,7 +33,8 @@ def no_real_providers(monkeypatch):
     for name in list(os.environ):
         if name.endswith(("_API_KEY", "_BASE_URL", "_ENDPOINT")) and not name.startswith("HF_"):
             monkeypatch.delenv(name)
-    monkeypatch.delenv("OLLAMA_HOST", raising=False)
+        if name.startswith(("OPENAI_", "ANTHROPIC_", "AZURE_OPENAI_", "OLLAMA_")):
+            monkeypatch.delenv(name, raising=False)
     monkeypatch.delenv("TEAMRUNNER_MODEL", raising=False)
 
 

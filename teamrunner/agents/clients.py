@@ -4,6 +4,9 @@ import logging
 import os
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
+
+from anyio.lowlevel import EventLoopToken, current_token
 
 from teamrunner.agents.options import Model
 from teamrunner.calls.executor import Resources
@@ -13,6 +16,14 @@ from teamrunner.llm.client import HTTPModelClient, llm_client
 from teamrunner.llm.prices import Price
 from teamrunner.llm.protocol import LLMClient
 from teamrunner.llm.providers import KEY_VARIABLES, PROVIDERS
+
+
+@dataclass(slots=True)
+class _Held:
+    """The `async with agent:` blocks on one event loop, and the clients that they keep open."""
+
+    blocks: int = 0
+    clients: set[HTTPModelClient] = field(default_factory=set)
 
 
 class Clients:
@@ -34,8 +45,7 @@ class Clients:
         self._endpoint = base_url, api_key
         self._named: dict[str, LLMClient] = {}
         self._unresolved: set[str] = set()
-        self._holders = 0
-        self._warm: dict[int, HTTPModelClient] = {}
+        self._held: dict[EventLoopToken, _Held] = {}
 
         model = self._unaliased(_checked(model))
         self._provider = _provider(model) if isinstance(model, str) else None
@@ -53,7 +63,7 @@ class Clients:
         if model not in self._named:
             # One provider's key must never go to another.
             url, key = self._endpoint if _provider(model) == self._provider else (None, None)
-            self._named[model] = llm_client(model, base_url=url, api_key=key)
+            self._named.setdefault(model, llm_client(model, base_url=url, api_key=key))
         return self._named[model]
 
     def for_definition(self, model: str | None) -> LLMClient:
@@ -70,18 +80,17 @@ class Clients:
     def keys(self, *others: LLMClient) -> set[str]:
         """Return the keys of these clients and `others`, and each provider's in the environment."""
         clients = (self.default, *self._named.values(), *self._aliases.values(), *others)
-        keys = {client._target.key for client in clients if isinstance(client, HTTPModelClient)}
+        keys = {key for c in clients if isinstance(c, HTTPModelClient) for key in c._target.secrets}
         return keys | {os.environ.get(name, "").strip() for name in KEY_VARIABLES}
 
     async def open(self, client: LLMClient, resources: Resources) -> None:
         """Hold a built-in client open for a run. A user's own client is the user's to open."""
         if isinstance(client, HTTPModelClient):
             await resources.hold(client, lambda: client)
-            if self._holders:
-                await self._keep_warm(client)
+            await self._keep_warm(client)
 
     async def hold(self) -> None:
-        self._holders += 1
+        self._held.setdefault(current_token(), _Held()).blocks += 1
         try:
             if isinstance(self.default, HTTPModelClient):
                 await self._keep_warm(self.default)
@@ -90,19 +99,23 @@ class Clients:
             raise
 
     async def release(self) -> None:
-        self._holders -= 1
-        if not self._holders:
-            warm, self._warm = self._warm, {}
+        if (held := self._held.get(current_token())) is None:
+            return
+        held.blocks -= 1
+        if not held.blocks:
+            del self._held[current_token()]
             async with AsyncExitStack() as stack:
-                for client in warm.values():
+                for client in held.clients:
                     stack.push_async_exit(client)
 
     async def _keep_warm(self, client: HTTPModelClient) -> None:
+        if (held := self._held.get(current_token())) is None:
+            return
         await client.__aenter__()
-        if id(client) in self._warm or not self._holders:
+        if client in held.clients or not held.blocks:
             await client.__aexit__()
         else:
-            self._warm[id(client)] = client
+            held.clients.add(client)
 
     def _unaliased(self, model: Model) -> Model:
         return self._aliases.get(model.casefold(), model) if isinstance(model, str) else model

@@ -1,40 +1,46 @@
 """The built-in model client."""
 
 import logging
-from contextlib import AsyncExitStack
+import threading
+from collections.abc import Callable
+from contextlib import AsyncExitStack, ExitStack
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
 import anyio
 import httpx
+from anyio.lowlevel import EventLoopToken, current_token
 
 from teamrunner.calls.call import CURRENT, clock_stopped
 from teamrunner.calls.interception import keep_secret, offline
 from teamrunner.calls.log import logger
-from teamrunner.core.errors import TeamConfigError
+from teamrunner.core.errors import TeamConfigError, describe
 from teamrunner.core.limits import check_count, check_seconds
 from teamrunner.core.usage import Usage
 from teamrunner.llm.connections import Connections, Route, find_route
 from teamrunner.llm.drafting import Draft, Drafter
-from teamrunner.llm.failures import failure, mark_billed, reason
-from teamrunner.llm.faults import Fault, Kind
+from teamrunner.llm.exchange import Exchange
+from teamrunner.llm.failures import RETRIED, Retries, failure, mark_billed, reason
+from teamrunner.llm.faults import OUT_OF_FILES, Fault, Kind
 from teamrunner.llm.intercepted import SHOWN, intercepted
-from teamrunner.llm.link import Charge, Link
-from teamrunner.llm.pacing import Pacer, backoff
-from teamrunner.llm.prices import Listing, Price, Tariff, listing
+from teamrunner.llm.link import BYTES_PER_TOKEN, Charge, Link
+from teamrunner.llm.pacing import Pacer, Semaphore, backoff
+from teamrunner.llm.prices import Listing, Price, Pricing, Tariff, listing
 from teamrunner.llm.protocol import LLMRequest, LLMResponse, Message
 from teamrunner.llm.providers import Target, WireFormat, resolve
 from teamrunner.llm.wire import WIRES
-from teamrunner.llm.wire.base import Turn
+from teamrunner.llm.wire.base import Turn, Wire
 from teamrunner.workspace.environment import is_loopback
 
 if TYPE_CHECKING:
     from teamrunner.llm.local import LocalModel
 
-# A server that has never answered is more likely absent than busy.
-_RETRIES_UNTIL_REACHED = 1
-_RETRIED = (Kind.PASSING, Kind.BUSY, Kind.UNREACHABLE)
-_UNSENT = (Kind.UNREACHABLE, Kind.STALE)
+_UNSENT = (Kind.UNREACHABLE, Kind.NO_FILES, Kind.STALE)
+_WARN_AFTER_FAILURES = 5
+_PROBE = LLMRequest(messages=[Message("user", "Say OK.")])
+_PROBE_CAP = 16
+_PROBE_SECONDS = 120
 
 
 def llm_client(
@@ -46,7 +52,7 @@ def llm_client(
     max_concurrency: int | None = None,
     requests_per_minute: int | None = None,
     tokens_per_minute: int | None = None,
-    max_retries: int = 6,
+    max_retries: int = 12,
     timeout: float | None = None,
     price: Price | None = None,
     transport: httpx.AsyncBaseTransport | None = None,
@@ -62,7 +68,7 @@ def llm_client(
         max_concurrency: Requests in flight. `None` is 256, or 4 for Ollama.
         requests_per_minute: Requests begun in any 60 seconds, retries included.
         tokens_per_minute: The same for tokens, which replies in flight can pass.
-        max_retries: For each call.
+        max_retries: For each call. The default waits out an outage of about three minutes.
         timeout: Seconds that a reply may go without growing. `None` is 600, or 1,800 for Ollama
             and local models.
         price: In place of the listed one.
@@ -97,11 +103,20 @@ def llm_client(
     )
 
 
+@dataclass(slots=True)
+class _Users:
+    """A client's users on one event loop, to which connections belong."""
+
+    count: int = 0
+    link: Link | None = None
+    changing: Semaphore = field(default_factory=lambda: Semaphore(1))
+
+
 class HTTPModelClient:
     """An `LLMClient` for one model. Only `llm_client` makes one.
 
     Each `async with client:` and each call is a user. The connections, and a local model's server,
-    open with the first user and close with the last. It serves one event loop at a time.
+    open with the first user and close with the last. Any number of event loops may use it at once.
     """
 
     def __init__(
@@ -116,7 +131,7 @@ class HTTPModelClient:
         transport: httpx.AsyncBaseTransport | None,
     ) -> None:
         self._target = target
-        self._slots = slots
+        self._max_concurrency = slots
         self._pacer = pacer
         self._max_retries = max_retries
         self._timeout = timeout
@@ -127,11 +142,13 @@ class HTTPModelClient:
             from teamrunner.llm import local
 
             self._local = local.LocalModel(target.name)
-        self._wire = WIRES[target.provider.wire](target)
-        self._drafter = Drafter(self._wire, self._local.escape if self._local else None)
-        self._users = 0
-        self._link: Link | None = None
-        self._changing: anyio.Lock | None = None
+        wire = WIRES[target.provider.wire](target)
+        self._drafter = Drafter(wire, self._local.escape if self._local else None)
+        # Whether the endpoint has ever answered.
+        self._reached = False
+        self._users: dict[EventLoopToken, _Users] = {}
+        self._slots: Semaphore | None = None
+        self._lock = threading.Lock()
 
     @property
     def model(self) -> str:
@@ -152,92 +169,114 @@ class HTTPModelClient:
 
         It blocks to load the list of prices, unless the client has been opened.
         """
-        tariff = self._listing.tariff
-        return tariff.max_cost(input_tokens, output_tokens) if tariff else None
+        return self._pricing.max_cost(input_tokens, output_tokens)
 
     async def complete(self, request: LLMRequest) -> LLMResponse:
         """Return the model's next turn. Only a whole turn, with `stop="end"`, has tool calls.
 
-        Raises `FatalLLMError` if no call can succeed, `ContextOverflowError` if the conversation
-        is too long, and `LLMError` for any other failure that retries did not mend.
+        Raises:
+            FatalLLMError: No call can succeed. It is an `OutageError` if a later one may.
+            ContextOverflowError: The conversation is too long.
+            RefusalError: A content filter refused the request.
+            LLMError: Any other failure that retries did not fix.
         """
-        keep_secret([self._target.key])
+        keep_secret(self._target.secrets)
         if SHOWN.get():
             return await self._send(request)
         return await intercepted(self, request, self._send)
 
     async def __aenter__(self) -> Self:
-        unreachable = offline()
-        if unreachable and "_listing" not in vars(self):
-            await anyio.to_thread.run_sync(lambda: self._listing)
-        self._users += 1
-        if self._link is None and not unreachable:
-            self._changing = self._changing or anyio.Lock()
-            try:
-                with clock_stopped():
-                    async with self._changing:
-                        self._link = self._link or await self._open()
-            except BaseException:
-                await self.__aexit__()
-                raise
+        await self._enter(current_token())
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._users -= 1
-        if self._users or (changing := self._changing) is None:
-            return
-        link, self._link = self._link, None
-        try:
-            if link:
-                # A new user waits, so that a local model is never loaded twice at once.
-                changing.acquire_nowait()
-                try:
-                    await link.aclose()
-                finally:
-                    changing.release()
-        finally:
-            # A lock belongs to its event loop, and the next user may come on another.
-            if not self._users and not changing.locked():
-                self._changing = None
+        await self._leave(current_token())
 
     def __repr__(self) -> str:
         return f"<HTTPModelClient {self.model} at {self._target.place}>"
 
+    async def _enter(self, loop: EventLoopToken) -> Link | None:
+        unreachable = offline()
+        if unreachable and "_listing" not in vars(self):
+            await anyio.to_thread.run_sync(lambda: self._listing)
+        users = self._users.get(loop) or self._users.setdefault(loop, _Users())
+        users.count += 1
+        if users.link is None and not unreachable:
+            try:
+                with clock_stopped():
+                    async with users.changing:
+                        users.link = users.link or await self._open()
+            except BaseException:
+                await self._leave(loop)
+                raise
+        return users.link
+
+    async def _leave(self, loop: EventLoopToken) -> None:
+        if (users := self._users.get(loop)) is None:
+            return
+        if users.count == 1 and (link := users.link):
+            users.link = None
+            try:
+                # A new user waits, so that a local model is never loaded twice at once.
+                async with users.changing:
+                    await link.aclose()
+            finally:
+                await self._leave(loop)
+            return
+        users.count -= 1
+        if not users.count:
+            del self._users[loop]
+
     @cached_property
     def _listing(self) -> Listing:
-        target, own = self._target, self._own_price and Tariff.flat(self._own_price)
+        target = self._target
         # No provider's host is this machine, so all its ports can share one look at the list.
         url = "" if target.url is None or is_loopback(target.url.host) else target.place
-        if not target.provider.price_id or (own and not url):
-            return Listing(own or Tariff.flat(Price(0, 0)))
-        listed = listing(target.provider.price_id, url, target.name)
-        return listed._replace(tariff=own or listed.tariff)
+        if not target.provider.price_id or (self._own_price and not url):
+            return Listing()
+        return listing(target.provider.price_id, url, target.name)
+
+    @cached_property
+    def _pricing(self) -> Pricing:
+        target = self._target
+        if self._own_price or target.free:
+            return Pricing(Tariff.flat(self._own_price or Price(0, 0)))
+        regional = target.host.endswith(".api.openai.com")
+        return Pricing(self._listing.tariff, target.provider.price_id, regional)
 
     def _load(self) -> Route | httpx.AsyncBaseTransport:
         _ = self._listing
         return self._source or find_route(self._target.url)
 
     async def _open(self) -> Link:
+        target, slots = self._target, self._max_concurrency
         if self._source is None or "_listing" not in vars(self):
-            self._source = await anyio.to_thread.run_sync(self._load)
-        url, key, slots = self._target.url, self._target.key, self._slots
+            try:
+                self._source = await anyio.to_thread.run_sync(self._load)
+            except OSError as error:
+                if error.errno not in OUT_OF_FILES:
+                    raise
+                fault = Fault(Kind.NO_FILES, describe(error))
+                raise failure(fault, str(fault), target, self._reached) from None
         async with AsyncExitStack() as stack:
             if self._local:
                 endpoint = await stack.enter_async_context(self._local.serve())
-                url, key = httpx.URL(endpoint.base_url), endpoint.api_key
+                target = replace(target, url=httpx.URL(endpoint.base_url), key=endpoint.api_key)
                 slots = min(slots, endpoint.slots)
-            assert url is not None
-            connections = Connections(self._source, slots)
-            return Link(
-                self._wire, url, key, connections, self._pacer, self._timeout, stack.pop_all()
-            )
+            with self._lock:
+                self._slots = self._slots or Semaphore(slots)
+            connections = Connections(self._source)
+            return Link(target, connections, self._slots, self._pacer, stack.pop_all())
 
     async def _send(self, request: LLMRequest) -> LLMResponse:
-        charge = Charge()
+        charge, loop = Charge(), current_token()
         try:
-            async with self:
-                assert self._link is not None
-                return await self._complete(request, self._link, charge)
+            link = await self._enter(loop)
+            try:
+                assert link is not None
+                return await self._complete(request, link, charge)
+            finally:
+                await self._leave(loop)
         except BaseException as error:
             # A cancellation too, which may find the call still waiting for its turn.
             mark_billed(error, charge.possible)
@@ -245,62 +284,123 @@ class HTTPModelClient:
 
     async def _complete(self, request: LLMRequest, link: Link, charge: Charge) -> LLMResponse:
         draft, cap = Draft(self._drafter, request), request.max_output_tokens
-        failures, fresh = 0, False
+        retries, switched_for = Retries(self._max_retries), ""
+        with ExitStack() as stack:
+            while True:
+                wire = draft.drafter.wire
+                if cap is not None and cap < wire.least_cap:
+                    # The server would refuse so low a cap, and raising it could break a budget.
+                    return LLMResponse(Message("assistant", ""), Usage(), "length")
+                body = draft.write(cap)
+                outcome = await self._try(link, wire, body, request.on_text, self._timeout, charge)
+                if isinstance(outcome, Turn):
+                    draft.accepted()
+                    if switched_for:
+                        self._drafter = draft.drafter
+                    return self._response(wire, outcome, cap)
+
+                fault, why = outcome, reason(outcome, link.target)
+                if fault.kind is Kind.BAD_CALL:
+                    return LLMResponse(Message("assistant", fault.written), None, "bad_tool_call")
+                if responses := draft.drafter.asked_for(fault):
+                    draft, switched_for = Draft(responses, request), why
+                    self._log(logging.INFO, "model needs the Responses format", reason=why)
+                elif fault.kind is Kind.INVALID and (part := draft.give_way(fault.words)):
+                    self._log(logging.INFO, "model refused a parameter", parameter=part, reason=why)
+                elif fault.kind in RETRIED:
+                    # From the first failure on, the time that passes is the provider's doing.
+                    stack.enter_context(clock_stopped())
+                    await self._wait(retries, fault, why)
+                    if retries.probe_due and CURRENT.get():
+                        cap = await _reserve_again(request, charge, cap)
+                        retries.serving = await self._probe(link, draft.drafter, cap, charge)
+                    elif retries.probe_due and fault.kind is Kind.PASSING:
+                        # Outside a run no attempt is at stake, so the kind of error decides.
+                        retries.serving = True
+                    if retries.over:
+                        raise retries.failure(fault, why, self._target, self._reached)
+                else:
+                    window = self.context_tokens
+                    if (
+                        fault.kind is Kind.INVALID
+                        and window
+                        and len(body) > window * BYTES_PER_TOKEN
+                    ):
+                        fault.kind = Kind.OVERFLOW
+                    if switched_for:
+                        why += f"; Responses was tried because Chat Completions said {switched_for}"
+                    raise failure(fault, why, self._target, self._reached)
+                cap = await _reserve_again(request, charge, cap)
+
+    async def _try(
+        self,
+        link: Link,
+        wire: Wire,
+        body: bytes,
+        on_text: Callable[[str], None] | None,
+        seconds: float,
+        charge: Charge,
+    ) -> Turn | Fault:
+        """Return a fault, not raise it, so that no error is chained to text that may hold a key."""
+        fresh = False
         while True:
-            if cap is not None and cap < self._wire.least_cap:
-                # The server would refuse so low a cap, and raising it could break a budget.
-                return LLMResponse(Message("assistant", ""), Usage(), "length")
+            exchange = Exchange(wire.reader(), on_text, seconds)
             try:
-                turn = await link.send(draft.write(cap), request.on_text, fresh, charge)
-            except Fault as caught:
-                fault = caught
-            else:
-                draft.accepted()
-                return self._response(turn, cap)
+                return await link.send(wire, body, exchange, charge, fresh=fresh)
+            except Fault as fault:
+                if fault.kind in _UNSENT:
+                    charge.possible = False
+                if not (fresh := fault.kind is Kind.STALE):
+                    return fault
+            finally:
+                # A proxy for plain HTTP answers a wrong address with a 5xx of its own.
+                if exchange.status and not (exchange.status >= 500 and self._behind_proxy()):
+                    self._reached = True
 
-            # Out here no error is chained to the fault, whose text may hold the key.
-            why = reason(fault, link.key)
-            if fault.kind in _UNSENT:
-                charge.possible = False
-            if fresh := fault.kind is Kind.STALE:
-                continue
-            if fault.kind is Kind.INVALID and (part := draft.give_way(fault.words)):
-                self._log("model refused a parameter", parameter=part, reason=why)
-            else:
-                failures += 1
-                await self._wait_or_give_up(fault, why, failures, link.reached)
-            if charge.possible and request.on_restart:
-                charge.possible = False
-                cap = await request.on_restart()
+    def _behind_proxy(self) -> bool:
+        proxy = self._source.proxy if isinstance(self._source, Route) else None
+        return proxy is not None and self._target.place.startswith("http:")
 
-    async def _wait_or_give_up(self, fault: Fault, why: str, failures: int, reached: bool) -> None:
-        retries = self._max_retries
-        if fault.kind is Kind.UNREACHABLE and not reached:
-            retries = min(retries, _RETRIES_UNTIL_REACHED)
-        wait = backoff(failures) if fault.wait is None else fault.wait
+    async def _wait(self, retries: Retries, fault: Fault, why: str) -> None:
+        wait = retries.count(fault, self._reached, backoff(retries.failures + 1))
         if fault.kind is Kind.BUSY:
             self._pacer.cool_down(wait)
-        if fault.kind not in _RETRIED or failures > retries:
-            raise failure(fault, why, self._target, failures, reached)
-        self._log("model call retried", reason=why, wait=round(wait, 3))
+        if retries.over:
+            return
+        level = logging.WARNING if retries.failures == _WARN_AFTER_FAILURES else logging.INFO
+        self._log(level, "model call retried", reason=why, wait=round(wait, 3))
         if fault.kind is not Kind.BUSY:
-            with clock_stopped():
-                await anyio.sleep(wait)
+            await anyio.sleep(wait)
 
-    def _response(self, turn: Turn, cap: int | None) -> LLMResponse:
+    async def _probe(self, link: Link, drafter: Drafter, cap: int | None, charge: Charge) -> bool:
+        """Return whether the provider answers a tiny request, which the call's budget covers."""
+        body = Draft(drafter, _PROBE).write(min(cap or _PROBE_CAP, _PROBE_CAP))
+        seconds = min(self._timeout, _PROBE_SECONDS)
+        outcome = await self._try(link, drafter.wire, body, None, seconds, charge)
+        return isinstance(outcome, Turn) or outcome.kind not in RETRIED
+
+    def _response(self, wire: Wire, turn: Turn, cap: int | None) -> LLMResponse:
         usage = None
         if tokens := turn.tokens:
-            cost = tariff.cost(tokens) if (tariff := self._listing.tariff) else None
+            cost = self._pricing.cost(tokens, turn.terms, turn.charged)
             usage = Usage(tokens.input, tokens.output, tokens.cache_read, 1, cost)
-        if (stop := self._wire.stop(turn, cap)) != "end":
+        if (stop := wire.stop(turn, cap)) != "end":
             # A call that was cut off can look whole, and must not be run.
             return LLMResponse(Message("assistant", turn.text), usage, stop)
-        raw = self._wire.sign(turn.raw)
+        raw = wire.sign(turn.raw)
         return LLMResponse(Message("assistant", turn.text, turn.calls, raw=raw), usage)
 
-    def _log(self, event: str, **details: object) -> None:
+    def _log(self, level: int, event: str, **details: object) -> None:
         if call := CURRENT.get():
             task_id = call.task and call.task.id
             details |= {"run_id": call.run_id, "member_id": call.member_id, "task_id": task_id}
-        if log := logger(logging.INFO, model=self.model):
-            log.info(event, **details)
+        if log := logger(level, model=self.model):
+            (log.info if level == logging.INFO else log.warning)(event, **details)
+
+
+async def _reserve_again(request: LLMRequest, charge: Charge, cap: int | None) -> int | None:
+    """Settle the latest try if it may have been billed, and return the cap for the next."""
+    if not (charge.possible and request.on_restart):
+        return cap
+    charge.possible = False
+    return await request.on_restart()

@@ -9,8 +9,8 @@ from time import monotonic
 import anyio
 import httpx
 
-from teamrunner.calls.call import clock_stopped
 from teamrunner.core.errors import TeamConfigError
+from teamrunner.llm.faults import OUT_OF_FILES
 from teamrunner.workspace.environment import proxy_for
 
 _IDLE_SECONDS = 30
@@ -35,6 +35,8 @@ def find_route(url: httpx.URL | None) -> Route:
         secure = url is not None and url.scheme == "https"
         tls = httpx.create_ssl_context() if secure else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     except OSError as error:
+        if error.errno in OUT_OF_FILES:
+            raise
         raise TeamConfigError(f"cannot read the certificates in SSL_CERT_FILE: {error}") from None
     try:
         route = Route(tls, _proxy(url) if url else None)
@@ -55,27 +57,16 @@ def _proxy(url: httpx.URL) -> httpx.Proxy | None:
 
 
 class Connections:
-    """A slot for each request in flight, and a stack of one-connection transports to fill them.
+    """One event loop's stack of one-connection transports, one for each request in flight.
 
     httpx's own pool looks at every connection for every request, and stalls at about a hundred.
-    A caller's own transport serves every slot, and is never closed here.
+    A caller's own transport serves every request, and is never closed here.
     """
 
-    def __init__(self, source: Route | httpx.AsyncBaseTransport, slots: int) -> None:
+    def __init__(self, source: Route | httpx.AsyncBaseTransport) -> None:
         self._source = source
-        self._slots = anyio.Semaphore(slots, fast_acquire=True)
         # Each with the time of its last use, the oldest first.
         self._idle: deque[tuple[float, httpx.AsyncBaseTransport]] = deque()
-
-    async def acquire(self) -> None:
-        try:
-            self._slots.acquire_nowait()
-        except anyio.WouldBlock:
-            with clock_stopped():
-                await self._slots.acquire()
-
-    def release(self) -> None:
-        self._slots.release()
 
     async def take(self, fresh: bool) -> tuple[httpx.AsyncBaseTransport, bool]:
         """Return a transport, and whether it has been used before."""

@@ -3,20 +3,24 @@
 import json
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from teamrunner.core.errors import LLMError
 from teamrunner.llm import schemas
+from teamrunner.llm.faults import Fault, Kind
 from teamrunner.llm.protocol import LLMRequest
 from teamrunner.llm.wire.base import Json, Wire
+from teamrunner.llm.wire.responses import Responses
 
 _MAX_SCHEMAS_KEPT = 128
+_MARKS = "cache marks"
 _OTHER_CAP = {"max_tokens": "max_completion_tokens", "max_completion_tokens": "max_tokens"}
 _UNSUPPORTED = re.compile("unsupported|not supported|unrecognized|unknown|not permitted")
 _ABOUT_FORMAT = re.compile(
     r"schema|grammar|structured output|json.(mode|object)|[_.]format|_config"
 )
+_ASKS_FOR_RESPONSES = re.compile(r"v1/responses\b|responses api|unsupported_api_for_model")
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode
 
 
@@ -48,6 +52,15 @@ class Drafter:
             shape = self._shapes[key] = _Shape(self._ways(json.loads(key)))
         return shape
 
+    def asked_for(self, fault: Fault) -> "Drafter | None":
+        """Return a drafter for Responses if the server says that this request needs that."""
+        target = self.wire.target
+        refused = fault.kind in (Kind.INVALID, Kind.MODEL)
+        if not (target.may_switch and refused and _ASKS_FOR_RESPONSES.search(fault.words)):
+            return None
+        provider = replace(target.provider, wire="responses")
+        return Drafter(Responses(replace(target, provider=provider, may_switch=False)), self.escape)
+
     def _ways(self, schema: Json) -> list[Json | None]:
         takes = self.wire.provider.schemas
         ways: list[Json | None] = [schema] if takes == "whole" else []
@@ -61,10 +74,10 @@ class Drafter:
 class Draft:
     """One call's request, through all its tries."""
 
-    __slots__ = ("_body", "_drafter", "_refused", "_request", "_shape", "_way")
+    __slots__ = ("_body", "_refused", "_request", "_shape", "_way", "drafter")
 
     def __init__(self, drafter: Drafter, request: LLMRequest) -> None:
-        self._drafter = drafter
+        self.drafter = drafter
         self._request = request
         self._refused = drafter.refused
         # Several servers never call a tool while the reply is held to a schema.
@@ -73,8 +86,8 @@ class Draft:
         self._way = self._shape.refused if self._shape else 0
 
     def write(self, cap: int | None) -> bytes:
-        wire, escape = self._drafter.wire, self._drafter.escape
-        body = self._body = wire.body(self._request, cap)
+        wire, escape = self.drafter.wire, self.drafter.escape
+        body = self._body = wire.body(self._request, cap, _MARKS not in self._refused)
         if self._request.temperature is not None:
             body["temperature"] = self._request.temperature
         if self._shape and self._way < len(self._shape.ways):
@@ -90,7 +103,7 @@ class Draft:
 
     def give_way(self, words: str) -> str | None:
         """Leave out the optional part that a refusal names, if any, and return its name."""
-        wire = self._drafter.wire
+        wire = self.drafter.wire
         names = [name for name in wire.optional if name in self._body]
         # A cap only changes its name, once, and never just because its value is too high.
         renamed = not self._refused.isdisjoint(_OTHER_CAP)
@@ -100,6 +113,9 @@ class Draft:
             if re.search(rf"\b{name}\b", words):
                 self._refused |= {name}
                 return name
+        if wire.cache_mark in words and _MARKS not in self._refused:
+            self._refused |= {_MARKS}
+            return _MARKS
         if wire.format_field in self._body and _ABOUT_FORMAT.search(words):
             self._way += 1
             return wire.format_field
@@ -107,8 +123,8 @@ class Draft:
 
     def accepted(self) -> None:
         """Remember what was left out, now that leaving it out is known to have helped."""
-        if self._refused is not self._drafter.refused:
-            self._drafter.refused |= self._refused
+        if self._refused is not self.drafter.refused:
+            self.drafter.refused |= self._refused
         if self._shape:
             self._shape.refused = max(self._shape.refused, self._way)
 

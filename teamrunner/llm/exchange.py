@@ -1,5 +1,7 @@
 """One try: a request goes out, and its reply is read within limits of time and size."""
 
+import os
+import socket
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from time import monotonic
@@ -7,9 +9,9 @@ from time import monotonic
 import anyio
 import httpx
 
-from teamrunner.core.errors import describe
+from teamrunner.core.errors import describe, leaves
 from teamrunner.core.limits import MAX_REPLY_CHARS
-from teamrunner.llm.faults import Fault, Kind, refusal
+from teamrunner.llm.faults import OUT_OF_FILES, Fault, Kind, refusal
 from teamrunner.llm.sse import EventSplitter, check_size, decode
 from teamrunner.llm.wire.base import MALFORMED, Reader, Turn
 
@@ -29,10 +31,16 @@ _NETWORK_ERRORS = (httpx.HTTPError, OSError, anyio.BrokenResourceError, anyio.En
 
 
 class Exchange:
-    """After `run`, `reusable` says whether the connection is fit for another request."""
+    """One request and its reply.
+
+    Attributes:
+        status: The response's, or 0 if none came.
+        accepted: Whether the model began to work, so that the provider may bill for it.
+        reusable: Whether the connection is fit for another request.
+    """
 
     def __init__(self, reader: Reader, on_text: Callable[[str], None] | None, timeout: float):
-        self.reusable = False
+        self.accepted = self.reusable = False
         self.status = 0
         self._reader = reader
         self._on_text = on_text
@@ -46,9 +54,20 @@ class Exchange:
         self, transport: httpx.AsyncBaseTransport, request: httpx.Request, reused: bool
     ) -> Turn:
         """Return the reply, or raise `Fault`."""
+        try:
+            return await self._run(transport, request, reused)
+        except Fault as fault:
+            # Gateways send their 200 early, and then the provider's refusal inside the stream.
+            if fault.words and not self._reader.size:
+                self.accepted = False
+            raise
+
+    async def _run(
+        self, transport: httpx.AsyncBaseTransport, request: httpx.Request, reused: bool
+    ) -> Turn:
         with anyio.CancelScope(deadline=anyio.current_time() + self._timeout) as scope:
             response = await _respond(transport, request, reused)
-            self.status = response.status_code
+            self.status, self.accepted = response.status_code, response.status_code < 300
             await self._read(response, scope)
         if scope.cancelled_caught:
             self._interruption = f"the reply stalled (timeout={self._timeout:g} seconds)"
@@ -171,11 +190,29 @@ async def _respond(
     began = monotonic()
     try:
         return await transport.handle_async_request(request)
-    except _NOT_SENT as error:
-        raise Fault(Kind.UNREACHABLE, _explain(error)) from None
     except _NETWORK_ERRORS as error:
+        if lack := _lack_of_files(error):
+            raise Fault(Kind.NO_FILES, describe(lack)) from None
+        if isinstance(error, _NOT_SENT):
+            raise Fault(Kind.UNREACHABLE, _explain(error)) from None
         kind = Kind.STALE if reused and monotonic() - began < _STALE_SECONDS else Kind.PASSING
         raise Fault(kind, f"no response came ({_explain(error)})") from None
+
+
+def _lack_of_files(error: BaseException) -> OSError | None:
+    """Find the process's own limit behind an error that blames the network."""
+    for leaf in leaves(error):
+        if isinstance(leaf, OSError) and leaf.errno in OUT_OF_FILES:
+            return leaf
+        if isinstance(leaf, socket.gaierror):
+            # A resolver that can open nothing says only that the name is unknown.
+            try:
+                os.close(os.open(os.devnull, os.O_RDONLY))
+            except OSError as lack:
+                return lack if lack.errno in OUT_OF_FILES else None
+        if (cause := leaf.__cause__ or leaf.__context__) and (found := _lack_of_files(cause)):
+            return found
+    return None
 
 
 def _explain(error: BaseException) -> str:

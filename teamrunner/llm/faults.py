@@ -1,26 +1,34 @@
 """Why a try failed, and so whether to try again."""
 
+import errno
 import math
 import re
 import time
 from collections.abc import Mapping
 from email.utils import parsedate_to_datetime
 from enum import Enum, auto
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 # A provider that asks for a longer wait is out of its quota for the hour or the day.
 MAX_WAIT_SECONDS = 300
+OUT_OF_FILES = (errno.EMFILE, errno.ENFILE)
 _MAX_SEARCHED_CHARS = 4_000
 _OPENING_CHARS = 200
 
 
 class Kind(Enum):
-    PASSING = auto()
+    PASSING = auto()  # the server failed, perhaps only on this request
+    DOWN = auto()  # the server says that it is unavailable
     BUSY = auto()  # every call on the client should wait
     UNREACHABLE = auto()
+    NO_FILES = auto()  # this process can open no more sockets
     STALE = auto()  # the server had closed a connection that was kept for reuse
     INVALID = auto()  # the request may pass without one of its optional parts
     FINAL = auto()
+    REFUSED = auto()  # for what the request says
+    BAD_CALL = auto()  # the server could not read the model's tool call
     OVERFLOW = auto()
     KEY = auto()
     QUOTA = auto()
@@ -28,13 +36,27 @@ class Kind(Enum):
 
 
 class Fault(Exception):
-    """One failed try. `words` is all that the server said, in lower case, and may hold the key."""
+    """One failed try.
 
-    def __init__(self, kind: Kind, message: str, words: str = "", wait: float | None = None):
+    Attributes:
+        words: The error that the server sent, if any, in lower case. It may hold the key.
+        wait: The seconds that the server asked for.
+        written: What the model wrote, if the error quotes it.
+    """
+
+    def __init__(
+        self,
+        kind: Kind,
+        message: str,
+        words: str = "",
+        wait: float | None = None,
+        written: str = "",
+    ) -> None:
         super().__init__(message)
         self.kind = kind
         self.words = words
         self.wait = wait
+        self.written = written
 
 
 # Servers disagree on statuses, and a fault inside a stream has none, so what is said comes first.
@@ -42,28 +64,38 @@ _KIND_BY_LABEL = {
     Kind.QUOTA: r"insufficient_quota|credit_balance_exhausted|spend_limit_|billing_",
     Kind.KEY: r"invalid_api_key|authentication_error",
     Kind.MODEL: r"model_not_found|deploymentnotfound",
-    Kind.OVERFLOW: r"context_length_exceeded|exceed_context_size|request_too_large",
-    Kind.FINAL: r"content_filter|content_policy",
+    Kind.OVERFLOW: (
+        r"(context|prompt)_(length|window|tokens)_exceeded|exceed_context_size|request_too_large"
+    ),
+    Kind.REFUSED: r"content_filter|_policy|policyviolation|data_inspection_failed",
+    Kind.BAD_CALL: r"tool_use_failed|malformed_function_call",
 }
 _KIND_BY_PHRASE = {
     Kind.QUOTA: r"credit balance is too low|reached your specified [\w ]*usage limits",
     Kind.KEY: r"api key not valid|pass a valid api key",
     Kind.MODEL: r"model not exist|not a valid model",
     Kind.OVERFLOW: (
-        r"request too large for|(prompt|input) is too long|maximum context length"
+        r"request too large for|(prompt|input) (is )?too long|maximum context length"
         r"|exceeds? (the )?(available )?context (window|limit|size|length)"
-        r"|input token count.{0,40}exceeds"
     ),
-    Kind.FINAL: r"requires moderation",
+    Kind.REFUSED: r"requires moderation|(usage|content \w+) polic(y|ies)|content exists risk",
+    Kind.BAD_CALL: r"(error parsing|failed to parse) tool call",
+    Kind.BUSY: r"in-flight requests",
 }
-_STATUS_BY_TYPE = {
-    "invalid_request_error": 400,
-    "invalid_prompt": 400,
-    "permission_error": 403,
-    "not_found_error": 404,
-    "rate_limit_error": 429,
-    "rate_limit_exceeded": 429,
-    "overloaded_error": 529,
+# In any wording, a 400 for overflow names the prompt as a whole, a size and an excess.
+_SIGNS_OF_OVERFLOW = (
+    r"\b(prompt|input|context|messages|conversation|history)\b(?![.\[]\d)|model token limit",
+    r"token|length|context|too long",
+    r"too (long|large|many|big)|exceed|(long|great|larg)er than|\bmax(imum)?\b|reduce|limit"
+    r"|overflow|context size|should be \[|<=",
+)
+_STATUS_BY_NAME = {
+    429: r"rate.?limit|too.many.requests|resource.exhausted|throttl",
+    529: r"overloaded|capacity|slow_down",
+    503: r"unavailable",
+    400: r"invalid_(request|prompt|argument)|bad.?request",
+    403: r"permission_error",
+    404: r"not_found_error",
 }
 _KIND_BY_STATUS = {
     400: Kind.INVALID,
@@ -76,8 +108,16 @@ _KIND_BY_STATUS = {
     413: Kind.OVERFLOW,
     422: Kind.INVALID,
     429: Kind.BUSY,
+    498: Kind.BUSY,  # Groq's flex tier is full
+    502: Kind.DOWN,
+    503: Kind.DOWN,
+    504: Kind.DOWN,
     529: Kind.BUSY,
 }
+_AMOUNT = r"(\d{1,9}(?:\.\d{1,20})?) ?(ms|millisecond|[hms])"
+# As in "Please retry after 45 seconds", "try again in 1m2.5s" and `"retryDelay": "45s"`.
+_DELAY = rf"(?:(?:retry|try again) (?:in|after) |retrydelay\W{{1,6}})((?:{_AMOUNT}[a-z]* ?){{1,3}})"
+_SECONDS_IN = {"ms": 0.001, "millisecond": 0.001, "s": 1, "m": 60, "h": 3_600}
 
 
 def refusal(body: Any, status: int | None = None, headers: Mapping[str, str] = {}) -> Fault:
@@ -87,37 +127,52 @@ def refusal(body: Any, status: int | None = None, headers: Mapping[str, str] = {
         error = error["error"]
     details = error if isinstance(error, dict) else {}
     said = str(details.get("message") or error or "no reason was given")
+    if isinstance(metadata := details.get("metadata"), dict) and metadata.get("raw"):
+        # OpenRouter's own message is only "Provider returned error".
+        said += f": {metadata['raw']}"
     words = str(error)[:_MAX_SEARCHED_CHARS].lower()
     message = f"HTTP {status}: {said}" if status else f"the reply ended in an error: {said}"
 
-    if status is None:
-        code, name = details.get("code"), str(details.get("type"))
-        by_name = _STATUS_BY_TYPE.get(str(code)) or _STATUS_BY_TYPE.get(name, 500)
-        status = code if isinstance(code, int) and 400 <= code < 600 else by_name
-    labels = " ".join(str(details.get(name)) for name in ("type", "code", "details"))
+    labels = " ".join(str(details.get(name)) for name in ("type", "code", "status", "details"))
+    # Further on, a message may quote the request, which can hold any phrase.
+    labels, opening = labels[:_MAX_SEARCHED_CHARS], said[:_OPENING_CHARS]
+    status = status or _status_in(details, labels, opening)
     kind = (
-        _first(_KIND_BY_LABEL, labels[:_MAX_SEARCHED_CHARS])
-        # Further on, a message may quote the request, which can hold any phrase.
-        or _first(_KIND_BY_PHRASE, said[:_OPENING_CHARS])
+        _first(_KIND_BY_LABEL, labels)
+        or _first(_KIND_BY_PHRASE, opening)
         or _KIND_BY_STATUS.get(status, Kind.PASSING if status >= 500 else Kind.FINAL)
     )
+    if kind is Kind.INVALID and all(re.search(sign, opening, re.I) for sign in _SIGNS_OF_OVERFLOW):
+        kind = Kind.OVERFLOW
 
-    wait, passing = _wait(headers), kind in (Kind.PASSING, Kind.BUSY)
-    if passing and headers.get("x-should-retry") == "false":
+    if (wait := _wait_in_headers(headers)) is None:
+        wait = _wait_in_words(words)
+    if status == 402 and (wait or "in_flight_budget" in words):
+        # The credit is only held by other requests, for now.
+        kind = Kind.BUSY
+    if kind in (Kind.PASSING, Kind.DOWN, Kind.BUSY) and headers.get("x-should-retry") == "false":
         kind = Kind.FINAL
-    elif passing and wait and wait > MAX_WAIT_SECONDS:
+    elif kind is Kind.BUSY and wait and wait > MAX_WAIT_SECONDS:
         kind, message = Kind.QUOTA, f"it asks for a wait of {wait:,.0f} seconds; {message}"
     elif kind in (Kind.INVALID, Kind.FINAL) and headers.get("x-should-retry") == "true":
         kind = Kind.PASSING
-    return Fault(kind, message, words, wait and min(wait, MAX_WAIT_SECONDS))
+    return Fault(kind, message, words, wait, str(details.get("failed_generation") or ""))
 
 
-def _first(signs: Mapping[Kind, str], text: str) -> Kind | None:
+def _status_in(details: Mapping[str, Any], labels: str, opening: str) -> int:
+    """Return the status that an error inside a 200 would have had by itself."""
+    for name in ("code", "status_code", "statusCode", "status"):
+        if re.fullmatch(r"[45]\d\d", code := str(details.get(name))):
+            return int(code)
+    return _first(_STATUS_BY_NAME, labels) or _first(_STATUS_BY_NAME, opening) or 500
+
+
+def _first(signs: Mapping[T, str], text: str) -> T | None:
     return next((kind for kind, sign in signs.items() if re.search(sign, text, re.I)), None)
 
 
-def _wait(headers: Mapping[str, str]) -> float | None:
-    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
+def _wait_in_headers(headers: Mapping[str, str]) -> float | None:
+    for name, unit in (("retry-after-ms", 1e-3), ("x-ms-retry-after-ms", 1e-3), ("retry-after", 1)):
         if (text := headers.get(name)) is None:
             continue
         try:
@@ -130,3 +185,11 @@ def _wait(headers: Mapping[str, str]) -> float | None:
         if 0 <= seconds < math.inf:
             return seconds
     return None
+
+
+def _wait_in_words(words: str) -> float | None:
+    if delay := re.search(_DELAY, words):
+        return sum(float(n) * _SECONDS_IN[unit] for n, unit in re.findall(_AMOUNT, delay[1]))
+    # A gateway may copy the header into the body.
+    copied = re.search(r"retry[-_]after(?:_seconds)?['\"]: ['\"]?(\d{1,9})", words)
+    return float(copied[1]) if copied else None

@@ -1,6 +1,5 @@
 """A client while it has users: its connections and, for a local model, its server."""
 
-from collections.abc import Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Self
@@ -10,12 +9,13 @@ import httpx
 
 from teamrunner.llm.connections import Connections
 from teamrunner.llm.exchange import Exchange
-from teamrunner.llm.pacing import Pacer
+from teamrunner.llm.pacing import Pacer, Semaphore
+from teamrunner.llm.providers import Target
 from teamrunner.llm.wire.base import Turn, Wire
 
 # An exchange keeps its own time once connected.
 _EXTENSIONS = {"timeout": {"connect": 10.0}}
-_BYTES_PER_TOKEN = 4
+BYTES_PER_TOKEN = 4
 
 
 @dataclass(slots=True)
@@ -45,71 +45,69 @@ class _Body(httpx.AsyncByteStream):
 
 
 class Link:
-    """Sends single tries to one endpoint, each in its turn."""
+    """Sends single tries to one endpoint from one event loop, each in its turn."""
 
     def __init__(
         self,
-        wire: Wire,
-        base_url: httpx.URL,
-        key: str,
+        target: Target,
         connections: Connections,
+        slots: Semaphore,
         pacer: Pacer,
-        timeout: float,
         resources: AsyncExitStack,
     ) -> None:
-        self.key = key
-        self.reached = False
-        self._wire = wire
-        self._url = base_url.copy_with(path=base_url.path.rstrip("/") + wire.path)
+        self.target = target
         self._connections = connections
+        self._slots = slots
         self._pacer = pacer
-        self._queue = anyio.Lock(fast_acquire=True)
-        self._timeout = timeout
         self._resources = resources
         resources.push_async_callback(connections.aclose)
+        self._addresses: dict[Wire, tuple[httpx.URL, list[tuple[bytes, bytes]]]] = {}
+
+    async def send(
+        self, wire: Wire, body: bytes, exchange: Exchange, charge: Charge, *, fresh: bool = False
+    ) -> Turn:
+        """Return the reply to one request, or raise `Fault`. `fresh` asks for a new connection."""
+        connections, estimate = self._connections, len(body) // BYTES_PER_TOKEN
+        url, headers = self._addresses.get(wire) or self._address(wire)
+        async with self._slots:
+            await self._pacer.admit(estimate)
+            request = httpx.Request(
+                "POST",
+                url,
+                headers=[*headers, (b"content-length", b"%d" % len(body))],
+                stream=_Body(body, charge),
+                extensions=_EXTENSIONS,
+            )
+            transport, reused = await connections.take(fresh)
+            try:
+                turn = await exchange.run(transport, request, reused)
+            finally:
+                if exchange.status:
+                    charge.possible = exchange.accepted
+                if exchange.reusable:
+                    connections.keep(transport)
+                else:
+                    await connections.discard(transport)
+        if turn.tokens:
+            self._pacer.count(turn.tokens.input + turn.tokens.output - estimate)
+        return turn
+
+    def _address(self, wire: Wire) -> tuple[httpx.URL, list[tuple[bytes, bytes]]]:
+        base, key, name = self.target.url, self.target.key, self.target.provider.key_header
+        assert base is not None
+        url = base.copy_with(path=base.path.rstrip("/") + wire.path)
         headers = {
-            "host": self._url.netloc.decode(),
+            "host": url.netloc.decode(),
             "user-agent": "teamrunner",
             "content-type": "application/json",
             "accept-encoding": "identity",
             **wire.headers,
         }
         if key:
-            name = wire.provider.key_header
             headers[name] = f"Bearer {key}" if name == "authorization" else key
-        self._headers = [(name.encode(), value.encode()) for name, value in headers.items()]
-
-    async def send(
-        self, body: bytes, on_text: Callable[[str], None] | None, fresh: bool, charge: Charge
-    ) -> Turn:
-        """Return the reply to one request, or raise `Fault`. `fresh` asks for a new connection."""
-        connections, estimate = self._connections, len(body) // _BYTES_PER_TOKEN
-        await connections.acquire()
-        try:
-            await self._pacer.admit(estimate, self._queue)
-            request = httpx.Request(
-                "POST",
-                self._url,
-                headers=[*self._headers, (b"content-length", b"%d" % len(body))],
-                stream=_Body(body, charge),
-                extensions=_EXTENSIONS,
-            )
-            exchange = Exchange(self._wire.reader(), on_text, self._timeout)
-            transport, reused = await connections.take(fresh)
-            try:
-                turn = await exchange.run(transport, request, reused)
-            finally:
-                if exchange.status:
-                    self.reached, charge.possible = True, exchange.status < 300
-                if exchange.reusable:
-                    connections.keep(transport)
-                else:
-                    await connections.discard(transport)
-        finally:
-            connections.release()
-        if turn.tokens:
-            self._pacer.count(turn.tokens.input + turn.tokens.output - estimate)
-        return turn
+        headers |= self.target.headers
+        self._addresses[wire] = url, [(k.encode(), value.encode()) for k, value in headers.items()]
+        return self._addresses[wire]
 
     async def aclose(self) -> None:
         with anyio.CancelScope(shield=True):

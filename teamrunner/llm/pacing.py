@@ -1,10 +1,13 @@
-"""The rate limits and the cool-down that all calls on one client share."""
+"""The limits and the cool-down that all calls on one client share, on any thread."""
 
 import random
-from collections import deque
+import threading
+from collections import OrderedDict, deque
+from contextlib import suppress
 from time import monotonic
 
 import anyio
+from anyio.lowlevel import EventLoopToken, current_token
 
 from teamrunner.calls.call import clock_stopped
 
@@ -17,6 +20,44 @@ def backoff(failures: int) -> float:
     """Seconds to wait after so many failures, when the server named none."""
     longest = min(_FIRST_BACKOFF * 2.0 ** min(failures - 1, 16), _LONGEST_BACKOFF)
     return longest * random.uniform(0.75, 1)
+
+
+class Semaphore:
+    """A fair semaphore for any number of event loops. Waiting for it stops the call's clock."""
+
+    def __init__(self, size: int) -> None:
+        self._free = size
+        self._waiting: OrderedDict[anyio.Event, EventLoopToken] = OrderedDict()
+        self._lock = threading.Lock()
+
+    async def __aenter__(self) -> None:
+        with self._lock:
+            if self._free:
+                self._free -= 1
+                return
+            self._waiting[turn := anyio.Event()] = current_token()
+        try:
+            with clock_stopped():
+                await turn.wait()
+        except BaseException:
+            with self._lock:
+                handed_over = self._waiting.pop(turn, None) is None
+            if handed_over:
+                self._release()
+            raise
+
+    async def __aexit__(self, *_: object) -> None:
+        self._release()
+
+    def _release(self) -> None:
+        with self._lock:
+            if not self._waiting:
+                self._free += 1
+                return
+            turn, loop = self._waiting.popitem(last=False)
+        # If its loop has ended, the waiter was cancelled and has passed its turn on.
+        with suppress(anyio.RunFinishedError):
+            loop.try_run_sync_soon(turn.set)
 
 
 class _Window:
@@ -47,8 +88,11 @@ class Pacer:
         self._tokens = _Window(tokens_per_minute) if tokens_per_minute else None
         self._cool_until = 0.0
         self._spread = 0.0
+        self._queue = Semaphore(1)
+        # Only the head of the queue reads the windows, but any reply may add to one.
+        self._lock = threading.Lock()
 
-    async def admit(self, tokens: int, queue: anyio.Lock) -> None:
+    async def admit(self, tokens: int) -> None:
         """Wait until a request with a prompt of about `tokens` may go, and count it."""
         if self._requests is None and self._tokens is None:
             if monotonic() < self._cool_until:
@@ -59,7 +103,7 @@ class Pacer:
             while True:
                 await self._cool()
                 # In turn, so that small requests cannot starve a large one.
-                async with queue:
+                async with self._queue:
                     while delay := self._delay(tokens):  # noqa: ASYNC110 (only time makes room)
                         await anyio.sleep(delay)
                     if monotonic() >= self._cool_until:
@@ -71,7 +115,8 @@ class Pacer:
     def count(self, tokens: int) -> None:
         """Count tokens that a request used beyond those it was admitted with."""
         if self._tokens and tokens > 0:
-            self._tokens.add(tokens)
+            with self._lock:
+                self._tokens.add(tokens)
 
     def cool_down(self, seconds: float) -> None:
         """Hold every request back for so long."""
@@ -84,7 +129,8 @@ class Pacer:
             await anyio.sleep(left + random.uniform(0, self._spread))
 
     def _delay(self, tokens: int) -> float:
-        return max(
-            self._requests.delay(1) if self._requests else 0,
-            self._tokens.delay(tokens) if self._tokens else 0,
-        )
+        with self._lock:
+            return max(
+                self._requests.delay(1) if self._requests else 0,
+                self._tokens.delay(tokens) if self._tokens else 0,
+            )

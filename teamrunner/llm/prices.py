@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, fields
 from datetime import UTC, datetime
-from functools import lru_cache
+from functools import cache, lru_cache
 from importlib.util import find_spec, module_from_spec
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from genai_prices.types import ModelInfo
 
 _HOUR = 3_600
+_REGIONAL_MARKUP = 1.1
+_PREMIUM = ("priority", "fast", "ultrafast")
 
 
 class Tokens(NamedTuple):
@@ -26,6 +28,15 @@ class Tokens(NamedTuple):
     output: int
     cache_read: int = 0
     cache_write: int = 0
+
+
+class Terms(NamedTuple):
+    """How a call was served, where that changes its price. An account's settings can choose it."""
+
+    service_tier: str = ""
+    speed: str = ""
+    # Kept inside one region, as Anthropic's `inference_geo` and OpenAI's regional hosts do.
+    regional: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,14 +77,23 @@ _Tiers = tuple[tuple[int, Price], ...]
 class Tariff:
     """A model's prices, which may depend on the time and on the length of the prompt."""
 
-    def __init__(self, tiers_at: Callable[[float], _Tiers]) -> None:
+    def __init__(
+        self,
+        tiers_at: Callable[[float], _Tiers],
+        under: Callable[[Terms], "Tariff | None"] | None = None,
+    ) -> None:
         self._tiers_at = tiers_at
+        self._under = under
         self._coming: set[tuple[int, Price]] = set()
         self._coming_until = 0.0
 
     @classmethod
     def flat(cls, price: Price) -> "Tariff":
         return cls(lambda _: ((0, price),))
+
+    def under(self, terms: Terms) -> "Tariff | None":
+        """Return the prices on these terms, or `None` if they are higher and not listed."""
+        return self._under(terms) if self._under else self
 
     def _price(self, input_tokens: int) -> Price:
         tiers = self._tiers_at(time.time())
@@ -96,6 +116,49 @@ class Tariff:
             if start == 0 or input_tokens > start
             for read, written in ((0, 0), (input_tokens, 0), (0, input_tokens))
         )
+
+
+class Pricing:
+    """What one client's calls cost: what the provider says that it charged, or else the tariff.
+
+    A request does not show on which terms it will be served. So `max_cost` assumes the dearest
+    that an account can have as its default until a reply has shown them, and then those seen.
+    """
+
+    def __init__(self, tariff: Tariff | None, provider_id: str = "", regional: bool = False):
+        self._tariff = tariff
+        self._regional = regional
+        self._seen: frozenset[Tariff | None] = frozenset()
+        self._markup = 1.0
+        dearest = Terms(
+            "priority" if provider_id == "openai" else "", "", provider_id == "anthropic"
+        )
+        self._possible = {self._under(Terms()), self._under(dearest) or self._under(Terms())}
+
+    def cost(self, tokens: Tokens, terms: Terms, charged: float | None) -> float | None:
+        """Return a call's dollars, or `None` if they cannot be known."""
+        tariff = self._under(terms)
+        if charged is not None:
+            tariff = tariff or self._tariff
+            if tariff and (most := tariff.max_cost(tokens.input, tokens.output)):
+                self._markup = max(self._markup, charged / most)
+        if tariff not in self._seen:
+            # A cheaper tier that is full falls back to the standard one.
+            self._seen |= {tariff, self._under(Terms())}
+        return tariff.cost(tokens) if tariff and charged is None else charged
+
+    def max_cost(self, input_tokens: int, output_tokens: int) -> float | None:
+        most = 0.0
+        for tariff in self._seen or self._possible:
+            if tariff is None:
+                return None
+            most = max(most, tariff.max_cost(input_tokens, output_tokens))
+        return most * self._markup
+
+    def _under(self, terms: Terms) -> Tariff | None:
+        if self._regional:
+            terms = terms._replace(regional=True)
+        return self._tariff and self._tariff.under(terms)
 
 
 class Listing(NamedTuple):
@@ -134,34 +197,44 @@ def _load_list() -> "DataSnapshot":
 
 
 def _tariff(model: "ModelInfo") -> Tariff:
-    # The library's own sum takes as long as the rest of a call, so only its rates are used.
-    known: dict[int, _Tiers] = {}
+    variants = {item for variant in model.price_variants or () for item in variant.when.items()}
 
-    def tiers_at(when: float) -> _Tiers:
-        rates = model.get_prices(datetime.fromtimestamp(when, UTC))
-        if id(rates) not in known:
-            known[id(rates)] = _tiers(rates)
-        return known[id(rates)]
+    @cache
+    def priced(variant: tuple[tuple[str, str], ...], regional: bool) -> Tariff:
+        # The library's own sum takes as long as the rest of a call, so only its rates are used.
+        @lru_cache(32)
+        def in_minute(minute: float) -> _Tiers:
+            rates = model.get_prices(datetime.fromtimestamp(minute * 60, UTC), dict(variant))
+            return _tiers(rates, _REGIONAL_MARKUP if regional else 1)
 
-    return Tariff(tiers_at)
+        return Tariff(lambda when: in_minute(when // 60), under)
+
+    @lru_cache(32)
+    def under(terms: Terms) -> Tariff | None:
+        given = (("service_tier", terms.service_tier), ("speed", terms.speed))
+        if any(item[1] in _PREMIUM and item not in variants for item in given):
+            return None
+        return priced(tuple(item for item in given if item in variants), terms.regional)
+
+    return priced((), False)
 
 
-def _tiers(rates: Any) -> _Tiers:
+def _tiers(rates: Any, markup: float) -> _Tiers:
     parts = (rates.input_mtok, rates.output_mtok, rates.cache_read_mtok, rates.cache_write_mtok)
     starts = {0} | {tier.start for part in parts for tier in getattr(part, "tiers", ())}
     fee = float(rates.requests_kcount or 0) / 1_000
     tiers = []
     for start in sorted(starts):
-        plain, output, read, written = (_rate(part, start) for part in parts)
+        plain, output, read, written = (_rate(part, start, markup) for part in parts)
         price = Price(plain or 0, output or 0, cache_read=read, cache_write=written, per_call=fee)
         tiers.append((start, price))
     return tuple(tiers)
 
 
-def _rate(part: Any, start: int) -> float | None:
+def _rate(part: Any, start: int, markup: float) -> float | None:
     if hasattr(part, "tiers"):
         part = [part.base, *(tier.price for tier in part.tiers if tier.start <= start)][-1]
-    return None if part is None else float(part)
+    return None if part is None else float(part) * markup
 
 
 def _cost(price: Price, tokens: Tokens) -> float:

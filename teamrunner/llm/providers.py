@@ -1,6 +1,8 @@
 """The table of providers, and how a model string and the environment become a target."""
 
 import os
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, get_args
 
@@ -29,12 +31,15 @@ class Provider:
     url: str = ""
     url_variable: str = ""
     key_variables: tuple[str, ...] = ()
-    # Its id in genai-prices. With none, the model runs on the user's own machine and is free.
+    # Its id in genai-prices.
     price_id: str = ""
     wire: WireFormat = "chat"
     # How a base URL ends. It is added to one that people usually write without it.
     api_path: str = ""
     key_header: str = "authorization"
+    # Headers that its SDK takes from variables, and a variable that holds any others, one a line.
+    header_variables: tuple[tuple[str, str], ...] = ()
+    custom_headers_variable: str = ""
     cap_field: str = "max_tokens"
     # "strict": a subset of JSON Schema. "whole": any schema. "none": only plain JSON mode.
     schemas: Literal["strict", "whole", "none"] = "strict"
@@ -51,6 +56,11 @@ PROVIDERS = {
         "OPENAI_BASE_URL",
         ("OPENAI_API_KEY",),
         "openai",
+        header_variables=(
+            ("openai-organization", "OPENAI_ORG_ID"),
+            ("openai-project", "OPENAI_PROJECT_ID"),
+        ),
+        custom_headers_variable="OPENAI_CUSTOM_HEADERS",
         wire="responses",
         cap_field="max_completion_tokens",
         cache_key=True,
@@ -58,8 +68,9 @@ PROVIDERS = {
     "anthropic": Provider(
         "https://api.anthropic.com/v1",
         "ANTHROPIC_BASE_URL",
-        ("ANTHROPIC_API_KEY",),
+        ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"),
         "anthropic",
+        custom_headers_variable="ANTHROPIC_CUSTOM_HEADERS",
         wire="messages",
         api_path="/v1",
         key_header="x-api-key",
@@ -73,7 +84,7 @@ PROVIDERS = {
     "azure": Provider(
         "",
         "AZURE_OPENAI_ENDPOINT",
-        ("AZURE_OPENAI_API_KEY",),
+        ("AZURE_OPENAI_API_KEY", "AZURE_OPENAI_AD_TOKEN"),
         "azure",
         wire="responses",
         api_path="/openai/v1",
@@ -114,6 +125,26 @@ class Target:
     provider: Provider
     url: httpx.URL | None = field(repr=False)
     key: str = field(repr=False)
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    # Whether to go over to Responses if the server asks for that.
+    may_switch: bool = False
+
+    @property
+    def secrets(self) -> set[str]:
+        """The key, and what may be one in the user's own headers."""
+        named = dict(self.provider.header_variables)
+        custom = (value.rpartition(" ")[2] for k, value in self.headers.items() if k not in named)
+        return {self.key, *(value for value in custom if len(value) >= _MIN_KEY_CHARS)} - {""}
+
+    @property
+    def host(self) -> str:
+        return self.url.host if self.url else ""
+
+    @property
+    def free(self) -> bool:
+        """Whether the model runs on the user's own machine. Ollama also has a cloud."""
+        cloud = self.name.endswith((":cloud", "-cloud")) or f".{self.host}".endswith(".ollama.com")
+        return self.prefix == "local" or (self.prefix == "ollama" and not cloud)
 
     @property
     def prefix(self) -> str:
@@ -143,7 +174,9 @@ def resolve(model: str, base_url: str | None, api_key: str | None, wire: str | N
             )
         return Target(f"local/{name}", provider, None, "")
 
-    url, key = _url(prefix, provider, base_url), _key(provider, api_key)
+    (url, endpoint), (source, key) = _url(prefix, provider, base_url), _key(provider, api_key)
+    if source.endswith("_TOKEN"):
+        provider = replace(provider, key_header="authorization")
     if prefix == "azure":
         hosted = url.host.endswith((".azure.com", ".azure.us", ".azure.cn"))
     else:
@@ -156,9 +189,13 @@ def resolve(model: str, base_url: str | None, api_key: str | None, wire: str | N
         provider = replace(provider, wire="chat", cap_field="max_tokens", cache_key=False)
     if "/deployments/" in url.path:
         provider = replace(provider, wire="chat")
+    if wire is None and endpoint == "/responses":
+        wire = "responses"
     if wire is not None:
         provider = replace(provider, wire=wire)  # type: ignore[arg-type]
-    return Target(f"{prefix}/{name}", provider, url, key)
+    headers = {} if api_key == "" else _headers(provider)
+    may_switch = wire is None and provider.wire == "chat"
+    return Target(f"{prefix}/{name}", provider, url, key, headers, may_switch)
 
 
 def keys_in_environment() -> set[str]:
@@ -184,7 +221,8 @@ def _split(model: str) -> tuple[str, str]:
     return prefix, name
 
 
-def _url(prefix: str, provider: Provider, given: str | None) -> httpx.URL:
+def _url(prefix: str, provider: Provider, given: str | None) -> tuple[httpx.URL, str]:
+    """Return the base URL, and the path of an endpoint that was given after it, if any."""
     source = "base_url" if given else provider.url_variable
     text = given or os.environ.get(source, "").strip() or provider.url
     if not text and offline():
@@ -207,16 +245,17 @@ def _url(prefix: str, provider: Provider, given: str | None) -> httpx.URL:
             f'{source} must be a URL like "http://localhost:8000/v1", not {shown}'
         )
     path = url.path.rstrip("/")
-    for endpoint in ("/chat/completions", "/responses", "/messages"):
-        path = path.removesuffix(endpoint)
+    endpoint = next(filter(path.endswith, ("/chat/completions", "/responses", "/messages")), "")
+    path = path.removesuffix(endpoint)
     if not path.endswith(provider.api_path) and "/deployments/" not in path:
         path = path.removesuffix(provider.api_path.removesuffix("/v1")) + provider.api_path
     if bare and url.port is None and not text.endswith(":80"):
         url = url.copy_with(port=_OLLAMA_PORT)
-    return url.copy_with(path=path, fragment=None)
+    return url.copy_with(path=path, fragment=None), endpoint
 
 
-def _key(provider: Provider, given: str | None) -> str:
+def _key(provider: Provider, given: str | None) -> tuple[str, str]:
+    """Return where the key comes from, and the key."""
     if given is not None:
         candidates = {"api_key": given}
     else:
@@ -230,5 +269,25 @@ def _key(provider: Provider, given: str | None) -> str:
                     f"{source} is not an API key, which is one line of at most "
                     f"{_MAX_SETTING_CHARS:,} ASCII characters; copy it again"
                 )
-            return key
-    return ""
+            return source, key
+    return "", ""
+
+
+def _headers(provider: Provider) -> dict[str, str]:
+    found = [
+        (source, name, os.environ.get(source, "")) for name, source in provider.header_variables
+    ]
+    if source := provider.custom_headers_variable:
+        lines = (line.partition(":") for line in os.environ.get(source, "").splitlines())
+        found += [(source, name.strip().lower(), value) for name, _, value in lines]
+    headers = {}
+    for source, name, value in found:
+        if value := value.strip():
+            fit = value.isascii() and value.isprintable() and len(value) <= _MAX_SETTING_CHARS
+            if not fit or not re.fullmatch(r"[\w.-]+", name, re.ASCII):
+                raise TeamConfigError(
+                    f"{source} cannot be sent as a header, which is one line of at most "
+                    f"{_MAX_SETTING_CHARS:,} ASCII characters; copy it again"
+                )
+            headers[name] = value
+    return headers

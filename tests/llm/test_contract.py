@@ -11,7 +11,13 @@ import pytest
 from teamrunner.core.errors import FatalError, LLMError
 from teamrunner.core.usage import Usage
 from teamrunner.llm import exchange, sse
-from teamrunner.llm.protocol import ContextOverflowError, FatalLLMError, Message
+from teamrunner.llm.protocol import (
+    BadRequestError,
+    ContextOverflowError,
+    FatalLLMError,
+    Message,
+    RefusalError,
+)
 from tests.support.model_calls import KEY, VERDICT, WEATHER, ask, client_for
 from tests.support.model_server import Failure, ModelServer, Raw, Reply
 from tests.support.model_streams import STREAMS
@@ -122,7 +128,8 @@ async def test_a_turn_that_may_call_tools_carries_no_schema(wire):
         (Raw(b""), True),
         (Reply("void", cut=True), True),
         (Reply("void", error=Failure(type="overloaded_error")), True),
-        (Raw(b'{"error": {"code": 502}}', headers={"content-type": "application/json"}), True),
+        (Raw(b'{"error": {"code": 502}}', headers={"content-type": "application/json"}), False),
+        (Reply(error=Failure(type="rate_limit_error")), False),
     ],
 )
 async def test_a_passing_fault_is_retried_and_a_billed_one_restarts(wire, fault, billed):
@@ -174,11 +181,11 @@ MONTHLY_CAP = {
         (Failure(500, type="exceed_context_size_error"), ContextOverflowError, "too long"),
         (Reply(error=Failure(type="context_length_exceeded")), ContextOverflowError, "too long"),
         (Failure(413), ContextOverflowError, "too long"),
-        (Failure(400, "no good"), LLMError, "HTTP 400: no good"),
-        (Failure(403, "This model requires moderation"), LLMError, "moderation"),
+        (Failure(400, "no good"), BadRequestError, "HTTP 400: no good"),
+        (Failure(403, "This model requires moderation"), RefusalError, "moderation"),
         (Failure(500, headers={"x-should-retry": "false"}), LLMError, "HTTP 500"),
         (Raw(status=307, headers={"location": "/elsewhere"}), LLMError, "redirect"),
-        (Raw(repeat(b"x" * 9999), 400), LLMError, "xxx..."),
+        (Raw(repeat(b"x" * 9999), 400), BadRequestError, "xxx..."),
     ],
 )
 async def test_a_lasting_fault_is_named_and_not_retried(wire, fault, kind, words):

@@ -158,7 +158,9 @@ def local(monkeypatch):
                 await anyio.sleep(0.02)
                 server.log.append("down")
 
-        model = SimpleNamespace(serve=serve, escape=lambda text: text.replace("<|", "< |"))
+        model = SimpleNamespace(
+            serve=serve, context_tokens=None, escape=lambda text: text.replace("<|", "< |")
+        )
         monkeypatch.setattr("teamrunner.llm.local.LocalModel", lambda name: model)
         yield server
 

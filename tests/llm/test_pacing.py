@@ -50,13 +50,15 @@ class Timed(Recorder):
 
 
 class Stopwatch:
-    stopped = 0
+    stopped = pauses = 0
 
     def stop_clock(self):
-        self.stopped -= anyio.current_time()
+        self.stopped -= 0 if self.pauses else anyio.current_time()
+        self.pauses += 1
 
     def start_clock(self):
-        self.stopped += anyio.current_time()
+        self.pauses -= 1
+        self.stopped += 0 if self.pauses else anyio.current_time()
 
 
 @pytest.fixture
@@ -65,11 +67,12 @@ def simulate(monkeypatch):
     monkeypatch.setattr(pacing, "monotonic", anyio.current_time)
 
     def run(transport, starts, prompt="hi", **options):
-        client, watch = llm_client("ollama/m", transport=transport, **options), Stopwatch()
+        client, watches = llm_client("ollama/m", transport=transport, **options), []
         clock = trio.testing.MockClock()
 
         async def call(start):
             await anyio.sleep(start)
+            watches.append(watch := Stopwatch())
             CURRENT.set(SimpleNamespace(_host=watch, run_id="r", member_id="m", task=None))
             await client.complete(ask(prompt))
 
@@ -80,7 +83,7 @@ def simulate(monkeypatch):
                     group.start_soon(call, start)
 
         trio.run(main, clock=clock)
-        return watch.stopped
+        return sum(watch.stopped for watch in watches)
 
     return run
 
@@ -92,7 +95,7 @@ def test_one_429_holds_back_ten_workers_who_restart_at_different_moments(simulat
     assert first == 0
     assert len(set(rest)) == 10
     assert all(20 <= moment <= 25 for moment in rest)
-    assert stopped == pytest.approx(sum(rest) - 9)
+    assert stopped == pytest.approx(sum(rest) - 9 + 1)  # with the second that the retry took
 
 
 def test_a_server_error_holds_back_only_its_own_call(simulate):
@@ -103,9 +106,9 @@ def test_a_server_error_holds_back_only_its_own_call(simulate):
 
 def test_retries_back_off_and_then_give_up(simulate):
     server = Timed(httpx.Response(503) for _ in range(99))
-    with pytest.RaisesGroup(pytest.RaisesExc(LLMError, match="after 7 tries: HTTP 503")):
+    with pytest.RaisesGroup(pytest.RaisesExc(LLMError, match="after 12 tries: HTTP 503")):
         simulate(server, [0])
-    for n, longest in enumerate([0.5, 1, 2, 4, 8, 16]):
+    for n, longest in enumerate([0.5, 1, 2, 4, 8, 16, 30, 30]):
         assert 0.75 * longest <= server.times[n + 1] - server.times[n] <= longest
 
 

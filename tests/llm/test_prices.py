@@ -13,6 +13,7 @@ from teamrunner.llm.client import llm_client
 from teamrunner.llm.prices import Price, Tariff, Tokens, listed_tariff
 from teamrunner.llm.providers import PROVIDERS
 from tests.support.model_calls import KEY, Recorder, ask
+from tests.support.model_server import Reply
 
 CALLS = [Tokens(900, 70), Tokens(200_000, 9, 5, 7), Tokens(900_000, 800, 300, 899_000)]
 
@@ -43,7 +44,7 @@ def test_every_model_costs_what_genai_prices_says_and_at_most_max_cost(price_id,
     [
         ("openai", "https://api.deepseek.com/v1", "deepseek-chat", ("deepseek", "deepseek-chat")),
         ("openai", "https://api.deepseek.com/v1", "gpt-4o", ("openai", "gpt-4o")),
-        ("azure", "", "claude-sonnet-4-5", ("azure", "claude-sonnet-4-5")),
+        ("azure", "", "claude-sonnet-5-5", ("azure", "claude-sonnet-5-5")),
         ("litellm", "", "openai/gpt-4o", ("openai", "gpt-4o")),
     ],
 )
@@ -72,7 +73,7 @@ async def test_an_unknown_price_is_none_until_the_user_gives_one():
     assert (await unknown.complete(ask())).usage.cost_usd is None
     given = llm_client("openai/gpt-4o", api_key=KEY, price=Price(1, 2))
     assert given.max_cost(10**6, 10**6) == 3
-    assert llm_client("anthropic/claude-sonnet-4-5", api_key=KEY).max_cost(1, 1) > 0
+    assert llm_client("anthropic/claude-sonnet-5-5", api_key=KEY).max_cost(1, 1) > 0
     assert llm_client("ollama/m").max_cost(10**6, 10**6) == 0
 
 
@@ -111,3 +112,68 @@ def test_only_the_models_in_use_are_kept_from_the_price_list():
 )
 def test_a_client_knows_its_models_context_window_if_that_is_listed(model, options, tokens):
     assert llm_client(model, api_key=KEY, **options).context_tokens == tokens
+
+
+async def charged(model, reply, **options):
+    """Return the most that a call may cost before and after it, and what it did cost."""
+    client = llm_client(model, api_key=KEY, transport=Recorder(reply), **options)
+    before = client.max_cost(1_000, 100)
+    cost = (await client.complete(ask())).usage.cost_usd
+    return before, cost, client.max_cost(1_000, 100)
+
+
+def reply(**fields):
+    return Reply("ok", input_tokens=1_000, output_tokens=100, **fields)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    ("model", "options", "fields", "factor"),
+    [
+        ("openai/gpt-5.4", {}, {"service_tier": "priority"}, 2),
+        ("openai/gpt-5.4", {"wire_format": "chat"}, {"service_tier": "priority"}, 2),
+        ("openai/gpt-5.4", {}, {"service_tier": "flex"}, 0.5),
+        ("openai/gpt-5.4", {}, {"service_tier": "default"}, 1),
+        ("openai/gpt-5.4", {}, {"service_tier": "on_demand"}, 1),
+        ("openai/gpt-5.4", {"base_url": "https://eu.api.openai.com/v1"}, {}, 1.1),
+        ("openai/gpt-5.4", {"price": Price(2.5, 15)}, {"service_tier": "priority"}, 1),
+        ("anthropic/claude-sonnet-5-5", {}, {"more_usage": {"inference_geo": "us"}}, 1.1),
+        ("anthropic/claude-sonnet-5-5", {}, {"more_usage": {"inference_geo": "global"}}, 1),
+    ],
+)
+async def test_a_call_costs_what_its_terms_do_and_no_more_than_was_reserved(
+    model, options, fields, factor
+):
+    listed = {"openai": 1_000 * 2.5 + 100 * 15, "anthropic": 1_000 * 2 + 100 * 10}
+    before, cost, after = await charged(model, reply(**fields), **options)
+    assert cost == pytest.approx(listed[model.partition("/")[0]] / 1e6 * factor)
+    assert cost <= after <= before
+
+
+@pytest.mark.anyio
+async def test_a_dearer_tier_that_is_not_listed_makes_the_price_unknown():
+    before, cost, after = await charged("openai/gpt-5.4", reply(service_tier="ultrafast"))
+    assert (before > 0, cost, after) == (True, None, None)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    ("usage", "dollars"),
+    [
+        ({"cost": 0.5}, 0.5),
+        ({"cost": 0.5, "cost_details": {"upstream_inference_cost": 2}}, 0.5),
+        ({"cost": 0.5, "is_byok": True, "cost_details": {"upstream_inference_cost": 2}}, 2.5),
+        *(({"cost": junk}, 0.0012) for junk in (0, -1, "free", 1e300)),
+    ],
+)
+async def test_what_a_gateway_says_it_charged_is_counted_and_then_reserved(wire, usage, dollars):
+    options = {"wire_format": wire, "price": Price(1, 2)}
+    _, cost, after = await charged("openrouter/any/model", reply(more_usage=usage), **options)
+    assert (cost, after) == pytest.approx((dollars, dollars))
+
+
+def test_ollamas_cloud_is_not_free():
+    assert llm_client("ollama/gpt-oss:120b-cloud").max_cost(1, 1) is None
+    assert llm_client("ollama/gemma4:cloud").max_cost(1, 1) is None
+    assert llm_client("ollama/gemma4", base_url="https://ollama.com").max_cost(1, 1) is None
+    assert llm_client("ollama/cloud-expert:7b").max_cost(1, 1) == 0

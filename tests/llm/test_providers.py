@@ -13,7 +13,7 @@ from teamrunner.llm.client import llm_client
 from teamrunner.llm.connections import find_route
 from teamrunner.llm.protocol import FatalLLMError, LLMClient
 from tests.support.model_calls import KEY, PRICE, Recorder, ask, client_for
-from tests.support.model_server import ModelServer
+from tests.support.model_server import Failure, ModelServer
 
 pytestmark = pytest.mark.anyio
 
@@ -76,6 +76,7 @@ async def test_a_hosted_provider_needs_its_key_and_sends_it(
         ("openai", "http://box:8000/v1/", "http://box:8000/v1/chat/completions"),
         ("openai", " http://box/v1/chat/completions ", "http://box/v1/chat/completions"),
         ("openai", "https://eu.api.openai.com/v1", "https://eu.api.openai.com/v1/responses"),
+        ("openai", "http://box/v1/responses", "http://box/v1/responses"),
         ("anthropic", "http://box/gateway", "http://box/gateway/v1/messages"),
         ("ollama", None, "http://127.0.0.1:11434/v1/chat/completions"),
         ("ollama", "box", "http://box:11434/v1/chat/completions"),
@@ -198,3 +199,45 @@ async def test_a_private_certificate_is_trusted_only_through_ssl_cert_file(
         monkeypatch.setenv("SSL_CERT_FILE", str(path))
         assert (await client_for(server).complete(ask())).message.text == "ok"
         await server.until(lambda: server.open_connections == 0)
+
+
+@pytest.mark.parametrize(
+    ("provider", "token", "key", "header"),
+    [
+        ("anthropic", "ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_API_KEY", "x-api-key"),
+        ("azure", "AZURE_OPENAI_AD_TOKEN", "AZURE_OPENAI_API_KEY", "api-key"),
+    ],
+)
+async def test_a_bearer_token_stands_in_for_a_missing_key(
+    monkeypatch, provider, token, key, header
+):
+    monkeypatch.setenv("AZURE_OPENAI_ENDPOINT", AZURE)
+    monkeypatch.setenv(token, KEY)
+    sent = (await sent_by(f"{provider}/m")).headers
+    assert (sent["authorization"], sent.get(header)) == (f"Bearer {KEY}", None)
+    monkeypatch.setenv(key, "the-key")
+    sent = (await sent_by(f"{provider}/m")).headers
+    assert (sent.get("authorization"), sent[header]) == (None, "the-key")
+
+
+async def test_headers_from_the_environment_go_only_to_their_provider_and_stay_secret(monkeypatch):
+    monkeypatch.setenv("OPENAI_ORG_ID", "org-1")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", f"X-Gateway: Bearer {KEY}")
+    assert (await sent_by("openai/m", api_key="k")).headers["openai-organization"] == "org-1"
+    keyless = await sent_by("openai/m", base_url="http://box/v1", api_key="")
+    for other in (keyless, await sent_by("deepseek/m", api_key="k")):
+        assert other.headers.keys().isdisjoint({"openai-organization", "x-gateway"})
+    with ModelServer(Failure(401, f"bad {KEY}")) as server:
+        with pytest.raises(FatalLLMError, match=r"bad \[key\]"):
+            await client_for(server, api_key="other").complete(ask())
+        assert server.requests[0].headers["x-gateway"] == f"Bearer {KEY}"
+
+
+@pytest.mark.parametrize(
+    ("variable", "value"),
+    [("OPENAI_PROJECT_ID", "a\nb"), ("OPENAI_CUSTOM_HEADERS", f"two words: {KEY}")],
+)
+def test_a_variable_that_is_no_header_is_named(monkeypatch, variable, value):
+    monkeypatch.setenv(variable, value)
+    with pytest.raises(TeamConfigError, match=f"^{variable}(?!.*{KEY})"):
+        llm_client("openai/m", api_key=KEY)

@@ -50,8 +50,8 @@ EXPECTED = {
         "response_format": {"type": "json_schema", "json_schema": SHAPE},
     },
     "responses": {
-        "instructions": "Be brief.",
         "input": [
+            {"type": "message", "role": "system", "content": "Be brief."},
             {"type": "message", "role": "user", "content": "Weather?"},
             {"type": "function_call", "call_id": "c1", **FUNCTION},
             {"type": "function_call_output", "call_id": "c1", "output": "down"},
@@ -175,3 +175,48 @@ async def test_a_completed_response_that_used_its_whole_cap_was_cut_off():
     client, _ = recorded("responses", Reply("part", output_tokens=20))
     stops = [(await client.complete(ask(max_output_tokens=cap))).stop for cap in (20, 21)]
     assert stops == ["length", "end"]
+
+
+@pytest.mark.parametrize(
+    ("model", "marks"), [("anthropic/claude-sonnet-5-5", 2), ("mistralai/mistral-large", 0)]
+)
+async def test_claude_is_cached_through_openrouter(model, marks):
+    client = llm_client(
+        f"openrouter/{model}", api_key=KEY, price=PRICE, transport=(way := Recorder())
+    )
+    await client.complete(ask(system="Be brief.", tools=[WEATHER]))
+    await client.complete(ask(system="Be brief."))
+    assert [json.dumps(sent.body).count("cache_control") for sent in way.requests] == [
+        marks,
+        marks / 2,
+    ]
+    assert way.requests[0].system == "Be brief."
+
+
+@pytest.mark.parametrize(("name", "marked"), [("gpt-6.2-sol", 1), ("gpt-5.6", 1), ("gpt-5.4", 0)])
+async def test_the_system_prompt_leads_the_input_where_openai_caches_it(name, marked):
+    client = llm_client(f"openai/{name}", api_key=KEY, price=PRICE, transport=(way := Recorder()))
+    await client.complete(ask(system="Be brief."))
+    [sent] = way.requests
+    assert ("instructions" not in sent.body, sent.turns[0]) == (True, ("system", "Be brief."))
+    assert json.dumps(sent.body).count("prompt_cache_breakpoint") == marked
+
+
+@pytest.mark.parametrize(
+    ("model", "mark"),
+    [
+        ("azure/gpt-6.2-sol", "prompt_cache_breakpoint"),
+        ("anthropic/m", "cache_control"),
+        ("openrouter/anthropic/m", "cache_control"),
+    ],
+)
+async def test_cache_marks_that_a_server_refuses_are_left_out(model, mark):
+    def answer(request):
+        return Failure(400, f"Unknown field {mark}") if mark in json.dumps(request.body) else "ok"
+
+    with ModelServer(answer) as server:
+        client = llm_client(model, base_url=server.url, api_key=KEY, price=PRICE)
+        await client.complete(ask(system="Be brief.", tools=[WEATHER]))
+        refused = len(server.requests) - 1
+        await client.complete(ask(system="Be brief.", tools=[WEATHER]))
+    assert 0 < refused == len(server.requests) - 2

@@ -102,7 +102,7 @@ class Request:
 
 @dataclass
 class Reply:
-    """A model's turn, streamed in the request's wire format."""
+    """A model's turn in the request's wire format, streamed if the request asks for that."""
 
     text: str | list[str] = ""  # a list is sent as one delta an item
     tool_calls: Iterable[tuple[str, dict | str]] = ()  # names and arguments
@@ -113,6 +113,11 @@ class Reply:
     cached_tokens: int = 0
     cache_write_tokens: int = 0
     usage: bool = True
+    more_usage: dict = field(default_factory=dict)  # such as `cost` or `inference_geo`
+    service_tier: str | None = None
+    refusal: str | None = None  # the model's own words, in the place that the format has for them
+    parts: bool = False  # Chat's content as a list of parts, with the reasoning, as Mistral has it
+    whole: bool = False  # not streamed, whatever the request asks for
     cut: bool = False  # drop the connection after the content, before the usage
     error: "Failure | None" = None  # send this in the stream, after the content
     delay: float = 0  # seconds before the first byte
@@ -131,6 +136,7 @@ class Failure:
     param: str | None = None
     retry_after: float | None = 0
     headers: dict[str, str] = field(default_factory=dict)
+    more: dict = field(default_factory=dict)  # further fields of the error
 
 
 @dataclass
@@ -220,7 +226,7 @@ class ModelServer:
         await asyncio.sleep(reply.delay)
         while reply.hold and not reply.hold.is_set():  # noqa: ASYNC110
             await asyncio.sleep(0.002)
-        if not request.body.get("stream"):
+        if reply.whole or not request.body.get("stream"):
             # Frameworks share one pool across event loops, where a kept connection would go bad.
             headers = {"content-type": "application/json", "connection": "close"}
             return Raw(whole_body(request, reply), headers=headers)

@@ -12,10 +12,10 @@ def sse(*events):
 
 
 def error_body(wire, failure):
-    error = {"type": failure.type, "message": failure.message}
+    error = {"type": failure.type, "message": failure.message, **failure.more}
     if wire == "messages":
         return {"type": "error", "error": error}
-    return {"error": {**error, "code": failure.code, "param": failure.param}}
+    return {"error": {"code": failure.code, "param": failure.param, **error}}
 
 
 def _deltas(reply):
@@ -35,10 +35,21 @@ def _cache_details(reply):
 
 def chat(reply, number):
     def chunk(delta, finish=None):
-        return {"choices": [{"index": 0, "delta": delta, "finish_reason": finish}]}
+        return {**head, "choices": [{"index": 0, "delta": delta, "finish_reason": finish}]}
+
+    head = {"object": "chat.completion.chunk"}
+    if reply.service_tier:
+        head["service_tier"] = reply.service_tier
 
     events = [] if reply.reasoning is None else [chunk({"reasoning_content": reply.reasoning})]
-    events += [chunk({"content": text}) for text in _deltas(reply)]
+    contents = _deltas(reply)
+    if reply.parts:
+        thought = {"type": "thinking", "thinking": [{"type": "text", "text": reply.reasoning}]}
+        events = [chunk({"content": [thought]})] if events else []
+        contents = [[{"type": "text", "text": text}] for text in contents]
+    events += [chunk({"content": content}) for content in contents]
+    if reply.refusal:
+        events.append(chunk({"refusal": reply.refusal}))
     for index, (id, name, (first, rest)) in enumerate(_calls(reply, number)):
         start = {"id": id, "type": "function", "function": {"name": name, "arguments": first}}
         for fragment in (start, {"function": {"arguments": rest}}):
@@ -50,14 +61,16 @@ def chat(reply, number):
             "prompt_tokens": reply.input_tokens,
             "completion_tokens": reply.output_tokens,
             "prompt_tokens_details": _cache_details(reply),
+            **reply.more_usage,
         }
-        end.append({"choices": [], "usage": usage})
+        end.append({**head, "choices": [], "usage": usage})
     failure = reply.error and sse(error_body("chat", reply.error))
     return sse(*events), failure, sse(*end) + b"data: [DONE]\n\n"
 
 
 def responses(reply, number):
-    events, output = [{"type": "response.created", "response": {"status": "in_progress"}}], []
+    begun = {"status": "in_progress", "output": []}
+    events, output = [{"type": "response.created", "response": begun}], []
 
     def add(item, kind="", deltas=()):
         place = {"output_index": len(output)}
@@ -74,6 +87,9 @@ def responses(reply, number):
         part = {"type": "output_text", "text": "".join(deltas), "annotations": [], "logprobs": []}
         said = {"role": "assistant", "status": "completed", "content": [part]}
         add({"type": "message", "id": f"msg_{number}", **said}, "output_text", deltas)
+    if reply.refusal:
+        said = {"role": "assistant", "content": [{"type": "refusal", "refusal": reply.refusal}]}
+        add({"type": "message", "id": f"msg_{number}", **said}, "refusal", [reply.refusal])
     for id, name, fragments in _calls(reply, number):
         call = {"call_id": id, "name": name, "arguments": "".join(fragments)}
         add(
@@ -82,7 +98,7 @@ def responses(reply, number):
             fragments,
         )
     status = "completed" if reply.stop == "end" else "incomplete"
-    response = {"status": status, "output": output}
+    response = {"status": status, "output": output, "service_tier": reply.service_tier}
     if reply.stop != "end":
         reasons = {"length": "max_output_tokens", "refusal": "content_filter"}
         response["incomplete_details"] = {"reason": reasons.get(reply.stop, reply.stop)}
@@ -91,10 +107,11 @@ def responses(reply, number):
             "input_tokens": reply.input_tokens,
             "output_tokens": reply.output_tokens,
             "input_tokens_details": _cache_details(reply),
+            **reply.more_usage,
         }
     error = reply.error
     failure = error and sse(
-        {"type": "error", "code": error.code or error.type, "message": error.message}
+        {"type": "error", "code": error.code or error.type, "message": error.message, **error.more}
     )
     return sse(*events), failure, sse({"type": f"response.{status}", "response": response})
 
@@ -105,8 +122,10 @@ def messages(reply, number):
         "cache_read_input_tokens": reply.cached_tokens,
         "cache_creation_input_tokens": reply.cache_write_tokens,
         "output_tokens": 1,
+        **reply.more_usage,
     }
-    begun = {"role": "assistant", "content": [], **({"usage": usage} if reply.usage else {})}
+    begun = {"type": "message", "id": f"msg_{number}", "role": "assistant", "content": []}
+    begun |= {"usage": usage} if reply.usage else {}
     events, blocks = [{"type": "message_start", "message": begun}, {"type": "ping"}], []
     if reply.reasoning is not None:
         thought = {"type": "thinking_delta", "thinking": reply.reasoning}
@@ -123,6 +142,9 @@ def messages(reply, number):
         events.append({"type": "content_block_stop", "index": index})
     stops = {"end": "tool_use" if reply.tool_calls else "end_turn", "length": "max_tokens"}
     last = {"type": "message_delta", "delta": {"stop_reason": stops.get(reply.stop, reply.stop)}}
+    if reply.refusal:
+        details = {"type": "refusal", "explanation": reply.refusal}
+        last["delta"] = {"stop_reason": "refusal", "stop_details": details}
     if reply.usage:
         last["usage"] = {"input_tokens": None, "output_tokens": reply.output_tokens}
     failure = reply.error and sse(error_body("messages", reply.error))

@@ -12,7 +12,7 @@ from teamrunner.core.errors import TeamConfigError, unknown
 from teamrunner.core.text import quote
 from teamrunner.extras import advice
 from teamrunner.llm.local.header import read_header
-from teamrunner.llm.local.server import Endpoint, running
+from teamrunner.llm.local.server import Endpoint, SharedServer
 
 __all__ = ["Endpoint", "LocalModel"]
 
@@ -40,6 +40,7 @@ class LocalModel:
         if missing := [package for package in _EXTRA if find_spec(package) is None]:
             raise TeamConfigError(advice("local", f"{', '.join(missing)} not found"))
         self._control_token = _any_of(_CHATML_TOKENS)
+        self._server = SharedServer()
         # Known once it has been served.
         self.context_tokens: int | None = None
 
@@ -65,7 +66,7 @@ class LocalModel:
         header = await to_thread.run_sync(read_header, path)
         self._control_token = _any_of([*_CHATML_TOKENS, *header.control_tokens])
         self.context_tokens = context = min(header.context, _MAX_CONTEXT_TOKENS)
-        async with running(path, context) as endpoint:
+        async with self._server.running(path, context) as endpoint:
             yield endpoint
 
     def escape(self, text: str) -> str:

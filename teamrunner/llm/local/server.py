@@ -14,6 +14,7 @@ from anyio import CancelScope, from_thread, to_thread
 from anyio.lowlevel import checkpoint
 
 from teamrunner.core.errors import TeamConfigError
+from teamrunner.llm.pacing import Semaphore
 
 _MIN_REPLY_TOKENS = 1_024
 _SLOTS = 1
@@ -36,17 +37,37 @@ class Endpoint:
     slots: int
 
 
-@asynccontextmanager
-async def running(path: Path, context: int) -> AsyncIterator[Endpoint]:
-    server = _Server()
-    try:
-        await to_thread.run_sync(_read_ahead, path)
-        endpoint = await to_thread.run_sync(server.start, path, context)
-        await checkpoint()
-        yield endpoint
-    finally:
-        with CancelScope(shield=True):
-            await to_thread.run_sync(server.stop)
+class SharedServer:
+    """One loaded model for all its users, whichever event loops they are on."""
+
+    def __init__(self) -> None:
+        self._server = _Server()
+        self._endpoint: Endpoint | None = None
+        self._users = 0
+        self._changing = Semaphore(1)
+
+    @asynccontextmanager
+    async def running(self, path: Path, context: int) -> AsyncIterator[Endpoint]:
+        counted = False
+        try:
+            async with self._changing:
+                self._users, counted = self._users + 1, True
+                if self._endpoint is None:
+                    await to_thread.run_sync(_read_ahead, path)
+                    self._endpoint = await to_thread.run_sync(self._server.start, path, context)
+            await checkpoint()
+            yield self._endpoint
+        finally:
+            if counted:
+                with CancelScope(shield=True):
+                    await self._leave()
+
+    async def _leave(self) -> None:
+        async with self._changing:
+            self._users -= 1
+            if not self._users:
+                self._endpoint, server, self._server = None, self._server, _Server()
+                await to_thread.run_sync(server.stop)
 
 
 class _Server:

@@ -1,32 +1,55 @@
 """What the wire formats have in common."""
 
+import re
 import secrets
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, ClassVar
 
+from teamrunner.core.text import quote
 from teamrunner.llm import schemas
-from teamrunner.llm.prices import Tokens
+from teamrunner.llm.prices import Terms, Tokens
 from teamrunner.llm.protocol import LLMRequest, Message, Stop, ToolCall
 from teamrunner.llm.providers import Target
 from teamrunner.llm.sse import decode
 
 Json = dict[str, Any]
 
+CACHED = {"type": "ephemeral"}
+
 _MAX_TOKENS = 10**12
+_MAX_DOLLARS = 10**6
+# Servers pass on their engines' own words in any format. An unknown word is never a whole reply.
+_STOPS: dict[Stop, str] = {
+    "end": (
+        r"^(stop|stop_sequence|end|end_turn|end_of_turn|eo[sgt](_token)?|completed?"
+        r"|tool_use|tool_calls?|function_call)$"
+    ),
+    "bad_tool_call": r"malformed_(function|tool)|unexpected_tool_call",
+    "overflow": r"context|model_length",
+    "length": r"length|max_\w*tokens",
+    "refusal": r"refusal|filter|safety|sensitive|guardrail|recitation|prohibited|blocklist|spii",
+}
 
 
 @dataclass(frozen=True, slots=True)
 class Turn:
-    """A whole reply. `raw` is what the wire format must be given back, if anything."""
+    """A whole reply.
+
+    `raw` is what the wire format must be given back, and `charged` the dollars that the provider
+    says it took, if anything.
+    """
 
     text: str
     calls: tuple[ToolCall, ...]
     stop: Stop
     tokens: Tokens | None
     raw: Any = None
+    terms: Terms = Terms()  # noqa: RUF009 (it is immutable)
+    charged: float | None = None
 
 
 class Reader(ABC):
@@ -67,15 +90,18 @@ class Wire(ABC):
     # The field that asks for JSON.
     format_field: ClassVar[str]
     least_cap: ClassVar[int] = 1
+    # The field that marks the end of a prefix to be cached, inside a message.
+    cache_mark: ClassVar[str] = "cache_control"
 
     def __init__(self, target: Target) -> None:
+        self.target = target
         self.provider = target.provider
         self.name = target.name
         self._author = f"{target.provider.wire}:{target.model}"
 
     @abstractmethod
-    def body(self, request: LLMRequest, cap: int | None) -> Json:
-        """Write a request, less its temperature and its output schema."""
+    def body(self, request: LLMRequest, cap: int | None, marks: bool) -> Json:
+        """Write a request, less its temperature and its output schema, with any cache `marks`."""
 
     @abstractmethod
     def ask_for_json(self, body: Json, schema: Json | None) -> None:
@@ -91,6 +117,39 @@ class Wire(ABC):
         """Return what a turn keeps, if this model wrote it in this format."""
         raw = message.raw
         return raw["data"] if isinstance(raw, dict) and raw.get("author") == self._author else None
+
+
+@lru_cache(32)
+def stop_of(reason: str) -> Stop:
+    return next((stop for stop, sign in _STOPS.items() if re.search(sign, reason, re.I)), "other")
+
+
+def spoken(content: Any) -> str:
+    """Return the answer in a message's content: text, or parts, of which reasoning is none."""
+    if isinstance(content, dict):
+        said = content.get("type", "text") in ("text", "output_text", "refusal")
+        return text_of(content.get("text") or content.get("refusal")) if said else ""
+    return "".join(map(spoken, content)) if isinstance(content, list) else text_of(content)
+
+
+def why_refused(reason: str) -> str:
+    """Stand in for the text of a refusal that has none."""
+    return f"the provider stopped the reply with the reason {quote(reason)}"
+
+
+def dollars_charged(usage: Json) -> float | None:
+    """Read `usage.cost`, as OpenRouter and other gateways send it."""
+    amounts = [usage.get("cost")]
+    if usage.get("is_byok"):
+        # Then `cost` is only the gateway's fee, and the user's own account pays the rest.
+        amounts.append((usage.get("cost_details") or {}).get("upstream_inference_cost"))
+    total = 0.0
+    for amount in amounts:
+        if not isinstance(amount, int | float) or not 0 <= amount < _MAX_DOLLARS:
+            return None
+        total += amount
+    # A gateway that does not know a price may send 0.
+    return total or None
 
 
 def text_of(value: Any) -> str:

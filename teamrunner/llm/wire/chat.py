@@ -5,30 +5,28 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from teamrunner.llm.faults import refusal
-from teamrunner.llm.prices import Tokens
+from teamrunner.llm.prices import Terms, Tokens
 from teamrunner.llm.protocol import LLMRequest, Message, Stop
 from teamrunner.llm.wire.base import (
+    CACHED,
     Json,
     Reader,
     Turn,
     Wire,
     cache_key,
     counted,
+    dollars_charged,
     mention_json,
     sendable_arguments,
+    spoken,
+    stop_of,
     text_of,
     tool_calls,
+    why_refused,
 )
 
-# Ollama may end a whole reply with no reason.
-_STOPS: dict[str, Stop] = {
-    "": "end",
-    "stop": "end",
-    "tool_calls": "end",
-    "function_call": "end",
-    "length": "length",
-    "content_filter": "refusal",
-}
+# Reasons for which a server gave up a reply.
+_FAILURES = ("error", "network_error", "insufficient_system_resource", "abort")
 _CALL_OVERHEAD_CHARS = 100
 
 
@@ -51,25 +49,37 @@ class _ChatReader(Reader):
         self._finish = ""
         self._refused = False
         self._tokens: Tokens | None = None
+        self._charged: float | None = None
+        self._tier: Any = ""
 
     def take(self, event: Json) -> str:
-        if usage := event.get("usage"):
-            self._tokens = _tokens(usage)
+        groq = event.get("x_groq")
+        if usage := event.get("usage") or (groq and groq.get("usage")):
+            self._tokens, self._charged = _tokens(usage), dollars_charged(usage)
+        if groq and groq.get("error"):
+            raise refusal(groq)
+        self._tier = event.get("service_tier") or self._tier
         if not (choices := event.get("choices")):
             return ""
-        choice = choices[0]
-        if finish := choice.get("finish_reason"):
-            if finish == "error":
-                raise refusal(choice.get("error"))
-            self._finish = text_of(finish)
+        choice, text = choices[0], ""
         # A server that ignores `stream` sends one whole message.
-        if not (delta := choice.get("delta") or choice.get("message")):
-            return ""
-        text = self.grow(delta.get("content"))
-        if len(delta) > 1 or not text:
-            text += self._take_others(delta, whole="delta" not in choice)
-        if text:
-            self._text.append(text)
+        if delta := choice.get("delta") or choice.get("message"):
+            if type(content := delta.get("content")) is str:
+                self.size += len(text := content)
+            elif content is not None:
+                text = spoken(content)
+                self.size += len(text or str(content or ""))
+            if len(delta) > 1 or not text:
+                text += self._take_others(delta, whole="delta" not in choice)
+            if text:
+                self._text.append(text)
+        if finish := choice.get("finish_reason"):
+            self._finish = text_of(finish)
+            if finish in _FAILURES:
+                # OpenRouter calls it an error when Gemini cannot read its own tool call.
+                self._finish = text_of(choice.get("native_finish_reason"))
+                if stop_of(self._finish) in ("end", "other"):
+                    raise refusal(choice.get("error") or finish)
         return text
 
     def _take_others(self, delta: Json, whole: bool) -> str:
@@ -112,8 +122,10 @@ class _ChatReader(Reader):
             fields["reasoning_details"] = _joined(self._details)
         extras = {new.id: c.extra for new, c in zip(calls, self._calls, strict=True) if c.extra}
         raw = {"fields": fields, "extras": extras} if fields or extras else None
-        stop = "refusal" if self._refused else _STOPS.get(self._finish, "other")
-        return Turn("".join(self._text), calls, stop, self._tokens, raw)
+        # Ollama may end a whole reply with no reason.
+        stop: Stop = "refusal" if self._refused else stop_of(self._finish or "stop")
+        text = "".join(self._text) or (why_refused(self._finish) if stop == "refusal" else "")
+        return Turn(text, calls, stop, self._tokens, raw, Terms(text_of(self._tier)), self._charged)
 
 
 def _joined(fragments: list[Json]) -> list[Json]:
@@ -145,11 +157,17 @@ def _tokens(usage: Json) -> Tokens | None:
 class Chat(Wire):
     path = "/chat/completions"
     reader = _ChatReader
-    optional = ("temperature", "stream_options", "prompt_cache_key", "tool_choice")
+    optional = ("temperature", "stream_options", "prompt_cache_key", "cache_control", "tool_choice")
     format_field = "response_format"
 
-    def body(self, request: LLMRequest, cap: int | None) -> Json:
-        turns = [{"role": "system", "content": request.system}] if request.system else []
+    def body(self, request: LLMRequest, cap: int | None, marks: bool) -> Json:
+        # Claude caches only what it is told to, and OpenRouter passes that on.
+        routed = self.target.prefix == "openrouter" or self.target.host.endswith("openrouter.ai")
+        cached = routed and self.name.lstrip("~").startswith("anthropic/")
+        system: Any = request.system
+        if cached and marks:
+            system = [{"type": "text", "text": system, "cache_control": CACHED}]
+        turns = [{"role": "system", "content": system}] if request.system else []
         turns += map(self._turn, request.messages)
         body: Json = {
             "model": self.name,
@@ -173,6 +191,8 @@ class Chat(Wire):
             ]
             if not request.allow_tool_calls:
                 body["tool_choice"] = "none"
+            elif cached:
+                body["cache_control"] = CACHED
         if self.provider.cache_key:
             body["prompt_cache_key"] = cache_key(request)
         return body

@@ -6,37 +6,32 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from teamrunner.llm import schemas
-from teamrunner.llm.prices import Tokens
-from teamrunner.llm.protocol import LLMRequest, Message, Stop
+from teamrunner.llm.prices import Terms, Tokens
+from teamrunner.llm.protocol import LLMRequest, Message
 from teamrunner.llm.wire.base import (
+    CACHED,
     Json,
     Reader,
     Turn,
     Wire,
     counted,
+    dollars_charged,
     parsed_arguments,
+    stop_of,
     text_of,
     tool_calls,
+    why_refused,
 )
 
 # The format requires a cap.
 DEFAULT_CAP = 16_000
 
-_STOPS: dict[str, Stop] = {
-    "end_turn": "end",
-    "tool_use": "end",
-    "stop_sequence": "end",
-    "max_tokens": "length",
-    "model_context_window_exceeded": "length",
-    "refusal": "refusal",
-}
 _DELTA_FIELDS = {
     "text_delta": "text",
     "thinking_delta": "thinking",
     "signature_delta": "signature",
     "input_json_delta": "partial_json",
 }
-_CACHED = {"type": "ephemeral"}
 
 
 class _MessagesReader(Reader):
@@ -44,7 +39,7 @@ class _MessagesReader(Reader):
         self._blocks: dict[Any, Json] = {}
         self._pieces: defaultdict[tuple[Any, str], list[str]] = defaultdict(list)
         self._usage: Json = {}
-        self._stop = ""
+        self._stop = self._explanation = ""
 
     def take(self, event: Json) -> str:
         match event.get("type"):
@@ -59,15 +54,23 @@ class _MessagesReader(Reader):
                 # Its count of output is only the start of one.
                 self._count({**(event["message"].get("usage") or {}), "output_tokens": None})
             case "message_delta":
-                self._stop = text_of(event["delta"].get("stop_reason")) or self._stop
+                self._end(event["delta"])
                 self._count(event.get("usage") or {})
             case "message_stop":
                 self.done = True
             case "message":
-                self._stop, self.done = text_of(event.get("stop_reason")), True
+                self.done = True
+                self._end(event)
                 self._count(event.get("usage") or {})
-                return "".join(self._begin(*block) for block in enumerate(event["content"]))
+                if isinstance(blocks := event["content"], str):
+                    blocks = [{"type": "text", "text": blocks}]
+                return "".join(self._begin(*block) for block in enumerate(blocks))
         return ""
+
+    def _end(self, ending: Json) -> None:
+        self._stop = text_of(ending.get("stop_reason")) or self._stop
+        if details := ending.get("stop_details"):
+            self._explanation = text_of(details.get("explanation") or details.get("category"))
 
     def _begin(self, index: Any, block: Json) -> str:
         self.grow(str((index, block)))
@@ -79,6 +82,9 @@ class _MessagesReader(Reader):
         for name in ("input", "output", "cache_read_input", "cache_creation_input"):
             if (count := usage.get(f"{name}_tokens")) is not None:
                 self._usage[name] = count
+        for name in ("inference_geo", "speed", "cost", "is_byok", "cost_details"):
+            if (value := usage.get(name)) is not None:
+                self._usage[name] = value
 
     def _tokens(self) -> Tokens | None:
         usage = self._usage
@@ -91,8 +97,11 @@ class _MessagesReader(Reader):
     def turn(self) -> Turn | None:
         if not self.done:
             return None
+        usage, stop = self._usage, stop_of(self._stop)
+        regional = usage.get("inference_geo") not in (None, "", "global", "not_available")
+        terms, charged = Terms("", text_of(usage.get("speed")), regional), dollars_charged(usage)
         if self._stop == "schema_enforcement_failed":
-            return Turn("", (), "other", self._tokens())
+            return Turn("", (), stop, self._tokens(), None, terms, charged)
         for (index, name), pieces in self._pieces.items():
             block = self._blocks[index]
             block[name] = text_of(block.get(name)) + "".join(pieces)
@@ -108,7 +117,9 @@ class _MessagesReader(Reader):
         raw = None
         if any(block["type"] not in ("text", "tool_use") for block in blocks):
             raw = [block for block in blocks if block["type"] != "text" or block["text"]]
-        return Turn(text, calls, _STOPS.get(self._stop, "other"), self._tokens(), raw)
+        if stop == "refusal":
+            text = self._explanation or text or why_refused(self._stop)
+        return Turn(text, calls, stop, self._tokens(), raw, terms, charged)
 
 
 class Messages(Wire):
@@ -119,7 +130,7 @@ class Messages(Wire):
     optional = ("temperature", "cache_control", "tool_choice")
     format_field = "output_config"
 
-    def body(self, request: LLMRequest, cap: int | None) -> Json:
+    def body(self, request: LLMRequest, cap: int | None, marks: bool) -> Json:
         turns: list[Json] = []
         for message in request.messages:
             role = "assistant" if message.role == "assistant" else "user"
@@ -136,7 +147,8 @@ class Messages(Wire):
             "stream": True,
         }
         if request.system.strip():
-            body["system"] = [{"type": "text", "text": request.system, "cache_control": _CACHED}]
+            mark = {"cache_control": CACHED} if marks else {}
+            body["system"] = [{"type": "text", "text": request.system, **mark}]
         if request.tools:
             body["tools"] = [
                 {"name": t.name, "description": t.description, "input_schema": t.parameters}
@@ -144,7 +156,7 @@ class Messages(Wire):
             ]
             if request.allow_tool_calls:
                 # A write costs extra, so a conversation is cached only if it may go on.
-                body["cache_control"] = _CACHED
+                body["cache_control"] = CACHED
             else:
                 body["tool_choice"] = {"type": "none"}
         return body

@@ -1,6 +1,9 @@
 """OpenAI's Responses, with nothing stored on the server."""
 
+import re
+
 from teamrunner.llm.faults import refusal
+from teamrunner.llm.prices import Terms
 from teamrunner.llm.protocol import LLMRequest, Message, Stop
 from teamrunner.llm.wire.base import (
     Json,
@@ -9,13 +12,16 @@ from teamrunner.llm.wire.base import (
     Wire,
     cache_key,
     counted,
+    dollars_charged,
     mention_json,
     sendable_arguments,
+    spoken,
+    stop_of,
     text_of,
     tool_calls,
+    why_refused,
 )
 
-_INCOMPLETE: dict[str, Stop] = {"max_output_tokens": "length", "content_filter": "refusal"}
 _ENDS = ("response.completed", "response.incomplete", "response.failed")
 
 
@@ -33,12 +39,16 @@ class _ResponsesReader(Reader):
             self._streamed += len(piece)
             if piece and kind in ("response.output_text.delta", "response.refusal.delta"):
                 self._text.append(text := piece)
+        elif kind == "response.output_item.added":
+            # Reasoning that is not shown has begun too, and may be billed.
+            self._streamed += 1
         elif kind == "response.output_item.done":
             self._items.append(event["item"])
             self._kept += len(str(event["item"]))
         elif kind in _ENDS or event.get("object") == "response":
             self._response, self.done = event.get("response", event), True
             if kind == "response.failed" or self._response.get("error"):
+                self.size += bool((self._response.get("usage") or {}).get("output_tokens"))
                 raise refusal(self._response.get("error"))
             if not self._items:
                 self._items = list(self._response.get("output") or ())
@@ -54,20 +64,21 @@ class _ResponsesReader(Reader):
         said = [item for item in items if item["type"] == "message"]
         # Commentary is what a model says on its way to the answer.
         answers = [item for item in said if item.get("phase") != "commentary"] or said
-        parts = [part for item in answers for part in item["content"]]
-        text = "".join(text_of(part.get("text") or part.get("refusal")) for part in parts)
+        contents = [item["content"] for item in answers]
+        text = spoken(contents) or "".join(self._text)
         called = [item for item in items if item["type"] == "function_call"]
         calls = tool_calls((c.get("call_id"), c["name"], c.get("arguments")) for c in called)
         for item, call in zip(called, calls, strict=True):
             item |= {"call_id": call.id, "arguments": sendable_arguments(call.arguments)}
 
+        parts = (part for content in contents if isinstance(content, list) for part in content)
         stop: Stop = "end"
         if any(part.get("type") == "refusal" for part in parts):
             stop = "refusal"
         elif response.get("status") != "completed":
-            stop = _INCOMPLETE.get(
-                (response.get("incomplete_details") or {}).get("reason", ""), "other"
-            )
+            reason = text_of((response.get("incomplete_details") or {}).get("reason"))
+            stop = "other" if stop_of(reason) == "end" else stop_of(reason)
+            text = text or (why_refused(reason) if stop == "refusal" else "")
         usage = response.get("usage") or {}
         cache = usage.get("input_tokens_details") or {}
         tokens = counted(
@@ -77,7 +88,8 @@ class _ResponsesReader(Reader):
             cache.get("cache_write_tokens"),
         )
         keep = any(item["type"] == "reasoning" or item.get("phase") for item in items)
-        return Turn(text or "".join(self._text), calls, stop, tokens, items if keep else None)
+        terms, charged = Terms(text_of(response.get("service_tier"))), dollars_charged(usage)
+        return Turn(text, calls, stop, tokens, items if keep else None, terms, charged)
 
 
 class Responses(Wire):
@@ -86,8 +98,9 @@ class Responses(Wire):
     optional = ("temperature", "prompt_cache_key", "tool_choice", "include")
     format_field = "text"
     least_cap = 16
+    cache_mark = "prompt_cache_breakpoint"
 
-    def body(self, request: LLMRequest, cap: int | None) -> Json:
+    def body(self, request: LLMRequest, cap: int | None, marks: bool) -> Json:
         body: Json = {
             "model": self.name,
             "input": [item for message in request.messages for item in self._items(message)],
@@ -96,7 +109,12 @@ class Responses(Wire):
             "include": ["reasoning.encrypted_content"],
         }
         if request.system:
-            body["instructions"] = request.system
+            # From GPT-6.2, `instructions` is read after the conversation, and is never cached.
+            system: Json = {"type": "message", "role": "system", "content": request.system}
+            if marks and self.provider.cache_key and _caches_only_at_marks(self.name):
+                mark = {self.cache_mark: {"mode": "explicit"}}
+                system["content"] = [{"type": "input_text", "text": request.system, **mark}]
+            body["input"].insert(0, system)
         if cap is not None:
             body["max_output_tokens"] = cap
         if request.tools:
@@ -142,3 +160,9 @@ class Responses(Wire):
             made = {"name": call.name, "arguments": sendable_arguments(call.arguments)}
             items.append({"type": "function_call", "call_id": call.id, **made})
         return items
+
+
+def _caches_only_at_marks(name: str) -> bool:
+    """From GPT-5.6, conversations share a system prompt's cache only if its end is marked."""
+    version = re.match(r"gpt-(\d)(?:\.(\d{1,2}))?\b", name)
+    return version is not None and (int(version[1]), int(version[2] or 0)) >= (5, 6)
