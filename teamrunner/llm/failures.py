@@ -65,11 +65,10 @@ class Retries:
         if not reached or fault.kind is Kind.NO_FILES:
             limit = min(limit, 1 if fault.kind is Kind.UNREACHABLE else _FEW_RETRIES)
         self._left = 0 if self.serving or wait > MAX_WAIT_SECONDS else limit + 1 - self.failures
-        # Each try of this kind may be billed, so it is looked into early.
-        early = fault.kind is Kind.PASSING and self.failures == _PROBE_AFTER_FAILURES
-        self.probe_due = (
-            fault.kind in _AMBIGUOUS and not self.serving and (self._left <= 1 or early)
-        )
+        self.probe_due = fault.kind in _AMBIGUOUS and self._left == 1
+        if fault.kind is Kind.PASSING and not self.serving:
+            # This kind is the likeliest to be the request's doing, and each try may be billed.
+            self.probe_due |= self._left <= 0 or self.failures == _PROBE_AFTER_FAILURES
         return wait
 
     def failure(self, fault: Fault, why: str, target: Target, reached: bool) -> LLMError:

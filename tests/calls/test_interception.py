@@ -117,7 +117,7 @@ async def test_offline_a_client_needs_no_key_and_opens_nothing(model):
     with installed(Offline()):
         async with llm_client(model) as client:
             response = await client.complete(LLMRequest(messages=[Message("user", "Hi")]))
-            assert client._link is None
+            assert not any(users.link for users in client._users.values())
     assert response.message.text == "canned"
     with pytest.raises(TeamConfigError):
         llm_client(model)
