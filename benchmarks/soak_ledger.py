@@ -10,8 +10,8 @@ from teamrunner import LLMError, PlanError, TeamRunResult, TeamTask, Usage
 # What the mock model reports for each whole reply.
 INPUT_TOKENS, OUTPUT_TOKENS = 200, 100
 LARGEST_PLAN = 10
-# How the client's error begins, once its retries have run out.
-_GAVE_UP = "openai/gpt-4o-mini failed"
+# How the client's errors begin, once its retries have run out.
+_GAVE_UP, _OUTAGE = "openai/gpt-4o-mini failed", "openai/gpt-4o-mini is unavailable"
 _MOST_NAMED = 10
 
 
@@ -39,6 +39,8 @@ class Ledger:
     usage: Usage = field(default_factory=Usage)
     # Runs that got no plan raise, and so report no usage.
     unplanned: int = 0
+    # Runs that an outage ended. It cancels their other calls, which the server may yet answer.
+    outages: int = 0
     losses: list[str] = field(default_factory=list)
 
     def enter(self, order: int, result: TeamRunResult) -> None:
@@ -47,6 +49,7 @@ class Ledger:
         if not result.success:
             if _gave_up(result, outputs):
                 self.runs["gave_up"] += 1
+                self.outages += _OUTAGE in (result.error or "")
             else:
                 self._lose(order, f"it ended with {result.stop_reason}: {result.error}")
         elif result.output != "\n\n".join(outputs):
@@ -57,7 +60,7 @@ class Ledger:
             self.runs["right"] += 1
 
     def enter_error(self, order: int, error: Exception) -> None:
-        if isinstance(error, PlanError) and isinstance(error.__cause__, LLMError):
+        if isinstance(error.__cause__ if isinstance(error, PlanError) else error, LLMError):
             self.runs["gave_up"] += 1
             self.unplanned += 1
         else:
@@ -68,14 +71,17 @@ class Ledger:
         found = list(self.losses)
         if missing := runs - self.runs["right"] - self.runs["gave_up"]:
             found.append(f"{missing} of {runs} runs were lost")
-        answered, faults = sum(seen["calls"].values()), Counter(seen["faults"])
+        # The server refuses the client's probes, which are no part of the workload.
+        answered = sum(count for kind, count in seen["calls"].items() if kind != "unknown")
+        faults = Counter(seen["faults"])
         ours = self.usage.input_tokens, self.usage.output_tokens
-        if ours != (theirs := (answered * INPUT_TOKENS, answered * OUTPUT_TOKENS)):
+        theirs = answered * INPUT_TOKENS, answered * OUTPUT_TOKENS
+        if ours > theirs or (ours < theirs and not self.outages):
             found.append(f"the results count {ours} tokens, and the server {theirs}")
         # A reply that began may be billed. So may a request that a new connection dropped.
         begun = answered + faults["cut"] + faults["error event"]
         least, most = answered if self.unplanned else begun, begun + faults["dropped"]
-        if not least <= self.usage.calls <= most:
+        if not self.outages and not least <= self.usage.calls <= most:
             found.append(f"the results count {self.usage.calls} calls, not {least} to {most}")
         return found
 
@@ -91,10 +97,10 @@ def _gave_up(result: TeamRunResult, outputs: list[str]) -> bool:
     def blames_the_model(task: TeamTask) -> bool:
         return any(_GAVE_UP in (attempt.error or "") for attempt in task.history)
 
-    done = {task.result for task in result.done_tasks}
+    done, error = {task.result for task in result.done_tasks}, result.error or ""
     return (
         done <= set(outputs)
         and len(done) + len(result.rejected_tasks) + len(result.unfinished_tasks) == len(outputs)
         and all(map(blames_the_model, result.rejected_tasks))
-        and (not result.unfinished_tasks or _GAVE_UP in (result.error or ""))
+        and (not result.unfinished_tasks or _GAVE_UP in error or _OUTAGE in error)
     )
