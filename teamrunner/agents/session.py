@@ -10,18 +10,19 @@ from teamrunner.agents.clients import Clients
 from teamrunner.agents.conversation import Conversation
 from teamrunner.agents.definition import AgentDefinition
 from teamrunner.agents.discreet import DiscreetClient
-from teamrunner.agents.equipment import Equipment
+from teamrunner.agents.equipment import Equipment, Outfit
 from teamrunner.agents.options import PromptSlots, TeamMemberOptions
 from teamrunner.agents.steps import Steps
 from teamrunner.agents.tool_calls import IN_A_TOOL_OF, READ_CUT, ToolCalls
-from teamrunner.calls.call import CURRENT
+from teamrunner.calls.call import CURRENT, Call, clock_stopped
 from teamrunner.calls.executor import BuiltinExecutor, Opened, Resources
 from teamrunner.calls.interception import keep_secret
 from teamrunner.core.commands import Ask, Purpose
-from teamrunner.core.errors import UnfinishedError
+from teamrunner.core.errors import UnfinishedError, listed
 from teamrunner.llm.intercepted import model_name
 from teamrunner.llm.protocol import LLMClient, LLMRequest, RefusalError
 from teamrunner.tools.rules import BUILT_IN
+from teamrunner.tools.toolbox import CHANGE_FILES, Toolbox, ToolResult
 
 DEFAULT_MAX_STEPS = 50
 # Without the folder's own path, so that all copies of a project share a provider's prompt cache.
@@ -35,6 +36,8 @@ class AgentSession(BuiltinExecutor):
         definition: What it was made from.
         workspace: The folder that its file and shell tools work in, if any.
     """
+
+    _asks_for_copy = True
 
     def __init__(
         self,
@@ -111,7 +114,11 @@ class AgentSession(BuiltinExecutor):
             if subject in refusals:
                 raise RefusalError(refusals[subject])
             cuts = {name: text for name, text in ask.cuts.items() if name in prompt} if ask else {}
-            calls = ToolCalls(outfit(workspace), cuts, _context_of(client))
+            if call and call._make_copy:
+                toolbox: Toolbox = _CopyOnWrite(outfit, workspace, call)
+            else:
+                toolbox = outfit(workspace)
+            calls = ToolCalls(toolbox, cuts, _context_of(client))
             basis = (getattr(client, "model", None), request.system, calls.schemas, prompt)
             steps = Steps(call if saves_steps and calls.schemas else None, calls.redact, basis)
             if call and call._host.streams and secrets:
@@ -144,6 +151,43 @@ class AgentSession(BuiltinExecutor):
 
     def __repr__(self) -> str:
         return f"<AgentSession {self.definition.name!r} on {model_name(self._first)}>"
+
+
+class _CopyOnWrite(Toolbox):
+    """Reads the user's folder itself, until the first tool call that could change a file."""
+
+    def __init__(self, outfit: Outfit, root: Path | None, call: Call) -> None:
+        from teamrunner.tools.builtin.reads import Reads
+
+        self._reads, self._turn = Reads(), anyio.Lock()
+        self._outfit, self._root, self._served = outfit, root, call
+        self._current = outfit(root, self._reads)
+        self.schemas = self._current.schemas
+
+    def redact(self, text: str) -> str:
+        return self._current.redact(text)
+
+    async def run(self, name: str, arguments_json: str) -> ToolResult:
+        only_reads = self._root and name in BUILT_IN and name not in CHANGE_FILES
+        if not only_reads and any(schema.name == name for schema in self.schemas):
+            async with self._turn:
+                if changed := await self._move_to_copy():
+                    return ToolResult(
+                        f"Not run: {listed(changed)} may have changed since you read them. "
+                        "Read again what you rely on, and then repeat the call.",
+                        is_error=True,
+                    )
+        return await self._current.run(name, arguments_json)
+
+    async def _move_to_copy(self) -> list[str]:
+        call = self._served
+        if call._make_copy is None:
+            return []
+        with clock_stopped():
+            copy = await call._make_copy()
+        call.workspace, call._make_copy = copy, None
+        self._current = self._outfit(self._root and copy, self._reads)
+        return await anyio.to_thread.run_sync(self._reads.changed, copy)
 
 
 def _context_of(client: LLMClient) -> int | None:

@@ -1,7 +1,7 @@
 """The call that the running executor or tool is serving."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
@@ -55,7 +55,7 @@ class Call:
         context: The object that the run was given as `context`.
     """
 
-    __slots__ = ("_ask", "_host", "context", "run_id", "workspace")
+    __slots__ = ("_ask", "_host", "_make_copy", "context", "run_id", "workspace")
 
     def __init__(
         self, run_id: str, ask: Ask, workspace: Path | None, context: Any, host: CallHost
@@ -65,6 +65,8 @@ class Call:
         self.context = context
         self._ask = ask
         self._host = host
+        # Set while `workspace` is the user's own folder, which must then only be read.
+        self._make_copy: Callable[[], Awaitable[Path]] | None = None
 
     @property
     def member_id(self) -> str:

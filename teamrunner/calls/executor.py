@@ -65,6 +65,8 @@ class BuiltinExecutor(ABC):
     workspace: Path | None = None
     # Whether no other member shares it, so that a retry must come back to this one.
     _own_workspace = False
+    # Whether it can read the user's folder until it calls `Call._make_copy`.
+    _asks_for_copy = False
 
     @abstractmethod
     async def _open(self, resources: Resources) -> Opened:

@@ -1,8 +1,9 @@
 """Doing what an `Ask` says: calling a member, checking, landing, or asking a person."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Mapping
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -50,7 +51,6 @@ class Jobs:
         bindings: Mapping[str, OpenBinding],
         repository: "RunRepository | None",
         workspace: Path | None,
-        mask: Callable[[str], str] = str,
     ) -> None:
         self._request = request
         self._checker = request.setup.checker
@@ -60,14 +60,13 @@ class Jobs:
         self._bindings = bindings
         self._repository = repository
         self._workspace = workspace
-        self._mask = mask
         self._copies = state.started.verification.copies
         if repository:
             active = state.pipeline.active
             repository.is_idle = lambda task_id: task_id not in active
         self._enclosing = call.workspace if (call := CURRENT.get()) else None
         self._interceptors = INTERCEPTORS.get()
-        self._built_in = {m.id for m, to in request.members if isinstance(to, BuiltinExecutor)}
+        self._built_in = {m.id: to for m, to in request.members if isinstance(to, BuiltinExecutor)}
         self._changes: dict[str, Change] = {}
         # Why each check that the lead wrote cannot start, or None if it can.
         self.obstacles: dict[str, str | None] = {}
@@ -76,7 +75,7 @@ class Jobs:
     async def workspace_for(self, ask: Ask) -> Path | None:
         """Return the folder that the call is about. Checks and reviews see the worker's."""
         task, purpose, repository = ask.task, ask.purpose, self._repository
-        judged = task.history[-1].member_id if task and purpose is not Purpose.WORK else None
+        judged = self._worker_of(task) if purpose is not Purpose.WORK else None
         if repository is None or self._works_in_place(judged or ask.seat.id):
             folder = self._folder_of(judged) or self._folder_of(ask.seat.id) or self._workspace
             if folder and self._enclosing:
@@ -85,8 +84,8 @@ class Jobs:
                 # A run inside a task stays in that task's worktree.
                 return await anyio.to_thread.run_sync(stand_in, folder, self._enclosing)
             return folder
-        if self._copies and not (ask.seat.writes or (task and repository.has_work(task.id))):
-            return self._workspace  # A copy would be the same, and stay so.
+        if self._needs_no_copy(ask):
+            return self._workspace
         if task is None:
             return await repository.head_workspace()
         if purpose is Purpose.WORK:
@@ -103,7 +102,13 @@ class Jobs:
 
     async def do(self, ask: Ask, workspace: Path | None) -> Ending:
         if binding := self._bindings.get(ask.seat.id):
-            prompt = ask.prompt + self._conflicts_in(ask) if self._repository else ask.prompt
+            prompt = ask.prompt
+            if self._repository and ask.task and ask.purpose is Purpose.WORK:
+                if self._needs_no_copy(ask):
+                    current_call()._make_copy = partial(self._repository.workspace, ask.task.id)
+                # A redo's reason tells of them, but a retry's prompt was written before the merge.
+                elif not ask.repeat and (clash := self._repository.conflicts(ask.task.id)):
+                    prompt += f"\n\n{clash}"
             if self._interceptors and ask.seat.id not in self._built_in:
                 reply = await self._intercepted(binding, prompt)
             else:
@@ -165,16 +170,6 @@ class Jobs:
         message = f"the work on {quote(task_id)} did not land; `git apply` takes it from {file}"
         return [Notice(clean(message), task_id=task_id)]
 
-    def _conflicts_in(self, ask: Ask) -> str:
-        """A redo's reason tells of them, but a retry's prompt was written before the merge."""
-        assert self._repository is not None
-        retried = ask.task and ask.purpose is Purpose.WORK and not ask.repeat
-        if not (retried and ask.task and (files := self._repository.conflicts(ask.task.id))):
-            return ""
-        from teamrunner.workspace.git.branches import MARKERS
-
-        return f"\n\nYour earlier edits clashed with newer ones in {listed(files)}. {MARKERS}"
-
     def _intercepted(self, binding: OpenBinding, prompt: str) -> Awaitable[str]:
         call = current_call()
         return through(
@@ -196,7 +191,7 @@ class Jobs:
             return None if all(result.passed for result in results) else feedback_of(results)
 
         assert self._repository is not None
-        if self._works_in_place(task.history[-1].member_id):
+        if self._works_in_place(self._worker_of(task)):
             return Landed(ask, None)
         checking = verify if self._has_checks(task) else None
         outcome = await self._repository.land(task.id, ask.prompt, checking, task.history[-1].diff)
@@ -212,7 +207,7 @@ class Jobs:
         If only the old tests fail, the paths that differed are returned with the results.
         """
         results = await self._run_checks(task, workspace)
-        in_place = task and self._works_in_place(task.history[-1].member_id)
+        in_place = self._works_in_place(self._worker_of(task))
         if not (self._repository and results and results[-1].passed) or in_place:
             return results, []
         from teamrunner.workspace.git.old_tests import named_by
@@ -238,20 +233,30 @@ class Jobs:
 
     async def _run_checks(self, task: TeamTask | None, workspace: Path | None) -> Results:
         if task is None:
-            results = await self._checker.for_output(self._state.output(), workspace, self._seconds)
-        else:
-            worker = self._bindings.get(task.assigned_to or "")
-            hidden = worker.hidden if worker else None
-            results = await self._checker.for_task(task, workspace, self._seconds, hidden)
-        # A check sees the secrets, and may print them.
-        return tuple(replace(result, output=self._mask(result.output)) for result in results)
+            return await self._checker.for_output(self._state.output(), workspace, self._seconds)
+        worker = self._bindings.get(task.assigned_to or "")
+        hidden = worker.hidden if worker else None
+        return await self._checker.for_task(task, workspace, self._seconds, hidden)
 
     def _has_checks(self, task: TeamTask) -> bool:
         return bool(self._checker.checks or task.check)
 
-    def _works_in_place(self, member_id: str) -> bool:
-        binding = self._bindings.get(member_id)
-        return bool(self._copies and binding and binding.workspace not in (None, self._workspace))
+    def _needs_no_copy(self, ask: Ask) -> bool:
+        """Say whether a call can do with the user's folder: it only reads, or asks before more."""
+        repository, task = self._repository, ask.task
+        if not (repository and repository.copies_all) or self._works_in_place(ask.seat.id):
+            return False
+        session = self._built_in.get(ask.seat.id)
+        asks = session and session._asks_for_copy and ask.purpose is Purpose.WORK
+        return bool(asks or not ask.seat.writes) and not (task and repository.has_work(task.id))
+
+    def _worker_of(self, task: TeamTask | None) -> str | None:
+        """Return who did the task's last attempt, unless that was the lead."""
+        member_id = task.history[-1].member_id if task else None
+        return member_id if member_id in self._state.pipeline.workers.seats else None
+
+    def _works_in_place(self, member_id: str | None) -> bool:
+        return bool(self._copies) and self._folder_of(member_id) not in (None, self._workspace)
 
     def _folder_of(self, member_id: str | None) -> Path | None:
         binding = self._bindings.get(member_id or "")

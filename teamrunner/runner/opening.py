@@ -119,7 +119,7 @@ async def open_run(request: RunRequest, stored: RunState | None, resources: Reso
             verification.copies.key if verification.copies else request.run_id,
             resume=stored is not None,
             owned=setup.store is not None,
-            landed=[task.commit for task in state.done_tasks() if task.commit],
+            landed=[task.commit for task in state.board.tasks.values() if task.commit],
             mask=mask,
             hidden=await anyio.to_thread.run_sync(_journal_files, request),
         )
@@ -136,8 +136,9 @@ async def open_run(request: RunRequest, stored: RunState | None, resources: Reso
             "no worker has a tool to change its worktree with; "
             "give the repository as the workspace, as in with_agent(team, agent, repo)"
         )
-    if setup.store and not repository:
-        warnings += await _journal_in_reach(setup.store.path, bindings.values())
+    if setup.store:
+        in_place = [binding for binding in bindings.values() if binding.workspace != folder]
+        warnings += await _journal_in_reach(setup.store.path, in_place)
     board = _free_board(request, stored)
     warnings += _posted_too_late(request.team.task_board)
     if stored:
@@ -145,7 +146,7 @@ async def open_run(request: RunRequest, stored: RunState | None, resources: Reso
     elif posted or len(board):
         state = _new_state(request, tuple(board), members, budget, verification)
 
-    jobs = Jobs(request, state, bindings, repository, folder or workspace, mask)
+    jobs = Jobs(request, state, bindings, repository, folder or workspace)
     reader = Reader(
         request.output_type, lambda id_, line: bindings[id_].may_run(line), jobs.obstacles.get
     )

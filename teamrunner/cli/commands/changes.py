@@ -73,7 +73,7 @@ def undo(run_id: flags.RunId, store: flags.Store = None) -> Status:
             f"the run {quote(run_id)} changed none of your files; its work is on the branch "
             f"{verification.branch}, which git can delete or revert"
         )
-    commits = [task.commit for task in state.done_tasks() if task.commit]
+    commits = [task.commit for task in state.board.tasks.values() if task.commit]
     undone = user_folder.undo(verification.copies, commits)
     for path in undone.left:
         screen.say(f"left alone, as it was edited since: {path}", "yellow")

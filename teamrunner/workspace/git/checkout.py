@@ -48,6 +48,8 @@ class Checkout:
     """The options by which git passes over new files that are no part of a change."""
     is_folder: bool = False
     """Whether worktrees copy the folder as it is, and not one of its commits."""
+    hides: bool = False
+    """Whether the folder holds the journal or our own data, which no agent may come across."""
     empty: tuple[str, ...] = ()
     """Folders with no file, of which git knows nothing."""
 

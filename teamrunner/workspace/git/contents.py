@@ -47,7 +47,8 @@ def survey_folder(git: Git, hidden: Collection[Path]) -> Checkout:
     No copy holds the `hidden` paths. Raises `TeamConfigError` for a folder that is too large.
     """
     top = git.cwd
-    walk = _Walk(git, {path.relative_to(top).as_posix() for path in hidden if top in path.parents})
+    ours = {path.relative_to(top).as_posix() for path in hidden if top in path.parents}
+    walk = _Walk(git, ours)
     shared, seed, stores = tuple(walk.shared), {}, []
     if os.path.lexists(top / ".git"):
         with suppress(GitError):
@@ -67,6 +68,7 @@ def survey_folder(git: Git, hidden: Collection[Path]) -> Checkout:
         searched_in(top, lambda path: set(shared).isdisjoint([path, *parents_of(path)])),
         tuple(f"--exclude={pattern}" for pattern in patterns),
         is_folder=True,
+        hides=bool(ours),
         empty=tuple(walk.empty),
     )
 

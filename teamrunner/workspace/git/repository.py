@@ -13,8 +13,10 @@ import anyio
 import anyio.lowlevel
 import anyio.to_thread
 
+from teamrunner.core.errors import listed
 from teamrunner.core.text import clean, quote
 from teamrunner.workspace.commands import Command, argv_of, helpful_part, shown
+from teamrunner.workspace.git.branches import MARKERS
 from teamrunner.workspace.git.changes import Change
 from teamrunner.workspace.git.command import GitError
 from teamrunner.workspace.git.ledger import Bounced, Landed, Ledger, Shelved
@@ -95,6 +97,11 @@ class RunRepository:
         """What the user should know. A clean-up that fails later adds to it."""
         return self._ledger.warnings
 
+    @property
+    def copies_all(self) -> bool:
+        """Whether a new worktree shows all that the user's folder does, and nothing else."""
+        return self._ledger.checkout.is_folder and not self._ledger.checkout.hides
+
     def work_branch(self, task_id: str) -> str:
         return self._ledger.branches.work_branch(task_id)
 
@@ -102,10 +109,14 @@ class RunRepository:
         """Say whether the task has a worktree or a branch. If not, it has changed nothing."""
         return task_id in self._ledger.trees or task_id in self._ledger.branches.tips
 
-    def conflicts(self, task_id: str) -> list[str]:
-        """Return the files in which the task's work has clashed with the head."""
-        tree = self._ledger.trees.get(task_id)
-        return tree.tenancy.conflicts if tree else []
+    def conflicts(self, task_id: str) -> str:
+        """Tell a worker where its earlier work has clashed with the head, if it has."""
+        files = (
+            self._ledger.trees[task_id].tenancy.conflicts if task_id in self._ledger.trees else []
+        )
+        return f"Your earlier edits clashed with newer ones in {listed(files)}. {MARKERS}" * bool(
+            files
+        )
 
     async def workspace(self, task_id: str, *, redo: bool = False, judging: bool = False) -> Path:
         """Return the task's worktree. Call it before each worker call, check and review.
