@@ -31,7 +31,7 @@ def test_a_run_says_what_changed_and_diff_gives_a_patch_of_it(cli, ran):
     assert "changed 1 file: alpha.txt" in said.stderr
     assert "diff r task-2" in said.stderr
     patch = cli("diff", "r").stdout
-    assert cli("undo", "r").status == 0
+    assert cli("undo", "r").returncode == 0
     assert contents_of(folder) == {"alpha.txt": b"old\n"}
     subprocess.run(["git", "apply"], cwd=folder, input=patch.encode(), check=True)
     assert contents_of(folder) == {"alpha.txt": b"good\n"}
@@ -51,7 +51,7 @@ def test_diff_shows_each_attempt_at_a_task(cli, ran):
 def test_undo_names_a_file_that_was_edited_since_and_leaves_it(cli, ran):
     put(ran[0], {"alpha.txt": "mine\n"})
     undone = cli("undo", "r")
-    assert (undone.status, "edited since: alpha.txt" in undone.stderr) == (1, True)
+    assert (undone.returncode, "edited since: alpha.txt" in undone.stderr) == (1, True)
     assert contents_of(ran[0]) == {"alpha.txt": b"mine\n"}
 
 
@@ -59,4 +59,4 @@ def test_undo_names_a_file_that_was_edited_since_and_leaves_it(cli, ran):
 def test_a_run_with_no_copies_has_nothing_to_show_or_undo(cli, command):
     cli("run", "Goal", "--run-id", "r")
     refused = cli(command, "r")
-    assert (refused.status, "no change to a file was recorded" in refused.stderr) == (2, True)
+    assert (refused.returncode, "no change to a file was recorded" in refused.stderr) == (2, True)

@@ -167,7 +167,8 @@ class Storm:
         result = anyio.run(self.run)
         done = [task.id for task in result.done_tasks]
         assert done == [id_ for id_ in TASKS if self.good_from[id_] < 9], result
-        assert contents_of(self.folder) == (after := self.expected(done))
+        after = self.expected(done)
+        assert contents_of(self.folder) == after
         seen["redo"] += sum(bool(a.redo) for task in result.done_tasks for a in task.history)
         seen["rejected"] += len(result.rejected_tasks)
 

@@ -190,9 +190,10 @@ class RunRepository:
                 await anyio.lowlevel.checkpoint()
             # Once the branch has moved, the caller must get to hear of it.
             with anyio.CancelScope(shield=True):
-                if commit and (bounced := await self._steps.run(ledger.land, task_id, commit)):
-                    return bounced
-                return await self._steps.run(ledger.landing_of, task_id)
+                bounced = await self._steps.run(ledger.land, task_id, commit) if commit else None
+                if bounced is None:
+                    landed = await self._steps.run(ledger.landing_of, task_id)
+            return bounced or landed
 
     async def head_workspace(self, commit: str | None = None) -> Path:
         """Return a worktree at the run's head. The next call for any worktree may take it."""

@@ -391,7 +391,7 @@ def branches_of(copies: Copies) -> Branches | None:
     """Return a run's branches, to read, or `None` if they are gone."""
     path = history_path(Path(copies.folder))
     with suppress(GitError, TeamConfigError):
-        git = find_git(path).using(**_ENVIRONMENT, GIT_DIR=str(path))
+        git = find_git(path).using(path, **_ENVIRONMENT, GIT_DIR=str(path))
         branches = Branches(git, copies.key, path, path)
         branches.read()
         return branches

@@ -1,5 +1,6 @@
 """A landing is all or nothing, whatever befalls it."""
 
+import inspect
 import json
 import os
 import subprocess
@@ -34,7 +35,7 @@ def test_a_folder_ends_with_the_users_edits_and_the_approved_work_and_undo_leave
 async def test_a_landing_that_fails_halfway_is_taken_back_and_can_be_resumed(
     folder, store, tmp_path, monkeypatch
 ):
-    before, source = contents_of(folder), Path(swap.__file__).read_text()
+    before, source = contents_of(folder), inspect.getsource(swap)
     full = 'if file.endswith("zz"): raise OSError(28, "No space left on device")\n    os.makedirs'
     (failing := tmp_path / "swap.py").write_text(source.replace("os.makedirs", full))
     runner = copying(folder, doing("echo new > line.txt; rm -r src; touch added zz"), store=store)
