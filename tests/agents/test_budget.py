@@ -163,7 +163,6 @@ def writing(tokens, most=math.inf):
         (writing(12_000), Budget(max_total_tokens=15_000), [8_192], "budget"),
     ],
 )
-@pytest.mark.xfail(strict=False)
 async def test_a_budget_with_room_changes_no_reply(model, budget, caps, ending):
     with ModelServer(model) as server:
         runner = runner_of(Agent("openai/mock", base_url=server.url, price=PRICE), reviewed=False)

@@ -204,7 +204,6 @@ async def test_a_call_that_the_provider_could_not_read_is_asked_for_again(said):
 
 @WIRES
 @pytest.mark.parametrize("words", ["prompt token count of 9000 exceeds the limit", "zu lang"])
-@pytest.mark.xfail(strict=False)
 async def test_any_rejection_after_the_history_grew_gets_a_shorter_one(wire, words):
     with ModelServer([ECHO, Failure(400, words), "my notes", "done"]) as server:
         assert await on_wire(server, wire).execute("Go") == "done"
@@ -224,7 +223,6 @@ async def test_the_history_that_notes_replaced_can_be_read():
 @pytest.mark.parametrize(
     ("replies", "requests"), [([], 1), ([ECHO], 4), ([ECHO, Failure(400, "no"), "n", ECHO], 5)]
 )
-@pytest.mark.xfail(strict=False)
 async def test_a_rejection_that_is_not_about_length_is_soon_an_error(replies, requests):
     with (
         ModelServer([*replies, Failure(400, "no")]) as server,
@@ -238,7 +236,6 @@ async def test_a_rejection_that_is_not_about_length_is_soon_an_error(replies, re
     "refusal", [Reply("Unsafe.", stop="refusal"), Failure(400, "Unsafe.", code="content_filter")]
 )
 @pytest.mark.parametrize("stronger", [None, "openai/strong"])
-@pytest.mark.xfail(strict=False)
 async def test_a_refused_task_is_sent_to_each_model_once(refusal, stronger):
     with ModelServer(lambda request: refusal if "Bad" in request.prompt else "done") as server:
         runner = runner_for(agent_for(server), None, TeamMemberOptions(escalate_to=stronger))
@@ -363,3 +360,18 @@ async def test_a_session_that_a_tool_asks_is_not_held_to_its_callers_schema():
         result, _ = await run_tasks(runner)
     assert (result.success, result.usage.calls) == (True, 4)
     assert server.requests[2].schema is None
+
+
+@pytest.mark.parametrize(
+    ("wire", "sent", "then"),
+    [
+        ("chat", Failure(400, type="tool_use_failed"), ["done"]),
+        ("messages", Reply("half", stop="model_context_window_exceeded"), ["notes", "done"]),
+    ],
+)
+async def test_a_providers_own_word_for_a_bad_call_or_a_full_context_loses_no_work(
+    wire, sent, then
+):
+    with ModelServer([ECHO, sent, *then]) as server:
+        assert await on_wire(server, wire).execute("Go") == "done"
+    assert "found" in server.requests[2].prompt + "".join(server.requests[2].tool_results)

@@ -224,7 +224,6 @@ async def test_each_step_is_stored_once(store):
 
 
 @pytest.mark.parametrize("change", ["prompt", "tools"])
-@pytest.mark.xfail(strict=False)
 async def test_signed_reasoning_that_no_longer_fits_is_left_out(store, look, looked, change):
     def answer(request):
         if "sealed" in json.dumps(request.body) and request.number > 2:

@@ -111,7 +111,6 @@ async def test_a_wrong_read_is_told_the_cause(arguments, cause):
     assert cause in results(model.requests[-1])[1]
 
 
-@pytest.mark.xfail(strict=False)
 async def test_a_session_with_no_tools_gets_read_cut_only_for_a_prompt_with_cuts():
     model = ScriptedModel("done", tasks={"a": LONG * 3})
     tasks = [{"id": "a", "description": "A"}, {"id": "b", "description": "B", "depends_on": ["a"]}]
@@ -199,7 +198,6 @@ def looking():
 
 
 @pytest.mark.parametrize("wrapped", [False, True])
-@pytest.mark.xfail(strict=False)
 async def test_a_worker_out_of_steps_has_an_unfinished_attempt_and_leaves_notes(wrapped):
     model = ScriptedModel(until_stopped(looking(), "Only a.py is left"))
     agent, member = Agent(model, tools=[look]), TeamMemberOptions(max_steps=3)
