@@ -76,6 +76,8 @@ def model(request):
     if not (names := re.findall(r"by-\w+", " ".join(results))):
         noting = [("note", {})] if "note" in request.tools and not results else []
         return Reply(tool_calls=[read, *noting], delay=0.005)
+    if any("since you read" in result for result in results[-1:]):
+        return Reply(tool_calls=[read], delay=0.005)
     if task is None:
         return json.dumps({"tasks": PLAN})
     if "write" not in request.tools:

@@ -151,7 +151,7 @@ class Outfit:
         reads = reads or Reads()
         if reads not in self._masks:
             call = CURRENT.get()
-            reads.recall(call._ask.steps if call else ())
+            reads.recall(call._ask.steps if call and not call._files_kept else ())
             self._masks[reads] = self._new_mask(shown=bool(call and _was_shown_mask(call)))
         gate, mask = self._gate, self._masks[reads]
         built_in = workspace_tools(

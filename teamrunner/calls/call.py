@@ -55,7 +55,7 @@ class Call:
         context: The object that the run was given as `context`.
     """
 
-    __slots__ = ("_ask", "_host", "_make_copy", "context", "run_id", "workspace")
+    __slots__ = ("_ask", "_files_kept", "_host", "_make_copy", "context", "run_id", "workspace")
 
     def __init__(
         self, run_id: str, ask: Ask, workspace: Path | None, context: Any, host: CallHost
@@ -65,6 +65,8 @@ class Call:
         self.context = context
         self._ask = ask
         self._host = host
+        # Whether a call that is resumed finds the files just as it left them.
+        self._files_kept = False
         # Set while `workspace` is the user's own folder, which must then only be read.
         self._make_copy: Callable[[], Awaitable[Path]] | None = None
 

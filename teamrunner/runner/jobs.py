@@ -67,6 +67,7 @@ class Jobs:
         self._enclosing = call.workspace if (call := CURRENT.get()) else None
         self._interceptors = INTERCEPTORS.get()
         self._built_in = {m.id: to for m, to in request.members if isinstance(to, BuiltinExecutor)}
+        self._with_old_files: set[Ask] = set()
         self._changes: dict[str, Change] = {}
         # Why each check that the lead wrote cannot start, or None if it can.
         self.obstacles: dict[str, str | None] = {}
@@ -90,6 +91,8 @@ class Jobs:
             return await repository.head_workspace()
         if purpose is Purpose.WORK:
             # A call that goes on from its steps must find the files as it left them.
+            if ask.steps and repository.has_work(task.id):
+                self._with_old_files.add(ask)
             anew = (ask.repeat or ask.attempt > 1) and not ask.steps
             return await repository.workspace(task.id, redo=bool(anew))
         if purpose is Purpose.CHECK:
@@ -104,8 +107,11 @@ class Jobs:
         if binding := self._bindings.get(ask.seat.id):
             prompt = ask.prompt
             if self._repository and ask.task and ask.purpose is Purpose.WORK:
+                call = current_call()
+                call._files_kept = ask in self._with_old_files
+                self._with_old_files.discard(ask)
                 if self._needs_no_copy(ask):
-                    current_call()._make_copy = partial(self._repository.workspace, ask.task.id)
+                    call._make_copy = partial(self._repository.workspace, ask.task.id)
                 # A redo's reason tells of them, but a retry's prompt was written before the merge.
                 elif not ask.repeat and (clash := self._repository.conflicts(ask.task.id)):
                     prompt += f"\n\n{clash}"

@@ -29,8 +29,12 @@ _TYPES = {
     **{
         each: each for each in ("string", "number", "integer", "boolean", "array", "object", "null")
     },
-    "str": "string", "float": "number", "int": "integer", "bool": "boolean",
-    "list": "array", "dict": "object",
+    "str": "string",
+    "float": "number",
+    "int": "integer",
+    "bool": "boolean",
+    "list": "array",
+    "dict": "object",
 }
 
 

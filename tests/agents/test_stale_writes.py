@@ -107,5 +107,5 @@ async def test_after_a_resume_what_was_read_before_must_be_read_again(tmp_path):
         runner.bind_session("worker-1", session_for(server, folder, tools=[stop]))
         await runner.run_until_done("Goal", tasks=["Do it"], run_id="run")
         await runner.resume("run")
-    assert "may have changed since you read it" in results[-2]
+    assert "may have changed since you read" in results[-2]
     assert {path.name: path.read_text() for path in folder.iterdir()} == {"a": "one", "b": "new"}

@@ -12,6 +12,7 @@ from teamrunner import (
     Budget,
     CommandCheck,
     FatalError,
+    InPlace,
     Permissions,
     SQLiteStore,
     TaskStatus,
@@ -274,7 +275,7 @@ async def test_a_command_runs_in_the_sandbox(tmp_path, require):
     (inside := tmp_path / "inside").mkdir()
     with ModelServer("Done.") as server:
         check = CommandCheck("touch here ../outside; true")
-        await run(with_session(server, inside, final_checks=[check]), "a")
+        await run(with_session(server, inside, final_checks=[check], isolation=InPlace()), "a")
     assert (inside / "here").exists()
     assert not (tmp_path / "outside").exists()
 

@@ -271,7 +271,7 @@ async def test_the_outer_team_sees_its_tools_and_its_folder(tmp_path):
         assert (await outer.run_until_done("goal")).success
     assert "write" in lead.prompts[0].partition("(tools: ")[2]
     assert '"hive.txt", "content": "bees"} -> ok' in reviewer.prompts[0]
-    assert (reviewer.calls[0].workspace / "hive.txt").read_text() == "bees"
+    assert (tmp_path / "hive.txt").read_text() == "bees"
 
 
 WRITE = [sys.executable, "-c", "open('hive.txt', 'w').write('bees'); print('written')"]
@@ -294,7 +294,7 @@ async def test_worktrees_inside_worktrees_are_refused(tmp_path, monkeypatch):
     worktrees = GitWorktrees(make_repository(tmp_path / "repo", {"README": "A hive"}))
     inner = team_of(CommandExecutor(WRITE), isolation=worktrees)
     for member in (inner, team_of(inner.as_tool())):
-        with pytest.raises(TeamConfigError, match="never reach this run's branch"):
+        with pytest.raises(TeamConfigError, match="never pass this run's checks"):
             await team_of(member, isolation=worktrees).run_until_done("goal", tasks=["a"])
 
 

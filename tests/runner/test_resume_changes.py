@@ -5,7 +5,7 @@ import logging
 import anyio
 import pytest
 
-from teamrunner import Agent, Budget, FatalError, SQLiteStore, TeamConfigError
+from teamrunner import Agent, Budget, FatalError, InPlace, SQLiteStore, TeamConfigError
 from tests.runner.test_resume import TASKS, Warnings, asked, run
 from tests.store.recording import stored_runner
 from tests.support.model_server import ModelServer
@@ -89,7 +89,7 @@ async def test_other_posted_tasks_wait_for_a_new_run(store):
 async def test_a_journal_in_an_agents_workspace_gets_a_warning(store, tmp_path, folder, warned):
     (tmp_path / "work").mkdir()
     (tmp_path / "link").symlink_to(tmp_path)
-    runner, warnings = stored_runner(store), Warnings()
+    runner, warnings = stored_runner(store, options={"isolation": InPlace()}), Warnings()
     with ModelServer(["done"]) as server:
         agent = Agent("openai/mock", base_url=server.url, api_key="a-key-for-the-mock")
         await anyio.to_thread.run_sync(
