@@ -46,6 +46,7 @@ class TeamResult(BaseModel):
         success: Whether all the work was accepted.
         member_results: By member id, the work that was accepted.
         member_errors: By member id, why work was not: the last error, or the reviewer's feedback.
+        changed_files: The paths in the workspace that accepted work changed.
         run: The engine's own result, with every task and attempt, and the `error` that ended it.
     """
 
@@ -57,6 +58,7 @@ class TeamResult(BaseModel):
     member_errors: dict[str, str]
     usage: Usage
     run: TeamRunResult
+    changed_files: list[str] = []
 
 
 class TeamBuilder:
@@ -254,6 +256,7 @@ class Team:
             },
             usage=run.usage,
             run=run,
+            changed_files=run.changed_files,
         )
 
 

@@ -1,9 +1,12 @@
 """A team that a model designs: asking for it, showing it, seating it and saving it."""
 
 import os
+import secrets
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
+
+import anyio.to_thread
 
 from teamrunner.agents.agent import Agent
 from teamrunner.agents.session import AgentSession
@@ -26,6 +29,7 @@ from teamrunner.core.text import quote
 from teamrunner.core.usage import Usage
 from teamrunner.llm.providers import PROVIDERS
 from teamrunner.runner.checking import Checker
+from teamrunner.workspace.git import GitWorktrees, InPlace, Isolation, PrivateCopies
 from teamrunner.workspace.git.checkout import survey
 from teamrunner.workspace.git.command import GitError
 from teamrunner.workspace.saving import file_path
@@ -59,10 +63,9 @@ def design_for_run(
     """Return the recipe with a roster, and what that cost. What can fail for free fails first."""
     team = FlagTeam(recipe, entry.store, screen)
     agent = team.agent()
-    if team.isolation:
-        try_repository(team.isolation.repo)
 
     async def as_owner() -> BuiltTeam:
+        await try_isolation(team.isolation, team.workspace)
         await Checker(team.checks, team.final_checks).probe((), team.workspace)
         async with entry.store._own(entry.run_id):
             return await design(goal, agent, team.workspace, max_agents, budget, screen)
@@ -73,12 +76,19 @@ def design_for_run(
     return replace(recipe, roster=_roster_of(built)), built.usage
 
 
-def try_repository(folder: Path) -> None:
-    try:
-        checkout = survey(folder, ())
-        checkout.check_fits(checkout.commit_named("HEAD"))
-    except GitError as error:
-        raise TeamConfigError(str(error)) from None
+async def try_isolation(isolation: Isolation | InPlace | None, workspace: Path | None) -> None:
+    """Raise `TeamConfigError` if a run could make no worktrees or copies of the folder."""
+    if isinstance(isolation, GitWorktrees):
+        try:
+            checkout = await anyio.to_thread.run_sync(survey, isolation.repo, ())
+            await anyio.to_thread.run_sync(
+                lambda: checkout.check_fits(checkout.commit_named("HEAD"))
+            )
+        except GitError as error:
+            raise TeamConfigError(str(error)) from None
+    elif workspace and not isinstance(isolation, InPlace):
+        async with (isolation or PrivateCopies(workspace))._open(secrets.token_hex(8)):
+            pass
 
 
 def described(plan: TeamPlan) -> Iterator[str]:

@@ -92,25 +92,34 @@ def explaining_store() -> Iterator[None]:
         raise TeamConfigError(message + way_out) from None
 
 
-def kept_from(workspaces: Collection[Path | None], store: SQLiteStore, screen: Screen) -> list[str]:
+def kept_from(workspaces: Collection[Path | None], store: SQLiteStore) -> list[str]:
     """Return deny rules that keep the file tools off this journal and the default one.
 
     They hold other runs' work, and a tool that closed one of their files would drop its locks.
     """
     rules = []
     for journal in {Path(os.path.realpath(path)) for path in (store.path, default_path())}:
-        holders = {folder for folder in workspaces if folder and journal.is_relative_to(folder)}
-        for folder in holders:
+        for folder in _holders(journal, workspaces):
             # Rules have no escapes, and a wider one errs on the safe side.
             pattern = re.sub(r"[{}()\\]", "*", journal.relative_to(folder).as_posix())
             rules += [f"{tool}(/{pattern}{_COMPANIONS})" for tool in ("read", "write")]
-        # The run itself warns of its own journal.
-        if holders and journal.exists() and journal != store.path.resolve():
-            screen.warn(
-                f"the journal {journal} is inside the workspace, where an agent's commands can "
-                "read or remove it"
-            )
     return rules
+
+
+def warn_of_other_journal(
+    edited_in_place: Collection[Path | None], store: SQLiteStore, screen: Screen
+) -> None:
+    """The run itself warns of its own journal, and copies hold neither."""
+    journal = Path(os.path.realpath(default_path()))
+    if _holders(journal, edited_in_place) and journal.exists() and journal != store.path.resolve():
+        screen.warn(
+            f"the journal {journal} is inside the workspace, where an agent's commands can "
+            "read or remove it"
+        )
+
+
+def _holders(journal: Path, folders: Collection[Path | None]) -> set[Path]:
+    return {folder for folder in folders if folder and journal.is_relative_to(folder)}
 
 
 def _store_flag(store: SQLiteStore) -> tuple[str, ...]:

@@ -24,6 +24,7 @@ from teamrunner.runner.request import OnEvent
 from teamrunner.runner.runner import TeamRunner
 from teamrunner.store.protocol import UnknownRunError
 from teamrunner.store.sqlite import SQLiteStore
+from teamrunner.workspace.git import GitWorktrees
 
 # The flags that were typed, by their parameters' names.
 Typed = Mapping[str, Any]
@@ -123,7 +124,8 @@ def _runner(recipe: Recipe, store: SQLiteStore, screen: Screen) -> tuple[TeamRun
         runner, digest = runner_from(recipe, store, screen)
         recipe = replace(recipe, team_digest=digest)
     isolation = runner._setup.isolation
-    return runner, replace(recipe, repository=str(isolation.repo) if isolation else None)
+    repository = str(isolation.repo) if isinstance(isolation, GitWorktrees) else None
+    return runner, replace(recipe, repository=repository)
 
 
 def _budget(typed: Typed, base: Budget | None, spent: Usage = NO_USAGE) -> Budget | None:

@@ -68,6 +68,7 @@ class Recipe:
     check: list[str] = field(default_factory=list)
     final_check: list[str] = field(default_factory=list)
     worktrees: bool = False
+    in_place: bool = False
     protect: list[str] = field(default_factory=list)
 
     version: int = VERSION

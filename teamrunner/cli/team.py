@@ -12,7 +12,7 @@ from teamrunner.agents.registry import AgentRegistry
 from teamrunner.agents.session import AgentSession
 from teamrunner.checks import CommandCheck
 from teamrunner.cli.approval import Approvals
-from teamrunner.cli.journal import kept_from
+from teamrunner.cli.journal import kept_from, warn_of_other_journal
 from teamrunner.cli.recipe import CONFIG_DEFAULTS, Designed, Recipe
 from teamrunner.cli.screen import Screen
 from teamrunner.cli.wording import counted
@@ -25,7 +25,7 @@ from teamrunner.runner.runner import TeamRunner
 from teamrunner.store.sqlite import SQLiteStore
 from teamrunner.tools.permissions import Permissions
 from teamrunner.tools.rules import BUILT_IN, Rule
-from teamrunner.workspace.git import GitWorktrees
+from teamrunner.workspace.git import GitWorktrees, InPlace, Isolation, PrivateCopies
 
 _SEATS = {"lead": TeamRole.LEAD, "reviewer": TeamRole.REVIEWER}
 
@@ -67,9 +67,10 @@ class FlagTeam:
         self.workspace = folder = checked_workspace(
             recipe.workspace or (recipe.folder if recipe.worktrees else None)
         )
-        self.isolation = (
-            GitWorktrees(folder, protect=recipe.protect) if folder and recipe.worktrees else None
-        )
+        self.isolation: Isolation | InPlace | None = InPlace() if recipe.in_place else None
+        if folder and (recipe.worktrees or recipe.protect):
+            kind = GitWorktrees if recipe.worktrees else PrivateCopies
+            self.isolation = kind(folder, protect=recipe.protect)
         self.checks = [CommandCheck(line) for line in recipe.check]
         self.final_checks = [CommandCheck(line) for line in recipe.final_check]
 
@@ -85,8 +86,9 @@ class FlagTeam:
     def runner(self) -> TeamRunner:
         """Make a runner on which --workers tasks are worked on at a time, by whichever workers."""
         recipe, folder, screen = self._recipe, self.workspace, self._screen
-        journals = kept_from([] if self.isolation else [folder], self._store, screen)
-        agent = self.agent(journals)
+        agent = self.agent(kept_from([folder], self._store))
+        if recipe.in_place:
+            warn_of_other_journal([folder], self._store, screen)
         if recipe.allow and not folder:
             screen.warn("--allow does nothing without --workspace, which brings the tools")
         team = AgentTeam(

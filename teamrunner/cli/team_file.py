@@ -11,8 +11,7 @@ from teamrunner.autoteam.files.reach import Reach
 from teamrunner.autoteam.files.team_format import Worktrees
 from teamrunner.checks import CommandCheck
 from teamrunner.cli.approval import Approvals
-from teamrunner.cli.commands.flags import NO_WORKTREES
-from teamrunner.cli.journal import kept_from
+from teamrunner.cli.journal import kept_from, warn_of_other_journal
 from teamrunner.cli.recipe import CONFIG_DEFAULTS, Recipe
 from teamrunner.cli.screen import Screen
 from teamrunner.cli.status import Status
@@ -22,7 +21,7 @@ from teamrunner.core.errors import TeamConfigError
 from teamrunner.runner.request import RunnerOptions
 from teamrunner.runner.runner import TeamRunner
 from teamrunner.store.sqlite import SQLiteStore
-from teamrunner.workspace.git import GitWorktrees
+from teamrunner.workspace.git import PrivateCopies
 from teamrunner.workspace.saving import file_path
 
 
@@ -38,19 +37,20 @@ def runner_from(recipe: Recipe, store: SQLiteStore, screen: Screen) -> tuple[Tea
             team = replace(team, reach=Reach(team.path, trust=False))
         keys.config = with_flags(keys.config, recipe)
         if recipe.worktrees:
-            keys.worktrees = keys.worktrees or Worktrees()
-        if recipe.protect:
-            if keys.worktrees is None:
-                raise TeamConfigError(NO_WORKTREES)
-            GitWorktrees(recipe.folder, protect=recipe.protect)  # A slip here is not the file's.
-            keys.worktrees.protect = [*keys.worktrees.protect, *recipe.protect]
+            keys.worktrees, keys.in_place = keys.worktrees or Worktrees(), False
+        if recipe.in_place:
+            keys.protect += keys.worktrees.protect if keys.worktrees else []
+            keys.worktrees, keys.in_place = None, True
+        PrivateCopies(recipe.folder, protect=recipe.protect)  # A slip here is not the file's.
+        keys.protect += recipe.protect
         here = recipe.folder if recipe.worktrees and keys.workspace is None else None
         folder = team.workspace(recipe.workspace or here)
-        folders = [*([] if keys.worktrees else [folder]), *team.own_workspaces()]
+        own = team.own_workspaces()
+        warn_of_other_journal([folder, *own] if keys.in_place else own, store, screen)
         agent = team.agent(
             recipe.model or (None if keys.model else recipe.usual_model),
             recipe.base_url,
-            permissions=denying([*recipe.deny, *kept_from(folders, store, screen)]),
+            permissions=denying([*recipe.deny, *kept_from([folder, *own], store)]),
             approver=Approvals(recipe.allow, folder, screen),
         )
         options: RunnerOptions = {"store": store}
@@ -60,7 +60,8 @@ def runner_from(recipe: Recipe, store: SQLiteStore, screen: Screen) -> tuple[Tea
             options["final_checks"] = [CommandCheck(line) for line in recipe.final_check]
         runner = team.runner(agent, folder, **options)
     if folder and not recipe.workspace:
-        screen.say(f"agents work in {'worktrees of ' if keys.worktrees else ''}{folder}", "dim")
+        where = "worktrees of " if keys.worktrees else "" if keys.in_place else "copies of "
+        screen.say(f"agents work in {where}{folder}", "dim")
     return runner, team.digest
 
 

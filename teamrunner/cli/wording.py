@@ -19,6 +19,7 @@ _FLAGS = {
     r"^a check's command\b": "the command of --check or --final-check",
     r"^protect (?!has \")": "--protect ",
     r"^a store needs\b": "--store needs",
+    r"isolation=InPlace\(\)(?= \(in a team)": "--in-place",
     r"raise max_steps": "raise max_steps in the agent's file",
     r", as in @tool\(.*": "",
 }

@@ -5,6 +5,7 @@ from teamrunner import (
     Agent,
     AgentDefinition,
     Budget,
+    InPlace,
     PlanError,
     SQLiteStore,
     Team,
@@ -14,7 +15,9 @@ from teamrunner import (
     TeamResult,
     TeamRole,
     Verdict,
+    current_call,
 )
+from teamrunner.testing import ScriptedModel, tool_call
 from tests.autoteam.rosters import Model, builder, plan_of, text_of
 from tests.support.model_server import ModelServer
 from tests.support.teams import Script, plan, task
@@ -323,3 +326,24 @@ async def test_a_wrong_set_up_raises_before_any_call(start, message):
     with pytest.raises(TeamConfigError, match=message):
         await start(one)
     assert one.prompts == []
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("in_place", [False, True])
+async def test_only_accepted_work_reaches_a_teams_workspace(tmp_path, in_place):
+    (folder := tmp_path / "work").mkdir()
+
+    def writer(name):
+        call = tool_call("write", path=name, content="text")
+        return Agent(ScriptedModel(call, "written")).session_for_agent(
+            folder, AgentDefinition(name)
+        )
+
+    async def reviewer(prompt):
+        return APPROVED if current_call().task.id == "good" else "REJECTED: no"
+
+    made = team_of(SEQUENTIAL, good=writer("good"), bad=writer("bad"), reviewer=reviewer)
+    team = made.config(TeamConfig(max_rounds=1)).build(isolation=InPlace() if in_place else None)
+    result = await team.execute("Write")
+    assert result.changed_files == ([] if in_place else ["good"])
+    assert {file.name for file in folder.iterdir()} == ({"good", "bad"} if in_place else {"good"})

@@ -1,3 +1,5 @@
+import random
+import re
 import shlex
 import subprocess
 import sys
@@ -125,3 +127,14 @@ def test_the_rest_of_a_line_still_runs_and_the_part_that_failed_is_named():
 
 def test_a_line_too_long_to_rewrite_still_fails():
     assert run("false | true; " + "true | true; " * 2_000).returncode != 0
+
+
+def test_shapes_inside_each_other_fail_with_their_innermost_part():
+    chance = random.Random(13)
+    # A `$a` or quotes round PART cannot hold a whole line.
+    plain = [shape for shape in SHAPES if not re.search(r"""['"`\n]|in PART|&$""", shape)]
+    for _ in range(40):
+        outer, inner = chance.choices(plain, k=2)
+        shape = outer.replace("PART", f"( {inner} )")
+        assert run(shape.replace("PART", "true")).returncode == 0, shape
+        assert run(shape.replace("PART", "false")).returncode != 0, shape

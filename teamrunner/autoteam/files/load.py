@@ -18,7 +18,7 @@ from teamrunner.agents.session import AgentSession
 from teamrunner.autoteam.files.document import at, read_document, validated
 from teamrunner.autoteam.files.reach import Reach
 from teamrunner.autoteam.files.team_format import Member, Rules, TeamFile
-from teamrunner.autoteam.files.verifying import checks_from, worktrees_from
+from teamrunner.autoteam.files.verifying import checks_from, isolation_from
 from teamrunner.autoteam.graph import depths
 from teamrunner.autoteam.seating import free_id, introduction, safe_id
 from teamrunner.calls.log import logger
@@ -168,9 +168,7 @@ class OpenedTeam:
                 if name not in options:
                     options[name] = checks_from(name, getattr(keys, name), reach)
             if "isolation" not in options:
-                options["isolation"] = worktrees_from(
-                    keys.worktrees, workspace, reach, files_choice=keys.workspace is not None
-                )
+                options["isolation"] = isolation_from(keys, workspace, reach)
         return {"budget": keys.budget} | options
 
     def _registry(self) -> AgentRegistry:

@@ -186,7 +186,7 @@ class Member(Edited):
 
 
 class Check(Edited):
-    """A command that must exit with 0. It runs in the sandbox where there is one."""
+    """A command in which no part may fail. It runs in the sandbox where there is one."""
 
     command: Command
     """A shell line, or a program and its arguments."""
@@ -251,6 +251,10 @@ class TeamFile(Endpoint):
     worktrees: Annotated[
         Worktrees | None, BeforeValidator(_as_worktrees, json_schema_input_type=Worktrees | bool)
     ] = None
+    in_place: bool = False
+    """Whether tasks edit the workspace itself, with no copies. Rejected edits then stay."""
+    protect: Lines = Field(default_factory=list)
+    """Patterns, from the workspace, of paths that no task may change."""
 
 
 class _ForEditors(GenerateJsonSchema):

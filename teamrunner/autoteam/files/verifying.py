@@ -1,14 +1,14 @@
-"""The checks and the worktrees that a team file asks for."""
+"""The checks and the isolation that a team file asks for."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 from teamrunner.autoteam.files.document import at
 from teamrunner.autoteam.files.reach import Reach
-from teamrunner.autoteam.files.team_format import Check, Worktrees
+from teamrunner.autoteam.files.team_format import Check, TeamFile
 from teamrunner.checks import CommandCheck
 from teamrunner.core.errors import TeamConfigError
-from teamrunner.workspace.git import GitWorktrees
+from teamrunner.workspace.git import GitWorktrees, InPlace, Isolation, PrivateCopies
 
 
 def checks_from(key: str, written: Sequence[Check], reach: Reach) -> list[CommandCheck]:
@@ -21,19 +21,31 @@ def checks_from(key: str, written: Sequence[Check], reach: Reach) -> list[Comman
     return checks
 
 
-def worktrees_from(
-    written: Worktrees | None, workspace: Path | None, reach: Reach, *, files_choice: bool
-) -> GitWorktrees | None:
-    """`files_choice` says that the file, and not the user, chose the workspace."""
-    if written is None:
+def isolation_from(
+    keys: TeamFile, workspace: Path | None, reach: Reach
+) -> Isolation | InPlace | None:
+    written = keys.worktrees
+    if keys.in_place:
+        if written or keys.protect:
+            other = "worktrees" if written else "protect"
+            raise TeamConfigError(f"{other} needs copies, and in_place makes none; keep one")
+        return InPlace()
+    if not (written or keys.protect):
         return None
-    with at("worktrees"):
+    with at("worktrees" if written else "protect"):
         if workspace is None:
-            raise TeamConfigError('there is no folder to make them of; add "workspace: ."')
-        share = [reach.unresolved(path) for path in written.share]
-        worktrees = GitWorktrees(workspace, share=share, **written.model_dump(exclude={"share"}))
+            raise TeamConfigError('there is no folder to work on; add "workspace: ."')
+        if written is None:
+            return PrivateCopies(workspace, protect=keys.protect)
+        worktrees = GitWorktrees(
+            workspace,
+            share=[reach.unresolved(path) for path in written.share],
+            protect=[*written.protect, *keys.protect],
+            **written.model_dump(exclude={"share", "protect"}),
+        )
         if written.setup is not None:
             reach.command(written.setup, " outside the sandbox")
-        if files_choice:
+        # The file, and not the user, chose the folder.
+        if keys.workspace is not None:
             reach.repository(workspace)
     return worktrees

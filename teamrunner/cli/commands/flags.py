@@ -16,7 +16,6 @@ NO_MODEL = (
     "choose a model with --model or TEAMRUNNER_MODEL: anthropic/claude-sonnet-4-5 or "
     "openai/gpt-5.4-mini (with an API key), ollama/NAME, or local/small (a 3.4 GB download)"
 )
-NO_WORKTREES = "--protect needs worktrees, to see what each task changes; add --worktrees"
 MAX_AGENTS = 10
 _MAX_GOAL_BYTES = MAX_GOAL_CHARS * 4
 _CLASHES = {
@@ -24,6 +23,8 @@ _CLASHES = {
     ("team", "agents"): '--team chooses the team; list agent files under "agents" in the file',
     ("team", "workers"): '--team chooses the workers; set their "concurrency" in the file',
     ("auto", "agents"): "--auto and --agents each choose the team; keep one",
+    ("in_place", "worktrees"): "--in-place and --worktrees each choose where tasks work; keep one",
+    ("in_place", "protect"): "--protect needs copies, to see each task's change; drop --in-place",
 }
 _NEEDS = {"trust": "team", "max_agents": "auto", "host": "http", "port": "http"}
 
@@ -99,11 +100,18 @@ Worktrees = Annotated[
         "and land done work on a new branch.",
     ),
 ]
+InPlace = Annotated[
+    bool,
+    Option(
+        "--in-place",
+        help="Let tasks edit the workspace itself, with no copies. Rejected edits then stay.",
+    ),
+]
 Protect = Annotated[
     list[str] | None,
     Option(
         metavar="GLOB",
-        help="With worktrees, paths that no task may change, as in 'tests/**'. May be repeated.",
+        help="Paths that no task may change, as in 'tests/**'. May be repeated.",
     ),
 ]
 Store = Annotated[
@@ -133,9 +141,10 @@ def typed_for_team(context: Context) -> dict[str, Any]:
     for name, needed in _NEEDS.items():
         if name in typed and needed not in typed:
             raise TeamConfigError(f"--{name.replace('_', '-')} does nothing without --{needed}")
-    # A team file may ask for worktrees itself.
-    if "protect" in typed and not typed.keys() & {"worktrees", "team"}:
-        raise TeamConfigError(NO_WORKTREES)
+    # A team file may name the folder itself.
+    for name in typed.keys() & {"in_place", "protect"}:
+        if not typed.keys() & {"workspace", "worktrees", "team"}:
+            raise TeamConfigError(f"--{name.replace('_', '-')} does nothing without --workspace")
     if not context.params["model"] and "team" not in typed:
         raise TeamConfigError(NO_MODEL)
     return typed

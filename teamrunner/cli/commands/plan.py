@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from teamrunner.cli.commands import flags
 from teamrunner.cli.status import Status
@@ -11,6 +11,7 @@ from teamrunner.core.errors import TeamConfigError
 
 
 def plan(
+    context: Context,
     task: Annotated[
         str, Argument(metavar="TASK", help="What the team is for, or - to read stdin.")
     ],
@@ -21,6 +22,7 @@ def plan(
         Option(metavar="DIR", help="Offer agents the file and shell tools, for this folder."),
     ] = None,
     worktrees: flags.Worktrees = False,
+    in_place: flags.InPlace = False,
     protect: flags.Protect = None,
     check: flags.Check = None,
     final_check: flags.FinalCheck = None,
@@ -34,14 +36,17 @@ def plan(
     force: Annotated[bool, Option("--force", help="Replace the file if it exists.")] = False,
 ) -> Status:
     """Have a model design a team for a task, and show it. Nothing is run."""
-    if not model:
-        raise TeamConfigError(flags.NO_MODEL)
-    if protect and not worktrees:
-        raise TeamConfigError(flags.NO_WORKTREES)
-    isolation = {"protect": protect} if protect else worktrees
-    verification = {"worktrees": isolation, "checks": check, "final_checks": final_check}
+    flags.typed_for_team(context)
+    assert model
+    verification = {
+        "worktrees": worktrees,
+        "in_place": in_place,
+        "protect": protect,
+        "checks": check,
+        "final_checks": final_check,
+    }
     if output is None and any(verification.values()):
-        raise TeamConfigError("checks and worktrees only go into a team file; add -o FILE")
+        raise TeamConfigError("checks and where tasks work only go into a team file; add -o FILE")
 
     from teamrunner.agents.agent import Agent
     from teamrunner.agents.options import checked_workspace
@@ -50,7 +55,7 @@ def plan(
     from teamrunner.cli.drive import wait_for
     from teamrunner.cli.screen import Screen
     from teamrunner.cli.summary import spending
-    from teamrunner.workspace.git import GitWorktrees
+    from teamrunner.workspace.git import PrivateCopies
 
     screen = Screen()
     agent = Agent(model, base_url=base_url)
@@ -59,7 +64,7 @@ def plan(
     for line in (*(check or ()), *(final_check or ())):
         CommandCheck(line)
     if folder and protect:
-        GitWorktrees(folder, protect=protect)
+        PrivateCopies(folder, protect=protect)
     file = None if output is None else auto.free_file(output, force=force)
     budget = flags.budget_of(max_total_tokens, max_cost)
     text = flags.text_of("the task", task)

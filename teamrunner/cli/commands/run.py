@@ -24,6 +24,7 @@ def run(
     synthesize: flags.Synthesize = False,
     workspace: flags.Workspace = None,
     worktrees: flags.Worktrees = False,
+    in_place: flags.InPlace = False,
     protect: flags.Protect = None,
     check: flags.Check = None,
     final_check: flags.FinalCheck = None,

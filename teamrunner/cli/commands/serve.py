@@ -40,6 +40,7 @@ def serve(
     synthesize: flags.Synthesize = False,
     workspace: flags.Workspace = None,
     worktrees: flags.Worktrees = False,
+    in_place: flags.InPlace = False,
     protect: flags.Protect = None,
     check: flags.Check = None,
     final_check: flags.FinalCheck = None,

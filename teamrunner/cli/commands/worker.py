@@ -37,6 +37,7 @@ def worker(
     base_url: flags.BaseUrl = None,
     trust: flags.Trust = False,
     deny: flags.Deny = None,
+    in_place: flags.InPlace = False,
 ) -> Status:
     """Serve a team on Temporal, until interrupted.
 
@@ -55,6 +56,7 @@ def worker(
         raise TeamConfigError(str(error)) from None
     with in_the_files_words(team):
         opened = OpenedTeam.read(team, trust=trust, config=CONFIG_DEFAULTS[VERSION])
+        opened.keys.in_place |= in_place
         usual_model = None if opened.keys.model else os.environ.get("TEAMRUNNER_MODEL") or None
         agent = opened.agent(model or usual_model, base_url, permissions=denying(deny or ()))
         runner = opened.runner(agent, opened.workspace(None))

@@ -4,11 +4,9 @@ import secrets
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
-import anyio
-
 from teamrunner.agents.session import AgentSession
 from teamrunner.calls.executor import Resources
-from teamrunner.cli.auto import try_repository
+from teamrunner.cli.auto import try_isolation
 from teamrunner.cli.journal import explaining_store
 from teamrunner.cli.launch import ReadyTeam, Typed
 from teamrunner.cli.recipe import Recipe
@@ -37,8 +35,6 @@ class ServedRuns:
         runner, budget = self.runner, self._team.budget
         with explaining_store():
             await self._store.runs()
-        if isolation := runner._setup.isolation:
-            await anyio.to_thread.run_sync(try_repository, isolation.repo)
         caps_cost = budget is not None and budget.max_cost_usd is not None
         async with AsyncExitStack() as held:
             async with Resources() as trial:
@@ -49,7 +45,11 @@ class ServedRuns:
                         held.push_async_callback(binding._clients.release)
                     member = runner.team.members[id_]
                     opened[id_] = await open_binding(member, binding, trial, caps_cost=caps_cost)
-            await runner._setup.checker.probe((), runner._setup.workspace or workers_folder(opened))
+            setup = runner._setup
+            workspace = setup.workspace or workers_folder(opened)
+            if not setup.in_place:
+                await try_isolation(setup.isolation, workspace)
+            await setup.checker.probe((), workspace)
             yield
 
     @asynccontextmanager
