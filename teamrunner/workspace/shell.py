@@ -174,8 +174,8 @@ class _Parser:
             self._skip(lines=True)
             body = self._command()
             return _Node("function", node.start, body.end, [body])
-        if self._take(r"\(\("):
-            self._enclosed(node, r"\)\)")
+        if self._arithmetic(node, r"\(\("):
+            pass
         elif opening := self._take(r"\(|\{(?=\s)"):
             node.parts.append(self._list("list"))
             self._expect(r"\)" if opening[0] == "(" else r"\}")
@@ -242,6 +242,16 @@ class _Parser:
             elif not self._quoted(node):
                 self._expect(".")
 
+    def _arithmetic(self, node: _Node, opening: str) -> bool:
+        """Pass over `(( ))`, but not over a subshell that opens with another: `((a); b)`."""
+        start, known = self._at, len(node.parts)
+        if self._take(opening):
+            self._enclosed(node, r"\)")
+            if self._take(r"\)"):
+                return True
+        self._at, node.parts = start, node.parts[:known]
+        return False
+
     def _quoted(self, node: _Node) -> bool:
         """Pass over a quotation or an expansion, if one starts here."""
         if self._take('"'):
@@ -256,9 +266,9 @@ class _Parser:
         return True
 
     def _expansion(self, node: _Node) -> bool:
-        if self._take(r"\$\(\("):
-            self._enclosed(node, r"\)\)")
-        elif self._take(r"\$\{"):
+        if self._arithmetic(node, r"\$\(\("):
+            return True
+        if self._take(r"\$\{"):
             self._enclosed(node, r"\}")
         elif self._take(r"\$\("):
             node.parts.append(self._list("dropped"))
@@ -312,7 +322,11 @@ class _Script:
             return self._source(node)
         match node.kind:
             case "list" | "dropped":
-                return self._with(node, list(self._statements(node, role)))
+                statements = list(self._statements(node, role))
+                in_subshell = self._text.endswith("(", 0, node.start)
+                if in_subshell and any(part.kind == "job" for part in node.parts):
+                    statements[-1] += " __linger" if node.parts[-1].kind == "job" else "; __linger"
+                return self._with(node, statements)
             case "statement":
                 return self._with(node, list(self._operands(node, role)))
             case "pipeline" if len(node.parts) > 1:
@@ -348,7 +362,11 @@ class _Script:
             if self._is_guard(rest[:1]):
                 yield self._source(part)
             else:
-                handled = any(self._follows("||", later) for later in rest)
+                # `a || exit 1` fails all the same.
+                handled = any(
+                    self._follows("||", later) and not _GIVES_UP.fullmatch(self._source(later))
+                    for later in rest
+                )
                 yield self.rewrite(part, _Role.HANDLED if handled else role)
 
     def _is_guard(self, operands: Sequence[_Node]) -> bool:

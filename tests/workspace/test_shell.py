@@ -29,6 +29,9 @@ SHAPES = [
     "false || PART | cat",
     "(PART; true)",
     "(PART); exit 0",
+    "((PART; true); true)",
+    "{ cd .; PART; true; } || exit 1",
+    "(PART & true)",
     "{ PART; true; } >/dev/null",
     "echo $(PART)",
     'echo "a `PART` b"',
@@ -135,6 +138,6 @@ def test_shapes_inside_each_other_fail_with_their_innermost_part():
     plain = [shape for shape in SHAPES if not re.search(r"""['"`\n]|in PART|&$""", shape)]
     for _ in range(40):
         outer, inner = chance.choices(plain, k=2)
-        shape = outer.replace("PART", f"( {inner} )")
+        shape = outer.replace("PART", f" ( {inner} )")
         assert run(shape.replace("PART", "true")).returncode == 0, shape
         assert run(shape.replace("PART", "false")).returncode != 0, shape
