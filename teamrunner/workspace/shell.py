@@ -37,7 +37,7 @@ command -p sleep 0.1; done; done; return $__s; }}; \
 _SHELL = re.compile(r"(?:.*/)?(?:ba|da|a|k|z)?sh")
 _ENDLESS = re.compile(r"yes\b(?![-.])|while\s+(?:true|:)[\s;]|tail\s[^|]*(?<=\s)-\w*[fF]\b")
 _TESTS_STATUS = re.compile(r"(?:if\s+)?(?:test\s|\[|\(\(|case\s)[^;\n]*\$\?")
-_GIVES_UP = re.compile(r"(?:\{.*[;\s])?(?:exit|return)\s+[1-9]\d*[;\s}]*", re.DOTALL)
+_GIVES_UP = re.compile(r"(?:\{(?:.*[;\n])?\s*)?(?:exit|return)\s+[1-9]\d*[;\s}]*", re.DOTALL)
 _CHANGES_THE_SHELL = re.compile(r"\w=|\b(?:cd|exit|return|break|continue|source|read)\b|\s\.\s")
 _EXPANSION = r"\$(?:\w+|[@*?$!#]|\{[^{}]*\}|\([^()]*\))"
 _END = r"(?=[\s;&|()<>]|\Z)"

@@ -32,6 +32,7 @@ SHAPES = [
     "((PART; true); true)",
     "{ cd .; PART; true; } || exit 1",
     "(PART & true)",
+    "PART && { true || exit 1; }; true",
     "{ PART; true; } >/dev/null",
     "echo $(PART)",
     'echo "a `PART` b"',
