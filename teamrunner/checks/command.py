@@ -143,8 +143,8 @@ class CommandCheck:
         if path.exists() or not (layout.checkout / path.relative_to(layout.tree)).exists():
             return None
         return (
-            f"{quote(program)} is in your checkout but not in a worktree; "
-            "commit it, or name its folder in share"
+            f"{quote(program)} is in your folder but not in a task's copy; "
+            "with worktrees, commit it or name its folder in share"
         )
 
     def _stray_path(self, workspace: Path | None) -> str | None:
@@ -159,7 +159,7 @@ class CommandCheck:
                 if os.path.exists(twin) and Path(os.path.realpath(twin)) == twin:
                     relative = os.path.relpath(twin, self._folder(workspace))
                     return (
-                        f"{quote(written)} is not in the task's worktree; "
+                        f"{quote(written)} is not in the task's copy; "
                         f"write {quote(os.path.join('.', relative) if relative != '.' else '.')}"
                     )
         return None

@@ -154,7 +154,7 @@ async def test_a_check_that_would_look_past_the_worktree_is_refused(tmp_path, mo
             ["cat", repo / "a b/who"],
             f"ls {path}",
         ):
-            with pytest.raises(TeamConfigError, match="not in the task's worktree; write"):
+            with pytest.raises(TeamConfigError, match="not in the task's copy; write"):
                 await CommandCheck(command)._probe(path, None)
         await CommandCheck(f"ls {repo}/deps/tool {repo}/untracked .{repo} /")._probe(path, None)
 

@@ -71,7 +71,7 @@ def test_plan_an_edit_by_hand_and_run_work_in_turn(teamrunner, model, tmp_path):
     assert "writer: Needs the results of finder" in lead.prompt
     assert (work.system, work.tools) == ("You rhyme.", [])
     assert work.headers["authorization"] == "Bearer sk-secret-0123456789"
-    assert f"agents work in {tmp_path}" in ran.stderr
+    assert f"agents work in copies of {tmp_path}" in ran.stderr
 
 
 def test_plan_replaces_a_file_only_when_forced(cli, model, tmp_path):

@@ -64,7 +64,7 @@ def test_a_resumed_run_works_as_it_began(cli, model, repo, flags, files):
     write, model.work = model.work, Failure(401, "no")
     cli("run", "Go", "--workspace", repo, "--run-id", "job", *ONCE, *flags)
     model.work = write
-    assert "warning" not in cli("resume", "job").stderr
+    assert "stored run" not in cli("resume", "job").stderr
     assert sorted(file.stem for file in repo.glob("*.txt")) == files
 
 

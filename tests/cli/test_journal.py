@@ -201,8 +201,9 @@ def test_a_team_files_own_limits_are_raised_in_the_file(cli, tmp_path):
 
 
 @pytest.mark.parametrize("team", [[], ["--team", "t.yaml"]], ids=["flags", "file"])
+@pytest.mark.parametrize("in_place", [[], ["--in-place"]], ids=["copies", "in place"])
 def test_file_tools_cannot_reach_a_journal_in_the_workspace(
-    cli, model, tmp_path, monkeypatch, team
+    cli, model, tmp_path, monkeypatch, team, in_place
 ):
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "da{t,a} (x)"))
     cli("run", "An earlier goal")
@@ -220,8 +221,9 @@ def test_file_tools_cannot_reach_a_journal_in_the_workspace(
     model.work = lambda r: (
         results.extend(r.tool_results) or "done" if r.tool_results else Reply(tool_calls=calls)
     )
-    ran = cli("run", "Go", "--workspace", ".", "--store", "j.db", *team)
-    assert (ran.returncode, ran.stderr.count("commands can read or remove it")) == (0, 2)
+    ran = cli("run", "Go", "--workspace", ".", "--store", "j.db", *team, *in_place)
+    warnings = ran.stderr.count("commands can read or remove it")
+    assert (ran.returncode, warnings) == (0, 2 if in_place else 0)
     assert ["Refused: the deny rule" in each for each in results[:-1]] == [True] * len(refused)
     assert results[-1] == "j.db.txt"
 

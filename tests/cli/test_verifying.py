@@ -130,12 +130,12 @@ def test_protect_adds_up_and_holds_when_the_run_goes_on(cli, model, repo, tmp_pa
 def test_protect_that_cannot_hold_is_refused_before_any_call(cli, model, tmp_path, command):
     (tmp_path / "t.yaml").write_text("members: [{id: w}]")
     for flags, complaint in (
-        (["tests"], "error: --protect needs worktrees"),
+        (["tests"], "workspace"),
         (["!tests", "--worktrees"], 'error: --protect cannot take "!tests"'),
     ):
         ran = cli(*command, "--protect", *flags)
         assert (ran.returncode, model.server.requests) == (2, [])
-        assert ran.stderr.startswith(complaint)
+        assert complaint in ran.stderr
 
 
 def test_typed_checks_replace_a_files_and_need_no_trust(cli, repo, monkeypatch):
@@ -154,7 +154,7 @@ def test_auto_and_a_saved_plan_keep_checks_and_worktrees(cli, model, repo, monke
     command = cli("plan", "a task", *flags, "-o", "my t.yaml").after("saved; run it with")
     saved = yaml.safe_load((repo / "my t.yaml").read_text())
     assert (saved["workspace"], saved["checks"]) == (".", ["true"])
-    assert saved["worktrees"] == {"protect": ["README"]}
+    assert (saved["worktrees"], saved["protect"]) == (True, ["README"])
 
     for arguments in (command[command.index("run") :], ["run", "Go", "--auto", *flags]):
         ran = cli(*arguments)
