@@ -227,7 +227,9 @@ class UserFolder:
                 git("update-index", "--force-remove", "-z", "--stdin", stdin=gone)
             else:
                 # One pack in place of a file for each object.
-                git = replace(git, settings=(*git.settings, "core.bigFileThreshold=1"))
+                # With batched syncs, git 2.39 loses that pack if an empty file comes first.
+                packed = ("core.bigFileThreshold=1", "core.fsyncMethod=fsync")
+                git = replace(git, settings=(*git.settings, *packed))
         found = self._changed_files()
         try:
             check_size(self._top, found)
