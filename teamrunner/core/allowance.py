@@ -6,12 +6,15 @@ These are forecasts. The ceiling itself is held by the meter, when a session res
 from teamrunner.core.budget import NOTHING, ONE_CALL, Amount
 from teamrunner.core.pipeline import Pipeline
 from teamrunner.core.roster import Seat
+from teamrunner.core.tasks import Attempt
 from teamrunner.core.usage import Usage
 
 # What is supposed of a session until the run has seen one finish, in tokens and model calls.
 _PROMPT_BEYOND_THE_GOAL = 1_000
 _RESULT = 2_000
 _VERDICT = 128
+_BYTES_PER_TOKEN = 3
+_MOST_EVIDENCE = 100_000
 _STEPS_WITH_TOOLS = 8
 # A step with tools reads all the steps before it, and writes little.
 _MEAN_HISTORY, _STEP_OUTPUT = 7_000, 500
@@ -40,16 +43,21 @@ class Allowance:
         self._longest_result = 0
         self._work, self._review = _Mean(), _Mean()
 
-    def saw_work(self, usage: Usage, result: str) -> None:
-        self._work.add(usage)
-        self._longest_result = max(self._longest_result, len(result))
+    def saw_work(self, attempt: Attempt, result: str) -> None:
+        self._work.add(attempt.usage)
+        # The reviewer reads what the tools returned too.
+        evidence = sum(len(use.arguments) + len(use.output or "") for use in attempt.tool_calls)
+        size = len(result) + min(evidence, _MOST_EVIDENCE)
+        self._longest_result = max(self._longest_result, size)
 
     def saw_review(self, usage: Usage) -> None:
         self._review.add(usage)
 
     def kept_for_reviews(self) -> Amount:
         """What workers must leave untouched, for every task that has started to be judged."""
-        return self._for_reviews(self._pipeline.unjudged, _STEPS_KEPT_FOR_A_REVIEW)
+        # Reviews that are under way have, on average, been half paid for.
+        unpaid = self._pipeline.unjudged - self._pipeline.reviewers.busy // 2
+        return self._for_reviews(unpaid, _STEPS_KEPT_FOR_A_REVIEW)
 
     def lets_work(self, seat: Seat) -> bool:
         call = _guess(seat, self._prompt, _RESULT)
@@ -80,7 +88,7 @@ class Allowance:
         seat = next(iter(self._pipeline.reviewers.seats.values()), None)
         if seat is None or not count:
             return NOTHING
-        call = _guess(seat, self._prompt, _VERDICT)
+        call = _guess(seat, self._prompt + self._longest_result // _BYTES_PER_TOKEN, _VERDICT)
         each = self._review.value or (call * steps if _loops(seat) else call)
         # The last review must be able to reserve its prompt at one token a byte.
         last = _guess(seat, self._prompt + self._longest_result, _VERDICT)

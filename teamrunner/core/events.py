@@ -309,7 +309,7 @@ class ToolCalled(MemberEvent):
 
 @dataclass(slots=True)
 class ToolReturned(MemberEvent):
-    """A tool call ended, or was refused. `output` is cut if it was long."""
+    """A tool call ended, or was refused. `output` is whole, up to 1,000,000 characters."""
 
     call_id: str
     tool: str

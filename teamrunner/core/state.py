@@ -145,7 +145,7 @@ class RunState:
     def _task_submitted(self, event: ev.TaskSubmitted) -> None:
         self.pipeline.task_submitted(event)
         if self.allowance:
-            self.allowance.saw_work(self.board.tasks[event.task_id].history[-1].usage, event.result)
+            self.allowance.saw_work(self.board.tasks[event.task_id].history[-1], event.result)
 
     def _task_judged(self, event: ev.TaskApproved | ev.TaskRejected) -> None:
         if self.allowance and event.member_id:
