@@ -10,7 +10,8 @@ from teamrunner.core.errors import FatalError, TeamConfigError, TeamRunnerError
 from teamrunner.extras import missing
 from teamrunner.integrations.adapter import Adapter, Tab, outage, provider_failure, refused
 from teamrunner.llm.faults import Kind
-from teamrunner.llm.prices import Price, Tariff, Tokens, listed_tariff
+from teamrunner.llm.prices import Price, Tariff, Terms, Tokens, listed_tariff
+from teamrunner.llm.wire.base import dollars_charged
 
 try:
     from langchain_core.callbacks import BaseCallbackHandler
@@ -159,12 +160,12 @@ class _Counter(BaseCallbackHandler):
         if run_id in self._in_flight:
             reply = next((each for choices in response.generations for each in choices), None)
             message = getattr(reply, "message", None)
-            self._count(run_id, _tokens_in(message))
             facts = {
                 **(response.llm_output or {}),
                 **(getattr(reply, "generation_info", None) or {}),
                 **getattr(message, "response_metadata", {}),
             }
+            self._count(run_id, _tokens_in(message), facts)
             self._tab.replied(str(reply.text) if reply else "", *map(facts.get, _FINISH_KEYS))
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
@@ -175,11 +176,19 @@ class _Counter(BaseCallbackHandler):
             # OpenAI's client raises for structured output that was cut off, and paid for.
             if usage := getattr(getattr(error, "completion", None), "usage", None):
                 cached = getattr(usage.prompt_tokens_details, "cached_tokens", None) or 0
-                self._count(run_id, Tokens(usage.prompt_tokens, usage.completion_tokens, cached))
+                self._count(
+                    run_id, Tokens(usage.prompt_tokens, usage.completion_tokens, cached), {}
+                )
 
-    def _count(self, run_id: UUID, tokens: Tokens | None) -> None:
-        tariff = self._in_flight.pop(run_id)
-        self._tab.add(tokens, tariff.cost(tokens) if tariff and tokens else None)
+    def _count(self, run_id: UUID, tokens: Tokens | None, facts: Mapping[str, Any]) -> None:
+        # The provider's own account of the call, under OpenAI's key or Anthropic's.
+        usage = facts.get("token_usage") or facts.get("usage")
+        usage = usage if isinstance(usage, dict) else {}
+        tier, speed = str(facts.get("service_tier") or ""), str(usage.get("speed") or "")
+        regional = usage.get("inference_geo") not in (None, "", "global", "not_available")
+        listed, cost = self._in_flight.pop(run_id), dollars_charged(usage)
+        tariff = listed and listed.under(Terms(tier, speed, regional))
+        self._tab.add(tokens, tariff.cost(tokens) if cost is None and tariff and tokens else cost)
 
 
 def _tokens_in(message: BaseMessage | None) -> Tokens | None:

@@ -10,13 +10,14 @@ import anyio.to_thread
 from teamrunner.core.errors import FatalError, TeamConfigError, TeamRunnerError, describe
 from teamrunner.extras import missing
 from teamrunner.integrations.adapter import Adapter, Tab, checked_options, provider_failure
-from teamrunner.llm.prices import Price, Tariff, Tokens, listed_tariff
+from teamrunner.llm.prices import Price, Tariff, Terms, Tokens, listed_tariff
 
 try:
     import openai
     from agents import Agent, ItemHelpers, ModelResponse, RunContextWrapper, RunHooks, Runner, Usage
     from agents.models import get_default_model
     from agents.models.openai_chatcompletions import OpenAIChatCompletionsModel
+    from agents.models.openai_responses import OpenAIResponsesModel
 except ImportError as error:
     raise missing("openai-agents", error) from error
 
@@ -78,15 +79,17 @@ class _Counter(RunHooks[Any]):
         self._tariff: Tariff | None = None
         self._model = model
         self._calls, self._tokens = 0, Tokens(0, 0)
-        self.finish_reason: object = None
+        # The provider's own form of the reply in flight, once it is there.
+        self.raw: Any = None
 
     async def on_llm_start(self, context: Any, agent: Agent[Any], *_: Any, **__: Any) -> None:
         self.settle()
         self._tab.check_room()
-        self.finish_reason = None
-        classes: list[Any] = [OpenAIChatCompletionsModel, type(self._model or agent.model)]
+        self.raw = None
+        classes: list[Any] = [OpenAIChatCompletionsModel, OpenAIResponsesModel]
+        classes.append(type(self._model or agent.model))
         for model_class in classes:
-            _report_finish_reasons(model_class)
+            _keep_raw_replies(model_class)
         # The first look loads the list of prices, which is slow.
         place = _place_of(self._model or agent.model)
         self._tariff = await anyio.to_thread.run_sync(listed_tariff, *place)
@@ -96,7 +99,10 @@ class _Counter(RunHooks[Any]):
         self._add(tokens, response.usage.requests)
         text = ItemHelpers.extract_last_text(response.output[-1]) if response.output else None
         at_cap = tokens.output == agent.model_settings.max_tokens
-        self._tab.replied(text or "", self.finish_reason or (at_cap and "length"))
+        choice = (getattr(self.raw, "choices", None) or [None])[0]
+        self._tab.replied(
+            text or "", getattr(choice, "finish_reason", None) or (at_cap and "length")
+        )
 
     def settle(self) -> None:
         """Count what no hook hears of: a reply that failed, and agents that ran as tools."""
@@ -107,7 +113,8 @@ class _Counter(RunHooks[Any]):
 
     def _add(self, tokens: Tokens, calls: int) -> None:
         # The tariff is that of the call in flight. An agent in a tool may have any model.
-        tariff, self._tariff = self._tariff, None
+        terms = Terms(str(getattr(self.raw, "service_tier", None) or ""))
+        tariff, self._tariff = self._tariff and self._tariff.under(terms), None
         cost = tariff.cost(tokens) if tariff else None
         self._calls += calls
         self._tokens = Tokens(*map(add, self._tokens, tokens))
@@ -115,8 +122,8 @@ class _Counter(RunHooks[Any]):
 
 
 @cache
-def _report_finish_reasons(model_class: Any) -> None:
-    """Over Chat Completions the SDK drops why a reply ended, and offers no hook that sees it.
+def _keep_raw_replies(model_class: Any) -> None:
+    """The SDK drops a reply's service tier and why it ended, and has no hook that sees them.
 
     The wrapper only reads, and does nothing outside our executors' calls.
     """
@@ -126,8 +133,8 @@ def _report_finish_reasons(model_class: Any) -> None:
     @wraps(fetch)
     async def reporting(*args: Any, **keywords: Any) -> Any:
         response = await fetch(*args, **keywords)
-        if (counter := _COUNTER.get()) and (choices := getattr(response, "choices", None)):
-            counter.finish_reason = getattr(choices[0], "finish_reason", None)
+        if counter := _COUNTER.get():
+            counter.raw = response
         return response
 
     model_class._fetch_response = reporting

@@ -23,7 +23,7 @@ from teamrunner import (
     Usage,
     current_call,
 )
-from teamrunner.llm.prices import Tokens, listed_tariff
+from teamrunner.llm.prices import Terms, Tokens, listed_tariff
 from tests.store.recording import stored_runner
 from tests.support.frameworks import MODEL
 from tests.support.model_server import Failure, Raw, Reply
@@ -137,6 +137,13 @@ async def test_each_model_call_is_counted_at_its_listed_price(framework, server)
     assert result.output == "done"
     assert result.usage == Usage(2_100, 27, 1_024, 2, listed_cost(2_100, 27, 1_024))
     assert result.usage.cost_usd > 0
+
+
+async def test_a_reply_in_a_dearer_tier_costs_that_tiers_price(framework, server):
+    server.answer = Reply("done", service_tier="priority")
+    result = await run(framework.executor(framework.agent()))
+    priority = listed_tariff("openai", "", MODEL).under(Terms("priority")).cost(Tokens(10, 5))
+    assert result.usage.cost_usd == pytest.approx(priority) != listed_cost(10, 5)
 
 
 @pytest.mark.parametrize(("price", "cost"), [(None, None), (Price(1e6, 2e6, per_call=3), 166)])

@@ -275,6 +275,11 @@ async def test_cached_tokens_are_priced_under_any_providers_keys(make, details):
     assert result.usage == Usage(100, 0, 30, 1, 20 + 2 * 50)
 
 
+async def test_what_a_gateway_says_that_it_charged_is_the_cost(make, server):
+    lang, server.answer = make("langgraph"), Reply("done", more_usage={"cost": 0.25})
+    assert (await run(lang.executor(lang.model()))).usage.cost_usd == 0.25
+
+
 async def test_a_pause_inside_a_subgraph_or_a_chain_is_no_result(make):
     from langgraph.checkpoint.memory import InMemorySaver
     from langgraph.types import interrupt
