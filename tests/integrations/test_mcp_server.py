@@ -10,6 +10,7 @@ from teamrunner import (
     AgentRegistry,
     AgentTeam,
     Budget,
+    InPlace,
     TeamConfig,
     TeamConfigError,
     TeamRole,
@@ -274,7 +275,8 @@ async def test_runs_that_share_a_folder_take_turns(monkeypatch, tmp_path, folder
 
     with ModelServer(Reply(stall=True)) as model:
         agent = Agent("openai/mock", base_url=model.url)
-        runner = TeamRunner.with_agent(AgentTeam("docs"), agent, tmp_path if folder else None)
+        place = {"workspace": tmp_path, "isolation": InPlace()} if folder else {}
+        runner = TeamRunner.with_agent(AgentTeam("docs"), agent, **place)
         id_ = runner.add_worker("worker")
         if folder == "the runner's":
             session = agent.session_for_agent(None, AgentRegistry().get("worker"))
