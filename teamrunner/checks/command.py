@@ -30,9 +30,14 @@ from teamrunner.workspace.sandbox import Sandbox
 
 _MAX_NAME_CHARS = 200
 _PROBE_SECONDS = 60
-_HAS_MODULE = (
-    "import importlib.util, sys; sys.exit(0 if importlib.util.find_spec(sys.argv[1]) else 3)"
-)
+# It imports nothing from the workspace, as a lead's line is tried before it is allowed.
+_HAS_MODULE = """
+import sys
+sys.path[:] = filter(None, sys.path)
+from importlib.util import find_spec
+sys.path.append("")
+sys.exit(0 if find_spec(sys.argv[1]) else 3)
+"""
 _FIRST_MISSING = """
 for program; do
     case $program in */*) test -x "$program";; *) command -v -- "$program" >/dev/null;; esac ||

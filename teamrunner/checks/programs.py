@@ -17,7 +17,8 @@ _PLAIN_WORD = re.compile(r"(?!\d+$)[\w./+@ -]+")
 # What follows one of these may be found elsewhere, or never be run.
 _TURNS = re.compile(r"\.|source|export|eval|exec|exit|alias|declare|hash|nvm|conda")
 _ABSOLUTE = re.compile(r"""(?<![^\s'"=:<>(])~?/(?!/)[^\s'";:&|<>()]*""")
-_PYTHON = re.compile(r"(?:.*/)?python[\d.]*")
+# Not a path, which could be a program of a worker's.
+_PYTHON = re.compile(r"python[\d.]*")
 # Any other module may be one that a worker is to write.
 _PYTHON_TOOLS = {
     "pytest",

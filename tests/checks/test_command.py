@@ -1,4 +1,5 @@
 import sys
+from contextlib import suppress
 
 import pytest
 from blockbuster import blockbuster_ctx
@@ -113,6 +114,11 @@ async def test_a_probe_finds_bad_syntax_and_runs_nothing(tmp_path, sandbox):
     with pytest.raises(TeamConfigError, match="unexpected"):
         await CommandCheck("echo 'open")._probe(tmp_path, sandbox)
     await CommandCheck("touch ran")._probe(tmp_path, sandbox)
+    put(tmp_path, {"python": "#!/bin/sh\ntouch ran", "importlib.py": "open('ran', 'w')"})
+    (tmp_path / "python").chmod(0o755)
+    for line in ("./python -m pytest", "python3 -m pytest"):
+        with suppress(TeamConfigError):
+            await CommandCheck(line)._probe(tmp_path, sandbox)
     assert not (tmp_path / "ran").exists()
 
 

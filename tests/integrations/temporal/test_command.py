@@ -30,7 +30,8 @@ def arguments(tmp_path, monkeypatch):
 
 @pytest.mark.anyio
 async def test_it_serves_a_team_file_until_it_is_stopped(site, arguments):
-    Path(arguments[2]).write_text(TEAM.format(site.queue))  # noqa: ASYNC240
+    Path(arguments[2]).write_text(TEAM.format(site.queue) + "workspace: .")  # noqa: ASYNC240
+    arguments.append("--in-place")
     with ModelServer(oblige) as server:
         command = [sys.executable, "-m", "teamrunner", *arguments, "--base-url", server.url]
         env = os.environ | {"TEMPORAL_ADDRESS": site.address}
@@ -44,6 +45,12 @@ async def test_it_serves_a_team_file_until_it_is_stopped(site, arguments):
             assert await worker.wait() == 130
     assert f"level=info event=run_ended run_id={result.run_id} stop_reason=done" in log
     assert (result.success, result.done_tasks[0].result) == (True, TEXT)
+
+
+def test_a_team_with_a_workspace_needs_in_place(arguments, temporal_address, capsys):
+    Path(arguments[2]).write_text(TEAM.format("docs") + "workspace: .")
+    assert _status_of([*arguments, "--address", temporal_address]) == 2
+    assert "accept that with --in-place" in capsys.readouterr().err
 
 
 def test_a_server_that_is_not_there_is_one_line(arguments, capsys):
