@@ -52,12 +52,15 @@ if TYPE_CHECKING:
     from teamrunner.core.usage import Usage as Usage
     from teamrunner.llm.client import llm_client as llm_client
     from teamrunner.llm.prices import Price as Price
+    from teamrunner.llm.protocol import BadRequestError as BadRequestError
     from teamrunner.llm.protocol import ContextOverflowError as ContextOverflowError
     from teamrunner.llm.protocol import FatalLLMError as FatalLLMError
     from teamrunner.llm.protocol import LLMClient as LLMClient
     from teamrunner.llm.protocol import LLMRequest as LLMRequest
     from teamrunner.llm.protocol import LLMResponse as LLMResponse
     from teamrunner.llm.protocol import Message as Message
+    from teamrunner.llm.protocol import OutageError as OutageError
+    from teamrunner.llm.protocol import RefusalError as RefusalError
     from teamrunner.llm.protocol import ToolCall as ToolCall
     from teamrunner.runner.run import TeamRun as TeamRun
     from teamrunner.runner.runner import TeamRunner as TeamRunner
@@ -132,6 +135,9 @@ _HOMES = {
     "LLMRequest": "llm.protocol",
     "LLMResponse": "llm.protocol",
     "Message": "llm.protocol",
+    "OutageError": "llm.protocol",
+    "RefusalError": "llm.protocol",
+    "BadRequestError": "llm.protocol",
     "ToolCall": "llm.protocol",
     "TeamRun": "runner.run",
     "TeamRunner": "runner.runner",

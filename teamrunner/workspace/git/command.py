@@ -100,6 +100,11 @@ class Git:
             raise GitError(clean(f"cannot run git {args[0]}: {error}")) from error
         if finished.returncode not in allowed:
             said = helpful_part(finished.stderr.decode(errors="replace"), _MAX_ERROR_CHARS)
+            if "promisor remote" in said:
+                said += (
+                    "\nThis partial clone lacks files that it cannot fetch now; fetch them with "
+                    "`git fetch --refetch --no-filter`, or use private copies in place of worktrees"
+                )
             status = finished.returncode
             why = signal.strsignal(-status) if status < 0 else f"status {status}"
             raise GitError(f"git {args[0]} failed: {said or why}")

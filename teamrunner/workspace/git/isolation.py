@@ -108,8 +108,8 @@ class Isolation(ABC):
             try:
                 ledger, start = await steps.run(self._begin, run, cleanup)
                 opened = RunRepository(ledger, steps, self._setup, self._env)
-                # A failing `setup` shows now, before anything is paid for.
-                if self._protect or self._setup:
+                # A failing checkout or `setup` shows now, before anything is paid for.
+                if start or self._protect:
                     await opened.survey_protected(start)
                 if start and ledger.branches.head != start:
                     await steps.run(ledger.branches.remove_stale_locks)

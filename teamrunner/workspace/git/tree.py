@@ -10,9 +10,10 @@ import json
 import os
 import shutil
 import stat
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
+from functools import cache
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -293,7 +294,8 @@ def changed_files(git: Git, left_out: Sequence[str]) -> list[str]:
 
 def update_index(git: Git, paths: Iterable[str]) -> None:
     """Record these files. Not by `git add`, which runs git in submodules, under their config."""
-    present = {path: _holds_file(git.cwd, path) for path in paths if not path.endswith("/")}
+    is_direct = cache(_is_direct)
+    present = {p: _holds_file(git.cwd, p, is_direct) for p in paths if not p.endswith("/")}
     # Removals go first, as a file may have taken the place of a folder, or the reverse.
     for options, wanted in (
         (["--force-remove"], False),
@@ -303,10 +305,13 @@ def update_index(git: Git, paths: Iterable[str]) -> None:
             git("update-index", *options, "-z", "--stdin", stdin=lines)
 
 
-def _holds_file(top: Path, path: str) -> bool:
+def _is_direct(folder: str) -> bool:
+    return os.path.realpath(folder) == folder
+
+
+def _holds_file(top: Path, path: str, is_direct: Callable[[str], bool] = _is_direct) -> bool:
     file = f"{top}/{path}"
-    parent = os.path.dirname(file)
-    return os.path.realpath(parent) == parent and (os.path.islink(file) or os.path.isfile(file))
+    return is_direct(os.path.dirname(file)) and (os.path.isfile(file) or os.path.islink(file))
 
 
 def _is_real(path: Path) -> bool:

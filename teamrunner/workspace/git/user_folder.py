@@ -36,6 +36,8 @@ from teamrunner.workspace.saving import replace_file
 # Files pass byte for byte, and no .gitattributes can hide a change or choose how it is merged.
 _ATTRIBUTES = "* -text !eol !filter !ident !working-tree-encoding !diff !merge\n"
 _SETTINGS = ("core.fileMode=true", "core.protectNTFS=false", "core.compression=1")
+# One pack in place of a file for each object. With batched syncs, git 2.39 may lose it.
+_PACKED = ("core.bigFileThreshold=1", "core.fsyncMethod=fsync")
 _ENVIRONMENT = {
     "GIT_CONFIG_GLOBAL": os.devnull,
     "GIT_CONFIG_NOSYSTEM": "1",
@@ -220,16 +222,11 @@ class UserFolder:
         git, branches = self._git, self._branches
         if not self._top.is_dir():
             raise GitError(clean(f"the workspace {self._top} is gone"))
-        if not self._index.exists():
-            if (known := self._history.path / "index").exists():
-                shutil.copy2(known, self._index)
-                gone = git("ls-files", "-z", "-c", "-i", *self._left_out)
-                git("update-index", "--force-remove", "-z", "--stdin", stdin=gone)
-            else:
-                # One pack in place of a file for each object.
-                # With batched syncs, git 2.39 loses that pack if an empty file comes first.
-                packed = ("core.bigFileThreshold=1", "core.fsyncMethod=fsync")
-                git = replace(git, settings=(*git.settings, *packed))
+        if not self._index.exists() and (known := self._history.path / "index").exists():
+            shutil.copy2(known, self._index)
+            gone = git("ls-files", "-z", "-c", "-i", *self._left_out)
+            git("update-index", "--force-remove", "-z", "--stdin", stdin=gone)
+        first = not self._index.exists()
         found = self._changed_files()
         try:
             check_size(self._top, found)
@@ -237,7 +234,7 @@ class UserFolder:
             raise GitError(str(error)) from None
         if not found and self._read_at == branches.head != "":
             return
-        update_index(git, found)
+        update_index(replace(git, settings=(*git.settings, *_PACKED)) if first else git, found)
         tree = git("write-tree")
         if not branches.head or tree != branches.tree_of(branches.head):
             branches.advance(branches.commit(tree, [branches.head] * bool(branches.head), "Read"))

@@ -12,7 +12,7 @@ import pytest
 
 from teamrunner.workspace.git import swap
 from tests.support.copies import copying, doing
-from tests.support.repositories import contents_of
+from tests.support.repositories import contents_of, put
 from tests.support.verified import run
 
 
@@ -49,3 +49,17 @@ async def test_a_landing_that_fails_halfway_is_taken_back_and_can_be_resumed(
         1,
         ["added", "line.txt", "src/a.txt", "zz"],
     )
+
+
+def test_a_file_is_synced_before_it_takes_the_old_ones_place_and_its_folder_after(
+    tmp_path, monkeypatch
+):
+    put(tmp_path, {"staged/src/a": "new", "folder/src/a": "old"})
+    staged, folder, synced = str(tmp_path / "staged"), str(tmp_path / "folder"), []
+    monkeypatch.setattr(
+        swap, "flush", lambda path: synced.append((path, os.listdir(f"{staged}/src")))
+    )
+    files = {"src/a": (swap.entry_at(folder, "src/a"), swap.entry_at(staged, "src/a"))}
+    swap.swap({"folder": folder, "staged": staged, "files": files, "modes": {}, "keep": []})
+    assert synced[0] == (f"{staged}/src/a", ["a"])
+    assert (f"{folder}/src", []) in synced

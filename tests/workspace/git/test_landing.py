@@ -1,10 +1,11 @@
+import os
 import shutil
 
 import anyio
 import pytest
 from blockbuster import blockbuster_ctx
 
-from teamrunner.workspace.git import Bounced, GitError, GitWorktrees, Landed, Shelved
+from teamrunner.workspace.git import Bounced, GitError, GitWorktrees, Landed, PrivateCopies, Shelved
 from tests.support.repositories import (
     branches,
     commit,
@@ -221,3 +222,35 @@ async def test_nothing_blocks_the_event_loop(repo, passes):
             await run.workspace("z", redo=True)
             await run.head_workspace()
     assert {"x", "y"} <= set(files_at(repo, run.branch))
+
+
+@pytest.mark.parametrize("event", ["reference-transaction", "post-index-change"])
+@pytest.mark.parametrize("scope", ["--local", "--global"])
+@pytest.mark.parametrize("isolation", [GitWorktrees, PrivateCopies])
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_hook_that_is_set_in_config_does_not_run(
+    repo, tmp_path, monkeypatch, require, work, passes, event, scope, isolation
+):
+    require(program := shutil.which("latest-git"), "git 2.54 or later, as latest-git,")
+    monkeypatch.setenv("PATH", str(await anyio.Path(program).resolve())[:-4], prepend=os.pathsep)
+    git(repo, "config", scope, "hook.a=b.command", f"touch '{tmp_path}/ran' #")
+    git(repo, "config", scope, "hook.a=b.event", event)
+    async with isolation(repo)._open("run") as run:
+        await work(run, "a", {"new": "x"})
+        assert (await run.land("a", "Add", passes)).files == ("new",)
+    assert not (tmp_path / "ran").exists()
+    commit(repo, {"mine": ""})
+    assert (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_landing_is_synced_to_disk_before_it_is_reported(repo, tmp_path, work, passes):
+    (traces := tmp_path / "traces").mkdir()
+    git(repo, "config", "--global", "trace2.eventTarget", str(traces))
+    git(repo, "config", "core.fsync", "none")
+    async with GitWorktrees(repo)._open("run") as run:
+        await work(run, "a", {"new": "x"})
+        await run.land("a", "Add", passes)
+    synced = "".join(text for f in traces.iterdir() if "hardware-flush" in (text := f.read_text()))
+    for step in ('"--add"', '"write-tree"', '"commit-tree"', "teamrunner: landed"):
+        assert step in synced

@@ -143,6 +143,17 @@ async def test_other_kinds_of_checkout_work(repo, tmp_path, work, passes, kind):
     assert {"src/b.txt", "src/new"} <= set(files_at(other, run.branch))
 
 
+@pytest.mark.parametrize("omitted", ["blob:none", "tree:0"])
+async def test_a_partial_clone_fetches_what_it_lacks_or_is_refused(repo, tmp_path, work, omitted):
+    git(repo, "config", "uploadpack.allowFilter", "true")
+    git(tmp_path, "clone", "-q", "--sparse", f"--filter={omitted}", repo.as_uri(), "other")
+    away = repo.rename(tmp_path / "away")
+    await refused(GitWorktrees(tmp_path / "other"), "partial clone.*--refetch")
+    away.rename(repo)
+    async with GitWorktrees(tmp_path / "other")._open("run") as run:
+        assert "-b" in (await work(run, "a", {"src/b.txt": "x"})).diff
+
+
 @given(st.text(min_size=1, max_size=200))
 @example("a.lock")
 @example("A" * 200)
