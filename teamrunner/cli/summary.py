@@ -83,10 +83,9 @@ def _mark(task: TeamTask) -> str:
 
 def _failed_checks(result: TeamRunResult, state: RunState) -> list[tuple[str, CheckResult]]:
     """Return the checks that are why the run is not done, each after what it checked."""
-    if result.stop_reason == "checks_failed":
-        return [("final check", check) for check in state.course.failed_checks]
-    tasks = result.rejected_tasks if result.stop_reason == "max_rounds" else []
-    return [(task.id, check) for task in tasks if (check := _last_failed(task))]
+    failed = [("final check", check) for check in state.course.failed_checks]
+    tasks = filter(state.pipeline.is_exhausted, result.rejected_tasks)
+    return failed + [(task.id, check) for task in tasks if (check := _last_failed(task))]
 
 
 def _last_failed(task: TeamTask) -> CheckResult | None:
@@ -111,14 +110,20 @@ def _reason(result: TeamRunResult, state: RunState) -> str:
             return f"the budget has no room for the next call; raise {names}"
         case "checks_failed":
             return f"the final check {listed(c.name for c in state.course.failed_checks)} failed"
-        case "max_rounds" if tasks := result.rejected_tasks:
-            last = in_flags(tasks[0].error) if tasks[0].error else tasks[0].feedback
-            if check := _last_failed(tasks[0]):
-                last = check.output.partition("\n")[0]
-            return (
-                f"{listed(task.id for task in tasks)} did not pass in "
-                f"{counted(result.rounds, 'attempt')} "
-                f"({one_line(last or 'no reason was given', _MAX_FEEDBACK_CHARS)}); "
-                "raise --max-rounds, or choose a stronger --model"
-            )
+        case "max_rounds" if result.rejected_tasks:
+            way_out = "raise --max-rounds, or choose a stronger --model"
+            return f"{_did_not_pass(result.rejected_tasks)}; {way_out}"
+        case "error" if state.may_replan and (tasks := state.pipeline.exhausted()):
+            return f"{_did_not_pass(tasks)}, and then {in_flags(result.error or '')}"
     return in_flags(result.error or result.stop_reason.replace("_", " "))
+
+
+def _did_not_pass(tasks: list[TeamTask]) -> str:
+    last = in_flags(tasks[0].error) if tasks[0].error else tasks[0].feedback
+    if check := _last_failed(tasks[0]):
+        last = check.output.partition("\n")[0]
+    return (
+        f"{listed(task.id for task in tasks)} did not pass in "
+        f"{counted(tasks[0].attempts, 'attempt')} "
+        f"({one_line(last or 'no reason was given', _MAX_FEEDBACK_CHARS)})"
+    )

@@ -43,7 +43,25 @@ __all__ = ["tracing"]
 MAX_TEXT_CHARS = 30_000
 _MAX_ID_CHARS = 200
 # Where the conventions have another name than ours.
-_PROVIDERS = {"gemini": "gcp.gemini", "azure": "azure.ai.openai"}
+_PROVIDERS = {
+    "azure": "azure.ai.openai",
+    "bedrock": "aws.bedrock",
+    "gemini": "gcp.gemini",
+    "mistral": "mistral_ai",
+    "vertex": "gcp.vertex_ai",
+    "xai": "x_ai",
+}
+# Those that the conventions list, and that are reached as "openai/..." with their own URL.
+_HOSTS = {
+    "api.anthropic.com": "anthropic",
+    "api.cohere.ai": "cohere",
+    "api.deepseek.com": "deepseek",
+    "api.groq.com": "groq",
+    "api.mistral.ai": "mistral_ai",
+    "api.perplexity.ai": "perplexity",
+    "api.x.ai": "x_ai",
+    "generativelanguage.googleapis.com": "gcp.gemini",
+}
 _FINISH_REASONS = {"end": "stop", "length": "length", "refusal": "content_filter"}
 _VERDICTS: dict[type, bool] = {
     ev.TaskApproved: True,
@@ -106,9 +124,10 @@ class _Tracing(Interceptor):
         if not slash:
             provider, name = type(client).__name__, provider
         url = client._target.url if isinstance(client, HTTPModelClient) else None
+        provider = _PROVIDERS.get(provider, provider)
         attributes = {
             "gen_ai.operation.name": "chat",
-            "gen_ai.provider.name": _PROVIDERS.get(provider, provider),
+            "gen_ai.provider.name": _HOSTS.get(url.host, provider) if url else provider,
             "gen_ai.request.model": name,
             "gen_ai.request.max_tokens": request.max_output_tokens,
             "gen_ai.request.temperature": request.temperature,

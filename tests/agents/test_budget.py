@@ -215,7 +215,7 @@ async def test_a_stream_cut_before_its_usage_keeps_its_reservation():
     result = await runner.run_until_done("goal", tasks=TASKS, budget=budget, on_event=events.append)
     forfeited = sum(event.forfeited.total_tokens for event in events if event.type == "usage")
     assert (result.stop_reason, result.usage.total_tokens) == ("budget", 0)
-    assert sum(model.caps) < forfeited <= 5_000
+    assert sum(model.caps) < forfeited == result.forfeited.total_tokens <= 5_000
     assert result.usage.calls == len(model.caps) >= 3
 
 

@@ -197,3 +197,13 @@ def test_a_path_in_an_error_is_not_reworded(cli, name):
         ran = cli("run", "Go", flag, f"no/{name}/such")
         assert (ran.returncode, f"no/{name}/such" in ran.stderr) == (2, True), ran.stderr
     assert cli("run", "Go", "--base-url", name).stderr.startswith("error: --base-url must be")
+
+
+def test_what_the_budget_gave_up_on_calls_that_were_cut_is_shown(cli, model, tmp_path):
+    (tmp_path / "team.yaml").write_text("members: [{id: writer}]\nconfig: {call_timeout: 2}")
+    replies = iter([Reply(stall=True)])
+    model.tasks, model.work = ["a job"], lambda request: next(replies, "did it")
+    ran = cli("run", "Go", "--team", "team.yaml", "--max-total-tokens", "1000000", "--json")
+    tokens = json.loads(ran.stdout)["forfeited"]["total_tokens"]
+    assert tokens > 0
+    assert f"the budget also counts {tokens:,} tokens" in ran.stderr

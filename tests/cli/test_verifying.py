@@ -64,9 +64,22 @@ def test_a_failed_check_is_shown_with_the_branch_of_its_unlanded_work(cli, repo)
     assert "to go on" not in ran.stderr
 
 
+@pytest.mark.parametrize("flag", ["--check", "--final-check"])
+def test_a_failed_check_is_shown_though_the_replan_fails_too(cli, model, flag):
+    plans = iter([json.dumps({"tasks": ["a job"]})])
+    model.plan = lambda request: next(plans, "No idea.")
+    ran = cli("run", "Go", flag, "echo broken; false")
+    assert (ran.returncode, ran.stdout[0]) == (1, "[")
+    assert "  | broken\nnot done" in ran.stderr
+    assert "no usable plan" in ran.stderr.rpartition("not done")[2]
+
+
 def test_a_failed_final_check_is_shown_and_gets_the_output(cli):
     ran = cli("run", "Go", "--synthesize", "--max-replans", "0", "--final-check", "cat; false")
-    assert ran.returncode == 1
+    assert (ran.returncode, ran.stdout) == (
+        1,
+        "[not done: a final check failed]\nthe final answer\n",
+    )
     assert ran.stderr.splitlines()[-4:-1] == [
         "final check: `cat; false` failed with exit status 1",
         "  | the final answer",

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import anyio
+import httpx
 import pytest
 from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
@@ -23,6 +24,7 @@ from teamrunner import (
     TeamConfigError,
     Verdict,
     current_call,
+    llm_client,
 )
 from teamrunner.integrations.otel import MAX_TEXT_CHARS, tracing
 from teamrunner.testing import ScriptedExecutor, ScriptedModel, record, replay, tool_call
@@ -343,3 +345,16 @@ def test_the_missing_extra_is_named():
     code = "import sys; sys.modules['opentelemetry'] = None; import teamrunner.integrations.otel"
     ran = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert ' "opentelemetry-api>=' in ran.stderr
+
+
+@pytest.mark.parametrize(
+    ("url", "name"),
+    [("https://api.x.ai/v1", "x_ai"), ("https://api.groq.com/v1", "groq"), (None, "openai")],
+)
+async def test_a_provider_behind_openais_format_has_its_listed_name(spans, url, name):
+    transport = httpx.MockTransport(lambda request: httpx.Response(401))
+    client = llm_client("openai/any", api_key=KEY, base_url=url, transport=transport)
+    with tracing(spans.provider):
+        await run_tasks(runner_for(Agent(client)))
+    assert spans.named("chat any")[0].attributes["gen_ai.provider.name"] == name
+    assert name in {each.value for each in gen_ai.GenAiProviderNameValues}

@@ -1,9 +1,11 @@
 import asyncio
 
 import anyio
+import anyio.lowlevel
 import pytest
 
 from teamrunner import Agent, AgentTeam, TeamRunner
+from teamrunner.runner import feed
 from tests.support.model_server import ModelServer, Reply
 from tests.support.teams import Script, hang, plan, runner_of
 
@@ -110,8 +112,31 @@ async def cancel_model_calls(cancel):
         assert running() == before
 
 
+async def cancel_with_a_callback(cancel):
+    async def slowly(event):
+        await anyio.lowlevel.checkpoint()
+        await anyio.lowlevel.checkpoint()
+        heard.append(event)
+
+    for steps in range(1, 16):
+
+        async def ready(steps=steps):
+            for _ in range(steps):
+                await anyio.lowlevel.checkpoint()
+
+        for on_event in (lambda event: heard.append(event), slowly):  # noqa: B023
+            heard, runner = [], runner_of(Script("kept", hang))
+            options = {"tasks": ["A", "B"], "on_event": on_event}
+            await cancel(lambda r=runner, o=options: r.run_until_done("goal", **o), ready)
+            if len(runner.task_board):
+                assert [event.seq for event in heard] == list(range(1, len(heard) + 1))
+                assert heard[-1].stop_reason == "cancelled"
+    assert heard
+
+
 scenarios = pytest.mark.parametrize(
-    "scenario", [cancel_busy_workers, cancel_at_every_step, cancel_model_calls]
+    "scenario",
+    [cancel_busy_workers, cancel_at_every_step, cancel_model_calls, cancel_with_a_callback],
 )
 
 
@@ -126,6 +151,28 @@ async def test_a_cancelled_run_leaves_nothing_behind(scenario):
 @scenarios
 async def test_asyncios_own_cancellation_leaves_nothing_behind(scenario, cancel):
     await scenario(cancel)
+
+
+@pytest.mark.asyncio
+async def test_on_event_hears_the_end_when_every_task_is_cancelled_at_a_shutdown():
+    heard, before = [], asyncio.all_tasks()
+    asyncio.ensure_future(runner_of(hang).run_until_done("g", tasks=["A"], on_event=heard.append))  # noqa: RUF006
+    await anyio.wait_all_tasks_blocked()
+    for task in (tasks := asyncio.all_tasks() - before):
+        task.cancel()
+    await asyncio.wait(tasks)
+    assert heard[-1].stop_reason == "cancelled"
+
+
+@pytest.mark.anyio
+async def test_a_callback_that_hangs_does_not_hold_up_a_cancellation_for_ever(monkeypatch):
+    monkeypatch.setattr(feed, "PATIENCE_SECONDS", 0.01)
+    runner, before = runner_of(hang), running()
+    await by_scope(
+        lambda: runner.run_until_done("goal", tasks=["A"], on_event=hang),
+        anyio.wait_all_tasks_blocked,
+    )
+    assert running() == before
 
 
 @pytest.mark.asyncio

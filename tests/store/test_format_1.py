@@ -12,7 +12,10 @@ import pytest
 
 from teamrunner import Agent, Budget, SQLiteStore
 from teamrunner.core.events import Event, TextDelta
+from teamrunner.core.scheduler import Scheduler
+from teamrunner.core.state import RunState
 from teamrunner.llm.protocol import LLMResponse, Message
+from tests.core.simulation import answer
 from tests.store.recording import Count, stored_runner
 from tests.support.stored_fields import only_like
 from tests.support.teams import Script
@@ -90,3 +93,15 @@ async def test_its_killed_run_goes_on_from_the_last_step(store):
     assert "my notes" in prompt.text
     assert (reply.raw, ended.text) == ({"sealed": "this"}, "saw this")
     assert (interrupted.tool_call_id, interrupted.is_error) == ("call-never", True)
+
+
+async def test_a_run_cut_in_or_after_its_output_call_ends_with_an_output(store):
+    events = await store.events("merged")
+    first = next(n for n, e in enumerate(events) if getattr(e, "purpose", "") == "output")
+    for cut in range(first, len(events)):
+        scheduler = Scheduler(state := RunState.fold(events[:cut]))
+        written, (_, asks) = state.course.output, scheduler.resume(state.members, None, [], 0)
+        while asks:
+            asks += scheduler.step(answer(asks.pop(), state, None, None, False), 0)[1]
+        assert (state.ended.stop_reason, state.output()) == ("done", written or "did (output)")
+        assert [task.id for task in state.done_tasks()] == ["a", "b"]

@@ -30,6 +30,7 @@ from teamrunner import (
     current_call,
     llm_client,
 )
+from teamrunner.core.errors import UnfinishedError
 from teamrunner.testing import ScriptedExecutor, ScriptedModel, record, replay, tool_call
 from tests.support.agent_runs import APPROVAL, REJECTION, agent_for, run_tasks, runner_for
 from tests.support.model_calls import KEY
@@ -321,3 +322,18 @@ async def test_calls_outside_a_run_are_played_too(tape):
         await ask(ScriptedModel("One", LLMResponse(Message("assistant", "Two"), Usage(1, 2))))
     with replay(tape):
         assert await ask(ScriptedModel("unused")) == ["One", "Two"]
+
+
+async def test_a_recorded_failure_keeps_its_notes_and_no_password(tape):
+    async def play(worker):
+        result = await runner_of(worker).run_until_done("goal", tasks=["a"])
+        return [(attempt.error, attempt.notes) for attempt in result.done_tasks[0].history]
+
+    with record(tape):
+        recorded = await play(
+            ScriptedExecutor(UnfinishedError("redis://:hunter2@db", "half done"), "done")
+        )
+    assert recorded[0] == ("redis://:[redacted]@db", "half done")
+    assert "hunter2" not in tape.read_text(encoding="utf-8")
+    with replay(tape):
+        assert await play(ScriptedExecutor("unused")) == recorded

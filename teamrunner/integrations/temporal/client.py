@@ -71,7 +71,7 @@ class TeamClient:
 
     def __init__(self, client: Client, task_queue: str, *, payloads: Payloads) -> None:
         self._store = checked_store(payloads)
-        self._client = by_reference(client, self._store)
+        self._client = by_reference(client, self._store, remembers=False)
         self._task_queue = checked_id("task_queue", task_queue)
 
     async def run_until_done(self, goal: str, **options: Unpack[StartOptions]) -> TeamRunResult:

@@ -4,7 +4,9 @@ import hashlib
 import os
 import re
 import tempfile
+from collections import OrderedDict
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -22,6 +24,7 @@ from teamrunner.core.text import quote
 _INLINE_BYTES = 4_000
 # The board is the one thing sent as bytes. It enters no history, so storing it would only litter.
 _INLINE_BOARD_BYTES = 1_500_000
+_REMEMBERED_BYTES = 64_000_000
 _REFERENCE = b"teamrunner/reference"
 _KEY = re.compile("[0-9a-f]{64}")
 
@@ -87,16 +90,43 @@ async def check_mark(store: PayloadStore, name: str) -> None:
     await _fetch(store, _key_of(name.encode()))
 
 
+class _Reader:
+    """Remembers what it read last.
+
+    A step of the workflow reads its payloads one by one, and is tried again if that takes too
+    long. It must then get further than before.
+    """
+
+    def __init__(self, store: PayloadStore, limit: int) -> None:
+        self._store = store
+        self._limit = limit
+        self._read: OrderedDict[str, bytes] = OrderedDict()
+        self._size = 0
+
+    async def fetch(self, key: str) -> bytes:
+        data = self._read.get(key) or await _fetch(self._store, key)
+        self._size += 0 if key in self._read else len(data)
+        self._read[key] = data
+        while self._size > self._limit:
+            self._size -= len(self._read.popitem(last=False)[1])
+        return data
+
+
 class ByReference(PayloadCodec, WithSerializationContext):
     """Stores long payloads after the user's own codec, so that what it encrypts stays so."""
 
-    def __init__(self, store: PayloadStore, inner: PayloadCodec | None = None) -> None:
+    def __init__(
+        self, store: PayloadStore, inner: PayloadCodec | None = None, remembers: bool = True
+    ) -> None:
         self._store = store
         self._inner = inner
+        self._reader = _Reader(store, _REMEMBERED_BYTES if remembers else 0)
 
     def with_context(self, context: SerializationContext) -> Self:
         if isinstance(self._inner, WithSerializationContext):
-            return type(self)(self._store, self._inner.with_context(context))
+            other = copy(self)
+            other._inner = self._inner.with_context(context)
+            return other
         return self
 
     async def encode(self, payloads: Sequence[Payload]) -> list[Payload]:
@@ -107,7 +137,7 @@ class ByReference(PayloadCodec, WithSerializationContext):
 
     async def decode(self, payloads: Sequence[Payload]) -> list[Payload]:
         whole = [
-            Payload.FromString(await _fetch(self._store, payload.data.decode()))
+            Payload.FromString(await self._reader.fetch(payload.data.decode()))
             if payload.metadata.get("encoding") == _REFERENCE
             else payload
             for payload in payloads
@@ -120,7 +150,7 @@ class ByReference(PayloadCodec, WithSerializationContext):
         return Payload(metadata={"encoding": _REFERENCE}, data=key.encode())
 
 
-def by_reference(client: object, store: PayloadStore) -> Client:
+def by_reference(client: object, store: PayloadStore, *, remembers: bool = True) -> Client:
     """Return a client on the same connection whose long payloads go through the store."""
     if not isinstance(client, Client):
         raise TeamConfigError(
@@ -129,7 +159,7 @@ def by_reference(client: object, store: PayloadStore) -> Client:
         )
     config = client.config(active_config=True)
     converter = config["data_converter"]
-    codec = ByReference(store, converter.payload_codec)
+    codec = ByReference(store, converter.payload_codec, remembers)
     config["data_converter"] = replace(converter, payload_codec=codec)
     # The active config holds what plugins have set, and they must not set it twice.
     config["plugins"] = []

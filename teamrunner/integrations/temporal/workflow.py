@@ -46,6 +46,8 @@ _NO_LIMIT = timedelta(days=3_650)
 _MAX_LOSSES = 5
 # The server allows a history 2,000 updates, and the calls in flight go on drawing to their end.
 _MAX_DRAWS = 500
+# Their payloads are stored one by one, and the server gives a step of the workflow ten seconds.
+_MAX_STARTS_IN_A_STEP = 16
 
 
 # The core is pure, so the sandbox would add nothing but the time to import it for every run.
@@ -178,8 +180,13 @@ class RunWorkflow:
                 self._step(self._stops.pop(0))
             while self._inbox:
                 self._inbox.popleft()()
-            while self._due:
+            starts = 0
+            while self._due and (starts < _MAX_STARTS_IN_A_STEP or not workflow.patched("batches")):
                 self._start(self._due.pop(0))
+                starts += 1
+            if self._due:
+                await workflow.sleep(0.001)
+                continue
             if not scheduler.in_flight:
                 return
             await workflow.wait_condition(lambda: bool(self._stops or self._inbox))

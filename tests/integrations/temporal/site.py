@@ -9,6 +9,7 @@ import sys
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from uuid import uuid4
 
 import anyio
 from temporalio.client import Client
@@ -119,7 +120,7 @@ class Model:
 
 async def look() -> str:
     """Look around."""
-    return "nothing"
+    return uuid4().hex[:7]
 
 
 def agents_on(model, workers=4):

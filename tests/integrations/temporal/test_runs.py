@@ -9,9 +9,13 @@ from temporalio.client import Client
 from temporalio.converter import DataConverter, PayloadCodec
 
 from teamrunner import (
+    Agent,
+    AgentTeam,
     Budget,
     FatalError,
     GitWorktrees,
+    InPlace,
+    Permissions,
     TeamConfigError,
     TeamRunner,
     TeamRunnerError,
@@ -20,10 +24,12 @@ from teamrunner import (
     current_call,
 )
 from teamrunner.integrations.temporal import TeamClient, activities, messages, team_worker, workflow
+from teamrunner.integrations.temporal.payloads import ByReference
+from teamrunner.testing import ScriptedModel
 from tests.support.agent_runs import agent_for, runner_for
 from tests.support.model_calls import KEY
 from tests.support.model_server import Failure, ModelServer
-from tests.support.teams import Script, echo, ids, runner_of, task
+from tests.support.teams import Script, echo, ids, plan, runner_of, task
 
 pytestmark = pytest.mark.anyio
 
@@ -293,3 +299,59 @@ async def test_a_worker_refuses_what_cannot_work(site):
         with pytest.raises(TeamConfigError, match=message):
             async with team_worker(**{"runner": runner_of(), **right, **changed}):
                 pass
+
+
+class SlowStore:
+    def __init__(self):
+        self.data, self.reads = {}, []
+
+    async def put(self, key, data):
+        await anyio.sleep(0.1)
+        self.data[key] = data
+
+    async def get(self, key):
+        self.reads.append(key)
+        await anyio.sleep(0.1)
+        return self.data[key]
+
+
+async def test_many_calls_at_once_finish_on_a_slow_payload_store(site):
+    """One step of the workflow cannot store them all before the server gives up on it."""
+    store, long = SlowStore(), "x" * 5_000
+    runner = runner_of(
+        Script(lambda _: current_call().task.id + long), concurrency=70, max_tasks=70
+    )
+    client = TeamClient(site.temporal, site.queue, payloads=store)
+    with anyio.fail_after(120):
+        async with team_worker(runner, site.temporal, site.queue, payloads=store):
+            result = await client.run_until_done(long, tasks=["a"] * 70)
+    assert (result.success, result.usage.calls) == (True, 70)
+
+
+async def test_a_step_that_is_tried_again_does_not_wait_again_for_what_it_read():
+    store, payload = SlowStore(), Payload(data=b"x" * 5_000)
+    references = await ByReference(store).encode([payload])
+    codec = ByReference(store)
+    assert await codec.decode(references) == await codec.decode(references) == [payload]
+    assert len(store.reads) == 1
+
+
+async def test_a_leads_check_that_cannot_start_goes_back_to_it(site, tmp_path):
+    (folder := tmp_path / "project").mkdir()
+    lead = Script(plan(task("a", check="no-such-program")), plan(task("a", check="true")))
+    agent = Agent(ScriptedModel("did it"), permissions=Permissions(allow=["bash"]))
+    runner = TeamRunner.with_agent(AgentTeam("team"), agent, folder, isolation=InPlace())
+    runner.add_worker("worker")
+    runner.team.add_member("lead", "lead")
+    runner.bind_session("lead", lead)
+    result = await site.run(runner)
+    assert (result.success, result.done_tasks[0].check) == (True, "true")
+    assert "no-such-program" in lead.prompts[1].rpartition("<reason>")[2]
+
+
+async def test_the_leads_output_is_reviewed_and_an_error_keeps_no_password(site):
+    lead = Script(OSError("postgresql://app:hunter2@db/x"), "draft", "final")
+    reviewer = Script("APPROVED", "REJECTED: too short", "APPROVED")
+    result = await site.run(runner_of(lead=lead, reviewer=reviewer, synthesize=True), tasks=["a"])
+    assert (result.success, result.output, ids(result.done_tasks)) == (True, "final", ["task-1"])
+    assert ("app:[redacted]@db" in lead.prompts[1], "too short" in lead.prompts[2]) == (True, True)

@@ -86,6 +86,20 @@ async def test_the_later_of_two_edits_to_one_line_gets_a_free_redo(repo, schedul
     assert [e.task_id for e in queue[::2]] == [e.task_id for e in queue[1::2]]
 
 
+async def test_a_redos_reply_goes_to_the_reviewer_and_the_result_stays(repo):
+    async def worker(prompt):
+        await same_line(prompt)
+        redo = current_call().task.history[-1].redo
+        return "Resolved the conflict." if redo else f"Report on {current_call().task.id}."
+
+    reviewer = Script("APPROVED")
+    result, _ = await run(
+        isolated(repo, worker, reviewer=reviewer, concurrency=2), *map(task, "ab")
+    )
+    assert (result.success, result.output) == (True, "Report on a.\n\nReport on b.")
+    assert all(text in reviewer.prompts[2] for text in ("Report on", "Resolved the conflict."))
+
+
 async def test_two_tasks_that_fail_only_together_land_once_the_second_is_mended(repo):
     async def worker(prompt):
         return (
