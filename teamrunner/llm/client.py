@@ -41,6 +41,8 @@ _WARN_AFTER_FAILURES = 5
 _PROBE = LLMRequest(messages=[Message("user", "Say OK.")])
 _PROBE_CAP = 16
 _PROBE_SECONDS = 120
+# Lower counts are not those of a full context, but of a server that does not count.
+_LEAST_KEPT_TOKENS = 256
 
 
 def llm_client(
@@ -297,6 +299,8 @@ class HTTPModelClient:
                     draft.accepted()
                     if switched_for:
                         self._drafter = draft.drafter
+                    if self._target.prefix == "ollama" and _lost_its_start(request, outcome):
+                        outcome = replace(outcome, stop="overflow")
                     return self._response(wire, outcome, cap)
 
                 fault, why = outcome, reason(outcome, link.target)
@@ -396,6 +400,14 @@ class HTTPModelClient:
             details |= {"run_id": call.run_id, "member_id": call.member_id, "task_id": task_id}
         if log := logger(level, model=self.model):
             (log.info if level == logging.INFO else log.warning)(event, **details)
+
+
+def _lost_its_start(request: LLMRequest, turn: Turn) -> bool:
+    """Ollama cuts a prompt to its context without a word, and counts only what it kept."""
+    # No word takes less than a token. A template may leave out the model's own reasoning.
+    texts = (request.system, *(m.text for m in request.messages if m.role != "assistant"))
+    words = sum(len(text.split()) for text in texts)
+    return turn.tokens is not None and _LEAST_KEPT_TOKENS <= turn.tokens.input < words
 
 
 async def _reserve_again(request: LLMRequest, charge: Charge, cap: int | None) -> int | None:

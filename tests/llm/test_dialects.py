@@ -16,7 +16,7 @@ from teamrunner.llm.protocol import (
     RefusalError,
 )
 from tests.support.agent_runs import agent_for, calling, run_tasks, runner_for
-from tests.support.model_calls import KEY, PRICE, WEATHER, ask, client_for
+from tests.support.model_calls import KEY, PRICE, WEATHER, Recorder, ask, client_for
 from tests.support.model_server import Failure, ModelServer, Raw, Reply
 from tests.support.model_streams import sse
 
@@ -321,3 +321,13 @@ async def test_a_gateway_without_responses_shows_both_errors():
 async def test_a_format_that_the_user_chose_is_kept(call):
     error, sent = await call("chat", NEEDS_RESPONSES[0])
     assert (type(error), sent) == (BadRequestError, 1)
+
+
+@pytest.mark.parametrize(
+    ("model", "counted", "stop"),
+    [("ollama/m", 2_050, "overflow"), ("ollama/m", 5_030, "end"), ("openai/m", 2_050, "end")],
+)
+async def test_a_prompt_that_ollama_cut_in_silence_is_an_overflow(model, counted, stop):
+    transport = Recorder(Reply("ok", input_tokens=counted))
+    client = llm_client(model, api_key=KEY, price=PRICE, transport=transport)
+    assert (await client.complete(ask("word " * 5_000))).stop == stop
