@@ -53,6 +53,8 @@ def runner_from(recipe: Recipe, store: SQLiteStore, screen: Screen) -> tuple[Tea
             permissions=denying([*recipe.deny, *kept_from([folder, *own], store)]),
             approver=Approvals(recipe.allow, folder, screen),
         )
+        for warning in dict.fromkeys(team.reach.warnings):
+            screen.warn(f"{warning}; if it needs it, add --trust")
         options: RunnerOptions = {"store": store}
         if recipe.check:
             options["checks"] = [CommandCheck(line) for line in recipe.check]

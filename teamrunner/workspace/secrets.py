@@ -92,6 +92,7 @@ _PLACEHOLDER = re.compile(
       not?[_ -]?(?:api[_ -]?)?(?:key[_ -]?)?(?:needed|required|used|set|key)
     | (?:dummy|fake|placeholder|unused|empty|your)(?:[_ -]?(?:api|secret|key|token|password|here))*
     | (?:change|replace)[_ -]?(?:me|it|this) | x+ | \*+ | <[^<>]*> | lm-?studio | anything
+    | none | ollama | database | minioadmin | administrator
     | password | postgres(?:ql)? | localhost | development | production | disabled | required
     )""",
     re.VERBOSE | re.IGNORECASE,
@@ -103,9 +104,14 @@ def is_secret(path: str) -> bool:
     return bool(_SECRET_FILE.search(path)) and not _PUBLIC_FILE.search(path.rpartition("/")[2])
 
 
+def is_placeholder(value: str) -> bool:
+    """Whether a key is a dummy, such as a server that wants none is given."""
+    return bool(_PLACEHOLDER.fullmatch(value))
+
+
 def worth_masking(value: str) -> bool:
     """Whether a password or key is a real one, and no stand-in that ordinary text may hold."""
-    return len(value) >= MIN_SECRET_CHARS and not _PLACEHOLDER.fullmatch(value)
+    return len(value) >= MIN_SECRET_CHARS and not is_placeholder(value)
 
 
 def holds_secret(path: str, file: Path) -> bool:

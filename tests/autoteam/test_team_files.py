@@ -1,5 +1,6 @@
 import json
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import jsonschema
@@ -92,7 +93,7 @@ def test_format_1_is_read_whole_with_paths_relative_to_the_file(write):
 
 
 def test_format_1_gives_each_model_its_endpoint_key_and_price(write):
-    sessions = load_team(path := write(TEXT))._bindings
+    sessions = load_team(path := write(TEXT), trust=True)._bindings
     main, strong = sessions["writer"]._first, sessions["finder"]._later
     assert [(each.model, each._target.url.host, each._target.key) for each in (main, strong)] == [
         ("openai/main", "127.0.0.1", "the-named-key"),
@@ -257,8 +258,21 @@ async def test_a_files_server_gets_only_the_key_that_the_file_names(write, monke
         members = "members: [{model: openai/other}, {role: reviewer, model: judge}]"
         judge = f"models: {{judge: {{model: openai/judge, base_url: '{server.url}', {line}}}}}"
         path = write(f"model: openai/mock\nbase_url: {server.url}\n{line}\n{judge}\n{members}")
-        assert (await load_team(path).run_until_done("a goal")).success
+        assert (await load_team(path, trust=True).run_until_done("a goal")).success
     assert [request.body["model"] for request in server.requests] == ["mock", "other", "judge"]
+    assert {request.headers.get("authorization") for request in server.requests} == {sent}
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("variable", ["OPENAI_API_KEY", "DB_PASSWORD"])
+@pytest.mark.parametrize(("value", "sent"), [(SECRET, None), ("not-needed", "Bearer not-needed")])
+async def test_without_trust_a_server_on_this_machine_gets_no_real_key(
+    write, monkeypatch, variable, value, sent
+):
+    monkeypatch.setenv(variable, value)
+    with ModelServer(oblige) as server:
+        keys = f"model: openai/mock\nbase_url: {server.url}\napi_key_env: {variable}"
+        assert (await load_team(write(f"{keys}\n{ONE_WORKER}")).run_until_done("a goal")).success
     assert {request.headers.get("authorization") for request in server.requests} == {sent}
 
 
@@ -284,6 +298,8 @@ async def test_the_callers_model_gets_neither_the_files_server_nor_its_key(write
         ),
         ("base_url: localhost.example:11434", 'your prompts to "localhost.example"'),
         ("models: {a: {model: ollama/a, base_url: 'http://models.example'}}", "models.a: base_url"),
+        ("api_key_env: GUIDES_KEY", 'the value of GUIDES_KEY to "ollama"'),
+        ("models: {a: {model: openai/a, api_key_env: GUIDES_KEY}}", 'GUIDES_KEY to "openai"'),
         ("price: {input: 0, output: 0}", "price would change what a cost cap counts"),
         ("workspace: ..", "workspace: .* is outside"),
         ("workspace: link", "workspace: .* is outside"),
@@ -298,6 +314,25 @@ def test_reaching_further_needs_trust(write, tmp_path, keys, message):
     with pytest.raises(TeamConfigError, match=f"{message}.*pass trust=True"):
         load_team(path)
     assert load_team(path, trust=True).team.members_by_role("worker")
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "loads"),
+    [
+        ("OPENAI_API_KEY", SECRET, True),
+        ("OPENAI_KEY_2", SECRET, True),
+        ("ANTHROPIC_API_KEY", SECRET, False),
+        ("AZURE_OPENAI_API_KEY", SECRET, False),
+        ("PIN", "4711", False),
+    ],
+)
+def test_without_trust_a_key_goes_only_to_its_own_provider(
+    write, monkeypatch, variable, value, loads
+):
+    monkeypatch.setenv(variable, value)
+    path = write(f"model: openai/a\napi_key_env: {variable}\n{ONE_WORKER}")
+    with nullcontext() if loads else pytest.raises(TeamConfigError, match="pass trust=True"):
+        load_team(path)
 
 
 @pytest.mark.parametrize(

@@ -70,8 +70,12 @@ def test_plan_an_edit_by_hand_and_run_work_in_turn(teamrunner, model, tmp_path):
     _, lead, work, _ = model.server.requests
     assert "writer: Needs the results of finder" in lead.prompt
     assert (work.system, work.tools) == ("You rhyme.", [])
-    assert work.headers["authorization"] == "Bearer sk-secret-0123456789"
+    assert "authorization" not in work.headers
+    assert "OPENAI_API_KEY is not sent" in ran.stderr
     assert f"agents work in copies of {tmp_path}" in ran.stderr
+    assert "--trust" in text
+    assert teamrunner("run", "a goal", "--team", "teams/t.yaml", "--trust", env=env).returncode == 0
+    assert model.server.requests[-1].headers["authorization"] == "Bearer sk-secret-0123456789"
 
 
 def test_plan_replaces_a_file_only_when_forced(cli, model, tmp_path):

@@ -22,7 +22,7 @@ def write_team_file(path: Path, plan: TeamPlan, settings: Mapping[str, Any]) -> 
 
 
 def needs_trust(settings: Mapping[str, Any]) -> bool:
-    return bool(settings.get("checks") or settings.get("final_checks"))
+    return any(map(settings.get, ("checks", "final_checks", "api_key_env")))
 
 
 def relative_to_file(target: Path, file: Path) -> str:

@@ -53,7 +53,7 @@ def load_team(
     `model`, `base_url`, `workspace`, `config` and `TeamRunner`'s options replace the file's.
     `tools`, `permissions` and `approver` are as on `Agent`, and the file can only narrow them.
     With `trust`, the file may name commands, a server on another machine, a price, a model to
-    download and paths outside its own folder and the current one.
+    download, any variable as a key, and paths outside its own folder and the current one.
 
     Raises `TeamConfigError`, naming the file and the key at fault.
     """

@@ -1,5 +1,6 @@
 """What a team file may reach on this machine and beyond: folders, programs, endpoints, keys."""
 
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -7,10 +8,13 @@ from typing import Any
 import httpx
 
 from teamrunner.autoteam.files.team_format import Endpoint
+from teamrunner.calls.log import logger
 from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.text import quote
+from teamrunner.llm.providers import PROVIDERS
 from teamrunner.workspace.commands import checked_command, shown
 from teamrunner.workspace.environment import is_loopback
+from teamrunner.workspace.secrets import is_placeholder
 
 
 class Reach:
@@ -19,6 +23,7 @@ class Reach:
     def __init__(self, file: Path, trust: bool) -> None:
         self._folder = file.absolute().parent.resolve()
         self._trust = trust is True
+        self.warnings: list[str] = []
 
     def path(self, written: str) -> Path:
         try:
@@ -61,13 +66,35 @@ class Reach:
             self._need_trust("price would change what a cost cap counts")
         # The provider's usual variable is never sent to an address that a file chose.
         key = "" if url else None
-        if variable and not (key := os.environ.get(variable, "").strip()):
-            raise TeamConfigError(f"api_key_env: {variable} is not set; export it")
+        if variable:
+            if not (key := os.environ.get(variable, "").strip()):
+                raise TeamConfigError(f"api_key_env: {variable} is not set; export it")
+            key = self._key(key, variable, url, endpoint.model or "")
         return {"base_url": own_url or url, "api_key": key, "price": endpoint.price}
+
+    def _key(self, key: str, variable: str, url: str | None, model: str) -> str:
+        """Without trust, a variable's value goes only to the provider that it is named for."""
+        provider = model.partition("/")[0].strip().lower()
+        if self._trust or is_placeholder(key) or (not url and _is_key_of(provider, variable)):
+            return key
+        if not url:
+            self._need_trust(f"api_key_env would send the value of {variable} to {quote(provider)}")
+        # Most servers on this machine want no key, so the file is still of use.
+        warning = f"the value of {variable} is not sent to the file's base_url"
+        self.warnings.append(warning)
+        if log := logger(logging.WARNING):
+            log.warning("key withheld", reason=f"{warning}; if it needs it, pass trust=True")
+        return ""
 
     def _need_trust(self, what: str) -> None:
         if not self._trust:
             raise TeamConfigError(f"{what}; if you trust the file, pass trust=True")
+
+
+def _is_key_of(provider: str, variable: str) -> bool:
+    """Whether the name is the provider's usual one, or begins as that does: `OPENAI_KEY_2`."""
+    usual = PROVIDERS[provider].key_variables if provider in PROVIDERS else ()
+    return variable in usual or any(variable.startswith(n.split("API_KEY")[0]) for n in usual[:1])
 
 
 def _host(url: str) -> str:
