@@ -1,7 +1,8 @@
 """Reading runs while any process may be writing them. The functions block."""
 
-from collections import deque
-from collections.abc import Callable
+import re
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
 from typing import Self
 
 import anyio
@@ -19,6 +20,8 @@ from teamrunner.store.protocol import RunInfo, RunStatus, UnknownRunError, unkno
 _FIRST_PAUSE_SECONDS = 0.05
 _LONGEST_PAUSE_SECONDS = 0.5
 _EVENTS_PER_READ = 1_000
+# As `runner.inner` names them: the start of the outer run's id, and a digest.
+_INNER_ID = re.compile(r"(.{1,100})\.[0-9a-f]{16}")
 
 
 def runs(database: Database) -> list[RunInfo]:
@@ -48,6 +51,26 @@ def runs(database: Database) -> list[RunInfo]:
             )
         )
     return sorted(found, key=lambda run: run.started_at, reverse=True)
+
+
+def with_inner_runs(database: Database, run_ids: Sequence[str]) -> tuple[str, ...]:
+    """Add the runs that teams made as members of these, at any depth.
+
+    Such a run is named after the outer one, and its goal, a prompt, holds the outer goal whole.
+    """
+    stored = {run.run_id: run for run in runs(database)}
+    by_stem = defaultdict(list)
+    for run in stored.values():
+        if named := _INNER_ID.fullmatch(run.run_id):
+            by_stem[named[1]].append(run)
+    found, waiting = dict.fromkeys(run_ids), [stored[id_] for id_ in run_ids if id_ in stored]
+    while waiting:
+        outer = waiting.pop()
+        for run in by_stem[outer.run_id[:100]]:
+            if run.run_id not in found and outer.goal != run.goal and outer.goal in run.goal:
+                found[run.run_id] = None
+                waiting.append(run)
+    return tuple(found)
 
 
 def load(database: Database, run_id: str) -> tuple[list[Event], int]:

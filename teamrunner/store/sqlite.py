@@ -71,9 +71,9 @@ class SQLiteStore:
     async def delete(self, run_id: str, *more: str) -> None:
         """Remove runs, all or none, and erase their text from the journal's files.
 
-        What they kept of a workspace goes too. Each call rewrites the journal, so give many runs
-        to one call. Raises `RunBusyError` if one has an owner, and `StoreError` if they were
-        removed but could not be erased.
+        Their inner runs in this store go too, and what they kept of a workspace. Each call rewrites
+        the journal, so give many runs to one call. Raises `RunBusyError` if one has an owner, and
+        `StoreError` if they were removed but could not be erased.
         """
         await self._off_loop("write", self._delete, *dict.fromkeys(map(_checked, (run_id, *more))))
 
@@ -153,6 +153,7 @@ class SQLiteStore:
                 self._checked = True
 
     def _delete(self, database: Database, *run_ids: str) -> None:
+        run_ids = reading.with_inner_runs(database, run_ids)
         # This refuses a damaged or unknown run before anything is touched.
         firsts = [event for run_id in run_ids for event in reading.events(database, run_id)[:1]]
         self._check()

@@ -271,13 +271,13 @@ def test_a_team_file_has_the_digest_that_a_journal_of_format_1_holds():
     assert OpenedTeam.read(FORMAT_1.with_name("team.yaml"), trust=False).digest == stored
 
 
-def test_runs_are_deleted_up_to_one_that_is_unknown(cli):
+def test_runs_are_deleted_together_or_not_at_all(cli):
     for name in ("one", "two", "three"):
         assert cli("run", "Go", "--run-id", name).returncode == 0
     ran = cli("delete", "one", "thre", "two")
-    assert (ran.returncode, ran.stderr.splitlines()[0]) == (2, "deleted the run one")
+    assert (ran.returncode, "deleted" in ran.stderr) == (2, False)
     assert 'did you mean "three"?' in ran.stderr
-    assert cli("delete", "three", "three").returncode == 0
+    assert cli("delete", "three", "one", "three").returncode == 0
     assert [run["run_id"] for run in json.loads(cli("runs", "--json").stdout)] == ["two"]
 
 

@@ -260,6 +260,21 @@ async def test_a_run_that_was_deleted_leaves_no_inner_result_to_the_next_of_its_
     assert (await outer.run_until_done("goal", tasks=["a"], run_id="job")).output == "new"
 
 
+@pytest.mark.parametrize("run_id", ["job", "j" * 150])
+async def test_deleting_a_run_takes_its_inner_runs_and_no_others(tmp_path, run_id):
+    store = SQLiteStore(tmp_path / "runs.db")
+    plain = team_of(Script("done"), store=store)
+    outer = team_of(team_of(plain, store=store), store=store)
+    await outer.run_until_done("another goal", tasks=["a"], run_id=f"{run_id}2")
+    await plain.run_until_done("a third", tasks=["a"], run_id=f"{run_id[:100]}.{'0' * 16}")
+    others = await store.runs()
+    await outer.run_until_done("Write to the patient", tasks=["a", "b"], run_id=run_id)
+    assert len(await store.runs()) == len(others) + 5
+    await store.delete(run_id)
+    assert await store.runs() == others
+    assert b"the patient" not in store.path.read_bytes()
+
+
 async def test_the_outer_team_sees_its_tools_and_its_folder(tmp_path):
     def answer(request):
         write = Reply(tool_calls=[("write", {"path": "hive.txt", "content": "bees"})])
