@@ -36,7 +36,14 @@ command -p sleep 0.1; done; done; return $__s; }}; \
 """
 _SHELL = re.compile(r"(?:.*/)?(?:ba|da|a|k|z)?sh")
 _ENDLESS = re.compile(r"yes\b(?![-.])|while\s+(?:true|:)[\s;]|tail\s[^|]*(?<=\s)-\w*[fF]\b")
-_TESTS_STATUS = re.compile(r"(?:if\s+)?(?:test\s|\[|\(\(|case\s)[^;\n]*\$\?")
+# These only print or look for their arguments, so an `sh -c` among them is text.
+_PRINTS = ("echo", "printf", "grep", "rg")
+_TEST = r"(?:if\s+)?(?:test\s|\[|\(\(|case\s)"
+_USES = rf"(?:{_TEST}|(?:exit|return)\s)[^;\n]*"
+_ASSIGNS = re.compile(r"(?:local\s+)?(\w+)=")
+_STATUS = r"\$(?:\?|\{?PIPESTATUS)"
+_SEARCHES = re.compile(r"(?:[ef]?grep|rg|git\s+grep)\s")
+_SETS_UP = re.compile(r"(?:source|\.|export|continue|break)(?:\s|\Z)")
 _GIVES_UP = re.compile(r"(?:\{(?:.*[;\n])?\s*)?(?:exit|return)\s+[1-9]\d*[;\s}]*", re.DOTALL)
 _CHANGES_THE_SHELL = re.compile(r"\w=|\b(?:cd|exit|return|break|continue|source|read)\b|\s\.\s")
 _EXPANSION = r"\$(?:\w+|[@*?$!#]|\{[^{}]*\}|\([^()]*\))"
@@ -48,7 +55,8 @@ def strict_script(script: str, *, stop_early: bool = False) -> str:
     """Return a script that runs as this one does, and fails if any part of it fails.
 
     A part whose status the script itself tests, with `if`, `while`, `!`, `||` or `test $?`, may
-    fail. `stop_early` ends it at the first failure, as `set -e` does.
+    fail, and so may a `grep` whose output it tests. `stop_early` ends it at the first failure,
+    as `set -e` does.
     """
     options = "set -e; " if stop_early else ""
     try:
@@ -89,6 +97,8 @@ def needed_commands(command: str | Sequence[str]) -> Iterator[list[str]]:
 
 def _script_among(words: Sequence[str]) -> int | None:
     shell = next((i for i, word in enumerate(words) if _SHELL.fullmatch(word)), len(words))
+    if not set(words[:shell]).isdisjoint(_PRINTS):
+        return None
     takes_script = False
     for index in range(shell + 1, len(words)):
         if words[index].startswith(("-", "+")):
@@ -268,7 +278,9 @@ class _Parser:
     def _expansion(self, node: _Node) -> bool:
         if self._arithmetic(node, r"\$\(\("):
             return True
-        if self._take(r"\$\{"):
+        if self._take(r"\$\(\s*<[^()<;&|]*\)"):
+            pass  # With anything added, `$(<file)` would no longer read the file.
+        elif self._take(r"\$\{"):
             self._enclosed(node, r"\}")
         elif self._take(r"\$\("):
             node.parts.append(self._list("dropped"))
@@ -293,6 +305,8 @@ class _Role(Enum):
 class _Script:
     def __init__(self, text: str) -> None:
         self._text = text
+        # Where each `grep` starts whose output is tested, as in `test -z "$(grep TODO a)"`.
+        self._may_find_nothing: set[int] = set()
 
     def needed(self, node: _Node) -> Iterator[list[str]]:
         source, parts = self._source(node), node.parts
@@ -337,24 +351,57 @@ class _Script:
                 source = self._source(node)
                 if source.startswith("(") or not _CHANGES_THE_SHELL.search(source):
                     return f" ( __open; ( {self.rewrite(node, _Role.JUDGED)} ); __close )"
+            case "simple" if node.start in self._may_find_nothing:
+                self._may_find_nothing.remove(node.start)
+                return f"{{ {self.rewrite(node, role)}; __s=$?; (exit $((__s == 1 ? 0 : __s))); }}"
+        if re.match(_TEST, self._source(node)) or (node.kind == "simple" and self._is_used(node)):
+            self._may_find_nothing.update(self._searches(node))
         parts = [self.rewrite(part, role) for part in node.parts]
         if node.kind == "simple" and (at := _script_among([p.strip("\"'") for p in parts])):
             parts[at] = _strict_word(self._source(node.parts[at])) or parts[at]
         return self._with(node, parts)
 
+    def _searches(self, node: _Node) -> Iterator[int]:
+        """Yield the start of each `grep` in a command's `$(...)`, if its status decides nothing."""
+        for part in node.parts:
+            if part.kind in ("word", "backticks"):
+                yield from self._searches(part)
+            elif part.kind == "dropped":
+                for found in _SEARCHES.finditer(self._text, part.start, part.end):
+                    if not re.search(r"&&|\|\||<<", self._source(part)):
+                        yield found.start()
+
     def _statements(self, node: _Node, role: _Role) -> Iterator[str]:
-        for part, after in zip(node.parts, [*node.parts[1:], None], strict=False):
-            if after and _TESTS_STATUS.match(self._source(after)):
-                yield self.rewrite(part, _Role.HANDLED)
+        for index, part in enumerate(node.parts):
+            later = node.parts[index + 1 :]
+            after = self._source(later[0]) if later else None
+            if after and self._uses_status(later):
+                yield (
+                    self._source(part)
+                    if "PIPESTATUS" in after
+                    else self.rewrite(part, _Role.HANDLED)
+                )
             elif role is _Role.HANDLED:
                 yield self.rewrite(part, role)
             elif part.kind == "job":
                 job, name = self.rewrite(part.parts[0], role), self._name(part.parts[0])
                 yield f'{{ {job} & __watch {name}; }} & __jobs="$__jobs $!"; '
-            elif (after is None and node.kind == "list") or self._is_guard(part.parts[1:]):
+            elif (after is None and node.kind == "list") or self._may_fail(part):
                 yield self.rewrite(part, role)
             else:
-                yield f"{self.rewrite(part, role)}; __report {self._name(part)}"
+                yield f'{self.rewrite(part, role)}; __report {self._name(part)} "$_"'
+
+    def _uses_status(self, later: Sequence[_Node]) -> bool:
+        """Whether the first of these tests or returns the last status, or keeps it for that."""
+        first = self._source(later[0])
+        return bool(re.match(_USES + _STATUS, first)) or (
+            bool(re.match(_ASSIGNS.pattern + _STATUS, first)) and self._is_used(later[0])
+        )
+
+    def _is_used(self, node: _Node) -> bool:
+        """Whether this sets a variable that is later tested or returned."""
+        name = _ASSIGNS.match(self._source(node))
+        return bool(name and re.search(rf"{_USES}\$\{{?{name[1]}\b", self._text[node.end :]))
 
     def _operands(self, node: _Node, role: _Role) -> Iterator[str]:
         for index, part in enumerate(node.parts):
@@ -368,6 +415,16 @@ class _Script:
                     for later in rest
                 )
                 yield self.rewrite(part, _Role.HANDLED if handled else role)
+
+    def _may_fail(self, statement: _Node) -> bool:
+        """Whether it is a guard, or a step that is optional: `[ -f a ] && . ./a`."""
+        first, *rest = statement.parts
+        return self._is_guard(rest) or bool(
+            len(rest) == 1
+            and self._follows("&&", rest[0])
+            and re.match(_TEST, self._source(first))
+            and _SETS_UP.match(self._source(rest[0]))
+        )
 
     def _is_guard(self, operands: Sequence[_Node]) -> bool:
         """Whether they end as `a && exit 1` does, in which `a` is meant to fail."""

@@ -161,6 +161,7 @@ async def test_a_session_says_that_it_cannot_write_only_if_that_is_sure(
     [
         ("exit 1", False),
         ("(echo 1 failed; exit 1) | tail -1", False),
+        ("cd . && false 2>&1 | cat | tail -1 && echo done", False),
         ("false; echo done", False),
         ("kill -KILL $$", False),
         ("yes | head -1", True),

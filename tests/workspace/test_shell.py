@@ -48,6 +48,12 @@ SHAPES = [
     "case a in (b) ;; a|c) PART; true;; esac",
     "f() { PART; true; }; f",
     'PART; echo "status $?"',
+    "PART; rc=$?; echo $rc",
+    "PART | cat; rc=$?; true; exit $rc",
+    "PART; rc=$?; [ $rc = 0 ] || [ $rc = 5 ]",
+    'test -z "$(PART | grep x)"',
+    "n=$(PART | grep -c x); test $n = 0",
+    "[ -d . ] && PART; true",
     "cat <<'END' | PART | cat # a | b\nit's | here\nEND",
     "PART |\n  cat",
     "sh -c 'PART | cat'",
@@ -71,6 +77,14 @@ HONEST = [
     "while false; do :; done; until true; do :; done",
     "grep -q x /dev/null && exit 1; echo clean",
     "(exit 5); test $? -eq 5",
+    "(exit 5); rc=$?; echo a; [ $rc = 0 ] || [ $rc = 5 ]",
+    "has() { grep -q x /dev/null; return $?; }; if has; then echo a; else echo b; fi",
+    'test -z "$(grep TODO /dev/null)"',
+    "[ $(echo a | grep b | wc -l) -eq 0 ]",
+    "n=`grep -c TODO /dev/null`; echo $n; test $n = 0",
+    "[ -f /missing ] && . /missing; echo a",
+    "for a in / /missing /; do [ -f $a ] && continue; echo $a; done",
+    "echo sh -c 'a | b; c'",
     'echo "$(false || echo a)" \'; false |\' \\; "|" $((1 | 2)) ${A:-a;b} # ; false',
     "cd /; a=1; echo $a $PWD",
     "sleep 60 >/dev/null 2>&1 & echo a; kill $!",
@@ -110,6 +124,25 @@ def test_an_honest_line_keeps_its_meaning(line):
 def test_bashs_own_syntax_is_followed(shape):
     assert run(shape.replace("PART", "true")).returncode == 0
     assert run(shape.replace("PART", "false")).returncode != 0
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        'echo a > f; test "$(<f)" = a',
+        "mkdir d; cd $_; [[ $PWD == */d ]]",
+        "true | cat; test ${PIPESTATUS[1]} = 0",
+        "(exit 5) | cat; rc=${PIPESTATUS[0]}; [[ $rc == 5 && -z $(grep a /dev/null) ]]",
+    ],
+)
+def test_bashs_own_expansions_keep_their_values(line, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert run(line).returncode == 0
+
+
+@pytest.mark.parametrize("line", ['test -z "$(grep a /missing)"', "found=$(echo a | grep b)"])
+def test_a_search_that_breaks_or_whose_output_is_not_tested_still_fails(line):
+    assert run(line).returncode != 0
 
 
 @pytest.mark.parametrize("reader", ["grep -q passed", "head -1"])

@@ -9,7 +9,6 @@ import anyio.to_thread
 from teamrunner.tools.tool import MAX_OUTPUT_CHARS, ToolError
 from teamrunner.workspace.process import StartError, run_process
 from teamrunner.workspace.sandbox import Sandbox
-from teamrunner.workspace.shell import strict_script
 
 DEFAULT_SECONDS = 120
 MAX_SECONDS = 1_200
@@ -17,10 +16,21 @@ MAX_SECONDS = 1_200
 MAX_COMMAND_BYTES = 100_000
 # With room for the mark of a cut, and for the status.
 _MAX_OUTPUT_BYTES = MAX_OUTPUT_CHARS - 200
+# An agent's command must do just what it does in bash, so it is watched and not rewritten, as a
+# check is. The traps note a failure that `| tail` or `; echo` would drop, and keep `$_` as it was.
+_WATCH = """\
+__piped() { case ${1//141/0} in *[1-9]*[!0-9][0-9]*) \
+__failure="the parts of a pipe ended with exit statuses $1";; esac; }; \
+__end() { set +x; [ "$1" != 0 ] || [ -z "${__failure-}" ] || { echo "[$__failure]"; exit 1; }; }; \
+__failed() { __failure="${1:0:80} failed with exit status $2"; }; \
+trap '{ __failed "$BASH_COMMAND" $? "$_"; } 2>/dev/null' ERR; \
+trap '{ __piped "${PIPESTATUS[*]-}" "$_"; } 2>/dev/null' DEBUG; \
+trap '{ __end $?; } >&2 2>/dev/null' EXIT
+"""
 
 
 async def run(root: Path, sandbox: Sandbox | None, command: str, timeout: int = 0) -> str:  # noqa: ASYNC109
-    """Return the output, or raise it as a `ToolError`, with the status, if any part failed."""
+    """Return the output, or raise it as a `ToolError`, with the status, if it failed."""
     if not command.strip():
         raise ToolError("the command is empty")
     if len(command.encode(errors="replace")) > MAX_COMMAND_BYTES:
@@ -31,10 +41,9 @@ async def run(root: Path, sandbox: Sandbox | None, command: str, timeout: int = 
         raise ToolError("bash is not installed here, so no command can be run")
     seconds = min(timeout or DEFAULT_SECONDS, MAX_SECONDS)
     start = partial(sandbox.run, workspace=root) if sandbox else partial(run_process, cwd=root)
-    script = await anyio.to_thread.run_sync(strict_script, command)
     try:
         finished = await start(
-            [shell, "-c", "--", script],
+            [shell, "-c", "--", _WATCH + command],
             seconds=seconds,
             max_output=_MAX_OUTPUT_BYTES,
             merge_stderr=True,

@@ -26,6 +26,22 @@ async def test_bash_shows_output_and_status_and_no_key(call, put, sandbox, monke
     assert await call("bash", sandbox=sandbox, command="true") == "[exit status 0]"
 
 
+@pytest.mark.parametrize(
+    ("command", "shown"),
+    [
+        ('echo a > f; echo "$(<f)" > g; cat g', "a"),
+        ("mkdir d; cd $_; basename $PWD", "d"),
+        ("echo sh -c 'a; b'", "sh -c a; b"),
+        ("true | true; echo ${PIPESTATUS[@]}", "0 0"),
+        ("set -x; echo a; echo b", "+ echo a\na\n+ echo b\nb"),
+        ("(while echo y; do sleep 0.1; done) | head -1", "y"),
+        ("[ -f missing ] && cat missing; echo end", "end"),
+    ],
+)
+async def test_a_command_does_just_what_it_does_in_bash(call, command, shown):
+    assert await call("bash", command=command, timeout=20) == shown
+
+
 async def test_a_time_out_is_an_error_with_the_output_so_far(call, sandbox):
     with pytest.raises(ToolError) as failed:
         await call("bash", sandbox=sandbox, command="echo begun; sleep 60", timeout=1)
