@@ -54,13 +54,16 @@ def review(state: RunState, seat: Seat, task_id: str) -> Begun:
     attempt = task.history[-1]
     failures = pipeline.review_failures.get(task_id)
     worker = pipeline.workers.seats.get(attempt.member_id)
+    recorded = evidence.for_review(task, has_tools=bool(worker and worker.tools))
+    if task_id in state.board.outputs and state.started.output_schema is not None:
+        recorded.append("The result is known to fit the schema, so judge only what it says.")
     prompt = prompts.review(
         window := Window(seat),
         state.started.goal,
         task,
         _needed_by(state, task),
         failures[-1].reason if failures else None,
-        evidence.for_review(task, has_tools=bool(worker and worker.tools)),
+        recorded,
     )
     repeat = 2 * pipeline.reviews_failed.get(task_id, 0) + (attempt.redo is not None)
     ask = Ask(Purpose.REVIEW, seat, task, task.attempts, prompt, schemas.VERDICT, repeat)
