@@ -28,7 +28,7 @@ def told(result, events):
         f"host=db password={SECRET} user=app",
         f"host=db password='a {SECRET}' user=app",
         f"Server=db;Pwd={{a;{SECRET}}};Uid=app",
-        "x" * 1_310 + f" mysql://app:{SECRET}@db " + "x" * 5_000,
+        "x" * 1_300 + f" mysql://app:{SECRET}@db " + "x" * 5_000,
     ],
     ids=lambda text: text[:30],
 )
