@@ -19,7 +19,7 @@ from teamrunner.tools.permissions import Permissions
 from teamrunner.tools.pool import ToolPool, is_wanted
 from teamrunner.tools.redaction import MASK, Mask
 from teamrunner.tools.rules import BUILT_IN
-from teamrunner.tools.tool import Tool
+from teamrunner.tools.tool import GuardedTool, Tool
 from teamrunner.tools.toolbox import Toolbox
 from teamrunner.workspace.secrets import secret_values
 
@@ -139,12 +139,13 @@ class Outfit:
         self._sandbox = sandbox and sandbox.hiding(self.hidden)
         self._new_mask = partial(Mask, secrets, opened)
         self._masks: WeakKeyDictionary[Reads, Mask] = WeakKeyDictionary()
-        self._without_workspace = Toolbox(self._tools, gate, secrets=secrets)
 
     def __call__(self, root: Path | None, reads: "Reads | None" = None) -> Toolbox:
         """Return one call's tools. Given the same `reads` again, the call goes on in a new root."""
         if root is None:
-            return self._without_workspace
+            call = CURRENT.get() if self._tools else None
+            mask = self._new_mask(shown=bool(call and _was_shown_mask(call)))
+            return _MaskingToolbox(self._tools, self._gate, mask)
         from teamrunner.tools.builtin import workspace_tools
         from teamrunner.tools.builtin.reads import Reads
 
@@ -162,7 +163,7 @@ class Outfit:
 
 
 class _MaskingToolbox(Toolbox):
-    """Lets the file tools know when any tool's result has shown the mask."""
+    """Notes when any tool's result has shown the mask, and then lets no tool store it."""
 
     def __init__(self, tools: Iterable[Tool], gate: Gate, mask: Mask) -> None:
         super().__init__(tools, gate, secrets=mask)
@@ -170,6 +171,12 @@ class _MaskingToolbox(Toolbox):
 
     def redact(self, text: str) -> str:
         return self._mask.hide(text)
+
+    async def _call(self, name: str, arguments_json: str) -> object:
+        # A user's or a server's tool may write a file too, and only ours can put the secret back.
+        if not isinstance(self._tools.get(name), GuardedTool):
+            arguments_json = self._mask.restore(arguments_json)
+        return await super()._call(name, arguments_json)
 
 
 def _was_shown_mask(call: Call) -> bool:

@@ -5,7 +5,12 @@ from collections.abc import Collection, Iterable, Iterator
 from json.encoder import encode_basestring
 
 from teamrunner.tools.tool import ToolError
-from teamrunner.workspace.secrets import MIN_SECRET_CHARS, worth_masking
+from teamrunner.workspace.secrets import (
+    MAX_VALUES,
+    MIN_SECRET_CHARS,
+    private_key_lines,
+    worth_masking,
+)
 
 MASK = "[redacted]"
 # How a model that was refused the mask says that it means the very text.
@@ -34,6 +39,8 @@ def split_unsettled(text: str, secrets: Iterable[str]) -> tuple[str, str]:
 class Mask(Collection[str]):
     """The secrets that are kept from one call: all of `secrets`, which may grow, but the `opened`.
 
+    A private key joins them when the call meets it, since its file may have any name.
+
     Attributes:
         shown: Whether the call has met the mask in a secret's place. Until then it is mere text.
     """
@@ -43,19 +50,21 @@ class Mask(Collection[str]):
     ) -> None:
         self._secrets = secrets
         self._opened = opened
+        self._met: set[str] = set()
         self.shown = shown
         self._refused = False
 
     def __contains__(self, secret: object) -> bool:
-        return secret in self._secrets and secret not in self._opened
+        return (secret in self._secrets or secret in self._met) and secret not in self._opened
 
     def __iter__(self) -> Iterator[str]:
-        return (secret for secret in tuple(self._secrets) if secret not in self._opened)
+        return (secret for secret in (*self._secrets, *self._met) if secret not in self._opened)
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
 
     def hide(self, text: str) -> str:
+        self._met.update(private_key_lines(text)[: MAX_VALUES - len(self._met)])
         masked = redact(text, self)
         self.shown |= masked != text
         return masked

@@ -28,13 +28,16 @@ _SETTLED_NS = 2_000_000_000
 _SECRET_FILE = re.compile(
     r"""(?:^|/)(?:
       \.env(?:rc)?(?:[._~-][^/]*)? | [^/]+\.env | \.dev\.vars(?:\.[^/]+)?
+    | \.flaskenv | \.Renviron | env\.local | \.secrets/.+ | secrets/[^/.]+(?:\.txt)?
     | id_(?:rsa|dsa|ecdsa|ed25519)[\w-]* | ssh_host_\w+_key | \.ssh/[^/]+ | \.gnupg/.+
     | [^/]+\.(?:pem|key|p8|p12|pfx|ppk|jks|keystore|kdbx|keytab)
     | [._]netrc | \.(?:npmrc|pypirc|pgpass|htpasswd|git-credentials|dockercfg|s3cfg|boto|my\.cnf)
     | \.vault[_-](?:token|pass(?:word)?)(?:\.txt)? | \.terraformrc | [^/]+\.tfstate(?:\.backup)?
     | \.aws/credentials | \.docker/config\.json | \.kube/config | kubeconfig | gh/hosts\.yml
     | \.(?:cargo|gem)/credentials(?:\.toml)? | \.m2/settings\.xml | pip\.conf
-    | \.?(?:credentials|secrets?)\.(?:json|ya?ml|toml|ini|(?:auto\.)?tfvars) | \.secrets
+    | \.?(?:credentials|secrets?)(?:\.\w+)?\.(?:json|ya?ml|toml|ini|properties) | \.secrets
+    | [^/]+\.tfvars | \.yarnrc\.yml | \.mcp\.json | local\.settings\.json | token\.json
+    | key(?:store)?\.properties
     | (?:application_default_credentials|credentials\.tfrc|client_secret[^/]*)\.json
     | (?:service[_-]?account(?:[_-]?key)?|[^/]*firebase-adminsdk[^/]*)\.json
     | \.(?:codex|composer)/auth\.json | \.git/(?:modules/.+/)?config
@@ -43,11 +46,19 @@ _SECRET_FILE = re.compile(
 )
 _PUBLIC_FILE = re.compile(
     r"(?:^|[._-])(?:examples?|samples?|templates?|tmpl|tpl|dist|defaults?|schema|pub)(?:[._-]|\Z)"
-    r"|^go\.env\Z",
+    r"|^go\.env\Z|\.(?:md|d\.ts)\Z",
     re.IGNORECASE,
 )
+# Here a `credentials.json` or a `secrets.yml` is about secrets, and holds none.
+_ABOUT_SECRETS = re.compile(
+    r"(?:^|/)(?:locales?|i18n|translations|templates|workflows|schemas?)/(?:.+/)?"
+    r"(?:credentials|secrets?)\.[^/]+\Z"
+)
 # Most files of these names hold only certificates or settings, which programs need.
-_OFTEN_HARMLESS = (".pem", ".npmrc", "pip.conf", "settings.xml")
+_OFTEN_HARMLESS = (
+    *(".pem", ".npmrc", ".yarnrc.yml", "pip.conf", "settings.xml", ".flaskenv"),
+    *(".tfvars", ".mcp.json", "local.settings.json", "token.json", "key.properties"),
+)
 _GIT_CONFIG = re.compile(r"(?:^|/)\.git/(?:modules/.+/)?config\Z")
 _GIT_LOGIN = re.compile(
     r"(?<=://)(?:[^\s/:@]*+:[^\s/]+|[^\s/:@]{20,}+)@"
@@ -67,12 +78,20 @@ _SECRET_NAME = re.compile(
     r"pass(?!port)|pwd|secret|token(?!s|iz)|key(?!cloak|word|space)|credential|auth(?!or)|salt",
     re.IGNORECASE,
 )
+# Plain words are all over a project, so they count only under a name that leaves no doubt.
+_PLAIN_WORDS = re.compile(r"(?!sk[_-]|.*secret)[a-z]{1,15}(?:[ _./@-][a-z]{1,15})*")
+_SURE_NAME = re.compile(
+    r"password|passwd|passphrase|(?:^|[_.-])pass\Z|(?:pwd|secret|token|salt)\Z"
+    r"|(?:api|secret|access|private|master|signing|encryption|license)[_.-]?key",
+    re.IGNORECASE,
+)
 _ABOUT_A_SECRET = re.compile(
     r"[_.-](?:file|path|dir|ur[il]|host|name|user(?:name)?|type|method|provider|backend|mode"
     r"|header|prefix|algorithm|domain|realm|audience|issuer|model|driver|scopes?|region"
-    r"|timeout|ttl|expiry|lifetime|length)\Z",
+    r"|timeout|ttl|expiry|lifetime|length|encoding|policy)\Z",
     re.IGNORECASE,
 )
+_PUBLIC_ID = re.compile(r"(?:sha|commit|revision|version|image|model)\Z", re.IGNORECASE)
 _NAMES_THE_PROJECT = re.compile(r"(?:user|name|db|database|host|project)\Z", re.IGNORECASE)
 _PASSWORD = re.compile(
     r"""://[^\s/:@]*+:([^\s/]+)@ | ://([^\s/:@]{20,}+)@ | \bpassword[ \t]++([^\s=:]\S*+)
@@ -83,10 +102,13 @@ _PASSWORD = re.compile(
 _RANDOM = re.compile(r"(?<![A-Za-z0-9])(?=[A-Za-z]*+\d)(?=\d*+[A-Za-z])[A-Za-z0-9]{20,}")
 # An address, a path or a variable: where a secret is, and not the secret.
 _PLACE = re.compile(
-    r"\w+://|(?:\.\.?|~|/Users|/[a-z]+)/|\$[{(]|\$[A-Z_]+\Z|[\w./-]+\.(?:json|pem|key|txt|ya?ml)\Z"
+    r"\w+://|(?:\.\.?|~|/Users|/[a-z]+)/|\$[{(]|\{\{|\$[A-Z_]+\Z|[\w./-]+\.(?:json|pem|key|txt|ya?ml)\Z"
 )
-_PRIVATE_KEY = re.compile(r"PRIVATE KEY(?: BLOCK)?-----(.*?)(?:-----END|\Z)", re.DOTALL)
-_KEY_LINE = re.compile(r"[A-Za-z0-9+/=]{20,}")
+_PRIVATE_KEY = re.compile(
+    r"BEGIN [A-Z ]{0,20}PRIVATE KEY(?: BLOCK)?-----(.*?)(?:-----END|\Z)", re.DOTALL
+)
+# Longer than a name in code that only handles keys.
+_KEY_LINE = re.compile(r"[A-Za-z0-9+/=]{40,}")
 _PLACEHOLDER = re.compile(
     r"""(?:sk-)?(?:
       not?[_ -]?(?:api[_ -]?)?(?:key[_ -]?)?(?:needed|required|used|set|key)
@@ -101,7 +123,9 @@ _PLACEHOLDER = re.compile(
 
 def is_secret(path: str) -> bool:
     """Whether a relative POSIX path is that of a `.env`, a private key or a tool's credentials."""
-    return bool(_SECRET_FILE.search(path)) and not _PUBLIC_FILE.search(path.rpartition("/")[2])
+    return bool(_SECRET_FILE.search(path)) and not (
+        _PUBLIC_FILE.search(path.rpartition("/")[2]) or _ABOUT_SECRETS.search(path)
+    )
 
 
 def is_placeholder(value: str) -> bool:
@@ -122,7 +146,7 @@ def holds_secret(path: str, file: Path) -> bool:
         return bool(_GIT_LOGIN.search(_start_of(file)))
     if path.lower().endswith(".pem"):
         return "PRIVATE KEY" in (text := _start_of(file)) or "-----BEGIN" not in text
-    if path.lower().endswith(_OFTEN_HARMLESS):
+    if path.lower().endswith(_OFTEN_HARMLESS) and not file.name.lower().startswith("secret"):
         return holds_password(file)
     return True
 
@@ -135,6 +159,12 @@ def is_secret_setting(name: str, value: str) -> bool:
     """Whether the name says that the value is a password or a key, and not where one is kept."""
     named = _SECRET_NAME.search(name) and not _ABOUT_A_SECRET.search(name)
     return bool(named) and not _PLACE.match(value)
+
+
+def private_key_lines(text: str) -> list[str]:
+    """Return the lines of each private key in a text, be they quoted, numbered or in JSON."""
+    keys = _PRIVATE_KEY.findall(text)
+    return [line for key in keys for line in _KEY_LINE.findall(key.replace("\\n", "\n"))]
 
 
 def secret_values(folder: Path, chosen: Callable[[str], bool] = lambda path: True) -> set[str]:
@@ -272,8 +302,7 @@ def _text(content: bytes) -> str:
 
 def _values(path: str, text: str) -> Iterator[str]:
     name = path.rpartition("/")[2].lower()
-    for key in _PRIVATE_KEY.findall(text):
-        yield from _KEY_LINE.findall(key.replace("\\n", "\n"))
+    yield from private_key_lines(text)
     if "-----BEGIN" in text and name.endswith((".pem", ".key")):
         return
     if _GIT_CONFIG.search(path):
@@ -287,13 +316,21 @@ def _values(path: str, text: str) -> Iterator[str]:
         value = double or single or re.split(r"[ \t]#", bare)[0].strip()
         if _PLACE.match(value):
             secret += _RANDOM.findall(value) if re.search("hook|dsn", setting, re.I) else []
-        elif is_secret_setting(setting, value) or (_RANDOM.search(value) and " " not in value):
+        elif _stands_out(setting, value):
             # Line by line, so that masking moves no line of a file.
             secret += [line.strip() for line in value.splitlines() if "-----" not in line]
         elif _NAMES_THE_PROJECT.search(setting):
             harmless.add(value)
     # A password that is also the user's or the database's name is all over the project.
     yield from (value for value in secret if value not in harmless)
+
+
+def _stands_out(name: str, value: str) -> bool:
+    """Whether a setting's value is a secret that can be told from a project's own words."""
+    if _PLAIN_WORDS.fullmatch(value) and not _SURE_NAME.search(name):
+        return False
+    is_random = _RANDOM.search(value) and " " not in value and not _PUBLIC_ID.search(name)
+    return bool(is_random) or is_secret_setting(name, value)
 
 
 def _passwords(text: str) -> Iterator[str]:

@@ -272,6 +272,39 @@ async def test_a_mask_from_another_tool_is_refused_until_it_is_said_to_be_text(t
     assert (os.listdir(tmp_path), (tmp_path / "b").read_text()) == (["b"], "[redacted]")
 
 
+@pytest.mark.parametrize("has_workspace", [True, False])
+async def test_a_users_own_tool_is_not_given_the_mask_to_store(tmp_path, has_workspace):
+    saved = []
+
+    def load() -> str:
+        return f"key={KEY}"
+
+    def save(text: str) -> None:
+        saved.append(text)
+
+    def saving(text):
+        return "save", {"text": text}
+
+    calls = [saving("[redacted] 1"), ("load", {}), saving, saving("[redacted!] 2")]
+    await work(tmp_path if has_workspace else None, *calls, tools=[load, save])
+    assert saved == ["[redacted] 1", "[redacted] 2"]
+
+
+async def test_a_private_key_is_masked_whatever_its_file_is_called(tmp_path):
+    key = f"-----BEGIN PRIVATE KEY-----\n{'MadeUp1/' * 8}\n-----END PRIVATE KEY-----\n"
+    code = 'START = "-----BEGIN PRIVATE KEY-----"\nclass PrivateKeyParsingFailure: ...\n'
+    account = json.dumps({"private_key": key.replace("1", "2"), "zone": "north"}) + "\n"
+    fill(tmp_path, {"deploy": key, "shop-41.json": account, "keys.py": code})
+
+    def write_back(shown):
+        return write("shop-41.json", unnumbered(shown).replace("north", "south"))
+
+    shown = await work(tmp_path, read("keys.py"), read("deploy"), read("shop-41.json"), write_back)
+    assert unnumbered(shown[0]) == code
+    assert "MadeUp" not in str(shown)
+    assert (tmp_path / "shop-41.json").read_text() == account.replace("north", "south")
+
+
 async def test_a_mask_in_a_command_agents_answer_is_not_written_by_the_next_worker(tmp_path):
     code = "import os; print('use', os.environ['MY_TOKEN'], os.environ['MY_KEY'])"
     env = {"MY_TOKEN": PASSWORD, "MY_KEY": "not-needed"}

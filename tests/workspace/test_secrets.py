@@ -9,9 +9,12 @@ from teamrunner.workspace.secrets import MAX_VALUES, is_secret, secret_values
 
 SECRET = """.env .ENV .env.local api/.env.production prod.env .envrc .env~ id_rsa keys/id_ed25519
     tls/server.key key.pem store.p12 .netrc .npmrc .pypirc .aws/credentials home/.ssh/work
-    .docker/config.json .streamlit/secrets.toml credentials.json terraform.tfstate"""
+    .docker/config.json .streamlit/secrets.toml credentials.json terraform.tfstate
+    secrets/db_password.txt .secrets/token secrets.prod.yaml terraform.tfvars .Renviron"""
 ORDINARY = """.env.example .env.sample .env.local.template example.env .env.dist id_rsa.pub env.py
-    .environment .env/lib/os.py secrets.py credentials.py config.json src/key.ts monkey"""
+    .environment .env/lib/os.py secrets.py credentials.py config.json src/key.ts monkey
+    .env.d.ts docs/.env.md locales/en/credentials.json chart/templates/secret.yaml secrets/vault.py
+    .github/workflows/secrets.yml"""
 
 
 @pytest.mark.parametrize("path", SECRET.split())
@@ -35,6 +38,10 @@ def test_examples_public_keys_and_code_are_not(path: str) -> None:
         (".env", "DB_USER=bookshop\nDB_PASSWORD=bookshop\nTOKEN=${OTHER_TOKEN}\n", set()),
         (".env", "MAX_TOKENS=10000000\nAUTH_DRIVER=database\nCREDENTIALS=conf/a.json\n", set()),
         (".env", "A_KEY=/Qx/plum+tree41\nPASS={plum-tree}\n", {"/Qx/plum+tree41", "{plum-tree}"}),
+        (".env", "SORT_KEY=created_at\nAUTH_STRATEGY=credentials\nBYPASS=example.com\n", set()),
+        (".env", "TOKEN_ENCODING=cl100k_base\nGIT_SHA=3f9c2a71be043f9c2a71be04\n", set()),
+        (".env", "SMTP_PASS=plum-tree\nSECRET_KEY_BASE=pear-tree\n", {"plum-tree", "pear-tree"}),
+        ("secret.yaml", 'token: "{{ .Values.token }}"\nkey: database-url\n', set()),
         (".env.example", "DB_PASSWORD=plum-tree-41\n", set()),
         (".netrc", "machine example.test login someone password plum-tree-41\n", {"plum-tree-41"}),
         (".npmrc", "//example.test/:_authToken=plum-tree-41\n", {"plum-tree-41"}),
