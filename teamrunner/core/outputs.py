@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -89,13 +90,31 @@ def _check_nothing_dropped(value: Any, parsed: object) -> None:
             if key in keys:
                 _check_nothing_dropped(item, getattr(parsed, keys[key]))
                 continue
-            given = {_folded(name) for name in (key, *(item if isinstance(item, dict) else ()))}
+            given = set(map(_folded, (key, *_keys_in(item))))
             for wanted, field in keys.items():
-                if (
-                    field not in parsed.model_fields_set
-                    and {_folded(wanted), _folded(field)} & given
+                if field in parsed.model_fields_set:
+                    continue
+                a_list_for_it = item and type(item) is list is type(getattr(parsed, field, None))
+                if {_folded(wanted), _folded(field)} & given or (
+                    a_list_for_it and _is_ignored(key, parsed)
                 ):
                     raise UnusableReply(f"there is no key {quote(key)}; give {quote(wanted)}")
+
+
+def _keys_in(value: Any) -> Iterator[str]:
+    for key, item in value.items() if isinstance(value, dict) else ():
+        yield key
+        yield from _keys_in(item)
+
+
+def _is_ignored(key: str, parsed: BaseModel) -> bool:
+    """Whether that is sure. An alias or a validator may take a key that is no field's name."""
+    model = type(parsed)
+    return not (
+        key in (*model.model_fields, *(parsed.model_extra or ()))
+        or model.__pydantic_decorators__.model_validators
+        or any(not isinstance(f.validation_alias, str | None) for f in model.model_fields.values())
+    )
 
 
 def _keys_of(model: type[BaseModel]) -> dict[str, str]:

@@ -25,6 +25,8 @@ _STRAY = re.compile(r"\bREJECTED\b|\bNOT APPROVED\b|</(?i:think|thinking|reasoni
 _SET_APART = re.compile(r"(?:\n[ \t\r]*\n|```(?i:json)?|(?:\A|\n)\w+(?: \w+)?:)\s*\Z")
 _FENCE_CHARS = " \t\r\n`json"
 _TRUTH = {"true": True, "yes": True, "false": False, "no": False}
+# Under any other key, "rejected" may well be what the work did to a loan or an input.
+_VERDICT_KEYS = ("verdict", "decision", "status", "review", "result")
 _CONTRADICTION = "the reply both approves and rejects"
 _ONLY_JSON = 'reply with only {"feedback": "...", "approved": true or false}'
 
@@ -99,7 +101,7 @@ def _rejects(value: Any, key: str = "") -> bool:
         return any(map(_rejects, value))
     if key in ("approved", "rejected"):
         return _truth(value) is (key == "rejected")
-    return isinstance(value, str) and value.lower() in ("reject", "rejected", "not approved")
+    return key in _VERDICT_KEYS and str(value).lower() in ("reject", "rejected", "not approved")
 
 
 def _truth(value: Any) -> bool | None:

@@ -132,6 +132,8 @@ def test_a_wrapped_answer_is_unwrapped(wrapper):
         '{"result": {}}',
         '{"result": "a"}',
         '{"data": {"result": {"title": "a"}}}',
+        '{"title": "a", "data": {"result": {"findings": [{}]}}}',
+        '{"title": "a", "problems": [{"fileName": "b"}]}',
         '{"Title": "a", "findings": []}',
         '{"title": "a", "result": {"findings": [{}]}}',
         '{"findings": [{"file_name": "b"}]}',

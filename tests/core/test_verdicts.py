@@ -32,6 +32,7 @@ def approves(reply, result="the work"):
         '{"approved": true, "feedback": "Correct: the loan is not approved."}',
         '{"feedback": "The verdict: rejected. I reject such loans too.", "approved": true}',
         '{"feedback": "Incorrect passwords are refused, as asked.", "approved": true}',
+        '{"approved": true, "cases": [{"input": -1, "expected": "rejected"}]}',
         "<think>REJECTED? No.</think>APPROVED",
         f"It could be REJECTED. No.\n</think>\n\n{YES}",
         f"I checked the sum. It is right.\n\n```json\n{YES}\n```",
