@@ -14,6 +14,7 @@ from teamrunner.core.tool_schema import ToolSchema
 _REPORT_BYTES = 100
 _LEAD_IN = (":", "\N{FULLWIDTH COLON}", "...", "\N{HORIZONTAL ELLIPSIS}")
 _STATEMENT = re.compile(r"\n|:\s|\N{FULLWIDTH COLON}|(?<![\w.-])\d")
+_FIGURE_OR_JSON = re.compile(r"[^\w\s]*\d\S*(?: \w+\.?)?|\{.*\}|\[.*\]", re.DOTALL)
 
 # A chat template's own markup: a special token, or a tag that speaks of calls.
 _MARKER = re.compile(
@@ -38,6 +39,8 @@ def spoken(text: str, prompt: str) -> str:
 
 def with_reports(answer: str, asides: Iterable[str]) -> str:
     """Put before a short answer the reports that the model wrote beside its last tool calls."""
+    # A figure or JSON is an answer in itself, and a line before it may be a guess that it corrects.
+    stands_alone = bool(_FIGURE_OR_JSON.fullmatch(answer.strip()))
     reports = []
     for aside in asides:
         with suppress(UnusableReply):
@@ -46,7 +49,8 @@ def with_reports(answer: str, asides: Iterable[str]) -> str:
                 text = text.rpartition("\n")[0].rstrip()
             size = len(text.encode(errors="replace"))
             says_more = size > 2 * len(answer.encode(errors="replace"))
-            if says_more and (size >= _REPORT_BYTES or _STATEMENT.search(text)):
+            states = size >= _REPORT_BYTES or _STATEMENT.search(text)
+            if says_more and ("\n" in text if stands_alone else states):
                 reports.append(text)
     return "\n\n".join([*dict.fromkeys(reports), answer])
 

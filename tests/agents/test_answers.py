@@ -157,6 +157,8 @@ async def test_a_report_beside_the_last_calls_is_in_the_answer(report, later):
     [
         ("Let me look that up.", "Paris"),
         ("Ich sehe in file1.txt nach.", "42"),
+        ("I think that it is 17, but let me check.", "19"),
+        ("Let me look at line 42 of the file.", '{"ok": true}'),
         (f"{MUSING}So I will search:", "Paris"),
         (f"<think>{MUSING}</think>", "Paris"),
         (f"<think>{MUSING}", "Paris"),
