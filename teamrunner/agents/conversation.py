@@ -153,7 +153,7 @@ class Conversation:
 
     def _is_written_call(self, text: str, schema: dict[str, Any] | None) -> bool:
         # A typed answer may well describe a call.
-        return is_written_call(text, self._tools.schemas) and not (
+        return is_written_call(text, self._tools.schemas, self._prompt) and not (
             schema and schema.get("required") and has_required_keys(text, schema)
         )
 

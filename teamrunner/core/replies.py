@@ -14,8 +14,18 @@ _MAX_REASONING_BLOCKS = 100
 # Mending goes token by token, on the event loop.
 _MAX_MENDED_CHARS = 100_000
 
-_REASONING = re.compile(r"\s*+<(think|thinking|reasoning)>", re.IGNORECASE)
-_END_OF_REASONING = re.compile(r"</((?:\w{1,20}:)?(?:think|thinking|reasoning))>")
+_TAG = r"(?:\w{1,20}:)?(?:think|thinking|thought|reasoning)"
+# The openings of reasoning that are not tags, each with its end.
+_OTHER_ENDS = {
+    "[think]": "[/think]",
+    "◁think▷": "◁/think▷",
+    "<|channel>thought": "<channel|>",
+    "<|channel|>analysis": "<|channel|>final<|message|>",
+}
+_REASONING = re.compile(
+    rf"\s*+(?:<({_TAG})>|({'|'.join(map(re.escape, _OTHER_ENDS))}))", re.I | re.A
+)
+_END_OF_REASONING = re.compile(rf"</({_TAG})>")
 # Prose is full of brackets, so a value begins only where JSON plausibly follows one.
 _OPENING = re.compile(r"""\{\s*+(?:["'“}]|/[/*]|\w++\s*+:)|\[\s*+["'“{\[\]]""")
 _CONTINUATION = re.compile(r"""\s*+,\s*+["'“{\[]""")
@@ -61,13 +71,12 @@ def without_reasoning(reply: str, *, unopened: bool = False) -> str:
 
     Some chat templates open the block in the prompt. `unopened` drops a block with only its end.
     """
-    if "<" not in reply:
-        return reply.strip()
     start = 0
     for _ in range(_MAX_REASONING_BLOCKS + 1):
         if not (opening := _REASONING.match(reply, start)):
             break
-        closing = re.compile(f"</{opening[1]}>", re.IGNORECASE).search(reply, opening.end())
+        end = f"</{opening[1]}>" if opening[1] else _OTHER_ENDS[opening[2].lower()]
+        closing = re.compile(re.escape(end), re.IGNORECASE).search(reply, opening.end())
         if closing is None:
             raise UnusableReply("the reply was cut off before the end of its reasoning")
         start = closing.end()
@@ -82,10 +91,11 @@ def _is_mentioned(tag: re.Match[str]) -> bool:
     """Say whether a closing tag is part of the answer: paired, quoted, or a word in a sentence."""
     before, after = tag.string[: tag.start()], tag.string[tag.end() : tag.end() + 1]
     line = before.rpartition("\n")[2]
+    between_sentences = line.endswith((". ", "? ", "! ")) and after == "\n"
     return (
         f"<{tag[1]}>" in before
         or any(text.count(mark) % 2 for text, mark in ((before, "```"), (line, "`"), (line, '"')))
-        or (bool(line) and (line[-1] in " \t'(" or not after))
+        or (bool(line) and not between_sentences and (line[-1] in " \t'(" or not after))
         or (bool(after) and after in ".,:;)'")
         or (not before and after == " ")
     )

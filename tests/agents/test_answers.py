@@ -45,6 +45,11 @@ MARKED = [
     '<acme:tool_call>\n<invoke name="lookup">\n<parameter name="word">a</parameter>\n</invoke>',
     '<|tool_call>call:lookup{word:<|"|>a<|"|>}<tool_call|>',
     f'<|START_ACTION|>[{{"tool_name": "lookup", "parameters": {ARGUMENTS}}}]<|END_ACTION|>',
+    f'<tool_call>{{"arguments": {{"word": "{MUSING}"}}, "name": "lookup"}}</tool_call>',
+    '<tool_call>{"name": "look_up_word", "arguments": {}}</tool_call>',
+    f"[TOOL_CALLS]weather[ARGS]{ARGUMENTS}",
+    '{"type": "tool_use", "id": "1", "name": "lookup", "input": {}}',
+    '{"tool_calls": [{"function": {"arguments": "{}", "name": "lookup"}}]}',
     CALL,
     f"```json\n[{CALL}]\n```\n",
 ]
@@ -57,6 +62,7 @@ UNMARKED = [
     f">>>lookup\n{ARGUMENTS}",
     "<lookup>\n<word>a</word>\n</lookup>",
     f'{{"tool": "lookup", "args": {ARGUMENTS}}}',
+    f"[Calling tool lookup with arguments {ARGUMENTS}]",
     f"@@run::lookup => {ARGUMENTS}",
     f"<tool_call>{CALL}</tool_call>\nI will wait.",
 ]
@@ -84,7 +90,16 @@ async def test_a_call_written_in_any_syntax_is_no_answer(written):
         f"```\n<tool_call>{CALL}</tool_call>\n```\nThat is the form.",
         f"{MUSING}\n```\n[TOOL_CALLS]lookup[ARGS]{ARGUMENTS}\n```",
         f"<tool_call>{CALL}</tool_call>\n{MUSING}",
-        f"[TOOL_CALLS]weather[ARGS]{ARGUMENTS}",
+        '```python\nfrom words import lookup\n\nlookup(word="a")\n```',
+        'Use it so:\n```python\nclient.lookup(word="a")\n```',
+        "```ts\ninterface Files {\n  edit(path: string): void\n}\n```",
+        "The tools:\n- lookup(word: str)\n- edit(path: str)",
+        '```jsx\n<Tooltip title="edit">\n  <Icon />\n</Tooltip>\n```',
+        "<toolbar>\n  <button>edit</button>\n</toolbar>",
+        "[INFO]: edit made (3 files)",
+        '{"mode": "edit", "file": {"path": "a"}}',
+        '{"name": "lookup", "description": "Finds", "parameters": {"word": {}}}',
+        "<tool_call> opens a call, and\n</tool_call> closes it (in Hermes)",
         '```python\ndef lookup(word):\n    return WORDS[word]\n\nprint(lookup(word="a"))\n```',
         '```python\nfound = lookup(word="a")\n```',
         'calls = [\n    ("lookup", {"word": "a"}),\n]',
@@ -122,6 +137,11 @@ async def test_an_answer_about_calls_or_tags_stays_whole(answer):
         "Hm.</think>",
         "</think>\n",
         "a</x:think>",
+        "Hm, so. </think>\n\n",
+        "<x:think>hm</x:think>",
+        "<thought>hm</thought>",
+        "[THINK]hm[/THINK]",
+        "<|channel|>analysis<|message|>hm<|end|><|start|>assistant<|channel|>final<|message|>",
     ],
 )
 async def test_reasoning_is_dropped_though_the_template_opened_it(reasoning):
@@ -131,6 +151,11 @@ async def test_reasoning_is_dropped_though_the_template_opened_it(reasoning):
 async def test_a_lone_tag_stays_if_the_prompt_speaks_of_it():
     said = "a\n</think>\nb"
     assert await answer_to(said, prompt="Put </think> between a and b") == said
+
+
+async def test_a_call_of_some_other_tool_stays_if_the_prompt_asks_for_such_text():
+    said = '<tool_call>{"name": "weather", "arguments": {}}</tool_call>'
+    assert await answer_to(said, "other", prompt="Write a sample in <tool_call> tags") == said
 
 
 def beside(text, word="a"):
