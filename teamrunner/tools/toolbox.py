@@ -21,8 +21,9 @@ from teamrunner.tools.tool import MAX_OUTPUT_CHARS, GuardedTool, Tool, ToolError
 CHANGE_FILES = frozenset({"write", "edit", "bash"})
 NO_OUTPUT = "(no output)"
 _JSON_TYPES = {list: "array", dict: "object", bool: "boolean", int: "integer", float: "number"}
-# How arrays and tables give all their values, since their `str` leaves out the middle.
-_TO_PLAIN_DATA = ("to_dict", "tolist", "to_list", "to_pylist")
+# How arrays and tables give all their values, since their `str` leaves out the middle. pandas'
+# `to_dict` would drop the rows and columns whose labels repeat.
+_TO_PLAIN_DATA = ("to_csv", "to_dict", "tolist", "to_list", "to_pylist")
 
 
 @dataclass(frozen=True, slots=True)
@@ -183,15 +184,24 @@ def _as_text(result: Any) -> str:
             "that are not UTF-8 text."
         )
     try:
+        if hasattr(type(result), "to_csv") and isinstance(table := _plain_data(result), str):
+            return table
         return to_json(result, fallback=_plain_data).decode()
-    except ValueError:
-        # The tool has done its work, and an error would have the model do it again.
-        return repr(result)
+    except (TypeError, ValueError):
+        # The tool has done its work, and an error might have the model do it again.
+        if "..." not in (text := repr(result)):
+            return text
+    raise ToolError(f"The tool ran, but its result cannot be shown whole. In part: {text}")
 
 
 def _plain_data(value: Any) -> Any:
-    method = next((name for name in _TO_PLAIN_DATA if hasattr(type(value), name)), None)
-    return getattr(value, method)() if method else str(value)
+    if type(value).__module__ == "numpy" and str(getattr(value, "dtype", "")).startswith("date"):
+        # numpy's times would become counts of nanoseconds.
+        value = value.astype(str)
+    if method := next((name for name in _TO_PLAIN_DATA if hasattr(type(value), name)), None):
+        return getattr(value, method)()
+    # A database's row, whose `str` may be only its address.
+    return dict(value) if hasattr(type(value), "keys") else str(value)
 
 
 def explain(error: BaseException) -> str:

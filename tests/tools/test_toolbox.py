@@ -1,7 +1,8 @@
 import json
+import sqlite3
 import threading
 from array import array
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from unittest.mock import Mock
 
 import anyio
@@ -96,6 +97,29 @@ async def test_any_result_becomes_text(value, text):
 async def test_a_numpy_array_is_given_whole():
     numbers = pytest.importorskip("numpy").arange(2_000)
     assert json.loads((await outcome_of([numbers, numbers[1]])).text) == [list(range(2_000)), 1]
+
+
+async def test_a_data_frame_is_given_whole_though_its_labels_repeat():
+    pandas = pytest.importorskip("pandas")
+    half = pandas.DataFrame({"n": range(1_000), "when": pandas.NaT})
+    frame = pandas.concat([half, half])
+    rows = [f"{n},{n}," for n in range(1_000)] * 2
+    assert (await outcome_of(frame)).text.splitlines() == [",n,when", *rows]
+    assert len(json.loads((await outcome_of([frame.n])).text)[0].splitlines()) == 2_001
+
+
+async def test_rows_and_dates_are_given_as_their_values():
+    days = pytest.importorskip("numpy").array(["2026-01-02"], "datetime64[ns]")
+    with closing(sqlite3.connect(":memory:")) as database:
+        database.row_factory = sqlite3.Row
+        rows = database.execute("select 1 as a").fetchall()
+    assert (await outcome_of([rows, days])).text.startswith('[[{"a":1}],["2026-01-02T00:00')
+
+
+async def test_a_result_that_can_be_shown_only_in_part_is_an_error():
+    result = await outcome_of([pytest.importorskip("numpy").arange(2_000), b"\xff"])
+    assert result.is_error
+    assert "ran, but its result cannot be shown whole" in result.text
 
 
 @pytest.mark.parametrize("data", [b"\x89PNG", "text".encode("utf-16-le"), memoryview(b"\xff")])
