@@ -25,6 +25,7 @@ from teamrunner.llm.protocol import (
     LLMResponse,
     Message,
 )
+from teamrunner.llm.wire.messages import DEFAULT_CAP as MESSAGES_CAP
 
 # A budget needs a cap on each reply. If the agent sets none, it is one of these.
 DEFAULT_OUTPUT_CAP = 8_192
@@ -50,7 +51,7 @@ class Counted:
 
 @dataclass(slots=True)
 class OutputCap:
-    """What a conversation has learnt of the cap that a budget should send for it."""
+    """What a conversation has learnt of the output cap to send."""
 
     tokens: int | None = None
     highest: int = _HIGHEST_OUTPUT_CAP
@@ -65,34 +66,58 @@ async def call_model(
     """Make the call within the run's budget, or raise `BudgetExhausted`.
 
     A conversation that only grows passes the same `counted` each time, to reserve less. A cap that
-    only the budget needs is raised if it cuts the reply, and lowered if the provider refuses it.
+    the agent did not ask for is raised if it cuts the reply, and lowered if it is refused.
     """
     if (call := CURRENT.get()) is None:
         return _checked(await intercepted(_named(client), request, client.complete))
     host = call._host
-    if not host.meter or request.max_output_tokens:
+    if request.max_output_tokens:
         return await _billed(host, client, request, counted)
-    learnt, cut_at = learnt or OutputCap(), 0
-    ample = Amount(_AMPLE_OUTPUT_CAP, _cost(client, 0, _AMPLE_OUTPUT_CAP) or 0, 0) * _AMPLE_REPLIES
-    usual = _AMPLE_OUTPUT_CAP if host.meter.room.covers(ample) else DEFAULT_OUTPUT_CAP
+    learnt = learnt or OutputCap()
+    cap, highest = learnt.tokens or _usual_cap(host, client), learnt.highest
+    cut: LLMResponse | None = None
+    cut_at, crowded = 0, False
     while True:
-        cap = learnt.tokens or usual
-        capped = replace(request, max_output_tokens=cap)
+        capped = replace(request, max_output_tokens=cap) if cap else request
         try:
             response = await _billed(host, client, capped, counted, cut_at)
         except (BadRequestError, ContextOverflowError) as error:
-            about_cap = re.search(rf"max_\w*tokens|\b{cap}\b", str(error))
-            if not about_cap or cap // 2 < max(_LOWEST_OUTPUT_CAP, cut_at + 1):
+            if not (cap and re.search(rf"max_\w*tokens|\b{cap}\b|Requested \d", str(error))):
                 raise
-            learnt.tokens = learnt.highest = cap // 2
-            continue
-        # A reply that ends well short of the cap met the model's own limit.
-        reached = response.usage is None or response.usage.output_tokens > cap * 0.9
-        if response.stop != "length" or not reached or cap >= learnt.highest:
+            cap = highest = cap // 2
+            crowded |= isinstance(error, ContextOverflowError)
+            if cap >= max(_LOWEST_OUTPUT_CAP, cut_at + 1):
+                continue
+            if cut is None:
+                raise
+            response = cut
+        # The room that this prompt leaves says nothing of a later one, after a summary.
+        if not crowded and response is not cut and (cut or highest < learnt.highest):
+            learnt.tokens, learnt.highest = cap, highest
+        if response.stop != "length" or not _is_cut_by(cap, response):
             return response
-        learnt.tokens, cut_at = learnt.highest, cap
+        if crowded:
+            return replace(response, stop="overflow")
+        if cap == highest:
+            return response
+        cut, cut_at, cap = response, cap or MESSAGES_CAP, highest
         if host.streams:
             host.report(TextDelta("", restart=True))
+
+
+def _usual_cap(host: CallHost, client: LLMClient) -> int | None:
+    if not host.meter:
+        return None
+    ample = Amount(_AMPLE_OUTPUT_CAP, _cost(client, 0, _AMPLE_OUTPUT_CAP) or 0, 0) * _AMPLE_REPLIES
+    return _AMPLE_OUTPUT_CAP if host.meter.room.covers(ample) else DEFAULT_OUTPUT_CAP
+
+
+def _is_cut_by(cap: int | None, response: LLMResponse) -> bool:
+    """Tell our cap, or the one that Messages always gets, from the model's own limit."""
+    if response.usage is None:
+        return cap is not None
+    written = response.usage.output_tokens
+    return written > cap * 0.9 if cap else written == MESSAGES_CAP
 
 
 async def _billed(

@@ -84,7 +84,9 @@ _KIND_BY_PHRASE = {
 }
 # In any wording, a 400 for overflow names the prompt as a whole, a size and an excess.
 _SIGNS_OF_OVERFLOW = (
-    r"\b(prompt|input|context|messages|conversation|history)\b(?![.\[]\d)|model token limit",
+    # But not as a path into the request, or in a validator's "Input should be" or "In context=".
+    r"\b(prompt|input|context|messages|conversation|history)\b(?![.\[]\d|=| should| validation)"
+    r"|`inputs`|model token limit",
     r"token|length|context|too long",
     r"too (long|large|many|big)|exceed|(long|great|larg)er than|\bmax(imum)?\b|reduce|limit"
     r"|overflow|context size|should be \[|<=",

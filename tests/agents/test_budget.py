@@ -170,6 +170,45 @@ async def test_a_budget_with_room_changes_no_reply(model, budget, caps, ending):
     assert ([request.cap for request in server.requests], result.stop_reason) == (caps, ending)
 
 
+async def test_nor_does_the_cap_that_messages_requires():
+    with ModelServer(writing(30_000)) as server:
+        agent = Agent("anthropic/mock", base_url=server.url)
+        result = await runner_of(agent, reviewed=False).run_until_done("goal", tasks=["one"])
+    assert ([request.cap for request in server.requests], result.rounds) == ([16_000, 64_000], 1)
+
+
+async def test_a_reply_over_the_models_own_limit_is_said_to_be_cut():
+    with ModelServer(writing(30_000, 16_384)) as server:
+        runner = runner_of(Agent("openai/mock", base_url=server.url), reviewed=False)
+        result = await runner.run_until_done("goal", tasks=["one"], budget=Budget(max_calls=9))
+    assert "cut off" in result.rejected_tasks[0].error
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        Failure(400, "input length and `max_tokens` exceed context limit"),
+        Failure(413, "Request too large for m on tokens per minute: Limit 6000, Requested 17000"),
+    ],
+    ids=["context", "rate"],
+)
+@pytest.mark.parametrize("room", [0, 2_000])
+async def test_a_cap_that_a_full_context_lowered_is_not_kept_after_the_summary(refusal, room):
+    def answer(request):
+        if request.number == 1:
+            return Reply(tool_calls=[("lookup", {"word": "a"})])
+        if request.tool_results and request.cap > room:
+            return refusal
+        return writing(12_000)(request)
+
+    with ModelServer(answer) as server:
+        runner = runner_of(
+            Agent("openai/mock", base_url=server.url, tools=[lookup]), reviewed=False
+        )
+        result = await runner.run_until_done("goal", tasks=["one"], budget=Budget(max_calls=9))
+    assert (result.stop_reason, result.rounds) == ("done", 1)
+
+
 async def test_the_agents_own_cap_is_never_raised():
     with ModelServer(writing(12_000)) as server:
         agent = Agent("openai/mock", base_url=server.url, max_output_tokens=100)

@@ -137,6 +137,9 @@ NOT_OVERFLOWS = [
     "Invalid 'input[3].call_id': string too long. Expected a string with maximum length 64.",
     "Invalid 'tools': array too long. Expected an array with maximum length 128.",
     "messages.1.content.0: Invalid `signature` in `thinking` block",
+    "Invalid schema for function 'a': In context=('properties', 'limit'), 'if' is not permitted.",
+    "tools.0.name: Input should have a maximum length of 64",
+    "Input validation error: `max_new_tokens` must be <= 4096",
 ]
 
 

@@ -26,11 +26,11 @@ _MAX_DOLLARS = 10**6
 _STOPS: dict[Stop, str] = {
     "end": (
         r"^(stop|stop_sequence|end|end_turn|end_of_turn|eo[sgt](_token)?|completed?"
-        r"|tool_use|tool_calls?|function_call)$"
+        r"|normal|tool_use|tool_calls?|function_call)$"
     ),
     "bad_tool_call": r"malformed_(function|tool)|unexpected_tool_call",
     "overflow": r"context|model_length",
-    "length": r"length|max_\w*tokens",
+    "length": r"length|max_\w*tokens|token_limit",
     "refusal": r"refusal|filter|safety|sensitive|guardrail|recitation|prohibited|blocklist|spii",
 }
 
