@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from contextlib import suppress
@@ -30,6 +29,7 @@ from teamrunner.llm.faults import Kind, refusal
 from teamrunner.llm.prices import Price, Tariff, Tokens
 from teamrunner.llm.protocol import FatalLLMError, OutageError, RefusalError
 from teamrunner.llm.providers import keys_in_environment
+from teamrunner.llm.wire.base import stop_of
 from teamrunner.tools.redaction import redact
 
 T = TypeVar("T")
@@ -44,21 +44,18 @@ _PAST_MENDING = {
     Kind.QUOTA: "is out of credit or quota; check the account",
     Kind.MODEL: "was not found; check its name and the base URL",
 }
-# The frameworks' words for why a reply ended, and those of providers, which they may pass on.
-_UNFINISHED = (
-    (
-        "length|max_(output_)?tokens|token_limit",
-        LLMError,
-        "the reply was cut off by the limit on output tokens; raise the agent's",
-    ),
-    (r"model_length|.*context\w*_exceeded", LLMError, "the reply was cut off by the context limit"),
-    (
-        "refusal|content_filter.*|guardrail_intervened|safety|recitation|prohibited_content"
-        "|blocklist|spii",
-        RefusalError,
-        "the model refused",
-    ),
-    ("error|incomplete|malformed_.*", LLMError, "the model stopped before the end of its reply"),
+_UNFINISHED = {
+    "length": "the reply was cut off by the limit on output tokens; raise the agent's",
+    "overflow": "the reply was cut off by the context limit",
+    "bad_tool_call": "the provider could not read the model's tool call",
+    "refusal": "the model refused",
+    # The frameworks' own words.
+    "error": "the model stopped before the end of its reply",
+    "incomplete": "the model stopped before the end of its reply",
+}
+_UNPRICED = (
+    "the budget caps cost, but the cost of the agent's model is unknown; give the executor "
+    "price=Price(input=..., output=...), and a model that reports its tokens"
 )
 # Each provider's client has classes of its own, and none of those packages need be installed.
 _NO_CONNECTION = {"ConnectionError", "TimeoutError", "APIConnectionError", "TransportError"}
@@ -67,19 +64,24 @@ _NO_CONNECTION = {"ConnectionError", "TimeoutError", "APIConnectionError", "Tran
 class _ModelOutage(OutageError):
     """An outage of the agent's own model, which no team or tool inside it has waited out."""
 
+    # Whether it is an error, such as a 500, that one request can provoke.
+    doubtful = False
+
 
 class Tab:
     """The model calls of one `execute`, which any thread may add to."""
 
-    def __init__(self, price: Price | None) -> None:
+    def __init__(self, price: Price | None, on_reply: Callable[[], None]) -> None:
         self.call = CURRENT.get()
         self.context = self.call.context if self.call else None
         self.closed = False
-        self.exhausted: BudgetExhausted | None = None
+        # Why the budget allows no more calls.
+        self.exhausted: FatalError | None = None
         self._broken: list[tuple[str, Exception]] = []
         self._whole: set[str] = set()
         self._last_failure: Exception | None = None
         self._price = price
+        self._on_reply = on_reply
         self._empty = True
 
     def check_room(self) -> None:
@@ -89,15 +91,16 @@ class Tab:
         host = self.call and self.call._host
         if host and host.meter and not (host.meter.room - host.kept()).covers(ONE_CALL):
             self.exhausted = BudgetExhausted("the budget has no room for another model call")
+        if self.exhausted:
             raise self.exhausted
 
     def replied(self, text: str, *finish_reasons: object) -> None:
         """Note a reply, with each word that the framework has for why it ended."""
         for reason in finish_reasons:
-            for words, kind, message in _UNFINISHED:
-                if isinstance(reason, str) and re.fullmatch(words, reason, re.IGNORECASE):
-                    self.broke(text, kind(message))
-                    return
+            stop = stop_of(word := str(reason).lower())
+            if message := _UNFINISHED.get(stop) or _UNFINISHED.get(word):
+                self.broke(text, (RefusalError if stop == "refusal" else LLMError)(message))
+                return
         self._whole.add(text.strip())
         self._last_failure = None
 
@@ -128,7 +131,10 @@ class Tab:
         elif self._price:
             cost = Tariff.flat(self._price).cost(tokens) + (calls - 1) * self._price.per_call
         self._empty = False
+        self._on_reply()
         if self.call:
+            if cost is None and (meter := self.call._host.meter) and meter.caps_cost:
+                self.exhausted = FatalError(_UNPRICED)
             usage = Usage(tokens.input, tokens.output, tokens.cache_read, calls, cost)
             self.call._host.report(UsageReported(usage))
 
@@ -145,6 +151,7 @@ class Adapter(ABC):
         if not isinstance(price, Price | None):
             raise TeamConfigError(f"price must be Price(input=..., output=...), not {price!r:.80}")
         self._price = price
+        self._replies = 0
 
     async def execute(self, prompt: str) -> str:
         """Answer one prompt in a fresh conversation. Raises `FatalError` if no retry can help."""
@@ -153,11 +160,21 @@ class Adapter(ABC):
         for pause in OUTAGE_PAUSES_SECONDS:
             with suppress(_ModelOutage):
                 return await self._try(prompt)
+            replies = self._replies
             await anyio.sleep(pause)
-        return await self._try(prompt)
+        try:
+            return await self._try(prompt)
+        except _ModelOutage as error:
+            if not error.doubtful or self._replies == replies:
+                raise
+            # It answers other requests, and to end the run would end every resume too.
+            raise LLMError("the agent's model has a server error on this request") from error
+
+    def _count_reply(self) -> None:
+        self._replies += 1
 
     async def _try(self, prompt: str) -> str:
-        tab = Tab(self._price)
+        tab = Tab(self._price, self._count_reply)
         try:
             return tab.finished(_as_text(await _as_task(self._answer(prompt, tab))))
         except BaseException as error:
@@ -203,7 +220,9 @@ def outage(error: BaseException) -> FatalError:
     """Put an outage into our own words too."""
     status = _status(error)
     cause = f"HTTP {status}" if status else type(error).__name__
-    return _ModelOutage(f"the agent's model is down, overloaded or out of reach ({cause})")
+    ours = _ModelOutage(f"the agent's model is down, overloaded or out of reach ({cause})")
+    ours.doubtful = status is not None and refusal(None, status).kind is Kind.PASSING
+    return ours
 
 
 def provider_failure(error: BaseException) -> FatalError | None:

@@ -208,6 +208,30 @@ async def test_an_outage_uses_no_attempt_and_the_run_can_be_resumed(
     assert (await runner.resume("job")).output == "done"
 
 
+@pytest.mark.parametrize(("status", "ending"), [(500, "max_rounds"), (429, "error")])
+async def test_a_server_error_among_replies_fails_only_its_attempt(
+    framework, server, status, ending
+):
+    server.answer = lambda request: Failure(status) if request.tool_results else LOOK
+    result = await run(framework.executor(framework.agent(look)), max_rounds=1)
+    assert result.stop_reason == ending
+
+
+@pytest.mark.parametrize(
+    ("model", "reply"),
+    [("our-own", LOOK), ("our-own", "done"), (MODEL, Reply("done", usage=False))],
+    ids=["a step", "an answer", "no usage"],
+)
+async def test_a_cap_on_cost_allows_no_second_call_of_unknown_cost(framework, server, model, reply):
+    agent, budget = framework.agent(look, model=model), Budget(max_cost_usd=1)
+    server.answer = reply
+    result = await run(framework.executor(agent), budget=budget)
+    assert (result.stop_reason, result.rounds, len(server.requests)) == ("error", 0, 1)
+    assert "price=Price(" in result.error
+    server.answer = "done"
+    assert (await run(framework.executor(agent, price=Price(1, 1)), budget=budget)).success
+
+
 async def test_a_short_outage_is_waited_out_and_what_it_cost_is_counted(framework, server):
     server.answer = [LOOK, Failure(503), Failure(429), "done"]
     result = await run(framework.executor(framework.agent(look)), max_rounds=1)
