@@ -1,4 +1,4 @@
-"""A team mends a bug in a small repository, and its reviewer reads the files to judge the work.
+"""A team mends a bug in a small repository, in a private copy that lands once it is approved.
 
     ANTHROPIC_API_KEY=... python examples/edit_repository.py
 

@@ -104,7 +104,8 @@ def unreviewed(state: RunState, task_id: str) -> ev.TaskApproved | ev.TaskReject
         typed = task_id in state.board.outputs and state.started.output_schema is not None
         # A result may be short because the work went into files.
         excused = typed or attempt.diff
-        if not excused and is_hollow(task.result or "", [each.result or "" for each in combined]):
+        results, asked = [each.result or "" for each in combined], state.started.goal
+        if not excused and is_hollow(task.result or "", results, asked):
             checks = (*attempt.checks, _HOLLOW)
             return ev.TaskRejected(_HOLLOW.output, checks, attempt.diff, task_id=task_id)
     return ev.TaskApproved("", task_id=task_id)

@@ -19,6 +19,7 @@ _SHORT_CHARS, _SUBSTANTIAL_CHARS = 300, 100
 _PHRASE_BYTES = 16
 _NOT_WORDS = re.compile(r"\W+")
 _NUMBER = re.compile(r"\w*\d\w+|\w+\d\w*")
+_FIGURE = re.compile(r"\d[\d ]*\w*")
 _WITHIN_A_SENTENCE = re.compile(r"(?<=[\w,] )\w\w+")
 
 
@@ -49,16 +50,19 @@ def feedback_of(checks: Iterable[CheckResult]) -> str:
     return "\n\n".join(check.output for check in checks if not check.passed)
 
 
-def is_hollow(result: str, combined: Sequence[str]) -> bool:
+def is_hollow(result: str, combined: Sequence[str], asked: str) -> bool:
     """Say whether a result is far shorter than those that it stands for, and has nothing of theirs.
 
-    It goes by form, in any language: a phrase, a number or a name from them is enough.
+    It goes by form, in any language: a phrase, a number or a name from them is enough. So is a
+    bare figure, which may be their sum, or a word of what was `asked`, which may be a choice.
     """
     if len(result) > _SHORT_CHARS or sum(map(len, combined)) < max(
         _SUBSTANTIAL_CHARS, 2 * len(result)
     ):
         return False
     words = _NOT_WORDS.sub(" ", result).strip().casefold()
+    if _FIGURE.fullmatch(words) or words in _NOT_WORDS.sub(" ", asked).casefold().split():
+        return False
     names = [word for word in _WITHIN_A_SENTENCE.findall(result) if word[0].isupper()]
     marks = [f" {word.casefold()} ".encode() for word in (words, *names, *_NUMBER.findall(result))]
     own = words.encode()

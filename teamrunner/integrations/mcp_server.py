@@ -215,11 +215,13 @@ class _Job:
 
 
 def _shares_a_folder(runner: TeamRunner) -> bool:
-    folders = (
+    folders = {
         each.workspace for each in runner._bindings.values() if isinstance(each, BuiltinExecutor)
-    )
+    }
     # The runner's own folder is where command-line agents and users' executors work.
-    return runner._setup.in_place and any((runner._setup.workspace, *folders))
+    folders = {runner._setup.isolated_folder or runner._setup.workspace, *folders} - {None}
+    # Only one folder is copied: a member with another edits that in place.
+    return len(folders) > (0 if runner._setup.in_place else 1)
 
 
 def _refusal(error: TeamRunnerError) -> types.CallToolResult:

@@ -17,6 +17,7 @@ from teamrunner.calls.interception import RunInterceptor, through
 from teamrunner.calls.meter import Meter
 from teamrunner.calls.task_group import plain_task_group
 from teamrunner.core.commands import (
+    Answered,
     Ask,
     Bounced,
     Checked,
@@ -326,6 +327,9 @@ class Driver:
             signal.checks = tuple(replace(c, output=self._redact(c.output)) for c in signal.checks)
         elif isinstance(signal, Bounced):
             signal.reason = self._redact(signal.reason)
+        # So can any other executor. One with our tools has masked all that was not opened to it.
+        elif isinstance(signal, Answered) and isinstance(signal.reply, str) and not ask.seat.tools:
+            signal.reply = self._redact(signal.reply)
         if self._interceptors:
             for interceptor in self._interceptors:
                 interceptor.landed(ask, signal)

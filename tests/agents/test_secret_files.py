@@ -321,6 +321,15 @@ async def test_a_mask_in_a_command_agents_answer_is_not_written_by_the_next_work
     assert "stands for a secret" in results[0]
 
 
+async def test_what_a_command_agent_repeats_of_a_secret_file_is_masked(tmp_path):
+    fill(tmp_path, {".env": ENV})
+    with ModelServer("unused") as server:
+        runner = runner_for(agent_for(server), tmp_path)
+        runner.bind_session("worker-1", CommandExecutor(["cat", ".env"]))
+        result, _ = await run_tasks(runner)
+    assert result.output == "DB_PASSWORD=[redacted]\nREGION=far-north"
+
+
 async def test_the_masks_own_text_is_text_like_any_other(tmp_path):
     fill(tmp_path, {".env": ENV, "a": "x = '[redacted]'\n"})
     more = edit("a", "x = '[redacted]'", "x = '[redacted]'\ny = '[redacted]'")

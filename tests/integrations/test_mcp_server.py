@@ -13,6 +13,7 @@ from teamrunner import (
     InPlace,
     TeamConfig,
     TeamConfigError,
+    TeamMemberOptions,
     TeamRole,
     TeamRunner,
     current_call,
@@ -261,7 +262,10 @@ async def test_a_run_that_no_call_waits_for_ends_with_the_server(hasty):
     assert worker.left.is_set()
 
 
-@pytest.mark.parametrize(("folder", "at_once"), [(None, 4), ("an agent's", 1), ("the runner's", 1)])
+@pytest.mark.parametrize(
+    ("folder", "at_once"),
+    [(None, 4), ("an agent's", 1), ("the runner's", 1), ("a member's own", 1)],
+)
 async def test_runs_that_share_a_folder_take_turns(monkeypatch, tmp_path, folder, at_once):
     monkeypatch.setattr(mcp_server, "_HEARTBEAT_SECONDS", 0.05)
     waiting = set()
@@ -277,7 +281,12 @@ async def test_runs_that_share_a_folder_take_turns(monkeypatch, tmp_path, folder
         agent = Agent("openai/mock", base_url=model.url)
         place = {"workspace": tmp_path, "isolation": InPlace()} if folder else {}
         runner = TeamRunner.with_agent(AgentTeam("docs"), agent, **place)
-        id_ = runner.add_worker("worker")
+        if folder == "a member's own":
+            for name in ("shared", "own"):
+                (tmp_path / name).mkdir()
+            runner = TeamRunner.with_agent(AgentTeam("docs"), agent, tmp_path / "shared")
+        own = tmp_path / "own" if folder == "a member's own" else None
+        id_ = runner.add_worker("worker", TeamMemberOptions(workspace=own))
         if folder == "the runner's":
             session = agent.session_for_agent(None, AgentRegistry().get("worker"))
             runner.bind_session(id_, session.execute)

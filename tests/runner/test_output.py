@@ -98,6 +98,13 @@ async def test_a_short_answer_from_the_results_is_an_output(answer):
     assert (result.success, result.output) == (True, answer)
 
 
+@pytest.mark.parametrize("answer", ["94", "$1,250.50", "94 years", "Yes."])
+async def test_so_is_a_figure_worked_out_from_them_or_a_choice_that_the_goal_offers(answer):
+    runner = runner_of(Script(FINDINGS), lead=Script(answer), synthesize=True)
+    result = await runner.run_until_done("Is it old, yes or no? Or give a sum.", tasks=["a"])
+    assert (result.success, result.output) == (True, answer)
+
+
 async def test_unusable_replies_have_three_tries_and_three_more_on_resuming(tmp_path):
     lead, store = Script("{}", "{}", "{}", '{"n": 1}'), SQLiteStore(tmp_path / "runs.db")
     runner = runner_of(Script(FINDINGS), lead=lead, store=store, max_rounds=1)
