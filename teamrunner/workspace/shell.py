@@ -39,9 +39,9 @@ _ENDLESS = re.compile(r"yes\b(?![-.])|while\s+(?:true|:)[\s;]|tail\s[^|]*(?<=\s)
 # These only print or look for their arguments, so an `sh -c` among them is text.
 _PRINTS = ("echo", "printf", "grep", "rg")
 _TEST = r"(?:if\s+)?(?:test\s|\[|\(\(|case\s)"
-_USES = rf"(?:{_TEST}|(?:exit|return)\s)[^;\n]*"
+_RETURNS = r"(?:exit|return)\s"
 _ASSIGNS = re.compile(r"(?:local\s+)?(\w+)=")
-_STATUS = r"\$(?:\?|\{?PIPESTATUS)"
+_TO_STATUS = r"[^;\n]*\$(?:\?|\{?PIPESTATUS)"
 _SEARCHES = re.compile(r"(?:[ef]?grep|rg|git\s+grep)\s")
 _SETS_UP = re.compile(r"(?:source|\.|export|continue|break)(?:\s|\Z)")
 _GIVES_UP = re.compile(r"(?:\{(?:.*[;\n])?\s*)?(?:exit|return)\s+[1-9]\d*[;\s}]*", re.DOTALL)
@@ -372,15 +372,11 @@ class _Script:
                         yield found.start()
 
     def _statements(self, node: _Node, role: _Role) -> Iterator[str]:
-        for index, part in enumerate(node.parts):
-            later = node.parts[index + 1 :]
-            after = self._source(later[0]) if later else None
-            if after and self._uses_status(later):
-                yield (
-                    self._source(part)
-                    if "PIPESTATUS" in after
-                    else self.rewrite(part, _Role.HANDLED)
-                )
+        for part, after in zip(node.parts, [*node.parts[1:], None], strict=False):
+            if after and re.match(_TEST + _TO_STATUS, self._source(after)):
+                yield self._keeping_status(part, after, _Role.HANDLED)
+            elif after and self._passes_status_on(after):
+                yield self._keeping_status(part, after, role)
             elif role is _Role.HANDLED:
                 yield self.rewrite(part, role)
             elif part.kind == "job":
@@ -391,17 +387,24 @@ class _Script:
             else:
                 yield f'{self.rewrite(part, role)}; __report {self._name(part)} "$_"'
 
-    def _uses_status(self, later: Sequence[_Node]) -> bool:
-        """Whether the first of these tests or returns the last status, or keeps it for that."""
-        first = self._source(later[0])
-        return bool(re.match(_USES + _STATUS, first)) or (
-            bool(re.match(_ASSIGNS.pattern + _STATUS, first)) and self._is_used(later[0])
+    def _keeping_status(self, node: _Node, after: _Node, role: _Role) -> str:
+        """A pipeline that is rewritten has only one status, and not one for each part."""
+        return (
+            self._source(node) if "PIPESTATUS" in self._source(after) else self.rewrite(node, role)
         )
 
+    def _passes_status_on(self, node: _Node) -> bool:
+        """Whether this returns the last status, or keeps it to be tested or returned."""
+        if re.match(_ASSIGNS.pattern + _TO_STATUS, self._source(node)):
+            return self._is_used(node)
+        return bool(re.match(_RETURNS + _TO_STATUS, self._source(node)))
+
     def _is_used(self, node: _Node) -> bool:
-        """Whether this sets a variable that is later tested or returned."""
-        name = _ASSIGNS.match(self._source(node))
-        return bool(name and re.search(rf"{_USES}\$\{{?{name[1]}\b", self._text[node.end :]))
+        """Whether this sets a variable that is tested or returned before it is set again."""
+        if not (name := _ASSIGNS.match(self._source(node))):
+            return False
+        rest = re.split(rf"\b{name[1]}=", self._text[node.end :])[0]
+        return bool(re.search(rf"(?:{_TEST}|{_RETURNS})[^;\n]*\$\{{?{name[1]}\b", rest))
 
     def _operands(self, node: _Node, role: _Role) -> Iterator[str]:
         for index, part in enumerate(node.parts):

@@ -49,6 +49,8 @@ SHAPES = [
     "f() { PART; true; }; f",
     'PART; echo "status $?"',
     "PART; rc=$?; echo $rc",
+    "PART; rc=$?; true; rc=$?; exit $rc",
+    "{ cd .; PART; true; }; exit $?",
     "PART | cat; rc=$?; true; exit $rc",
     "PART; rc=$?; [ $rc = 0 ] || [ $rc = 5 ]",
     'test -z "$(PART | grep x)"',

@@ -29,7 +29,7 @@ def delete(
         states = {run.run_id: run.status for run in anyio.run(journal.runs)}
     refused = (run_id for run_id in run_ids if states.get(run_id, "running") == "running")
     with Entry(journal, next(refused, run_ids[0])).explaining():
-        anyio.run(journal.delete, *run_ids)
+        anyio.run(lambda: journal.delete(*run_ids))
     for run_id in dict.fromkeys(run_ids):
         screen.say(f"deleted the run {run_id}", "dim")
     return Status.DONE
