@@ -43,6 +43,8 @@ _PROBE_CAP = 16
 _PROBE_SECONDS = 120
 # Lower counts are not those of a full context, but of a server that does not count.
 _LEAST_KEPT_TOKENS = 256
+# A thread that waits for another's import gets half a module if that fails, as with no file free.
+_LOADING = threading.Lock()
 
 
 def llm_client(
@@ -247,8 +249,9 @@ class HTTPModelClient:
         return Pricing(self._listing.tariff, target.provider.price_id, regional)
 
     def _load(self) -> Route | httpx.AsyncBaseTransport:
-        _ = self._listing
-        return self._source or find_route(self._target.url)
+        with _LOADING:
+            _ = self._listing
+            return self._source or find_route(self._target.url)
 
     async def _open(self) -> Link:
         target, slots = self._target, self._max_concurrency
