@@ -76,30 +76,21 @@ class Conversation:
         self._cap = OutputCap()
         self._length_may_matter = True
 
-    async def answer(
-        self, max_steps: int, schema: dict[str, Any] | None, *, must_finish: bool = False
-    ) -> str:
-        """Return the model's last word, as JSON that fits `schema` if there is one.
-
-        The last step is kept for a forced answer. If that would not count, as with `must_finish`,
-        the model has all its steps, and is then asked how far it got.
-        """
+    async def answer(self, max_steps: int, schema: dict[str, Any] | None) -> str:
+        """Return the model's last word, as JSON that fits `schema` if there is one."""
         if self._tools.schemas and max_steps > 1:
-            text = await self._use_tools(max_steps, schema, must_finish)
+            text = await self._use_tools(max_steps, schema)
         else:
             text = await self._ask_alone(self._prompt, schema)
         if not text or text.isspace():
             raise LLMError(_EMPTY)
         return self._tools.redact(text)
 
-    async def _use_tools(
-        self, max_steps: int, schema: dict[str, Any] | None, must_finish: bool
-    ) -> str:
+    async def _use_tools(self, max_steps: int, schema: dict[str, Any] | None) -> str:
         asides: deque[str] = deque(maxlen=_LAST_ASIDES)
         reminded = False
         for step in count(1):
-            spent = step > max_steps if must_finish else step >= max_steps
-            if not (saved := self._recall()) and (spent or self._tools.stuck):
+            if not (saved := self._recall()) and (step >= max_steps or self._tools.stuck):
                 break
             reply = saved.reply if saved else await self._turn()
             self.begun = True

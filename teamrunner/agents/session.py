@@ -124,15 +124,14 @@ class AgentSession(BuiltinExecutor):
             if call and call._host.streams and secrets:
                 client = DiscreetClient(client, secrets)
             conversation = Conversation(client, request, calls, prompt, steps)
-            schema, works = _schema_for(prompt, ask), bool(ask and ask.purpose is Purpose.WORK)
             try:
-                answer = await conversation.answer(self._max_steps, schema, must_finish=works)
+                answer = await conversation.answer(self._max_steps, _schema_for(prompt, ask))
             except RefusalError as error:
                 # Later on, it may have been a tool's result that was refused.
                 if not conversation.begun:
                     refusals[subject] = str(error)
                 raise
-            if works and conversation.stopped:
+            if ask and ask.purpose is Purpose.WORK and conversation.stopped:
                 raise UnfinishedError(conversation.stopped, answer)
             return answer
 

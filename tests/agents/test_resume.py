@@ -142,7 +142,7 @@ async def test_calls_in_order_that_were_never_reached_are_reported_as_not_run(st
 
 async def test_steps_before_a_cut_count_towards_max_steps(store, look):
     with ModelServer([looking("a"), BAD_KEY, looking("b"), BAD_KEY, "done"]) as server:
-        runner = staffed(store, agent_for(server, tools=[look]), max_steps=2)
+        runner = staffed(store, agent_for(server, tools=[look]), max_steps=3)
         assert [(await run(runner)).rounds for _ in range(3)][-1] == 2
     last = ["no tool calls left" in request.prompt for request in server.requests]
     assert last == [False, False, False, True, True, False]

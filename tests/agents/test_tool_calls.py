@@ -210,14 +210,7 @@ async def test_a_worker_out_of_steps_has_an_unfinished_attempt_and_leaves_notes(
         )
     result, _ = await run_tasks(runner)
     assert (result.stop_reason, result.done_tasks) == ("max_rounds", [])
-    assert "Only a.py is left" in model.requests[4].messages[0].text
-
-
-async def test_a_worker_that_answers_on_its_last_step_is_done():
-    model = ScriptedModel(tool_call("look", at="a"), "All is well")
-    runner = runner_for(Agent(model, tools=[look]), None, TeamMemberOptions(max_steps=2))
-    result, _ = await run_tasks(runner)
-    assert (result.success, result.output, len(model.requests)) == (True, "All is well", 2)
+    assert "Only a.py is left" in model.requests[3].messages[0].text
 
 
 async def test_the_last_answer_of_a_reviewer_or_of_a_session_in_a_tool_counts():
