@@ -1,6 +1,6 @@
 """From one sentence to a reviewed result: a model designs the team, and the team does the task.
 
-Run it with ANTHROPIC_API_KEY set, or name another model in TEAMRUNNER_MODEL.
+Name a model in TEAMRUNNER_MODEL, and set its key.
 """
 
 import os
@@ -9,7 +9,7 @@ import anyio
 
 from teamrunner import AutoTeamBuilder, Budget, TeamConfig
 
-MODEL = os.environ.get("TEAMRUNNER_MODEL", "anthropic/claude-sonnet-4-5")
+MODEL = os.environ["TEAMRUNNER_MODEL"]
 TASK = "Look up what our tent and stove cost, then write a short advert for the two as a set."
 PRICES = {"tent": 180, "stove": 45}
 

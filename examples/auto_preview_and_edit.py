@@ -1,7 +1,7 @@
 """Look at a roster before any agent exists, change it, and keep it for other tasks.
 
 The first run writes notes-team.yaml in the current folder. Later runs read that file, with
-whatever you have changed in it, and pay for no planning.
+whatever you have changed in it, and pay for no planning. Name a model in TEAMRUNNER_MODEL.
 """
 
 import os
@@ -11,7 +11,7 @@ import anyio
 
 from teamrunner import AutoTeamBuilder, GeneratedAgentConfig, TeamPlan
 
-MODEL = os.environ.get("TEAMRUNNER_MODEL", "anthropic/claude-sonnet-4-5")
+MODEL = os.environ["TEAMRUNNER_MODEL"]
 SAVED = Path("notes-team.yaml")
 
 

@@ -1,8 +1,6 @@
 """A team restocks a shop through tools of your own, and an approver guards the one that spends.
 
-    ANTHROPIC_API_KEY=... python examples/custom_tools.py
-
-Set TEAMRUNNER_MODEL to use another model.
+Name a model in TEAMRUNNER_MODEL, and set its key.
 """
 
 import asyncio
@@ -24,7 +22,7 @@ from teamrunner import (
     tool,
 )
 
-MODEL = os.environ.get("TEAMRUNNER_MODEL") or "anthropic/claude-sonnet-4-5"
+MODEL = os.environ["TEAMRUNNER_MODEL"]
 MOST_IN_ONE_ORDER = 100
 
 

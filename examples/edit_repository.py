@@ -1,8 +1,6 @@
 """A team mends a bug in a small repository, in a private copy that lands once it is approved.
 
-    ANTHROPIC_API_KEY=... python examples/edit_repository.py
-
-Set TEAMRUNNER_MODEL to use another model. The repository is made in a temporary folder.
+Name a model in TEAMRUNNER_MODEL, and set its key. The repository is made in a temporary folder.
 """
 
 import asyncio
@@ -13,7 +11,7 @@ from pathlib import Path
 
 from teamrunner import Agent, AgentTeam, Event, Permissions, TeamRunner
 
-MODEL = os.environ.get("TEAMRUNNER_MODEL") or "anthropic/claude-sonnet-4-5"
+MODEL = os.environ["TEAMRUNNER_MODEL"]
 GOAL = "median() in stats.py is wrong for an even number of values. Mend it, and add a test."
 FILES = {
     ".gitignore": "__pycache__/\n",

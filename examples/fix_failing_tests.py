@@ -1,7 +1,7 @@
 """A team gets a package's failing tests to pass, on a branch. It needs git and pytest 8.4+.
 
     python examples/fix_failing_tests.py
-    python examples/fix_failing_tests.py --model anthropic/claude-sonnet-4-5 --keep ./textstats
+    python examples/fix_failing_tests.py --model "$TEAMRUNNER_MODEL" --keep ./textstats
 
 With no model the members are scripted, and each worker cuts a corner before it does the job. Git,
 the sandbox and pytest are real either way.

@@ -1,4 +1,7 @@
-"""The same members in each of the three formations, and then a generated team in its own."""
+"""The same members in each of the three formations, and then a generated team in its own.
+
+Name a model in TEAMRUNNER_MODEL, and set its key.
+"""
 
 import os
 
@@ -6,7 +9,7 @@ import anyio
 
 from teamrunner import Agent, AgentDefinition, AutoTeamBuilder, Team, TeamFormation, TeamRole
 
-MODEL = os.environ.get("TEAMRUNNER_MODEL", "anthropic/claude-sonnet-4-5")
+MODEL = os.environ["TEAMRUNNER_MODEL"]
 TASK = "Describe a folding bicycle in two sentences."
 MEMBERS = [
     AgentDefinition("editor", "Plans and polishes copy", "You are a careful editor."),

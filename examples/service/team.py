@@ -39,7 +39,7 @@ async def read_notes() -> str:
     return tenant.notes
 
 
-agent = Agent(os.environ.get("TEAMRUNNER_MODEL", "anthropic/claude-sonnet-4-5"), tools=[read_notes])
+agent = Agent(os.environ["TEAMRUNNER_MODEL"], tools=[read_notes])
 store = SQLiteStore("data/runs.db")
 runner = TeamRunner.with_agent(
     AgentTeam("service"), agent, store=store, budget=Budget(max_total_tokens=500_000)

@@ -150,6 +150,6 @@ def _place_of(model: object) -> tuple[str, str, str]:
     """Return the provider, URL and name of a model, which is a name or an object that has one."""
     url = str(getattr(getattr(model, "_client", None), "base_url", ""))
     name = str(getattr(model, "model", model or get_default_model()))
-    # As in "litellm/anthropic/claude-sonnet-4-5". A host that we know may have "/" in its names.
+    # As in "litellm/anthropic/NAME". A host that we know may have "/" in its names.
     *route, last = name.split("/")
     return (route[-1], url, name if url else last) if route else ("openai", url, name)

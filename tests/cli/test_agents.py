@@ -22,11 +22,11 @@ def test_files_fill_the_seats_and_workers_caps_their_sum(cli, model, agent_file)
 
 
 def test_a_files_model_neither_stops_the_run_nor_starts_a_download(cli, model, agent_file):
-    agent_file("keyless", "model: anthropic/claude-sonnet-4-5")
+    agent_file("keyless", "model: anthropic/mock")
     agent_file("hungry", "model: local/absent.gguf")
     ran = cli("run", "Go", "--agents", "team")
     assert ran.returncode == 0
-    assert "get --model instead: anthropic/claude-sonnet-4-5 needs an API key" in ran.stderr
+    assert "get --model instead: anthropic/mock needs an API key" in ran.stderr
     assert "only --model can name a local model" in ran.stderr
     assert {request.body["model"] for request in model.server.requests} == {"mock"}
 

@@ -172,7 +172,7 @@ def test_no_key_is_stored(cli, model, stopped, monkeypatch):
 
 def test_another_providers_key_does_not_go_to_the_stored_endpoint(cli, model, stopped):
     stopped("--base-url", model.server.url)
-    ran = cli("resume", "job", "--model", "anthropic/claude-sonnet-4-5")
+    ran = cli("resume", "job", "--model", "anthropic/mock")
     # With an endpoint of the user's own, no key would be asked for.
     assert ("set ANTHROPIC_API_KEY" in ran.stderr, model.server.requests) == (True, [])
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from teamrunner.cli.commands.flags import EXAMPLE_MODEL as MODEL
 from tests.support.docs_runner import run_python, run_script
 from tests.support.docs_shell import PROGRAMS, run_shell, teamrunner
 from tests.support.manual import PAGES, ROOT, blocks, name_of, to_run
@@ -40,7 +41,6 @@ MEANT = {
     "docs/verification.md": ["plan_refused"],
     "examples/stream_events.py": ["ConnectionError: the source is busy"],
 }
-MODEL = "anthropic/claude-sonnet-4-5"
 PROJECT = {
     "goal.txt": "Describe this project.\n",
     ".claude/agents/scribe.md": "---\nname: scribe\ndescription: Writes\n---\nYou write.\n",
@@ -114,6 +114,11 @@ def test_a_run_that_fails_quietly_is_noticed(server, mishaps):
     )
     run_python(page)
     assert set(mishaps) == {"NameError: name 'misspelt' is not defined", "max_rounds"}
+
+
+def test_the_manual_names_the_commands_example_model_in_two_places():
+    naming = [page for page in PAGES if MODEL in page.read_text(encoding="utf-8")]
+    assert sorted(map(name_of, naming)) == ["README.md", "docs/models.md"]
 
 
 def test_what_runs_elsewhere_has_its_test():

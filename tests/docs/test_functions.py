@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from teamrunner import Agent, AgentTeam, CommandExecutor, TeamRunner
+from teamrunner.cli.commands.flags import EXAMPLE_MODEL as MODEL
 from tests.support.docs_runner import run_python, run_script
 from tests.support.manual import ROOT, to_run
 from tests.support.model_server import Reply
@@ -16,7 +17,6 @@ from tests.support.teams import runner_of
 
 pytestmark = pytest.mark.usefixtures("server")
 
-MODEL = "anthropic/claude-sonnet-4-5"
 # Made up, in the shapes that the page takes from each product's documentation.
 CLAUDE = {
     "result": "Done",

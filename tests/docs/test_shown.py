@@ -25,6 +25,7 @@ from teamrunner import (
 )
 from teamrunner import events as ev
 from teamrunner.cli import board
+from teamrunner.cli.commands.flags import EXAMPLE_MODEL as MODEL
 from teamrunner.cli.progress import Progress
 from teamrunner.core.roster import Seat
 from teamrunner.testing import (
@@ -42,7 +43,6 @@ from tests.support.model_server import Reply
 from tests.support.obliging_model import oblige, purpose
 from tests.support.repositories import commit, git, make_repository
 
-MODEL = "anthropic/claude-sonnet-4-5"
 RUN = ("run", "A goal", "--model", MODEL, "--run-id", "3f9c2a71be04")
 SHOWN = [
     block
@@ -234,7 +234,7 @@ def test_the_tree_of_spans(shown, server):
     def names(parent, depth):
         for span in sorted(spans.get_finished_spans(), key=lambda span: span.start_time):
             if (span.parent and span.parent.span_id) == parent:
-                yield depth, span.name
+                yield depth, span.name.replace(MODEL.partition("/")[2], "MODEL")
                 yield from names(span.context.span_id, depth + 1)
 
     provider, spans = TracerProvider(shutdown_on_exit=False), InMemorySpanExporter()

@@ -44,7 +44,7 @@ def test_every_model_costs_what_genai_prices_says_and_at_most_max_cost(price_id,
     [
         ("openai", "https://api.deepseek.com/v1", "deepseek-chat", ("deepseek", "deepseek-chat")),
         ("openai", "https://api.deepseek.com/v1", "gpt-4o", ("openai", "gpt-4o")),
-        ("azure", "", "claude-sonnet-5-5", ("azure", "claude-sonnet-5-5")),
+        ("azure", "", "claude-opus-5-5", ("azure", "claude-opus-5-5")),
         ("litellm", "", "openai/gpt-4o", ("openai", "gpt-4o")),
     ],
 )
@@ -73,7 +73,7 @@ async def test_an_unknown_price_is_none_until_the_user_gives_one():
     assert (await unknown.complete(ask())).usage.cost_usd is None
     given = llm_client("openai/gpt-4o", api_key=KEY, price=Price(1, 2))
     assert given.max_cost(10**6, 10**6) == 3
-    assert llm_client("anthropic/claude-sonnet-5-5", api_key=KEY).max_cost(1, 1) > 0
+    assert llm_client("anthropic/claude-opus-5-5", api_key=KEY).max_cost(1, 1) > 0
     assert llm_client("ollama/m").max_cost(10**6, 10**6) == 0
 
 
@@ -104,7 +104,7 @@ def test_only_the_models_in_use_are_kept_from_the_price_list():
 @pytest.mark.parametrize(
     ("model", "options", "tokens"),
     [
-        ("anthropic/claude-sonnet-5-5", {}, 1_000_000),
+        ("anthropic/claude-opus-5-5", {}, 1_000_000),
         ("openai/gpt-4o", {"price": Price(1, 2)}, 128_000),
         ("openai/unheard-of", {}, None),
         ("ollama/llama3", {}, None),
@@ -137,14 +137,14 @@ def reply(**fields):
         ("openai/gpt-5.4", {}, {"service_tier": "on_demand"}, 1),
         ("openai/gpt-5.4", {"base_url": "https://eu.api.openai.com/v1"}, {}, 1.1),
         ("openai/gpt-5.4", {"price": Price(2.5, 15)}, {"service_tier": "priority"}, 1),
-        ("anthropic/claude-sonnet-5-5", {}, {"more_usage": {"inference_geo": "us"}}, 1.1),
-        ("anthropic/claude-sonnet-5-5", {}, {"more_usage": {"inference_geo": "global"}}, 1),
+        ("anthropic/claude-opus-5-5", {}, {"more_usage": {"inference_geo": "us"}}, 1.1),
+        ("anthropic/claude-opus-5-5", {}, {"more_usage": {"inference_geo": "global"}}, 1),
     ],
 )
 async def test_a_call_costs_what_its_terms_do_and_no_more_than_was_reserved(
     model, options, fields, factor
 ):
-    listed = {"openai": 1_000 * 2.5 + 100 * 15, "anthropic": 1_000 * 2 + 100 * 10}
+    listed = {"openai": 1_000 * 2.5 + 100 * 15, "anthropic": 1_000 * 4 + 100 * 20}
     before, cost, after = await charged(model, reply(**fields), **options)
     assert cost == pytest.approx(listed[model.partition("/")[0]] / 1e6 * factor)
     assert cost <= after <= before

@@ -178,7 +178,7 @@ async def test_a_completed_response_that_used_its_whole_cap_was_cut_off():
 
 
 @pytest.mark.parametrize(
-    ("model", "marks"), [("anthropic/claude-sonnet-5-5", 2), ("mistralai/mistral-large", 0)]
+    ("model", "marks"), [("anthropic/mock", 2), ("mistralai/mistral-large", 0)]
 )
 async def test_claude_is_cached_through_openrouter(model, marks):
     client = llm_client(

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 import httpx
 import pytest
 
+from teamrunner.cli.commands.flags import EXAMPLE_MODEL
 from teamrunner.llm import client
 from tests.support.manual import to_run
 from tests.support.model_server import ModelServer
@@ -47,6 +48,7 @@ def as_a_reader(folder):
         isolate(patch, folder)
         (folder / "work").mkdir()
         patch.chdir(folder / "work")
+        patch.setenv("TEAMRUNNER_MODEL", EXAMPLE_MODEL)
         patch.setattr(client, "resolve", resolve)
         patch.setattr(client, "find_route", lambda url: _ToMock(server.port))
         # Any other request for a real host ends at the mock too.

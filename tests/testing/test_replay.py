@@ -121,9 +121,9 @@ async def test_a_budget_runs_out_where_it_did(tape, budget):
 
 async def test_a_hosted_model_replays_with_no_key_and_streams_its_text(tape):
     with ModelServer(["Hel", "lo"]) as server, record(tape):
-        await run_tasks(runner_for(agent_for(server, "anthropic/claude-sonnet-4-5")))
+        await run_tasks(runner_for(agent_for(server, "anthropic/claude-opus-5-5")))
     with replay(tape):
-        async with Agent("anthropic/claude-sonnet-4-5") as agent:
+        async with Agent("anthropic/claude-opus-5-5") as agent:
             result, events = await run_tasks(runner_for(agent), budget=Budget(max_cost_usd=1))
     assert [event.text for event in events if event.type == "text_delta"] == ["Hel"]
     assert result.usage.cost_usd > 0

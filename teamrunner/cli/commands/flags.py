@@ -12,8 +12,9 @@ from teamrunner.core.limits import MAX_GOAL_CHARS, checked_text
 if TYPE_CHECKING:
     from teamrunner.core.budget import Budget
 
+EXAMPLE_MODEL = "anthropic/claude-sonnet-5-5"
 NO_MODEL = (
-    "choose a model with --model or TEAMRUNNER_MODEL: anthropic/claude-sonnet-4-5 or "
+    f"choose a model with --model or TEAMRUNNER_MODEL: {EXAMPLE_MODEL} or "
     "openai/gpt-5.4-mini (with an API key), ollama/NAME, or local/small (a 3.4 GB download)"
 )
 MAX_AGENTS = 10
@@ -33,7 +34,7 @@ Model = Annotated[
     Option(
         envvar="TEAMRUNNER_MODEL",
         metavar="PROVIDER/NAME",
-        help="Such as anthropic/claude-sonnet-4-5, ollama/NAME or local/small.",
+        help=f"Such as {EXAMPLE_MODEL}, ollama/NAME or local/small.",
     ),
 ]
 BaseUrl = Annotated[
