@@ -100,7 +100,7 @@ def _has_marked_call(text: str, tools: Sequence[ToolSchema], prompt: str) -> boo
         last_start, fenced = start, lead.count("```") % 2
         ours = name.search(text, at, end + _MARKUP_REACH if markup["call"] else at + _MARKUP_REACH)
         # Models also call tools that they do not have, unless they were asked for such text.
-        misnamed = markup["call"] and not fenced and markup["call"] not in prompt
+        misnamed = markup["call"] and not fenced and not _has_call_markup(prompt)
         in_prose = opening[-2:-1].isalnum() and opening.endswith(" ")
         if in_prose or not (ours or misnamed):
             continue
@@ -111,6 +111,10 @@ def _has_marked_call(text: str, tools: Sequence[ToolSchema], prompt: str) -> boo
         elif mostly and ours and not opening.strip() and "```" not in lead:
             return True
     return False
+
+
+def _has_call_markup(text: str) -> bool:
+    return any(markup["call"] for markup in _MARKUP.finditer(text))
 
 
 def _has_plain_call(text: str, tool: ToolSchema, end: int) -> bool:

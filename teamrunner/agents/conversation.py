@@ -82,6 +82,10 @@ class Conversation:
             text = await self._use_tools(max_steps, schema)
         else:
             text = await self._ask_alone(self._prompt, schema)
+            if self._is_written_call(text, schema):
+                raise LLMError(
+                    "the model wrote a tool call as its answer, but has no tools to call"
+                )
         if not text or text.isspace():
             raise LLMError(_EMPTY)
         return self._tools.redact(text)
@@ -144,7 +148,8 @@ class Conversation:
 
     def _is_written_call(self, text: str, schema: dict[str, Any] | None) -> bool:
         # A typed answer may well describe a call.
-        return is_written_call(text, self._tools.schemas, self._prompt) and not (
+        asked = self._request.system + self._prompt
+        return is_written_call(text, self._tools.schemas, asked) and not (
             schema and schema.get("required") and has_required_keys(text, schema)
         )
 

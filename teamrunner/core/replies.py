@@ -91,7 +91,7 @@ def _is_mentioned(tag: re.Match[str]) -> bool:
     """Say whether a closing tag is part of the answer: paired, quoted, or a word in a sentence."""
     before, after = tag.string[: tag.start()], tag.string[tag.end() : tag.end() + 1]
     line = before.rpartition("\n")[2]
-    between_sentences = line.endswith((". ", "? ", "! ")) and after == "\n"
+    between_sentences = line.rstrip().endswith((".", "?", "!")) and after in ("\n", "")
     return (
         f"<{tag[1]}>" in before
         or any(text.count(mark) % 2 for text, mark in ((before, "```"), (line, "`"), (line, '"')))

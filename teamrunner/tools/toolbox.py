@@ -138,8 +138,9 @@ def _unquoted(value: Any, schemas: list[Any], root: dict[str, Any]) -> Any:
         return [_unquoted(each, items, root) for each in value] if items else value
     if isinstance(value, dict):
         members = [each for form in forms if isinstance(each := form.get("properties"), dict)]
+        others = [each for form in forms if (each := form.get("additionalProperties"))]
         return {
-            key: _unquoted(inner, [each[key] for each in members if key in each], root)
+            key: _unquoted(inner, [each[key] for each in members if key in each] or others, root)
             for key, inner in value.items()
         }
     return value

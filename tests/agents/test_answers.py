@@ -2,7 +2,7 @@
 
 import pytest
 
-from teamrunner import Agent, AgentDefinition, LLMResponse, Message
+from teamrunner import Agent, AgentDefinition, LLMError, LLMResponse, Message
 from teamrunner.testing import ScriptedModel, tool_call
 
 pytestmark = pytest.mark.anyio
@@ -146,6 +146,18 @@ async def test_an_answer_about_calls_or_tags_stays_whole(answer):
 )
 async def test_reasoning_is_dropped_though_the_template_opened_it(reasoning):
     assert await answer_to(f"{reasoning}Hello") == "Hello"
+
+
+async def test_reasoning_alone_is_no_answer():
+    assert await answer_to("Hm, so.</think>", "Hello") == "Hello"
+
+
+async def test_a_model_with_no_tools_gives_no_call_for_an_answer():
+    agent = Agent(ScriptedModel(MARKED[0]))
+    with pytest.raises(LLMError, match="has no tools"):
+        await agent.session_for_agent(None, AgentDefinition("a")).execute("Go")
+    author = AgentDefinition("a", prompt="You write samples in <tool_call> tags.")
+    assert await agent.session_for_agent(None, author).execute("Go") == MARKED[0]
 
 
 async def test_a_lone_tag_stays_if_the_prompt_speaks_of_it():

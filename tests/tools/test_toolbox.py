@@ -138,14 +138,16 @@ def label(
     points: tuple[Point, ...] = (),
     text: str = "",
     either: str | list[str] = "",
+    groups: dict[str, list[int]] | None = None,
 ) -> list[object]:
-    return [each for each in (tags, points, text, either) if each]
+    return [each for each in (tags, points, text, either, groups) if each]
 
 
 @pytest.mark.parametrize(
     ("arguments", "got"),
     [
         ({"tags": '["a", "b"]'}, ["a", "b"]),
+        ({"groups": {"a": "[1]"}}, {"a": [1]}),
         ({"tags": ['["a"]']}, ['["a"]']),
         ({"points": ['{"at": "[1]"}']}, [{"at": [1]}]),
         ('{"tags": ["a"]}', ["a"]),
