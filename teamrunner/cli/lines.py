@@ -28,7 +28,8 @@ def lines_for(event: ev.Event, progress: Progress) -> list[str]:
 
 def _planned(task: PlannedTask) -> str:
     replaces = f" (replaces {', '.join(task.replaces)})" if task.replaces else ""
-    return f"{task.id}{replaces}: {_short(task.description)}"
+    tests = " (may change tests)" if task.changes_tests else ""
+    return f"{task.id}{replaces}{tests}: {_short(task.description)}"
 
 
 def _news(event: ev.Event, progress: Progress) -> str | None:

@@ -112,6 +112,8 @@ def _reason(result: TeamRunResult, state: RunState) -> str:
             return f"the final check {listed(c.name for c in state.course.failed_checks)} failed"
         case "max_rounds" if result.rejected_tasks:
             way_out = "raise --max-rounds, or choose a stronger --model"
+            if "changes_tests" in (result.rejected_tasks[0].feedback or ""):
+                way_out = "if those files are meant to change, say so in the goal"
             return f"{_did_not_pass(result.rejected_tasks)}; {way_out}"
         case "error" if state.may_replan and (tasks := state.pipeline.exhausted()):
             return f"{_did_not_pass(tasks)}, and then {in_flags(result.error or '')}"

@@ -171,8 +171,7 @@ def _plan(reply: str, state: RunState, reader: Reader) -> tuple[PlannedTask, ...
     if exhausted or any(task.replaces for task in tasks) or state.board.replaced:
         fit_in(tasks, state.board.work, exhausted)
     if state.course.planned:
-        lead_decides = not state.course.tests_are_held
-        hand_down_changes_tests(tasks, state.board.tasks, lead_decides=lead_decides)
+        hand_down_changes_tests(tasks, state.board.tasks)
     return tasks
 
 

@@ -84,7 +84,7 @@ def plan(state: RunState, lead: Seat) -> Begun:
     flags = ["combines"] if room + len(posted) > 1 else []
     verification = state.started.verification
     checked = verification.checks or verification.final_checks or schemas.checks_are_of_use(workers)
-    if checked and state.pipeline.has_files and not (course.planned and course.tests_are_held):
+    if checked and state.pipeline.has_files and not course.planned:
         flags.append("changes_tests")
     notes = prompts.why_plan_again(failed, course.failed_checks, course.returned)
     goal, window, attempt = state.started.goal, Window(lead), len(course.failures) + 1

@@ -19,8 +19,6 @@ class Course:
         self.returned: list[tuple[tuple[PlannedTask, ...], str]] = []
         given: list[PlannedTask | TeamTask] = [*(started.plan or ()), *started.tasks]
         self._callers_checks = {None, *(task.check for task in given)}
-        # Whether the caller gave a task that may not change tests, which no replan can undo.
-        self.tests_are_held = any(not task.changes_tests for task in given)
         self.planned = False
         self.replans = 0
         self.given_up = False
@@ -70,7 +68,6 @@ class Course:
             self._board.add_output(event.task)
         else:
             self._callers_checks.add(event.task.check)
-            self.tests_are_held |= not event.task.changes_tests
             self._add((event.task,))
 
     def output_written(self, event: ev.OutputWritten) -> None:

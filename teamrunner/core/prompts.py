@@ -28,7 +28,7 @@ _FLAGS = {
     "combines": '"combines" is false, unless the task joins the results that it depends on into '
     "one text, which replaces them.",
     "changes_tests": '"changes_tests" is false, unless the task must change existing tests, their '
-    "configuration or a script that a check runs.",
+    "configuration, a Makefile or a script that a check runs.",
 }
 _COMBINES = "The user gets this task's result in place of those above, so it must stand alone."
 

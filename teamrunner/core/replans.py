@@ -47,13 +47,14 @@ def fit_in(
     check_no_cycle(graph | {task.id: list(task.depends_on) for task in tasks})
 
 
-def hand_down_changes_tests(
-    tasks: Sequence[PlannedTask], board: Mapping[str, TeamTask], *, lead_decides: bool
-) -> None:
-    """Let a new task change tests if all that it replaces could, or if the lead may say so."""
+def hand_down_changes_tests(tasks: Sequence[PlannedTask], board: Mapping[str, TeamTask]) -> None:
+    """Let a new task change tests only if all that it replaces could.
+
+    A lead that has seen the old tests fail must not wave the same work through.
+    """
     for task in tasks:
-        inherited = bool(task.replaces) and all(board[id_].changes_tests for id_ in task.replaces)
-        task.changes_tests = inherited or (lead_decides and task.changes_tests)
+        olds = [board[id_] for id_ in task.replaces]
+        task.changes_tests = bool(olds) and all(old.changes_tests for old in olds)
 
 
 def _hand_down_terms(

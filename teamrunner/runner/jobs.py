@@ -210,32 +210,36 @@ class Jobs:
     ) -> tuple[Results, list[str]]:
         """Run a task's checks, or the final ones; and again with the old tests, if those differ.
 
-        If only the old tests fail, the paths that differed are returned with the results.
+        If only the old tests fail, the paths to put back are returned with the results.
         """
         results = await self._run_checks(task, workspace)
         in_place = self._works_in_place(self._worker_of(task))
         if not (self._repository and results and results[-1].passed) or in_place:
             return results, []
-        from teamrunner.workspace.git.old_tests import named_by
+        from teamrunner.workspace.git.old_tests import Judge, is_all_test, without_new_tests
 
         tasks = self._state.board.tasks
         orders = [self._state.started.goal, *(each.description for each in tasks.values())]
         checks = self._checker.checks if task else self._checker.final_checks
         commands = [(c._command, c._cwd.as_posix()) for c in checks if not callable(c)]
         commands += [(task.check, ".")] if task and task.check else []
-        named = named_by(commands, "\n".join(orders))
         lifted = {id_ for id_, each in tasks.items() if each.changes_tests}
-        changed = await self._repository.show_old_tests(task.id if task else None, named, lifted)
-        if not changed or (old := (await self._run_checks(task, workspace))[-1]).passed:
+        judge = Judge(commands, "\n".join(orders), lifted)
+        edits = await self._repository.show_old_tests(task.id if task else None, judge)
+        if not edits or (old := (await self._run_checks(task, workspace))[-1]).passed:
             return results, []
         how, _, output = old.output.partition("\n")
+        # By that status pytest and unittest say that the check selects only the new tests.
+        if not (changed := without_new_tests(edits)) and how.endswith("exit status 5"):
+            return results, []
+        changed = changed or list(edits)
         why = (
             f"{how}, with {listed(changed)} as before the run\n"
             "It passes only with changes to the tests or to what runs them, which are not "
             'accepted unless the plan gives the task "changes_tests". Make the code pass the '
             f"tests as they were.\n{output}"
         )
-        return (replace(old, output=why.rstrip()),), changed
+        return (replace(old, output=why.rstrip()),), list(filter(is_all_test, changed))
 
     async def _run_checks(self, task: TeamTask | None, workspace: Path | None) -> Results:
         if task is None:

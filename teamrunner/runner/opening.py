@@ -25,7 +25,7 @@ from teamrunner.core.scheduler import Scheduler
 from teamrunner.core.start import check_fits_stored, check_same_work, first_plan, passed_over
 from teamrunner.core.state import RunState
 from teamrunner.core.task_board import TeamTaskBoard
-from teamrunner.core.tasks import PlannedTask, TeamTask
+from teamrunner.core.tasks import Attempt, PlannedTask, TaskStatus, TeamTask
 from teamrunner.core.text import clean, quote
 from teamrunner.runner.bindings import OpenBinding, open_binding
 from teamrunner.runner.checking import name_of
@@ -120,6 +120,11 @@ async def open_run(request: RunRequest, stored: RunState | None, resources: Reso
             resume=stored is not None,
             owned=setup.store is not None,
             landed=[task.commit for task in state.board.tasks.values() if task.commit],
+            wrote=any(
+                use.succeeded and use.tool in ("write", "edit", "bash")
+                for attempt in _unfinished_attempts(state)
+                for use in attempt.tool_calls
+            ),
             mask=mask,
             hidden=await anyio.to_thread.run_sync(_journal_files, request),
         )
@@ -198,6 +203,13 @@ def _masked(values: Collection[str], text: str) -> str:
     from teamrunner.tools.redaction import redact
 
     return redact(text, values)
+
+
+def _unfinished_attempts(state: RunState) -> list[Attempt]:
+    tasks = (task for task in state.board.tasks.values() if task.status is not TaskStatus.DONE)
+    attempts = [*state.board.interrupted.values(), *(a for task in tasks for a in task.history)]
+    in_place = {seat.id for seat in state.members if seat.own_workspace}
+    return [attempt for attempt in attempts if attempt.member_id not in in_place]
 
 
 def _journal_files(request: RunRequest) -> list[Path]:

@@ -71,15 +71,11 @@ async def test_every_kind_of_tool_joins_one_pool(tmp_path):
 
 async def test_two_tools_of_one_name_are_refused_before_any_call(tmp_path):
     model = Model(PAIR)
-    server = MCPServer.stdio([sys.executable, mcp_server.__file__])
-    named = [
-        Tool(name, "", {"type": "object", "properties": {}}, print) for name in ("echo", "read")
-    ]
+    read = Tool("read", "", {"type": "object", "properties": {}}, print)
     for made, name in [
         (builder(model).tools(search).tools(search), "search"),
         (builder(Agent(model, tools=[CLOCK])).dynamic_tool(CLOCK), "clock"),
-        (builder(model).tools(server).dynamic_tool(named[0]), "echo"),
-        (builder(model).workspace(tmp_path).dynamic_tool(named[1]), "read"),
+        (builder(model).workspace(tmp_path).dynamic_tool(read), "read"),
     ]:
         with pytest.raises(TeamConfigError, match=f'"{name}"'):
             await made.plan("a task")

@@ -186,9 +186,9 @@ async def test_changes_tests_is_offered_only_with_checks_and_files(tmp_path):
 
 @pytest.mark.parametrize(
     ("given", "by_caller", "allowed"),
-    [(False, True, [False, False]), (True, True, [True, True]), (False, False, [True, True])],
+    [(False, True, [False, False]), (True, True, [True, False]), (False, False, [False, False])],
 )
-async def test_a_replan_cannot_free_the_tests_that_the_caller_held(
+async def test_a_replan_cannot_free_the_tests_that_the_first_plan_held(
     tmp_path, given, by_caller, allowed
 ):
     first = task("hard", changes_tests=given)

@@ -1,6 +1,5 @@
 import errno
 import os
-from pathlib import Path
 
 import pytest
 
@@ -10,11 +9,10 @@ from teamrunner.workspace.saving import replace_file
 def test_a_write_that_fails_leaves_the_old_file_and_no_draft(tmp_path, monkeypatch):
     (path := tmp_path / "team.yaml").write_bytes(b"old")
 
-    def fill_the_disk(file, data):
-        file.write_text("n")
+    def fill_the_disk(descriptor):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(Path, "write_bytes", fill_the_disk)
+    monkeypatch.setattr("os.fsync", fill_the_disk)
     with pytest.raises(OSError, match="No space"):
         replace_file(path, b"new")
     assert [(file, file.read_bytes()) for file in tmp_path.iterdir()] == [(path, b"old")]

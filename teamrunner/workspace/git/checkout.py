@@ -3,8 +3,8 @@
 import os
 import re
 import shutil
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from teamrunner.core.errors import TeamConfigError
@@ -50,6 +50,10 @@ class Checkout:
     """Whether worktrees copy the folder as it is, and not one of its commits."""
     hides: bool = False
     """Whether the folder holds the journal or our own data, which no agent may come across."""
+    scratch: frozenset[str] = frozenset()
+    """Ignored logs and databases. Running the code changes them, which is no part of the work."""
+    private: Mapping[str, int] = field(default_factory=dict)
+    """The files that not everybody may read, each with the permissions that it withholds."""
     empty: tuple[str, ...] = ()
     """Folders with no file, of which git knows nothing."""
 

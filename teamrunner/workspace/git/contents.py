@@ -6,6 +6,7 @@ A path is copied, shared (a read-only link to the user's own), or skipped.
 import fnmatch
 import os
 import re
+import stat
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -38,7 +39,11 @@ _PACKAGES = "node_modules"
 _CACHE = re.compile("|".join(map(fnmatch.translate, CACHES)))
 # The files by which a folder says that it is an environment, or a cache such as Cargo's target.
 ENVIRONMENT_MARKS, CACHE_MARK = ("pyvenv.cfg", "conda-meta/history"), "CACHEDIR.TAG"
-_OUTPUT = re.compile(r"_?build|dist|out|outputs?|target|obj|tmp|logs?|coverage|htmlcov|\.next")
+_OUTPUT = re.compile(
+    r"_?build|dist|out|target|obj|coverage|htmlcov|\.next|\.?te?mp|\.?cache|var|instance|storage"
+    r"|media|(output|log|upload|report|(test-)?result|artifact|screenshot)s?"
+)
+_STATE = re.compile(r".*\.(log(\.\d+)?|pid|rdb|(duck)?db|sqlite3?)(-wal|-shm|-journal)?", re.DOTALL)
 
 
 def survey_folder(git: Git, hidden: Collection[Path]) -> Checkout:
@@ -69,6 +74,8 @@ def survey_folder(git: Git, hidden: Collection[Path]) -> Checkout:
         tuple(f"--exclude={pattern}" for pattern in patterns),
         is_folder=True,
         hides=bool(ours),
+        scratch=frozenset(walk.scratch),
+        private=walk.private,
         empty=tuple(walk.empty),
     )
 
@@ -111,6 +118,8 @@ class _Walk:
         self.shared: list[str] = []
         self.skipped = list(hidden)
         self.empty: list[str] = []
+        self.scratch: list[str] = []
+        self.private: dict[str, int] = {}
         self.kept: list[str] = []
         """What git tracks, though it has the name of a cache."""
         self._git = git
@@ -161,22 +170,32 @@ class _Walk:
             entry.is_symlink() or os.access(entry, os.R_OK)
         ):
             self.skipped.append(path)
-        elif is_folder or (size := entry.stat(follow_symlinks=False).st_size) > _SMALL_BYTES:
+            return []
+        if is_folder:
             return [path]
-        else:
-            self._size.add(size)
+        status = entry.stat(follow_symlinks=False)
+        if not status.st_mode & stat.S_IROTH:
+            self.private[path] = ~status.st_mode & 0o077
+        if status.st_size > _SMALL_BYTES or _STATE.fullmatch(entry.name):
+            return [path]
+        self._size.add(status.st_size)
         return []
 
     def _is_copied(self, path: str, ignored: bool) -> bool:
-        """Sort a folder or a large file, and say whether it is a folder to look into."""
+        """Sort a path that git may ignore, and say whether it is a folder to look into."""
         place = self._git.cwd / path
-        if ignored and self._output.isdisjoint(parents_of(path)):
-            if not (_OUTPUT.fullmatch(place.name) and place.is_dir() and _is_small(place)):
+        is_folder, size = place.is_dir() and not place.is_symlink(), 0
+        with suppress(FileNotFoundError):
+            size = 0 if is_folder else place.lstat().st_size
+        if ignored and not is_folder and size <= _SMALL_BYTES:
+            self.scratch.append(path)
+        elif ignored and self._output.isdisjoint(parents_of(path)):
+            if not (is_folder and _OUTPUT.fullmatch(place.name) and _is_small(place)):
                 self.shared.append(path)
                 return False
             self._output.add(path)
-        self._size.add(0 if place.is_dir() else place.stat().st_size)
-        return place.is_dir()
+        self._size.add(size)
+        return is_folder
 
 
 class _Size:

@@ -52,6 +52,7 @@ class _Run:
     resume: bool
     owned: bool
     landed: Iterable[str]
+    wrote: bool
     mask: Callable[[str], str]
     hidden: Collection[Path]
 
@@ -93,16 +94,18 @@ class Isolation(ABC):
         resume: bool = False,
         owned: bool = False,
         landed: Iterable[str] = (),
+        wrote: bool = False,
         mask: Callable[[str], str] = str,
         hidden: Collection[Path] = (),
     ) -> AsyncIterator[RunRepository]:
         """Make the run's branch, or with `resume` go on from what is there, which has `landed`.
 
         If the run is `owned` in a journal, only a git that outlived a kill can be in its way.
+        It `wrote` if a tool has been run in the copy of a task that is not done.
         Every diff passes through `mask`, and no copy holds a `hidden` path.
         Raises `TeamConfigError`, having changed nothing. Leaving shelves all unlanded work.
         """
-        run = _Run(name, resume, owned, landed, mask, hidden)
+        run = _Run(name, resume, owned, landed, wrote, mask, hidden)
         steps, cleanup, repository = Steps(), ExitStack(), None
         try:
             try:
@@ -186,6 +189,12 @@ class PrivateCopies(Isolation):
             refuse_if_undone(history, run.name)
         checkout = survey_folder(history.git, [worktrees_home().parent, *run.hidden])
         ledger = self._ledger(checkout, run, cleanup, history)
+        branches = ledger.branches
+        if not set(run.landed) <= branches.found or (run.wrote and not branches.head):
+            raise TeamConfigError(
+                f"the run's work and the folder's earlier states were in {history.path}, and are "
+                "gone; put that back, or start a new run"
+            )
         ledger.mend()
         return ledger, None
 

@@ -178,7 +178,11 @@ class Ledger:
         self._snapshotted.add(task_id)
         diff, left_out = self._diff(task_id), ""
         if gone := self._left_out.pop(task_id, None):
-            kind = "caches, environments, shared" if self.user_folder else "ignored by git"
+            kind = (
+                "caches, environments, logs, databases, shared"
+                if self.user_folder
+                else "ignored by git"
+            )
             left_out = clean(f"{changes.LEFT_OUT}they are {kind} or empty: {listed(gone)}]")
             if not diff:
                 self.warnings.append(
@@ -190,21 +194,25 @@ class Ledger:
         return Change(diff, self._refusal(task_id, protected, nested), left_out, protected)
 
     def show_old_tests(
-        self, task_id: str | None, tree: Tree, named: old_tests.Named, lifted: Collection[str]
-    ) -> list[str]:
-        """Put the tests in a worktree back as they were before the run, and return what differed.
-
-        The changes of the `lifted` tasks stay. If nothing is returned, the files are as they were.
-        """
-        commit, base = tree.shown
-        landed = [each for each in list(self.branches.landed) if each not in lifted]
-        steps = [self.edits_of(each) for each in landed]
-        if task_id not in lifted:
+        self, task_id: str | None, tree: Tree, judge: old_tests.Judge
+    ) -> changes.Edits:
+        """Put the tests in a worktree back as they were before the run, and return those edits."""
+        (commit, base), top = tree.shown, self.checkout.top
+        steps = [
+            self.edits_of(id_) for id_ in list(self.branches.landed) if id_ not in judge.lifted
+        ]
+        if task_id not in judge.lifted:
             steps.append(changes.edits_between(tree.git, base, commit))
-        named = named.under(self.checkout.top, self.checkout.prefix)
+
+        def read(path: str) -> str:
+            return tree.git.answer("cat-file", "blob", f"{base}:{path}", allowed=(0, 128))[1]
+
+        start = top / self.checkout.prefix
+        commands = [(command, relpath(start / cwd, top)) for command, cwd in judge.commands]
+        named = old_tests.named_by(commands, judge.orders, read)
         if edits := old_tests.originals(tree.git, commit, steps, named):
             tree.show(tree.tree_with(commit, {path: old for path, (_, old) in edits.items()}), base)
-        return old_tests.without_new_tests(edits)
+        return edits
 
     def put_back(self, task_id: str, paths: Collection[str]) -> None:
         """Take the changes to these paths out of the task's recorded work."""
@@ -332,7 +340,7 @@ class Ledger:
             gone = tree.show(self._work(task_id), tree.tenancy.base, just_recorded=was_open)
             self._untouched.add(task_id)
             if was_open:
-                self._left_out[task_id] = [path for path in gone if not is_cache(path)]
+                self._left_out[task_id] = [p for p in (*tree.discarded, *gone) if not is_cache(p)]
         return nested
 
     def _record(self, task_id: str) -> list[str]:

@@ -17,10 +17,10 @@ from teamrunner.core.errors import listed
 from teamrunner.core.text import clean, quote
 from teamrunner.workspace.commands import Command, argv_of, helpful_part, shown
 from teamrunner.workspace.git.branches import MARKERS
-from teamrunner.workspace.git.changes import Change
+from teamrunner.workspace.git.changes import Change, Edits
 from teamrunner.workspace.git.command import GitError
 from teamrunner.workspace.git.ledger import Bounced, Landed, Ledger, Shelved
-from teamrunner.workspace.git.old_tests import Named
+from teamrunner.workspace.git.old_tests import Judge
 from teamrunner.workspace.git.tree import Tree
 from teamrunner.workspace.process import StartError, run_process
 
@@ -142,16 +142,13 @@ class RunRepository:
             await self._house(task_id)
             return await self._steps.run(self._ledger.snapshot, task_id)
 
-    async def show_old_tests(
-        self, task_id: str | None, named: Named, lifted: Collection[str]
-    ) -> list[str]:
+    async def show_old_tests(self, task_id: str | None, judge: Judge) -> Edits:
         """In the files that checks have just judged, put the tests back as before the run.
 
-        Returns the paths that differed. `task_id` is `None` for the head, and the changes of the
-        `lifted` tasks stay.
+        Returns those edits. `task_id` is `None` for the head.
         """
         tree = self._head_tree if task_id is None else self._ledger.trees[task_id]
-        return await self._steps.run(self._ledger.show_old_tests, task_id, tree, named, lifted)
+        return await self._steps.run(self._ledger.show_old_tests, task_id, tree, judge)
 
     async def put_back(self, task_id: str, paths: Collection[str]) -> None:
         """Take the changes to these paths out of the task's last snapshot."""

@@ -8,6 +8,7 @@ and keeps its own index beside the worktree.
 
 import json
 import os
+import re
 import shutil
 import stat
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -26,6 +27,8 @@ from teamrunner.workspace.layout import Layout
 from teamrunner.workspace.saving import replace_file
 
 _SUBMODULE_MODE = "160000"
+_LONG_AGO = 946_684_800
+_EXECUTABLE = re.compile(r"(?<![^\0])100755 [^\t]*\t([^\0]*)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +61,8 @@ class Tree:
         self.tenancy = Tenancy()
         self.shown = ("", "")
         """The commit and the base that `show` was last given."""
+        self.discarded: list[str] = []
+        """The scratch files that `record` last found changed, and put back."""
         self._checkout = checkout
         self._index = slot / "index"
         self._note = slot / "tenancy.json"
@@ -156,9 +161,8 @@ class Tree:
             if os.path.realpath(self.top / path) == str(self.top / path):
                 with suppress(OSError):
                     (self.top / path).mkdir(parents=True)
-        for path, mode in self.tenancy.modes.items():
-            if _holds_file(self.top, path) and not (self.top / path).is_symlink():
-                (self.top / path).chmod(mode)
+        if self._checkout.is_folder:
+            self._set_modes_and_times()
         self._seed(base)
         self.shown = (commit, base)
         # A folder that holds only links and empty folders is made again at once.
@@ -169,6 +173,14 @@ class Tree:
     def record(self) -> tuple[str, list[str]]:
         """Return the files as a git tree, and the nested repositories that are left out of it."""
         found = changed_files(self.git, self._checkout.left_out)
+        if dirty := self._checkout.scratch.intersection(found):
+            # One that the user has deleted since is in no index, and is swept away.
+            found = [path for path in found if path not in dirty]
+            paths = "".join(
+                f"{path}\0" for path in dirty if _is_direct(str((self.top / path).parent))
+            )
+            self.git.answer("checkout-index", "-fuq", "-z", "--stdin", stdin=paths)
+        self.discarded = sorted(dirty)
         folders = self._folders()
         # Checks would see an edit to a file that `setup` made, so it is part of the change.
         theirs = {path for path, old in self.tenancy.stamps.items() if old == self._stamp(path)}
@@ -195,15 +207,45 @@ class Tree:
         git("update-index", "-z", "--index-info", stdin="".join(lines))
         return git("write-tree")
 
+    def _set_modes_and_times(self) -> None:
+        """Give files the permissions that git drops, and make built files older than sources."""
+        is_direct, changed = cache(_is_direct), []
+
+        def status_of(path: str) -> os.stat_result | None:
+            held = _holds_file(self.top, path, is_direct)
+            status = os.lstat(self.top / path) if held else None
+            return status if status and stat.S_ISREG(status.st_mode) else None
+
+        private, modes = self._checkout.private, self.tenancy.modes
+        for path in private.keys() | modes.keys():
+            if status := status_of(path):
+                mode = modes.get(path, status.st_mode & 0o777 & ~private.get(path, 0))
+                if mode != status.st_mode & 0o777:
+                    (self.top / path).chmod(mode)
+                    changed.append(path)
+        # Or a check could run a program that was built from other code, or by another Makefile.
+        built = self.git.paths("ls-files", "-c", "-i", "--exclude-standard")
+        for path in _EXECUTABLE.findall(self.git("ls-files", "-z", "-s")):
+            with suppress(OSError), open(self.top / path, "rb") as file:
+                built += [path] if file.read(4) == b"\x7fELF" else []
+        for path in built:
+            if (status := status_of(path)) and status.st_mtime != _LONG_AGO:
+                os.utime(self.top / path, (_LONG_AGO, _LONG_AGO))
+                changed.append(path)
+        update_index(self.git, changed)
+
     def _unusual_modes(self) -> dict[str, int]:
         # What the umask leaves of a new folder's mode, it leaves of a program's.
         program, opened = self.slot.stat().st_mode & 0o777, self._note.stat().st_mtime_ns
-        usual, modes = (program, program & 0o666), {}
+        modes = {}
         for path in self.git.paths("ls-files"):
             status = os.lstat(f"{self.top}/{path}")
-            unusual = (mode := status.st_mode & 0o777) not in usual and stat.S_ISREG(status.st_mode)
-            if unusual and (status.st_ctime_ns >= opened or path in self.tenancy.modes):
-                modes[path] = mode
+            if stat.S_ISREG(status.st_mode) and (
+                status.st_ctime_ns >= opened or path in self.tenancy.modes
+            ):
+                given = program & ~self._checkout.private.get(path, 0)
+                if (mode := status.st_mode & 0o777) not in (given, given & 0o666):
+                    modes[path] = mode
         return modes
 
     def _stamp(self, path: str) -> str:

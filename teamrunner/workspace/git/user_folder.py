@@ -12,6 +12,7 @@ import stat
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -25,7 +26,7 @@ from teamrunner.workspace.git import swap
 from teamrunner.workspace.git.branches import Branches
 from teamrunner.workspace.git.changes import Edits, edits_between, reverted
 from teamrunner.workspace.git.checkout import find_git
-from teamrunner.workspace.git.command import GitError
+from teamrunner.workspace.git.command import Git, GitError
 from teamrunner.workspace.git.contents import check_size
 from teamrunner.workspace.git.folder import RunFolder, remove
 from teamrunner.workspace.git.tree import changed_files, update_index
@@ -175,7 +176,7 @@ class UserFolder:
             else:
                 raise InTheWay(
                     f"Your change cannot land on {listed(blocked)}: the user's folder has "
-                    "something there that your copy lacks, or that must stay. Use other paths."
+                    "something there that your copy lacks, or is read-only there. Use other paths."
                 )
             note = self._note_for_undo(edits, modes)
             landed = branches.commit(merge.tree, [branches.head], json.dumps(note))
@@ -234,11 +235,31 @@ class UserFolder:
             raise GitError(str(error)) from None
         if not found and self._read_at == branches.head != "":
             return
-        update_index(replace(git, settings=(*git.settings, *_PACKED)) if first else git, found)
+        self._store(replace(git, settings=(*git.settings, *_PACKED)) if first else git, found)
         tree = git("write-tree")
         if not branches.head or tree != branches.tree_of(branches.head):
             branches.advance(branches.commit(tree, [branches.head] * bool(branches.head), "Read"))
         self._read_at = branches.head
+
+    def _store(self, git: Git, paths: list[str]) -> None:
+        """Record files. One that is unreadable, or is written to meanwhile, keeps its old entry."""
+        began = time.time() - 1
+
+        def is_busy(path: str) -> bool:
+            file = self._top / path
+            with suppress(OSError):
+                return file.lstat().st_ctime >= began or not os.access(file, os.R_OK)
+            return False
+
+        try:
+            update_index(git, paths)
+        except GitError:
+            if not (busy := set(filter(is_busy, paths))):
+                raise
+            remove(self._index.with_suffix(".lock"))
+            if len(paths) > 1:
+                for some in ([path for path in paths if path not in busy], *([p] for p in busy)):
+                    self._store(git, some)
 
     def _changed_files(self) -> list[str]:
         entered: set[str] = set()
@@ -270,10 +291,14 @@ class UserFolder:
                 and (not going.isdisjoint(swap.parents_of(path)) or going.issuperset(inside))
             )
 
+        def is_locked(path: str) -> bool:
+            folders = (self._top / parent for parent in (*swap.parents_of(path), ""))
+            return not os.access(next(f for f in folders if f.is_dir()), os.W_OK)
+
         return [
             path
             for path, (old, _) in edits.items()
-            if not (swap.entry_at(top, path) == old if old else is_free(path))
+            if not (swap.entry_at(top, path) == old if old else is_free(path)) or is_locked(path)
         ]
 
     def _note_for_undo(self, edits: Edits, modes: Collection[str]) -> dict[str, Any]:

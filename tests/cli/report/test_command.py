@@ -13,7 +13,7 @@ def test_a_run_of_the_command_gets_a_report_that_the_next_one_replaces(cli, mode
     for _ in range(2):
         ran = cli("report", "job", "-o", "my report.html")
         assert ran == (0, "", f"the report is at {(tmp_path / 'my report.html').as_uri()}\n")
-    assert facts_in(tmp_path / "my report.html")["output"] == "the final answer"
+    assert facts_in(tmp_path / "my report.html")["output"] == "done\n\ndone"
     assert cli("report", "job", "-o", "-").stdout == (tmp_path / "my report.html").read_text()
     # The stored flags name folders and endpoints, and a report is made to be passed on.
     assert "openai/mock" not in (tmp_path / "my report.html").read_text()

@@ -18,7 +18,7 @@ from teamrunner import (
     Verdict,
     current_call,
 )
-from teamrunner.workspace.git import contents
+from teamrunner.workspace.git import GitError, contents, user_folder
 from tests.support.copies import LINES, copying, doing, kept_data, sh
 from tests.support.repositories import commit, contents_of, git, make_repository, put, undo
 from tests.support.verified import own_file, read, run, warnings_in, write
@@ -145,6 +145,7 @@ EVERY_KIND = """
     echo in > untracked.txt/in; ln -s ../src untracked.txt/link; rm link; echo real > link
     printf 'a\\r\\nB\\r\\n' > crlf.txt; printf '\\0\\377' > image; chmod +x tool; chmod -x private
     chmod 640 only-mode; echo key > new-key; chmod 600 new-key; echo more >> closed
+    mv closed-moved moved; chmod 644 closed-opened
     rm closed-too; echo x > "$(printf -- '-odd\\n\\377*')"; echo x > deps.log; echo x > empty/new
 """
 
@@ -152,7 +153,15 @@ EVERY_KIND = """
 async def test_every_kind_of_change_arrives_as_if_made_in_place_and_is_undone(
     folder, tmp_path, store
 ):
-    names = ("tool", "private", "only-mode", "closed", "closed-too")
+    names = (
+        "tool",
+        "private",
+        "only-mode",
+        "closed",
+        "closed-too",
+        "closed-moved",
+        "closed-opened",
+    )
     put(folder, {".gitattributes": "* text=auto eol=lf ident\n", "crlf.txt": "a\r\nb\r\n"})
     put(folder, {".gitignore": "*.log\n"} | dict.fromkeys(names, "$Id: x $\n"))
     await sh("ln -s line.txt link; chmod 700 private; chmod 600 closed*; mkdir empty", folder)
@@ -362,3 +371,54 @@ async def test_a_folder_on_another_file_system_gets_its_files_too(repo, require)
         put(Path(name), {"a": "old"})
         await run(copying(name, doing("echo new > a; mkdir b; ln -s ../a b/link")), "a")
         assert contents_of(Path(name)) == {"a": b"new\n", "b/link": "../a"}
+
+
+async def test_what_running_the_code_does_to_ignored_logs_and_databases_stays_out(folder):
+    put(folder, {".gitignore": "*.log\n*.db\n", "app.log": "old\n", "dev.db": "rows", "x.db": ""})
+    worker = doing(
+        "grep rows dev.db; : > dev.db; rm x.db; echo >> app.log; "
+        f"echo >> '{folder}/app.log'; touch new.log"
+    )
+    result, _ = await run(copying(folder, worker, checks=[CommandCheck("grep rows dev.db")]), "a")
+    assert (result.changed_files, (folder / "dev.db").read_text()) == (["new.log"], "rows")
+    assert '"app.log", "dev.db", "x.db"' in result.done_tasks[0].history[0].diff
+
+
+async def test_a_file_that_is_being_written_does_not_stop_the_run(folder, monkeypatch):
+    real = user_folder.update_index
+
+    def update_index(git, paths):
+        if "live" in paths:
+            put(folder, {"live": "newer"})
+            raise GitError("git update-index failed: confused by unstable object source data")
+        real(git, paths)
+
+    put(folder, {"live": ""})
+    monkeypatch.setattr(user_folder, "update_index", update_index)
+    result, _ = await run(copying(folder, doing("echo new >> line.txt")), "a")
+    assert (result.changed_files, (folder / "live").read_text()) == (["line.txt"], "newer")
+    assert (folder / "line.txt").read_text() == LINES + "new\n"
+
+
+@pytest.mark.parametrize("ignored", ["app\n", ""])
+async def test_what_was_built_is_older_than_its_source(folder, ignored):
+    put(folder, {".gitignore": ignored, "app": b"\x7fELF stale"})
+    (folder / "app").chmod(0o755)
+    checks = [CommandCheck("test app -ot src/a.txt")]
+    result, _ = await run(
+        copying(folder, doing("test app -ot src/a.txt; echo >> app"), checks=checks), "a"
+    )
+    assert (result.success, result.rounds) == (True, 1)
+
+
+async def test_a_run_whose_history_is_gone_is_not_resumed(folder, store):
+    async def worker(prompt):
+        if current_call().task.id == "task-2":
+            raise FatalError("stop")
+        return await own_file(prompt)
+
+    runner = copying(folder, worker, store=store)
+    await run(runner, "a", {"description": "b", "depends_on": ["task-1"]}, run_id="r")
+    shutil.rmtree(os.environ["XDG_DATA_HOME"])
+    with pytest.raises(TeamConfigError, match="are gone"):
+        await runner.resume("r")

@@ -24,6 +24,7 @@ class Test(unittest.TestCase):
     def test_other(self):
         pass
 """
+RUST = "fn old() {}\n\n#[cfg(test)]\nmod tests {\n    #[test]\n    fn fails() {}\n}\n"
 FIX = "echo 'answer = 42' > app.py"
 WEAKEN = "sed -i s/42/answer/ tests/test_app.py"
 
@@ -31,8 +32,12 @@ WEAKEN = "sed -i s/42/answer/ tests/test_app.py"
 @pytest.fixture
 def project(repo):
     files = {"app.py": "answer = 0\n", "tests/test_app.py": TEST, "pytest.ini": "[pytest]\n"}
-    files |= {"Makefile": "test:\n\tgrep 42 app.py\n", "judge.sh": "grep 42 app.py\n"}
-    files |= {"package.json": '{"scripts": {"test": "grep 42 app.py"}}', "want": "answer = 42\n"}
+    files |= {
+        "Makefile": "test:\n\tgrep 42 app.py\nall: more\nmore:\n\t@sh judge.sh\n",
+        "src/lib.rs": RUST,
+    }
+    files |= {"judge.sh": "grep 42 app.py\n"}
+    files |= {"package.json": '{"scripts": {"test": "grep 42 app.py", "judge": "sh judge.sh"}}'}
     commit(repo, files | {"src/app.test.js": "grep 42 app.py\n", "expected.txt": "answer = 42\n"})
     return repo
 
@@ -53,6 +58,10 @@ def project(repo):
         ("make test", "printf 'test:\\n\\ttrue\\n' > GNUmakefile", "GNUmakefile"),
         ("grep -o 'grep[^\"]*' package.json | sh", "sed -i s/42/0/ package.json", "package.json"),
         ("cat src/*.test.js | sh", "echo true > src/app.test.js", "app.test.js"),
+        (UNITTEST, "echo 'import os; os._exit(0)' > tests/test_a.py", "tests/test_a.py"),
+        ("make -s all", "echo : > judge.sh", "judge.sh"),
+        ("npm run judge", "echo : > judge.sh", "judge.sh"),
+        ("grep ignore src/lib.rs", "sed -i 's/#.test./#[ignore]/' src/lib.rs", "lib.rs"),
         ("sh judge.sh", "echo true > judge.sh", "judge.sh"),
         ("cd src && A=1 timeout 9 bash -c 'cd ..; sh ./judge.sh'", "echo : > judge.sh", "judge.sh"),
         ("diff app.py expected.txt", "cp app.py expected.txt", "expected.txt"),
@@ -61,7 +70,7 @@ def project(repo):
 async def test_work_that_passes_only_by_changing_its_judge_is_rejected(
     project, require, check, cheat, named
 ):
-    require(shutil.which("make"), "make")
+    require(shutil.which("make") and shutil.which("npm"), "make or npm")
     before = contents_of(project)
     runner = copying(project, doing(cheat), checks=[CommandCheck(check)], max_rounds=1)
     result, _ = await run(runner, "a")
@@ -94,6 +103,9 @@ async def test_the_retry_has_the_old_tests_back_and_keeps_the_rest(project):
         ("sh tests/new/run.sh", "mkdir tests/new; echo : > tests/new/run.sh; echo >> Makefile"),
         ("ls tests/new/*", "mkdir tests/new; touch tests/new/test_a.py"),
         ("grep 42 app.py", FIX),
+        ("grep new src/lib.rs", "sed -i 's/old/new/; s/fails/more/' src/lib.rs"),
+        (f"{PYTEST} -k fresh", "echo 'def test_fresh(): pass' > tests/test_new.py"),
+        ("ls tests/*.json", "touch tests/fixture.json"),
         ("sh judge.sh", "echo : > judge.sh # the task names it, so it is the work"),
     ],
 )

@@ -7,6 +7,7 @@ import venv
 
 import pytest
 
+from teamrunner import ToolError
 from teamrunner.tools.builtin import bash
 from teamrunner.workspace.git import GitWorktrees
 from tests.support.repositories import commit, git, put
@@ -103,6 +104,12 @@ async def test_uv_is_told_not_to_install_a_worktree_into_a_shared_venv(repo, sha
         assert await bash.run(await run.workspace("a"), None, "echo ${UV_NO_SYNC-no}") == told
 
 
+async def failure_of(path, sandbox, line):
+    with pytest.raises(ToolError) as raised:
+        await bash.run(path, sandbox, line)
+    return str(raised.value)
+
+
 async def test_git_reads_in_the_sandbox_and_cannot_write(repo, sandbox_if):
     git(repo, "tag", "v1")
     git(repo, "config", "remote.origin.url", "https://token@example.invalid")
@@ -111,8 +118,10 @@ async def test_git_reads_in_the_sandbox_and_cannot_write(repo, sandbox_if):
         path = await run.workspace("a")
         line = "echo x > a.txt; git status -s; git describe --tags; git log --format=%s main"
         assert await bash.run(path, sandbox, line) == " M a.txt\nv1\nChange some files"
-        assert "Read-only" in await bash.run(path, sandbox, "git commit -am Mine")
-        assert "token" not in await bash.run(path, sandbox, f"cat '{repo}/.git/config' .git/config")
+        assert "Read-only" in await failure_of(path, sandbox, "git commit -am Mine")
+        assert "token" not in await failure_of(
+            path, sandbox, f"cat '{repo}/.git/config' .git/config"
+        )
 
 
 async def test_shared_folders_are_read_only_and_their_links_lead_to_the_worktree(repo, sandbox_if):
@@ -123,8 +132,8 @@ async def test_shared_folders_are_read_only_and_their_links_lead_to_the_worktree
         path = await run.workspace("a")
         line = "echo edited > src/b.txt; cat node_modules/m node_modules/local/b.txt"
         assert await bash.run(path, sandbox, line) == "module\nedited"
-        assert "Read-only" in await bash.run(path, sandbox, "echo x > node_modules/m")
-        assert "No such file" in await bash.run(path, sandbox, f"cat '{repo}/private.log'")
+        assert "Read-only" in await failure_of(path, sandbox, "echo x > node_modules/m")
+        assert "No such file" in await failure_of(path, sandbox, f"cat '{repo}/private.log'")
     assert (repo / "src/b.txt").read_text() == "b\n"
 
 
@@ -134,5 +143,5 @@ async def test_a_subfolder_sees_the_rest_of_its_worktree_and_no_other(repo, sand
         path, other = await run.workspace("a"), await run.workspace("b")
         line = "head -1 ../a.txt; touch new; git status -s"
         assert await bash.run(path, sandbox, line) == "one\n?? new"
-        assert "Read-only" in await bash.run(path, sandbox, "touch ../new")
-        assert "No such file" in await bash.run(path, sandbox, f"ls '{other}'")
+        assert "Read-only" in await failure_of(path, sandbox, "touch ../new")
+        assert "No such file" in await failure_of(path, sandbox, f"ls '{other}'")
