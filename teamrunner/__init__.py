@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from teamrunner.core.errors import PlanRefused as PlanRefused
     from teamrunner.core.errors import TeamConfigError as TeamConfigError
     from teamrunner.core.errors import TeamRunnerError as TeamRunnerError
+    from teamrunner.core.errors import UnfinishedError as UnfinishedError
     from teamrunner.core.events import Event as Event
     from teamrunner.core.result import TeamRunResult as TeamRunResult
     from teamrunner.core.roster import TeamConfig as TeamConfig
@@ -111,6 +112,7 @@ _HOMES = {
     "PlanRefused": "core.errors",
     "TeamConfigError": "core.errors",
     "TeamRunnerError": "core.errors",
+    "UnfinishedError": "core.errors",
     "Event": "core.events",
     "TeamRunResult": "core.result",
     "TeamConfig": "core.roster",
