@@ -209,6 +209,14 @@ async def test_a_cap_that_a_full_context_lowered_is_not_kept_after_the_summary(r
     assert (result.stop_reason, result.rounds) == ("done", 1)
 
 
+async def test_a_cap_that_counts_against_a_rate_limit_is_lowered():
+    refusal = Failure(413, "Request too large for m: Limit 6000, Requested 17000")
+    with ModelServer(lambda request: refusal if request.cap > 5_000 else "text") as server:
+        runner = runner_of(Agent("openai/mock", base_url=server.url), reviewed=False)
+        result = await runner.run_until_done("goal", tasks=["one"], budget=Budget(max_calls=9))
+    assert (result.stop_reason, result.rounds) == ("done", 1)
+
+
 async def test_the_agents_own_cap_is_never_raised():
     with ModelServer(writing(12_000)) as server:
         agent = Agent("openai/mock", base_url=server.url, max_output_tokens=100)

@@ -223,7 +223,7 @@ async def test_a_server_error_among_replies_fails_only_its_attempt(
     ids=["a step", "an answer", "no usage"],
 )
 async def test_a_cap_on_cost_allows_no_second_call_of_unknown_cost(framework, server, model, reply):
-    agent, budget = framework.agent(look, model=model), Budget(max_cost_usd=1)
+    agent, budget = framework.agent(look, model=model), Budget(max_cost_usd=1, max_calls=3)
     server.answer = reply
     result = await run(framework.executor(agent), budget=budget)
     assert (result.stop_reason, result.rounds, len(server.requests)) == ("error", 0, 1)
