@@ -258,7 +258,8 @@ class Jobs:
             return False
         session = self._built_in.get(ask.seat.id)
         asks = session and session._asks_for_copy and ask.purpose is Purpose.WORK
-        return bool(asks or not ask.seat.writes) and not (task and repository.has_work(task.id))
+        reads = asks or not ask.seat.writes or ask.purpose is Purpose.APPROVE
+        return bool(reads) and not (task and repository.has_work(task.id))
 
     def _worker_of(self, task: TeamTask | None) -> str | None:
         """Return who did the task's last attempt, unless that was the lead."""

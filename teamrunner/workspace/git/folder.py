@@ -25,25 +25,7 @@ class RunFolder:
         self.held: tuple[int, ...] = ()
 
     def lock(self, *, wait: bool) -> None:
-        try:
-            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        except OSError as error:
-            raise TeamConfigError(
-                f"cannot make a folder for worktrees ({error}); set XDG_DATA_HOME to another place"
-            ) from None
-        if sys.platform == "win32":
-            return
-        handle = os.open(self.path, os.O_RDONLY)
-        if not lock_within(handle, _PATIENCE_SECONDS if wait else 0):
-            os.close(handle)
-            raise TeamConfigError(
-                "the run is going on in this folder already; wait for it, or use another run_id"
-            )
-        if os.fstat(handle).st_nlink:
-            self.held = (handle,)
-        else:  # Its last owner removed it while we waited.
-            os.close(handle)
-            self.lock(wait=wait)
+        self.held = make_and_lock(self.path, _PATIENCE_SECONDS if wait else 0)
 
     def slots(self) -> list[Path]:
         return sorted(
@@ -57,6 +39,29 @@ class RunFolder:
         while self.held:
             os.close(self.held[0])
             self.held = ()
+
+
+def make_and_lock(path: Path, seconds: float, *, shared: bool = False) -> tuple[int, ...]:
+    """Return the lock on one of our folders, which its last holder removes. Windows has none."""
+    while True:
+        try:
+            path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise TeamConfigError(
+                f"cannot make a folder for copies ({error}); set XDG_DATA_HOME to another place"
+            ) from None
+        if sys.platform == "win32":
+            return ()
+        with suppress(FileNotFoundError):
+            handle = os.open(path, os.O_RDONLY)
+            locked = lock_within(handle, seconds, shared=shared)
+            if locked and os.fstat(handle).st_nlink:
+                return (handle,)
+            os.close(handle)
+            if not locked:
+                raise TeamConfigError(
+                    "the run is going on in this folder already; wait for it, or use another run_id"
+                )
 
 
 def remove(path: Path) -> None:

@@ -28,7 +28,7 @@ from teamrunner.workspace.git.changes import Edits, edits_between, reverted
 from teamrunner.workspace.git.checkout import find_git
 from teamrunner.workspace.git.command import Git, GitError
 from teamrunner.workspace.git.contents import check_size
-from teamrunner.workspace.git.folder import RunFolder, remove
+from teamrunner.workspace.git.folder import RunFolder, make_and_lock, remove
 from teamrunner.workspace.git.tree import changed_files, update_index
 from teamrunner.workspace.layout import worktrees_home
 from teamrunner.workspace.locking import lock_within
@@ -72,7 +72,8 @@ class History:
         self.git = git.using(top, **_ENVIRONMENT, GIT_DIR=str(self.path), GIT_WORK_TREE=str(top))
         self._bare = git.using(self.path, **_ENVIRONMENT, GIT_DIR=str(self.path))
         self._turn = threading.Lock()
-        self._handle = self._open()
+        # Every run that uses it holds this, which keeps it from being removed.
+        self._held = make_and_lock(self.path, _PATIENCE_SECONDS, shared=True)
         try:
             with self.turn():
                 if not (attributes := self.path / "info/attributes").exists():
@@ -100,35 +101,14 @@ class History:
             if forget:
                 refs = self._bare("for-each-ref", "--format=delete %(refname)", *_refs_of(forget))
                 self._bare("update-ref", "--stdin", stdin=refs and refs + "\n")
-            if self._handle is not None and lock_within(self._handle, 0):
+            if self._held and lock_within(self._held[0], 0):
                 if not any(file.is_file() for file in self.path.glob("refs/**/*")):
                     for part in ("index", "info", ""):
                         remove(self.path / part)
                 elif forget:
                     self._bare("prune")
         finally:
-            if self._handle is not None:
-                os.close(self._handle)
-
-    def _open(self) -> int | None:
-        """Return a shared lock, which keeps the repository from being removed."""
-        while True:
-            try:
-                self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-            except OSError as error:
-                raise TeamConfigError(
-                    f"cannot make a folder for copies ({error}); set XDG_DATA_HOME to another place"
-                ) from None
-            if sys.platform == "win32":
-                return None
-            with suppress(FileNotFoundError):
-                handle = os.open(self.path, os.O_RDONLY)
-                # Its last user may have removed it while we waited.
-                if (
-                    lock_within(handle, _PATIENCE_SECONDS, shared=True)
-                    and os.fstat(handle).st_nlink
-                ):
-                    return handle
+            for handle in self._held:
                 os.close(handle)
 
 
