@@ -98,8 +98,8 @@ class Checker:
                 if not verdict.approved:
                     warnings.append(
                         f"the check {quote(check.name)} fails before any work, and every task must "
-                        "pass it; if only the whole goal can, make it a final check\n"
-                        + cut(verdict.feedback, 1_000)
+                        "pass it; if only the whole goal can, make it a final check. It ends: "
+                        + cut(verdict.feedback.rpartition("\n")[2], 300)
                     )
         return warnings
 
