@@ -2,8 +2,8 @@
 
     python -m benchmarks.copies [--files 50000] [--tasks 6]
 
-The tasks form a chain, and each edits one file and adds one. A copy is the time from a task's
-start to its worker's call. The rest of a task is recording its change and landing it.
+The tasks form a chain, and each edits one file and adds one while the user edits another. A copy
+is the time from a task's start to its worker's call. The rest is recording and landing its change.
 """
 
 import argparse
@@ -29,6 +29,7 @@ async def run(repo: Path, store: SQLiteStore, numbers: range) -> tuple[float, li
         called.append(time.time())
         call = current_call()
         await anyio.to_thread.run_sync(edit, call.workspace, int(call.task.id))
+        await anyio.Path(repo, "notes.txt").write_text(call.task.id)
         return "Done."
 
     runner = TeamRunner(AgentTeam("benchmark"), isolation=PrivateCopies(repo), store=store)

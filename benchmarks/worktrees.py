@@ -20,7 +20,6 @@ import anyio.to_thread
 
 from teamrunner import AgentTeam, GitWorktrees, TeamConfig, TeamRunner, Verdict, current_call
 
-# Under "rounds" no task lands before the last is written, so no worktree is used twice.
 CASES = [("pipelined", 1), ("pipelined", 4), ("rounds", 4)]
 TICK = 0.02
 

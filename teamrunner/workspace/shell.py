@@ -385,7 +385,7 @@ class _Script:
             elif (after is None and node.kind == "list") or self._may_fail(part):
                 yield self.rewrite(part, role)
             else:
-                yield f'{self.rewrite(part, role)}; __report {self._name(part)} "$_"'
+                yield f'{self.rewrite(part, role)}; __report {self._name(part)} "${{_-}}"'
 
     def _keeping_status(self, node: _Node, after: _Node, role: _Role) -> str:
         """A pipeline that is rewritten has only one status, and not one for each part."""

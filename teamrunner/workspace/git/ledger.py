@@ -130,9 +130,14 @@ class Ledger:
             pass
         return Tree(slot, self.checkout)
 
-    def start_of(self, task_id: str) -> str:
+    def renew(self, tree: Tree, task_id: str) -> str:
+        """Make the worktree one of the commit that the task starts from, and return that."""
         tip = self.branches.tips.get(task_id)
-        return self.branches.fork_point(tip) if tip else self.newest()
+        # The user's folder is read while the worktree is swept.
+        with ThreadPoolExecutor(1) as pool:
+            start = pool.submit(self.branches.fork_point, tip) if tip else pool.submit(self.newest)
+            tree.renew(start.result)
+        return start.result()
 
     def assign(self, task_id: str, tree: Tree, base: str) -> None:
         if tip := self.branches.tips.get(task_id):

@@ -200,7 +200,8 @@ class RunRepository:
             if tree.tenancy.base == commit:
                 await self._steps.run(tree.show, commit, commit)
             else:
-                await self._renew(tree, commit)
+                await self._steps.run(tree.renew, lambda: commit)
+                await self._set_up(tree, commit)
                 await self._steps.run(partial(tree.note, base=commit))
         return tree.path
 
@@ -244,8 +245,8 @@ class RunRepository:
         """Give the task a worktree if it has none."""
         if task_id not in self._ledger.trees:
             tree = await self._spare()
-            base = await self._steps.run(self._ledger.start_of, task_id)
-            await self._renew(tree, base)
+            base = await self._steps.run(self._ledger.renew, tree, task_id)
+            await self._set_up(tree, base)
             await self._steps.run(self._ledger.assign, task_id, tree, base)
 
     async def _spare(self) -> Tree:
@@ -266,8 +267,7 @@ class RunRepository:
             ledger.free.pop() if ledger.free else await self._steps.run(ledger.new_tree)
         )
 
-    async def _renew(self, tree: Tree, commit: str) -> None:
-        await self._steps.run(tree.renew, commit)
+    async def _set_up(self, tree: Tree, commit: str) -> None:
         if self._setup is None:
             return
         argv, name = await self._steps.run(argv_of, self._setup), quote(shown(self._setup))

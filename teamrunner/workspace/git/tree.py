@@ -28,7 +28,7 @@ from teamrunner.workspace.saving import replace_file
 
 _SUBMODULE_MODE = "160000"
 _LONG_AGO = 946_684_800
-_EXECUTABLE = re.compile(r"(?<![^\0])100755 [^\t]*\t([^\0]*)")
+_EXECUTABLE = re.compile(r"\x00100755 [^\t]*\t([^\0]*)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,15 +106,22 @@ class Tree:
         self.vacate()
         remove(self.slot)
 
-    def renew(self, commit: str) -> None:
-        """Make this a new worktree of `commit`. In a used one, only what differs is written."""
+    def renew(self, commit: Callable[[], str]) -> None:
+        """Make this a new worktree of a commit. In a used one, only what differs is written."""
         self.vacate()
         if self.top.is_dir():
             try:
                 remove(self.top / ".git")
                 for path in self._nested(on_disk=self._folders()):
                     remove(self.top / path)
-                self.show(commit, commit)
+                list(self._sweep())
+                # Unlike a reset, a merge looks only at the files that it changes.
+                clean = not self.git(
+                    "diff-files", "--name-only", "--ignore-submodules=all", limit=9
+                )
+                held = self.git("write-tree")
+                self.git("read-tree", "-u", *(("-m", held) if clean else ("--reset",)), commit())
+                self._complete(commit(), commit())
                 return
             except (GitError, OSError):
                 pass  # Its last tenant left it in a state that is not worth mending.
@@ -130,7 +137,7 @@ class Tree:
         venv = any((checkout.top / path / "pyvenv.cfg").exists() for path in checkout.shared)
         layout = Layout(places[1], places[0], str(startup), list(checkout.readable), moved, venv)
         layout.save(self.slot)
-        self.show(commit, commit)
+        self.show(commit(), commit())
 
     def note_setup(self, commit: str) -> None:
         """Let what `setup` made stay, out of every change, and undo its edits to tracked files."""
@@ -148,6 +155,12 @@ class Tree:
         removed = list(self._sweep())
         if not just_recorded:
             self.git("read-tree", "--reset", "-u", commit)
+        self._complete(commit, base)
+        # A folder that holds only links and empty folders is made again at once.
+        return [p for p in removed if p in replaced or not os.path.lexists(self.top / p)]
+
+    def _complete(self, commit: str, base: str) -> None:
+        """Add what git does not check out."""
         for path in self._checkout.shared:
             link = self.top / path
             # A change may have put a link, or a file, where the link's folder was.
@@ -165,10 +178,6 @@ class Tree:
             self._set_modes_and_times()
         self._seed(base)
         self.shown = (commit, base)
-        # A folder that holds only links and empty folders is made again at once.
-        return [
-            path for path in removed if path in replaced or not os.path.lexists(self.top / path)
-        ]
 
     def record(self) -> tuple[str, list[str]]:
         """Return the files as a git tree, and the nested repositories that are left out of it."""
@@ -225,7 +234,7 @@ class Tree:
                     changed.append(path)
         # Or a check could run a program that was built from other code, or by another Makefile.
         built = self.git.paths("ls-files", "-c", "-i", "--exclude-standard")
-        for path in _EXECUTABLE.findall(self.git("ls-files", "-z", "-s")):
+        for path in _EXECUTABLE.findall("\0" + self.git("ls-files", "-z", "-s")):
             with suppress(OSError), open(self.top / path, "rb") as file:
                 built += [path] if file.read(4) == b"\x7fELF" else []
         for path in built:

@@ -34,7 +34,8 @@ async def test_two_hundred_tasks_finish_and_only_calls_in_flight_are_repeated(si
     lost = sum(event.event_type == timed_out for each in histories for event in each.events)
     assert made.total() <= 200 + lost == result.usage.calls
     lengths = [len(history.events) for history in histories]
-    assert max(lengths) < 500 < sum(lengths)
+    # After 250 events come those of the 20 calls in flight, and of 20 begun in the same step.
+    assert max(lengths) < 250 + 2 * 20 * 8 < sum(lengths)
 
 
 async def test_the_budget_holds_with_what_the_dead_worker_spent(site):
