@@ -19,10 +19,10 @@ from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.state import RunState
 from teamrunner.core.text import quote
 from teamrunner.store.locks import busy
-from teamrunner.store.protocol import RunBusyError, StoreError, UnknownRunError
+from teamrunner.store.protocol import FILE_ENDINGS, RunBusyError, StoreError, UnknownRunError
 from teamrunner.store.sqlite import SQLiteStore
 
-_COMPANIONS = "{,-wal,-shm,-lock,-new,-journal}"
+_COMPANIONS = "{" + ",".join(FILE_ENDINGS) + "}"
 
 
 def default_path() -> Path:

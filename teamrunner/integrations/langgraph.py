@@ -11,7 +11,7 @@ from teamrunner.extras import missing
 from teamrunner.integrations.adapter import Adapter, Tab, outage, provider_failure, refused
 from teamrunner.llm.faults import Kind
 from teamrunner.llm.prices import Price, Tariff, Terms, Tokens, listed_tariff
-from teamrunner.llm.wire.base import dollars_charged
+from teamrunner.llm.wire.base import dollars_charged, is_regional
 
 try:
     from langchain_core.callbacks import BaseCallbackHandler
@@ -185,9 +185,8 @@ class _Counter(BaseCallbackHandler):
         usage = facts.get("token_usage") or facts.get("usage")
         usage = usage if isinstance(usage, dict) else {}
         tier, speed = str(facts.get("service_tier") or ""), str(usage.get("speed") or "")
-        regional = usage.get("inference_geo") not in (None, "", "global", "not_available")
         listed, cost = self._in_flight.pop(run_id), dollars_charged(usage)
-        tariff = listed and listed.under(Terms(tier, speed, regional))
+        tariff = listed and listed.under(Terms(tier, speed, is_regional(usage)))
         self._tab.add(tokens, tariff.cost(tokens) if cost is None and tariff and tokens else cost)
 
 

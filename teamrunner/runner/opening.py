@@ -3,7 +3,7 @@
 import os
 import secrets
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -32,7 +32,15 @@ from teamrunner.runner.checking import name_of
 from teamrunner.runner.jobs import Jobs
 from teamrunner.runner.logs import RunLog
 from teamrunner.runner.request import RunRequest
-from teamrunner.store.protocol import Journal, RunBusyError, UnknownRunError, unknown_run
+from teamrunner.store.protocol import (
+    FILE_ENDINGS,
+    Journal,
+    RunBusyError,
+    UnknownRunError,
+    unknown_run,
+)
+from teamrunner.tools.redaction import redact
+from teamrunner.workspace.secrets import secret_values
 
 if TYPE_CHECKING:
     from teamrunner.workspace.git import Isolation, RunRepository
@@ -109,19 +117,19 @@ async def open_run(request: RunRequest, stored: RunState | None, resources: Reso
 
     # A built-in agent has looked through its own workspace.
     for unseen in filter(None, {folder or workspace} - {b.workspace for b in bindings.values()}):
-        from teamrunner.workspace.secrets import secret_values
-
         resources.secrets |= await anyio.to_thread.run_sync(secret_values, unseen)
-    mask = partial(_masked, resources.secrets)
+    mask = partial(redact, secrets=resources.secrets)
     repository = None
     if isolation:
+        from teamrunner.tools.toolbox import CHANGE_FILES
+
         opening = isolation._open(
             verification.copies.key if verification.copies else request.run_id,
             resume=stored is not None,
             owned=setup.store is not None,
             landed=[task.commit for task in state.board.tasks.values() if task.commit],
             wrote=any(
-                use.succeeded and use.tool in ("write", "edit", "bash")
+                use.succeeded and use.tool in CHANGE_FILES
                 for attempt in _unfinished_attempts(state)
                 for use in attempt.tool_calls
             ),
@@ -197,14 +205,6 @@ async def _isolation(
     return PrivateCopies(folder), folder
 
 
-def _masked(values: Collection[str], text: str) -> str:
-    if not values:
-        return text
-    from teamrunner.tools.redaction import redact
-
-    return redact(text, values)
-
-
 def _unfinished_attempts(state: RunState) -> list[Attempt]:
     tasks = (task for task in state.board.tasks.values() if task.status is not TaskStatus.DONE)
     attempts = [*state.board.interrupted.values(), *(a for task in tasks for a in task.history)]
@@ -214,8 +214,7 @@ def _unfinished_attempts(state: RunState) -> list[Attempt]:
 
 def _journal_files(request: RunRequest) -> list[Path]:
     store = request.setup.store
-    endings = ("", "-wal", "-shm", "-lock", "-new", "-journal")
-    return [Path(os.path.realpath(store.path) + end) for end in endings] if store else []
+    return [Path(os.path.realpath(store.path) + end) for end in FILE_ENDINGS] if store else []
 
 
 def verification_of(
@@ -363,8 +362,8 @@ async def _prepare_checks(
     own = dict.fromkeys(task.check for task in tasks if task.check)
     if not (own or checker.checks or checker.final_checks):
         return []
-    for admit in resources.check_gates:
-        if lines := [*checker.command_lines(), *own]:
+    if resources.check_gates and (lines := [*checker.command_lines(), *own]):
+        for admit in resources.check_gates:
             await admit(lines)
     folder = await repository.head_workspace() if repository else workspace
     await checker.probe(own, folder, state.started.verification.search_path)

@@ -9,6 +9,8 @@ from teamrunner.core.events import Event, StopReason
 from teamrunner.core.text import quote
 
 RunStatus = Literal["running", "interrupted", "ended"]
+# After a journal's path, these give every file that it may have.
+FILE_ENDINGS = ("", "-wal", "-shm", "-lock", "-new", "-journal")
 
 
 class StoreError(FatalError):

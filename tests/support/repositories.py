@@ -85,3 +85,9 @@ async def undo(store, run_id):
 
 def worktrees_left():
     return sorted(Path(os.environ["XDG_DATA_HOME"]).glob("teamrunner/worktrees/*"))
+
+
+def small_project(monkeypatch, tmp_path):
+    isolate(monkeypatch, tmp_path)
+    files = {"line.txt": "old\n", "src/a.txt": "a\n", "tests/t.txt": "t\n", ".gitignore": "deps/\n"}
+    return make_repository(tmp_path / "my project", files)

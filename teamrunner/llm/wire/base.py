@@ -152,6 +152,11 @@ def dollars_charged(usage: Json) -> float | None:
     return total or None
 
 
+def is_regional(usage: Json) -> bool:
+    """Whether Anthropic says that it kept the call inside one region."""
+    return usage.get("inference_geo") not in (None, "", "global", "not_available")
+
+
 def text_of(value: Any) -> str:
     if value is not None and not isinstance(value, str):
         raise TypeError(f"{type(value).__name__} in place of text")

@@ -16,6 +16,7 @@ from teamrunner.llm.wire.base import (
     Wire,
     counted,
     dollars_charged,
+    is_regional,
     parsed_arguments,
     stop_of,
     text_of,
@@ -98,8 +99,8 @@ class _MessagesReader(Reader):
         if not self.done:
             return None
         usage, stop = self._usage, stop_of(self._stop)
-        regional = usage.get("inference_geo") not in (None, "", "global", "not_available")
-        terms, charged = Terms("", text_of(usage.get("speed")), regional), dollars_charged(usage)
+        terms = Terms("", text_of(usage.get("speed")), is_regional(usage))
+        charged = dollars_charged(usage)
         if self._stop == "schema_enforcement_failed":
             return Turn("", (), stop, self._tokens(), None, terms, charged)
         for (index, name), pieces in self._pieces.items():

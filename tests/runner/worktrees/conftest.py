@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.repositories import isolate, make_repository
+from tests.support.repositories import small_project
 
 
 @pytest.fixture
@@ -10,6 +10,4 @@ def anyio_backend():
 
 @pytest.fixture
 def repo(monkeypatch, tmp_path):
-    isolate(monkeypatch, tmp_path)
-    files = {"line.txt": "old\n", "src/a.txt": "a\n", "tests/t.txt": "t\n", ".gitignore": "deps/\n"}
-    return make_repository(tmp_path / "my project", files)
+    return small_project(monkeypatch, tmp_path)

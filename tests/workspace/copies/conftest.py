@@ -4,7 +4,7 @@ import pytest
 
 from teamrunner import SQLiteStore
 from tests.support.copies import LINES
-from tests.support.repositories import isolate, make_repository, put
+from tests.support.repositories import put, small_project
 
 
 @pytest.fixture
@@ -14,9 +14,7 @@ def anyio_backend():
 
 @pytest.fixture
 def repo(monkeypatch, tmp_path):
-    isolate(monkeypatch, tmp_path)
-    files = {"line.txt": "old\n", "src/a.txt": "a\n", "tests/t.txt": "t\n", ".gitignore": "deps/\n"}
-    return make_repository(tmp_path / "my project", files)
+    return small_project(monkeypatch, tmp_path)
 
 
 @pytest.fixture(params=["git", "plain"])
