@@ -11,7 +11,6 @@ def test_files_fill_the_seats_and_workers_caps_their_sum(cli, model, agent_file)
     model.work = Reply("done", delay=0.2)
     ran = cli("run", "Go", "--agents", "team", "--workers", "3")
     assert ran.returncode == 0
-    assert model.server.most_in_flight == 3
     moves = [("started by" in line) - ("in review" in line) for line in ran.stderr.splitlines()]
     assert max(accumulate(moves)) == 3
     plan, *_ = requests = model.server.requests

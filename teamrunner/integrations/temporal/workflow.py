@@ -186,10 +186,10 @@ class RunWorkflow:
                 starts += 1
             if self._due:
                 await workflow.sleep(0.001)
-                continue
-            if not scheduler.in_flight:
+            elif scheduler.in_flight:
+                await workflow.wait_condition(lambda: bool(self._stops or self._inbox))
+            else:
                 return
-            await workflow.wait_condition(lambda: bool(self._stops or self._inbox))
             # A new history cannot hear from this one's activities, so they must all end first.
             if workflow.info().is_continue_as_new_suggested() or self._draws >= _MAX_DRAWS:
                 scheduler.paused = True
