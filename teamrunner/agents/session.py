@@ -17,7 +17,7 @@ from teamrunner.agents.tool_calls import IN_A_TOOL_OF, READ_CUT, ToolCalls
 from teamrunner.calls.call import CURRENT, Call, clock_stopped
 from teamrunner.calls.executor import BuiltinExecutor, Opened, Resources
 from teamrunner.calls.interception import keep_secret
-from teamrunner.core.commands import Ask, Purpose
+from teamrunner.core.commands import CallRequest, Purpose
 from teamrunner.core.errors import UnfinishedError, listed
 from teamrunner.llm.intercepted import model_name
 from teamrunner.llm.protocol import LLMClient, LLMRequest, RefusalError
@@ -195,14 +195,14 @@ def _context_of(client: LLMClient) -> int | None:
     return tokens if isinstance(tokens, int) and tokens > 0 else None
 
 
-def _subject_of(prompt: str, ask: Ask | None) -> object:
+def _subject_of(prompt: str, ask: CallRequest | None) -> object:
     """Name what is asked. A retry's prompt will not do, as it also tells of the last failure."""
     if ask is None or ask.task is None:
         return prompt
     return ask.task.id if ask.purpose is Purpose.WORK else (ask.task.id, ask.attempt)
 
 
-def _schema_for(prompt: str, ask: Ask | None) -> dict[str, Any] | None:
+def _schema_for(prompt: str, ask: CallRequest | None) -> dict[str, Any] | None:
     """Return the call's schema if the prompt, which an executor may have edited, asks for it."""
     if ask is None or (schema := ask.output_schema) is None:
         return None

@@ -10,7 +10,7 @@ from teamrunner.agents.steps import Steps
 from teamrunner.calls.call import CURRENT, report
 from teamrunner.calls.interception import INTERCEPTORS, through
 from teamrunner.calls.task_group import plain_task_group
-from teamrunner.core.commands import Ask
+from teamrunner.core.commands import CallRequest
 from teamrunner.core.errors import unknown
 from teamrunner.core.events import ToolCalled, ToolReturned
 from teamrunner.core.text import clean, cut, quote
@@ -48,7 +48,7 @@ _INTERRUPTED = ToolResult(
 _NOT_REACHED = ToolResult("Not run: an earlier call of this turn was interrupted.", is_error=True)
 
 # The run's call that the running tool serves. A session inside that tool is not answering it.
-IN_A_TOOL_OF: ContextVar[Ask | None] = ContextVar("teamrunner.tool", default=None)
+IN_A_TOOL_OF: ContextVar[CallRequest | None] = ContextVar("teamrunner.tool", default=None)
 
 
 class ToolCalls:

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from teamrunner.calls.meter import Meter
 from teamrunner.core.budget import Amount
-from teamrunner.core.commands import Ask
+from teamrunner.core.commands import CallRequest
 from teamrunner.core.events import Activity, UsageReported
 from teamrunner.core.limits import MAX_NUMBER
 from teamrunner.core.roster import TeamRole
@@ -32,7 +32,7 @@ class CallHost(Protocol):
         """When the run first started, which tells it from a deleted one of the same id."""
 
     async def save(self, step: object) -> None:
-        """Make a step of this call durable. It is JSON, and comes back in `Ask.steps`."""
+        """Make a step of this call durable. It is JSON, and comes back in `CallRequest.steps`."""
 
     def kept(self) -> Amount:
         """Return the part of the budget that this call must leave for others."""
@@ -58,7 +58,7 @@ class Call:
     __slots__ = ("_ask", "_files_kept", "_host", "_make_copy", "context", "run_id", "workspace")
 
     def __init__(
-        self, run_id: str, ask: Ask, workspace: Path | None, context: Any, host: CallHost
+        self, run_id: str, ask: CallRequest, workspace: Path | None, context: Any, host: CallHost
     ) -> None:
         self.run_id = run_id
         self.workspace = workspace
@@ -71,14 +71,19 @@ class Call:
         self._make_copy: Callable[[], Awaitable[Path]] | None = None
 
     @property
+    def id(self) -> str:
+        """What this call's events have as `call`. It is the same after a crash."""
+        return self._ask.id
+
+    @property
     def member_id(self) -> str:
         """The member that is called; `"(engine)"` in a check or in `approve_plan`."""
-        return self._ask.seat.id
+        return self._ask.member.id
 
     @property
     def role(self) -> TeamRole:
         """The member's role; `REVIEWER` for the engine."""
-        return self._ask.seat.role
+        return self._ask.member.role
 
     @property
     def task(self) -> TeamTask | None:

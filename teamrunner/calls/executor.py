@@ -51,7 +51,7 @@ class Opened:
     reserves: bool = True
     # The smallest context window of its models, if that is known.
     context_tokens: int | None = None
-    # Whether it offers the tool `read_cut`, for the texts in `Ask.cuts`.
+    # Whether it offers the tool `read_cut`, for the texts in `CallRequest.cuts`.
     reads_cuts: bool = False
     # False if it can change no file.
     writes: bool = True

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from teamrunner.calls.call import Call
-from teamrunner.core.commands import Ask, Ending, Signal
+from teamrunner.core.commands import CallRequest, Ending, Signal
 from teamrunner.core.events import Event, StopReason
 from teamrunner.core.state import RunState
 
@@ -23,7 +23,7 @@ class DrivenRun(Protocol):
     state: RunState
 
     @property
-    def in_flight(self) -> Collection[Ask]: ...
+    def in_flight(self) -> Collection[CallRequest]: ...
 
     def stop(self, reason: StopReason, error: str | None = None) -> None: ...
 
@@ -38,7 +38,7 @@ class RunInterceptor:
         """Go around a member's call or an engine's job, in its context. `None` is a time-out."""
         return await proceed()
 
-    def landed(self, ask: Ask, signal: Signal | None) -> None:
+    def landed(self, ask: CallRequest, signal: Signal | None) -> None:
         """The scheduler hears next that this is over, begun or not. `None` is a time-out."""
 
     def heard(self, events: Sequence[Event]) -> None:

@@ -33,7 +33,7 @@ Roster = list[tuple[TeamRole, AgentDefinition]]
 
 
 def roster_from(paths: Sequence[str], screen: Screen) -> Roster:
-    """Seat the definitions in these files and folders, and built-in ones where none fits."""
+    """MemberInfo the definitions in these files and folders, and built-in ones where none fits."""
     registry = AgentRegistry()
     seats = {role: registry.get(name) for name, role in _SEATS.items()}
     workers: dict[str, AgentDefinition] = {}

@@ -5,7 +5,7 @@ These are forecasts. The ceiling itself is held by the meter, when a session res
 
 from teamrunner.core.budget import NOTHING, ONE_CALL, Amount
 from teamrunner.core.pipeline import Pipeline
-from teamrunner.core.roster import Seat
+from teamrunner.core.roster import MemberInfo
 from teamrunner.core.tasks import Attempt
 from teamrunner.core.usage import Usage
 
@@ -59,7 +59,7 @@ class Allowance:
         unpaid = self._pipeline.unjudged - self._pipeline.reviewers.busy // 2
         return self._for_reviews(unpaid, _STEPS_KEPT_FOR_A_REVIEW)
 
-    def lets_work(self, seat: Seat) -> bool:
+    def lets_work(self, seat: MemberInfo) -> bool:
         call = _guess(seat, self._prompt, _RESULT)
         step = _guess(seat, self._prompt + _MEAN_HISTORY, _STEP_OUTPUT)
         each = self._work.value or (step * _STEPS_WITH_TOOLS if _loops(seat) else call)
@@ -72,7 +72,7 @@ class Allowance:
         is_session = seat.usd_per_token is not None
         return is_session and not self._pipeline.unjudged and self.room.covers(calls)
 
-    def lets_review(self, seat: Seat) -> bool:
+    def lets_review(self, seat: MemberInfo) -> bool:
         busy = self._pipeline.reviewers.busy
         if seat.usd_per_token is None:
             reviews = (self._review.value or ONE_CALL) * (busy + 1)
@@ -95,11 +95,11 @@ class Allowance:
         return each * (count - 1) + ((self._review.value or last) | last)
 
 
-def _loops(seat: Seat) -> bool:
+def _loops(seat: MemberInfo) -> bool:
     return bool(seat.tools and seat.usd_per_token)
 
 
-def _guess(seat: Seat, input_tokens: int, output_tokens: int) -> Amount:
+def _guess(seat: MemberInfo, input_tokens: int, output_tokens: int) -> Amount:
     if seat.usd_per_token is None:
         return ONE_CALL
     usd = input_tokens * seat.usd_per_token[0] + output_tokens * seat.usd_per_token[1]

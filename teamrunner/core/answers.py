@@ -8,8 +8,8 @@ from pydantic import BaseModel
 from teamrunner.core import events as ev
 from teamrunner.core.commands import (
     Answered,
-    Ask,
     Bounced,
+    CallRequest,
     Checked,
     Cut,
     Ending,
@@ -65,7 +65,9 @@ def event_of(signal: Ending, state: RunState, reader: Reader) -> ev.Event:
                 event.notes, event.refused = signal.notes, signal.refused
             return event
         case Cut():
-            return ev.CallCut(signal.out_of_budget, task_id=task_id or None, member_id=ask.seat.id)
+            return ev.CallCut(
+                signal.out_of_budget, task_id=task_id or None, member_id=ask.member.id
+            )
         case Checked(checks=checks, diff=diff):
             if ask.task is None:
                 return ev.FinalChecksEnded(checks)
@@ -84,16 +86,16 @@ def event_of(signal: Ending, state: RunState, reader: Reader) -> ev.Event:
             return ev.PlanReturned(verdict.feedback)
 
 
-def failed(ask: Ask, reason: str, reply: str | None = None) -> ev.Event:
+def failed(ask: CallRequest, reason: str, reply: str | None = None) -> ev.Event:
     """Record a member's call that gave nothing of use."""
     shown = None if reply is None else clean(cut(reply, LAST_REPLY_CHARS))
     if ask.task is None:
-        return ev.LeadFailed(reason, shown, member_id=ask.seat.id)
+        return ev.LeadFailed(reason, shown, member_id=ask.member.id)
     if ask.purpose is Purpose.REVIEW:
-        return ev.ReviewFailed(reason, task_id=ask.task.id, member_id=ask.seat.id)
+        return ev.ReviewFailed(reason, task_id=ask.task.id, member_id=ask.member.id)
     # JSON that does not fit is quicker to mend than to write anew.
     notes = shown if ask.output_schema and shown and not shown.isspace() else ""
-    return ev.TaskFailed(reason, notes, task_id=ask.task.id, member_id=ask.seat.id)
+    return ev.TaskFailed(reason, notes, task_id=ask.task.id, member_id=ask.member.id)
 
 
 def unreviewed(state: RunState, task_id: str) -> ev.TaskApproved | ev.TaskRejected:
@@ -107,8 +109,10 @@ def unreviewed(state: RunState, task_id: str) -> ev.TaskApproved | ev.TaskReject
         results, asked = [each.result or "" for each in combined], state.started.goal
         if not excused and is_hollow(task.result or "", results, asked):
             checks = (*attempt.checks, _HOLLOW)
-            return ev.TaskRejected(_HOLLOW.output, checks, attempt.diff, task_id=task_id)
-    return ev.TaskApproved("", task_id=task_id)
+            return ev.TaskRejected(
+                _HOLLOW.output, checks, attempt.diff, task_id=task_id, attempt_id=attempt.id
+            )
+    return ev.TaskApproved("", task_id=task_id, attempt_id=task.history[-1].id)
 
 
 def checks_in(reply: object, state: RunState) -> set[str]:
@@ -120,10 +124,10 @@ def checks_in(reply: object, state: RunState) -> set[str]:
     return {task.check for task in tasks if task.check}
 
 
-def _answered(ask: Ask, reply: object, state: RunState, reader: Reader) -> ev.Event:
+def _answered(ask: CallRequest, reply: object, state: RunState, reader: Reader) -> ev.Event:
     if not isinstance(reply, str):
         return failed(ask, f"the executor must return text, not {type(reply).__name__}")
-    member_id, task = ask.seat.id, ask.task
+    member_id, task = ask.member.id, ask.task
     try:
         check_size(reply, MAX_REPLY_CHARS)
         if not reply or reply.isspace():
@@ -136,7 +140,7 @@ def _answered(ask: Ask, reply: object, state: RunState, reader: Reader) -> ev.Ev
             asks_first = state.started.verification.approves_plans and tasks
             return (ev.PlanProposed if asks_first else ev.Planned)(tasks, member_id=member_id)
         if ask.purpose is Purpose.WORK:
-            if ask.seat.role is TeamRole.LEAD:
+            if ask.member.role is TeamRole.LEAD:
                 reply = _output(reply, reader)
             else:
                 _prose(reply)

@@ -2,20 +2,20 @@
 
 from teamrunner.core import events as ev
 from teamrunner.core import evidence, prompts, schemas
-from teamrunner.core.commands import Ask, Purpose
+from teamrunner.core.commands import CallRequest, Purpose
 from teamrunner.core.plans import OUTPUT_ID
-from teamrunner.core.roster import Seat, TeamRole
+from teamrunner.core.roster import MemberInfo, TeamRole
 from teamrunner.core.state import RunState
 from teamrunner.core.tasks import PlannedTask, TeamTask
 from teamrunner.core.window import Window
 
-Begun = tuple[ev.Event, Ask]
+Begun = tuple[ev.Event, CallRequest]
 
 # The engine's own jobs are no model calls, so like a session's they count only what is in them.
-_ENGINE = Seat(ev.ENGINE, TeamRole.REVIEWER, usd_per_token=(0, 0))
+_ENGINE = MemberInfo(ev.ENGINE, TeamRole.REVIEWER, usd_per_token=(0, 0))
 
 
-def work(state: RunState, seat: Seat, task_id: str) -> Begun:
+def work(state: RunState, seat: MemberInfo, task_id: str) -> Begun:
     task, started, window = state.board.tasks[task_id], state.started, Window(seat)
     redo, needed, schema = task_id in state.board.redos, _needed_by(state, task), None
     if seat.role is TeamRole.LEAD:
@@ -29,11 +29,11 @@ def work(state: RunState, seat: Seat, task_id: str) -> Begun:
             window, started.goal, task, needed, checks, old_tests_judge=judged, redo=redo
         )
     attempt = task.attempts if redo else task.attempts + 1
-    ask = Ask(Purpose.WORK, seat, task, attempt, prompt, schema, int(redo), (), window.cuts)
+    ask = CallRequest(Purpose.WORK, seat, task, attempt, prompt, schema, int(redo), (), window.cuts)
     return ev.TaskStarted(attempt, task_id=task_id, member_id=seat.id), _with_steps(state, ask)
 
 
-def output_task(state: RunState, lead: Seat) -> ev.TaskPosted:
+def output_task(state: RunState, lead: MemberInfo) -> ev.TaskPosted:
     earlier = len(state.board.outputs)
     task = PlannedTask(
         f"{OUTPUT_ID}-{earlier + 1}" if earlier else OUTPUT_ID,
@@ -49,7 +49,7 @@ def check(state: RunState, task_id: str) -> Begun:
     return ev.ChecksStarted(task_id=task_id), _engine_job(state, Purpose.CHECK, task_id)
 
 
-def review(state: RunState, seat: Seat, task_id: str) -> Begun:
+def review(state: RunState, seat: MemberInfo, task_id: str) -> Begun:
     pipeline, task = state.pipeline, state.board.tasks[task_id]
     attempt = task.history[-1]
     failures = pipeline.review_failures.get(task_id)
@@ -66,7 +66,7 @@ def review(state: RunState, seat: Seat, task_id: str) -> Begun:
         recorded,
     )
     repeat = 2 * pipeline.reviews_failed.get(task_id, 0) + (attempt.redo is not None)
-    ask = Ask(Purpose.REVIEW, seat, task, task.attempts, prompt, schemas.VERDICT, repeat)
+    ask = CallRequest(Purpose.REVIEW, seat, task, task.attempts, prompt, schemas.VERDICT, repeat)
     ask.cuts = window.cuts
     return ev.ReviewStarted(task_id=task_id, member_id=seat.id), _with_steps(state, ask)
 
@@ -76,7 +76,7 @@ def land(state: RunState, task_id: str) -> Begun:
     return ev.LandingStarted(task_id=task_id), _engine_job(state, Purpose.LAND, task_id, message)
 
 
-def plan(state: RunState, lead: Seat) -> Begun:
+def plan(state: RunState, lead: MemberInfo) -> Begun:
     course, workers = state.course, state.pipeline.workers.seats.values()
     failed = state.pipeline.exhausted() if course.planned else []
     posted = [task for task in state.board.work.values() if not task.replaced_by]
@@ -90,28 +90,30 @@ def plan(state: RunState, lead: Seat) -> Begun:
     goal, window, attempt = state.started.goal, Window(lead), len(course.failures) + 1
     prompt = prompts.plan(window, goal, workers, posted, room, flags, course.failure, notes)
     schema = schemas.plan(workers, room, flags, [task.id for task in failed])
-    ask = Ask(Purpose.PLAN, lead, None, attempt, prompt, schema, course.replies, (), window.cuts)
+    ask = CallRequest(
+        Purpose.PLAN, lead, None, attempt, prompt, schema, course.replies, (), window.cuts
+    )
     return ev.LeadAsked("plan", attempt, member_id=lead.id), _with_steps(state, ask)
 
 
 def approval(state: RunState) -> Begun:
     attempt = len(state.course.returned) + 1
-    ask = Ask(Purpose.APPROVE, _ENGINE, None, attempt, "", repeat=state.course.replies)
+    ask = CallRequest(Purpose.APPROVE, _ENGINE, None, attempt, "", repeat=state.course.replies)
     return ev.ApprovalAsked(state.course.proposal or ()), ask
 
 
 def final_checks(state: RunState) -> Begun:
-    ask = Ask(Purpose.FINAL_CHECKS, _ENGINE, None, 1, "", repeat=len(state.board.work))
+    ask = CallRequest(Purpose.FINAL_CHECKS, _ENGINE, None, 1, "", repeat=len(state.board.work))
     return ev.FinalChecksStarted(), ask
 
 
-def tidy() -> Ask:
-    return Ask(Purpose.TIDY, _ENGINE, None, 1, "")
+def tidy() -> CallRequest:
+    return CallRequest(Purpose.TIDY, _ENGINE, None, 1, "")
 
 
-def _engine_job(state: RunState, purpose: Purpose, task_id: str, text: str = "") -> Ask:
+def _engine_job(state: RunState, purpose: Purpose, task_id: str, text: str = "") -> CallRequest:
     task = state.board.tasks[task_id]
-    return Ask(
+    return CallRequest(
         purpose, _ENGINE, task, task.attempts, text, repeat=int(task_id in state.board.redos)
     )
 
@@ -120,7 +122,7 @@ def _needed_by(state: RunState, task: TeamTask) -> list[TeamTask]:
     return [state.board.tasks[id_] for id_ in task.depends_on] if task.depends_on else []
 
 
-def _with_steps(state: RunState, ask: Ask) -> Ask:
+def _with_steps(state: RunState, ask: CallRequest) -> CallRequest:
     if state.steps and (saved := state.steps.get(ask.task.id if ask.task else None)):
-        ask.steps = tuple(event.step for event in saved if event.member_id == ask.seat.id)
+        ask.steps = tuple(event.step for event in saved if event.member_id == ask.member.id)
     return ask

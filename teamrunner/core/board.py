@@ -5,7 +5,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from teamrunner.core.errors import BoardError
 from teamrunner.core.queue import Takers, TaskQueue
-from teamrunner.core.tasks import MOVES, Attempt, PlannedTask, TaskStatus, TeamTask, Verdict
+from teamrunner.core.tasks import (
+    MOVES,
+    Attempt,
+    PlannedTask,
+    TaskStatus,
+    TeamTask,
+    Verdict,
+    attempt_id,
+)
 from teamrunner.core.text import quote
 
 
@@ -107,7 +115,8 @@ class Board:
         if task.id not in self.redos:
             task.attempts += 1
             interrupted = self.interrupted.pop(task.id, None)
-            task.history.append(interrupted or Attempt(task.attempts, member_id))
+            id_ = attempt_id(task.id, task.attempts)
+            task.history.append(interrupted or Attempt(task.attempts, member_id, id=id_))
         task.history[-1].member_id = member_id
 
     def complete(self, task: TeamTask, result: str) -> None:

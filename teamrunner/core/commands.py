@@ -6,8 +6,8 @@ from enum import Enum
 from typing import Any
 
 from teamrunner.core.events import Activity, Event, Notice, Remark, StopReason, WorkKept
-from teamrunner.core.roster import Seat
-from teamrunner.core.tasks import CheckResult, PlannedTask, TeamTask, Verdict
+from teamrunner.core.roster import MemberInfo
+from teamrunner.core.tasks import CheckResult, PlannedTask, TeamTask, Verdict, attempt_id
 
 
 class Purpose(Enum):
@@ -25,7 +25,7 @@ class Purpose(Enum):
 
 
 @dataclass(slots=True, eq=False)
-class Ask:
+class CallRequest:
     """Make one call, and answer with one signal: for a member `Answered`, `Failed` or `Cut`.
 
     `repeat` tells apart the calls of one purpose on one attempt; for work it is 1 in a redo.
@@ -34,7 +34,7 @@ class Ask:
     """
 
     purpose: Purpose
-    seat: Seat
+    member: MemberInfo
     task: TeamTask | None
     attempt: int
     prompt: str
@@ -42,6 +42,18 @@ class Ask:
     repeat: int = 0
     steps: tuple[Any, ...] = ()
     cuts: Mapping[str, str] = field(default_factory=dict)
+    attempt_id: str | None = field(init=False)
+    id: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.attempt_id = attempt_id(self.task.id, self.attempt) if self.task else None
+        self.id = call_id(self.purpose, self.attempt_id, self.repeat)
+
+
+def call_id(purpose: Purpose, attempt_id: str | None, repeat: int) -> str:
+    """Name a call by its place in the run, so that it has the same name after a crash."""
+    name = f"{purpose.value}-{repeat + 1}" if repeat else purpose.value
+    return f"{attempt_id}/{name}" if attempt_id else name
 
 
 @dataclass(slots=True)
@@ -49,14 +61,14 @@ class Abort:
     """Cancel every call in flight."""
 
 
-Command = Ask | Abort
+Command = CallRequest | Abort
 
 
 @dataclass(slots=True)
 class Answered:
     """An executor returned, whether or not with text."""
 
-    ask: Ask
+    ask: CallRequest
     reply: object
 
 
@@ -64,7 +76,7 @@ class Answered:
 class Failed:
     """An executor raised or ran out of time."""
 
-    ask: Ask
+    ask: CallRequest
     error: str
     notes: str = ""
     refused: bool = False
@@ -74,7 +86,7 @@ class Failed:
 class Cut:
     """A call ended early, or never began, because the run is stopping or the budget refused it."""
 
-    ask: Ask
+    ask: CallRequest
     out_of_budget: bool = False
 
 
@@ -82,14 +94,14 @@ class Cut:
 class Checked:
     """The checks ran, up to the first that failed."""
 
-    ask: Ask
+    ask: CallRequest
     checks: tuple[CheckResult, ...]
     diff: str | None = None
 
 
 @dataclass(slots=True)
 class Landed:
-    ask: Ask
+    ask: CallRequest
     commit: str | None
     files: tuple[str, ...] = ()
 
@@ -98,13 +110,13 @@ class Landed:
 class Bounced:
     """Approved work conflicts with the run's head, or fails a check once it is merged."""
 
-    ask: Ask
+    ask: CallRequest
     reason: str
 
 
 @dataclass(slots=True)
 class PlanJudged:
-    ask: Ask
+    ask: CallRequest
     verdict: Verdict
 
 
@@ -112,7 +124,7 @@ class PlanJudged:
 class Read:
     """A call ended in another process, which has already turned its end into an event."""
 
-    ask: Ask
+    ask: CallRequest
     event: Event
 
 
@@ -120,7 +132,7 @@ class Read:
 class Tidied:
     """Unlanded work was put somewhere safe."""
 
-    ask: Ask
+    ask: CallRequest
     events: Sequence[WorkKept | Notice]
 
 
@@ -128,7 +140,7 @@ class Tidied:
 class Reported:
     """Something happened inside a call."""
 
-    ask: Ask
+    ask: CallRequest
     activity: Activity
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, TypeAdapter
 
 from teamrunner.core.budget import Budget
-from teamrunner.core.roster import Seat, TeamConfig, Verification
+from teamrunner.core.roster import MemberInfo, TeamConfig, Verification
 from teamrunner.core.tasks import CheckResult, PlannedTask, TeamTask
 from teamrunner.core.usage import Usage
 
@@ -21,13 +21,22 @@ ENGINE = "(engine)"
 
 @dataclass(slots=True, kw_only=True)
 class BaseEvent:
-    """What every event has. `time` is in seconds since the epoch."""
+    """What every event has.
+
+    Attributes:
+        time: Seconds since the epoch.
+        attempt_id: The `id` of the task's attempt that this is about, if any.
+        call: The id of the call that this begins, ends or happens in, as `current_call().id` has
+            it. A call that is cut short and made again keeps its id.
+    """
 
     run_id: str = ""
     seq: int = 0
     time: float = 0.0
     task_id: str | None = None
     member_id: str | None = None
+    attempt_id: str | None = None
+    call: str | None = None
 
     def to_json(self) -> str:
         """Return one line of JSON, which `parse_event` reads back."""
@@ -60,7 +69,7 @@ class RunStarted(BaseEvent):
     goal: str
     team: str
     config: TeamConfig
-    members: tuple[Seat, ...]
+    members: tuple[MemberInfo, ...]
     tasks: tuple[TeamTask, ...]
     output_schema: dict[str, Any] | None
     metadata: dict[str, Any]
@@ -74,7 +83,7 @@ class RunStarted(BaseEvent):
 class RunResumed(BaseEvent):
     """A stored run went on, with these members and this budget for its whole life."""
 
-    members: tuple[Seat, ...]
+    members: tuple[MemberInfo, ...]
     budget: Budget | None
     running_seconds: float
     type: Literal["run_resumed"] = "run_resumed"

@@ -7,7 +7,7 @@ from teamrunner.core import events as ev
 from teamrunner.core.board import Board, named_worker
 from teamrunner.core.limits import TRIES
 from teamrunner.core.queue import Crew, Takers, TaskQueue
-from teamrunner.core.roster import Seat, TeamRole
+from teamrunner.core.roster import MemberInfo, TeamRole
 from teamrunner.core.tasks import MOVES, TaskStatus, TeamTask, ToolUse, Verdict
 
 # By these, a run that is not isolated shows that its workers have files.
@@ -79,7 +79,7 @@ class Pipeline:
         task = self.board.output
         return task is None or (task.status in MOVES["claim"][0] and not self.is_exhausted(task))
 
-    def redoer_for(self, task_id: str) -> Seat | None:
+    def redoer_for(self, task_id: str) -> MemberInfo | None:
         """Return a free member who may redo the task."""
         task, member_id = self.board.tasks[task_id], self.cut_short.get(task_id)
         crew = self.leads if task_id in self.board.outputs else self.workers
@@ -231,7 +231,7 @@ class Pipeline:
             else:
                 queue[task.id] = None
 
-    def _seat(self, seats: tuple[Seat, ...]) -> None:
+    def _seat(self, seats: tuple[MemberInfo, ...]) -> None:
         crews = {role: Crew(seat for seat in seats if seat.role is role) for role in TeamRole}
         self.leads, self.workers = crews[TeamRole.LEAD], crews[TeamRole.WORKER]
         self.reviewers = crews[TeamRole.REVIEWER]

@@ -12,7 +12,7 @@ from teamrunner.core.errors import listed
 from teamrunner.core.events import LeadFailed
 from teamrunner.core.evidence import feedback_of
 from teamrunner.core.plans import SAMPLE_TASKS
-from teamrunner.core.roster import Seat
+from teamrunner.core.roster import MemberInfo
 from teamrunner.core.schemas import checks_are_of_use, workers_differ
 from teamrunner.core.tasks import CheckResult, PlannedTask, TeamTask
 from teamrunner.core.text import code_fence, fence
@@ -36,7 +36,7 @@ _COMBINES = "The user gets this task's result in place of those above, so it mus
 def plan(
     window: Window,
     goal: str,
-    workers: Collection[Seat],
+    workers: Collection[MemberInfo],
     posted: Collection[TeamTask],
     room: int,
     flags: Sequence[str],
@@ -277,7 +277,7 @@ def _why(task: TeamTask) -> str:
     return "\n\n".join(filter(None, [task.error or task.feedback, task.history[-1].notes]))
 
 
-def _introduce(worker: Seat) -> Quote:
+def _introduce(worker: MemberInfo) -> Quote:
     tools = f" (tools: {', '.join(worker.tools)})" if worker.tools else ""
     text = (worker.description or "any task") + tools
     return Quote(f"worker-{worker.id}", text, "worker", f"{worker.id}: ")

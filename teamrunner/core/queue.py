@@ -4,7 +4,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
 from heapq import heappop, heappush
 
-from teamrunner.core.roster import Seat
+from teamrunner.core.roster import MemberInfo
 
 # The members who may take a task; None means any of them.
 Takers = tuple[str, ...] | None
@@ -48,7 +48,7 @@ class TaskQueue:
 class Crew:
     """The members of one role, and how many calls each has in flight."""
 
-    def __init__(self, seats: Iterable[Seat]) -> None:
+    def __init__(self, seats: Iterable[MemberInfo]) -> None:
         self.seats = {seat.id: seat for seat in seats}
         total = sum(seat.concurrency for seat in self.seats.values())
         limits = (seat.role_concurrency for seat in self.seats.values())
@@ -71,7 +71,7 @@ class Crew:
         self._load[member_id] -= 1
         self._free[member_id] = self.seats[member_id]
 
-    def match(self, queue: TaskQueue) -> tuple[Seat, str] | None:
+    def match(self, queue: TaskQueue) -> tuple[MemberInfo, str] | None:
         """Find a member with room and a waiting task that it may take."""
         if queue.tickets and self.busy < self.capacity:
             for seat in self._free.values():
@@ -79,7 +79,7 @@ class Crew:
                     return seat, task_id
         return None
 
-    def first_free(self, takers: Takers) -> Seat | None:
+    def first_free(self, takers: Takers) -> MemberInfo | None:
         free = self._free.values() if self.busy < self.capacity else ()
         return next((seat for seat in free if takers is None or seat.id in takers), None)
 

@@ -62,7 +62,7 @@ class TeamMember:
 
 
 @dataclass(frozen=True, slots=True)
-class Seat(TeamMember):
+class MemberInfo(TeamMember):
     """A member as one run sees it, with what its executor brings.
 
     Attributes:

@@ -8,7 +8,7 @@ from teamrunner.core.answers import Reader, event_of, unreviewed
 from teamrunner.core.budget import Budget
 from teamrunner.core.commands import (
     Abort,
-    Ask,
+    CallRequest,
     Command,
     Posted,
     Read,
@@ -21,7 +21,7 @@ from teamrunner.core.commands import (
 from teamrunner.core.errors import listed
 from teamrunner.core.limits import MAX_PLANS_RETURNED, TRIES
 from teamrunner.core.outcome import outcome
-from teamrunner.core.roster import Seat
+from teamrunner.core.roster import MemberInfo
 from teamrunner.core.state import RunState
 from teamrunner.core.tasks import TaskStatus
 from teamrunner.core.text import quote
@@ -35,7 +35,7 @@ class Scheduler:
     def __init__(self, state: RunState, reader: Reader | None = None) -> None:
         self.state = state
         # In order of asking; the values are unused.
-        self.in_flight: dict[Ask, None] = {}
+        self.in_flight: dict[CallRequest, None] = {}
         # While a driver sets this, no call starts and only a stop ends the run.
         self.paused = False
         self._reader = reader or Reader()
@@ -50,7 +50,7 @@ class Scheduler:
 
     def resume(
         self,
-        members: tuple[Seat, ...],
+        members: tuple[MemberInfo, ...],
         budget: Budget | None,
         remarks: Sequence[ev.Remark],
         now: float,
@@ -58,8 +58,15 @@ class Scheduler:
         """Go on with a run whose state was folded from its journal."""
         state = self.state
         resumed = ev.RunResumed(members, budget, state.running_seconds)
-        lost = [(None, state.course.active), *state.pipeline.active.items()]
-        cuts = [ev.CallCut(task_id=id_, member_id=member) for id_, member in lost if member]
+        cuts = [
+            ev.CallCut(
+                task_id=begun.task_id,
+                member_id=begun.member_id or ev.ENGINE,
+                attempt_id=begun.attempt_id,
+                call=begun.call,
+            )
+            for begun in state.calls.values()
+        ]
         return self._open([*cuts, resumed, *remarks], now)
 
     def carry_on(self, now: float) -> Step:
@@ -87,11 +94,11 @@ class Scheduler:
             del self.in_flight[signal.ask]
             if isinstance(signal, Tidied):
                 for event in signal.events:
-                    self._record(event)
+                    self._record(event, signal.ask)
             elif isinstance(signal, Read):
-                self._record(signal.event)
+                self._record(signal.event, signal.ask)
             else:
-                self._record(event_of(signal, self.state, self._reader))
+                self._record(event_of(signal, self.state, self._reader), signal.ask)
         self._decide()
         return self._flush()
 
@@ -206,39 +213,42 @@ class Scheduler:
             self._record(ev.RunStopping(stop_reason, error))
         self._ask(None, asks.tidy())
 
-    def _may_work(self, seat: Seat) -> bool:
+    def _may_work(self, seat: MemberInfo) -> bool:
         allowance = self.state.allowance
         return not self.state.out_of_budget and (allowance is None or allowance.lets_work(seat))
 
-    def _may_review(self, seat: Seat) -> bool:
+    def _may_review(self, seat: MemberInfo) -> bool:
         return self.state.allowance is None or self.state.allowance.lets_review(seat)
 
-    def _free_lead(self) -> Seat | None:
+    def _free_lead(self) -> MemberInfo | None:
         """Return the lead, if it has tries left and the budget has room for its call."""
         state = self.state
         if state.out_of_budget or len(state.course.failures) == TRIES:
             return None
         return state.lead if state.allowance is None or state.allowance.lets_lead() else None
 
-    def _ask(self, event: ev.Event | None, ask: Ask) -> None:
+    def _ask(self, event: ev.Event | None, ask: CallRequest) -> None:
         if event:
-            self._record(event)
-        if ask.cuts and not ask.seat.reads_cuts:
-            self._record(_unread_cuts(ask))
+            self._record(event, ask)
+        if ask.cuts and not ask.member.reads_cuts:
+            self._record(_unread_cuts(ask), ask)
         self.in_flight[ask] = None
         self._commands.append(ask)
 
-    def _note(self, ask: Ask, activity: ev.Activity) -> None:
-        activity.member_id = ask.seat.id
+    def _note(self, ask: CallRequest, activity: ev.Activity) -> None:
+        activity.member_id, activity.call = ask.member.id, ask.id
         if ask in self.in_flight:
             activity.task_id = ask.task.id if ask.task else None
+            activity.attempt_id = ask.attempt_id
         # Usage that comes after a call's end counts for the member, as its attempt may be gone.
         elif not isinstance(activity, ev.UsageReported):
             return
         self._record(activity)
 
-    def _record(self, event: ev.Event) -> None:
+    def _record(self, event: ev.Event, ask: CallRequest | None = None) -> None:
         state = self.state
+        if ask:
+            event.attempt_id, event.call = ask.attempt_id, ask.id
         event.run_id, event.seq, event.time = state.started.run_id, state.seq + 1, self._now
         state.apply(event)
         self._events.append(event)
@@ -249,11 +259,11 @@ class Scheduler:
         return step
 
 
-def _unread_cuts(ask: Ask) -> ev.Notice:
+def _unread_cuts(ask: CallRequest) -> ev.Notice:
     about = f" on {quote(ask.task.id)}" if ask.task else ""
     message = (
-        f"the prompt for {quote(ask.seat.id)}{about} did not fit its context, and it cannot read "
+        f"the prompt for {quote(ask.member.id)}{about} did not fit its context, and it cannot read "
         f"what was cut from {listed(ask.cuts)}; give it a model with a larger context or tools, "
         "or make the tasks smaller"
     )
-    return ev.Notice(message, task_id=ask.task.id if ask.task else None, member_id=ask.seat.id)
+    return ev.Notice(message, task_id=ask.task.id if ask.task else None, member_id=ask.member.id)

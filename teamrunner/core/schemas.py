@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from teamrunner.core.roster import Seat
+from teamrunner.core.roster import MemberInfo
 
 
 def _object(**properties: Any) -> dict[str, Any]:
@@ -22,18 +22,21 @@ _ID = {"anyOf": [{"type": "integer"}, {"type": "string"}]}
 VERDICT = _object(feedback={"type": "string"}, approved={"type": "boolean"})
 
 
-def workers_differ(workers: Collection[Seat]) -> bool:
+def workers_differ(workers: Collection[MemberInfo]) -> bool:
     """Say whether naming a worker can help. Among equals it only keeps the others idle."""
     return len({(worker.description, worker.tools) for worker in workers}) > 1
 
 
-def checks_are_of_use(workers: Collection[Seat]) -> bool:
+def checks_are_of_use(workers: Collection[MemberInfo]) -> bool:
     """Say whether any task that the lead can write may have a `check`."""
     return any(worker.runs_commands for worker in workers)
 
 
 def plan(
-    workers: Collection[Seat], room: int, flags: Sequence[str] = (), failed: Sequence[str] = ()
+    workers: Collection[MemberInfo],
+    room: int,
+    flags: Sequence[str] = (),
+    failed: Sequence[str] = (),
 ) -> dict[str, Any]:
     """Describe a plan of at most `room` tasks with these `flags`, for any tasks that `failed`."""
     fields: dict[str, Any] = {

@@ -10,7 +10,7 @@ from pydantic_core import to_json
 from teamrunner.core.errors import PlanError, TeamConfigError, listed, unknown
 from teamrunner.core.events import RunStarted
 from teamrunner.core.plans import PlanRules, read_plan, read_tasks
-from teamrunner.core.roster import Seat, TeamConfig, TeamRole, Verification
+from teamrunner.core.roster import MemberInfo, TeamConfig, TeamRole, Verification
 from teamrunner.core.state import RunState
 from teamrunner.core.tasks import PlannedTask, TaskStatus
 from teamrunner.core.text import quote
@@ -93,7 +93,7 @@ def passed_over(started: RunStarted, config: TeamConfig, metadata: dict[str, Any
 
 def check_fits_stored(
     stored: RunState,
-    members: Sequence[Seat],
+    members: Sequence[MemberInfo],
     verification: Verification,
     output_schema: dict[str, Any] | None,
 ) -> None:

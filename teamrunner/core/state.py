@@ -10,7 +10,7 @@ from teamrunner.core.budget import Amount
 from teamrunner.core.course import Course
 from teamrunner.core.pipeline import Pipeline
 from teamrunner.core.plans import PlanRules
-from teamrunner.core.roster import Seat, TeamRole
+from teamrunner.core.roster import MemberInfo, TeamRole
 from teamrunner.core.tasks import TaskStatus, TeamTask
 from teamrunner.core.usage import NO_USAGE, Usage
 
@@ -39,6 +39,9 @@ class RunState:
         # The saved steps of the unfinished call on each task, or on None for the lead.
         self.steps: dict[str | None, list[ev.StepSaved]] = {}
 
+        # The event that began the call that each task is in, or on None the run as a whole.
+        self.calls: dict[str | None, ev.Event] = {}
+
         self.budget = started.budget
         self.forfeited = NO_USAGE
         # There is one from the meter's first report on.
@@ -66,6 +69,11 @@ class RunState:
         self._time = event.time
         if change := _CHANGES.get(type(event)):
             change(self, event)
+        active = self.pipeline.active.get(event.task_id) if event.task_id else self.course.active
+        if active:
+            self.calls.setdefault(event.task_id, event)
+        else:
+            self.calls.pop(event.task_id, None)
         if self.steps and isinstance(event, _ANSWERS):
             self.steps.pop(event.task_id, None)
 
@@ -116,7 +124,7 @@ class RunState:
     def output(self) -> str:
         return self.course.output or "\n\n".join(task.result or "" for task in self.board.parts())
 
-    def _seat(self, seats: tuple[Seat, ...]) -> None:
+    def _seat(self, seats: tuple[MemberInfo, ...]) -> None:
         self.members = seats
         self.lead = next((seat for seat in seats if seat.role is TeamRole.LEAD), None)
         self.usage = {seat.id: NO_USAGE for seat in seats} | self.usage

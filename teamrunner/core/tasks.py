@@ -79,6 +79,7 @@ class Attempt:
     number: int
     member_id: str
     _: KW_ONLY
+    id: str = ""
     result: str | None = None
     error: str | None = None
     verdict: Verdict | None = None
@@ -92,6 +93,10 @@ class Attempt:
     redo_reply: str | None = None
     notes: str = ""
     refused: bool = False
+
+
+def attempt_id(task_id: str, number: int) -> str:
+    return f"{task_id}#{number}"
 
 
 @dataclass(slots=True)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from teamrunner.core.roster import Seat
+from teamrunner.core.roster import MemberInfo
 from teamrunner.core.text import code_fence, fence
 
 DEFAULT_CONTEXT_TOKENS = 128_000
@@ -44,7 +44,7 @@ class Window:
 
     __slots__ = ("_reads_cuts", "_room", "cuts")
 
-    def __init__(self, seat: Seat) -> None:
+    def __init__(self, seat: MemberInfo) -> None:
         self.cuts: dict[str, str] = {}
         self._room = int((seat.context_tokens or DEFAULT_CONTEXT_TOKENS) * _BYTES_PER_TOKEN)
         self._reads_cuts = seat.reads_cuts

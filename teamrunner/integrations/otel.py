@@ -17,7 +17,7 @@ from teamrunner.calls.interception import (
     installed,
 )
 from teamrunner.core import events as ev
-from teamrunner.core.commands import Answered, Ask, Cut, Ending, Signal
+from teamrunner.core.commands import Answered, CallRequest, Cut, Ending, Signal
 from teamrunner.core.errors import TeamConfigError, describe, leaves
 from teamrunner.core.state import RunState
 from teamrunner.core.tasks import TaskStatus
@@ -263,9 +263,9 @@ class _TracedRun(RunInterceptor):
                 spans.show(span, "teamrunner.task.description", ask.task.description)
             parent = self._tasks[ask.task.id]
         own = {"teamrunner.purpose": ask.purpose.value, "teamrunner.attempt": ask.attempt}
-        if by_member := ask.seat.id != ev.ENGINE:
-            name = f"invoke_agent {ask.seat.id}"
-            own |= {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": ask.seat.id}
+        if by_member := ask.member.id != ev.ENGINE:
+            name = f"invoke_agent {ask.member.id}"
+            own |= {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": ask.member.id}
         self._jobs[task_id] = job = _Job(spans.start(name, attributes | own, parent))
         with spans.inside(job.span, end=False):
             if by_member:
@@ -278,7 +278,7 @@ class _TracedRun(RunInterceptor):
                 spans.say(job.span, "gen_ai.output.messages", reply, finish_reason="stop")
         return ending
 
-    def landed(self, ask: Ask, signal: Signal | None) -> None:
+    def landed(self, ask: CallRequest, signal: Signal | None) -> None:
         if job := self._jobs.get(ask.task.id if ask.task else None):
             job.landed = True
             if signal is None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from teamrunner.calls.executor import BuiltinExecutor, Execute, Resources
 from teamrunner.core.errors import TeamConfigError
-from teamrunner.core.roster import Seat, TeamMember
+from teamrunner.core.roster import MemberInfo, TeamMember
 from teamrunner.core.text import quote
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ TEAM_MARK = "__teamrunner_team__"
 class OpenBinding:
     """A member and its executor, ready for one run."""
 
-    seat: Seat
+    seat: MemberInfo
     execute: Execute
     workspace: Path | None
     may_run: Callable[[str], bool]
@@ -118,7 +118,7 @@ async def open_binding(
 ) -> OpenBinding:
     place = (member.id, member.role, member.concurrency, member.description, member.timeout)
     if not isinstance(binding, BuiltinExecutor):
-        return OpenBinding(Seat(*place), binding, None, _never, resources.secrets)
+        return OpenBinding(MemberInfo(*place), binding, None, _never, resources.secrets)
     opened = await binding._open(resources)
     rates = [_rates(model) for model in opened.models]
     if caps_cost and None in rates:
@@ -129,7 +129,7 @@ async def open_binding(
             "or cap tokens instead"
         )
     price = next(filter(None, rates), (0, 0)) if opened.reserves else None
-    seat = Seat(
+    seat = MemberInfo(
         *place,
         tools=opened.tools,
         own_workspace=binding._own_workspace,

@@ -18,8 +18,8 @@ from teamrunner.calls.meter import Meter
 from teamrunner.calls.task_group import plain_task_group
 from teamrunner.core.commands import (
     Answered,
-    Ask,
     Bounced,
+    CallRequest,
     Checked,
     Cut,
     Ending,
@@ -111,7 +111,7 @@ class Driver:
         self._secrets = secrets
         self._interceptors = interceptors
         self._variables = copy_context()
-        self._flights: dict[Ask, Flight] = {}
+        self._flights: dict[CallRequest, Flight] = {}
         self._unpriced: set[str] = set()
         self._log = RunLog(self.state.started.run_id)
         self._thread = threading.get_ident()
@@ -120,7 +120,7 @@ class Driver:
             interceptor.began(self)
 
     @property
-    def in_flight(self) -> Collection[Ask]:
+    def in_flight(self) -> Collection[CallRequest]:
         return self._scheduler.in_flight
 
     async def run(self, started: Callable[[], None]) -> None:
@@ -191,7 +191,7 @@ class Driver:
         self._step(Posted(task))
         return task.id
 
-    def report(self, ask: Ask, activity: Activity) -> None:
+    def report(self, ask: CallRequest, activity: Activity) -> None:
         if self.state.ended:
             return
         if self.off_loop():
@@ -200,7 +200,7 @@ class Driver:
         self._step(Reported(ask, activity))
         if isinstance(activity, UsageReported):
             if self.meter:
-                self._charge(self.meter, ask.seat.id, activity)
+                self._charge(self.meter, ask.member.id, activity)
             if self.parent:
                 self.parent._host.report(UsageReported(activity.usage, activity.forfeited))
 
@@ -239,7 +239,7 @@ class Driver:
             events = events[:-1]
         self._publish(events)
         for command in commands:
-            if isinstance(command, Ask) and command.purpose is not Purpose.TIDY:
+            if isinstance(command, CallRequest) and command.purpose is not Purpose.TIDY:
                 self._slots.submit(command)
             else:
                 self._calls.cancel()
@@ -252,7 +252,7 @@ class Driver:
             for interceptor in self._interceptors:
                 interceptor.heard(events)
 
-    async def _call(self, ask: Ask, scope: anyio.CancelScope) -> Signal | None:
+    async def _call(self, ask: CallRequest, scope: anyio.CancelScope) -> Signal | None:
         for feed in self.feeds:
             await feed.room()
         cancellations = _asyncio_cancellations()
@@ -285,7 +285,7 @@ class Driver:
         )
 
     def _read_error(
-        self, ask: Ask, error: BaseException, scope: anyio.CancelScope
+        self, ask: CallRequest, error: BaseException, scope: anyio.CancelScope
     ) -> Signal | None:
         causes = list(leaves(error))
         fatal = next((cause for cause in causes if isinstance(cause, FatalError)), None)
@@ -297,16 +297,16 @@ class Driver:
                 return None
             if anyio.current_effective_deadline() == -math.inf:
                 return Cut(ask)
-            if ask.seat.id != ENGINE:
+            if ask.member.id != ENGINE:
                 self.cause = error if ask.task is None else self.cause
                 return self._failure(ask, error)
         if ask.purpose is Purpose.APPROVE and isinstance(causes[0], PlanRefused):
             self.stop("plan_refused", describe(causes[0], self._redact) if causes[0].args else None)
         else:
-            self.fail(fatal or causes[0], _SOURCES.get(ask.purpose) or quote(ask.seat.id))
+            self.fail(fatal or causes[0], _SOURCES.get(ask.purpose) or quote(ask.member.id))
         return Cut(ask)
 
-    def _failure(self, ask: Ask, error: BaseException) -> Failed:
+    def _failure(self, ask: CallRequest, error: BaseException) -> Failed:
         causes = list(leaves(error))
         notes = next((str(c.notes) for c in causes if isinstance(c, UnfinishedError)), "")
         return Failed(
@@ -319,7 +319,7 @@ class Driver:
     def _redact(self, text: str) -> str:
         return redact(text, self._secrets)
 
-    def _land(self, ask: Ask, signal: Signal | None) -> None:
+    def _land(self, ask: CallRequest, signal: Signal | None) -> None:
         if flight := self._flights.pop(ask, None):
             flight.end()
         # The caller's checks can read secret files, and what they print goes to models.
@@ -328,14 +328,16 @@ class Driver:
         elif isinstance(signal, Bounced):
             signal.reason = self._redact(signal.reason)
         # So can any other executor. One with our tools has masked all that was not opened to it.
-        elif isinstance(signal, Answered) and isinstance(signal.reply, str) and not ask.seat.tools:
+        elif (
+            isinstance(signal, Answered) and isinstance(signal.reply, str) and not ask.member.tools
+        ):
             signal.reply = self._redact(signal.reply)
         if self._interceptors:
             for interceptor in self._interceptors:
                 interceptor.landed(ask, signal)
         for remark in self._room():
             self._step(Remarked(remark))
-        self._step(signal or Failed(ask, f"no answer within {ask.seat.timeout:g} seconds"))
+        self._step(signal or Failed(ask, f"no answer within {ask.member.timeout:g} seconds"))
 
     def off_loop(self) -> bool:
         return threading.get_ident() != self._thread

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import anyio
 
 from teamrunner.core.budget import NOTHING, Amount
-from teamrunner.core.commands import Ask, Purpose
+from teamrunner.core.commands import CallRequest, Purpose
 from teamrunner.core.events import Activity, StepSaved, UsageReported
 from teamrunner.core.usage import Usage
 
@@ -32,7 +32,7 @@ class Flight:
         "streams",
     )
 
-    def __init__(self, driver: "Driver", ask: Ask, scope: anyio.CancelScope) -> None:
+    def __init__(self, driver: "Driver", ask: CallRequest, scope: anyio.CancelScope) -> None:
         self.meter = driver.meter
         self.streams = bool(driver.feeds)
         self.journaled = driver.journal is not None
@@ -41,9 +41,9 @@ class Flight:
         self._scope: anyio.CancelScope | None = scope
         self._pauses = 0
         self._seconds_left = math.inf
-        self._uncounted = None if ask.seat.usd_per_token else _CALL_OF_UNKNOWN_COST
-        if ask.seat.timeout is not None:
-            driver.watchdog.watch(scope, ask.seat.timeout)
+        self._uncounted = None if ask.member.usd_per_token else _CALL_OF_UNKNOWN_COST
+        if ask.member.timeout is not None:
+            driver.watchdog.watch(scope, ask.member.timeout)
 
     @property
     def began(self) -> float:

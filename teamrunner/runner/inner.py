@@ -20,7 +20,7 @@ from teamrunner.core.errors import (
 )
 from teamrunner.core.events import Event, RunStarted, ToolCalled, ToolReturned
 from teamrunner.core.result import TeamRunResult
-from teamrunner.core.roster import Seat, TeamRole
+from teamrunner.core.roster import MemberInfo, TeamRole
 from teamrunner.core.start import first_plan
 from teamrunner.core.text import clean, quote
 from teamrunner.runner.answer import answer_of, shortfall_of
@@ -52,7 +52,7 @@ class InnerTeam(BuiltinExecutor):
         request = self._runner._request("", self._options)
         if request.tasks is not None:
             team = request.team
-            seats = tuple(Seat(m.id, m.role, 1, "", None) for m in team.members.values())
+            seats = tuple(MemberInfo(m.id, m.role, 1, "", None) for m in team.members.values())
             first_plan(RunStarted("", team.name, team.config, seats, (), None, {}), request.tasks)
         return request
 

@@ -1,4 +1,4 @@
-"""Doing what an `Ask` says: calling a member, checking, landing, or asking a person."""
+"""Doing what an `CallRequest` says: calling a member, checking, landing, or asking a person."""
 
 from collections.abc import Awaitable, Mapping
 from copy import deepcopy
@@ -15,8 +15,8 @@ from teamrunner.calls.interception import INTERCEPTORS, through
 from teamrunner.core.answers import checks_in
 from teamrunner.core.commands import (
     Answered,
-    Ask,
     Bounced,
+    CallRequest,
     Checked,
     Ending,
     Landed,
@@ -67,18 +67,18 @@ class Jobs:
         self._enclosing = call.workspace if (call := CURRENT.get()) else None
         self._interceptors = INTERCEPTORS.get()
         self._built_in = {m.id: to for m, to in request.members if isinstance(to, BuiltinExecutor)}
-        self._with_old_files: set[Ask] = set()
+        self._with_old_files: set[CallRequest] = set()
         self._changes: dict[str, Change] = {}
         # Why each check that the lead wrote cannot start, or None if it can.
         self.obstacles: dict[str, str | None] = {}
         self._warnings_given = len(repository.warnings) if repository else 0
 
-    async def workspace_for(self, ask: Ask) -> Path | None:
+    async def workspace_for(self, ask: CallRequest) -> Path | None:
         """Return the folder that the call is about. Checks and reviews see the worker's."""
         task, purpose, repository = ask.task, ask.purpose, self._repository
         judged = self._worker_of(task) if purpose is not Purpose.WORK else None
-        if repository is None or self._works_in_place(judged or ask.seat.id):
-            folder = self._folder_of(judged) or self._folder_of(ask.seat.id) or self._workspace
+        if repository is None or self._works_in_place(judged or ask.member.id):
+            folder = self._folder_of(judged) or self._folder_of(ask.member.id) or self._workspace
             if folder and self._enclosing:
                 from teamrunner.workspace.layout import stand_in
 
@@ -103,8 +103,8 @@ class Jobs:
             return None
         return await repository.workspace(task.id, judging=True)
 
-    async def do(self, ask: Ask, workspace: Path | None) -> Ending:
-        if binding := self._bindings.get(ask.seat.id):
+    async def do(self, ask: CallRequest, workspace: Path | None) -> Ending:
+        if binding := self._bindings.get(ask.member.id):
             prompt = ask.prompt
             if self._repository and ask.task and ask.purpose is Purpose.WORK:
                 call = current_call()
@@ -115,7 +115,7 @@ class Jobs:
                 # A redo's reason tells of them, but a retry's prompt was written before the merge.
                 elif not ask.repeat and (clash := self._repository.conflicts(ask.task.id)):
                     prompt += f"\n\n{clash}"
-            if self._interceptors and ask.seat.id not in self._built_in:
+            if self._interceptors and ask.member.id not in self._built_in:
                 reply = await self._intercepted(binding, prompt)
             else:
                 reply = await binding.execute(prompt)
@@ -143,7 +143,7 @@ class Jobs:
             await self._repository.put_back(ask.task.id, forbidden)
         return Checked(ask, with_note(results, change.left_out), change.diff)
 
-    async def tidy(self, ask: Ask) -> Tidied:
+    async def tidy(self, ask: CallRequest) -> Tidied:
         """Keep all unlanded work. This never raises: what cannot be done becomes a warning."""
         assert self._repository is not None
         events: list[WorkKept | Notice] = []
@@ -188,7 +188,7 @@ class Jobs:
             for line in checks_in(reply, self._state):
                 self.obstacles[line] = await self._checker.obstacle(line, workspace)
 
-    async def _land(self, ask: Ask, task: TeamTask) -> Landed | Bounced:
+    async def _land(self, ask: CallRequest, task: TeamTask) -> Landed | Bounced:
         from teamrunner.workspace import git
 
         async def verify(merged: Path) -> str | None:
@@ -251,14 +251,14 @@ class Jobs:
     def _has_checks(self, task: TeamTask) -> bool:
         return bool(self._checker.checks or task.check)
 
-    def _needs_no_copy(self, ask: Ask) -> bool:
+    def _needs_no_copy(self, ask: CallRequest) -> bool:
         """Say whether a call can do with the user's folder: it only reads, or asks before more."""
         repository, task = self._repository, ask.task
-        if not (repository and repository.copies_all) or self._works_in_place(ask.seat.id):
+        if not (repository and repository.copies_all) or self._works_in_place(ask.member.id):
             return False
-        session = self._built_in.get(ask.seat.id)
+        session = self._built_in.get(ask.member.id)
         asks = session and session._asks_for_copy and ask.purpose is Purpose.WORK
-        reads = asks or not ask.seat.writes or ask.purpose is Purpose.APPROVE
+        reads = asks or not ask.member.writes or ask.purpose is Purpose.APPROVE
         return bool(reads) and not (task and repository.has_work(task.id))
 
     def _worker_of(self, task: TeamTask | None) -> str | None:

@@ -20,7 +20,7 @@ from teamrunner.core.answers import Reader
 from teamrunner.core.budget import Budget
 from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.events import Event, Notice, RunEnded, RunStarted
-from teamrunner.core.roster import Copies, Seat, TeamRole, Verification
+from teamrunner.core.roster import Copies, MemberInfo, TeamRole, Verification
 from teamrunner.core.scheduler import Scheduler
 from teamrunner.core.start import check_fits_stored, check_same_work, first_plan, passed_over
 from teamrunner.core.state import RunState
@@ -53,7 +53,7 @@ class Opening:
     scheduler: Scheduler
     jobs: Jobs
     task_board: TeamTaskBoard
-    members: tuple[Seat, ...]
+    members: tuple[MemberInfo, ...]
     budget: Budget | None
     meter: Meter | None
     notices: list[Notice]
@@ -251,7 +251,7 @@ def _seats(
     bindings: Mapping[str, OpenBinding],
     verification: Verification,
     folder: Path | None,
-) -> tuple[Seat, ...]:
+) -> tuple[MemberInfo, ...]:
     limit = request.team._role_concurrency
     seats = tuple(
         replace(b.seat, role_concurrency=limit) if limit else b.seat for b in bindings.values()
@@ -322,7 +322,7 @@ async def _journal_in_reach(path: Path, bindings: Iterable[OpenBinding]) -> list
 def _new_state(
     request: RunRequest,
     posted: tuple[TeamTask, ...],
-    members: tuple[Seat, ...],
+    members: tuple[MemberInfo, ...],
     budget: Budget | None,
     verification: Verification,
 ) -> RunState:

@@ -11,7 +11,7 @@ from pathlib import Path
 from teamrunner.agents import builtin, conversation, session, tool_calls
 from teamrunner.autoteam import prompts as planning
 from teamrunner.calls.call import CURRENT
-from teamrunner.core.commands import Ask
+from teamrunner.core.commands import CallRequest
 from teamrunner.core.plans import OUTPUT_ID
 from teamrunner.core.tool_schema import ToolSchema
 from teamrunner.llm.protocol import Message
@@ -31,7 +31,7 @@ def fingerprint(package: Path = Path(__file__).parents[1]) -> str:
     return digest.hexdigest()[:16]
 
 
-def brief_of(goal: str | None, ask: Ask, outer: str) -> str:
+def brief_of(goal: str | None, ask: CallRequest, outer: str) -> str:
     """Return what the user gave for the prompt of one of a run's calls.
 
     An inner run's goal may be a prompt of ours, so it has the brief of the `outer` call.
@@ -40,7 +40,7 @@ def brief_of(goal: str | None, ask: Ask, outer: str) -> str:
     return outer or "\n".join(filter(None, [goal, *task]))
 
 
-def is_output(ask: Ask) -> bool:
+def is_output(ask: CallRequest) -> bool:
     return ask.task is not None and ask.task.id.startswith(OUTPUT_ID)
 
 

@@ -9,11 +9,11 @@ from typing import Any
 from teamrunner.calls.call import CURRENT, Call
 from teamrunner.calls.meter import Meter
 from teamrunner.core.budget import NOTHING, Amount
-from teamrunner.core.commands import Ask, Purpose
+from teamrunner.core.commands import CallRequest, Purpose
 from teamrunner.core.errors import TeamConfigError, unknown
 from teamrunner.core.events import Activity, UsageReported
 from teamrunner.core.limits import MAX_DESCRIPTION_CHARS, check_count, checked_id, checked_text
-from teamrunner.core.roster import Seat, TeamRole
+from teamrunner.core.roster import MemberInfo, TeamRole
 from teamrunner.core.tasks import TaskStatus, TeamTask
 from teamrunner.core.usage import NO_USAGE, Usage
 
@@ -81,7 +81,7 @@ def fake_call(
     if role not in list(TeamRole):
         raise TeamConfigError(unknown("role", str(role), TeamRole))
     role = TeamRole(role)
-    seat = Seat(checked_id("member_id", role.value if member_id is None else member_id), role)
+    seat = MemberInfo(checked_id("member_id", role.value if member_id is None else member_id), role)
     check_count("attempt", attempt)
     if role is TeamRole.LEAD and task is not None:
         raise TeamConfigError("a lead's call for a plan has no task; leave it out")
@@ -93,7 +93,7 @@ def fake_call(
     if not isinstance(workspace, str | os.PathLike | None):
         raise TeamConfigError(f"workspace must be a path, not {type(workspace).__name__}")
     folder = None if workspace is None else Path(workspace).absolute()
-    ask = Ask(_PURPOSES[role], seat, task, attempt, "", output_schema)
+    ask = CallRequest(_PURPOSES[role], seat, task, attempt, "", output_schema)
     call, before = (
         FakeCall(checked_id("run_id", run_id), ask, folder, context, _Host()),
         CURRENT.get(),

@@ -16,7 +16,7 @@ from teamrunner.calls.interception import (
     RunInterceptor,
     installed,
 )
-from teamrunner.core.commands import Ask, Cut, Ending, Failed, Signal
+from teamrunner.core.commands import CallRequest, Cut, Ending, Failed, Signal
 from teamrunner.core.errors import TeamConfigError, unknown
 from teamrunner.core.events import Activity, Event, RunStopping
 from teamrunner.core.limits import checked_id
@@ -205,7 +205,7 @@ class _RecordedRun(RunInterceptor):
         self._recorder = recorder
         self._run = run
         self._outer_brief = outer_brief
-        self._begun: dict[Ask, Job] = {}
+        self._begun: dict[CallRequest, Job] = {}
 
     def began(self, run: DrivenRun) -> None:
         self._recorder.members.update(seat.id for seat in run.state.members)
@@ -216,7 +216,7 @@ class _RecordedRun(RunInterceptor):
         self._recorder.place.set(_Place(job, brief))
         return await proceed()
 
-    def landed(self, ask: Ask, signal: Signal | None) -> None:
+    def landed(self, ask: CallRequest, signal: Signal | None) -> None:
         job = self._begun.pop(ask, None) or _job_for(ask)
         job.at = next(self._recorder.clock)
         job.ending = "timeout" if signal is None else "cut" if isinstance(signal, Cut) else "ended"
@@ -268,9 +268,9 @@ def _tapped(step: Step) -> Iterator[None]:
         CURRENT.reset(token)
 
 
-def _job_for(ask: Ask) -> Job:
+def _job_for(ask: CallRequest) -> Job:
     return Job(
-        member=ask.seat.id,
+        member=ask.member.id,
         purpose=ask.purpose.value,
         task=ask.task.id if ask.task else None,
         attempt=ask.attempt,

@@ -15,7 +15,7 @@ import anyio
 
 from teamrunner.calls.call import Call, report
 from teamrunner.calls.interception import DrivenRun, Proceed, RunInterceptor, installed
-from teamrunner.core.commands import Ask, Ending, Purpose, Signal
+from teamrunner.core.commands import CallRequest, Ending, Purpose, Signal
 from teamrunner.core.errors import FatalError, TeamConfigError
 from teamrunner.core.events import Event, RunStopping
 from teamrunner.core.text import quote
@@ -232,9 +232,9 @@ class _ReplayedRun(RunInterceptor):
         for job in recorded.jobs:
             key = (job.purpose, job.task, job.attempt, job.repeat)
             self._unasked[Purpose.OUTPUT if job.purpose == "output" else key].append(job)
-        self._jobs: dict[Ask, Job | None] = {}
+        self._jobs: dict[CallRequest, Job | None] = {}
         self._begun: dict[int, Unplayed] = {}
-        self._landing: Ask | None = None
+        self._landing: CallRequest | None = None
 
     def began(self, run: DrivenRun) -> None:
         self._run = run
@@ -243,11 +243,11 @@ class _ReplayedRun(RunInterceptor):
     async def job(self, call: Call, proceed: Proceed[Ending | None]) -> Ending | None:
         ask, replayer = call._ask, self.replayer
         job = self._job_of(ask)
-        label = label_of(ask.seat.id, *key_of(ask))
+        label = label_of(ask.member.id, *key_of(ask))
         if job and job.purpose == "output":
             # It was recorded when nobody judged an output, so there is no verdict to play.
             ask.purpose = Purpose.OUTPUT
-        if job and job.member != ask.seat.id:
+        if job and job.member != ask.member.id:
             replayer.differ(f"{label}: in the recording this fell to {quote(job.member)}")
         self._begun[id(job)] = unplayed = replayer.unplayed(job, label)
         replayer.place.set(place := _InJob(unplayed, self, ask, job))
@@ -262,7 +262,7 @@ class _ReplayedRun(RunInterceptor):
             return ending
         return None
 
-    def landed(self, ask: Ask, signal: Signal | None) -> None:
+    def landed(self, ask: CallRequest, signal: Signal | None) -> None:
         self._landing = ask
 
     def heard(self, events: Sequence[Event]) -> None:
@@ -306,7 +306,7 @@ class _ReplayedRun(RunInterceptor):
                 how = (ended.error or ended.stop_reason) if ended else "its stored result"
                 self.replayer.differ(f"{left}; the run ended with: {how}")
 
-    def _job_of(self, ask: Ask) -> Job | None:
+    def _job_of(self, ask: CallRequest) -> Job | None:
         if ask not in self._jobs:
             jobs = self._unasked.get(key_of(ask))
             if not jobs and ask.purpose is Purpose.WORK and is_output(ask):
@@ -316,7 +316,9 @@ class _ReplayedRun(RunInterceptor):
 
 
 class _InJob(_Place):
-    def __init__(self, unplayed: Unplayed, run: _ReplayedRun, ask: Ask, job: Job | None) -> None:
+    def __init__(
+        self, unplayed: Unplayed, run: _ReplayedRun, ask: CallRequest, job: Job | None
+    ) -> None:
         super().__init__(unplayed)
         self.cut_short = job is not None and job.ending != "ended"
         # Cancelled to play a time-out.
@@ -344,7 +346,7 @@ class _InJob(_Place):
     async def hang(self) -> NoReturn:
         if self._job and self.cut_short:
             await self.wait(None)
-            if self._job.ending != "timeout" or self._ask.seat.timeout is None:
+            if self._job.ending != "timeout" or self._ask.member.timeout is None:
                 problem = "this was cut short in the recording, and nothing cuts it short now"
                 self._run.replayer.differ(f"{self.unplayed.label}: {problem}")
             self.scope.cancel()

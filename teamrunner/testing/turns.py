@@ -12,7 +12,7 @@ import anyio
 
 from teamrunner.calls.call import clock_stopped
 from teamrunner.calls.interception import DrivenRun
-from teamrunner.core.commands import Ask
+from teamrunner.core.commands import CallRequest
 from teamrunner.testing.recording import Job, Stop
 
 
@@ -28,15 +28,15 @@ class Turns:
     """The order of one run. `job_of` gives a call's recorded job; one that has none goes first."""
 
     def __init__(
-        self, run: DrivenRun, stop: Stop | None, job_of: Callable[[Ask], Job | None]
+        self, run: DrivenRun, stop: Stop | None, job_of: Callable[[CallRequest], Job | None]
     ) -> None:
         self._run = run
         self._stop = stop
         self._job_of = job_of
-        self._progress: dict[Ask, _Progress] = {}
+        self._progress: dict[CallRequest, _Progress] = {}
         self._thread = threading.get_ident()
 
-    async def wait(self, ask: Ask, at: int) -> None:
+    async def wait(self, ask: CallRequest, at: int) -> None:
         """Return when no other job in flight has an earlier moment to come."""
         if not self._applies_to(ask):
             return
@@ -50,7 +50,7 @@ class Turns:
         finally:
             del waiting[due]
 
-    def passed(self, ask: Ask, at: int) -> None:
+    def passed(self, ask: CallRequest, at: int) -> None:
         if self._applies_to(ask):
             self._of(ask).ahead.remove(at)
             self.advance()
@@ -74,11 +74,11 @@ class Turns:
             return min(progress.ahead[0], self._stop.at)
         return progress.ahead[0]
 
-    def _applies_to(self, ask: Ask) -> bool:
+    def _applies_to(self, ask: CallRequest) -> bool:
         # A call may outlive its job, or come from an event loop in a tool's thread.
         return threading.get_ident() == self._thread and ask in self._run.in_flight
 
-    def _of(self, ask: Ask) -> _Progress:
+    def _of(self, ask: CallRequest) -> _Progress:
         if ask not in self._progress:
             job = self._job_of(ask)
             ahead = [*sorted(step.at for step in job.steps), job.at] if job else [-1]

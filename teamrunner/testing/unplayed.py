@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from operator import eq
 
-from teamrunner.core.commands import Ask
+from teamrunner.core.commands import CallRequest
 from teamrunner.core.text import quote
 from teamrunner.testing.asked import changed_by_user, diff
 from teamrunner.testing.recording import Calls, Kind, Part, Run, Step
@@ -103,7 +103,7 @@ def _users_changes(old: Sequence[Part], new: Sequence[Part]) -> tuple[list[Part]
     return changed_by_user(old, new), changed_by_user(new, old)
 
 
-def key_of(ask: Ask) -> tuple[str, str | None, int, int]:
+def key_of(ask: CallRequest) -> tuple[str, str | None, int, int]:
     return ask.purpose.value, ask.task.id if ask.task else None, ask.attempt, ask.repeat
 
 

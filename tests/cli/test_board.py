@@ -10,7 +10,7 @@ from teamrunner import PlannedTask, TeamConfig, TeamRole, Usage
 from teamrunner import events as ev
 from teamrunner.cli.board import Board
 from teamrunner.cli.progress import Progress
-from teamrunner.core.roster import Seat, Verification
+from teamrunner.core.roster import MemberInfo, Verification
 from teamrunner.core.tasks import CheckResult
 from tests.support.model_server import Reply
 
@@ -18,7 +18,7 @@ HOSTILE = "[red]x[/nope] :smile: \x1b]0;title\x07\x1b[2J\x9b1m\u202e"
 
 
 def busy_run(tasks=300, working=3):
-    seats = (Seat("writer", TeamRole.WORKER, 500), Seat("judge", TeamRole.REVIEWER))
+    seats = (MemberInfo("writer", TeamRole.WORKER, 500), MemberInfo("judge", TeamRole.REVIEWER))
     progress = Progress(ev.RunStarted("A goal", "team", TeamConfig(), seats, (), None, {}))
     plan = tuple(PlannedTask(f"t{n}", f"仕事 number {n} " * 20) for n in range(tasks))
     ids = [{"task_id": task.id, "member_id": "writer"} for task in reversed(plan)]
@@ -119,7 +119,7 @@ def test_a_pipe_gets_the_output_unchanged_and_progress_with_no_control_code(team
 
 
 def test_the_board_follows_checks_landing_a_redo_final_checks_and_a_replan():
-    seats = (Seat("lead", TeamRole.LEAD), Seat("writer", TeamRole.WORKER))
+    seats = (MemberInfo("lead", TeamRole.LEAD), MemberInfo("writer", TeamRole.WORKER))
     config, verification = TeamConfig(max_replans=1), Verification(("lint",), ("pytest",), "b")
     progress = Progress(
         ev.RunStarted("", "", config, seats, (), None, {}, None, None, verification)

@@ -21,7 +21,7 @@ from teamrunner.cli.lines import lines_for
 from teamrunner.cli.progress import Progress
 from teamrunner.cli.screen import Screen
 from teamrunner.cli.wording import harmless
-from teamrunner.core.roster import Seat, Verification
+from teamrunner.core.roster import MemberInfo, Verification
 from teamrunner.core.tasks import CheckResult
 from tests.autoteam.rosters import agent, roster
 from tests.support.model_server import Failure, Reply
@@ -73,7 +73,7 @@ def test_no_character_that_a_terminal_obeys_is_left():
 
 
 def test_every_event_as_a_board_and_as_lines(in_terminal):
-    seats = [Seat(role.value, role) for role in TeamRole]
+    seats = [MemberInfo(role.value, role) for role in TeamRole]
     checks = Verification((coded("check"),), (coded("final"),), "branch")
     started = ev.RunStarted("Go", "", TeamConfig(), seats, (), None, {}, None, None, checks)
     lead, task = {"member_id": "lead"}, {"task_id": "t"}

@@ -14,7 +14,7 @@ from teamrunner.core.answers import Reader
 from teamrunner.core.commands import Purpose
 from teamrunner.core.plans import read_tasks
 from teamrunner.core.result import result_of
-from teamrunner.core.roster import Copies, Seat, Verification
+from teamrunner.core.roster import Copies, MemberInfo, Verification
 from teamrunner.core.scheduler import Scheduler
 from teamrunner.core.start import first_plan
 from teamrunner.core.state import RunState
@@ -41,7 +41,7 @@ class Case:
 def cases(draw):
     def crew(role, least):
         return [
-            Seat(
+            MemberInfo(
                 f"{role}-{n}",
                 role,
                 draw(st.integers(1, 3)),
@@ -77,7 +77,7 @@ def cases(draw):
     )
     return Case(
         config,
-        (Seat("lead", TeamRole.LEAD), *workers, *reviewers),
+        (MemberInfo("lead", TeamRole.LEAD), *workers, *reviewers),
         plan,
         ready_plan=draw(st.booleans()),
         trouble=draw(st.sampled_from([0, 0.1, 0.4, 0.8])),
@@ -304,7 +304,7 @@ class Simulation:
         ask = self.flying.pop(self.rng.randrange(len(self.flying)))
         if self.aborted and ask.purpose is not Purpose.TIDY and self.rng.random() < 0.8:
             return self.send(cmd.Cut(ask))
-        if ask.seat.id != ev.ENGINE:
+        if ask.member.id != ev.ENGINE:
             self.seen.calls += 1
             self.send(cmd.Reported(ask, ev.UsageReported(Usage(3, 2, 0, 1, 0.5))))
         for remark in self.room():
@@ -316,10 +316,10 @@ class Simulation:
     def check_ask(self, ask):
         seen, config = self.seen, self.case.config
         assert ask.purpose is Purpose.TIDY or not self.aborted, "a call starts after the stop"
-        if ask.seat.id != ev.ENGINE:
-            paid = [other for other in self.flying if other.seat.id != ev.ENGINE]
-            held = [other for other in paid if other.seat is ask.seat]
-            assert len(held) < ask.seat.concurrency, "a concurrency limit is passed"
+        if ask.member.id != ev.ENGINE:
+            paid = [other for other in self.flying if other.member.id != ev.ENGINE]
+            held = [other for other in paid if other.member is ask.member]
+            assert len(held) < ask.member.concurrency, "a concurrency limit is passed"
             assert seen.calls + len(paid) < (self.case.max_calls or 10**9), "the budget is passed"
         if ask.task is None:
             assert not self.flying, "the run is steered while tasks are under way"
@@ -338,10 +338,10 @@ class Simulation:
             assert apart < 3, "the lead passes its tries"
             assert ask.attempt - apart <= config.max_rounds, "a task passes max_rounds"
             assert id_ not in seen.outputs or id_ == seen.output or ask.repeat, "a stale output"
-            assert ask.seat.id in self.able(id_), "a task goes to a worker who cannot write"
+            assert ask.member.id in self.able(id_), "a task goes to a worker who cannot write"
             assert seen.needs[id_] <= seen.at("done"), "a task starts before its dependencies"
         elif ask.purpose is Purpose.REVIEW and id_ not in seen.redone:
-            working = any(other.seat.role is TeamRole.WORKER for other in self.flying)
+            working = any(other.member.role is TeamRole.WORKER for other in self.flying)
             assert config.schedule == "pipelined" or not working, "a review starts during work"
         elif ask.purpose is Purpose.LAND:
             assert all(other.purpose is not Purpose.LAND for other in self.flying), (
@@ -366,7 +366,7 @@ class Simulation:
             return
         if any(ask.task is None for ask in self.flying):
             return
-        load = Counter(ask.seat.id for ask in self.flying)
+        load = Counter(ask.member.id for ask in self.flying)
         workers = [seat for seat in case.seats if seat.role is TeamRole.WORKER]
         free = {seat.id for seat in workers if load[seat.id] < seat.concurrency}
         held, done = {ask.task.id for ask in self.flying}, seen.at("done")

@@ -5,7 +5,7 @@ from random import Random
 from hypothesis import HealthCheck, given, settings
 
 from teamrunner.core import events as ev
-from teamrunner.core.commands import Ask, Purpose
+from teamrunner.core.commands import CallRequest, Purpose
 from teamrunner.core.result import result_of
 from teamrunner.core.scheduler import Scheduler
 from teamrunner.core.state import RunState
@@ -21,7 +21,7 @@ def finish(case, scheduler, step, order):
     events, flying, answered = [], [], {}
     for _ in range(MAX_STEPS):
         events += step[0]
-        flying += [command for command in step[1] if isinstance(command, Ask)]
+        flying += [command for command in step[1] if isinstance(command, CallRequest)]
         if scheduler.state.ended:
             return events, answered
         ask = flying.pop(order.randrange(len(flying)))
@@ -30,7 +30,7 @@ def finish(case, scheduler, step, order):
         # An answer depends on the call alone. Tries start afresh on resuming, so none runs out.
         rng = Random(f"{case.seed} {key(ask)}")
         retried = ask.purpose in (Purpose.REVIEW, Purpose.PLAN) and ask.repeat >= 2
-        retried |= ask.purpose is Purpose.WORK and ask.seat.id == "lead" and ask.attempt > 2
+        retried |= ask.purpose is Purpose.WORK and ask.member.id == "lead" and ask.attempt > 2
         troubled = rng.random() < case.trouble and not retried
         step = scheduler.step(answer(ask, scheduler.state, case, rng, troubled), 0)
     raise AssertionError("the run does not end")

@@ -27,7 +27,7 @@ from teamrunner import events as ev
 from teamrunner.cli import board
 from teamrunner.cli.commands.flags import EXAMPLE_MODEL as MODEL
 from teamrunner.cli.progress import Progress
-from teamrunner.core.roster import Seat
+from teamrunner.core.roster import MemberInfo
 from teamrunner.testing import (
     ReplayMismatch,
     ScriptedExecutor,
@@ -119,7 +119,7 @@ def test_the_diagram_of_a_tasks_states(shown):
 @shows("cli.md", "Write the migration guide")
 def test_the_live_board(shown, monkeypatch):
     monkeypatch.setattr(board, "time", SimpleNamespace(time=lambda: 5, monotonic=lambda: 0.25))
-    seats = (Seat("worker", TeamRole.WORKER, 4), Seat("reviewer", TeamRole.REVIEWER, 4))
+    seats = (MemberInfo("worker", TeamRole.WORKER, 4), MemberInfo("reviewer", TeamRole.REVIEWER, 4))
     goal, *rows = shown.splitlines()
     progress = Progress(ev.RunStarted(goal, "team", TeamConfig(), seats, (), None, {}))
     tasks = re.findall(r"(task-\d).*  (.*)", "\n".join(rows))

@@ -19,7 +19,7 @@ from teamrunner import (
     current_call,
 )
 from teamrunner.core.errors import UnfinishedError
-from teamrunner.core.roster import Seat
+from teamrunner.core.roster import MemberInfo
 from teamrunner.core.window import Quote, Window
 from teamrunner.testing import ScriptedModel, tool_call
 from tests.support.teams import Script, task
@@ -109,7 +109,9 @@ def test_any_prompt_fits_and_each_quote_is_shown_whole_or_kept_whole():
     for seed in range(200):
         rng = Random(seed)
         tokens = rng.choice([4_000, 30_000])
-        window = Window(Seat("a", "worker", context_tokens=tokens, reads_cuts=rng.random() < 0.5))
+        window = Window(
+            MemberInfo("a", "worker", context_tokens=tokens, reads_cuts=rng.random() < 0.5)
+        )
         groups = [
             [
                 Quote(f"{g}.{n}", f"{g}.{n} " + rng.choice("xé中") * size, "tag", log=g == 0)

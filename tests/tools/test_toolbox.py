@@ -38,7 +38,7 @@ async def outcome_of(value):
 @contextmanager
 def in_call(task_id):
     ask, host = Mock(), Mock()
-    ask.seat.id, ask.task.id = "worker-1", task_id
+    ask.member.id, ask.task.id = "worker-1", task_id
     token = CURRENT.set(Call("run", ask, None, None, host))
     try:
         yield host

@@ -115,7 +115,7 @@ class Activities:
 
     async def _call(self, job: Job, chapters: Sequence[str]) -> list[ev.Event]:
         request, bindings, ask = self._request, self._bindings, job.ask
-        seats = () if ask.seat.id == ev.ENGINE else (ask.seat,)
+        seats = () if ask.member.id == ev.ENGINE else (ask.member,)
         started = ev.RunStarted("", "", job.config, seats, (), job.output_schema, {})
         started.run_id, started.verification = job.run_id, job.verification
         # A call about one task needs nothing of the run but its rules.

@@ -10,9 +10,9 @@ from typing import Any
 from pydantic import BaseModel
 
 from teamrunner.core.budget import Amount, Budget
-from teamrunner.core.commands import Ask
+from teamrunner.core.commands import CallRequest
 from teamrunner.core.events import BudgetLeft, Event, Notice, RunStarted, parse_event
-from teamrunner.core.roster import Seat, TeamConfig, Verification
+from teamrunner.core.roster import MemberInfo, TeamConfig, Verification
 from teamrunner.core.state import RunState
 from teamrunner.core.tasks import PlannedTask, TeamTask
 
@@ -57,7 +57,7 @@ class Opened(BaseModel):
 
     refusal: Refusal | None = None
     started: RunStarted | None = None
-    members: tuple[Seat, ...] = ()
+    members: tuple[MemberInfo, ...] = ()
     budget: Budget | None = None
     notices: list[Notice] = []
     heartbeat_timeout: float = HEARTBEAT_TIMEOUT
@@ -70,7 +70,7 @@ class Job(BaseModel):
     config: TeamConfig
     verification: Verification
     output_schema: dict[str, Any] | None
-    ask: Ask
+    ask: CallRequest
     room: BudgetLeft | None
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from teamrunner.core import events as ev
 from teamrunner.core.commands import (
     Abort,
-    Ask,
+    CallRequest,
     Ending,
     Remarked,
     Reported,
@@ -23,7 +23,9 @@ class OneCall(Scheduler):
     reads replies differently still replays it.
     """
 
-    def __init__(self, state: RunState, ask: Ask, read: Callable[[Ending], ev.Event]) -> None:
+    def __init__(
+        self, state: RunState, ask: CallRequest, read: Callable[[Ending], ev.Event]
+    ) -> None:
         super().__init__(state)
         self.heard: list[ev.Event] = []
         self.in_flight[ask] = None

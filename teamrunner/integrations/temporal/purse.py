@@ -4,7 +4,7 @@ import math
 from dataclasses import astuple
 
 from teamrunner.core.budget import NOTHING, Amount, Budget
-from teamrunner.core.commands import Ask, Purpose
+from teamrunner.core.commands import CallRequest, Purpose
 from teamrunner.core.events import BudgetLeft, UsageReported
 from teamrunner.core.state import RunState
 from teamrunner.core.usage import Usage
@@ -16,7 +16,7 @@ class Purse:
 
     def __init__(self, state: RunState, budget: Budget) -> None:
         self._state = state
-        self._asks: dict[str, Ask] = {}
+        self._asks: dict[str, CallRequest] = {}
         self._slices: dict[str, Amount] = {}
         self._waiting: set[str] = set()
         self._draws: dict[str, int] = {}
@@ -28,7 +28,7 @@ class Purse:
         tokens, usd, calls = (None if n == math.inf else n for n in astuple(self._left))
         return BudgetLeft(tokens, usd, calls)
 
-    def open(self, activity_id: str, ask: Ask) -> BudgetLeft:
+    def open(self, activity_id: str, ask: CallRequest) -> BudgetLeft:
         """Let a call draw. It holds nothing yet, or calls would wait for one that has no worker."""
         self._asks[activity_id] = ask
         self._draws[activity_id] = 0

@@ -19,7 +19,16 @@ from temporalio.exceptions import TimeoutError as ActivityTimeout
 
 from teamrunner.core import events as ev
 from teamrunner.core.budget import NOTHING
-from teamrunner.core.commands import Ask, Cut, Purpose, Read, Remarked, Reported, Signal, Stop
+from teamrunner.core.commands import (
+    CallRequest,
+    Cut,
+    Purpose,
+    Read,
+    Remarked,
+    Reported,
+    Signal,
+    Stop,
+)
 from teamrunner.core.errors import describe
 from teamrunner.core.scheduler import Scheduler, Step
 from teamrunner.core.state import RunState
@@ -60,7 +69,7 @@ class RunWorkflow:
         self._lines: list[str] = []
         self._inbox: deque[Callable[[], None]] = deque()
         self._stops: list[Stop] = []
-        self._due: list[Ask] = []
+        self._due: list[CallRequest] = []
         self._running: dict[str, workflow.ActivityHandle[str]] = {}
         self._ids = count(1)
         self._purse: Purse | None = None
@@ -194,15 +203,15 @@ class RunWorkflow:
             if workflow.info().is_continue_as_new_suggested() or self._draws >= _MAX_DRAWS:
                 scheduler.paused = True
 
-    def _start(self, ask: Ask) -> None:
+    def _start(self, ask: CallRequest) -> None:
         state = self._state
         if state.stopping:
             self._step(Cut(ask))
             return
         # A replay compares ids, so one that would give an answer to another call fails instead.
-        about = (next(self._ids), ask.purpose.value, ask.seat.id, ask.task.id if ask.task else "")
+        about = (next(self._ids), ask.purpose.value, ask.member.id, ask.task.id if ask.task else "")
         if ask.task and ask.task.id in state.board.outputs and not workflow.patched("output-task"):
-            about = (about[0], Purpose.OUTPUT.value, ask.seat.id, "")
+            about = (about[0], Purpose.OUTPUT.value, ask.member.id, "")
         activity_id = " ".join(str(part)[:40] for part in about).strip()
         job = Job(
             run_id=self._order.run_id,
@@ -224,7 +233,7 @@ class RunWorkflow:
         )
         handle.add_done_callback(lambda _: self._inbox.append(partial(self._end, activity_id, ask)))
 
-    def _end(self, activity_id: str, ask: Ask) -> None:
+    def _end(self, activity_id: str, ask: CallRequest) -> None:
         handle = self._running.pop(activity_id)
         held = self._purse.close(activity_id) if self._purse else NOTHING
         try:
@@ -251,7 +260,7 @@ class RunWorkflow:
             self._step(Remarked(remark))
         self._step(end)
 
-    def _lose(self, ask: Ask, error: ActivityError) -> list[ev.Event]:
+    def _lose(self, ask: CallRequest, error: ActivityError) -> list[ev.Event]:
         """Say what follows from a call that gave no report: it is repeated, or the run stops."""
         call = f"the {ask.purpose.value} call" + (f" for {quote(ask.task.id)}" if ask.task else "")
         if isinstance(error.cause, ApplicationError) and error.cause.type != "WorkerShutdown":
@@ -276,14 +285,14 @@ class RunWorkflow:
         if not workflow.unsafe.is_replaying():
             self._log.write(events)
         for command in commands:
-            if isinstance(command, Ask):
+            if isinstance(command, CallRequest):
                 self._due.append(command)
             else:
                 for handle in self._running.values():
                     handle.cancel()
 
 
-def _about_its_task(event: ev.Event, ask: Ask) -> ev.Event:
+def _about_its_task(event: ev.Event, ask: CallRequest) -> ev.Event:
     """In a history from before the patch "output-task", the lead's output belongs to no task."""
     if ask.task and isinstance(event, ev.LeadFailed):
         return ev.TaskFailed(event.reason, task_id=ask.task.id, member_id=event.member_id)

@@ -5,14 +5,14 @@ from hypothesis import strategies as st
 
 from teamrunner import Budget, TeamConfig, TeamRole, Usage
 from teamrunner.core.budget import Amount
-from teamrunner.core.commands import Ask, Purpose
+from teamrunner.core.commands import CallRequest, Purpose
 from teamrunner.core.events import RunStarted, UsageReported
-from teamrunner.core.roster import Seat
+from teamrunner.core.roster import MemberInfo
 from teamrunner.core.state import RunState
 from teamrunner.integrations.temporal.messages import Draw
 from teamrunner.integrations.temporal.purse import Purse, written_off
 
-SEAT = Seat("worker", TeamRole.WORKER)
+SEAT = MemberInfo("worker", TeamRole.WORKER)
 MOVES = st.tuples(st.sampled_from("abc"), st.sampled_from(["end", "die"]) | st.integers(1, 400))
 
 
@@ -22,7 +22,7 @@ def purse_of(tokens):
 
 
 def enter(purse, id_):
-    purse.open(id_, Ask(Purpose.WORK, SEAT, None, 1, ""))
+    purse.open(id_, CallRequest(Purpose.WORK, SEAT, None, 1, ""))
 
 
 def draw(purse, id_, used, need, number=1):
