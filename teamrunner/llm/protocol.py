@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, Protocol, runtime_checkable
 
+from teamrunner.core.content import Attachment
 from teamrunner.core.errors import FatalError, LLMError
 from teamrunner.core.tool_schema import ToolSchema
 from teamrunner.core.usage import Usage
@@ -55,6 +56,7 @@ class Message:
         role: Who speaks. The system prompt is `LLMRequest.system`.
         text: What was said, or a tool's result.
         tool_calls: On an assistant turn, the tools that the model wants run.
+        attachments: On a user or tool turn, the images and files that follow the text, in order.
         tool_call_id: On a tool turn, the call that it answers.
         is_error: On a tool turn, whether the call failed.
         raw: JSON data that a client keeps on an assistant turn, such as signed reasoning, to send
@@ -65,6 +67,7 @@ class Message:
     text: str
     tool_calls: tuple[ToolCall, ...] = ()
     _: KW_ONLY
+    attachments: tuple[Attachment, ...] = ()
     tool_call_id: str | None = None
     is_error: bool = False
     raw: Any = None

@@ -46,6 +46,8 @@ class Provider:
     cache_key: bool = False
     # A field that must be on every turn with tool calls, even if empty.
     reasoning_field: str = ""
+    # Whether its models can be sent images and PDFs.
+    vision: bool = True
     concurrency: int = 256
     timeout: float = 600
 
@@ -112,7 +114,7 @@ PROVIDERS = {
         concurrency=4,
         timeout=1800,
     ),
-    "local": Provider(schemas="whole", timeout=1800),
+    "local": Provider(schemas="whole", vision=False, timeout=1800),
 }
 KEY_VARIABLES = frozenset(name for row in PROVIDERS.values() for name in row.key_variables)
 

@@ -23,8 +23,10 @@ again when the `with` block ends.
 """
 
 import asyncio
+import base64
 import inspect
 import json
+import re
 import socket
 import threading
 from collections.abc import Iterable
@@ -63,7 +65,7 @@ class Request:
             results = [block for block in blocks if block["type"] == "tool_result"]
             turns += [("tool", _text(block["content"])) for block in results]
             if turn.get("type") == "function_call_output":
-                turns.append(("tool", turn["output"]))
+                turns.append(("tool", _text(turn["output"])))
             elif "role" in turn and (_text(content) or not results):
                 turns.append((turn["role"], _text(content)))
         return turns
@@ -80,6 +82,15 @@ class Request:
     @property
     def tool_results(self):
         return [text for role, text in self.turns if role == "tool"]
+
+    @property
+    def attachments(self):
+        """The images and PDFs anywhere in the conversation, in order, as (media type, bytes)."""
+        found = re.findall(
+            r'(?:"data:|"media_type": ")([\w/]+)(?:;base64,|", "data": ")([\w+/=]*)"',
+            json.dumps(self.body),
+        )
+        return [(media_type, base64.b64decode(data)) for media_type, data in found]
 
     @property
     def tools(self):

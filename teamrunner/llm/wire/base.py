@@ -4,15 +4,17 @@ import re
 import secrets
 import zlib
 from abc import ABC, abstractmethod
+from base64 import b64encode
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, ClassVar
 
+from teamrunner.core.content import MODEL_MEDIA_TYPES, Attachment, as_part
 from teamrunner.core.text import quote
 from teamrunner.llm import schemas
 from teamrunner.llm.prices import Terms, Tokens
-from teamrunner.llm.protocol import LLMRequest, Message, Stop, ToolCall
+from teamrunner.llm.protocol import BadRequestError, LLMRequest, Message, Stop, ToolCall
 from teamrunner.llm.providers import Target
 from teamrunner.llm.sse import decode
 
@@ -107,6 +109,37 @@ class Wire(ABC):
     def ask_for_json(self, body: Json, schema: Json | None) -> None:
         """Hold the reply to a schema or, with none, to any JSON object if the format can."""
 
+    @abstractmethod
+    def media_part(self, attachment: Attachment) -> Json:
+        """Write an image or a PDF as one part of a message's content."""
+
+    def text_part(self, text: str) -> Json:
+        return {"type": "text", "text": text}
+
+    def content(self, message: Message) -> str | list[Json]:
+        """Write a message's text and attachments: as one text if possible, or else as parts."""
+        if not message.attachments:
+            return message.text
+        text = [message.text] if message.text.strip() else []
+        parts = [*text, *map(as_part, message.attachments)]
+        media = [part for part in parts if isinstance(part, Attachment)]
+        for attachment in media:
+            self._check(attachment, message)
+        if not media:
+            return "\n\n".join(map(str, parts))
+        return [self.text_part(p) if isinstance(p, str) else self.media_part(p) for p in parts]
+
+    def _check(self, attachment: Attachment, message: Message) -> None:
+        if message.role == "assistant":
+            why = "only user and tool turns can have one"
+        elif not self.provider.vision:
+            why = "it reads only text in UTF-8"
+        elif attachment.media_type not in MODEL_MEDIA_TYPES:
+            why = f"it reads only text in UTF-8 and {', '.join(MODEL_MEDIA_TYPES)}"
+        else:
+            return
+        raise BadRequestError(f"cannot send {attachment} to {self.target.model}: {why}")
+
     def stop(self, turn: Turn, cap: int | None) -> Stop:
         return turn.stop
 
@@ -117,6 +150,14 @@ class Wire(ABC):
         """Return what a turn keeps, if this model wrote it in this format."""
         raw = message.raw
         return raw["data"] if isinstance(raw, dict) and raw.get("author") == self._author else None
+
+
+def base64_of(attachment: Attachment) -> str:
+    return b64encode(attachment.data).decode()
+
+
+def data_url(attachment: Attachment) -> str:
+    return f"data:{attachment.media_type};base64,{base64_of(attachment)}"
 
 
 @lru_cache(32)
@@ -200,8 +241,15 @@ def cache_key(request: LLMRequest) -> str:
     return f"teamrunner-{zlib.crc32(prefix.encode(errors='replace')):08x}"
 
 
-def mention_json(turns: list[Json]) -> None:
+def mention_json(wire: Wire, turns: list[Json]) -> None:
     """JSON mode is refused unless the conversation has the word in it."""
     said: Sequence[Json] = [turn for turn in turns if turn.get("role") == "user"]
-    if said and not any("json" in turn["content"].lower() for turn in said):
-        said[-1]["content"] += "\n\nAnswer in JSON."
+    if said and not any("json" in _text_in(turn["content"]).lower() for turn in said):
+        plain = isinstance(said[-1]["content"], str)
+        said[-1]["content"] += (
+            "\n\nAnswer in JSON." if plain else [wire.text_part("Answer in JSON.")]
+        )
+
+
+def _text_in(content: str | list[Json]) -> str:
+    return content if isinstance(content, str) else "".join(p.get("text", "") for p in content)

@@ -1,9 +1,11 @@
 """OpenAI's Chat Completions, as OpenAI and the many compatible servers speak it."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from teamrunner.core.content import PDF, Attachment
 from teamrunner.llm.faults import refusal
 from teamrunner.llm.prices import Terms, Tokens
 from teamrunner.llm.protocol import LLMRequest, Message, Stop
@@ -15,6 +17,7 @@ from teamrunner.llm.wire.base import (
     Wire,
     cache_key,
     counted,
+    data_url,
     dollars_charged,
     mention_json,
     sendable_arguments,
@@ -168,7 +171,7 @@ class Chat(Wire):
         if cached and marks:
             system = [{"type": "text", "text": system, "cache_control": CACHED}]
         turns = [{"role": "system", "content": system}] if request.system else []
-        turns += map(self._turn, request.messages)
+        turns += self._turns(request.messages)
         body: Json = {
             "model": self.name,
             "messages": turns,
@@ -199,14 +202,37 @@ class Chat(Wire):
 
     def ask_for_json(self, body: Json, schema: Json | None) -> None:
         if schema is None:
-            mention_json(body["messages"])
+            mention_json(self, body["messages"])
             body["response_format"] = {"type": "json_object"}
         else:
             shape = {"name": "answer", "schema": schema, "strict": True}
             body["response_format"] = {"type": "json_schema", "json_schema": shape}
 
+    def media_part(self, attachment: Attachment) -> Json:
+        if attachment.media_type == PDF:
+            file = {"filename": attachment.name or "file.pdf", "file_data": data_url(attachment)}
+            return {"type": "file", "file": file}
+        return {"type": "image_url", "image_url": {"url": data_url(attachment)}}
+
+    def _turns(self, messages: Sequence[Message]) -> list[Json]:
+        # A tool turn takes only text, and nothing may come between the results of one turn's
+        # calls. So their images and files follow the last result, in a user turn.
+        turns: list[Json] = []
+        moved: list[Json] = []
+        for message in messages:
+            if moved and message.role != "tool":
+                turns.append({"role": "user", "content": moved})
+                moved = []
+            turns.append(turn := self._turn(message))
+            if message.attachments and message.role == "tool" and isinstance(turn["content"], list):
+                texts = [part["text"] for part in turn["content"] if "text" in part]
+                label = f"Attached to the result of the tool call {message.tool_call_id}:"
+                moved += [self.text_part(label), *(p for p in turn["content"] if "text" not in p)]
+                turn["content"] = "\n\n".join([*texts, "(Its attachments follow.)"])
+        return [*turns, {"role": "user", "content": moved}] if moved else turns
+
     def _turn(self, message: Message) -> Json:
-        turn: Json = {"role": message.role, "content": message.text}
+        turn: Json = {"role": message.role, "content": self.content(message)}
         if message.role == "tool":
             turn["tool_call_id"] = message.tool_call_id
         extras = {}

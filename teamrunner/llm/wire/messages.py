@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+from teamrunner.core.content import PDF, Attachment
 from teamrunner.llm import schemas
 from teamrunner.llm.prices import Terms, Tokens
 from teamrunner.llm.protocol import LLMRequest, Message
@@ -14,6 +15,7 @@ from teamrunner.llm.wire.base import (
     Reader,
     Turn,
     Wire,
+    base64_of,
     counted,
     dollars_charged,
     is_regional,
@@ -166,16 +168,24 @@ class Messages(Wire):
         if schema is not None:
             body["output_config"] = {"format": {"type": "json_schema", "schema": schema}}
 
+    def media_part(self, attachment: Attachment) -> Json:
+        kind = attachment.media_type
+        source = {"type": "base64", "media_type": kind, "data": base64_of(attachment)}
+        if kind == PDF:
+            return {"type": "document", "source": source, "title": attachment.name or "file.pdf"}
+        return {"type": "image", "source": source}
+
     def _blocks(self, message: Message) -> list[Json]:
+        content = self.content(message)
         if message.role == "tool":
-            result = {"content": message.text, "is_error": message.is_error}
+            result = {"content": content, "is_error": message.is_error}
             return [{"type": "tool_result", "tool_use_id": message.tool_call_id, **result}]
         if raw := self.own_raw(message):
             return list(raw)
+        if isinstance(content, list):
+            return content
         # A blank text block is refused.
-        blocks: list[Json] = (
-            [{"type": "text", "text": message.text}] if message.text.strip() else []
-        )
+        blocks = [self.text_part(content)] if content.strip() else []
         for call in message.tool_calls:
             made = {"name": call.name, "input": parsed_arguments(call.arguments) or {}}
             blocks.append({"type": "tool_use", "id": call.id, **made})

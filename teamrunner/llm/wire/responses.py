@@ -2,6 +2,7 @@
 
 import re
 
+from teamrunner.core.content import PDF, Attachment
 from teamrunner.llm.faults import refusal
 from teamrunner.llm.prices import Terms
 from teamrunner.llm.protocol import LLMRequest, Message, Stop
@@ -12,6 +13,7 @@ from teamrunner.llm.wire.base import (
     Wire,
     cache_key,
     counted,
+    data_url,
     dollars_charged,
     mention_json,
     sendable_arguments,
@@ -136,7 +138,7 @@ class Responses(Wire):
 
     def ask_for_json(self, body: Json, schema: Json | None) -> None:
         if schema is None:
-            mention_json(body["input"])
+            mention_json(self, body["input"])
             body["text"] = {"format": {"type": "json_object"}}
         else:
             shape = {"type": "json_schema", "name": "answer", "schema": schema, "strict": True}
@@ -147,15 +149,25 @@ class Responses(Wire):
         used_up = turn.tokens is not None and turn.tokens.output == cap
         return "length" if used_up and turn.stop == "end" else turn.stop
 
+    def text_part(self, text: str) -> Json:
+        return {"type": "input_text", "text": text}
+
+    def media_part(self, attachment: Attachment) -> Json:
+        if attachment.media_type == PDF:
+            name = attachment.name or "file.pdf"
+            return {"type": "input_file", "filename": name, "file_data": data_url(attachment)}
+        return {"type": "input_image", "image_url": data_url(attachment), "detail": "auto"}
+
     def _items(self, message: Message) -> list[Json]:
+        content = self.content(message)
         if message.role == "tool":
-            answer = {"call_id": message.tool_call_id, "output": message.text}
+            answer = {"call_id": message.tool_call_id, "output": content}
             return [{"type": "function_call_output", **answer}]
         if raw := self.own_raw(message):
             return list(raw)
         items: list[Json] = []
-        if message.text or not message.tool_calls:
-            items.append({"type": "message", "role": message.role, "content": message.text})
+        if content or not message.tool_calls:
+            items.append({"type": "message", "role": message.role, "content": content})
         for call in message.tool_calls:
             made = {"name": call.name, "arguments": sendable_arguments(call.arguments)}
             items.append({"type": "function_call", "call_id": call.id, **made})
