@@ -8,7 +8,7 @@ from functools import partial
 from teamrunner.agents.discreet import DiscreetClient
 from teamrunner.calls.call import CURRENT, CallHost, clock_stopped
 from teamrunner.calls.interception import INTERCEPTORS
-from teamrunner.calls.meter import Reservation
+from teamrunner.calls.reservations import Reservation, reserve
 from teamrunner.core.budget import Amount
 from teamrunner.core.errors import BudgetExhausted, FatalError
 from teamrunner.core.events import TextDelta, UsageReported
@@ -106,10 +106,10 @@ async def call_model(
 
 
 def _usual_cap(host: CallHost, client: LLMClient) -> int | None:
-    if not host.meter:
+    if not host.ledger:
         return None
     ample = Amount(_AMPLE_OUTPUT_CAP, _cost(client, 0, _AMPLE_OUTPUT_CAP) or 0, 0) * _AMPLE_REPLIES
-    return _AMPLE_OUTPUT_CAP if host.meter.room.covers(ample) else DEFAULT_OUTPUT_CAP
+    return _AMPLE_OUTPUT_CAP if host.ledger.room.covers(ample) else DEFAULT_OUTPUT_CAP
 
 
 def _is_cut_by(cap: int | None, response: LLMResponse) -> bool:
@@ -181,18 +181,18 @@ class _Bill:
         self._host = host
         self._client = client
         self._cap = request.max_output_tokens
-        self._input = _most_input(request, counted) if host.meter else 0
+        self._input = _most_input(request, counted) if host.ledger else 0
         self._open = False
         self._reservation: Reservation | None = None
 
     async def open(self) -> int | None:
         """Wait for room, and return the output cap."""
-        if meter := self._host.meter:
-            if meter.caps_cost and _cost(self._client, 0, 0) is None:
+        if ledger := self._host.ledger:
+            if ledger.caps_cost and _cost(self._client, 0, 0) is None:
                 raise FatalError("the budget caps cost, but this model's price is unknown")
             cap = self._cap or DEFAULT_OUTPUT_CAP
             with clock_stopped():
-                self._reservation = await meter.reserve(self._most, cap, self._host.kept)
+                self._reservation = await reserve(ledger, self._most, cap, self._host.kept)
             self.lowered = self._reservation.cap < cap
         self._open = True
         return self._reservation.cap if self._reservation else self._cap

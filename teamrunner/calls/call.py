@@ -7,8 +7,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Protocol
 
-from teamrunner.calls.meter import Meter
-from teamrunner.core.budget import Amount
+from teamrunner.core.budget import Amount, Ledger
 from teamrunner.core.commands import CallRequest
 from teamrunner.core.events import Activity, UsageReported
 from teamrunner.core.limits import MAX_NUMBER
@@ -21,7 +20,7 @@ class CallHost(Protocol):
     """The driver's side of one call."""
 
     # None if no budget applies.
-    meter: Meter | None
+    ledger: Ledger | None
     # Whether anybody reads text deltas.
     streams: bool
     # Whether saved steps outlive the process.

@@ -1,6 +1,7 @@
-"""The ceilings on a run, and amounts of what they limit."""
+"""Budgets, and the ledger that holds spending to them: reserve, settle, release."""
 
 import math
+from collections.abc import Awaitable, Callable, Hashable, Iterable
 from dataclasses import dataclass
 
 from teamrunner.core.errors import TeamConfigError
@@ -50,7 +51,21 @@ class Amount:
 
     @classmethod
     def up_to(cls, *limits: float | None) -> "Amount":
+        """Make an amount of limits on tokens, dollars and calls, where `None` is no limit."""
         return cls(*(math.inf if limit is None else limit for limit in limits))
+
+    @classmethod
+    def allowed_by(cls, budget: Budget | None) -> "Amount":
+        if budget is None:
+            return UNLIMITED
+        return cls.up_to(budget.max_total_tokens, budget.max_cost_usd, budget.max_calls)
+
+    def limits(self) -> tuple[float | None, float | None, float | None]:
+        """The inverse of `up_to`, for JSON, which has no infinity."""
+        tokens, usd, calls = (
+            None if n == math.inf else n for n in (self.tokens, self.usd, self.calls)
+        )
+        return tokens, usd, calls
 
     def __add__(self, other: "Amount") -> "Amount":
         return Amount(self.tokens + other.tokens, self.usd + other.usd, self.calls + other.calls)
@@ -81,3 +96,113 @@ class Amount:
 
 NOTHING = Amount()
 ONE_CALL = Amount(calls=1)
+UNLIMITED = Amount(math.inf, math.inf, math.inf)
+
+
+class Ledger:
+    """What has been spent of a limit, and what is reserved for the calls in flight.
+
+    A call reserves the most that it can cost, out of what is `free`; settles what it did cost; and
+    then releases its reservation. So calls at once cannot pass the limit together.
+
+    A ledger can draw on another one:
+
+    - In one process that is its `parent`, in which its reservations count too. `kept` gives the
+      part of the parent's budget that it must leave alone.
+    - Across processes it spends only its `credit`, which the other ledger holds as one reservation
+      (see `lend`). Its `top_up` asks for more, and is awaited by whoever waits for room.
+    """
+
+    def __init__(
+        self,
+        limit: Amount,
+        spent: Iterable[Usage] = (),
+        parent: "Ledger | None" = None,
+        kept: Callable[[], Amount] = lambda: NOTHING,
+    ) -> None:
+        self.spent = sum(map(Amount.of, spent), NOTHING)
+        # The parent stops counting when its run ends, and this run may outlive that one.
+        self.limit = limit & (parent.room + self.spent) if parent else limit
+        self.parent = parent
+        self.reservations: dict[Hashable, Amount] = {}
+        self.reserved = NOTHING
+        self.credit = UNLIMITED
+        self.top_up: Callable[[Amount], Awaitable[None]] | None = None
+        self._kept = kept
+        self._waiting: set[Hashable] = set()
+
+    @property
+    def root(self) -> "Ledger":
+        """The outermost ledger of this process, which has the reservations of all inside it."""
+        return self.parent.root if self.parent else self
+
+    @property
+    def room(self) -> Amount:
+        """What is not yet spent, under the tightest budget around."""
+        room = self.limit - self.spent
+        return room & (self.parent.room - self._kept()) if self.parent else room
+
+    @property
+    def free(self) -> Amount:
+        """What can be reserved now."""
+        free = (self.limit & self.credit) - self.spent - self.reserved
+        return free & (self.parent.free - self._kept()) if self.parent else free
+
+    @property
+    def caps_cost(self) -> bool:
+        return self.room.usd < math.inf
+
+    def reserve(self, key: Hashable, amount: Amount) -> None:
+        """Hold `amount` for `key`, in place of what it held. The caller has seen that it fits."""
+        self.reserved += amount - self.reservations.get(key, NOTHING)
+        self.reservations[key] = amount
+        if self.parent:
+            self.parent.reserve(key, amount)
+
+    def settle(self, usage: Usage, forfeited: Usage | None = None) -> None:
+        """Count what was spent, in this ledger alone: the parent's run is told of it too."""
+        self.spent += Amount.of(usage)
+        if forfeited:
+            self.spent += Amount.of(forfeited)
+
+    def release(self, key: Hashable) -> Amount:
+        """End the reservation of `key`, if it has one, and return what it held."""
+        held = self.reservations.pop(key, NOTHING)
+        # Starting again from nothing drops the rounding errors of dollars.
+        self.reserved = self.reserved - held if self.reservations else NOTHING
+        self._waiting.discard(key)
+        if self.parent:
+            self.parent.release(key)
+        return held
+
+    def lend(
+        self, key: Hashable, used: Amount, need: Amount, kept: Amount, borrowers: int
+    ) -> Amount | None:
+        """Reserve credit for another process's ledger, which has `used` some and has more `need`.
+
+        Returns its whole credit from now on, which is short of the need only if no other borrower
+        can give any back. `None` means that it keeps only `used`, and is to ask again later.
+        """
+        if self._must_wait(key, used + need + kept):
+            self._waiting.add(key)
+            self.reserve(key, used)
+            return None
+        self._waiting.discard(key)
+        free = (self._free_for(key) - kept - used) | NOTHING
+        # Doubling spares a long tool loop most of its requests, and bounds what a crash forfeits.
+        spare = used & ((free - need) | NOTHING) * (1 / (2 * borrowers))
+        # Whole tokens and calls add up exactly.
+        spare = Amount(math.floor(spare.tokens), spare.usd, math.floor(spare.calls))
+        self.reserve(key, credit := used + (need & free) + spare)
+        return credit
+
+    def still_waits(self, key: Hashable, used: Amount, need: Amount, kept: Amount) -> bool:
+        """Say whether `lend` has told this borrower to wait, and would only say so again."""
+        return key in self._waiting and self._must_wait(key, used + need + kept)
+
+    def _must_wait(self, key: Hashable, total: Amount) -> bool:
+        may_give_back = self.reservations.keys() - self._waiting - {key}
+        return bool(may_give_back) and not self._free_for(key).covers(total)
+
+    def _free_for(self, key: Hashable) -> Amount:
+        return self.free + self.reservations.get(key, NOTHING)

@@ -89,7 +89,7 @@ class Tab:
         if self.closed:
             raise FatalError("the call is over")
         host = self.call and self.call._host
-        if host and host.meter and not (host.meter.room - host.kept()).covers(ONE_CALL):
+        if host and host.ledger and not (host.ledger.room - host.kept()).covers(ONE_CALL):
             self.exhausted = BudgetExhausted("the budget has no room for another model call")
         if self.exhausted:
             raise self.exhausted
@@ -133,7 +133,7 @@ class Tab:
         self._empty = False
         self._on_reply()
         if self.call:
-            if cost is None and (meter := self.call._host.meter) and meter.caps_cost:
+            if cost is None and (ledger := self.call._host.ledger) and ledger.caps_cost:
                 self.exhausted = FatalError(_UNPRICED)
             usage = Usage(tokens.input, tokens.output, tokens.cache_read, calls, cost)
             self.call._host.report(UsageReported(usage))

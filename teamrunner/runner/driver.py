@@ -14,8 +14,8 @@ from anyio.lowlevel import current_token
 
 from teamrunner.calls.call import CURRENT, Call
 from teamrunner.calls.interception import RunInterceptor, through
-from teamrunner.calls.meter import Meter
 from teamrunner.calls.task_group import plain_task_group
+from teamrunner.core.budget import Ledger
 from teamrunner.core.commands import (
     Answered,
     Bounced,
@@ -96,7 +96,7 @@ class Driver:
         interceptors: Sequence[RunInterceptor] = (),
     ) -> None:
         self.state = opening.scheduler.state
-        self.meter = opening.meter
+        self.ledger = opening.ledger
         self.journal = journal
         self.feeds = feeds
         self.watchdog = Watchdog()
@@ -199,16 +199,15 @@ class Driver:
             return
         self._step(Reported(ask, activity))
         if isinstance(activity, UsageReported):
-            if self.meter:
-                self._charge(self.meter, ask.member.id, activity)
+            if self.ledger:
+                self._charge(self.ledger, ask.member.id, activity)
             if self.parent:
                 self.parent._host.report(UsageReported(activity.usage, activity.forfeited))
 
-    def _charge(self, meter: Meter, member_id: str, spent: UsageReported) -> None:
-        meter.charge(spent.usage)
-        if spent.forfeited:
-            meter.charge(spent.forfeited)
-        elif spent.usage.cost_usd is None and meter.caps_cost and member_id not in self._unpriced:
+    def _charge(self, ledger: Ledger, member_id: str, spent: UsageReported) -> None:
+        ledger.settle(spent.usage, spent.forfeited)
+        unpriced = spent.usage.cost_usd is None and not spent.forfeited
+        if unpriced and ledger.caps_cost and member_id not in self._unpriced:
             self._unpriced.add(member_id)
             message = (
                 f"{quote(member_id)} reports no cost, so max_cost_usd does not limit it; "
@@ -218,13 +217,7 @@ class Driver:
             self._step(Remarked(Notice(message, member_id=member_id)))
 
     def _room(self) -> list[Remark]:
-        if self.meter is None:
-            return []
-        room = self.meter.room
-        tokens, usd, calls = (
-            None if n == math.inf else n for n in (room.tokens, room.usd, room.calls)
-        )
-        return [BudgetLeft(tokens, usd, calls)]
+        return [BudgetLeft(*self.ledger.room.limits())] if self.ledger else []
 
     def _step(self, signal: Signal) -> None:
         self._obey(self._scheduler.step(signal, time.time()))

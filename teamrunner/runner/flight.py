@@ -28,12 +28,12 @@ class Flight:
         "_seconds_left",
         "_uncounted",
         "journaled",
-        "meter",
+        "ledger",
         "streams",
     )
 
     def __init__(self, driver: "Driver", ask: CallRequest, scope: anyio.CancelScope) -> None:
-        self.meter = driver.meter
+        self.ledger = driver.ledger
         self.streams = bool(driver.feeds)
         self.journaled = driver.journal is not None
         self._driver = driver

@@ -165,12 +165,12 @@ def _run_id(call: Call, prompt: str) -> str:
 
 def _outer_is_tighter(call: Call, own: Budget | None, result: TeamRunResult) -> bool:
     """Say which of two budgets stopped a run: the one with less room for more of the same."""
-    if (meter := call._host.meter) is None:
+    if (ledger := call._host.ledger) is None:
         return False
-    own, spent = own or Budget(), Amount.of(result.usage)
-    own_room = Amount.up_to(own.max_total_tokens, own.max_cost_usd, own.max_calls) - spent
+    spent = Amount.of(result.usage)
+    own_room = Amount.allowed_by(own) - spent
     more = spent if spent.calls else _A_SMALL_CALL
-    return _times(more, meter.room - call._host.kept()) <= _times(more, own_room)
+    return _times(more, ledger.room - call._host.kept()) <= _times(more, own_room)
 
 
 def _times(amount: Amount, room: Amount) -> float:

@@ -15,9 +15,8 @@ import anyio.to_thread
 
 from teamrunner.calls.call import CURRENT
 from teamrunner.calls.executor import Resources
-from teamrunner.calls.meter import Meter
 from teamrunner.core.answers import Reader
-from teamrunner.core.budget import Budget
+from teamrunner.core.budget import Amount, Budget, Ledger
 from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.events import Event, Notice, RunEnded, RunStarted
 from teamrunner.core.roster import Copies, MemberInfo, TeamRole, Verification
@@ -55,7 +54,7 @@ class Opening:
     task_board: TeamTaskBoard
     members: tuple[MemberInfo, ...]
     budget: Budget | None
-    meter: Meter | None
+    ledger: Ledger | None
     notices: list[Notice]
 
 
@@ -98,10 +97,10 @@ async def _fold(request: RunRequest, events: list[Event]) -> RunState:
 async def open_run(request: RunRequest, stored: RunState | None, resources: Resources) -> Opening:
     setup = request.setup
     budget = request.budget or (stored.budget if stored else None) or setup.budget
-    meter = _meter(budget, stored)
+    ledger = _ledger(budget, stored)
     bindings = {
         member.id: await open_binding(
-            member, binding, resources, caps_cost=meter is not None and meter.caps_cost
+            member, binding, resources, caps_cost=ledger is not None and ledger.caps_cost
         )
         for member, binding in request.members
     }
@@ -166,7 +165,7 @@ async def open_run(request: RunRequest, stored: RunState | None, resources: Reso
     notices = [
         Notice(mask(text)) for text in (*(repository.warnings if repository else ()), *warnings)
     ]
-    return Opening(Scheduler(state, reader), jobs, board, members, budget, meter, notices)
+    return Opening(Scheduler(state, reader), jobs, board, members, budget, ledger, notices)
 
 
 async def _isolation(
@@ -239,11 +238,11 @@ def verification_of(
     )
 
 
-def _meter(budget: Budget | None, stored: RunState | None) -> Meter | None:
+def _ledger(budget: Budget | None, stored: RunState | None) -> Ledger | None:
     spent = (*stored.usage.values(), stored.forfeited) if stored else ()
-    if (call := CURRENT.get()) and call._host.meter:
-        return Meter(budget, call._host.meter, call._host.kept, spent)
-    return None if budget is None else Meter(budget, None, spent=spent)
+    if (call := CURRENT.get()) and call._host.ledger:
+        return Ledger(Amount.allowed_by(budget), spent, call._host.ledger, call._host.kept)
+    return None if budget is None else Ledger(Amount.allowed_by(budget), spent)
 
 
 def _seats(

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from teamrunner.calls.call import CURRENT, Call
-from teamrunner.calls.meter import Meter
-from teamrunner.core.budget import NOTHING, Amount
+from teamrunner.core.budget import NOTHING, Amount, Ledger
 from teamrunner.core.commands import CallRequest, Purpose
 from teamrunner.core.errors import TeamConfigError, unknown
 from teamrunner.core.events import Activity, UsageReported
@@ -27,7 +26,7 @@ _PURPOSES = {
 class _Host:
     """A `CallHost` with no budget, clock or journal."""
 
-    meter: Meter | None = None
+    ledger: Ledger | None = None
     streams = False
     journaled = False
     began = 0.0

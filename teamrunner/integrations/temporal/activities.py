@@ -21,11 +21,11 @@ from teamrunner.core.state import RunState
 from teamrunner.core.task_board import TeamTaskBoard
 from teamrunner.core.text import quote
 from teamrunner.integrations.temporal import messages
+from teamrunner.integrations.temporal.credit import activity_ledger
 from teamrunner.integrations.temporal.messages import Job, Opened, Order, Refusal, Report, state_of
 from teamrunner.integrations.temporal.one_call import OneCall
 from teamrunner.integrations.temporal.outages import patiently
 from teamrunner.integrations.temporal.payloads import PayloadStore, check_mark
-from teamrunner.integrations.temporal.slices import SliceMeter
 from teamrunner.runner.bindings import OpenBinding
 from teamrunner.runner.driver import Driver
 from teamrunner.runner.jobs import Jobs
@@ -133,8 +133,8 @@ class Activities:
             jobs.obstacles.get,
         )
         one = OneCall(rules, ask, partial(event_of, state=state or rules, reader=reader))
-        meter = SliceMeter(job.room) if job.room else None
-        opening = Opening(one, jobs, TeamTaskBoard(), seats, None, meter, [])
+        ledger = activity_ledger(job.room) if job.room else None
+        opening = Opening(one, jobs, TeamTaskBoard(), seats, None, ledger, [])
         secrets = next(iter(bindings.values())).secrets
         # A cancelled call still reports what it spent.
         with suppress(asyncio.CancelledError):

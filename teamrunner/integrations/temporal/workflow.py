@@ -4,6 +4,7 @@ Only plain asyncio may be used here: anyio cancels in an order that a replay doe
 """
 
 import asyncio
+import math
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from copy import deepcopy
@@ -18,7 +19,7 @@ from temporalio.exceptions import ActivityError, ApplicationError
 from temporalio.exceptions import TimeoutError as ActivityTimeout
 
 from teamrunner.core import events as ev
-from teamrunner.core.budget import NOTHING
+from teamrunner.core.budget import NOTHING, Amount, Budget, Ledger
 from teamrunner.core.commands import (
     CallRequest,
     Cut,
@@ -33,6 +34,7 @@ from teamrunner.core.errors import describe
 from teamrunner.core.scheduler import Scheduler, Step
 from teamrunner.core.state import RunState
 from teamrunner.core.text import quote
+from teamrunner.core.usage import Usage
 from teamrunner.integrations.temporal import messages
 from teamrunner.integrations.temporal.messages import (
     Draw,
@@ -46,7 +48,6 @@ from teamrunner.integrations.temporal.messages import (
     chapters_of,
     lines_of,
 )
-from teamrunner.integrations.temporal.purse import Purse, written_off
 from teamrunner.runner.logs import RunLog
 
 # A call keeps its own time-out, whose clock can stop. Temporal only has to notice a dead worker.
@@ -72,7 +73,9 @@ class RunWorkflow:
         self._due: list[CallRequest] = []
         self._running: dict[str, workflow.ActivityHandle[str]] = {}
         self._ids = count(1)
-        self._purse: Purse | None = None
+        self._ledger: Ledger | None = None
+        # The calls in flight, each with the number of its latest request for credit.
+        self._borrowers: dict[str, tuple[CallRequest, int]] = {}
         self._draws = 0
         self._warned: set[str] = set()
 
@@ -103,16 +106,34 @@ class RunWorkflow:
 
     @workflow.update(name=messages.DRAW)
     def draw(self, draw: str) -> list[float] | None:
-        assert self._purse is not None
+        assert self._ledger is not None
         self._draws += 1
-        granted = self._purse.draw(Draw.model_validate_json(draw))
-        return list(astuple(granted)) if granted else None
+        asked = Draw.model_validate_json(draw)
+        id_ = asked.activity_id
+        # Its worker was taken for dead, or a later request has overtaken this one.
+        if id_ not in self._borrowers or asked.number < self._borrowers[id_][1]:
+            return list(astuple(asked.used))
+        self._borrowers[id_] = (self._borrowers[id_][0], asked.number)
+        kept, borrowers = self._kept(id_), len(self._borrowers)
+        credit = self._ledger.lend(id_, asked.used, asked.need, kept, borrowers)
+        return list(astuple(credit)) if credit else None
 
     @draw.validator
     def _refuse_if_waiting(self, draw: str) -> None:
         # An update that is refused here leaves nothing in the history.
-        if self._purse is None or self._purse.keeps_waiting(Draw.model_validate_json(draw)):
+        asked = Draw.model_validate_json(draw)
+        id_ = asked.activity_id
+        if self._ledger is None or (
+            not asked.insists
+            and id_ in self._borrowers
+            and self._ledger.still_waits(id_, asked.used, asked.need, self._kept(id_))
+        ):
             raise ApplicationError("the budget has no room yet")
+
+    def _kept(self, activity_id: str) -> Amount:
+        allowance = self._state.allowance
+        working = self._borrowers[activity_id][0].purpose is Purpose.WORK
+        return allowance.kept_for_reviews() if allowance and working else NOTHING
 
     @property
     def _state(self) -> RunState:
@@ -130,7 +151,7 @@ class RunWorkflow:
         else:
             assert state is not None
             self._scheduler = Scheduler(state)
-            self._purse = Purse(state, state.budget) if state.budget else None
+            self._ledger = _ledger_of(state, state.budget)
             self._obey(self._scheduler.carry_on(workflow.time()))
         await self._drive()
         return None
@@ -168,7 +189,7 @@ class RunWorkflow:
         state = RunState(started, deepcopy(started.tasks)) if started else stored
         assert state is not None
         self._scheduler = scheduler = Scheduler(state)
-        self._purse = Purse(state, opened.budget) if opened.budget else None
+        self._ledger = _ledger_of(state, opened.budget)
         remarks = [*opened.notices, *self._room()]
         if stored:
             self._obey(scheduler.resume(opened.members, opened.budget, remarks, workflow.time()))
@@ -213,13 +234,14 @@ class RunWorkflow:
         if ask.task and ask.task.id in state.board.outputs and not workflow.patched("output-task"):
             about = (about[0], Purpose.OUTPUT.value, ask.member.id, "")
         activity_id = " ".join(str(part)[:40] for part in about).strip()
+        self._borrowers[activity_id] = (ask, 0)
         job = Job(
             run_id=self._order.run_id,
             config=state.config,
             verification=state.started.verification,
             output_schema=state.started.output_schema,
             ask=ask,
-            room=self._purse.open(activity_id, ask) if self._purse else None,
+            room=ev.BudgetLeft(*self._ledger.room.limits()) if self._ledger else None,
         )
         self._running[activity_id] = handle = workflow.start_activity(
             messages.CALL,
@@ -235,7 +257,8 @@ class RunWorkflow:
 
     def _end(self, activity_id: str, ask: CallRequest) -> None:
         handle = self._running.pop(activity_id)
-        held = self._purse.close(activity_id) if self._purse else NOTHING
+        del self._borrowers[activity_id]
+        held = self._ledger.release(activity_id) if self._ledger else NOTHING
         try:
             events = Report.model_validate_json(handle.result()).events
         except asyncio.CancelledError:
@@ -246,8 +269,8 @@ class RunWorkflow:
         for event in events:
             if isinstance(event, ev.Activity):
                 self._step(Reported(ask, event))
-                if self._purse and isinstance(event, ev.UsageReported):
-                    self._purse.charge(event)
+                if self._ledger and isinstance(event, ev.UsageReported):
+                    self._ledger.settle(event.usage, event.forfeited)
             elif isinstance(event, ev.Notice):
                 if event.message not in self._warned:
                     self._warned.add(event.message)
@@ -273,7 +296,7 @@ class RunWorkflow:
         return [ev.RunStopping("error", f"{_MAX_LOSSES} workers went silent during {call}")]
 
     def _room(self) -> list[ev.Remark]:
-        return [self._purse.room()] if self._purse else []
+        return [ev.BudgetLeft(*self._ledger.room.limits())] if self._ledger else []
 
     def _step(self, signal: Signal) -> None:
         assert self._scheduler is not None
@@ -290,6 +313,18 @@ class RunWorkflow:
             else:
                 for handle in self._running.values():
                     handle.cancel()
+
+
+def _ledger_of(state: RunState, budget: Budget | None) -> Ledger | None:
+    spent = (*state.usage.values(), state.forfeited)
+    return Ledger(Amount.allowed_by(budget), spent) if budget else None
+
+
+def written_off(held: Amount) -> ev.UsageReported:
+    """Count a call whose worker died as one call of unknown cost that spent its whole credit."""
+    more_calls = max(math.floor(held.calls) - 1, 0)
+    forfeited = Usage(math.ceil(held.tokens), calls=more_calls, cost_usd=held.usd)
+    return ev.UsageReported(Usage(calls=1, cost_usd=None), forfeited if held != NOTHING else None)
 
 
 def _about_its_task(event: ev.Event, ask: CallRequest) -> ev.Event:
