@@ -22,8 +22,8 @@ from rich.console import Console
 from rich.terminal_theme import TerminalTheme
 
 import teamrunner as tr
-from teamrunner.cli.board import Board
-from teamrunner.cli.progress import Progress
+from teamrunner.cli.view import Board
+from teamrunner.core.timeline import Timeline
 from teamrunner.llm.protocol import LLMResponse, Message, ToolCall
 
 IMAGES = Path(__file__).parent.parent / "docs" / "images"
@@ -147,7 +147,7 @@ async def run_and_watch(runner):
     async with runner.stream(GOAL, run_id="paging") as run:
         async for event in run:
             if event.type == "run_started":
-                progress = Progress(event)
+                progress = Timeline(event)
             progress.apply(event)
             if event.type == "task_rejected" and event.task_id == "docs":
                 console = Console(file=io.StringIO(), record=True, width=100, height=24)

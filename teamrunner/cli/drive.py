@@ -12,18 +12,17 @@ from typing import TypeVar
 import anyio
 
 from teamrunner.calls.task_group import plain_task_group
-from teamrunner.cli.board import Board
 from teamrunner.cli.ending import Ending
 from teamrunner.cli.journal import Entry
-from teamrunner.cli.lines import lines_for
-from teamrunner.cli.progress import Progress
 from teamrunner.cli.screen import Screen
 from teamrunner.cli.status import Status
 from teamrunner.cli.streams import complain
 from teamrunner.cli.summary import spending, write_result
+from teamrunner.cli.view import Board, lines_for
 from teamrunner.cli.wording import counted, in_flags
 from teamrunner.core import events as ev
 from teamrunner.core.errors import FatalError, PlanError
+from teamrunner.core.timeline import Timeline
 from teamrunner.runner.run import TeamRun
 
 T = TypeVar("T")
@@ -61,7 +60,7 @@ class Watcher:
     """Shows a run's events: as a board in a terminal, and elsewhere as lines."""
 
     def __init__(self, screen: Screen) -> None:
-        self.progress: Progress | None = None
+        self.progress: Timeline | None = None
         self._screen = screen
 
     async def watch(self, events: AsyncIterator[ev.Event], entry: Entry) -> None:
@@ -78,26 +77,25 @@ class Watcher:
                         self._show(event, self.progress)
                 finally:
                     if self.progress:
-                        self.progress.doing.clear()
-                        self.progress.live = False
+                        self.progress.close()
                 group.cancel_scope.cancel()
 
-    async def _catch_up(self, first: ev.Event, entry: Entry) -> Progress:
+    async def _catch_up(self, first: ev.Event, entry: Entry) -> Timeline:
         """Fold what came before the first event, which for a resumed run is in the middle."""
         if isinstance(first, ev.RunStarted):
             self._screen.say(f"run {entry.run_id}", "dim")
-            return Progress(first)
+            return Timeline(first)
         # Read only now that the run is ours, so that no other process can have added to it.
         past = [event for event in await entry.store.events(entry.run_id) if event.seq < first.seq]
         assert isinstance(past[0], ev.RunStarted)
-        progress = Progress(past[0])
+        progress = Timeline(past[0])
         for event in past:
             progress.apply(event)
         done = len(progress.state.done_tasks())
         self._screen.say(f"run {entry.run_id} goes on, with {counted(done, 'task')} done", "dim")
         return progress
 
-    def _show(self, event: ev.Event, progress: Progress) -> None:
+    def _show(self, event: ev.Event, progress: Timeline) -> None:
         progress.apply(event)
         if isinstance(event, ev.Notice):
             self._screen.warn(event.message)

@@ -19,6 +19,7 @@ _MAX_CHECK_CHARS = 3_000
 
 
 def write_result(result: TeamRunResult, *, as_json: bool) -> None:
+    """Print the run's work, or its whole result as JSON."""
     # As ASCII, JSON is exact and holds no control codes, wherever it goes.
     write_output(json.dumps(result.model_dump(mode="json"), indent=2) if as_json else _work(result))
 
@@ -41,6 +42,7 @@ def sum_up(result: TeamRunResult, state: RunState, screen: Screen) -> None:
 
 
 def reserved(usage: Usage) -> str:
+    """Describe forfeited reservations, or return "" if there are none."""
     parts = [
         counted(usage.total_tokens, "token") if usage.total_tokens else "",
         dollars(usage.cost_usd) if usage.cost_usd else "",
@@ -50,6 +52,7 @@ def reserved(usage: Usage) -> str:
 
 
 def spending(usage: Usage) -> str:
+    """Describe usage in one line: its tokens, calls and cost."""
     cached = f", {usage.cached_tokens:,} of them cached" if usage.cached_tokens else ""
     return (
         f"{counted(usage.total_tokens, 'token')} "
@@ -85,10 +88,11 @@ def _failed_checks(result: TeamRunResult, state: RunState) -> list[tuple[str, Ch
     """Return the checks that are why the run is not done, each after what it checked."""
     failed = [("final check", check) for check in state.course.failed_checks]
     tasks = filter(state.pipeline.is_exhausted, result.rejected_tasks)
-    return failed + [(task.id, check) for task in tasks if (check := _last_failed(task))]
+    return failed + [(task.id, check) for task in tasks if (check := failed_check(task))]
 
 
-def _last_failed(task: TeamTask) -> CheckResult | None:
+def failed_check(task: TeamTask) -> CheckResult | None:
+    """Return the check that the task's last attempt failed, if it failed one."""
     checks = task.history[-1].checks if task.history and not task.error else ()
     return next((check for check in checks if not check.passed), None)
 
@@ -111,10 +115,10 @@ def _reason(result: TeamRunResult, state: RunState) -> str:
         case "checks_failed":
             return f"the final check {listed(c.name for c in state.course.failed_checks)} failed"
         case "max_rounds" if result.rejected_tasks:
-            way_out = "raise --max-rounds, or choose a stronger --model"
+            advice = "raise --max-rounds, or choose a stronger --model"
             if "changes_tests" in (result.rejected_tasks[0].feedback or ""):
-                way_out = "if those files are meant to change, say so in the goal"
-            return f"{_did_not_pass(result.rejected_tasks)}; {way_out}"
+                advice = "if those files are meant to change, say so in the goal"
+            return f"{_did_not_pass(result.rejected_tasks)}; {advice}"
         case "error" if state.may_replan and (tasks := state.pipeline.exhausted()):
             return f"{_did_not_pass(tasks)}, and then {in_flags(result.error or '')}"
     return in_flags(result.error or result.stop_reason.replace("_", " "))
@@ -122,7 +126,7 @@ def _reason(result: TeamRunResult, state: RunState) -> str:
 
 def _did_not_pass(tasks: list[TeamTask]) -> str:
     last = in_flags(tasks[0].error) if tasks[0].error else tasks[0].feedback
-    if check := _last_failed(tasks[0]):
+    if check := failed_check(tasks[0]):
         last = check.output.partition("\n")[0]
     return (
         f"{listed(task.id for task in tasks)} did not pass in "

@@ -1,6 +1,6 @@
 """Each place where the command prints what a model, a server or a file said, on a terminal.
 
-test_approval.py has the question about a tool call, and test_board.py a real terminal.
+test_approval.py has the question about a tool call, and test_view.py a real terminal.
 """
 
 import io
@@ -16,13 +16,12 @@ import structlog
 from teamrunner import PlannedTask, TeamConfig, TeamRole
 from teamrunner import events as ev
 from teamrunner.cli.app import _status_of
-from teamrunner.cli.board import Board
-from teamrunner.cli.lines import lines_for
-from teamrunner.cli.progress import Progress
 from teamrunner.cli.screen import Screen
+from teamrunner.cli.view import Board, lines_for
 from teamrunner.cli.wording import harmless
 from teamrunner.core.roster import MemberInfo, Verification
 from teamrunner.core.tasks import CheckResult
+from teamrunner.core.timeline import Timeline
 from tests.autoteam.rosters import agent, roster
 from tests.support.model_server import Failure, Reply
 
@@ -99,7 +98,7 @@ def test_every_event_as_a_board_and_as_lines(in_terminal):
     ]
 
     def show(_):
-        screen, progress = Screen(), Progress(started)
+        screen, progress = Screen(), Timeline(started)
         for event in events:
             progress.apply(event)
             screen.console.print(Board(progress))

@@ -24,10 +24,10 @@ from teamrunner import (
     load_team,
 )
 from teamrunner import events as ev
-from teamrunner.cli import board
+from teamrunner.cli import view
 from teamrunner.cli.commands.flags import EXAMPLE_MODEL as MODEL
-from teamrunner.cli.progress import Progress
 from teamrunner.core.roster import MemberInfo
+from teamrunner.core.timeline import Timeline
 from teamrunner.testing import (
     ReplayMismatch,
     ScriptedExecutor,
@@ -118,12 +118,12 @@ def test_the_diagram_of_a_tasks_states(shown):
 
 @shows("cli.md", "Write the migration guide")
 def test_the_live_board(shown, monkeypatch):
-    monkeypatch.setattr(board, "time", SimpleNamespace(time=lambda: 5, monotonic=lambda: 0.25))
+    monkeypatch.setattr(view, "time", SimpleNamespace(time=lambda: 5, monotonic=lambda: 0.25))
     seats = (MemberInfo("worker", TeamRole.WORKER, 4), MemberInfo("reviewer", TeamRole.REVIEWER, 4))
     goal, *rows = shown.splitlines()
-    progress = Progress(ev.RunStarted(goal, "team", TeamConfig(), seats, (), None, {}))
+    progress = Timeline(ev.RunStarted(goal, "team", TeamConfig(), seats, (), None, {}))
     tasks = re.findall(r"(task-\d).*  (.*)", "\n".join(rows))
-    work = [{"task_id": id, "member_id": "worker"} for id, _ in tasks]
+    work = [{"task_id": id, "member_id": "worker", "call": id} for id, _ in tasks]
     review = [each | {"member_id": "reviewer"} for each in work]
     progress.apply(ev.Planned(tuple(PlannedTask(*task) for task in tasks)))
     for worker, reviewer in zip(work, review, strict=True):
@@ -139,7 +139,7 @@ def test_the_live_board(shown, monkeypatch):
     ):
         progress.apply(event)
     console = Console(file=io.StringIO(), width=80, height=24)
-    console.print(board.Board(progress))
+    console.print(view.Board(progress))
     assert console.file.getvalue() == shown
 
 

@@ -35,8 +35,8 @@ def report(
     import anyio
 
     from teamrunner.cli.journal import Entry, store_at
+    from teamrunner.cli.report.facts import facts_of
     from teamrunner.cli.report.page import page_of
-    from teamrunner.cli.report.spans import History
     from teamrunner.cli.screen import Screen
     from teamrunner.workspace.saving import replace_file
 
@@ -49,7 +49,7 @@ def report(
         statuses = {run.run_id: run.status for run in anyio.run(entry.store.runs)}
     # One that ended after its events were read was still running then.
     interrupted = statuses.get(events[0].run_id) == "interrupted"
-    page = page_of(History(events, "interrupted" if interrupted else "running", time.time()))
+    page = page_of(facts_of(events, "interrupted" if interrupted else "running", time.time()))
     if file is None:
         write_output(page)
         return Status.DONE

@@ -1,143 +1,378 @@
-"""What the page's script is given, as JSON values. Tasks and members go by their positions."""
+"""What a report says of a run: how it stands and why, and where its time and money went.
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+The facts are JSON values for the page's script. Tasks and members are named by their positions.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from graphlib import TopologicalSorter
+from heapq import heappop, heappush
+from itertools import pairwise
 from typing import Any
 
 from teamrunner.cli.ending import design_usage
-from teamrunner.cli.progress import standing
-from teamrunner.cli.report import shares
-from teamrunner.cli.report.findings import blocked, finding, limits
-from teamrunner.cli.report.spans import History, Span, Spend, ToolSpan
-from teamrunner.cli.summary import reserved, spending
-from teamrunner.cli.wording import counted, readable
+from teamrunner.cli.summary import failed_check, reserved, spending
+from teamrunner.cli.wording import counted, dollars, duration, readable
+from teamrunner.core import events as ev
+from teamrunner.core.budget import Budget
+from teamrunner.core.errors import listed
 from teamrunner.core.state import RunState
-from teamrunner.core.tasks import TeamTask
+from teamrunner.core.tasks import TaskStatus, TeamTask
+from teamrunner.core.text import cut, quote
+from teamrunner.core.timeline import Span, Timeline, ToolSpan
 from teamrunner.core.usage import Usage
 
 Facts = dict[str, Any]
 
+_MAX_CAUSE_CHARS = 1_500
 _ROLES = ("lead", "worker", "reviewer", "engine")
+_ACTIVITIES = ("plan", "approval", "work", "wasted", "check", "review", "land", "output", "final")
 
 
-def facts_of(history: History) -> Facts:
-    state, found = history.state, finding(history)
-    places, members = state.board.positions, _members(history)
-    lanes = {member["id"]: place for place, member in enumerate(members)}
+def facts_of(events: Sequence[ev.Event], status: str, now: float) -> Facts:
+    """Sum up a run's events. While its `status` is "running", calls in flight last until `now`."""
+    assert isinstance(events[0], ev.RunStarted)
+    timeline = Timeline(events[0])
+    for event in events:
+        timeline.apply(event)
+    state, seconds = timeline.state, timeline.state.running_seconds
+    if status == "running" and not state.ended:
+        seconds += max(now - timeline.updated_at, 0)
+        for span in timeline.spans:
+            span.end = seconds if span.outcome == "open" else span.end
+    else:
+        timeline.close()
+
+    reports = [event for event in events if isinstance(event, ev.UsageReported)]
+    usages = [event.usage for event in reports]
+    members = _members(events, timeline.spans, reports)
+    label, headline = _headline(timeline)
     return {
         "id": state.started.run_id,
         "team": state.started.team,
         "goal": state.started.goal,
         "began": state.started.time,
-        "seconds": history.seconds,
-        "label": found.label,
-        "headline": found.headline,
+        "seconds": seconds,
+        "label": label,
+        "headline": headline,
         "causes": [
-            {"title": each.title, "text": each.text, "task": places.get(each.task_id or "")}
-            for each in found.causes
+            {
+                "title": title,
+                "text": cut(text, _MAX_CAUSE_CHARS),
+                "task": state.board.positions.get(task_id),
+            }
+            for title, text, task_id in (() if label == "Done" else _causes(timeline))
         ],
-        "warnings": list(dict.fromkeys(history.warnings)),
+        "warnings": list(dict.fromkeys(e.message for e in events if isinstance(e, ev.Notice))),
         "output": state.output(),
         "maxRounds": state.config.max_rounds,
         "budgetUsd": state.budget and state.budget.max_cost_usd,
-        "settings": list(_settings(state)),
-        "measure": shares.measure(history),
-        "spend": _spend(shares.spend_of(event.usage for event in history.usages)),
-        "activities": [
-            {"name": name, "seconds": share.seconds, "spend": _spend(share.spend)}
-            for name, share in shares.by_activity(history).items()
-        ],
-        "pauses": [asdict(pause) for pause in history.pauses],
+        "settings": _settings(state),
+        "measure": _measure(usages),
+        "spend": _spend(usages),
+        "activities": _activities(timeline, seconds, reports),
+        "pauses": list(_pauses(events)),
         "members": members,
-        "tasks": list(_tasks(history)),
-        "spans": [
-            _span(span, lanes[span.member_id], row, places)
-            for span, row in zip(history.spans, shares.rows(history.spans), strict=True)
-        ],
+        "tasks": list(_tasks(timeline)),
+        "spans": list(_spans(timeline, members)),
     }
 
 
-def _members(history: History) -> list[Facts]:
-    usages: defaultdict[str, list[Usage]] = defaultdict(list)
-    for event in history.usages:
-        usages[event.member_id].append(event.usage)
-    members = []
-    for id_ in dict.fromkeys([*history.seats, *(s.member_id for s in history.spans), *usages]):
-        seat = history.seats.get(id_)
-        role, spend = seat.role.value if seat else "engine", _spend(shares.spend_of(usages[id_]))
-        members.append({"id": id_, "role": role, "spend": spend})
-    return sorted(members, key=lambda member: _ROLES.index(str(member["role"])))
+# How the run stands, and why
 
 
-def _tasks(history: History) -> Iterator[Facts]:
-    state = history.state
-    places, waiting, depths = state.board.positions, blocked(state), _depths(state.board.tasks)
-    usages: defaultdict[str | None, list[Usage]] = defaultdict(list)
-    for span in history.spans:
-        usages[span.task_id] += span.usages
-    worked = {span.task_id for span in history.spans if span.kind in ("work", "output")}
+def _headline(timeline: Timeline) -> tuple[str, str]:
+    """Return the run's outcome as a label and as a sentence."""
+    state = timeline.state
+    if timeline.live:
+        calls = counted(sum(span.outcome == "open" for span in timeline.spans), "call")
+        return "Running", f"The run is still going, with {calls} in flight."
+    if state.ended is None:
+        return "Interrupted", "The run's process ended before the run did. It can be resumed."
+    if state.ended.stop_reason == "done":
+        return "Done", _success(state)
+    resumable = " It can be resumed." if state.can_go_on else ""
+    return "Not done", _failure(state, state.ended.stop_reason) + resumable
+
+
+def _success(state: RunState) -> str:
+    done = state.done_tasks()
+    few = {1: "The task is done", 2: "Both tasks are done"}
+    text = few.get(len(done), f"All {len(done):,} tasks are done")
+    text += ", and the final checks passed." if state.course.final_checks else "."
+    if retried := sum(task.attempts > 1 for task in done):
+        text += f" {counted(retried, 'task')} took more than one attempt."
+    if state.board.replaced:
+        text += f" The lead replaced {counted(state.board.replaced, 'failed task')}."
+    return text
+
+
+def _failure(state: RunState, stop_reason: ev.StopReason) -> str:
+    match stop_reason:
+        case "max_rounds":
+            failed = [task.id for task in filter(state.pipeline.is_exhausted, state.tasks())]
+            few = 0 < len(failed) <= 2
+            who = " and ".join(map(quote, failed)) if few else counted(len(failed), "task")
+            blocked = len(_blocked(state))
+            behind = f", which blocked {counted(blocked, 'other task')}" if blocked else ""
+            return f"{who} did not pass in {counted(state.config.max_rounds, 'attempt')}{behind}."
+        case "checks_failed":
+            names = listed(check.name for check in state.course.failed_checks)
+            return f"Every task is done, but the final check {names} failed."
+        case "budget":
+            limits = _limits(state.budget)
+            return f"The budget{f' ({limits})' if limits else ''} had no room for the next call."
+        case "timeout":
+            return "The run used up the time that its budget allows."
+        case "cancelled":
+            return "The run was cancelled."
+        case "plan_refused":
+            return "The plan was refused."
+    return "An error stopped the run."
+
+
+def _causes(timeline: Timeline) -> Iterator[tuple[str, str, str]]:
+    """Yield what went wrong: a title, the error or feedback itself, and the task's id, if any."""
+    state, ended = timeline.state, timeline.state.ended
+    if ended and ended.error and ended.stop_reason != "checks_failed":
+        refused = ended.stop_reason == "plan_refused"
+        yield "The reason given" if refused else "The error", ended.error, ""
+    for check in state.course.failed_checks:
+        yield f"The final check {quote(check.name)} failed", check.output, ""
+    for task in filter(state.pipeline.is_exhausted, state.tasks()):
+        spans, when = timeline.by_task[task.id], f"on attempt {task.attempts}"
+        if task.error or not spans:
+            yield f"failed {when}", task.error or task.feedback or "", task.id
+        elif failed := failed_check(task):
+            yield f"failed the check {quote(failed.name)} {when}", failed.output, task.id
+        else:
+            last = spans[-1]
+            how = "could not land" if last.kind == "land" else f"was rejected by {last.member_id}"
+            yield f"{how} {when}", last.text, task.id
     for task in state.board.tasks.values():
-        status = "blocked" if task.id in waiting else standing(task, state)
-        if history.status == "interrupted" and task.id in state.pipeline.active:
+        if task.status is TaskStatus.IN_REVIEW and task.error:
+            yield "got no verdict", task.error, task.id
+
+
+def _settings(state: RunState) -> list[list[str]]:
+    config, verification = state.config, state.started.verification
+    design = design_usage(state.started.metadata)
+    settings = {
+        "Stop reason": state.ended and state.ended.stop_reason,
+        "Schedule": f"{config.schedule}, with {counted(config.max_rounds, 'attempt')} for a task",
+        "Replans": config.max_replans and f"{state.course.replans} of {config.max_replans}",
+        "Budget": _limits(state.budget),
+        "Checks": "\n".join(verification.checks),
+        "Final checks": "\n".join(verification.final_checks),
+        "Branch": verification.branch,
+        "Team design, not in the totals": design.calls and spending(design),
+        "Reserved but never counted, not in the totals": reserved(state.forfeited),
+    }
+    return [[name, str(value)] for name, value in settings.items() if value]
+
+
+def _limits(budget: Budget | None) -> str:
+    budget = budget or Budget()
+    limits = (
+        budget.max_cost_usd and dollars(budget.max_cost_usd),
+        budget.max_total_tokens and counted(budget.max_total_tokens, "token"),
+        budget.max_calls and counted(budget.max_calls, "call"),
+        budget.max_seconds and f"{duration(budget.max_seconds)} of running time",
+    )
+    return ", ".join(limit for limit in limits if isinstance(limit, str))
+
+
+# Where the time and money went
+
+
+def _spend(usages: Sequence[Usage]) -> Facts:
+    """Add up usage. Unlike in a sum of `Usage`, one unknown price does not hide the others."""
+    return _not_empty(
+        usd=round(sum(usage.cost_usd or 0 for usage in usages), 9),
+        tokens=sum(usage.total_tokens for usage in usages),
+        output=sum(usage.output_tokens for usage in usages),
+        cached=sum(usage.cached_tokens for usage in usages),
+        calls=sum(usage.calls for usage in usages),
+        unpriced=any(usage.cost_usd is None for usage in usages),
+    )
+
+
+def _spend_in(spans: Iterable[Span]) -> Facts:
+    return _spend([usage for span in spans for usage in span.usages])
+
+
+def _measure(usages: Sequence[Usage]) -> str:
+    """Name what to compare calls by: dollars, unless tokens without a price would skew them."""
+    skewed = any(usage.total_tokens and usage.cost_usd is None for usage in usages)
+    if not skewed and any(usage.cost_usd for usage in usages):
+        return "usd"
+    return "tokens" if any(usage.total_tokens for usage in usages) else "calls"
+
+
+def _activities(
+    timeline: Timeline, seconds: float, reports: Sequence[ev.UsageReported]
+) -> list[Facts]:
+    """Split the running time and the cost, so that each adds up to the run's.
+
+    Calls that overlap share those seconds equally. "other" has what belongs to no call.
+    """
+    clock = _shared_clock(timeline.spans)
+    activities: list[Facts] = []
+    for name in _ACTIVITIES:
+        if spans := [s for s in timeline.spans if name == ("wasted" if s.wasted else s.kind)]:
+            share = sum(clock[span.end] - clock[span.start] for span in spans)
+            activities.append({"name": name, "seconds": share, "spend": _spend_in(spans)})
+    idle = max(seconds - sum(each["seconds"] for each in activities), 0)
+    stray = [e.usage for e in reports if (e.call or e.task_id) not in timeline.by_call]
+    return [*activities, {"name": "other", "seconds": idle, "spend": _spend(stray)}]
+
+
+def _shared_clock(spans: Sequence[Span]) -> dict[float, float]:
+    """Return, for each start and end, the reading of a clock that n calls slow down n times."""
+    changes = Counter(span.start for span in spans)
+    changes.subtract(span.end for span in spans)
+    moments = sorted(changes)
+    clock, in_flight = dict.fromkeys(moments, 0.0), 0
+    for before, after in pairwise(moments):
+        in_flight += changes[before]
+        clock[after] = clock[before] + ((after - before) / in_flight if in_flight else 0)
+    return clock
+
+
+def _pauses(events: Sequence[ev.Event]) -> Iterator[Facts]:
+    """Yield each resume: `at` what running time the run had stopped, why, and for how long."""
+    # When the run would have begun, had it never stopped.
+    origin, reason = events[0].time, "interrupted"
+    for event in events:
+        if isinstance(event, ev.RunEnded):
+            reason = event.stop_reason
+        elif isinstance(event, ev.RunResumed):
+            at = event.running_seconds
+            yield {"at": at, "seconds": max(event.time - at - origin, 0), "reason": reason}
+            origin, reason = event.time - at, "interrupted"
+
+
+# Members, tasks and calls
+
+
+def _members(
+    events: Sequence[ev.Event], spans: Sequence[Span], reports: Sequence[ev.UsageReported]
+) -> list[Facts]:
+    roles = {
+        member.id: member.role.value
+        for event in events
+        if isinstance(event, ev.RunStarted | ev.RunResumed)
+        for member in event.members
+    }
+    usages: defaultdict[str, list[Usage]] = defaultdict(list)
+    for event in reports:
+        usages[event.member_id].append(event.usage)
+    members: list[Facts] = [
+        {"id": id_, "role": roles.get(id_, "engine"), "spend": _spend(usages[id_])}
+        for id_ in dict.fromkeys([*roles, *(span.member_id for span in spans), *usages])
+    ]
+    return sorted(members, key=lambda member: _ROLES.index(member["role"]))
+
+
+def _tasks(timeline: Timeline) -> Iterator[Facts]:
+    state = timeline.state
+    positions, blocked, depths = state.board.positions, _blocked(state), _depths(state.board.tasks)
+    for task in state.board.tasks.values():
+        spans = timeline.by_task[task.id]
+        status = "blocked" if task.id in blocked else timeline.status(task)
+        if not state.ended and any(span.outcome == "cut" and not span.ended for span in spans):
             status = "interrupted"
+        # A task may come to a run with its work already done.
+        worked_on = any(span.kind in ("work", "output") for span in spans)
         yield {
             "id": task.id,
             "description": task.description,
             "status": status,
             "attempts": task.attempts,
             "depth": depths[task.id],
-            "needs": [places[id_] for id_ in task.depends_on],
-            "heirs": [places[id_] for id_ in task.replaced_by],
-            "spend": _spend(shares.spend_of(usages[task.id])),
-        } | _given(
+            "needs": [positions[id_] for id_ in task.depends_on],
+            "heirs": [positions[id_] for id_ in task.replaced_by],
+            "spend": _spend_in(spans),
+        } | _not_empty(
             member=task.assigned_to,
             acceptance=task.acceptance,
             check=task.check,
             branch=task.branch,
             commit=task.commit,
-            # A task may come to a run with its work already done.
-            earlier=None if task.id in worked else task.result,
+            earlier=None if worked_on else task.result,
         )
+
+
+def _blocked(state: RunState) -> set[str]:
+    """Return the tasks that wait, directly or not, for one that has used up its attempts."""
+    dependents = defaultdict(list)
+    for task in state.board.tasks.values():
+        for needed in task.depends_on:
+            dependents[needed].append(task.id)
+    found: set[str] = set()
+    pending = [task.id for task in state.pipeline.exhausted()]
+    while pending:
+        fresh = [id_ for id_ in dependents[pending.pop()] if id_ not in found]
+        found.update(fresh)
+        pending += fresh
+    return found
 
 
 def _depths(tasks: Mapping[str, TeamTask]) -> dict[str, int]:
     """Return each task's column in the graph: after what it needs, and after what it replaces."""
     before = {id_: list(task.depends_on) for id_, task in tasks.items()}
     for task in tasks.values():
-        for heir in task.replaced_by:
-            before[heir].append(task.id)
+        for replacement in task.replaced_by:
+            before[replacement].append(task.id)
     depths: dict[str, int] = {}
     for id_ in TopologicalSorter(before).static_order():
         depths[id_] = max((depths[other] + 1 for other in before[id_]), default=0)
     return depths
 
 
-def _span(span: Span, lane: int, row: int, places: Mapping[str, int]) -> Facts:
-    facts: Facts = {
-        "kind": span.kind,
-        "member": lane,
-        "row": row,
-        "task": places.get(span.task_id or ""),
-        "attempt": span.attempt,
-        "start": round(span.start, 6),
-        "end": round(span.end, 6),
-        "outcome": span.outcome,
-        "spend": _spend(shares.spend_of(span.usages)),
-    }
-    if span.diff is not None:
-        facts["diff"] = span.diff
-    if span.plan is not None:
-        facts["text"] = "\n".join(f"{task.id}: {task.description}" for task in span.plan)
-    return facts | _given(
-        redo=span.redo,
-        wasted=span.wasted,
-        text=span.text,
-        reply=span.reply,
-        checks=[asdict(check) for check in span.checks],
-        tools=[_tool(tool) for tool in span.tools],
-    )
+def _spans(timeline: Timeline, members: Sequence[Facts]) -> Iterator[Facts]:
+    lanes = {member["id"]: lane for lane, member in enumerate(members)}
+    for span, row in zip(timeline.spans, _rows(timeline.spans), strict=True):
+        facts = {
+            "id": span.began.call,
+            "kind": span.kind,
+            "member": lanes[span.member_id],
+            "row": row,
+            "task": timeline.state.board.positions.get(span.began.task_id or ""),
+            "attempt": span.attempt,
+            "start": round(span.start, 6),
+            "end": round(span.end, 6),
+            "outcome": span.outcome,
+            "spend": _spend(span.usages),
+        } | _not_empty(
+            attemptId=span.began.attempt_id,
+            redo=span.redo,
+            wasted=span.wasted,
+            text=span.text,
+            reply=getattr(span.ended, "reply", None),
+            checks=[asdict(check) for check in getattr(span.ended, "checks", ())],
+            tools=[_tool(tool) for tool in span.tools],
+        )
+        # An empty diff is kept, since it says that no file was changed.
+        if (diff := getattr(span.ended, "diff", None)) is not None:
+            facts["diff"] = diff
+        if span.kind == "plan" and isinstance(span.ended, ev.Planned | ev.PlanProposed):
+            facts["text"] = "\n".join(f"{task.id}: {task.description}" for task in span.ended.tasks)
+        yield facts
+
+
+def _rows(spans: Sequence[Span]) -> Iterator[int]:
+    """Give each span the first row of its member's lane that is free when it starts."""
+    busy: defaultdict[str, list[tuple[float, int]]] = defaultdict(list)
+    free: defaultdict[str, list[int]] = defaultdict(list)
+    for span in spans:
+        taken, vacant = busy[span.member_id], free[span.member_id]
+        while taken and taken[0][0] <= span.start:
+            heappush(vacant, heappop(taken)[1])
+        row = heappop(vacant) if vacant else len(taken)
+        heappush(taken, (span.end, row))
+        yield row
 
 
 def _tool(tool: ToolSpan) -> Facts:
@@ -149,34 +384,6 @@ def _tool(tool: ToolSpan) -> Facts:
     return facts
 
 
-def _spend(spend: Spend) -> Facts:
-    return _given(
-        usd=round(spend.usd, 9),
-        tokens=spend.input_tokens + spend.output_tokens,
-        output=spend.output_tokens,
-        cached=spend.cached_tokens,
-        calls=spend.calls,
-        unpriced=spend.unpriced,
-    )
-
-
-def _settings(state: RunState) -> Iterator[list[str]]:
-    config, verification = state.config, state.started.verification
-    design = design_usage(state.started.metadata)
-    settings = {
-        "Stop reason": state.ended and state.ended.stop_reason,
-        "Schedule": f"{config.schedule}, with {counted(config.max_rounds, 'attempt')} for a task",
-        "Replans": config.max_replans and f"{state.course.replans} of {config.max_replans}",
-        "Budget": ", ".join(limits(state.budget)),
-        "Checks": "\n".join(verification.checks),
-        "Final checks": "\n".join(verification.final_checks),
-        "Branch": verification.branch,
-        "Team design, not in the totals": design.calls and spending(design),
-        "Reserved but never counted, not in the totals": reserved(state.forfeited),
-    }
-    return ([name, str(value)] for name, value in settings.items() if value)
-
-
-def _given(**values: object) -> Facts:
+def _not_empty(**values: object) -> Facts:
     """Leave out what is empty, which at thousands of tasks is much of the file."""
     return {name: value for name, value in values.items() if value}

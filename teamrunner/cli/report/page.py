@@ -9,8 +9,7 @@ from importlib.resources import files
 from string import Template
 from typing import Any
 
-from teamrunner.cli.report.facts import Facts, facts_of
-from teamrunner.cli.report.spans import History
+from teamrunner.cli.report.facts import Facts
 from teamrunner.cli.wording import harmless, one_line
 from teamrunner.core.text import cut
 
@@ -24,11 +23,10 @@ _STYLES = ("page", "charts", "details")
 _SCRIPTS = ("dom", "words", "summary", "timeline", "graph", "tables", "details", "main")
 
 
-def page_of(history: History) -> str:
-    """Return the report, in ASCII."""
-    facts = facts_of(history)
+def page_of(facts: Facts) -> str:
+    """Return the report as HTML, in ASCII."""
     limit = _text_limit(facts)
-    facts = _fitted(facts, limit) | {"cutTo": limit if limit < MAX_TEXT_CHARS else None}
+    facts = _cut_texts(facts, limit) | {"cutTo": limit if limit < MAX_TEXT_CHARS else None}
     style = "".join(_asset(f"{name}.css") for name in _STYLES)
     script = "".join(_asset(f"{name}.js") for name in _SCRIPTS)
     return Template(_asset("page.html")).substitute(
@@ -59,12 +57,12 @@ def _lengths(value: object) -> Iterator[int]:
             yield from _lengths(each)
 
 
-def _fitted(value: Any, limit: int) -> Any:
+def _cut_texts(value: Any, limit: int) -> Any:
     if isinstance(value, str):
         return harmless(cut(value, limit))
     if isinstance(value, dict):
-        return {name: _fitted(each, limit) for name, each in value.items()}
-    return [_fitted(each, limit) for each in value] if isinstance(value, list) else value
+        return {name: _cut_texts(each, limit) for name, each in value.items()}
+    return [_cut_texts(each, limit) for each in value] if isinstance(value, list) else value
 
 
 def _as_html(text: str) -> str:

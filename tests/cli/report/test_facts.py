@@ -10,6 +10,7 @@ import pytest
 
 from teamrunner import Budget, FatalError, PlanError, SQLiteStore, Verdict, current_call
 from teamrunner.cli.report import page
+from teamrunner.cli.report.facts import facts_of as facts_from
 from tests.cli.report.runs import (
     facts_in,
     failed_run,
@@ -124,7 +125,7 @@ def test_a_run_with_no_plan_keeps_each_of_the_leads_replies(tmp_path):
     assert [span["reply"] for span in facts["spans"]] == ["one", "two", "three"]
 
 
-def test_a_replaced_task_leads_to_its_heir_and_is_no_cause_of_failure(tmp_path):
+def test_a_replaced_task_leads_to_its_replacement_and_is_no_cause_of_failure(tmp_path):
     lead = Script(plan(task("bad"), task("z", "bad")), plan(task("new", replaces=["bad"])))
     store = journal_of(tmp_path, paid, lead=lead, reviewer=picky, max_rounds=1, max_replans=1)
     facts = facts_of(store)
@@ -168,14 +169,11 @@ def test_the_time_between_a_crash_and_its_resume_is_not_running_time(tmp_path):
 
 
 def test_any_prefix_of_a_stored_run_has_a_report_whose_parts_add_up(tmp_path):
-    from teamrunner.cli.report.facts import facts_of
-    from teamrunner.cli.report.spans import History
-
     store = SQLiteStore(shutil.copy(FORMAT_1, tmp_path))
     for run_id in ("merged", "killed"):
         events = anyio.run(store.events, run_id)
         for count in range(1, len(events) + 1):
-            facts = facts_of(History(events[:count], "interrupted", 0))
+            facts = facts_from(events[:count], "interrupted", 0)
             for rows in (facts["activities"], facts["members"]):
                 calls = sum(row["spend"].get("calls", 0) for row in rows)
                 assert calls == facts["spend"].get("calls", 0)

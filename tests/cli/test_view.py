@@ -8,21 +8,25 @@ from rich.console import Console
 
 from teamrunner import PlannedTask, TeamConfig, TeamRole, Usage
 from teamrunner import events as ev
-from teamrunner.cli.board import Board
-from teamrunner.cli.progress import Progress
+from teamrunner.cli.view import Board
 from teamrunner.core.roster import MemberInfo, Verification
 from teamrunner.core.tasks import CheckResult
+from teamrunner.core.timeline import Timeline
 from tests.support.model_server import Reply
 
 HOSTILE = "[red]x[/nope] :smile: \x1b]0;title\x07\x1b[2J\x9b1m\u202e"
 
 
+def work_on(task_id):
+    return {"task_id": task_id, "member_id": "writer", "call": f"work on {task_id}"}
+
+
 def busy_run(tasks=300, working=3):
-    seats = (MemberInfo("writer", TeamRole.WORKER, 500), MemberInfo("judge", TeamRole.REVIEWER))
-    progress = Progress(ev.RunStarted("A goal", "team", TeamConfig(), seats, (), None, {}))
+    members = (MemberInfo("writer", TeamRole.WORKER, 500), MemberInfo("judge", TeamRole.REVIEWER))
+    timeline = Timeline(ev.RunStarted("A goal", "team", TeamConfig(), members, (), None, {}))
     plan = tuple(PlannedTask(f"t{n}", f"仕事 number {n} " * 20) for n in range(tasks))
-    ids = [{"task_id": task.id, "member_id": "writer"} for task in reversed(plan)]
-    judged = ids[2] | {"member_id": "judge"}
+    ids = [work_on(task.id) for task in reversed(plan)]
+    judged = ids[2] | {"member_id": "judge", "call": "review"}
     for event in (
         ev.Planned(plan),
         *(ev.TaskStarted(1, **each) for each in ids[:working]),
@@ -32,22 +36,22 @@ def busy_run(tasks=300, working=3):
         ev.ReviewStarted(**judged),
         ev.TaskRejected("too short", **judged),
     ):
-        progress.apply(event)
-    return progress
+        timeline.apply(event)
+    return timeline
 
 
-def drawn(progress, width, height):
+def drawn(timeline, width, height):
     console = Console(file=io.StringIO(), width=width, height=height)
-    console.print(Board(progress))
+    console.print(Board(timeline))
     return console.file.getvalue().splitlines()
 
 
 @pytest.mark.parametrize(("tasks", "working"), [(3, 3), (12, 6), (300, 3), (300, 200)])
 def test_the_board_fits_any_terminal(tasks, working):
-    progress = busy_run(tasks, working)
+    timeline = busy_run(tasks, working)
     for width in (5, 20, 50, 72, 96, 200):
         for height in (2, 3, 4, 5, 6, 7, 10, 24, 60):
-            lines = drawn(progress, width, height)
+            lines = drawn(timeline, width, height)
             assert 0 < len(lines) < height
             assert max(map(cell_len, lines)) <= width
 
@@ -69,27 +73,27 @@ def test_no_task_at_work_is_hidden_while_there_is_a_row_for_it():
 
 
 def test_a_wide_board_has_each_tasks_cost_and_clock_and_a_bar_of_what_is_done():
-    progress = busy_run(tasks=3)
-    first = {"task_id": "t2", "member_id": "writer"}
+    timeline = busy_run(tasks=3)
+    first = work_on("t2")
     for event in (
         ev.UsageReported(Usage(10, 5, calls=1, cost_usd=0.25), **first),
         ev.TaskSubmitted("result", **first),
         ev.TaskApproved("", task_id="t2"),
-        ev.UsageReported(Usage(10, 5, calls=1, cost_usd=None), task_id="t1", member_id="writer"),
+        ev.UsageReported(Usage(10, 5, calls=1, cost_usd=None), **work_on("t1")),
     ):
-        progress.apply(event)
-    *_, working, _, done, totals = drawn(progress, 120, 20)
+        timeline.apply(event)
+    *_, working, _, done, totals = drawn(timeline, 120, 20)
     assert re.search(r"15 tokens  [\d:]+$", working)
     assert done.endswith("$0.2500")
     assert totals.startswith(f"{'━' * 8}{'─' * 16} 1/3 done")
-    assert "$0.25" not in "".join(drawn(progress, 80, 20))
+    assert "$0.25" not in "".join(drawn(timeline, 80, 20))
 
 
-def test_a_task_keeps_the_cost_of_a_call_that_was_cut_short():
-    progress, call = busy_run(tasks=3), {"task_id": "t2", "member_id": "writer"}
-    progress.apply(ev.UsageReported(Usage(10, 5, calls=1, cost_usd=0.25), **call))
-    progress.apply(ev.CallCut(**call))
-    assert re.search(r"t2 +to do .*\$0\.2500$", drawn(progress, 120, 20)[-2])
+def test_a_task_keeps_the_cost_of_a_call_that_was_interrupted():
+    timeline, call = busy_run(tasks=3), work_on("t2")
+    timeline.apply(ev.UsageReported(Usage(10, 5, calls=1, cost_usd=0.25), **call))
+    timeline.apply(ev.CallCut(**call))
+    assert re.search(r"t2 +to do .*\$0\.2500$", drawn(timeline, 120, 20)[-2])
 
 
 def hostile_run(model):
@@ -103,6 +107,7 @@ def hostile_run(model):
     return "run", HOSTILE, "--workspace", ".", "--max-rounds", "1"
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_board_and_no_outside_control_code(teamrunner, model):
     terminal = teamrunner.in_terminal(*hostile_run(model))
     assert terminal.finish() == 1
@@ -111,6 +116,7 @@ def test_a_terminal_gets_a_board_and_no_outside_control_code(teamrunner, model):
     assert not set("\x1b\x07\x9b\u202e") & set(terminal.text)
 
 
+@pytest.mark.slow
 def test_a_pipe_gets_the_output_unchanged_and_progress_with_no_control_code(teamrunner, model):
     ran = teamrunner(*hostile_run(model))
     assert HOSTILE in ran.stdout
@@ -119,17 +125,17 @@ def test_a_pipe_gets_the_output_unchanged_and_progress_with_no_control_code(team
 
 
 def test_the_board_follows_checks_landing_a_redo_final_checks_and_a_replan():
-    seats = (MemberInfo("lead", TeamRole.LEAD), MemberInfo("writer", TeamRole.WORKER))
+    members = (MemberInfo("lead", TeamRole.LEAD), MemberInfo("writer", TeamRole.WORKER))
     config, verification = TeamConfig(max_replans=1), Verification(("lint",), ("pytest",), "b")
-    progress = Progress(
-        ev.RunStarted("", "", config, seats, (), None, {}, None, None, verification)
+    timeline = Timeline(
+        ev.RunStarted("", "", config, members, (), None, {}, None, None, verification)
     )
-    task, writer = {"task_id": "t"}, {"task_id": "t", "member_id": "writer"}
+    task, writer = {"task_id": "t", "call": "the engine's"}, work_on("t")
 
     def shown(*events):
         for event in events:
-            progress.apply(event)
-        return " ".join(" ".join(drawn(progress, 80, 10)).split())
+            timeline.apply(event)
+        return " ".join(" ".join(drawn(timeline, 80, 10)).split())
 
     submit = (ev.TaskSubmitted("result", **writer), ev.ChecksStarted(**task))
     approve = (ev.ChecksPassed((), "", **task), ev.TaskApproved("", **task))

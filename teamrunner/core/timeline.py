@@ -1,0 +1,185 @@
+"""A run's calls as spans, folded from its events. The live board and the report are drawn from it.
+
+A task's history keeps only what its next attempt needs. Spans also keep interrupted calls, work
+from before a redo, and when each call ran. Nothing here bears on scheduling.
+"""
+
+from collections import defaultdict
+from copy import deepcopy
+from dataclasses import dataclass, field
+from typing import Literal
+
+from teamrunner.core import events as ev
+from teamrunner.core.state import RunState
+from teamrunner.core.tasks import TaskStatus, TeamTask
+from teamrunner.core.usage import Usage
+
+Kind = Literal["plan", "approval", "work", "check", "review", "land", "output", "final"]
+Outcome = Literal["open", "ok", "rejected", "failed", "cut"]
+
+_STREAMED_CHARS = 500
+_STATUSES = {
+    TaskStatus.TODO: "to do",
+    TaskStatus.IN_PROGRESS: "working",
+    TaskStatus.REJECTED: "rejected",
+    TaskStatus.DONE: "done",
+}
+_BEGINNINGS: dict[type, Kind] = {
+    ev.LeadAsked: "plan",
+    ev.ApprovalAsked: "approval",
+    ev.TaskStarted: "work",
+    ev.ChecksStarted: "check",
+    ev.ReviewStarted: "review",
+    ev.LandingStarted: "land",
+    ev.FinalChecksStarted: "final",
+}
+# The events that end a call, each with its outcome and the field that holds its text.
+_ENDINGS: dict[type, tuple[Outcome, str]] = {
+    ev.LeadFailed: ("failed", "reason"),
+    ev.PlanProposed: ("ok", ""),
+    ev.Planned: ("ok", ""),
+    ev.PlanReturned: ("rejected", "feedback"),
+    ev.TaskSubmitted: ("ok", "result"),
+    ev.TaskFailed: ("failed", "error"),
+    ev.ChecksPassed: ("ok", ""),
+    ev.ReviewFailed: ("failed", "reason"),
+    ev.TaskApproved: ("ok", "feedback"),
+    ev.TaskRejected: ("rejected", "feedback"),
+    ev.TaskLanded: ("ok", "commit"),
+    ev.TaskBounced: ("rejected", "reason"),
+    ev.OutputWritten: ("ok", "output"),
+    ev.FinalChecksEnded: ("ok", ""),
+    ev.CallCut: ("cut", ""),
+}
+
+
+def outcome_of(ending: ev.Event) -> tuple[Outcome, str]:
+    """Return how this event ends its call, and its text: a result, feedback or an error."""
+    outcome, text_field = _ENDINGS.get(type(ending), ("open", ""))
+    if checks := getattr(ending, "checks", ()):
+        # A failed check's feedback only repeats its output.
+        return outcome if all(check.passed for check in checks) else "rejected", ""
+    return outcome, getattr(ending, text_field, None) or ""
+
+
+@dataclass(slots=True)
+class ToolSpan:
+    called: ev.ToolCalled
+    returned: ev.ToolReturned | None = None
+
+
+@dataclass(slots=True)
+class Span:
+    """One call. One that is interrupted and made again has two spans with the same id.
+
+    Attributes:
+        began: The event that began it, which has the ids of the call, its attempt and its task.
+        start: Seconds of running time, as is `end`.
+        wasted: It is work whose attempt failed, was rejected or could not land.
+        streamed: The end of the text that its model has sent since the last tool call.
+    """
+
+    began: ev.Event
+    kind: Kind
+    member_id: str
+    attempt: int
+    redo: bool
+    start: float
+    end: float
+    ended: ev.Event | None = None
+    outcome: Outcome = "open"
+    text: str = ""
+    wasted: bool = False
+    streamed: str = ""
+    tools: list[ToolSpan] = field(default_factory=list)
+    usages: list[Usage] = field(default_factory=list)
+
+
+class Timeline:
+    """A run's state and its spans. Give `apply` each event, from `started` on.
+
+    Attributes:
+        spans: In the order of their beginnings.
+        by_task: The same by task id, with the run's own under `None`.
+        by_call: The latest span of each call id.
+        updated_at: The time of the latest event.
+        live: False once `close` has said that no more events will come.
+    """
+
+    def __init__(self, started: ev.RunStarted) -> None:
+        self.state = RunState(started, deepcopy(started.tasks))
+        self.spans: list[Span] = []
+        self.by_task: defaultdict[str | None, list[Span]] = defaultdict(list)
+        self.by_call: dict[str | None, Span] = {}
+        self.updated_at = started.time
+        self.live = True
+
+    def apply(self, event: ev.Event) -> None:
+        self.state.apply(event)
+        self.updated_at = event.time
+        span = self.by_call.get(event.call or event.task_id)
+        match event:
+            case _ if type(event) in _BEGINNINGS:
+                self._begin(event)
+            case ev.UsageReported() if span:
+                span.usages.append(event.usage)
+            case ev.TextDelta() if span:
+                text = "" if event.restart else span.streamed + event.text
+                span.streamed = text[-_STREAMED_CHARS:]
+            case ev.ToolCalled() if span:
+                span.streamed = ""
+                span.tools.append(ToolSpan(event))
+            case ev.ToolReturned() if span:
+                # The id of a tool call is the model's choice, and some use one again.
+                for tool in reversed(span.tools):
+                    if tool.called.call_id == event.call_id and tool.returned is None:
+                        tool.returned = event
+                        break
+            case ev.RunResumed():
+                # Calls that a crash interrupted are recorded as such only now, however much later.
+                for each in self.spans:
+                    each.end = min(each.end, event.running_seconds)
+            case _ if span and span.outcome == "open" and type(event) in _ENDINGS:
+                span.ended, span.end = event, self.state.running_seconds
+                span.outcome, span.text = outcome_of(event)
+        if isinstance(event, ev.TaskFailed | ev.TaskRejected | ev.TaskBounced):
+            for each in self.by_task[event.task_id]:
+                if each.began.attempt_id == event.attempt_id:
+                    each.wasted = isinstance(each.began, ev.TaskStarted)
+
+    def close(self) -> None:
+        """Note that the run has stopped, so that calls still in flight count as interrupted."""
+        self.live = False
+        for span in self.spans:
+            if span.outcome == "open":
+                span.outcome, span.end = "cut", self.state.running_seconds
+
+    def in_flight(self, task_id: str | None) -> list[Span]:
+        """Return the open spans of a task, or for `None` those of the run as a whole."""
+        return [span for span in self.by_task[task_id] if span.outcome == "open"]
+
+    def status(self, task: TeamTask) -> str:
+        """Say where a task is, more finely than its own `status` does."""
+        pipeline = self.state.pipeline
+        if task.replaced_by:
+            return "replaced"
+        if task.status is not TaskStatus.IN_REVIEW:
+            return "redo" if task.id in self.state.board.redos else _STATUSES[task.status]
+        if task.id in pipeline.checking or task.id in pipeline.unchecked:
+            return "checking"
+        if pipeline.active.get(task.id) == ev.ENGINE:
+            return "landing"
+        return "approved" if task.id in pipeline.unlanded else "in review"
+
+    def _begin(self, event: ev.Event) -> None:
+        board, now, task_id = self.state.board, self.state.running_seconds, event.task_id
+        kind, attempt = _BEGINNINGS[type(event)], board.tasks[task_id].attempts if task_id else 1
+        if isinstance(event, ev.LeadAsked):
+            kind, attempt = event.purpose, event.attempt
+        elif kind == "work" and task_id in board.outputs:
+            kind = "output"
+        member_id = event.member_id or ev.ENGINE
+        span = Span(event, kind, member_id, attempt, task_id in board.redos, now, now)
+        self.spans.append(span)
+        self.by_task[task_id].append(span)
+        self.by_call[event.call or task_id] = span
