@@ -16,11 +16,10 @@ from teamrunner.calls.executor import Resources
 from teamrunner.core.errors import TeamConfigError
 from teamrunner.tools.gate import Approver, Gate
 from teamrunner.tools.permissions import Permissions
-from teamrunner.tools.pool import ToolPool, is_wanted
 from teamrunner.tools.redaction import MASK, Mask
 from teamrunner.tools.rules import BUILT_IN
-from teamrunner.tools.tool import GuardedTool, Tool
-from teamrunner.tools.toolbox import Toolbox
+from teamrunner.tools.tool import Tool
+from teamrunner.tools.toolbox import Toolbox, ToolPool, is_wanted
 from teamrunner.workspace.secrets import secret_values
 
 if TYPE_CHECKING:
@@ -145,7 +144,7 @@ class Outfit:
         if root is None:
             call = CURRENT.get() if self._tools else None
             mask = self._new_mask(shown=bool(call and _was_shown_mask(call)))
-            return _MaskingToolbox(self._tools, self._gate, mask)
+            return Toolbox(self._tools, self._gate, mask)
         from teamrunner.tools.builtin import workspace_tools
         from teamrunner.tools.builtin.reads import Reads
 
@@ -159,24 +158,7 @@ class Outfit:
             root, self._sandbox, gate.readable, opened=gate.opens_to_tools, reads=reads, mask=mask
         )
         chosen = [tool for tool in built_in if self._granted(tool.name)]
-        return _MaskingToolbox([*chosen, *self._tools], gate, mask)
-
-
-class _MaskingToolbox(Toolbox):
-    """Notes when any tool's result has shown the mask, and then lets no tool store it."""
-
-    def __init__(self, tools: Iterable[Tool], gate: Gate, mask: Mask) -> None:
-        super().__init__(tools, gate, secrets=mask)
-        self._mask = mask
-
-    def redact(self, text: str) -> str:
-        return self._mask.hide(text)
-
-    async def _call(self, name: str, arguments_json: str) -> object:
-        # A user's or a server's tool may write a file too, and only ours can put the secret back.
-        if not isinstance(self._tools.get(name), GuardedTool):
-            arguments_json = self._mask.restore(arguments_json)
-        return await super()._call(name, arguments_json)
+        return Toolbox([*chosen, *self._tools], gate, mask)
 
 
 def _was_shown_mask(call: Call) -> bool:

@@ -13,7 +13,7 @@ from teamrunner.calls.log import logger
 from teamrunner.core.errors import FatalError, TeamConfigError, leaves
 from teamrunner.core.text import quote
 from teamrunner.tools.permissions import Decision, Kind, Outcome, Permissions, ToolRules, strictest
-from teamrunner.tools.tool import GuardedTool, Tool, ToolError, in_thread
+from teamrunner.tools.tool import GuardedTool, Tool, ToolError, in_thread, rule_names
 from teamrunner.workspace.secrets import HiddenFiles
 
 _MAX_GRANT_CHARS = 200
@@ -127,8 +127,10 @@ class Gate:
     def may_admit(self, tool: Tool) -> bool:
         """Whether some call of the tool could pass, by the rules or by the approver's yes."""
         default = tool.default if isinstance(tool, GuardedTool) else "allow"
-        asks = any(self.asks_all(name, default=default) for name in tool._names)
-        return not ((asks and self._approver is None) or any(map(self.denies_all, tool._names)))
+        asks = any(self.asks_all(name, default=default) for name in rule_names(tool))
+        return not (
+            (asks and self._approver is None) or any(map(self.denies_all, rule_names(tool)))
+        )
 
     def readable(self, path: str) -> bool:
         """Whether a search may show this file, given by its workspace-relative POSIX path."""
@@ -147,7 +149,7 @@ class Gate:
                 lambda: self._decide(tool.name, tool.subject(arguments), tool.kind, tool.default)
             )
         else:
-            decision = strictest(self._decide(name, (), None, "allow") for name in tool._names)
+            decision = strictest(self._decide(name, (), None, "allow") for name in rule_names(tool))
         if decision.outcome == "deny":
             raise ToolError(f"Refused: {decision.reason}.")
         if decision.outcome == "ask":

@@ -1,82 +1,23 @@
-"""An MCP server as a user gives it, and its tools. The SDK is imported only on connecting."""
+"""An MCP server as a user gives it. The SDK is imported only on connecting."""
 
-import hashlib
 import importlib
 import math
 import os
 import re
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
-from copy import copy
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 from urllib.parse import urlsplit
 
 from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.text import quote
 from teamrunner.extras import advice
-from teamrunner.tools.tool import MAX_NAME_CHARS, Tool, in_thread
+from teamrunner.tools.tool import Tool, in_thread
 from teamrunner.workspace.commands import checked_command, checked_env
 
 SILENT_SECONDS = 600
 _SERVER_NAME = re.compile(r"[\w-]{1,40}", re.ASCII)
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
-
-
-@dataclass(frozen=True, repr=False)
-class Command:
-    argv: tuple[str, ...]
-    env: dict[str, str]
-
-
-@dataclass(frozen=True, repr=False)
-class Endpoint:
-    url: str
-    headers: dict[str, str]
-
-
-@dataclass(frozen=True, eq=False)
-class Source:
-    """One connection, as its tools know it. Two may have one name."""
-
-    name: str
-
-
-class ServerTool(Tool):
-    """A server's tool. Rules know it by its own name and as `mcp__SERVER__NAME`, however shown."""
-
-    def __init__(
-        self,
-        name: str,
-        description: str,
-        parameters: Mapping[str, Any],
-        function: Callable[..., Any],
-        source: Source,
-    ) -> None:
-        super().__init__(name, description, parameters, function)
-        self.source, self.own_name = source, name
-        self._other_names = (full_name(source.name, name),)
-
-    def renamed(self, name: str) -> "ServerTool":
-        new = copy(self)
-        new._schema, new._other_names = replace(self.schema, name=name), self._names
-        return new
-
-
-def full_name(server: str, tool: str) -> str:
-    return legal_name(f"mcp__{server}__{tool}")
-
-
-def legal_name(name: str, *, apart: bool = False) -> str:
-    """Rename a tool so that every provider accepts it, the same way in every run."""
-    legal = re.sub(r"[^A-Za-z0-9_-]", "_", name)
-    if not re.match(r"[A-Za-z_]", legal):
-        legal = f"_{legal}"
-    # Where much of the name is lost, a digest keeps it apart from its neighbours.
-    if apart or len(legal) > MAX_NAME_CHARS or not name.isascii():
-        digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:8]
-        legal = f"{legal[: MAX_NAME_CHARS - len(digest) - 1]}_{digest}"
-    return legal
 
 
 class MCPServer:
@@ -88,7 +29,12 @@ class MCPServer:
     """
 
     def __init__(
-        self, target: Command | Endpoint, label: str, name: str | None, timeout: float
+        self,
+        argv_or_url: tuple[str, ...] | str,
+        env_or_headers: dict[str, str],
+        label: str,
+        name: str | None,
+        timeout: float,
     ) -> None:
         if name is not None and not (isinstance(name, str) and _SERVER_NAME.fullmatch(name)):
             raise TeamConfigError(
@@ -96,7 +42,8 @@ class MCPServer:
             )
         if type(timeout) not in (int, float) or not 0 < timeout <= math.inf:
             raise TeamConfigError(f"timeout must be seconds above 0, not {timeout!r:.80}")
-        self._target, self._name, self._timeout = target, name, timeout
+        self._target, self._settings = argv_or_url, env_or_headers
+        self._name, self._timeout = name, timeout
         # Arguments, paths and queries often hold keys, so messages show only a program or a host.
         self._label = label
 
@@ -118,7 +65,7 @@ class MCPServer:
             raise TeamConfigError(
                 'argv must be a list of words, as in ["mcp-server-git", "--repository", "."]'
             )
-        return cls(Command(words, checked_env(env)), words[0], name, timeout)
+        return cls(words, checked_env(env), words[0], name, timeout)
 
     @classmethod
     def http(
@@ -141,7 +88,7 @@ class MCPServer:
         if not usable:
             raise TeamConfigError('the url of an MCP server must be like "https://host/mcp"')
         label = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
-        return cls(Endpoint(url.strip(), _checked_headers(headers)), label, name, timeout)
+        return cls(url.strip(), _checked_headers(headers), label, name, timeout)
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[list[Tool]]:
@@ -155,9 +102,14 @@ class MCPServer:
             await in_thread(lambda: importlib.import_module("teamrunner.tools.mcp_connection"))
         except ImportError as error:
             raise TeamConfigError(advice("mcp", error)) from error
-        from teamrunner.tools.mcp_connection import Connection
+        from teamrunner.tools.mcp_connection import HTTPConnection, StdioConnection
 
-        async with Connection(self._target, self._label, self._timeout).open(self._name) as tools:
+        connection = (
+            HTTPConnection(self._target, self._settings, self._label, self._timeout)
+            if isinstance(self._target, str)
+            else StdioConnection(self._target, self._settings, self._label, self._timeout)
+        )
+        async with connection.open(self._name) as tools:
             yield tools
 
     def __repr__(self) -> str:

@@ -6,11 +6,12 @@ import math
 import os
 import re
 import tempfile
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
-from typing import IO, Any, TextIO, cast
+from typing import Any, TextIO, cast
 from urllib.parse import parse_qsl, urlsplit
 
 import anyio
@@ -22,10 +23,18 @@ from mcp.client.streamable_http import streamable_http_client
 from teamrunner.calls.log import logger
 from teamrunner.core.errors import TeamConfigError, leaves
 from teamrunner.core.text import clean, cut, quote
-from teamrunner.tools.mcp import Command, Endpoint, ServerTool, Source, legal_name
+from teamrunner.core.tool_schema import ToolSchema
 from teamrunner.tools.redaction import redact
 from teamrunner.tools.schemas import fit, with_legal_names
-from teamrunner.tools.tool import Tool, ToolError, in_thread
+from teamrunner.tools.tool import (
+    ServerIdentity,
+    ServerTool,
+    Tool,
+    ToolError,
+    in_thread,
+    legal_name,
+    qualified_name,
+)
 from teamrunner.workspace.environment import proxy_for
 
 # Long enough for `npx` or `uvx` to download a server.
@@ -53,43 +62,52 @@ class _Session:
     expired: bool = False
 
 
-class Connection:
-    """A server's tools, and the session that their calls go to. Over HTTP it is renewed."""
+class Connection(ABC):
+    """A server's tools, and the session that their calls go to."""
 
-    def __init__(self, target: Command | Endpoint, label: str, timeout: float) -> None:
-        self._target, self._label, self._timeout = target, label, timeout
+    # Whether a session that has ended is replaced.
+    _reconnects: bool
+
+    def __init__(self, label: str, timeout: float, secrets: Iterable[str]) -> None:
+        self._label, self._timeout, self._secrets = label, timeout, tuple(secrets)
         self._name = f"the MCP server {quote(label)}"
-        self._http_status: int | None = None
         # By a tool's name, why its schema cannot be used.
         self._unusable: dict[str, str] = {}
         self._session = _Session()
         self._tasks: TaskGroup | None = None
 
+    @abstractmethod
+    async def _transport(self, stack: AsyncExitStack) -> Any:
+        """Return the SDK's transport for a new session. What it needs closes with `stack`."""
+
+    @abstractmethod
+    async def _start_details(self) -> str:
+        """Return what else is known of why the server did not start."""
+
     @asynccontextmanager
     async def open(self, name: str | None) -> AsyncIterator[list[Tool]]:
-        self._stderr = await anyio.to_thread.run_sync(_stderr_file)
         raised: BaseException | None = None
         session = self._session
-        with self._stderr:
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._hold, session)
-                await session.settled.wait()
-                if client := session.client:
-                    self._tasks = tasks
-                    try:
-                        yield self._tools(session.tools, name or self._own_name(client))
-                    except anyio.get_cancelled_exc_class():
-                        raise
-                    except BaseException as error:
-                        # Raised below, where the task group cannot wrap it.
-                        raised = error
-                    finally:
-                        self._tasks = None
-                tasks.cancel_scope.cancel()
-            if raised is not None:
-                raise raised
-            if client is None:
-                raise TeamConfigError(await self._start_failure(self._stderr))
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._hold, session)
+            await session.settled.wait()
+            if client := session.client:
+                self._tasks = tasks
+                try:
+                    yield self._tools(session.tools, name or self._own_name(client))
+                except anyio.get_cancelled_exc_class():
+                    raise
+                except BaseException as error:
+                    # Raised below, where the task group cannot wrap it.
+                    raised = error
+                finally:
+                    self._tasks = None
+            tasks.cancel_scope.cancel()
+        if raised is not None:
+            raise raised
+        if client is None:
+            details = await self._start_details()
+            raise TeamConfigError(f"{self._name} did not start: {session.fault}{details}")
 
     async def _hold(self, session: _Session) -> None:
         session.scope.deadline = anyio.current_time() + START_SECONDS
@@ -115,32 +133,6 @@ class Connection:
         finally:
             session.client = None
             session.settled.set()
-
-    async def _transport(self, stack: AsyncExitStack) -> Any:
-        target = self._target
-        if isinstance(target, Command):
-            command, *args = target.argv
-            server = StdioServerParameters(command=command, args=args, env=target.env)
-            return stdio_client(server, errlog=cast(TextIO, self._stderr))
-
-        async def note_status(response: httpx2.Response) -> None:
-            self._http_status = response.status_code
-            # The protocol asks for 404, but many servers answer 400 to a session that they lost.
-            refused = response.status_code == 400 and "mcp-session-id" in response.request.headers
-            if refused and _LOST_SESSION.search(await response.aread()):
-                response.status_code = 404
-
-        # In a thread, as it reads certificates. A slow tool is left to the call's own time-out.
-        http = await in_thread(
-            lambda: httpx2.AsyncClient(
-                transport=_route(target.url),
-                headers=target.headers,
-                timeout=httpx2.Timeout(START_SECONDS, read=None, pool=None),
-                event_hooks={"response": [note_status]},
-            )
-        )
-        stack.push_async_callback(_close, http)
-        return streamable_http_client(target.url, http_client=http, keep_open_on_network_error=True)
 
     async def _repair_listing(self, message: Any, send: Callable[[Any], Awaitable[Any]]) -> Any:
         """The SDK would refuse the whole list for one odd tool."""
@@ -171,18 +163,17 @@ class Connection:
         return re.sub(r"[^A-Za-z0-9-]+", "_", name)[:_MAX_SERVER_CHARS]
 
     def _tools(self, listed: list[types.Tool], server: str) -> list[Tool]:
-        source, by_name = Source(server), {each.name: each for each in listed}
+        identity, by_name = ServerIdentity(server), {each.name: each for each in listed}
         uses = Counter(map(legal_name, by_name))
         tools: list[Tool] = []
         for name, each in by_name.items():
-            schema, real_names = with_legal_names(each.input_schema)
-            call, legal = self._caller(name, real_names), legal_name(name)
-            tool = ServerTool(legal, each.description or "", schema, call, source)
-            if legal != name and uses[legal] > 1:
-                # As `files.read` beside `files_read`.
-                tool = tool.renamed(legal_name(name, apart=True))
-                tool.own_name = tool.name
-            tools.append(tool)
+            parameters, real_names = with_legal_names(each.input_schema)
+            legal = legal_name(name)
+            # As `files.read` beside `files_read`.
+            own = legal_name(name, apart=True) if legal != name and uses[legal] > 1 else legal
+            schema = ToolSchema(own, each.description or "", parameters)
+            aliases = (legal, qualified_name(server, legal))
+            tools.append(ServerTool(schema, self._caller(name, real_names), identity, own, aliases))
         return tools
 
     def _caller(self, name: str, real_names: dict[str, str]) -> Callable[..., Awaitable[str]]:
@@ -202,7 +193,9 @@ class Connection:
                 raise ToolError(f"{self._name} failed: {self._explain(error)}") from None
             text = _as_text(result)
             if result.is_error:
-                raise ToolError(self._redact(text) or "the tool failed, and gave no reason")
+                raise ToolError(
+                    redact(text, self._secrets) or "the tool failed, and gave no reason"
+                )
             return text
 
         return call
@@ -210,7 +203,7 @@ class Connection:
     async def _call(self, name: str, arguments: dict[str, Any]) -> types.CallToolResult:
         session = self._session
         ended = session.expired or (session.settled.is_set() and session.client is None)
-        if ended and self._tasks and isinstance(self._target, Endpoint):
+        if ended and self._tasks and self._reconnects:
             self._session = session = _Session()
             self._tasks.start_soon(self._hold, session)
         session.calls += 1
@@ -237,40 +230,84 @@ class Connection:
             if session.expired and not session.calls:
                 session.scope.cancel()
 
-    async def _start_failure(self, stderr: IO[bytes]) -> str:
-        def tail() -> str:
-            stderr.seek(max(stderr.seek(0, os.SEEK_END) - _MAX_STDERR_BYTES, 0))
-            return stderr.read(_MAX_STDERR_BYTES).decode(errors="replace")
-
-        message = f"{self._name} did not start: {self._session.fault}"
-        if self._http_status and self._http_status >= 400:
-            message += f" (HTTP {self._http_status}; check its url and headers)"
-        if said := self._redact(await anyio.to_thread.run_sync(tail))[-_MAX_SHOWN_CHARS:].strip():
-            # Control characters would be obeyed by the terminal that shows this error.
-            message += "\nIts stderr ends:\n" + re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", said)
-        return message
-
     def _explain(self, error: BaseException) -> str:
         first = next(leaves(error))
         if isinstance(first, FileNotFoundError):
             return "there is no such program; install it, or give its full path"
         plain = isinstance(first, MCPError | TeamConfigError)
         text = str(first) if plain else f"{type(first).__name__}: {first}"
-        return clean(cut(self._redact(text), _MAX_SHOWN_CHARS))
+        return clean(cut(redact(text, self._secrets), _MAX_SHOWN_CHARS))
 
-    def _redact(self, text: str) -> str:
-        if isinstance(self._target, Command):
-            return redact(text, self._target.env.values())
-        url, headers = urlsplit(self._target.url), self._target.headers.values()
+
+class StdioConnection(Connection):
+    """A server that runs as a child process."""
+
+    _reconnects = False
+
+    def __init__(
+        self, argv: tuple[str, ...], env: dict[str, str], label: str, timeout: float
+    ) -> None:
+        super().__init__(label, timeout, env.values())
+        self._server = StdioServerParameters(command=argv[0], args=list(argv[1:]), env=env)
+
+    @asynccontextmanager
+    async def open(self, name: str | None) -> AsyncIterator[list[Tool]]:
+        # Unlike a pipe, a file needs no reader to keep a talkative server from blocking.
+        self._stderr = await anyio.to_thread.run_sync(tempfile.TemporaryFile, "a+b", 0)
+        with self._stderr:
+            async with super().open(name) as tools:
+                yield tools
+
+    async def _transport(self, stack: AsyncExitStack) -> Any:
+        return stdio_client(self._server, errlog=cast(TextIO, self._stderr))
+
+    async def _start_details(self) -> str:
+        def tail() -> str:
+            self._stderr.seek(max(self._stderr.seek(0, os.SEEK_END) - _MAX_STDERR_BYTES, 0))
+            return str(self._stderr.read(_MAX_STDERR_BYTES), errors="replace")
+
+        said = redact(await anyio.to_thread.run_sync(tail), self._secrets)
+        said = said[-_MAX_SHOWN_CHARS:].strip()
+        # Control characters would be obeyed by the terminal that shows this error.
+        return said and "\nIts stderr ends:\n" + re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", said)
+
+
+class HTTPConnection(Connection):
+    """A server that speaks Streamable HTTP."""
+
+    _reconnects = True
+
+    def __init__(self, url: str, headers: dict[str, str], label: str, timeout: float) -> None:
+        parts = urlsplit(url)
         # The token of "Bearer <token>" may be echoed alone.
-        tokens = [value.rpartition(" ")[2] for value in headers]
-        queried = [value for _, value in parse_qsl(url.query)]
-        return redact(text, [*headers, *tokens, *queried, url.password or "", url.path])
+        tokens = [value.rpartition(" ")[2] for value in headers.values()]
+        in_url = [parts.password or "", parts.path, *(value for _, value in parse_qsl(parts.query))]
+        super().__init__(label, timeout, [*headers.values(), *tokens, *in_url])
+        self._url, self._headers = url, headers
+        self._status = 0
 
+    async def _transport(self, stack: AsyncExitStack) -> Any:
+        async def note_status(response: httpx2.Response) -> None:
+            self._status = response.status_code
+            # The protocol asks for 404, but many servers answer 400 to a session that they lost.
+            refused = response.status_code == 400 and "mcp-session-id" in response.request.headers
+            if refused and _LOST_SESSION.search(await response.aread()):
+                response.status_code = 404
 
-def _stderr_file() -> IO[bytes]:
-    # Unlike a pipe, a file needs no reader to keep a talkative server from blocking.
-    return tempfile.TemporaryFile("a+b", buffering=0)
+        # In a thread, as it reads certificates. A slow tool is left to the call's own time-out.
+        http = await in_thread(
+            lambda: httpx2.AsyncClient(
+                transport=_route(self._url),
+                headers=self._headers,
+                timeout=httpx2.Timeout(START_SECONDS, read=None, pool=None),
+                event_hooks={"response": [note_status]},
+            )
+        )
+        stack.push_async_callback(_close, http)
+        return streamable_http_client(self._url, http_client=http, keep_open_on_network_error=True)
+
+    async def _start_details(self) -> str:
+        return f" (HTTP {self._status}; check its url and headers)" if self._status >= 400 else ""
 
 
 def _route(url: str) -> httpx2.AsyncHTTPTransport:

@@ -1,12 +1,16 @@
-"""Making a tool's JSON schema one that providers accept, since one bad schema fails every request.
+"""The JSON schemas of tools: making them acceptable to providers, and reading arguments by them.
 
-A sound schema is left as it is. Any other is only ever loosened, and its tool checks the rest.
+One bad schema fails every request. A sound one is left as it is; any other is only ever loosened,
+and its tool checks the rest.
 """
 
 import json
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
+
+from pydantic_core import from_json
 
 from teamrunner.core.limits import MAX_NESTING, too_deep
 from teamrunner.core.text import clean
@@ -25,6 +29,7 @@ _SINGLES = (
     *("items", "contains", "not", "if", "then", "else", "propertyNames", "contentSchema"),
     *("additionalProperties", "unevaluatedProperties", "unevaluatedItems"),
 )
+_JSON_TYPES = {list: "array", dict: "object", bool: "boolean", int: "integer", float: "number"}
 _TYPES = {
     **{
         each: each for each in ("string", "number", "integer", "boolean", "array", "object", "null")
@@ -97,23 +102,6 @@ def _fit(parameters: Mapping[str, Any]) -> Schema:
         schema["description"] = f"{schema.get('description', '')} {note}".strip()
     _drop_broken_references(schema, schema)
     return schema
-
-
-def with_legal_names(schema: Schema) -> tuple[Schema, dict[str, str]]:
-    """Rename arguments such as `$filter`, which Anthropic refuses. Also return their real names."""
-    taken = set(schema["properties"])
-    legal: dict[str, str] = {}
-    for name in schema["properties"]:
-        new = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[:_MAX_ARGUMENT_CHARS] or "_"
-        if new != name:
-            new = f"{new[: _MAX_ARGUMENT_CHARS - 8]}_{len(legal) + 2}" if new in taken else new
-            legal[name] = new
-            taken.add(new)
-    members = {legal.get(name, name): part for name, part in schema["properties"].items()}
-    renamed = {**schema, "properties": members}
-    if "required" in schema:
-        renamed["required"] = [legal.get(name, name) for name in schema["required"]]
-    return renamed, {new: name for name, new in legal.items()}
 
 
 def _repaired(node: Any) -> Schema:
@@ -245,3 +233,71 @@ def _drop_broken_references(node: Any, root: Schema) -> None:
 
 def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
+
+
+def with_legal_names(schema: Schema) -> tuple[Schema, dict[str, str]]:
+    """Rename arguments such as `$filter`, which Anthropic refuses. Also return their real names."""
+    taken = set(schema["properties"])
+    legal: dict[str, str] = {}
+    for name in schema["properties"]:
+        new = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[:_MAX_ARGUMENT_CHARS] or "_"
+        if new != name:
+            new = f"{new[: _MAX_ARGUMENT_CHARS - 8]}_{len(legal) + 2}" if new in taken else new
+            legal[name] = new
+            taken.add(new)
+    members = {legal.get(name, name): part for name, part in schema["properties"].items()}
+    renamed = {**schema, "properties": members}
+    if "required" in schema:
+        renamed["required"] = [legal.get(name, name) for name in schema["required"]]
+    return renamed, {new: name for name, new in legal.items()}
+
+
+def unquoted(arguments: dict[str, Any], schema: Schema) -> dict[str, Any]:
+    """Read the JSON that a model put in a string, wherever the schema takes no string."""
+    read: dict[str, Any] = _unquoted(arguments, [schema], schema)
+    return read
+
+
+def _unquoted(value: Any, schemas: list[Any], root: Schema) -> Any:
+    forms = _forms(schemas, root)
+    types = [form.get("type") for form in forms]
+    kinds = [kind for each in types for kind in (each if isinstance(each, list) else [each])]
+    if isinstance(value, str) and kinds and None not in kinds and "string" not in kinds:
+        with suppress(ValueError):
+            read = from_json(value, allow_inf_nan=False)
+            kind = "null" if read is None else _JSON_TYPES.get(type(read))
+            if (kind in kinds or (kind == "integer" and "number" in kinds)) and not too_deep(read):
+                value = read
+    if isinstance(value, list):
+        items = [form["items"] for form in forms if "items" in form and "prefixItems" not in form]
+        return [_unquoted(each, items, root) for each in value] if items else value
+    if isinstance(value, dict):
+        members = [each for form in forms if isinstance(each := form.get("properties"), dict)]
+        others = [each for form in forms if (each := form.get("additionalProperties"))]
+        return {
+            key: _unquoted(inner, [each[key] for each in members if key in each] or others, root)
+            for key, inner in value.items()
+        }
+    return value
+
+
+def _forms(schemas: list[Any], root: Schema) -> list[Schema]:
+    """Follow references and unions to the plain schemas. `{}` stands for any value."""
+    forms: list[Schema] = []
+    seen, pending = set(), list(schemas)
+    while pending:
+        schema = pending.pop()
+        if not isinstance(schema, dict):
+            forms.append({})
+        elif id(schema) in seen:
+            continue
+        elif "$ref" in schema:
+            pending.append(_target(schema["$ref"], root))
+        elif "type" not in schema and isinstance(
+            union := schema.get("anyOf") or schema.get("oneOf"), list
+        ):
+            pending += union
+        else:
+            forms.append(schema)
+        seen.add(id(schema))
+    return forms

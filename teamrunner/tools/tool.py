@@ -1,15 +1,20 @@
-"""What a tool is: a name, a schema and something to call."""
+"""What a tool is, and how functions and objects become tools."""
 
 import functools
+import hashlib
 import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, TypeVar, cast, overload
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, TypeVar, cast, overload
 
 import anyio
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
+from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import to_json
 
 from teamrunner.core.errors import TeamConfigError, TeamRunnerError, listed, unknown
-from teamrunner.core.text import clean
+from teamrunner.core.text import clean, quote
 from teamrunner.core.tool_schema import ToolSchema
 from teamrunner.tools.schemas import fit
 
@@ -18,8 +23,9 @@ MAX_NAME_CHARS = 64
 _NAME = re.compile(rf"[A-Za-z_][A-Za-z0-9_-]{{0,{MAX_NAME_CHARS - 1}}}")
 # What is kept of one call's output.
 MAX_OUTPUT_CHARS = 1_000_000
+_MAX_FAULTS_SHOWN = 10
 # The attribute in which `@tool` leaves its name and description.
-MARK = "__teamrunner_tool__"
+_MARK = "__teamrunner_tool__"
 
 _Result = TypeVar("_Result")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -62,8 +68,6 @@ class Tool:
                 f'the parameters of tool "{name}" must be the JSON schema of an object, as in '
                 f'{{"type": "object", "properties": {{...}}, "required": [...]}}: {error}'
             ) from None
-        # What else permission rules know it by.
-        self._other_names: tuple[str, ...] = ()
         self._function = function
 
     @property
@@ -77,31 +81,23 @@ class Tool:
         return self._schema
 
     @property
-    def _names(self) -> tuple[str, ...]:
-        return self.name, *self._other_names
-
-    def _keywords(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """Turn a model's arguments into the function's, or raise `ToolError`."""
-        schema = self._schema.parameters
-        if missing := [name for name in schema.get("required", ()) if name not in arguments]:
-            raise ToolError(f"missing {listed(missing)}")
-        if schema.get("additionalProperties") is False and "patternProperties" not in schema:
-            for name in arguments:
-                if name not in schema["properties"]:
-                    raise ToolError(unknown("argument", name, schema["properties"]))
-        return arguments
-
-    async def _call(self, keywords: dict[str, Any]) -> Any:
-        call = functools.partial(self._function, **keywords)
-        result = call() if inspect.iscoroutinefunction(call) else await in_thread(call)
-        # A lambda or a callable object may hide an async function.
-        return await result if inspect.isawaitable(result) else result
+    def function(self) -> Callable[..., Any]:
+        """What a call runs. To call it directly passes no permission rule."""
+        return self._function
 
     def __repr__(self) -> str:
         return f"<Tool {self.name!r}>"
 
 
-class GuardedTool(Tool):
+class ValidatingTool(Tool):
+    """A tool that checks the values of its arguments too."""
+
+    def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Turn a model's arguments into the function's keywords, or raise `ToolError`."""
+        return _check_names(self.schema, arguments)
+
+
+class GuardedTool(ValidatingTool):
     """A built-in tool, whose calls a rule's pattern can tell apart.
 
     `subject` gives what patterns are matched against: each workspace-relative POSIX spelling of
@@ -120,10 +116,110 @@ class GuardedTool(Tool):
         kind: Literal["path", "command"],
         default: Literal["allow", "ask"] = "allow",
     ) -> None:
-        super().__init__(name, description, parameters, function)
+        # These are made for each call, and their schemas are ours, so nothing is checked.
+        self._schema = ToolSchema(name, description, {"type": "object", **parameters})
+        self._function = function
         self.subject = subject
         self.kind = kind
         self.default = default
+
+
+@dataclass(frozen=True, eq=False)
+class ServerIdentity:
+    """Tells the tools of one MCP connection from another's. Two may have the same name."""
+
+    name: str
+
+
+class ServerTool(Tool):
+    """An MCP server's tool.
+
+    Attributes:
+        own_name: Its name unless another tool has that too.
+        aliases: What else permission rules know it by, such as `mcp__SERVER__NAME`.
+    """
+
+    def __init__(
+        self,
+        schema: ToolSchema,
+        function: Callable[..., Any],
+        server: ServerIdentity,
+        own_name: str,
+        aliases: tuple[str, ...],
+    ) -> None:
+        super().__init__(schema.name, schema.description, schema.parameters, function)
+        self.server = server
+        self.own_name = own_name
+        self.aliases = aliases
+
+
+def rule_names(tool: Tool) -> tuple[str, ...]:
+    """Return every name by which a permission rule applies to the tool."""
+    return (tool.name, *tool.aliases) if isinstance(tool, ServerTool) else (tool.name,)
+
+
+def check_name(name: object) -> None:
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise TeamConfigError(
+            f"{name!r:.80} cannot name a tool; use up to {MAX_NAME_CHARS} ASCII letters, digits, "
+            '"_" and "-", beginning with a letter or "_", as in @tool(name="search")'
+        )
+
+
+def legal_name(name: str, *, apart: bool = False) -> str:
+    """Rename a tool so that every provider accepts it, the same way in every run."""
+    legal = re.sub(r"[^A-Za-z0-9_-]", "_", name)
+    if not re.match(r"[A-Za-z_]", legal):
+        legal = f"_{legal}"
+    # Where much of the name is lost, a digest keeps it apart from its neighbours.
+    if apart or len(legal) > MAX_NAME_CHARS or not name.isascii():
+        digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:8]
+        legal = f"{legal[: MAX_NAME_CHARS - len(digest) - 1]}_{digest}"
+    return legal
+
+
+def qualified_name(server: str, tool: str) -> str:
+    return legal_name(f"mcp__{server}__{tool}")
+
+
+# Calling a tool
+
+
+def keywords_for(tool: Tool, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Turn a model's arguments into the function's keywords, or raise `ToolError`."""
+    if isinstance(tool, ValidatingTool):
+        return tool.validate(arguments)
+    return _check_names(tool.schema, arguments)
+
+
+def _check_names(tool: ToolSchema, arguments: dict[str, Any]) -> dict[str, Any]:
+    schema = tool.parameters
+    if missing := [name for name in schema.get("required", ()) if name not in arguments]:
+        raise ToolError(f"missing {listed(missing)}")
+    if schema.get("additionalProperties") is False and "patternProperties" not in schema:
+        for name in arguments:
+            if name not in schema["properties"]:
+                raise ToolError(unknown("argument", name, schema["properties"]))
+    return arguments
+
+
+async def call_tool(tool: Tool, keywords: dict[str, Any]) -> Any:
+    call = functools.partial(tool.function, **keywords)
+    result = call() if inspect.iscoroutinefunction(call) else await in_thread(call)
+    # A lambda or a callable object may hide an async function.
+    return await result if inspect.isawaitable(result) else result
+
+
+async def in_thread(call: Callable[[], _Result]) -> _Result:
+    """Run blocking code where `current_call()` works. Cancellation does not wait for it."""
+    # A limiter of its own, or 40 slow tools would hold up every other thread user, DNS included.
+    limiter = anyio.CapacityLimiter(1)
+    # In a list, since trio refuses a result that is a coroutine.
+    held = await anyio.to_thread.run_sync(lambda: [call()], abandon_on_cancel=True, limiter=limiter)
+    return held[0]
+
+
+# Functions and objects as tools
 
 
 @overload
@@ -151,19 +247,10 @@ def tool(
                 f"@tool goes on a function, not on {target!r}; to name one, use @tool(name=...)"
             )
         marked = _copy(target)
-        setattr(marked, MARK, (name, description))
+        setattr(marked, _MARK, (name, description))
         return marked
 
     return mark if function is None else mark(function)
-
-
-async def in_thread(call: Callable[[], _Result]) -> _Result:
-    """Run blocking code where `current_call()` works. Cancellation does not wait for it."""
-    # A limiter of its own, or 40 slow tools would hold up every other thread user, DNS included.
-    limiter = anyio.CapacityLimiter(1)
-    # In a list, since trio refuses a result that is a coroutine.
-    held = await anyio.to_thread.run_sync(lambda: [call()], abandon_on_cancel=True, limiter=limiter)
-    return held[0]
 
 
 def _copy(function: _Function) -> _Function:
@@ -179,9 +266,130 @@ def _copy(function: _Function) -> _Function:
     return cast(_Function, functools.wraps(function)(wrapper))
 
 
-def check_name(name: object) -> None:
-    if not isinstance(name, str) or not _NAME.fullmatch(name):
+def as_tools(item: object) -> list[Tool]:
+    """Return the tools that one item of `tools=[...]` gives, or raise `TeamConfigError`."""
+    if isinstance(item, Tool):
+        return [item]
+    if inspect.isclass(item):
+        raise TeamConfigError(f"the class {item.__name__} is not a tool; give an instance of it")
+    # A decorated function holds the marked one inside it, which must not be called directly.
+    wraps = inspect.getattr_static(item, "__wrapped__", None) is not None
+    if inspect.isroutine(item) or (callable(item) and wraps):
+        return [FunctionTool(item)]
+    if callable(item) and any(map(_is_marked, getattr(item, "__dict__", {}).values())):
         raise TeamConfigError(
-            f"{name!r:.80} cannot name a tool; use up to {MAX_NAME_CHARS} ASCII letters, digits, "
-            '"_" and "-", beginning with a letter or "_", as in @tool(name="search")'
+            f"a {type(item).__name__} can be called and also holds a tool; if it is a decorator, "
+            "have it call functools.update_wrapper, and if not, give that tool itself"
         )
+    # Statically, so that none of the object's properties is run.
+    if names := [name for name, member in inspect.getmembers_static(item) if _is_marked(member)]:
+        return [FunctionTool(getattr(item, name)) for name in names]
+    if callable(item):
+        return [FunctionTool(item)]
+    raise TeamConfigError(
+        f"a {type(item).__name__} is not a tool; give a function, a Tool, an MCPServer, "
+        "or an object with @tool methods"
+    )
+
+
+def _is_marked(member: object) -> bool:
+    if isinstance(member, staticmethod | classmethod):
+        member = member.__func__
+    if inspect.isfunction(member):
+        # It may be a proxy, which finds the mark only when it is asked.
+        return hasattr(member, _MARK)
+    # A decorator such as `functools.cache` passes the mark on to something that is no function.
+    return inspect.getattr_static(member, _MARK, None) is not None
+
+
+class FunctionTool(ValidatingTool):
+    """A function whose signature is the schema, and whose arguments pydantic validates."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        import docstring_parser
+
+        source = _source(function)
+        name, description = _mark_of(function)
+        name = name or getattr(source, "__name__", type(source).__name__)
+        docstring = docstring_parser.parse(inspect.getdoc(source) or "")
+        if inspect.isgeneratorfunction(source) or inspect.isasyncgenfunction(source):
+            raise TeamConfigError(f"the tool {quote(name)} yields; make it return its result")
+        try:
+            self._model = _arguments_model(name, function)
+            parameters = self._model.model_json_schema(schema_generator=_Untitled)
+        except (TypeError, ValueError, NameError, RuntimeError) as error:
+            cause = str(error).partition("\n")[0]
+            raise TeamConfigError(
+                f"the parameters of {quote(name)} do not make a JSON schema: {cause}"
+            ) from error
+        parameters.pop("title", None)
+        documented = {each.arg_name: each.description for each in docstring.params}
+        for field in self._model.model_fields.values():
+            notes = [each for each in field.metadata if isinstance(each, str)]
+            note = notes[-1] if notes else documented.get(str(field.alias))
+            if note and field.alias in parameters["properties"]:
+                parameters["properties"][field.alias].setdefault("description", note)
+        if description is None:
+            description = (docstring.description or "").strip()
+        super().__init__(name, description, parameters, function)
+
+    def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        super().validate(arguments)
+        try:
+            # As JSON, so that a strict date or tuple accepts the only form that a model can send.
+            values = self._model.model_validate_json(to_json(arguments))
+        except ValidationError as error:
+            faults = error.errors()[:_MAX_FAULTS_SHOWN]
+            lines = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in faults)
+            raise ToolError("; ".join(lines)) from None
+        return {
+            str(field.alias): getattr(values, key)
+            for key, field in self._model.model_fields.items()
+            # A plain default is left to the function, since pydantic would hand over a copy.
+            if key in values.model_fields_set or key.startswith("field")
+        }
+
+
+class _Untitled(GenerateJsonSchema):
+    """Leaves out titles that only repeat a name, as every model call would pay for them."""
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+    def emit_warning(self, kind: Any, detail: str) -> None:
+        """A default that is not JSON is just left out of the schema."""
+
+
+def _mark_of(function: Callable[..., Any]) -> Any:
+    """Return the name and description that `@tool` was given, under any partials."""
+    inner = inspect.unwrap(function)
+    below = _mark_of(inner.func) if isinstance(inner, functools.partial) else (None, None)
+    return getattr(function, _MARK, below)
+
+
+def _source(function: Callable[..., Any]) -> Any:
+    """Return the function that was written, under any decorators and partials."""
+    source = inspect.unwrap(function)
+    return _source(source.func) if isinstance(source, functools.partial) else source
+
+
+def _arguments_model(name: str, function: Callable[..., Any]) -> type[BaseModel]:
+    unwrapped = inspect.unwrap(function)
+    # What a partial has fixed, a key or a tenant perhaps, is not the model's to see or change.
+    fixed = unwrapped.keywords if isinstance(unwrapped, functools.partial) else {}
+    fields: dict[str, Any] = {}
+    for place, parameter in enumerate(inspect.signature(function).parameters.values()):
+        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+            raise TypeError(f"{quote(parameter.name)} is {parameter.kind.description}")
+        if place == 0 and parameter.name == "self":
+            raise TypeError('"self" is not bound; give an instance, not its class or function')
+        if parameter.name in fixed:
+            continue
+        hint: Any = Any if parameter.annotation is parameter.empty else parameter.annotation
+        default = ... if parameter.default is parameter.empty else parameter.default
+        plain = default is not ... and not isinstance(default, type(Field()))
+        # Under an alias, a parameter may have any name, even one of BaseModel's own.
+        key = f"plain{place}" if plain else f"field{place}"
+        fields[key] = (Annotated[hint, Field(alias=parameter.name)], default)
+    module = getattr(_source(function), "__module__", None) or __name__
+    return create_model(name, __config__=ConfigDict(extra="forbid"), __module__=module, **fields)

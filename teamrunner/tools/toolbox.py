@@ -1,29 +1,118 @@
-"""The one path that a model's tool call takes, from its JSON to the text that goes back."""
+"""Collecting an agent's tools, and running a model's call of one, from its JSON to its result."""
 
 import logging
 import traceback
-from collections.abc import Collection, Iterable
-from contextlib import suppress
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import AsyncIterator, Collection, Iterable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic_core import from_json, to_json
 
 from teamrunner.calls.log import logger
-from teamrunner.core.errors import FatalError, TeamRunnerError, leaves, unknown
+from teamrunner.core.errors import FatalError, TeamConfigError, TeamRunnerError, leaves, unknown
 from teamrunner.core.limits import MAX_JSON_CHARS, MAX_NESTING, too_deep
 from teamrunner.core.text import clean, cut
 from teamrunner.tools.gate import Gate
-from teamrunner.tools.pool import by_name
-from teamrunner.tools.redaction import redact
-from teamrunner.tools.tool import MAX_OUTPUT_CHARS, GuardedTool, Tool, ToolError
+from teamrunner.tools.mcp import MCPServer
+from teamrunner.tools.redaction import Mask
+from teamrunner.tools.rules import BUILT_IN
+from teamrunner.tools.schemas import unquoted
+from teamrunner.tools.tool import (
+    MAX_OUTPUT_CHARS,
+    GuardedTool,
+    ServerIdentity,
+    ServerTool,
+    Tool,
+    ToolError,
+    as_tools,
+    call_tool,
+    keywords_for,
+    qualified_name,
+    rule_names,
+)
 
 CHANGE_FILES = frozenset({"write", "edit", "bash"})
 NO_OUTPUT = "(no output)"
-_JSON_TYPES = {list: "array", dict: "object", bool: "boolean", int: "integer", float: "number"}
 # How arrays and tables give all their values, since their `str` leaves out the middle. pandas'
 # `to_dict` would drop the rows and columns whose labels repeat.
 _TO_PLAIN_DATA = ("to_csv", "to_dict", "tolist", "to_list", "to_pylist")
+
+
+class ToolPool:
+    """Tools, typed functions, objects with `@tool` methods and MCP servers, checked once.
+
+    Raises `TeamConfigError` for anything else, and for two tools of one name, unless one is a
+    server's.
+    """
+
+    def __init__(self, items: Iterable[object] = ()) -> None:
+        if isinstance(items, str | dict) or not isinstance(items, Iterable):
+            raise TeamConfigError(
+                f"tools must be a list, as in tools=[search], not {type(items).__name__}"
+            )
+        items = list(items)
+        self.servers = tuple(item for item in items if isinstance(item, MCPServer))
+        tools = (
+            each for item in items if not isinstance(item, MCPServer) for each in as_tools(item)
+        )
+        self.tools = tuple(_by_name(_disambiguated(list(tools))).values())
+
+    @asynccontextmanager
+    async def connect(self) -> AsyncIterator[list[Tool]]:
+        """Connect to each server, and give every tool. One task must both enter and leave."""
+        async with AsyncExitStack() as stack:
+            tools = list(self.tools)
+            for server in self.servers:
+                tools += await stack.enter_async_context(server.connect())
+            yield list(_by_name(_disambiguated(tools)).values())
+
+
+def _disambiguated(tools: list[Tool]) -> list[Tool]:
+    """Put its server's name before that of a server's tool, if another tool has that too."""
+    servers: dict[ServerIdentity, str] = {}
+    seen: Counter[str] = Counter()
+    for tool in tools:
+        if isinstance(tool, ServerTool) and tool.server not in servers:
+            seen[name := tool.server.name] += 1
+            servers[tool.server] = name if seen[name] == 1 else f"{name}-{seen[name]}"
+    names = (tool.own_name if isinstance(tool, ServerTool) else tool.name for tool in tools)
+    uses = Counter([*BUILT_IN, *names])
+
+    def qualified(tool: ServerTool) -> ServerTool:
+        schema = replace(tool.schema, name=qualified_name(servers[tool.server], tool.own_name))
+        return ServerTool(schema, tool.function, tool.server, tool.own_name, rule_names(tool))
+
+    return [
+        qualified(tool) if isinstance(tool, ServerTool) and uses[tool.own_name] > 1 else tool
+        for tool in tools
+    ]
+
+
+def is_wanted(tool: Tool, wanted: Collection[str] | None, ours: Collection[str]) -> bool:
+    """Whether a definition's list has the tool. `ours` names the built-in and the user's tools."""
+    if wanted is None or tool.name in wanted:
+        return True
+    if not isinstance(tool, ServerTool):
+        return False
+    if tool.name == tool.own_name:
+        return not set(wanted).isdisjoint(rule_names(tool))
+    # A shared name stands for all that share it, unless it is ours or a server is named.
+    named = any(each.startswith("mcp__") and each.endswith(f"__{tool.own_name}") for each in wanted)
+    return tool.own_name in wanted and tool.own_name not in ours and not named
+
+
+def _by_name(tools: Iterable[Tool]) -> dict[str, Tool]:
+    named: dict[str, Tool] = {}
+    for tool in tools:
+        if tool.name in named:
+            raise TeamConfigError(
+                f'two tools are named "{tool.name}"; leave one out, or rename it with '
+                "@tool(name=...)"
+            )
+        named[tool.name] = tool
+    return named
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,24 +124,22 @@ class ToolResult:
 
 
 class Toolbox:
-    """The tools of one agent, behind its gate. Any number of calls may run at once.
+    """Tools behind their gate. Any number of calls may run at once.
 
-    `secrets`, which may grow later, are taken out of every result. Raises `TeamConfigError` for
-    two tools of one name.
+    The secrets in `mask` are taken out of every result. Raises `TeamConfigError` for two tools of
+    one name.
     """
 
-    def __init__(self, tools: Iterable[Tool], gate: Gate, *, secrets: Collection[str] = ()) -> None:
-        self._tools = by_name(tools)
+    def __init__(self, tools: Iterable[Tool], gate: Gate, mask: Mask | None = None) -> None:
+        self._tools = _by_name(tools)
         self._gate = gate
-        self._secrets = secrets
+        self._mask = Mask() if mask is None else mask
+        self.redact = self._mask.hide
         self.schemas = tuple(
             tool.schema
             for tool in self._tools.values()
-            if not any(map(gate.denies_all, tool._names))
+            if not any(map(gate.denies_all, rule_names(tool)))
         )
-
-    def redact(self, text: str) -> str:
-        return redact(text, self._secrets)
 
     def may_write(self) -> bool:
         """Whether a call could change a file. Of a user's tool nobody can say that it cannot."""
@@ -74,12 +161,12 @@ class Toolbox:
                 if (said := self.redact(str(leaf))) != str(leaf):
                     raise FatalError(said) from None
                 raise leaf from leaf.__cause__
-            text, failed = "; ".join(self._told(name, leaf) for leaf in leaves(error)), True
+            text, failed = "; ".join(self._error_text(name, leaf) for leaf in leaves(error)), True
         # Redacted first, since a cut through a secret would leave half of it.
         text = clean(cut(self.redact(text), MAX_OUTPUT_CHARS))
         return ToolResult(text if text.strip() else NO_OUTPUT, failed)
 
-    def _told(self, tool: str, error: BaseException) -> str:
+    def _error_text(self, tool: str, error: BaseException) -> str:
         """Only a `ToolError` is meant for the model. Another may hold a password or a query."""
         if isinstance(error, ToolError):
             return explain(error)
@@ -92,14 +179,16 @@ class Toolbox:
     async def _call(self, name: str, arguments_json: str) -> Any:
         if (tool := self._tools.get(name)) is None:
             raise ToolError(unknown("tool", name, (schema.name for schema in self.schemas)))
+        if not isinstance(tool, GuardedTool):
+            # It may write the mask to a file, and only built-in tools can put the secret back.
+            arguments_json = self._mask.restore(arguments_json)
         try:
-            schema = tool.schema.parameters
-            arguments = _unquoted(_parse(arguments_json), [schema], schema)
-            keywords = tool._keywords(arguments)
+            arguments = unquoted(_parse(arguments_json), tool.schema.parameters)
+            keywords = keywords_for(tool, arguments)
         except ToolError as error:
             raise ToolError(f'Bad arguments for "{name}": {error}') from None
         await self._gate.admit(tool, arguments)
-        return await tool._call(keywords)
+        return await call_tool(tool, keywords)
 
 
 def _parse(text: str) -> dict[str, Any]:
@@ -120,55 +209,6 @@ def _parse(text: str) -> dict[str, Any]:
     if too_deep(arguments):
         raise ToolError(f"they are nested more than {MAX_NESTING} deep")
     return arguments
-
-
-def _unquoted(value: Any, schemas: list[Any], root: dict[str, Any]) -> Any:
-    """Read the JSON that a model put in a string, wherever none of `schemas` takes a string."""
-    forms = _forms(schemas, root)
-    types = [form.get("type") for form in forms]
-    kinds = [kind for each in types for kind in (each if isinstance(each, list) else [each])]
-    if isinstance(value, str) and kinds and None not in kinds and "string" not in kinds:
-        with suppress(ValueError):
-            read = from_json(value, allow_inf_nan=False)
-            kind = "null" if read is None else _JSON_TYPES.get(type(read))
-            if (kind in kinds or (kind == "integer" and "number" in kinds)) and not too_deep(read):
-                value = read
-    if isinstance(value, list):
-        items = [form["items"] for form in forms if "items" in form and "prefixItems" not in form]
-        return [_unquoted(each, items, root) for each in value] if items else value
-    if isinstance(value, dict):
-        members = [each for form in forms if isinstance(each := form.get("properties"), dict)]
-        others = [each for form in forms if (each := form.get("additionalProperties"))]
-        return {
-            key: _unquoted(inner, [each[key] for each in members if key in each] or others, root)
-            for key, inner in value.items()
-        }
-    return value
-
-
-def _forms(schemas: list[Any], root: dict[str, Any]) -> list[dict[str, Any]]:
-    """Follow references and unions to the plain schemas. `{}` stands for any value."""
-    forms: list[dict[str, Any]] = []
-    seen, pending = set(), list(schemas)
-    while pending:
-        schema = pending.pop()
-        if not isinstance(schema, dict):
-            forms.append({})
-        elif id(schema) in seen:
-            continue
-        elif isinstance(reference := schema.get("$ref"), str):
-            target: Any = root
-            for part in reference.split("/")[1:]:
-                target = target.get(part) if isinstance(target, dict) else None
-            pending.append(target)
-        elif "type" not in schema and isinstance(
-            union := schema.get("anyOf") or schema.get("oneOf"), list
-        ):
-            pending += union
-        else:
-            forms.append(schema)
-        seen.add(id(schema))
-    return forms
 
 
 def _as_text(result: Any) -> str:

@@ -16,8 +16,7 @@ from teamrunner.core.errors import TeamConfigError
 from teamrunner.tools.gate import Gate
 from teamrunner.tools.mcp import MCPServer
 from teamrunner.tools.permissions import Permissions
-from teamrunner.tools.pool import ToolPool
-from teamrunner.tools.toolbox import Toolbox, ToolResult
+from teamrunner.tools.toolbox import Toolbox, ToolPool, ToolResult
 from tests.support.agent_runs import agent_for, calling, run_tasks, runner_for
 from tests.support.model_server import ModelServer
 from tests.tools import mcp_server

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
 from teamrunner import TeamConfigError, Tool
-from teamrunner.tools.pool import ToolPool
+from teamrunner.tools.toolbox import ToolPool
 
 TEXT, NUMBER = {"type": "string"}, {"type": "number"}
 

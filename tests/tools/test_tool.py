@@ -9,9 +9,8 @@ from pydantic import BaseModel, Field
 
 from teamrunner.core.errors import TeamConfigError
 from teamrunner.tools.gate import Gate
-from teamrunner.tools.pool import ToolPool
 from teamrunner.tools.tool import Tool, tool
-from teamrunner.tools.toolbox import Toolbox
+from teamrunner.tools.toolbox import Toolbox, ToolPool
 
 pytestmark = pytest.mark.anyio
 

@@ -13,9 +13,9 @@ from teamrunner.calls.call import CURRENT, Call, current_call
 from teamrunner.core.errors import FatalError
 from teamrunner.tools.gate import ApprovalRequest, Gate
 from teamrunner.tools.permissions import Permissions
-from teamrunner.tools.pool import ToolPool
+from teamrunner.tools.redaction import Mask
 from teamrunner.tools.tool import Tool, ToolError
-from teamrunner.tools.toolbox import MAX_OUTPUT_CHARS, Toolbox, ToolResult
+from teamrunner.tools.toolbox import MAX_OUTPUT_CHARS, Toolbox, ToolPool, ToolResult
 
 pytestmark = pytest.mark.anyio
 
@@ -23,7 +23,7 @@ SECRET = 'sk-live"0123456789'
 
 
 def toolbox(*tools, permissions=None, approver=None):
-    return Toolbox(ToolPool(tools).tools, Gate(permissions, None, approver), secrets=[SECRET, ""])
+    return Toolbox(ToolPool(tools).tools, Gate(permissions, None, approver), Mask([SECRET, ""]))
 
 
 async def outcome_of(value):

@@ -138,14 +138,14 @@ class _Builtin(GuardedTool):
             description,
             parameters,
             function,
-            subject=lambda arguments: subject(self._keywords(arguments)),
+            subject=lambda arguments: subject(self.validate(arguments)),
             kind=kind,
             default=default,
         )
 
-    def _keywords(self, arguments: dict[str, Any]) -> dict[str, Any]:
+    def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
         # Models send null for an argument that they mean to leave out.
-        given = super()._keywords({k: v for k, v in arguments.items() if v is not None})
+        given = super().validate({k: v for k, v in arguments.items() if v is not None})
         properties = self.schema.parameters["properties"]
         return {name: _typed(name, properties[name]["type"], given[name]) for name in given}
 

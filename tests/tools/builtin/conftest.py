@@ -1,6 +1,7 @@
 import pytest
 
 from teamrunner.tools.builtin import workspace_tools
+from teamrunner.tools.tool import call_tool
 
 
 @pytest.fixture
@@ -26,6 +27,6 @@ def call(root):
 
     async def run(name, /, *, sandbox=None, readable=lambda path: True, **arguments):
         tool = next(t for t in workspace_tools(root, sandbox, readable) if t.name == name)
-        return await tool._call(tool._keywords(arguments))
+        return await call_tool(tool, tool.validate(arguments))
 
     return run
