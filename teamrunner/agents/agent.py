@@ -1,6 +1,9 @@
 """The maker of sessions."""
 
 from collections.abc import Iterable, Mapping
+from copy import copy
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 from teamrunner.agents.clients import Clients
@@ -8,6 +11,7 @@ from teamrunner.agents.definition import AgentDefinition
 from teamrunner.agents.equipment import Equipment
 from teamrunner.agents.options import Model, TeamMemberOptions, Workspace, checked_workspace
 from teamrunner.agents.session import AgentSession
+from teamrunner.calls.executor import Resources
 from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.limits import check_count, check_temperature
 from teamrunner.llm.intercepted import model_name
@@ -97,3 +101,34 @@ class Agent:
 
     def __repr__(self) -> str:
         return f"<Agent {model_name(self._clients.default)}>"
+
+
+@dataclass(frozen=True, slots=True)
+class AgentParts:
+    """What all the sessions of one agent share."""
+
+    clients: Clients
+    tools: Equipment
+    request: LLMRequest
+
+
+def parts_of(owner: Agent | AgentSession) -> AgentParts:
+    return AgentParts(owner._clients, owner._equipment, owner._request)
+
+
+def with_tools(agent: Agent, tools: Iterable[object], workspace: Path | None) -> Agent:
+    """Return an agent with the same clients and permissions, and these tools as well."""
+    own, extended = agent._equipment, copy(agent)
+    extended._equipment = Equipment(
+        [*own.pool.tools, *own.pool.servers, *tools], own._permissions, own._approver
+    )
+    if workspace:
+        extended._equipment.check_room_for_workspace_tools()
+    return extended
+
+
+async def offered_tools(agent: Agent, workspace: Path | None) -> dict[str, str]:
+    """Return the description of each tool that a session could have, by name."""
+    async with Resources() as resources:
+        outfit = await agent._equipment.open(AgentDefinition("all"), workspace, (), resources)
+        return {tool.name: tool.description for tool in outfit(workspace).schemas}

@@ -1,4 +1,4 @@
-"""What an agent is told, and what it may use."""
+"""Agent definitions: what an agent is told and may use, and the three that are built in."""
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -66,3 +66,26 @@ def _tool_names(tools: object) -> tuple[str, ...]:
     if len(tools) > MAX_TOOLS:
         raise TeamConfigError(f"tools has {len(tools):,} names; keep to {MAX_TOOLS:,} or fewer")
     return tuple(dict.fromkeys(checked_id("a tool's name", name) for name in tools))
+
+
+_READ_ONLY = ("read", "glob", "grep")
+
+BUILTIN = (
+    AgentDefinition(
+        "lead",
+        "Turns a goal into tasks.",
+        "You lead a team: you plan its work and put its results together.",
+        tools=_READ_ONLY,
+    ),
+    AgentDefinition(
+        "worker",
+        "Does any task.",
+        "You do the task that you are given, completely, and report only what you really did.",
+    ),
+    AgentDefinition(
+        "reviewer",
+        "Judges whether a task was done.",
+        "You review finished work, by the evidence.",
+        tools=_READ_ONLY,
+    ),
+)

@@ -7,8 +7,7 @@ from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
-from teamrunner.agents.builtin import BUILTIN
-from teamrunner.agents.definition import AgentDefinition
+from teamrunner.agents.definition import BUILTIN, AgentDefinition
 from teamrunner.core.errors import TeamConfigError, unknown
 from teamrunner.core.limits import MAX_ID_CHARS
 from teamrunner.core.text import clean, quote
@@ -60,7 +59,7 @@ class AgentRegistry:
         does not exist or holds too many files. It blocks while it reads.
         """
         # Only programs that load files pay for importing YAML.
-        from teamrunner.agents.files.collection import read_collection
+        from teamrunner.agents.files.formats import read_collection
 
         collection = read_collection(_existing(path))
         warnings = collection.warnings

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from teamrunner.agents.definition import AgentDefinition
-from teamrunner.agents.files import walk
+from teamrunner.agents.files import formats
 from teamrunner.agents.registry import AgentRegistry
 from teamrunner.core.errors import TeamConfigError
 
@@ -139,7 +139,7 @@ def test_a_folder_that_may_not_be_listed_is_reported(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("limit", ["MAX_FILES", "MAX_ENTRIES"])
 def test_too_large_a_folder_is_refused_whole(tmp_path, monkeypatch, limit):
-    monkeypatch.setattr(walk, limit, 2)
+    monkeypatch.setattr(formats, limit, 2)
     for name in "abc":
         save(tmp_path / f"{name}.md", name)
     registry = AgentRegistry()

@@ -1,13 +1,14 @@
 """What a loaded agent can really do, judged by the rules that the gate applies."""
 
 import re
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from teamrunner.agents.files import opencode
-from teamrunner.agents.files.access import Access
+from teamrunner.agents.files.access import read_access
+from teamrunner.agents.files.header import Fields
 from teamrunner.tools.permissions import Permissions, ToolRules
 from teamrunner.tools.rules import BUILT_IN
 
@@ -244,9 +245,8 @@ def last_match(rules, subject):
     paths=st.lists(texts("a", "b", "a/", "b/", "a.x/").map(lambda text: text + "a.x"), min_size=20),
 )
 def test_no_call_is_judged_more_leniently_than_opencode_would(rules, paths):
-    access = Access([])
-    opencode.apply_permission(access, "permission", {"edit": rules})
-    translated = access.result()
+    header = Fields({"permission": {"edit": rules}})
+    translated = read_access(header, Path("agent.md"), [], copilot=False).result()
     for path in paths:
         strictness = ["allow", "ask", "deny"].index
         ours = judge(*translated, "write", path)
