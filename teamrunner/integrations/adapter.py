@@ -1,4 +1,8 @@
-"""What the executors for other frameworks share: counting, stopping, and reading failures."""
+"""The base of the executors that run another framework's agent.
+
+A subclass of `Adapter` runs the agent, and tells a `ModelCalls` of each model call from the
+framework's own hooks. Usage, budgets, retries after an outage and cancellation are handled here.
+"""
 
 import asyncio
 import inspect
@@ -34,12 +38,12 @@ from teamrunner.tools.redaction import redact
 
 T = TypeVar("T")
 
-# How long a framework may tidy up before it is cancelled again.
+# How long a framework may clean up before it is cancelled again.
 _GRACE_SECONDS = 2
-# Before the agent is run again after an outage, which its own client has retried already.
+# The waits before the agent is run again after an outage, which its own client has retried.
 OUTAGE_PAUSES_SECONDS: tuple[float, ...] = (5, 20)
 _MAX_CAUSES = 16
-_PAST_MENDING = {
+_FATAL_REFUSALS = {
     Kind.KEY: "refused access; check its API key",
     Kind.QUOTA: "is out of credit or quota; check the account",
     Kind.MODEL: "was not found; check its name and the base URL",
@@ -62,29 +66,33 @@ _NO_CONNECTION = {"ConnectionError", "TimeoutError", "APIConnectionError", "Tran
 
 
 class _ModelOutage(OutageError):
-    """An outage of the agent's own model, which no team or tool inside it has waited out."""
+    """An outage of the agent's own model. That of a team or tool inside it is not retried here."""
 
     # Whether it is an error, such as a 500, that one request can provoke.
-    doubtful = False
+    may_be_the_request = False
 
 
-class Tab:
-    """The model calls of one `execute`, which any thread may add to."""
+class ModelCalls:
+    """The model calls of one run of the agent: their usage and failures. Any thread may add one.
+
+    Attributes:
+        call: The team's call that the agent answers, or `None` outside a run.
+        exhausted: Why the budget allows no more model calls, if it does not.
+    """
 
     def __init__(self, price: Price | None, on_reply: Callable[[], None]) -> None:
         self.call = CURRENT.get()
         self.context = self.call.context if self.call else None
         self.closed = False
-        # Why the budget allows no more calls.
         self.exhausted: FatalError | None = None
-        self._broken: list[tuple[str, Exception]] = []
-        self._whole: set[str] = set()
+        self._partial_replies: list[tuple[str, Exception]] = []
+        self._complete_replies: set[str] = set()
         self._last_failure: Exception | None = None
         self._price = price
         self._on_reply = on_reply
-        self._empty = True
+        self._nothing_counted = True
 
-    def check_room(self) -> None:
+    def check_budget(self) -> None:
         """Raise, before a model call, if the budget is spent or nobody waits for the answer."""
         if self.closed:
             raise FatalError("the call is over")
@@ -95,57 +103,57 @@ class Tab:
             raise self.exhausted
 
     def replied(self, text: str, *finish_reasons: object) -> None:
-        """Note a reply, with each word that the framework has for why it ended."""
+        """Note a reply, with each finish reason that the framework gives for it."""
         for reason in finish_reasons:
             stop = stop_of(word := str(reason).lower())
             if message := _UNFINISHED.get(stop) or _UNFINISHED.get(word):
-                self.broke(text, (RefusalError if stop == "refusal" else LLMError)(message))
+                self.failed(text, (RefusalError if stop == "refusal" else LLMError)(message))
                 return
-        self._whole.add(text.strip())
+        self._complete_replies.add(text.strip())
         self._last_failure = None
 
-    def broke(self, text: str, error: Exception) -> None:
+    def failed(self, text: str, error: Exception) -> None:
         """Note what a failed model call left behind: part of a reply, or an error's message."""
         self._last_failure = error
         if text := text.strip():
-            self._broken.append((text, error))
+            self._partial_replies.append((text, error))
 
-    def finished(self, answer: str) -> str:
-        """Raise if the agent made an answer of a failure. One that it got over does not count."""
+    def checked_answer(self, answer: str) -> str:
+        """Return the answer, or raise the failure that it was made from."""
         if self.exhausted:
             raise self.exhausted
-        if answer.strip() and answer.strip() in self._whole:
+        if answer.strip() and answer.strip() in self._complete_replies:
             return answer
         # A parser or a later node can make anything of half a reply.
         if self._last_failure:
             raise self._last_failure
-        for text, error in self._broken:
+        for text, error in self._partial_replies:
             if answer.rstrip().endswith(text):
                 raise error
         return answer
 
-    def add(self, tokens: Tokens | None, cost: float | None, calls: int = 1) -> None:
+    def add(self, tokens: Tokens | None, cost: float | None, count: int = 1) -> None:
         """Count model calls. `tokens` is `None` if nobody counted them."""
         if tokens is None:
             tokens, cost = Tokens(0, 0), None
         elif self._price:
-            cost = Tariff.flat(self._price).cost(tokens) + (calls - 1) * self._price.per_call
-        self._empty = False
+            cost = Tariff.flat(self._price).cost(tokens) + (count - 1) * self._price.per_call
+        self._nothing_counted = False
         self._on_reply()
         if self.call:
             if cost is None and (ledger := self.call._host.ledger) and ledger.caps_cost:
                 self.exhausted = FatalError(_UNPRICED)
-            usage = Usage(tokens.input, tokens.output, tokens.cache_read, calls, cost)
+            usage = Usage(tokens.input, tokens.output, tokens.cache_read, count, cost)
             self.call._host.report(UsageReported(usage))
 
-    def fail(self) -> None:
-        # As for a session, a call that failed does not make the whole run's cost unknown.
-        if self.call and self._empty:
+    def report_nothing_spent(self) -> None:
+        """Keep a failure before any reply from making the whole run's cost unknown."""
+        if self.call and self._nothing_counted:
             self.call._host.report(UsageReported(Usage()))
 
 
 class Adapter(ABC):
-    """An agent of another framework as an executor."""
+    """An executor that runs an agent of another framework."""
 
     def __init__(self, price: Price | None) -> None:
         if not isinstance(price, Price | None):
@@ -159,74 +167,76 @@ class Adapter(ABC):
             raise FatalError(f"{type(self).__name__} works on asyncio only; run the team there")
         for pause in OUTAGE_PAUSES_SECONDS:
             with suppress(_ModelOutage):
-                return await self._try(prompt)
+                return await self._execute_once(prompt)
             replies = self._replies
             await anyio.sleep(pause)
         try:
-            return await self._try(prompt)
+            return await self._execute_once(prompt)
         except _ModelOutage as error:
-            if not error.doubtful or self._replies == replies:
+            if not error.may_be_the_request or self._replies == replies:
                 raise
-            # It answers other requests, and to end the run would end every resume too.
+            # The model answers other requests, and a fatal error would also end every resume.
             raise LLMError("the agent's model has a server error on this request") from error
 
     def _count_reply(self) -> None:
         self._replies += 1
 
-    async def _try(self, prompt: str) -> str:
-        tab = Tab(self._price, self._count_reply)
+    async def _execute_once(self, prompt: str) -> str:
+        calls = ModelCalls(self._price, self._count_reply)
         try:
-            return tab.finished(_as_text(await _as_task(self._answer(prompt, tab))))
+            return calls.checked_answer(
+                _as_text(await _in_asyncio_task(self._run_agent(prompt, calls)))
+            )
         except BaseException as error:
-            tab.fail()
+            calls.report_nothing_spent()
             if not isinstance(error, Exception):
                 raise
-            fatal = self._fatal(error) or tab.exhausted
+            fatal = self._fatal_error_in(error) or calls.exhausted
             if (safe := redact(said := describe(fatal or error), keys_in_environment())) != said:
                 raise (FatalError if fatal else TeamRunnerError)(safe) from None
             if fatal:
                 raise fatal from (fatal.__cause__ if fatal in _causes(error) else error)
             raise
         finally:
-            tab.closed = True
+            calls.closed = True
 
     @abstractmethod
-    async def _answer(self, prompt: str, tab: Tab) -> object:
+    async def _run_agent(self, prompt: str, calls: ModelCalls) -> object:
         """Run the agent, and return its output."""
 
     @abstractmethod
-    def _past_mending(self, error: BaseException) -> FatalError | None:
-        """Return the error that ends the run, if this one of the framework's calls for it."""
+    def _fatal_error_for(self, error: BaseException) -> FatalError | None:
+        """Translate an error of the framework that must end the run. Others give `None`."""
 
-    def _fatal(self, error: Exception) -> FatalError | None:
+    def _fatal_error_in(self, error: Exception) -> FatalError | None:
         # Frameworks wrap what a tool or a hook raises.
         ours = (cause for cause in _causes(error) if isinstance(cause, FatalError))
         if fatal := next(ours, None):
             return fatal
         # A group is the failures of a model and its fallbacks, and one of them may recover.
-        found = [self._past_mending(leaf) for leaf in leaves(error)]
+        found = [self._fatal_error_for(leaf) for leaf in leaves(error)]
         if not all(found):
             return None
         return next((each for each in found if isinstance(each, _ModelOutage)), found[0])
 
 
 def refused(kind: Kind) -> FatalError | None:
-    """Put a refusal into our own words, since a provider's may quote the key."""
-    mend = _PAST_MENDING.get(kind)
-    return FatalLLMError(f"the agent's model {mend}") if mend else None
+    """Return the error for a refusal that no retry can fix. A provider's own may quote the key."""
+    advice = _FATAL_REFUSALS.get(kind)
+    return FatalLLMError(f"the agent's model {advice}") if advice else None
 
 
 def outage(error: BaseException) -> FatalError:
-    """Put an outage into our own words too."""
+    """Return the error for an outage, with nothing of the provider's but its status."""
     status = _status(error)
     cause = f"HTTP {status}" if status else type(error).__name__
     ours = _ModelOutage(f"the agent's model is down, overloaded or out of reach ({cause})")
-    ours.doubtful = status is not None and refusal(None, status).kind is Kind.PASSING
+    ours.may_be_the_request = status is not None and refusal(None, status).kind is Kind.PASSING
     return ours
 
 
 def provider_failure(error: BaseException) -> FatalError | None:
-    """Return the error that ends the run, if this one of a provider's client calls for it."""
+    """Translate an error of a provider's client that must end the run. Others give `None`."""
     if (status := _status(error)) is None:
         unreached = _NO_CONNECTION & {each.__name__ for each in type(error).__mro__}
         return outage(error) if unreached else None
@@ -243,21 +253,21 @@ def _status(error: BaseException) -> int | None:
 
 
 def checked_options(
-    options: Mapping[str, Any], run: Callable[..., Any], taken: Mapping[str, str]
+    options: Mapping[str, Any], run: Callable[..., Any], reserved: Mapping[str, str]
 ) -> dict[str, Any]:
-    """Refuse now what `run` would refuse in every attempt. `taken` gives the reason for each."""
+    """Refuse options that `run` does not take, and `reserved` ones, with the reason given there."""
     parameters = inspect.signature(run).parameters.values()
     known = [each.name for each in parameters if each.kind is each.KEYWORD_ONLY]
     for name in options:
-        if name in taken:
-            raise TeamConfigError(f"leave out {name}=: {taken[name]}")
+        if name in reserved:
+            raise TeamConfigError(f"leave out {name}=: {reserved[name]}")
         if name not in known:
-            raise TypeError(unknown("option", name, sorted({"price", *known} - taken.keys())))
+            raise TypeError(unknown("option", name, sorted({"price", *known} - reserved.keys())))
     return dict(options)
 
 
-async def _as_task(work: Coroutine[Any, Any, T]) -> T:
-    """Cancel as asyncio does, once. A scope cancels every await, those that tidy up included."""
+async def _in_asyncio_task(work: Coroutine[Any, Any, T]) -> T:
+    """Run it so that it is cancelled once. An anyio scope would cancel its clean-up too."""
     task = asyncio.create_task(work)
     try:
         await asyncio.wait([task])
@@ -272,6 +282,7 @@ async def _as_task(work: Coroutine[Any, Any, T]) -> T:
 
 
 def _causes(error: BaseException) -> Iterator[BaseException]:
+    """Yield each error of a group, and its chain of causes."""
     for leaf in leaves(error):
         cause: BaseException | None = leaf
         for _ in range(_MAX_CAUSES):

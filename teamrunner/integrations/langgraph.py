@@ -8,7 +8,7 @@ from uuid import UUID, uuid4
 from teamrunner.calls.call import CURRENT
 from teamrunner.core.errors import FatalError, TeamConfigError, TeamRunnerError
 from teamrunner.extras import missing
-from teamrunner.integrations.adapter import Adapter, Tab, outage, provider_failure, refused
+from teamrunner.integrations.adapter import Adapter, ModelCalls, outage, provider_failure, refused
 from teamrunner.llm.faults import Kind
 from teamrunner.llm.prices import Price, Tariff, Terms, Tokens, listed_tariff
 from teamrunner.llm.wire.base import dollars_charged, is_regional
@@ -31,17 +31,17 @@ except ImportError as error:
 
 __all__ = ["LangGraphExecutor"]
 
-_NAMES_THE_MODEL = ("ls_provider", "ls_model_name")
+_MODEL_KEYS = ("ls_provider", "ls_model_name")
 # Only some providers' packages fill in the first.
 _FINISH_KEYS = (
     *("normalized_finish_reason", "finish_reason"),
     *("stop_reason", "stopReason", "done_reason"),
 )
 # Marks an error that a model call raised, since a tool's 401 or 404 says nothing of the model.
-_FROM_A_MODEL = "_teamrunner_from_a_model"
+_RAISED_BY_MODEL = "_teamrunner_from_a_model"
 _BREAKPOINTS = ("interrupt_before_nodes", "interrupt_after_nodes")
-# Their ready-made agents end like this at a limit, with nothing but the words to tell it by.
-_GAVE_UP = re.compile(
+# LangChain's own agents return these as answers at a limit, with no other sign of failure.
+_LIMIT_REACHED = re.compile(
     r"Sorry, need more steps to process this request\."
     r"|(Model call limits exceeded|(Tool|'\S+' tool) call limit reached): (run|thread) limit .*"
 )
@@ -72,8 +72,8 @@ class LangGraphExecutor(Adapter):
     ) -> None:
         super().__init__(price)
         if not isinstance(runnable, Runnable):
-            mend = "call its compile()" if hasattr(runnable, "compile") else "pass a compiled graph"
-            raise TeamConfigError(f"a {type(runnable).__name__} is not a runnable; {mend}")
+            fix = "call its compile()" if hasattr(runnable, "compile") else "pass a compiled graph"
+            raise TeamConfigError(f"a {type(runnable).__name__} is not a runnable; {fix}")
         for name, function in {"input": input, "output": output}.items():
             if function is not None and not callable(function):
                 raise TeamConfigError(f"{name} must be a function, not {type(function).__name__}")
@@ -82,27 +82,27 @@ class LangGraphExecutor(Adapter):
         self._runnable = runnable
         self._graph = _graph_in(runnable)
         self._input = input or _input_for(self._graph)
-        self._output = output or _last_word
+        self._output = output or _default_output
         self._config = config
 
-    async def _answer(self, prompt: str, tab: Tab) -> object:
+    async def _run_agent(self, prompt: str, calls: ModelCalls) -> object:
         # A graph further out must neither count this one's calls nor take it for its subgraph.
         var_child_runnable_config.set(None)
         configurable: dict[str, Any] = {"thread_id": uuid4().hex}
         keywords: dict[str, Any] = {}
-        if tab.context is not None:
-            (configurable if self._graph is None else keywords)["context"] = tab.context
+        if calls.context is not None:
+            (configurable if self._graph is None else keywords)["context"] = calls.context
         # A graph inside a chain shows its interrupt only to the chain's next step.
         interrupts = _Interrupts()
-        callbacks = [_Counter(tab), interrupts] if self._graph is None else [_Counter(tab)]
+        callbacks = [_UsageHooks(calls), *([interrupts] if self._graph is None else [])]
         ours = RunnableConfig(callbacks=[*callbacks], configurable=configurable)
         config = merge_configs(ours, self._config)
         state = await self._runnable.ainvoke(self._input(prompt), config, **keywords)
         if interrupts.seen or await self._paused(state, config):
             raise TeamRunnerError("the graph stopped at an interrupt, which a team cannot answer")
         answer = self._output(state)
-        answer = _said(answer) if isinstance(answer, BaseMessage) else answer
-        if isinstance(answer, str) and _GAVE_UP.fullmatch(answer):
+        answer = _text_of(answer) if isinstance(answer, BaseMessage) else answer
+        if isinstance(answer, str) and _LIMIT_REACHED.fullmatch(answer):
             raise TeamRunnerError(f"the agent stopped at a limit of its own: {answer}")
         return answer
 
@@ -116,7 +116,7 @@ class LangGraphExecutor(Adapter):
             return False
         return not graph.checkpointer or bool((await graph.aget_state(config)).next)
 
-    def _past_mending(self, error: BaseException) -> FatalError | None:
+    def _fatal_error_for(self, error: BaseException) -> FatalError | None:
         match error:
             case ModelAuthenticationError() | ModelPermissionDeniedError():
                 return refused(Kind.KEY)
@@ -124,10 +124,12 @@ class LangGraphExecutor(Adapter):
                 return refused(Kind.MODEL)
             case ModelError(is_retryable=True):
                 return provider_failure(error) or outage(error)
-        return provider_failure(error) if getattr(error, _FROM_A_MODEL, False) else None
+        return provider_failure(error) if getattr(error, _RAISED_BY_MODEL, False) else None
 
 
 class _Interrupts(BaseCallbackHandler):
+    """Notes whether a graph inside a chain stopped at an interrupt."""
+
     run_inline = True
     seen = False
 
@@ -135,23 +137,23 @@ class _Interrupts(BaseCallbackHandler):
         self.seen |= type(error).__name__ == "GraphInterrupt"
 
 
-class _Counter(BaseCallbackHandler):
-    """Hears of each model call. It is sync, as LangChain may drop an async handler's errors."""
+class _UsageHooks(BaseCallbackHandler):
+    """Reports each model call. It is sync, as LangChain may drop an async handler's errors."""
 
     raise_error = True
     ignore_chain = ignore_agent = ignore_retriever = True
 
-    def __init__(self, tab: Tab) -> None:
-        self._tab = tab
+    def __init__(self, calls: ModelCalls) -> None:
+        self._calls = calls
         self._in_flight: dict[UUID, Tariff | None] = {}
 
     def on_llm_start(
         self, *_: Any, run_id: UUID, metadata: Mapping[str, Any] | None = None, **__: Any
     ) -> None:
-        # The members of a team that a tool runs answer for their own calls.
-        if CURRENT.get() in (None, self._tab.call):
-            self._tab.check_room()
-            provider, name = (str((metadata or {}).get(key)) for key in _NAMES_THE_MODEL)
+        # The members of a team that a tool runs report their own calls.
+        if CURRENT.get() in (None, self._calls.call):
+            self._calls.check_budget()
+            provider, name = (str((metadata or {}).get(key)) for key in _MODEL_KEYS)
             self._in_flight[run_id] = listed_tariff(provider, "", name.removeprefix("models/"))
 
     on_chat_model_start = on_llm_start
@@ -160,19 +162,19 @@ class _Counter(BaseCallbackHandler):
         if run_id in self._in_flight:
             reply = next((each for choices in response.generations for each in choices), None)
             message = getattr(reply, "message", None)
-            facts = {
+            metadata = {
                 **(response.llm_output or {}),
                 **(getattr(reply, "generation_info", None) or {}),
                 **getattr(message, "response_metadata", {}),
             }
-            self._count(run_id, _tokens_in(message), facts)
-            self._tab.replied(str(reply.text) if reply else "", *map(facts.get, _FINISH_KEYS))
+            self._count(run_id, _tokens_in(message), metadata)
+            self._calls.replied(str(reply.text) if reply else "", *map(metadata.get, _FINISH_KEYS))
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
-        vars(error)[_FROM_A_MODEL] = True
+        vars(error)[_RAISED_BY_MODEL] = True
         if run_id in self._in_flight and isinstance(error, Exception):
             # As ModelRetryMiddleware answers by default.
-            self._tab.broke(f"{type(error).__name__}: {error}", error)
+            self._calls.failed(f"{type(error).__name__}: {error}", error)
             # OpenAI's client raises for structured output that was cut off, and paid for.
             if usage := getattr(getattr(error, "completion", None), "usage", None):
                 cached = getattr(usage.prompt_tokens_details, "cached_tokens", None) or 0
@@ -180,14 +182,14 @@ class _Counter(BaseCallbackHandler):
                     run_id, Tokens(usage.prompt_tokens, usage.completion_tokens, cached), {}
                 )
 
-    def _count(self, run_id: UUID, tokens: Tokens | None, facts: Mapping[str, Any]) -> None:
+    def _count(self, run_id: UUID, tokens: Tokens | None, metadata: Mapping[str, Any]) -> None:
         # The provider's own account of the call, under OpenAI's key or Anthropic's.
-        usage = facts.get("token_usage") or facts.get("usage")
+        usage = metadata.get("token_usage") or metadata.get("usage")
         usage = usage if isinstance(usage, dict) else {}
-        tier, speed = str(facts.get("service_tier") or ""), str(usage.get("speed") or "")
+        tier, speed = str(metadata.get("service_tier") or ""), str(usage.get("speed") or "")
         listed, cost = self._in_flight.pop(run_id), dollars_charged(usage)
         tariff = listed and listed.under(Terms(tier, speed, is_regional(usage)))
-        self._tab.add(tokens, tariff.cost(tokens) if cost is None and tariff and tokens else cost)
+        self._calls.add(tokens, tariff.cost(tokens) if cost is None and tariff and tokens else cost)
 
 
 def _tokens_in(message: BaseMessage | None) -> Tokens | None:
@@ -203,7 +205,7 @@ def _tokens_in(message: BaseMessage | None) -> Tokens | None:
 
 
 def _graph_in(runnable: Any) -> Any:
-    """Know a graph by its shape, so that a user of LangChain alone needs no LangGraph."""
+    """Return the graph, or `None`. It is known by its shape, so LangGraph is optional."""
     while isinstance(runnable, RunnableBindingBase):
         runnable = runnable.bound
     return runnable if hasattr(runnable, "input_channels") else None
@@ -220,7 +222,7 @@ def _input_for(graph: Any) -> Callable[[str], Any]:
     return lambda prompt: {"messages": [HumanMessage(prompt)]}
 
 
-def _last_word(state: object) -> object:
+def _default_output(state: object) -> object:
     if isinstance(state, Mapping):
         if (structured := state.get("structured_response")) is not None:
             return structured
@@ -229,7 +231,7 @@ def _last_word(state: object) -> object:
     return state
 
 
-def _said(message: BaseMessage) -> str:
+def _text_of(message: BaseMessage) -> str:
     if isinstance(message, HumanMessage):
         raise TeamRunnerError(
             "the graph's last message is not an answer; if that is elsewhere, pick it with output="

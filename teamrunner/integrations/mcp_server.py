@@ -94,80 +94,92 @@ def server_for(
     *,
     typed: bool = False,
 ) -> Server[Any]:
-    """Make a server whose one tool is called as `label` is, and has `start` open each run."""
+    """Make a server whose tool has the name and docstring of `label`. `start` opens each run."""
     if max_runs is None:
         max_runs = 1 if _shares_a_folder(runner) else _USUAL_MAX_RUNS
     check_count("max_runs", max_runs)
-    name = label.__name__
-    tool = types.Tool(name=name, description=label.__doc__, input_schema=_ARGUMENTS)
-    turns = anyio.Semaphore(max_runs)
-    jobs: dict[str, _Job] = {}
+    tool = _TeamTool(start, label, max_runs, typed)
+    return Server(
+        "teamrunner",
+        version=version("teamrunner"),
+        lifespan=_lifespan,
+        on_list_tools=tool.list_tools,
+        on_call_tool=tool.call_tool,
+    )
 
-    @asynccontextmanager
-    async def lifespan(server: object) -> AsyncIterator[TaskGroup]:
-        """Runs belong to the server, since one may outlast the call that began it."""
-        async with plain_task_group() as group:
-            yield group
-            group.cancel_scope.cancel()
 
-    async def list_tools(context: object, params: object) -> types.ListToolsResult:
-        return types.ListToolsResult(tools=[tool])
+@asynccontextmanager
+async def _lifespan(server: object) -> AsyncIterator[TaskGroup]:
+    """Runs belong to the server, since one may outlast the call that began it."""
+    async with plain_task_group() as group:
+        yield group
+        group.cancel_scope.cancel()
+
+
+class _TeamTool:
+    """The server's one tool, and its runs by ticket."""
+
+    def __init__(self, start: StartRun, label: TeamTool, max_runs: int, typed: bool) -> None:
+        self._start = start
+        self._tool = types.Tool(
+            name=label.__name__, description=label.__doc__, input_schema=_ARGUMENTS
+        )
+        self._max_runs = max_runs
+        self._typed = typed
+        self._slots = anyio.Semaphore(max_runs)
+        self._runs: dict[str, _ServedRun] = {}
+
+    async def list_tools(self, context: object, params: object) -> types.ListToolsResult:
+        return types.ListToolsResult(tools=[self._tool])
 
     async def call_tool(
-        context: ServerRequestContext[TaskGroup], params: types.CallToolRequestParams
+        self, context: ServerRequestContext[TaskGroup], params: types.CallToolRequestParams
     ) -> types.CallToolResult:
-        if params.name != name:
-            raise MCPError(types.INVALID_PARAMS, unknown("tool", params.name, [name]))
+        if params.name != self._tool.name:
+            raise MCPError(types.INVALID_PARAMS, unknown("tool", params.name, [self._tool.name]))
         try:
-            ticket = ticket_for(params.arguments or {}, context.lifespan_context)
+            ticket = self._ticket_for(params.arguments or {}, context.lifespan_context)
         except TeamRunnerError as error:
             return _refusal(error)
-        job = jobs[ticket]
+        run = self._runs[ticket]
         try:
-            await job.wait(context.session)
+            await run.wait(context.session)
         except anyio.get_cancelled_exc_class():
-            jobs.pop(ticket, None)
+            self._runs.pop(ticket, None)
             raise
-        if not job.ended.is_set():
-            return _still_working(ticket, job.progress.line)
-        jobs.pop(ticket, None)
-        if isinstance(job.outcome, TeamRunResult):
-            return _answer(job.outcome, typed)
-        if isinstance(job.outcome, TeamRunnerError):
-            return _refusal(job.outcome)
-        raise job.outcome
+        if not run.ended.is_set():
+            return _still_working(ticket, run.progress.line)
+        self._runs.pop(ticket, None)
+        if isinstance(run.outcome, TeamRunResult):
+            return _answer(run.outcome, self._typed)
+        if isinstance(run.outcome, TeamRunnerError):
+            return _refusal(run.outcome)
+        raise run.outcome
 
-    def ticket_for(arguments: Mapping[str, Any], runs: TaskGroup) -> str:
+    def _ticket_for(self, arguments: Mapping[str, Any], group: TaskGroup) -> str:
+        """Return the caller's ticket, or start a run on its goal and return a new one."""
         if others := sorted(arguments.keys() - {"goal", "ticket"}):
             raise TeamConfigError(f'this tool takes only "goal"; leave out {listed(others)}')
         if ticket := arguments.get("ticket"):
-            if not isinstance(ticket, str) or ticket not in jobs:
+            if not isinstance(ticket, str) or ticket not in self._runs:
                 raise TeamConfigError('no run has this ticket; to start one, give only a "goal"')
             return ticket
         if "goal" not in arguments:
             raise TeamConfigError('this tool needs a "goal": what the team should achieve')
         goal = checked_text("the goal", arguments["goal"], MAX_GOAL_CHARS)
-        ended = [each for each, job in jobs.items() if job.ended.is_set()]
-        if len(jobs) - len(ended) >= max_runs + _MAX_WAITING:
+        ended = [each for each, run in self._runs.items() if run.ended.is_set()]
+        if len(self._runs) - len(ended) >= self._max_runs + _MAX_WAITING:
             raise TeamRunnerError(f"{_MAX_WAITING} calls are waiting already; call again later")
         for each in ended[:-_MAX_KEPT_ANSWERS]:
-            del jobs[each]
+            del self._runs[each]
         # Whoever has it gets the run's output, so it is not the run's id, which logs show.
-        jobs[ticket := secrets.token_hex(12)] = job = _Job()
-        runs.start_soon(job.run, turns, partial(start, goal))
+        self._runs[ticket := secrets.token_hex(12)] = run = _ServedRun()
+        group.start_soon(run.run, self._slots, partial(self._start, goal))
         return ticket
 
-    return Server(
-        "teamrunner",
-        version=version("teamrunner"),
-        lifespan=lifespan,
-        on_list_tools=list_tools,
-        on_call_tool=call_tool,
-    )
 
-
-class _Job:
-    """One run, and the calls that wait for it, one after another."""
+class _ServedRun:
+    """A run, which may outlast the call that began it. Later calls wait for it by its ticket."""
 
     def __init__(self) -> None:
         self.progress = _Progress()
@@ -176,16 +188,18 @@ class _Job:
         self._scope = anyio.CancelScope()
 
     async def run(
-        self, turns: anyio.Semaphore, start: Callable[[], AbstractAsyncContextManager[TeamRun]]
+        self, slots: anyio.Semaphore, start: Callable[[], AbstractAsyncContextManager[TeamRun]]
     ) -> None:
         run = None
         try:
             with self._scope:
-                async with turns:
+                if not slots.value:
+                    self.progress.news = "waiting for another run to end"
+                async with slots:
                     self.progress.news = "starting"
                     async with start() as run:
                         async for event in run:
-                            await self.progress.tell(event)
+                            await self.progress.update(event)
             if run is not None:
                 self.outcome = run.result
         except Exception as error:
@@ -194,7 +208,7 @@ class _Job:
             self.ended.set()
 
     async def wait(self, session: ServerSession) -> None:
-        """Return when the run ends or the client's patience may. Cancellation stops the run."""
+        """Return when the run ends, or before the client times out. Cancelling stops the run."""
         client = session.client_params and session.client_params.client_info.name
         self._scope.deadline, self.progress.session = math.inf, session
         try:
@@ -251,15 +265,15 @@ def _answer(result: TeamRunResult, typed: bool) -> types.CallToolResult:
 
 
 class _Progress:
-    """Counts done tasks, out of all the tasks and one more for the run's ending."""
+    """A run's progress notifications: done tasks, out of all and one more for the run's end."""
 
     def __init__(self) -> None:
-        self.news = "waiting for another run to end"
-        # That of the call which waits for the run now, if any does.
+        self.news = "starting"
+        # The session of the call that is waiting for the run, if there is one.
         self.session: ServerSession | None = None
         self._tasks: set[str] = set()
         self._done = 0
-        self._notes_since_done = 0
+        self._sent_since_done = 0
         self._lands = False
         self._sending = anyio.Lock()
 
@@ -268,7 +282,7 @@ class _Progress:
         total = len(self._tasks)
         return f"{self._done} of {total} done: {self.news}" if total else self.news
 
-    async def tell(self, event: ev.Event) -> None:
+    async def update(self, event: ev.Event) -> None:
         if news := self._apply(event):
             self.news = news
             await self.send()
@@ -280,7 +294,7 @@ class _Progress:
                 self._tasks.update(task.id for task in event.tasks if task.status != "done")
                 return f"run {event.run_id} started"
             case ev.LeadAsked():
-                return "planning" if event.purpose == "plan" else "writing the output"
+                return "planning"
             case ev.Planned():
                 self._tasks.update(task.id for task in event.tasks)
                 self._tasks.difference_update(id_ for task in event.tasks for id_ in task.replaces)
@@ -298,7 +312,7 @@ class _Progress:
             case ev.TaskApproved() if self._lands:
                 return f"{event.task_id} was approved"
             case ev.TaskApproved() | ev.TaskLanded():
-                self._done, self._notes_since_done = self._done + 1, 0
+                self._done, self._sent_since_done = self._done + 1, 0
                 return f"{event.task_id} is done"
             case ev.FinalChecksStarted():
                 return "running the final checks"
@@ -307,9 +321,9 @@ class _Progress:
     async def send(self) -> None:
         async with self._sending:
             # The protocol wants a higher number each time, so it creeps towards the next whole one.
-            notes, total = self._notes_since_done, len(self._tasks)
-            self._notes_since_done += 1
+            sent, total = self._sent_since_done, len(self._tasks)
+            self._sent_since_done += 1
             if self.session:
                 await self.session.report_progress(
-                    self._done + notes / (notes + 100), total + 1 if total else None, self.line
+                    self._done + sent / (sent + 100), total + 1 if total else None, self.line
                 )

@@ -9,7 +9,7 @@ import anyio.to_thread
 
 from teamrunner.core.errors import FatalError, TeamConfigError, TeamRunnerError, describe
 from teamrunner.extras import missing
-from teamrunner.integrations.adapter import Adapter, Tab, checked_options, provider_failure
+from teamrunner.integrations.adapter import Adapter, ModelCalls, checked_options, provider_failure
 from teamrunner.llm.prices import Price, Tariff, Terms, Tokens, listed_tariff
 
 try:
@@ -23,12 +23,12 @@ except ImportError as error:
 
 __all__ = ["OpenAIAgentsExecutor"]
 
-_TAKEN = {
+_RESERVED_OPTIONS = {
     "hooks": "the executor counts usage with its own; put AgentHooks on the agent",
     "session": "each call is a fresh conversation",
     "conversation_id": "each call is a fresh conversation",
 }
-_COUNTER: "ContextVar[_Counter | None]" = ContextVar("teamrunner_counter", default=None)
+_HOOKS: "ContextVar[_UsageHooks | None]" = ContextVar("teamrunner.openai_hooks", default=None)
 
 
 class OpenAIAgentsExecutor(Adapter):
@@ -43,55 +43,53 @@ class OpenAIAgentsExecutor(Adapter):
         if not isinstance(agent, Agent):
             raise TeamConfigError(f"agent must be an agents.Agent, not {type(agent)!r:.80}")
         self._agent = agent
-        self._options = checked_options(options, Runner.run, _TAKEN)
+        self._options = checked_options(options, Runner.run, _RESERVED_OPTIONS)
 
-    async def _answer(self, prompt: str, tab: Tab) -> object:
+    async def _run_agent(self, prompt: str, calls: ModelCalls) -> object:
         options = dict(self._options)
         # A wrapper of our own, whose usage can still be read after a failure.
-        context = RunContextWrapper(options.pop("context", tab.context))
+        context = RunContextWrapper(options.pop("context", calls.context))
         config = options.get("run_config")
         model = config.get("model") if isinstance(config, dict) else getattr(config, "model", None)
-        counter = _Counter(tab, context.usage, model)
-        _COUNTER.set(counter)
+        hooks = _UsageHooks(calls, context.usage, model)
+        _HOOKS.set(hooks)
         try:
-            result = await Runner.run(
-                self._agent, prompt, context=context, hooks=counter, **options
-            )
+            result = await Runner.run(self._agent, prompt, context=context, hooks=hooks, **options)
         finally:
-            counter.settle()
+            hooks.report_new_usage()
         if result.interruptions:
             raise TeamRunnerError("the agent stopped for an approval, which a team cannot give")
         return result.final_output
 
-    def _past_mending(self, error: BaseException) -> FatalError | None:
+    def _fatal_error_for(self, error: BaseException) -> FatalError | None:
         if isinstance(error, openai.APIError):
             return provider_failure(error)
         # The client raises its bare base class when it has no key.
         return FatalError(describe(error)) if type(error) is openai.OpenAIError else None
 
 
-class _Counter(RunHooks[Any]):
+class _UsageHooks(RunHooks[Any]):
     """Reports each reply, and then whatever else the run's usage has gained."""
 
-    def __init__(self, tab: Tab, usage: Usage, model: object) -> None:
-        self._tab = tab
+    def __init__(self, calls: ModelCalls, usage: Usage, model: object) -> None:
+        self._calls = calls
         self._usage = usage
         self._tariff: Tariff | None = None
         self._model = model
-        self._calls, self._tokens = 0, Tokens(0, 0)
+        self._requests, self._tokens = 0, Tokens(0, 0)
         # The provider's own form of the reply in flight, once it is there.
         self.raw: Any = None
 
     async def on_llm_start(self, context: Any, agent: Agent[Any], *_: Any, **__: Any) -> None:
-        self.settle()
-        self._tab.check_room()
+        self.report_new_usage()
+        self._calls.check_budget()
         self.raw = None
         classes: list[Any] = [OpenAIChatCompletionsModel, OpenAIResponsesModel]
         classes.append(type(self._model or agent.model))
         for model_class in classes:
             _keep_raw_replies(model_class)
         # The first look loads the list of prices, which is slow.
-        place = _place_of(self._model or agent.model)
+        place = _price_key(self._model or agent.model)
         self._tariff = await anyio.to_thread.run_sync(listed_tariff, *place)
 
     async def on_llm_end(self, context: Any, agent: Agent[Any], response: ModelResponse) -> None:
@@ -100,32 +98,34 @@ class _Counter(RunHooks[Any]):
         text = ItemHelpers.extract_last_text(response.output[-1]) if response.output else None
         at_cap = tokens.output == agent.model_settings.max_tokens
         choice = (getattr(self.raw, "choices", None) or [None])[0]
-        self._tab.replied(
+        self._calls.replied(
             text or "", getattr(choice, "finish_reason", None) or (at_cap and "length")
         )
 
-    def settle(self) -> None:
-        """Count what no hook hears of: a reply that failed, and agents that ran as tools."""
+    def report_new_usage(self) -> None:
+        """Report what no hook sees: a reply that failed, and agents that ran as tools."""
         tokens = Tokens(*map(sub, _tokens(self._usage), self._tokens))
-        calls = self._usage.requests - self._calls
-        if calls > 0 and min(tokens) >= 0:
-            self._add(tokens, calls)
+        count = self._usage.requests - self._requests
+        if count > 0 and min(tokens) >= 0:
+            self._add(tokens, count)
 
-    def _add(self, tokens: Tokens, calls: int) -> None:
+    def _add(self, tokens: Tokens, count: int) -> None:
         # The tariff is that of the call in flight. An agent in a tool may have any model.
         terms = Terms(str(getattr(self.raw, "service_tier", None) or ""))
         tariff, self._tariff = self._tariff and self._tariff.under(terms), None
         cost = tariff.cost(tokens) if tariff else None
-        self._calls += calls
+        self._requests += count
         self._tokens = Tokens(*map(add, self._tokens, tokens))
-        self._tab.add(tokens if any(tokens) else None, cost, max(calls, 1))
+        self._calls.add(tokens if any(tokens) else None, cost, max(count, 1))
 
 
 @cache
 def _keep_raw_replies(model_class: Any) -> None:
-    """The SDK drops a reply's service tier and why it ended, and has no hook that sees them.
+    """Wrap a model class's private `_fetch_response`, to see the provider's own reply.
 
-    The wrapper only reads, and does nothing outside our executors' calls.
+    The SDK drops the service tier and the finish reason, and nothing public has them: not its
+    hooks or `ModelResponse`, and its traces only for some models and when they are on. Without
+    them, half a reply would pass for a whole one. Outside our executors the wrapper does nothing.
     """
     if (fetch := getattr(model_class, "_fetch_response", None)) is None:
         return
@@ -133,8 +133,8 @@ def _keep_raw_replies(model_class: Any) -> None:
     @wraps(fetch)
     async def reporting(*args: Any, **keywords: Any) -> Any:
         response = await fetch(*args, **keywords)
-        if counter := _COUNTER.get():
-            counter.raw = response
+        if hooks := _HOOKS.get():
+            hooks.raw = response
         return response
 
     model_class._fetch_response = reporting
@@ -146,7 +146,7 @@ def _tokens(usage: Usage) -> Tokens:
     return Tokens(usage.input_tokens, usage.output_tokens, details.cached_tokens or 0, written)
 
 
-def _place_of(model: object) -> tuple[str, str, str]:
+def _price_key(model: object) -> tuple[str, str, str]:
     """Return the provider, URL and name of a model, which is a name or an object that has one."""
     url = str(getattr(getattr(model, "_client", None), "base_url", ""))
     name = str(getattr(model, "model", model or get_default_model()))

@@ -5,7 +5,7 @@ from typing import Any
 
 from teamrunner.core.errors import FatalError, TeamConfigError, TeamRunnerError, describe
 from teamrunner.extras import missing
-from teamrunner.integrations.adapter import Adapter, Tab, checked_options, outage, refused
+from teamrunner.integrations.adapter import Adapter, ModelCalls, checked_options, outage, refused
 from teamrunner.llm.faults import Kind
 from teamrunner.llm.prices import Price, Tokens
 
@@ -35,7 +35,7 @@ _OUTAGES = (
     *(ModelRateLimitError, ModelUnavailableError, ModelServerError),
     *(ModelConnectionError, ModelRequestTimeout),
 )
-_TAKEN = {
+_RESERVED_OPTIONS = {
     "usage": "each call counts its own, and the run's result has the sum",
     "conversation": "each call is a fresh conversation",
     "run_id": "each call is a run of its own",
@@ -56,25 +56,25 @@ class PydanticAIExecutor(Adapter):
         if not isinstance(agent, AbstractAgent):
             raise TeamConfigError(f"agent must be a pydantic_ai.Agent, not {type(agent)!r:.80}")
         self._agent = agent
-        self._options = checked_options(options, AbstractAgent.run, _TAKEN)
+        self._options = checked_options(options, AbstractAgent.run, _RESERVED_OPTIONS)
 
-    async def _answer(self, prompt: str, tab: Tab) -> object:
-        counter = _Counter(tab)
-        options = {"deps": tab.context, "infer_name": False, **self._options}
-        options["capabilities"] = [counter, *(options.get("capabilities") or ())]
+    async def _run_agent(self, prompt: str, calls: ModelCalls) -> object:
+        hooks = _UsageHooks(calls)
+        options = {"deps": calls.context, "infer_name": False, **self._options}
+        options["capabilities"] = [hooks, *(options.get("capabilities") or ())]
         try:
-            result = await self._agent.run(prompt, usage=counter.usage, **options)
+            result = await self._agent.run(prompt, usage=hooks.usage, **options)
         finally:
-            counter.settle()
+            hooks.report_new_usage()
         if isinstance(result.output, DeferredToolRequests):
             raise TeamRunnerError(
                 "the agent stopped at a deferred tool, which a team cannot answer"
             )
         reply = result.response
-        tab.replied(reply.text or "", reply.finish_reason, reply.state)
+        calls.replied(reply.text or "", reply.finish_reason, reply.state)
         return result.output
 
-    def _past_mending(self, error: BaseException) -> FatalError | None:
+    def _fatal_error_for(self, error: BaseException) -> FatalError | None:
         match error:
             case ModelAuthenticationError():
                 return refused(Kind.KEY)
@@ -87,30 +87,30 @@ class PydanticAIExecutor(Adapter):
         return outage(error) if isinstance(error, _OUTAGES) else None
 
 
-class _Counter(AbstractCapability[Any]):
+class _UsageHooks(AbstractCapability[Any]):
     """Reports what `usage` has gained, which includes the agents that tools share it with."""
 
-    def __init__(self, tab: Tab) -> None:
+    def __init__(self, calls: ModelCalls) -> None:
         self.usage = RunUsage()
-        self._settled = RunUsage()
-        self._tab = tab
+        self._reported = RunUsage()
+        self._calls = calls
 
     async def before_node_run(self, ctx: RunContext[Any], *, node: Any) -> Any:
-        self.settle()
+        self.report_new_usage()
         return node
 
     async def before_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
-        self._tab.check_room()
+        self._calls.check_budget()
         return request_context
 
-    def settle(self) -> None:
-        new, self._settled = self.usage - self._settled, copy(self.usage)
+    def report_new_usage(self) -> None:
+        new, self._reported = self.usage - self._reported, copy(self.usage)
         if not (new.requests or new.total_tokens):
             return
         tokens = Tokens(
             new.input_tokens, new.output_tokens, new.cache_read_tokens, new.cache_write_tokens
         )
         cost = None if new.cost is None or new.unmeasured_requests else float(new.cost)
-        self._tab.add(tokens if new.total_tokens else None, cost, new.requests)
+        self._calls.add(tokens if new.total_tokens else None, cost, new.requests)

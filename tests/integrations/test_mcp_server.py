@@ -195,7 +195,7 @@ class Slow:
 @pytest.fixture
 def hasty(monkeypatch):
     """Make a client that is not known to wait, and so is answered at once."""
-    monkeypatch.setattr(mcp_server, "ANSWER_SECONDS", 0.05, raising=False)
+    monkeypatch.setattr(mcp_server, "ANSWER_SECONDS", 0.05)
     editor = types.Implementation(name="an-editor", version="1")
     return lambda server, **options: Client(server, client_info=editor, **options)
 
@@ -262,6 +262,7 @@ async def test_a_run_that_no_call_waits_for_ends_with_the_server(hasty):
     assert worker.left.is_set()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("folder", "at_once"),
     [(None, 4), ("an agent's", 1), ("the runner's", 1), ("a member's own", 1)],

@@ -3,7 +3,22 @@
 They take seconds to import, so each is imported only by a test that uses it.
 """
 
+from tests.support.model_server import Reply
+from tests.support.teams import runner_of
+
 MODEL = "gpt-5.4-mini"
+LOOK = Reply(tool_calls=[("look", {})])
+
+
+async def look() -> str:
+    """Look around."""
+    return "nothing new"
+
+
+async def run(executor, tasks=("a",), **options):
+    """Give the executor one attempt at each task."""
+    runner = runner_of(executor, max_rounds=1)
+    return await runner.run_until_done("goal", tasks=tasks, **options)
 
 
 class LangGraph:

@@ -25,6 +25,8 @@ from tests.cli.report.runs import aside, failed_run, journal_of, paid, picky, re
 from tests.support.repositories import isolate, make_repository
 from tests.support.teams import Script, echo, plan, task
 
+pytestmark = pytest.mark.slow
+
 FLAGS = [
     "--disable-background-networking",
     "--disable-component-update",

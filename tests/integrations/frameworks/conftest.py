@@ -12,7 +12,7 @@ def anyio_backend():
 
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
-    monkeypatch.setattr(adapter, "OUTAGE_PAUSES_SECONDS", (0, 0), raising=False)
+    monkeypatch.setattr(adapter, "OUTAGE_PAUSES_SECONDS", (0, 0))
 
 
 @pytest.fixture

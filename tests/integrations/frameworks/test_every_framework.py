@@ -25,12 +25,12 @@ from teamrunner import (
 )
 from teamrunner.llm.prices import Terms, Tokens, listed_tariff
 from tests.store.recording import stored_runner
-from tests.support.frameworks import MODEL
+from tests.support.frameworks import MODEL, look
 from tests.support.model_server import Failure, Raw, Reply
 from tests.support.obliging_model import TEXT, oblige
 from tests.support.teams import Script, runner_of
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 LOOK = Reply(tool_calls=[("look", {})], input_tokens=100, output_tokens=20)
 
@@ -43,11 +43,6 @@ class Tenant:
 class Hive(BaseModel):
     bees: int
     name: str
-
-
-async def look() -> str:
-    """Look around."""
-    return "nothing new"
 
 
 def listed_cost(*tokens):
@@ -250,7 +245,7 @@ async def test_cancelling_hangs_up_and_keeps_the_usage_so_far(framework, server)
     await server.until(lambda: asyncio.all_tasks() <= before)
 
 
-async def test_a_cancelled_tool_may_await_while_it_tidies_up(framework, server):
+async def test_a_cancelled_tool_may_await_while_it_cleans_up(framework, server):
     working, tidied = anyio.Event(), anyio.Event()
 
     async def look() -> str:
@@ -299,7 +294,7 @@ async def test_structured_output_becomes_json(framework, server):
     ],
     ids=["key", "credit", "model"],
 )
-async def test_what_no_retry_can_mend_ends_the_run(framework, server, failure, advice):
+async def test_what_no_retry_can_fix_ends_the_run(framework, server, failure, advice):
     server.answer, events = failure, []
     result = await run(framework.executor(framework.agent()), on_event=events.append)
     assert (result.stop_reason, result.rounds, len(server.requests)) == ("error", 0, 1)
@@ -357,13 +352,6 @@ async def test_mistakes_are_refused_when_the_executor_is_made(framework):
         framework.executor(framework.agent(), price=0.4)
     with pytest.raises(TypeError, match="prize"):
         framework.executor(framework.agent(), prize=Price(1, 1))
-
-
-async def test_on_trio_the_run_ends_and_says_why(framework):
-    executor = framework.executor(framework.agent())
-    result = await anyio.to_thread.run_sync(lambda: anyio.run(run, executor, backend="trio"))
-    assert (result.stop_reason, result.rounds) == ("error", 0)
-    assert "asyncio only" in result.error
 
 
 WITHOUT_THE_EXTRAS = """

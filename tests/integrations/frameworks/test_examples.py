@@ -10,6 +10,8 @@ from tests.support.frameworks import FRAMEWORKS
 from tests.support.model_server import Reply
 from tests.support.obliging_model import TEXT, oblige
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[3]
 EXAMPLES = {path.name: path for path in sorted(ROOT.glob("examples/frameworks/*.py"))}
 

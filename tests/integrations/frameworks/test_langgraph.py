@@ -1,4 +1,4 @@
-"""What only one of the frameworks has."""
+"""What only LangGraph and LangChain have."""
 
 from typing import Annotated, TypedDict
 
@@ -6,23 +6,16 @@ import anyio
 import pytest
 
 from teamrunner import Budget, Price, TeamConfigError, Usage, current_call
-from tests.support.frameworks import MODEL
+from tests.support.frameworks import LOOK, MODEL, look, run
 from tests.support.model_server import Failure, Reply
 from tests.support.teams import runner_of
 
-pytestmark = pytest.mark.anyio
-
-LOOK = Reply(tool_calls=[("look", {})])
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 
 class Quiz(TypedDict):
     question: str
     answer: str
-
-
-async def run(executor, tasks=("a",), **options):
-    runner = runner_of(executor, max_rounds=1)
-    return await runner.run_until_done("goal", tasks=tasks, **options)
 
 
 def graph_of(state, *nodes):
@@ -111,11 +104,6 @@ async def test_neither_the_prompt_nor_a_tool_call_is_taken_for_an_answer(make, s
         assert advice in (await run(lang.executor(runnable))).rejected_tasks[0].error
 
 
-async def look() -> str:
-    """Look around."""
-    return "nothing new"
-
-
 @pytest.mark.parametrize(
     ("answer", "stop_reason"),
     [
@@ -163,7 +151,7 @@ async def test_a_tools_error_is_no_result(make):
     assert "no disk" in (await run(make("langgraph").executor(failed))).rejected_tasks[0].error
 
 
-async def test_a_chain_loses_no_cut_and_may_get_over_one(make, server):
+async def test_a_chain_loses_no_cut_and_may_recover_from_one(make, server):
     from langchain_core.output_parsers import StrOutputParser
 
     lang, cut = make("langgraph"), Reply("Half a", stop="length")
@@ -171,28 +159,6 @@ async def test_a_chain_loses_no_cut_and_may_get_over_one(make, server):
     server.answer = [cut, cut, "Half a loaf"]
     assert "cut off" in (await run(lang.executor(chain))).rejected_tasks[0].error
     assert (await run(lang.executor(chain | chain))).output == "Half a loaf"
-
-
-async def test_an_openai_agent_is_cut_off_over_chat_completions_and_shares_no_history(make, server):
-    from agents import Agent, ModelSettings, OpenAIChatCompletionsModel
-
-    sdk, server.answer = make("openai_agents"), Reply("Half a", stop="length", output_tokens=64)
-    model = OpenAIChatCompletionsModel(MODEL, sdk.client)
-    agent = Agent("agent", model=model, model_settings=ModelSettings(max_tokens=64))
-    assert "cut off" in (await run(sdk.executor(agent))).rejected_tasks[0].error
-    for option in ("session", "conversation_id"):
-        with pytest.raises(TeamConfigError, match="fresh conversation"):
-            sdk.executor(agent, **{option: "shared"})
-
-
-@pytest.mark.parametrize(("stop", "said"), [("length", "cut off"), ("content_filter", "refused")])
-async def test_an_openai_agent_hears_why_a_chat_completion_ended(make, server, stop, said):
-    from agents import Agent, OpenAIChatCompletionsModel
-
-    sdk, server.answer = make("openai_agents"), [Reply("Half a", stop=stop), "Half a"]
-    executor = sdk.executor(Agent("agent", model=OpenAIChatCompletionsModel(MODEL, sdk.client)))
-    assert said in (await run(executor)).rejected_tasks[0].error
-    assert (await run(executor)).output == "Half a"
 
 
 def model_that_says(*replies):
@@ -243,18 +209,6 @@ async def test_a_whole_reply_stands_though_a_later_call_is_cut(make, server):
         return {"messages": [text]}
 
     assert (await run(lang.executor(graph_of(chat_state(), write).compile()))).output == "A loaf"
-
-
-async def test_pydantic_ais_output_from_a_call_that_was_cut_is_no_result(make):
-    from pydantic_ai import Agent, ModelResponse, ToolCallPart
-    from pydantic_ai.models.function import FunctionModel
-
-    def cut(messages, info):
-        call = ToolCallPart(info.output_tools[0].name, {"response": ["mix"]})
-        return ModelResponse([call], finish_reason="length")
-
-    executor = make("pydantic_ai").executor(Agent(FunctionModel(cut), output_type=list[str]))
-    assert "cut off" in (await run(executor)).rejected_tasks[0].error
 
 
 @pytest.mark.parametrize(
@@ -381,68 +335,3 @@ async def test_a_sync_node_that_outlives_its_call_gets_no_more_from_the_model(ma
     cancelled.set()
     await done.wait()
     assert seen == []
-
-
-async def test_pydantic_ai_takes_options_and_counts_an_agent_that_shares_its_usage(make, server):
-    from pydantic_ai import RunContext
-
-    ai = make("pydantic_ai")
-
-    async def look(context: RunContext[str]) -> str:
-        return (await ai.agent().run(context.deps, usage=context.usage)).output
-
-    server.answer = [LOOK, "seen", "done"]
-    executor = ai.executor(ai.agent(look), deps="its own", model_settings={"max_tokens": 77})
-    result = await run(executor, context="the run's")
-    assert (result.usage.calls, result.usage.input_tokens) == (3, 30)
-    assert (server.requests[0].cap, server.requests[1].prompt) == (77, "its own")
-    with pytest.raises(TeamConfigError, match="leave out usage="):
-        ai.executor(ai.agent(), usage=None)
-
-
-async def test_a_pydantic_ai_agent_with_no_model_ends_the_run(make):
-    from pydantic_ai import Agent
-
-    result = await run(make("pydantic_ai").executor(Agent()))
-    assert (result.stop_reason, result.rounds) == ("error", 0)
-    assert "`model` must" in result.error
-
-
-@pytest.mark.parametrize(("second", "stop"), [(401, "error"), (400, "max_rounds"), (500, "done")])
-async def test_a_bad_key_ends_the_run_only_if_no_fallback_may_recover(make, server, second, stop):
-    from pydantic_ai.models.fallback import FallbackModel
-
-    ai = make("pydantic_ai")
-    server.answer = [Failure(401), Failure(second), "done"]
-    model = FallbackModel(ai.agent().model, ai.agent(model="gpt-5.4").model)
-    assert (await run(ai.executor(ai.agent(), model=model))).stop_reason == stop
-
-
-@pytest.mark.parametrize(("price", "cost"), [(None, None), (Price(0, 0, per_call=1), 3)])
-async def test_an_openai_agent_that_runs_as_a_tool_is_counted(make, server, price, cost):
-    sdk = make("openai_agents")
-    server.answer = [Reply(tool_calls=[("look", {"input": "Look"})]), "seen", "done"]
-    agent = sdk.agent(sdk.agent().as_tool("look", "Look around."))
-    assert (await run(sdk.executor(agent, price=price))).usage == Usage(30, 15, 0, 3, cost)
-
-
-async def test_an_openai_agent_takes_options(make, server):
-    sdk = make("openai_agents")
-    server.answer = LOOK
-    agent = sdk.agent(sdk.context_tool())
-    tenant = type("Tenant", (), {"name": "its own"})
-    result = await run(sdk.executor(agent, max_turns=2, context=tenant), context="the run's")
-    assert "MaxTurnsExceeded" in result.rejected_tasks[0].error
-    assert (result.usage.calls, server.requests[-1].tool_results) == (2, ["its own"])
-    with pytest.raises(TeamConfigError, match="AgentHooks"):
-        sdk.executor(agent, hooks=None)
-
-
-async def test_an_openai_agent_with_no_key_ends_the_run(make, monkeypatch):
-    from agents import Agent
-
-    executor = make("openai_agents").executor(Agent("agent", model=MODEL))
-    monkeypatch.delenv("OPENAI_API_KEY")
-    result = await run(executor)
-    assert (result.stop_reason, result.rounds) == ("error", 0)
-    assert "OPENAI_API_KEY" in result.error
