@@ -9,6 +9,11 @@ import pytest
 HISTORY_EVENTS = 250
 
 
+def pytest_itemcollected(item):
+    if "_temporal_server" in item.fixturenames:
+        item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session")
 def _temporal_server():
     """Start a dev server, and give its address, or None if it is not installed."""
@@ -29,6 +34,8 @@ def _temporal_server():
     for setting in (
         f"limit.historyCount.suggestContinueAsNew={HISTORY_EVENTS}",
         "history.workflowIdReuseMinimalInterval=0",
+        # The least that a timer takes; usually a second.
+        'history.timerProcessorMaxTimeShift="50ms"',
         # How long a run waits for a step that a killed worker took with it; usually 10 seconds.
         'history.defaultWorkflowTaskTimeout="5s"',
     ):

@@ -3,9 +3,11 @@
 python -m tests.integrations.temporal.site ADDRESS QUEUE FOLDER TEAM
 """
 
+import asyncio
 import json
 import os
 import sys
+from collections import Counter
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,7 +28,7 @@ from teamrunner import (
     current_call,
 )
 from teamrunner.integrations.temporal import TeamClient, team_worker
-from tests.support.teams import runner_of
+from tests.support.teams import echo, runner_of, task
 
 ROOT = Path(__file__).parents[3]
 
@@ -67,6 +69,20 @@ class Site:
             execution = started.continued_execution_run_id
         return found
 
+    async def calls_by_step(self, run_id):
+        """For each history, how many calls each step of the workflow started, if any."""
+        return [
+            list(
+                Counter(
+                    scheduled.workflow_task_completed_event_id
+                    for event in history.events
+                    if (scheduled := event.activity_task_scheduled_event_attributes).activity_id
+                    not in ("", "open")
+                ).values()
+            )
+            for history in await self.histories(run_id)
+        ]
+
     @asynccontextmanager
     async def process(self, team):
         """Serve one of `TEAMS` from another process, which prints a line once it is ready."""
@@ -92,6 +108,30 @@ class Site:
         except FileExistsError:
             return False
         return True
+
+
+class Gate:
+    """A worker that holds the task "slow" until it is let go."""
+
+    def __init__(self):
+        self.reached, self.open, self.cancelled = anyio.Event(), anyio.Event(), anyio.Event()
+        self.asked = []
+
+    async def execute(self, prompt):
+        call = current_call()
+        self.asked.append(call.task.id)
+        if call.task.id == "slow":
+            call.report_usage(input_tokens=7)
+            self.reached.set()
+            try:
+                await self.open.wait()
+            except asyncio.CancelledError:
+                self.cancelled.set()
+                raise
+        return await echo(prompt)
+
+
+QUICK_THEN_SLOW = [task("quick"), task("slow", "quick")]
 
 
 class Model:
@@ -134,11 +174,11 @@ def plain_team(site):
     async def work(prompt):
         call = current_call()
         site.note(task=call.task.id, key=call.key)
-        if call.task.id == "task-80" and site.is_first("died"):
+        if call.task.id == "task-40" and site.is_first("died"):
             os.kill(os.getpid(), 9)
         return f"did {call.task.description}"
 
-    return runner_of(work, concurrency=20, max_tasks=200)
+    return runner_of(work, concurrency=20, max_tasks=100)
 
 
 def spending_team(site):

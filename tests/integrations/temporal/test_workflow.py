@@ -1,4 +1,4 @@
-"""Each case runs in one process and on Temporal, and must come to the same end."""
+"""A run on Temporal comes to the same end as in one process, however its history is divided."""
 
 from functools import partial
 
@@ -6,8 +6,12 @@ import pytest
 from pydantic import BaseModel
 
 from teamrunner import (
+    Agent,
+    AgentTeam,
     Budget,
     FatalError,
+    InPlace,
+    Permissions,
     PlanError,
     PlanRefused,
     TeamConfigError,
@@ -16,9 +20,11 @@ from teamrunner import (
     current_call,
 )
 from teamrunner.integrations.temporal import messages, workflow
-from tests.support.teams import Script, echo, hang, plan, runner_of, task
+from teamrunner.testing import ScriptedModel
+from tests.support.teams import Script, echo, hang, ids, plan, runner_of, task
 
 pytestmark = pytest.mark.anyio
+
 
 DIAMOND = [task("a"), task("b", "a"), task("c", "a"), task("d", "b", "c")]
 
@@ -189,3 +195,40 @@ async def test_the_error_is_that_of_one_process(site, name):
     with pytest.raises(kind) as raised:
         await on_temporal(site, make(), **options)
     assert str(raised.value).endswith(str(expected.value))
+
+
+async def test_a_leads_check_that_cannot_start_goes_back_to_it(site, tmp_path):
+    (folder := tmp_path / "project").mkdir()
+    lead = Script(plan(task("a", check="no-such-program")), plan(task("a", check="true")))
+    agent = Agent(ScriptedModel("did it"), permissions=Permissions(allow=["bash"]))
+    runner = TeamRunner.with_agent(AgentTeam("team"), agent, folder, isolation=InPlace())
+    runner.add_worker("worker")
+    runner.team.add_member("lead", "lead")
+    runner.bind_session("lead", lead)
+    result = await site.run(runner)
+    assert (result.success, result.done_tasks[0].check) == (True, "true")
+    assert "no-such-program" in lead.prompts[1].rpartition("<reason>")[2]
+
+
+async def test_the_leads_output_is_reviewed_and_an_error_keeps_no_password(site):
+    lead = Script(OSError("postgresql://app:hunter2@db/x"), "draft", "final")
+    reviewer = Script("APPROVED", "REJECTED: too short", "APPROVED")
+    result = await site.run(runner_of(lead=lead, reviewer=reviewer, synthesize=True), tasks=["a"])
+    assert (result.success, result.output, ids(result.done_tasks)) == (True, "final", ["task-1"])
+    assert ("app:[redacted]@db" in lead.prompts[1], "too short" in lead.prompts[2]) == (True, True)
+
+
+async def test_a_step_starts_few_enough_calls_to_store_their_payloads_in_time(site):
+    result = await site.run(runner_of(concurrency=20), tasks=["a"] * 20)
+    assert (result.success, await site.calls_by_step(result.run_id)) == (True, [[16, 4]])
+
+
+async def test_a_full_history_takes_no_more_calls_while_earlier_ones_are_still_starting(
+    site, monkeypatch
+):
+    monkeypatch.setattr(workflow, "_MAX_DRAWS", 0)
+    monkeypatch.setattr(workflow, "_MAX_STARTS_IN_A_STEP", 1)
+    # The first calls end, and make room for the last two tasks, before the eighth has started.
+    result = await site.run(runner_of(concurrency=8), tasks=["a"] * 10)
+    first, second, *_ = await site.calls_by_step(result.run_id)
+    assert (result.success, first, second) == (True, [1] * 8, [1] * 2)
