@@ -25,7 +25,7 @@ from teamrunner.integrations.temporal.credit import activity_ledger
 from teamrunner.integrations.temporal.messages import Job, Opened, Order, Refusal, Report, state_of
 from teamrunner.integrations.temporal.one_call import OneCall
 from teamrunner.integrations.temporal.outages import patiently
-from teamrunner.integrations.temporal.payloads import PayloadStore, check_mark
+from teamrunner.integrations.temporal.payloads import PayloadBlobs
 from teamrunner.runner.bindings import OpenBinding
 from teamrunner.runner.driver import Driver
 from teamrunner.runner.jobs import Jobs
@@ -49,7 +49,7 @@ class Activities:
         request: RunRequest,
         bindings: Mapping[str, OpenBinding],
         output_types: Sequence[type[BaseModel]],
-        payloads: PayloadStore,
+        payloads: PayloadBlobs,
         heartbeat_timeout: float,
     ) -> None:
         self._request = request
@@ -89,7 +89,7 @@ class Activities:
     async def _open(self, order: Order, chapters: Sequence[str]) -> Opened:
         if order.version > messages.VERSION:
             raise TeamConfigError("the client has a later teamrunner; upgrade the workers first")
-        await check_mark(self._payloads, order.run_id)
+        await self._payloads.check_marker(order.run_id)
         output_type = self._output_type(order.output_schema)
         check_roster(self._request.team, self._bindings, {"output_type": output_type})
         request = replace(

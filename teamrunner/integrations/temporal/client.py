@@ -5,6 +5,7 @@ import hashlib
 import secrets
 from collections.abc import Mapping
 from contextlib import suppress
+from os import PathLike
 from typing import Any, TypedDict, Unpack
 
 from pydantic import BaseModel
@@ -38,12 +39,7 @@ from teamrunner.core.text import quote
 from teamrunner.integrations.temporal import messages
 from teamrunner.integrations.temporal.messages import Order, Outcome, Tasks, state_of
 from teamrunner.integrations.temporal.outages import patiently
-from teamrunner.integrations.temporal.payloads import (
-    Payloads,
-    by_reference,
-    checked_store,
-    leave_mark,
-)
+from teamrunner.integrations.temporal.payloads import PayloadBlobs, PayloadStore, with_blob_codec
 from teamrunner.runner.request import ReadyPlan, checked_budget, checked_metadata, schema_of
 from teamrunner.store.protocol import UnknownRunError
 
@@ -69,9 +65,11 @@ class TeamClient:
     `RPCError` if they are called while the server cannot be reached.
     """
 
-    def __init__(self, client: Client, task_queue: str, *, payloads: Payloads) -> None:
-        self._store = checked_store(payloads)
-        self._client = by_reference(client, self._store, remembers=False)
+    def __init__(
+        self, client: Client, task_queue: str, *, payloads: PayloadStore | str | PathLike[str]
+    ) -> None:
+        self._blobs = PayloadBlobs(payloads)
+        self._client = with_blob_codec(client, self._blobs)
         self._task_queue = checked_id("task_queue", task_queue)
 
     async def run_until_done(self, goal: str, **options: Unpack[StartOptions]) -> TeamRunResult:
@@ -149,7 +147,7 @@ class TeamClient:
         after: WorkflowExecutionDescription | None,
     ) -> bool:
         """Start the workflow, unless another client has done so meanwhile."""
-        await leave_mark(self._store, order.run_id)
+        await self._blobs.write_marker(order.run_id)
         if after and (await self._known(order.run_id)).run_id != after.run_id:
             return False
         reuse = WorkflowIDReusePolicy

@@ -1,157 +1,113 @@
-"""Keeping long texts out of Temporal's history, which holds a reference to each."""
+"""Long payloads go to a blob store, and Temporal's history holds only their keys."""
 
-import hashlib
-import os
-import re
-import tempfile
 from collections import OrderedDict
 from collections.abc import Sequence
-from copy import copy
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Protocol, Self, runtime_checkable
+from typing import Self
 
-import anyio.to_thread
 from temporalio.api.common.v1 import Payload
 from temporalio.client import Client
 from temporalio.converter import PayloadCodec, SerializationContext, WithSerializationContext
 
-from teamrunner.core.errors import TeamConfigError, TeamRunnerError, describe
-from teamrunner.core.text import quote
+from teamrunner.core.errors import TeamConfigError, describe
+from teamrunner.store.blobs import BlobError, BlobStore, FolderBlobs, blob_key, get_blob, put_blob
+
+PayloadStore = BlobStore
 
 # All the calls that start at once must fit one message to the server, which takes 4 MB.
 _INLINE_BYTES = 4_000
 # The board is the one thing sent as bytes. It enters no history, so storing it would only litter.
 _INLINE_BOARD_BYTES = 1_500_000
-_REMEMBERED_BYTES = 64_000_000
 _REFERENCE = b"teamrunner/reference"
-_KEY = re.compile("[0-9a-f]{64}")
 
 
-@runtime_checkable
-class PayloadStore(Protocol):
-    """Where long texts are kept, such as a bucket. Every worker and client must reach the same.
+class PayloadBlobs:
+    """The blob store that was given as `payloads`, with a cache of what was last read from it.
 
-    A key is the SHA-256 of its data, in hex, so the data under a key never changes.
+    A step of the workflow reads its payloads one by one, and is retried if that takes too long.
+    The cache lets the retry get further.
     """
 
-    async def put(self, key: str, data: bytes) -> None:
-        """Return once the data is durable and others can read it."""
+    def __init__(self, payloads: object, cache_bytes: int = 0) -> None:
+        if isinstance(payloads, str | PathLike) and payloads:
+            payloads = FolderBlobs(Path(payloads).expanduser().absolute())
+        if not isinstance(payloads, BlobStore):
+            raise TeamConfigError(
+                "payloads must be a folder that all workers and clients share, or have "
+                f"`async def put(key, data)` and `async def get(key)`, not {payloads!r:.80}"
+            )
+        self._blobs = payloads
+        self._cache: OrderedDict[str, bytes] = OrderedDict()
+        self._cache_room = cache_bytes
 
-    async def get(self, key: str) -> bytes:
-        """Return the data, or raise if there is none."""
+    async def write(self, data: bytes) -> str:
+        return await put_blob(self._blobs, data)
 
-
-Payloads = PayloadStore | str | PathLike[str]
-
-
-class _Folder:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-
-    async def put(self, key: str, data: bytes) -> None:
-        await anyio.to_thread.run_sync(self._write, self._path / key, data)
-
-    async def get(self, key: str) -> bytes:
-        return await anyio.Path(self._path / key).read_bytes()
-
-    def _write(self, file: Path, data: bytes) -> None:
-        # Written even if it is there, so that its age says when a run last needed it.
-        self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=self._path) as scratch:
-            with open(draft := Path(scratch, file.name), "wb") as opened:
-                opened.write(data)
-                opened.flush()
-                os.fsync(opened.fileno())
-            draft.replace(file)
-
-
-def checked_store(payloads: object) -> PayloadStore:
-    if isinstance(payloads, str | PathLike) and payloads:
-        return _Folder(Path(payloads).expanduser().absolute())
-    if not isinstance(payloads, PayloadStore):
-        raise TeamConfigError(
-            "payloads must be a folder that all workers and clients share, or have "
-            f"`async def put(key, data)` and `async def get(key)`, not {payloads!r:.80}"
-        )
-    return payloads
-
-
-async def leave_mark(store: PayloadStore, name: str) -> None:
-    """Store a few bytes, by which another process can tell that it has the same store."""
-    try:
-        await store.put(_key_of(name.encode()), name.encode())
-    except Exception as error:
-        raise TeamConfigError(f"cannot write to the payload store: {describe(error)}") from error
-
-
-async def check_mark(store: PayloadStore, name: str) -> None:
-    await _fetch(store, _key_of(name.encode()))
-
-
-class _Reader:
-    """Remembers what it read last.
-
-    A step of the workflow reads its payloads one by one, and is tried again if that takes too
-    long. It must then get further than before.
-    """
-
-    def __init__(self, store: PayloadStore, limit: int) -> None:
-        self._store = store
-        self._limit = limit
-        self._read: OrderedDict[str, bytes] = OrderedDict()
-        self._size = 0
-
-    async def fetch(self, key: str) -> bytes:
-        data = self._read.get(key) or await _fetch(self._store, key)
-        self._size += 0 if key in self._read else len(data)
-        self._read[key] = data
-        while self._size > self._limit:
-            self._size -= len(self._read.popitem(last=False)[1])
+    async def read(self, key: str) -> bytes:
+        try:
+            data = self._cache.get(key) or await get_blob(self._blobs, key)
+        except BlobError:
+            raise
+        except Exception as error:
+            raise TeamConfigError(
+                f"cannot read from the payload store ({describe(error)}); "
+                "give every worker and client the same one"
+            ) from error
+        if key not in self._cache:
+            self._cache[key] = data
+            self._cache_room -= len(data)
+        while self._cache_room < 0:
+            self._cache_room += len(self._cache.popitem(last=False)[1])
         return data
 
+    async def write_marker(self, name: str) -> None:
+        """Store a few bytes, by which another process can tell that it has the same store."""
+        try:
+            await self.write(name.encode())
+        except Exception as error:
+            message = f"cannot write to the payload store: {describe(error)}"
+            raise TeamConfigError(message) from error
 
-class ByReference(PayloadCodec, WithSerializationContext):
+    async def check_marker(self, name: str) -> None:
+        await self.read(blob_key(name.encode()))
+
+
+class BlobCodec(PayloadCodec, WithSerializationContext):
     """Stores long payloads after the user's own codec, so that what it encrypts stays so."""
 
-    def __init__(
-        self, store: PayloadStore, inner: PayloadCodec | None = None, remembers: bool = True
-    ) -> None:
-        self._store = store
+    def __init__(self, blobs: PayloadBlobs, inner: PayloadCodec | None = None) -> None:
+        self._blobs = blobs
         self._inner = inner
-        self._reader = _Reader(store, _REMEMBERED_BYTES if remembers else 0)
 
     def with_context(self, context: SerializationContext) -> Self:
         if isinstance(self._inner, WithSerializationContext):
-            other = copy(self)
-            other._inner = self._inner.with_context(context)
-            return other
+            return type(self)(self._blobs, self._inner.with_context(context))
         return self
 
     async def encode(self, payloads: Sequence[Payload]) -> list[Payload]:
         board = all(payload.metadata.get("encoding") == b"binary/plain" for payload in payloads)
         limit = _INLINE_BOARD_BYTES if board else _INLINE_BYTES
         encoded = await self._inner.encode(payloads) if self._inner else payloads
-        return [p if p.ByteSize() <= limit else await self._put(p) for p in encoded]
+        return [p if p.ByteSize() <= limit else await self._reference_to(p) for p in encoded]
 
     async def decode(self, payloads: Sequence[Payload]) -> list[Payload]:
         whole = [
-            Payload.FromString(await self._reader.fetch(payload.data.decode()))
+            Payload.FromString(await self._blobs.read(payload.data.decode()))
             if payload.metadata.get("encoding") == _REFERENCE
             else payload
             for payload in payloads
         ]
         return await self._inner.decode(whole) if self._inner else whole
 
-    async def _put(self, payload: Payload) -> Payload:
-        data = payload.SerializeToString(deterministic=True)
-        await self._store.put(key := _key_of(data), data)
+    async def _reference_to(self, payload: Payload) -> Payload:
+        key = await self._blobs.write(payload.SerializeToString(deterministic=True))
         return Payload(metadata={"encoding": _REFERENCE}, data=key.encode())
 
 
-def by_reference(client: object, store: PayloadStore, *, remembers: bool = True) -> Client:
-    """Return a client on the same connection whose long payloads go through the store."""
+def with_blob_codec(client: object, blobs: PayloadBlobs) -> Client:
+    """Return a client on the same connection whose long payloads go through the blob store."""
     if not isinstance(client, Client):
         raise TeamConfigError(
             f"client must be what `await temporalio.client.Client.connect(...)` returns, "
@@ -159,27 +115,8 @@ def by_reference(client: object, store: PayloadStore, *, remembers: bool = True)
         )
     config = client.config(active_config=True)
     converter = config["data_converter"]
-    codec = ByReference(store, converter.payload_codec, remembers)
+    codec = BlobCodec(blobs, converter.payload_codec)
     config["data_converter"] = replace(converter, payload_codec=codec)
     # The active config holds what plugins have set, and they must not set it twice.
     config["plugins"] = []
     return Client(**config)
-
-
-def _key_of(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
-
-
-async def _fetch(store: PayloadStore, key: str) -> bytes:
-    if not _KEY.fullmatch(key):
-        raise TeamRunnerError(f"{quote(key)} is no key of a payload")
-    try:
-        data = await store.get(key)
-    except Exception as error:
-        raise TeamConfigError(
-            f"cannot read from the payload store ({describe(error)}); "
-            "give every worker and client the same one"
-        ) from error
-    if _key_of(data) != key:
-        raise TeamRunnerError(f"the payload {key} is damaged; restore it from a backup")
-    return data

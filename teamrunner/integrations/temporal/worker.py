@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from datetime import timedelta
+from os import PathLike
 from typing import Any
 
 from pydantic import BaseModel
@@ -16,12 +17,7 @@ from teamrunner.core.events import Notice
 from teamrunner.core.limits import checked_id
 from teamrunner.integrations.temporal.activities import HEARTBEAT_SECONDS, Activities
 from teamrunner.integrations.temporal.messages import HEARTBEAT_TIMEOUT
-from teamrunner.integrations.temporal.payloads import (
-    Payloads,
-    by_reference,
-    checked_store,
-    leave_mark,
-)
+from teamrunner.integrations.temporal.payloads import PayloadBlobs, PayloadStore, with_blob_codec
 from teamrunner.integrations.temporal.workflow import RunWorkflow
 from teamrunner.runner.bindings import open_binding
 from teamrunner.runner.request import ApprovePlan, RunRequest, checked_request
@@ -30,6 +26,7 @@ from teamrunner.runner.runner import TeamRunner
 # With as many checks beside them, the calls that start at once still fit one message.
 MAX_CONCURRENCY = 400
 _LEAST_HEARTBEAT_TIMEOUT, _MOST_HEARTBEAT_TIMEOUT = 2, 86_400
+_CACHED_PAYLOAD_BYTES = 64_000_000
 _DEFAULTS: dict[str, Any] = {
     "max_heartbeat_throttle_interval": timedelta(seconds=HEARTBEAT_SECONDS * 2),
     # How long a run waits for the worker that last drove it, which may be dead.
@@ -44,7 +41,7 @@ async def team_worker(
     client: Client,
     task_queue: str,
     *,
-    payloads: Payloads,
+    payloads: PayloadStore | str | PathLike[str],
     output_types: Iterable[type[BaseModel]] = (),
     context: object = None,
     approve_plan: ApprovePlan | None = None,
@@ -73,9 +70,9 @@ async def team_worker(
         )
     if not isinstance(output_types, Iterable):
         raise TeamConfigError("output_types must be a list, as in output_types=[Report]")
-    store = checked_store(payloads)
-    client = by_reference(client, store)
-    await leave_mark(store, checked_id("task_queue", task_queue))
+    store = PayloadBlobs(payloads, _CACHED_PAYLOAD_BYTES)
+    client = with_blob_codec(client, store)
+    await store.write_marker(checked_id("task_queue", task_queue))
     # The first event to be written builds a serialiser, which a workflow has no time for.
     Notice("").to_json()
     async with Resources() as resources:

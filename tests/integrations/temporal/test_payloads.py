@@ -7,7 +7,7 @@ from temporalio.converter import DataConverter, PayloadCodec
 
 from teamrunner import TeamConfigError, TeamRunnerError, current_call
 from teamrunner.integrations.temporal import TeamClient, team_worker
-from teamrunner.integrations.temporal.payloads import ByReference
+from teamrunner.integrations.temporal.payloads import BlobCodec, PayloadBlobs
 from tests.support.agent_runs import agent_for, runner_for
 from tests.support.model_calls import KEY
 from tests.support.model_server import Failure, ModelServer
@@ -98,7 +98,7 @@ async def test_a_store_that_fails_stops_the_run_and_repeats_no_call(site):
 
 async def test_a_step_that_is_tried_again_does_not_wait_again_for_what_it_read():
     bucket, payload = Bucket(), Payload(data=b"x" * 5_000)
-    codec = ByReference(bucket)
+    codec = BlobCodec(PayloadBlobs(bucket, cache_bytes=10_000))
     references = await codec.encode([payload])
     assert await codec.decode(references) == [payload]
     bucket.clear()

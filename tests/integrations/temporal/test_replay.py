@@ -15,7 +15,7 @@ from teamrunner.core.queue import TaskQueue
 from teamrunner.core.result import result_of
 from teamrunner.integrations.temporal import messages
 from teamrunner.integrations.temporal.messages import Outcome, state_of
-from teamrunner.integrations.temporal.payloads import ByReference
+from teamrunner.integrations.temporal.payloads import BlobCodec, PayloadBlobs
 from teamrunner.integrations.temporal.workflow import RunWorkflow
 from tests.support.stored_fields import only_like
 
@@ -37,7 +37,7 @@ class Recorded:
         return base64.b64decode(RECORDED["payloads"][key])
 
 
-CONVERTER = DataConverter(payload_codec=ByReference(Recorded()))
+CONVERTER = DataConverter(payload_codec=BlobCodec(PayloadBlobs(Recorded())))
 
 
 async def replay():
