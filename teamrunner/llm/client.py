@@ -1,11 +1,31 @@
-"""The built-in model client."""
+"""The built-in model client: one request, from `complete` to the socket and back.
 
+In the order of this file:
+
+- `HTTPModelClient` is what users hold. `_Endpoint` is the state that all its calls share.
+- `_Call` is one `complete`. It tries until there is a reply, or `_Retries` says to give up.
+- `_Body` writes the request, and writes it again without what the server refuses.
+- `_Exchange` is one try: one HTTP request, and its response read within limits of time and size.
+- `_Pool` holds one event loop's connections, and `_RateLimiter` says when a try may go.
+
+What the JSON of a request, a reply or an error means is in `wire/`.
+"""
+
+import errno
+import json
 import logging
+import os
+import random
+import re
+import socket
+import ssl
 import threading
-from collections.abc import Callable
-from contextlib import AsyncExitStack, ExitStack
+from collections import OrderedDict, deque
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from time import monotonic
 from typing import TYPE_CHECKING, Self
 
 import anyio
@@ -15,36 +35,35 @@ from anyio.lowlevel import EventLoopToken, current_token
 from teamrunner.calls.call import CURRENT, clock_stopped
 from teamrunner.calls.interception import keep_secret, offline
 from teamrunner.calls.log import logger
-from teamrunner.core.errors import TeamConfigError, describe
-from teamrunner.core.limits import check_count, check_seconds
+from teamrunner.core.content import MODEL_MEDIA_TYPES
+from teamrunner.core.errors import LLMError, TeamConfigError, describe, leaves
+from teamrunner.core.limits import MAX_REPLY_CHARS, check_count, check_seconds
 from teamrunner.core.usage import Usage
-from teamrunner.llm.connections import Connections, Route, find_route
-from teamrunner.llm.drafting import Draft, Drafter
-from teamrunner.llm.exchange import Exchange
-from teamrunner.llm.failures import RETRIED, Retries, failure, mark_billed, reason
-from teamrunner.llm.faults import OUT_OF_FILES, Fault, Kind
-from teamrunner.llm.intercepted import SHOWN, intercepted
-from teamrunner.llm.link import BYTES_PER_TOKEN, Charge, Link
-from teamrunner.llm.pacing import Pacer, Semaphore, backoff
 from teamrunner.llm.prices import Listing, Price, Pricing, Tariff, listing
-from teamrunner.llm.protocol import LLMRequest, LLMResponse, Message
+from teamrunner.llm.protocol import (
+    INTERCEPTED,
+    BadRequestError,
+    ContextOverflowError,
+    FatalLLMError,
+    LLMRequest,
+    LLMResponse,
+    Message,
+    OutageError,
+    RefusalError,
+    intercepted,
+    mark_billed,
+)
 from teamrunner.llm.providers import Target, WireFormat, resolve
 from teamrunner.llm.wire import WIRES
-from teamrunner.llm.wire.base import Turn, Wire
-from teamrunner.workspace.environment import is_loopback
+from teamrunner.llm.wire.base import MALFORMED, Json, Reader, Turn, Wire
+from teamrunner.llm.wire.errors import MAX_WAIT_SECONDS, Fault, Kind, read_error
+from teamrunner.llm.wire.sse import EventSplitter, check_size, decode
+from teamrunner.workspace.environment import is_loopback, proxy_for
 
 if TYPE_CHECKING:
-    from teamrunner.llm.local import LocalModel
+    from teamrunner.llm.local.model import LocalModel
 
-_UNSENT = (Kind.UNREACHABLE, Kind.NO_FILES, Kind.STALE)
-_WARN_AFTER_FAILURES = 5
-_PROBE = LLMRequest(messages=[Message("user", "Say OK.")])
-_PROBE_CAP = 16
-_PROBE_SECONDS = 120
-# Lower counts are not those of a full context, but of a server that does not count.
-_LEAST_KEPT_TOKENS = 256
-# A thread that waits for another's import gets half a module if that fails, as with no file free.
-_LOADING = threading.Lock()
+_OUT_OF_FILES = (errno.EMFILE, errno.ENFILE)
 
 
 def llm_client(
@@ -96,24 +115,18 @@ def llm_client(
     if transport is not None and not isinstance(transport, httpx.AsyncBaseTransport):
         kind = type(transport).__name__
         raise TeamConfigError(f"transport must be an httpx.AsyncBaseTransport, not {kind}")
-    return HTTPModelClient(
+    # A local model works on one request at a time, however many it is sent.
+    slots = (target.url and max_concurrency) or target.provider.concurrency
+    endpoint = _Endpoint(
         target,
-        slots=max_concurrency or target.provider.concurrency,
-        pacer=Pacer(requests_per_minute, tokens_per_minute),
+        slots=_Semaphore(slots),
+        rate=_RateLimiter(requests_per_minute, tokens_per_minute),
         max_retries=max_retries,
         timeout=timeout or target.provider.timeout,
         price=price,
-        transport=transport,
+        route=transport,
     )
-
-
-@dataclass(slots=True)
-class _Users:
-    """A client's users on one event loop, to which connections belong."""
-
-    count: int = 0
-    link: Link | None = None
-    changing: Semaphore = field(default_factory=lambda: Semaphore(1))
+    return HTTPModelClient(endpoint)
 
 
 class HTTPModelClient:
@@ -123,36 +136,9 @@ class HTTPModelClient:
     open with the first user and close with the last. Any number of event loops may use it at once.
     """
 
-    def __init__(
-        self,
-        target: Target,
-        *,
-        slots: int,
-        pacer: Pacer,
-        max_retries: int,
-        timeout: float,
-        price: Price | None,
-        transport: httpx.AsyncBaseTransport | None,
-    ) -> None:
-        self._target = target
-        self._max_concurrency = slots
-        self._pacer = pacer
-        self._max_retries = max_retries
-        self._timeout = timeout
-        self._own_price = price
-        self._source: Route | httpx.AsyncBaseTransport | None = transport
-        self._local: LocalModel | None = None
-        if target.url is None:
-            from teamrunner.llm import local
-
-            self._local = local.LocalModel(target.name)
-        wire = WIRES[target.provider.wire](target)
-        self._drafter = Drafter(wire, self._local.escape if self._local else None)
-        # Whether the endpoint has ever answered.
-        self._reached = False
-        self._users: dict[EventLoopToken, _Users] = {}
-        self._slots: Semaphore | None = None
-        self._lock = threading.Lock()
+    def __init__(self, endpoint: "_Endpoint") -> None:
+        self._endpoint = endpoint
+        self._target = endpoint.target
 
     @property
     def model(self) -> str:
@@ -166,14 +152,14 @@ class HTTPModelClient:
         It blocks to load the list of models, and a local model's is unknown, until the client
         has been opened.
         """
-        return self._local.context_tokens if self._local else self._listing.context_tokens
+        return self._endpoint.context_tokens
 
     def max_cost(self, input_tokens: int, output_tokens: int) -> float | None:
         """Return the most dollars that a call of so many tokens can cost, or `None` if unknown.
 
         It blocks to load the list of prices, unless the client has been opened.
         """
-        return self._pricing.max_cost(input_tokens, output_tokens)
+        return self._endpoint.pricing.max_cost(input_tokens, output_tokens)
 
     async def complete(self, request: LLMRequest) -> LLMResponse:
         """Return the model's next turn. Only a whole turn, with `stop="end"`, has tool calls.
@@ -182,217 +168,303 @@ class HTTPModelClient:
             FatalLLMError: No call can succeed. It is an `OutageError` if a later one may.
             ContextOverflowError: The conversation is too long.
             RefusalError: A content filter refused the request.
+            BadRequestError: The request is invalid, or has an attachment that cannot be sent.
             LLMError: Any other failure that retries did not fix.
         """
         keep_secret(self._target.secrets)
-        if SHOWN.get():
-            return await self._send(request)
-        return await intercepted(self, request, self._send)
+        if INTERCEPTED.get():
+            return await self._endpoint.complete(request)
+        return await intercepted(self, request, self._endpoint.complete)
 
     async def __aenter__(self) -> Self:
-        await self._enter(current_token())
+        await self._endpoint.enter(current_token())
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._leave(current_token())
+        await self._endpoint.leave(current_token())
 
     def __repr__(self) -> str:
-        return f"<HTTPModelClient {self.model} at {self._target.place}>"
+        return f"<HTTPModelClient {self.model} at {self._target.address}>"
 
-    async def _enter(self, loop: EventLoopToken) -> Link | None:
-        unreachable = offline()
-        if unreachable and "_listing" not in vars(self):
-            await anyio.to_thread.run_sync(lambda: self._listing)
-        users = self._users.get(loop) or self._users.setdefault(loop, _Users())
-        users.count += 1
-        if users.link is None and not unreachable:
-            try:
-                with clock_stopped():
-                    async with users.changing:
-                        users.link = users.link or await self._open()
-            except BaseException:
-                await self._leave(loop)
-                raise
-        return users.link
 
-    async def _leave(self, loop: EventLoopToken) -> None:
-        if (users := self._users.get(loop)) is None:
-            return
-        if users.count == 1 and (link := users.link):
-            users.link = None
-            try:
-                # A new user waits, so that a local model is never loaded twice at once.
-                async with users.changing:
-                    await link.aclose()
-            finally:
-                await self._leave(loop)
-            return
-        users.count -= 1
-        if not users.count:
-            del self._users[loop]
+def target_of(client: object) -> Target | None:
+    """Return a built-in client's address and keys, or `None` for a user's own client."""
+    return client._target if isinstance(client, HTTPModelClient) else None
 
-    @cached_property
-    def _listing(self) -> Listing:
-        target = self._target
-        # No provider's host is this machine, so all its ports can share one look at the list.
-        url = "" if target.url is None or is_loopback(target.url.host) else target.place
-        if not target.provider.price_id or (self._own_price and not url):
-            return Listing()
-        return listing(target.provider.price_id, url, target.name)
+
+# A thread that waits for another's import gets half a module if that fails, as with no file free.
+_LOADING = threading.Lock()
+
+
+@dataclass(eq=False, repr=False)
+class _Endpoint:
+    """What one client's calls share: its settings, limits and prices, and a pool for each loop."""
+
+    target: Target
+    slots: "_Semaphore"
+    rate: "_RateLimiter"
+    max_retries: int
+    timeout: float
+    price: Price | None
+    # The caller's transport, or else the route that is found when the client first opens.
+    route: "Route | httpx.AsyncBaseTransport | None"
+
+    def __post_init__(self) -> None:
+        self.dialect = _Dialect(WIRES[self.target.provider.wire](self.target))
+        self.has_answered = False
+        self.local: LocalModel | None = None
+        if self.target.url is None:
+            from teamrunner.llm.local import model
+
+            self.local = model.LocalModel(self.target.name)
+        self._pools: dict[EventLoopToken, _Pool] = {}
+        self._prices_loaded = False
+
+    @property
+    def context_tokens(self) -> int | None:
+        return self.local.context_tokens if self.local else self._listing.context_tokens
 
     @cached_property
-    def _pricing(self) -> Pricing:
-        target = self._target
-        if self._own_price or target.free:
-            return Pricing(Tariff.flat(self._own_price or Price(0, 0)))
+    def pricing(self) -> Pricing:
+        target = self.target
+        if self.price or target.free:
+            return Pricing(Tariff.flat(self.price or Price(0, 0)))
         regional = target.host.endswith(".api.openai.com")
         return Pricing(self._listing.tariff, target.provider.price_id, regional)
 
-    def _load(self) -> Route | httpx.AsyncBaseTransport:
-        with _LOADING:
-            _ = self._listing
-            return self._source or find_route(self._target.url)
+    @cached_property
+    def _listing(self) -> Listing:
+        target = self.target
+        # No provider's host is this machine, so all its ports can share one look at the list.
+        url = "" if target.url is None or is_loopback(target.host) else target.address
+        if not target.provider.price_id or (self.price and not url):
+            return Listing()
+        return listing(target.provider.price_id, url, target.name)
 
-    async def _open(self) -> Link:
-        target, slots = self._target, self._max_concurrency
-        if self._source is None or "_listing" not in vars(self):
-            try:
-                self._source = await anyio.to_thread.run_sync(self._load)
-            except OSError as error:
-                if error.errno not in OUT_OF_FILES:
-                    raise
-                fault = Fault(Kind.NO_FILES, describe(error))
-                raise failure(fault, str(fault), target, self._reached) from None
-        async with AsyncExitStack() as stack:
-            if self._local:
-                endpoint = await stack.enter_async_context(self._local.serve())
-                target = replace(target, url=httpx.URL(endpoint.base_url), key=endpoint.api_key)
-                slots = min(slots, endpoint.slots)
-            with self._lock:
-                self._slots = self._slots or Semaphore(slots)
-            connections = Connections(self._source)
-            return Link(target, connections, self._slots, self._pacer, stack.pop_all())
-
-    async def _send(self, request: LLMRequest) -> LLMResponse:
-        charge, loop = Charge(), current_token()
+    async def complete(self, request: LLMRequest) -> LLMResponse:
+        call, loop = None, current_token()
         try:
-            link = await self._enter(loop)
+            pool = await self.enter(loop)
             try:
-                assert link is not None
-                return await self._complete(request, link, charge)
+                call = _Call(self, pool, request)
+                return await call.run()
             finally:
-                await self._leave(loop)
+                await self.leave(loop)
         except BaseException as error:
             # A cancellation too, which may find the call still waiting for its turn.
-            mark_billed(error, charge.possible)
+            mark_billed(error, call is not None and call.billed)
             raise
 
-    async def _complete(self, request: LLMRequest, link: Link, charge: Charge) -> LLMResponse:
-        draft, cap = Draft(self._drafter, request), request.max_output_tokens
-        retries, switched_for = Retries(self._max_retries), ""
+    async def enter(self, loop: EventLoopToken) -> "_Pool":
+        """Add a user of this event loop's pool, and open the pool if it is the first."""
+        pool = self._pools.get(loop) or self._pools.setdefault(loop, _Pool(self.target))
+        pool.users += 1
+        if pool.resources is None:
+            try:
+                with clock_stopped():
+                    async with pool.lock:
+                        pool.resources = pool.resources or await self._open(pool)
+            except BaseException:
+                await self.leave(loop)
+                raise
+        return pool
+
+    async def leave(self, loop: EventLoopToken) -> None:
+        """Remove a user of this event loop's pool, and close the pool if it was the last."""
+        if (pool := self._pools.get(loop)) is None:
+            return
+        if pool.users == 1 and (resources := pool.resources):
+            pool.resources = None
+            try:
+                # A new user waits, so that a local model is never loaded twice at once.
+                async with pool.lock:
+                    with anyio.CancelScope(shield=True):
+                        await resources.aclose()
+            finally:
+                await self.leave(loop)
+            return
+        pool.users -= 1
+        if not pool.users:
+            del self._pools[loop]
+
+    async def _open(self, pool: "_Pool") -> AsyncExitStack | None:
+        """Return what is to be closed later, or `None` in a replay, which sends nothing."""
+        replaying = offline()
+        if not (self._prices_loaded and (replaying or self.route)):
+            try:
+                await anyio.to_thread.run_sync(self._load, replaying)
+            except OSError as error:
+                if error.errno not in _OUT_OF_FILES:
+                    raise
+                raise _error(Kind.NO_FILES, describe(error), self) from None
+        if replaying:
+            return None
+        resources = AsyncExitStack()
+        if self.local:
+            server = await resources.enter_async_context(self.local.serve())
+            pool.target = replace(self.target, url=httpx.URL(server.base_url), key=server.api_key)
+            pool.headers.clear()
+        resources.push_async_callback(pool.aclose)
+        return resources
+
+    def _load(self, replaying: bool) -> None:
+        with _LOADING:
+            _ = self._listing
+            self._prices_loaded = True
+            if not (replaying or self.route):
+                self.route = find_route(self.target.url)
+
+
+# One call, through all its tries
+
+_PROBE = LLMRequest(messages=[Message("user", "Say OK.")])
+_PROBE_CAP = 16
+_PROBE_SECONDS = 120
+_WARN_AFTER_FAILURES = 5
+# Lower counts are not those of a full context, but of a server that does not count.
+_LEAST_KEPT_TOKENS = 256
+_ASKS_FOR_RESPONSES = re.compile(r"v1/responses\b|responses api|unsupported_api_for_model")
+
+
+class _Call:
+    """One `complete`. `billed` says whether the provider may bill for a try not yet settled."""
+
+    __slots__ = ("_cap", "_endpoint", "_pool", "_request", "billed")
+
+    def __init__(self, endpoint: _Endpoint, pool: "_Pool", request: LLMRequest) -> None:
+        self.billed = False
+        self._endpoint = endpoint
+        self._pool = pool
+        self._request = request
+        self._cap = request.max_output_tokens
+
+    async def run(self) -> LLMResponse:
+        endpoint, request = self._endpoint, self._request
+        body = _Body(endpoint.dialect, request, endpoint.local)
+        retries, chat_said = None, ""
         with ExitStack() as stack:
             while True:
-                wire = draft.drafter.wire
-                if cap is not None and cap < wire.least_cap:
+                if self._cap is not None and self._cap < body.dialect.wire.least_cap:
                     # The server would refuse so low a cap, and raising it could break a budget.
                     return LLMResponse(Message("assistant", ""), Usage(), "length")
-                body = draft.write(cap)
-                outcome = await self._try(link, wire, body, request.on_text, self._timeout, charge)
+                outcome = await self._try(body, self._cap, request.on_text, endpoint.timeout)
                 if isinstance(outcome, Turn):
-                    draft.accepted()
-                    if switched_for:
-                        self._drafter = draft.drafter
-                    if self._target.prefix == "ollama" and _lost_its_start(request, outcome):
-                        outcome = replace(outcome, stop="overflow")
-                    return self._response(wire, outcome, cap)
+                    body.remember_refusals()
+                    if chat_said:
+                        endpoint.dialect = body.dialect
+                    return self._response(body.dialect.wire, outcome)
 
-                fault, why = outcome, reason(outcome, link.target)
+                fault, reason = outcome, _reason(outcome, self._pool.target)
                 if fault.kind is Kind.BAD_CALL:
-                    return LLMResponse(Message("assistant", fault.written), None, "bad_tool_call")
-                if responses := draft.drafter.asked_for(fault):
-                    draft, switched_for = Draft(responses, request), why
-                    self._log(logging.INFO, "model needs the Responses format", reason=why)
-                elif fault.kind is Kind.INVALID and (part := draft.give_way(fault.words)):
-                    self._log(logging.INFO, "model refused a parameter", parameter=part, reason=why)
-                elif fault.kind in RETRIED:
-                    # From the first failure on, the time that passes is the provider's doing.
-                    stack.enter_context(clock_stopped())
-                    await self._wait(retries, fault, why)
-                    if retries.probe_due and CURRENT.get():
-                        cap = await _reserve_again(request, charge, cap)
-                        retries.serving = await self._probe(link, draft.drafter, cap, charge)
-                    elif retries.probe_due and fault.kind is Kind.PASSING:
-                        # Outside a run no attempt is at stake, so the kind of error decides.
-                        retries.serving = True
-                    if retries.over:
-                        raise retries.failure(fault, why, self._target, self._reached)
+                    return LLMResponse(Message("assistant", fault.output), None, "bad_tool_call")
+                if responses := _responses_if_asked(fault, body.dialect.wire.target):
+                    body, chat_said = _Body(responses, request, endpoint.local), reason
+                    self._log(logging.INFO, "model needs the Responses format", reason=reason)
+                elif fault.kind is Kind.INVALID and (name := body.drop_refused(fault.body)):
+                    event = "model refused a parameter"
+                    self._log(logging.INFO, event, parameter=name, reason=reason)
+                elif fault.kind in _RETRIED:
+                    if retries is None:
+                        retries = _Retries(endpoint.max_retries)
+                        # From the first failure on, the time that passes is the provider's doing.
+                        stack.enter_context(clock_stopped())
+                    await self._wait_to_retry(retries, fault, reason, body.dialect)
                 else:
-                    window = self.context_tokens
-                    if (
-                        fault.kind is Kind.INVALID
-                        and window
-                        and len(body) > window * BYTES_PER_TOKEN
-                    ):
+                    window = endpoint.context_tokens
+                    if fault.kind is Kind.INVALID and window and body.tokens > window:
                         fault.kind = Kind.OVERFLOW
-                    if switched_for:
-                        why += f"; Responses was tried because Chat Completions said {switched_for}"
-                    raise failure(fault, why, self._target, self._reached)
-                cap = await _reserve_again(request, charge, cap)
+                    if chat_said:
+                        reason += f"; Responses was tried because Chat Completions said {chat_said}"
+                    raise _error(fault.kind, reason, endpoint)
+                await self._settle()
 
     async def _try(
-        self,
-        link: Link,
-        wire: Wire,
-        body: bytes,
-        on_text: Callable[[str], None] | None,
-        seconds: float,
-        charge: Charge,
+        self, body: "_Body", cap: int | None, on_text: Callable[[str], None] | None, seconds: float
     ) -> Turn | Fault:
-        """Return a fault, not raise it, so that no error is chained to text that may hold a key."""
-        fresh = False
+        """Send the request once, in its turn.
+
+        A fault is returned, not raised, so that no error is chained to text that may hold a key.
+        """
+        endpoint, pool, wire = self._endpoint, self._pool, body.dialect.wire
+        content, route, fresh = body.write(cap), endpoint.route, False
+        assert route is not None
         while True:
-            exchange = Exchange(wire.reader(), on_text, seconds)
+            exchange = _Exchange(content, wire.reader(), on_text, seconds)
             try:
-                return await link.send(wire, body, exchange, charge, fresh=fresh)
+                async with endpoint.slots:
+                    await endpoint.rate.admit(body.tokens)
+                    turn = await pool.send(exchange, wire, route, fresh)
             except Fault as fault:
-                if fault.kind in _UNSENT:
-                    charge.possible = False
                 if not (fresh := fault.kind is Kind.STALE):
                     return fault
+            else:
+                if turn.tokens:
+                    endpoint.rate.count(turn.tokens.input + turn.tokens.output - body.tokens)
+                return turn
             finally:
+                self.billed |= exchange.billed
                 # A proxy for plain HTTP answers a wrong address with a 5xx of its own.
                 if exchange.status and not (exchange.status >= 500 and self._behind_proxy()):
-                    self._reached = True
+                    endpoint.has_answered = True
 
     def _behind_proxy(self) -> bool:
-        proxy = self._source.proxy if isinstance(self._source, Route) else None
-        return proxy is not None and self._target.place.startswith("http:")
+        route = self._endpoint.route
+        proxied = isinstance(route, Route) and route.proxy is not None
+        return proxied and self._endpoint.target.address.startswith("http:")
 
-    async def _wait(self, retries: Retries, fault: Fault, why: str) -> None:
-        wait = retries.count(fault, self._reached, backoff(retries.failures + 1))
-        if fault.kind is Kind.BUSY:
-            self._pacer.cool_down(wait)
-        if retries.over:
+    async def _wait_to_retry(
+        self, retries: "_Retries", fault: Fault, reason: str, dialect: "_Dialect"
+    ) -> None:
+        """Return when the next try may go, or raise if there is to be none."""
+        endpoint = self._endpoint
+        wait = retries.count(fault, endpoint.has_answered)
+        if fault.kind is Kind.RATE_LIMITED:
+            endpoint.rate.pause(wait)
+        if not retries.exhausted:
+            level = logging.WARNING if retries.failures == _WARN_AFTER_FAILURES else logging.INFO
+            self._log(level, "model call retried", reason=reason, wait=round(wait, 3))
+            if fault.kind is not Kind.RATE_LIMITED:
+                await anyio.sleep(wait)
+        if retries.probe_due and CURRENT.get():
+            retries.provider_is_up = await self._probe(dialect)
+        elif retries.probe_due and fault.kind is Kind.TRANSIENT:
+            # Outside a run no attempt is at stake, so the kind of error decides.
+            retries.provider_is_up = True
+        if not retries.exhausted:
             return
-        level = logging.WARNING if retries.failures == _WARN_AFTER_FAILURES else logging.INFO
-        self._log(level, "model call retried", reason=why, wait=round(wait, 3))
-        if fault.kind is not Kind.BUSY:
-            await anyio.sleep(wait)
 
-    async def _probe(self, link: Link, drafter: Drafter, cap: int | None, charge: Charge) -> bool:
+        if fault.kind not in _AMBIGUOUS:
+            raise _error(fault.kind, reason, endpoint)
+        target = endpoint.target
+        tries = f" after {retries.failures} tries" if retries.failures > 1 else ""
+        if retries.provider_is_up:
+            raise LLMError(f"{target.model} failed{tries}: {reason}")
+        fix = "try again later" if endpoint.has_answered else f"check the address, {target.address}"
+        raise OutageError(f"{target.model} is unavailable, and failed{tries}: {reason}; {fix}")
+
+    async def _probe(self, dialect: "_Dialect") -> bool:
         """Return whether the provider answers a tiny request, which the call's budget covers."""
-        body = Draft(drafter, _PROBE).write(min(cap or _PROBE_CAP, _PROBE_CAP))
-        seconds = min(self._timeout, _PROBE_SECONDS)
-        outcome = await self._try(link, drafter.wire, body, None, seconds, charge)
-        return isinstance(outcome, Turn) or outcome.kind not in RETRIED
+        await self._settle()
+        cap = min(self._cap or _PROBE_CAP, _PROBE_CAP)
+        seconds = min(self._endpoint.timeout, _PROBE_SECONDS)
+        outcome = await self._try(_Body(dialect, _PROBE, None), cap, None, seconds)
+        return isinstance(outcome, Turn) or outcome.kind not in _RETRIED
 
-    def _response(self, wire: Wire, turn: Turn, cap: int | None) -> LLMResponse:
-        usage = None
+    async def _settle(self) -> None:
+        """Have the caller pay for a try that may have been billed, and reserve for the next."""
+        if self.billed and self._request.on_restart:
+            self.billed = False
+            self._cap = await self._request.on_restart()
+
+    def _response(self, wire: Wire, turn: Turn) -> LLMResponse:
+        usage, stop = None, wire.stop(turn, self._cap)
         if tokens := turn.tokens:
-            cost = self._pricing.cost(tokens, turn.terms, turn.charged)
+            cost = self._endpoint.pricing.cost(tokens, turn.terms, turn.charged)
             usage = Usage(tokens.input, tokens.output, tokens.cache_read, 1, cost)
-        if (stop := wire.stop(turn, cap)) != "end":
-            # A call that was cut off can look whole, and must not be run.
+            if wire.provider.truncates and _was_truncated(self._request, tokens.input):
+                stop = "overflow"
+        if stop != "end":
+            # A tool call that was cut off can look whole, and must not be run.
             return LLMResponse(Message("assistant", turn.text), usage, stop)
         raw = wire.sign(turn.raw)
         return LLMResponse(Message("assistant", turn.text, turn.calls, raw=raw), usage)
@@ -401,21 +473,737 @@ class HTTPModelClient:
         if call := CURRENT.get():
             task_id = call.task and call.task.id
             details |= {"run_id": call.run_id, "member_id": call.member_id, "task_id": task_id}
-        if log := logger(level, model=self.model):
+        if log := logger(level, model=self._endpoint.target.model):
             (log.info if level == logging.INFO else log.warning)(event, **details)
 
 
-def _lost_its_start(request: LLMRequest, turn: Turn) -> bool:
-    """Ollama cuts a prompt to its context without a word, and counts only what it kept."""
+def _responses_if_asked(fault: Fault, target: Target) -> "_Dialect | None":
+    """Return the Responses format if a Chat Completions server says that the request needs it."""
+    refused = fault.kind in (Kind.INVALID, Kind.MODEL)
+    if not (target.may_switch and refused and _ASKS_FOR_RESPONSES.search(fault.body)):
+        return None
+    provider = replace(target.provider, wire="responses")
+    return _Dialect(WIRES["responses"](replace(target, provider=provider, may_switch=False)))
+
+
+def _was_truncated(request: LLMRequest, input_tokens: int) -> bool:
+    """Return whether the server counted too few tokens to have read the whole prompt."""
     # No word takes less than a token. A template may leave out the model's own reasoning.
     texts = (request.system, *(m.text for m in request.messages if m.role != "assistant"))
-    words = sum(len(text.split()) for text in texts)
-    return turn.tokens is not None and _LEAST_KEPT_TOKENS <= turn.tokens.input < words
+    return _LEAST_KEPT_TOKENS <= input_tokens < sum(len(text.split()) for text in texts)
 
 
-async def _reserve_again(request: LLMRequest, charge: Charge, cap: int | None) -> int | None:
-    """Settle the latest try if it may have been billed, and return the cap for the next."""
-    if not (charge.possible and request.on_restart):
-        return cap
-    charge.possible = False
-    return await request.on_restart()
+# When to retry, and what to raise
+
+# The faults that the provider's state, or the request itself, may cause.
+_AMBIGUOUS = (Kind.TRANSIENT, Kind.UNAVAILABLE, Kind.RATE_LIMITED)
+_RETRIED = (*_AMBIGUOUS, Kind.UNREACHABLE, Kind.NO_FILES)
+_FIRST_BACKOFF = 0.5
+_LONGEST_BACKOFF = 30
+# For a server that has never answered, which is likelier absent than busy, and for lack of files.
+_FEW_RETRIES = 3
+# Slow failures, such as time-outs, end a call's tries sooner than their number would.
+_MAX_OUTAGE_SECONDS = 600
+_PROBE_AFTER_FAILURES = 6
+_MAX_REASON_CHARS = 600
+# A shorter key, such as "x" for a server that ignores it, would match inside ordinary words.
+_SHORT_KEY_CHARS = 8
+
+
+class _Retries:
+    """Counts one call's failed tries, and says whether there is to be another.
+
+    An outage must end a run and use no attempt. An error that one request provokes must use one,
+    or it would end every resume too. They look alike, so when `probe_due`, a run's call sends a
+    tiny request, and sets `provider_is_up` if that is answered. Then one more try decides.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self.failures = 0
+        self.probe_due = False
+        self.provider_is_up: bool | None = None
+        self._limit = self._left = limit
+        self._deadline = anyio.current_time() + _MAX_OUTAGE_SECONDS
+
+    @property
+    def exhausted(self) -> bool:
+        # A probe that failed takes the place of the last try.
+        return self._left <= (self.provider_is_up is False and self.probe_due)
+
+    def count(self, fault: Fault, has_answered: bool) -> float:
+        """Count a failure, and return the seconds to wait before the next try."""
+        self.failures += 1
+        wait = backoff(self.failures)
+        if (asked := fault.retry_after) is not None:
+            # A server that asks again and again for a second would use the tries up in no time.
+            wait = max(asked, min(wait, asked * 2 ** min(self.failures - 1, 16)))
+        if anyio.current_time() + wait > self._deadline:
+            self._limit = min(self._limit, self.failures)
+        limit = self._limit
+        if not has_answered or fault.kind is Kind.NO_FILES:
+            limit = min(limit, 1 if fault.kind is Kind.UNREACHABLE else _FEW_RETRIES)
+        hopeless = self.provider_is_up or wait > MAX_WAIT_SECONDS
+        self._left = 0 if hopeless else limit + 1 - self.failures
+        self.probe_due = fault.kind in _AMBIGUOUS and self._left == 1
+        if fault.kind is Kind.TRANSIENT and not self.provider_is_up:
+            # This kind is the likeliest to be the request's doing, and each try may be billed.
+            self.probe_due |= self._left <= 0 or self.failures == _PROBE_AFTER_FAILURES
+        return wait
+
+
+def backoff(failures: int) -> float:
+    """Return the seconds to wait after so many failures, if the server named none."""
+    longest = min(_FIRST_BACKOFF * 2.0 ** min(failures - 1, 16), _LONGEST_BACKOFF)
+    return longest * random.uniform(0.75, 1)
+
+
+def _reason(fault: Fault, target: Target) -> str:
+    """Put a fault into one short, printable line that holds none of the target's secrets."""
+    text = str(fault)
+    for key in sorted(target.secrets, key=len, reverse=True):
+        pattern = re.escape(key) if len(key) >= _SHORT_KEY_CHARS else rf"\b{re.escape(key)}\b"
+        text = re.sub(pattern, "[key]", text)
+    shown = "".join(c if c.isprintable() else " " for c in text[:_MAX_REASON_CHARS])
+    return " ".join(shown.split()) + ("..." if len(text) > _MAX_REASON_CHARS else "")
+
+
+def _error(kind: Kind, reason: str, endpoint: _Endpoint) -> LLMError:
+    """Make the error that the caller gets, with the way to fix it."""
+    target = endpoint.target
+    model, address, variables = target.model, target.address, target.provider.key_variables
+    ollama, pull = target.prefix == "ollama", f"`ollama pull {target.name}`"
+    match kind:
+        case Kind.OVERFLOW:
+            return ContextOverflowError(f"the conversation is too long for {model}: {reason}")
+        case Kind.KEY:
+            source = " or ".join((*variables[:1], "api_key"))
+            return FatalLLMError(f"{model} refused access; check the key in {source} ({reason})")
+        case Kind.QUOTA:
+            return FatalLLMError(f"{model} is out of credit or quota; check the account ({reason})")
+        case Kind.MODEL:
+            fix = f"get it with {pull}" if ollama else "check the model's name and the base URL"
+            return FatalLLMError(f"{model} was not found at {address}; {fix} ({reason})")
+        case Kind.UNREACHABLE:
+            fix = "check the address, the network and any proxy"
+            if "CERTIFICATE_VERIFY_FAILED" in reason:
+                fix = "to trust a private authority, set SSL_CERT_FILE to its certificate"
+            elif ollama:
+                fix = f"start Ollama with `ollama serve`, and get the model with {pull}"
+            error = OutageError if endpoint.has_answered else FatalLLMError
+            return error(f"cannot reach {address} for {model}: {reason}; {fix}")
+        case Kind.NO_FILES:
+            return FatalLLMError(
+                f"cannot call {model}, as this process has too many open files ({reason}); "
+                "raise `ulimit -n`, lower max_concurrency, or let runs share one Agent"
+            )
+        case Kind.REFUSED:
+            return RefusalError(f"{model} refused the request: {reason}")
+        case Kind.INVALID:
+            return BadRequestError(f"{model} failed: {reason}")
+    return LLMError(f"{model} failed: {reason}")
+
+
+# Writing the request
+
+_BYTES_PER_TOKEN = 4
+_MAX_SCHEMAS_KEPT = 128
+_CACHE_MARKS = "cache marks"
+_OTHER_CAP = {"max_tokens": "max_completion_tokens", "max_completion_tokens": "max_tokens"}
+_UNSUPPORTED = re.compile("unsupported|not supported|unrecognized|unknown|not permitted")
+_ABOUT_FORMAT = re.compile(
+    r"schema|grammar|structured output|json.(mode|object)|[_.]format|_config"
+)
+_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode
+
+
+@dataclass(slots=True)
+class _Dialect:
+    """The wire format that a server speaks, and what it has been found to refuse."""
+
+    wire: Wire
+    refused: frozenset[str] = frozenset()
+    # By an output schema's JSON text, those of its `Wire.schema_forms` that are not yet refused.
+    forms: dict[str, list[Json | None]] = field(default_factory=dict)
+
+    def forms_of(self, schema: str) -> list[Json | None]:
+        if (forms := self.forms.get(schema)) is None:
+            if len(self.forms) >= _MAX_SCHEMAS_KEPT:
+                self.forms.clear()
+            forms = self.forms[schema] = self.wire.schema_forms(json.loads(schema))
+        return forms
+
+
+class _Body:
+    """One call's request body. `tokens` is about how many its text takes, once it is written."""
+
+    __slots__ = (
+        "_forms",
+        "_json",
+        "_local",
+        "_refused",
+        "_request",
+        "_schema",
+        "dialect",
+        "tokens",
+    )
+
+    def __init__(self, dialect: _Dialect, request: LLMRequest, local: "LocalModel | None") -> None:
+        self.dialect = dialect
+        self._request = request
+        self._local = local
+        self._refused = dialect.refused
+        # Several servers never call a tool while the reply is held to a schema.
+        schema = None if request.tools and request.allow_tool_calls else request.output_schema
+        self._schema = "" if schema is None else _encoded(schema)
+        self._forms = dialect.forms_of(self._schema) if self._schema else []
+
+    def write(self, cap: int | None) -> bytes:
+        wire, request = self.dialect.wire, self._request
+        body = self._json = wire.body(request, cap, _CACHE_MARKS not in self._refused)
+        if request.temperature is not None:
+            body["temperature"] = request.temperature
+        if self._forms:
+            wire.ask_for_json(body, self._forms[0])
+        for name in self._refused:
+            if (value := body.pop(name, None)) is not None and name in _OTHER_CAP:
+                body[_OTHER_CAP[name]] = value
+        if self._local:
+            for name in body.keys() & {"messages", "tools"}:
+                body[name] = self._local.escape(body[name])
+        content = _encoded(body).encode(errors="replace")
+        size = len(content)
+        for message in request.messages:
+            for attachment in message.attachments:
+                if attachment.media_type in MODEL_MEDIA_TYPES:
+                    # The length of its base64 says nothing of its tokens.
+                    size -= len(attachment.data) * 4 // 3
+        self.tokens = size // _BYTES_PER_TOKEN
+        return content
+
+    def drop_refused(self, error: str) -> str | None:
+        """Leave out the optional part that a server's error names, if any, and return its name."""
+        wire = self.dialect.wire
+        names = [name for name in wire.optional if name in self._json]
+        # A cap only changes its name, once, and never just because its value is too high.
+        renamed = not self._refused.isdisjoint(_OTHER_CAP)
+        if "max_completion_tokens" in error and _UNSUPPORTED.search(error) and not renamed:
+            names += [name for name in _OTHER_CAP if name in self._json]
+        for name in names:
+            if re.search(rf"\b{name}\b", error):
+                self._refused |= {name}
+                return name
+        if wire.cache_mark in error and _CACHE_MARKS not in self._refused:
+            self._refused |= {_CACHE_MARKS}
+            return _CACHE_MARKS
+        if wire.format_field in self._json and _ABOUT_FORMAT.search(error):
+            self._forms = self._forms[1:]
+            return wire.format_field
+        return None
+
+    def remember_refusals(self) -> None:
+        """Have later calls leave out what this one did, now that it is known to have helped."""
+        dialect = self.dialect
+        if self._refused is not dialect.refused:
+            dialect.refused |= self._refused
+        if len(self._forms) < len(dialect.forms.get(self._schema, ())):
+            dialect.forms[self._schema] = self._forms
+
+
+def _encoded(value: Json) -> str:
+    try:
+        return _encode(value)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise LLMError(f"the request cannot be written as JSON: {error}") from None
+
+
+# One try
+
+MAX_ERROR_BYTES = 65_536
+MAX_STREAM_BYTES = 256_000_000
+# However steadily a reply trickles in, a try lasts at most this many time-outs.
+MAX_TIMEOUTS_A_TRY = 12
+_LINGER_SECONDS = 1
+# A connection that fails later than this was alive, and the server may have done the work.
+_STALE_SECONDS = 1
+_ERROR_BODY_SECONDS = 10
+_MAX_BUFFERED_CHUNKS = 20_000
+_NOT_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError)
+# httpx lets some errors of the socket and of TLS through as they are.
+_NETWORK_ERRORS = (httpx.HTTPError, OSError, anyio.BrokenResourceError, anyio.EndOfStream)
+
+
+class _Upload(httpx.AsyncByteStream):
+    """A request's content, which knows whether it has been sent.
+
+    httpx's own stream is a generator, which trio warns of if a cancelled write abandons it.
+    """
+
+    def __init__(self, content: bytes) -> None:
+        self.content = content
+        self.sent = self._read = False
+
+    def __aiter__(self) -> Self:
+        self._read = False
+        return self
+
+    async def __anext__(self) -> bytes:
+        if self._read:
+            raise StopAsyncIteration
+        self.sent = self._read = True
+        return self.content
+
+
+class _Exchange:
+    """One HTTP request and its response.
+
+    Attributes:
+        status: The response's, or 0 if none came.
+        reusable: Whether the connection is fit for another request.
+    """
+
+    def __init__(
+        self, content: bytes, reader: Reader, on_text: Callable[[str], None] | None, timeout: float
+    ) -> None:
+        self.upload = _Upload(content)
+        self.status = 0
+        self.reusable = self._free = False
+        self._reader = reader
+        self._on_text = on_text
+        self._timeout = timeout
+        self._splitter = EventSplitter()
+        # A response's body that is not a stream of events.
+        self._body = bytearray()
+        # Why the response ended early, if it did.
+        self._cut_off = ""
+
+    @property
+    def billed(self) -> bool:
+        """Whether the model may have begun to work, so that the provider may bill for it."""
+        return not self._free and (self.status < 300 if self.status else self.upload.sent)
+
+    async def run(
+        self, transport: httpx.AsyncBaseTransport, request: httpx.Request, reused: bool
+    ) -> Turn:
+        """Return the reply, or raise `Fault`."""
+        try:
+            with anyio.CancelScope(deadline=anyio.current_time() + self._timeout) as scope:
+                began = monotonic()
+                try:
+                    response = await transport.handle_async_request(request)
+                except _NETWORK_ERRORS as error:
+                    stale = reused and monotonic() - began < _STALE_SECONDS
+                    raise _no_response(error, stale) from None
+                self.status = response.status_code
+                await self._read(response, scope)
+            if scope.cancelled_caught:
+                self._cut_off = f"the reply stalled (timeout={self._timeout:g} seconds)"
+            if self.status >= 300:
+                raise read_error(self._error_body(response), self.status, response.headers)
+            if self._body and not self._cut_off:
+                self._take_whole(response)
+            return self._turn()
+        except Fault as fault:
+            # Gateways send their 200 early, and then the provider's error inside the stream.
+            refused = bool(fault.body) and not self._reader.size
+            self._free = refused or fault.kind in (Kind.UNREACHABLE, Kind.NO_FILES, Kind.STALE)
+            raise
+
+    async def _read(self, response: httpx.Response, scope: anyio.CancelScope) -> None:
+        assert isinstance(response.stream, httpx.AsyncByteStream)
+        chunks = aiter(response.stream)
+        try:
+            if self.status < 300:
+                await self._read_reply(response, chunks, scope)
+            else:
+                await self._read_error(chunks, scope)
+        except BaseException:
+            await _abandon(response, chunks)
+            raise
+        if self._cut_off:
+            await _abandon(response, chunks)
+        else:
+            await response.aclose()
+            self.reusable = True
+
+    async def _read_reply(
+        self, response: httpx.Response, chunks: AsyncIterator[bytes], scope: anyio.CancelScope
+    ) -> None:
+        reader, timeout = self._reader, self._timeout
+        last_deadline = scope.deadline + timeout * (MAX_TIMEOUTS_A_TRY - 1)
+        received, size, grew_at, streamed = 0, 0, monotonic(), True
+        while (chunk := await self._next(chunks)) is not None:
+            if not received:
+                streamed = _is_event_stream(response, chunk)
+            if (received := received + len(chunk)) > MAX_STREAM_BYTES:
+                raise Fault(Kind.FINAL, f"the stream is over {MAX_STREAM_BYTES:,} bytes")
+            if reader.done:
+                continue
+            if streamed:
+                for data in self._splitter.feed(chunk):
+                    self._take(data)
+            else:
+                self._body += chunk
+                check_size(len(self._body))
+            if reader.done:
+                # Reading on to the end of the body lets the connection be used again.
+                scope.deadline = anyio.current_time() + _LINGER_SECONDS
+            elif reader.size > size and monotonic() - grew_at > timeout / 100:
+                # Keep-alives add nothing to the reply, so they buy no time.
+                size, grew_at = reader.size, monotonic()
+                scope.deadline = min(anyio.current_time() + timeout, last_deadline)
+
+    async def _read_error(self, chunks: AsyncIterator[bytes], scope: anyio.CancelScope) -> None:
+        scope.deadline = min(scope.deadline, anyio.current_time() + _ERROR_BODY_SECONDS)
+        while (chunk := await self._next(chunks)) is not None:
+            self._body += chunk
+            if len(self._body) >= MAX_ERROR_BYTES:
+                self._cut_off = "the error is too long"
+                return
+
+    async def _next(self, chunks: AsyncIterator[bytes]) -> bytes | None:
+        try:
+            return await anext(chunks, None)
+        except _NETWORK_ERRORS as error:
+            self._cut_off = f"the reply was cut off ({_explain(error)})"
+            return None
+
+    def _take(self, data: bytes) -> None:
+        """Give one event to the reader, and the text that it adds to the caller."""
+        reader = self._reader
+        if reader.done or data == b"[DONE]":
+            reader.done = True
+            return
+        try:
+            event = decode(data)
+            if isinstance(event, list) or event.get("error") or event.get("type") == "error":
+                raise read_error(event)
+            text = reader.take(event)
+        except MALFORMED as error:
+            raise _malformed(error) from None
+        if reader.size > MAX_REPLY_CHARS:
+            raise Fault(Kind.FINAL, f"the reply is over {MAX_REPLY_CHARS:,} characters")
+        if text and self._on_text:
+            self._on_text(text)
+
+    def _take_whole(self, response: httpx.Response) -> None:
+        if not self._body.lstrip().startswith((b"{", b"[")):
+            kind = response.headers.get("content-type", "something else")
+            raise Fault(Kind.MODEL, f"the server sent {kind}, not a model's reply")
+        self._take(bytes(self._body))
+
+    def _turn(self) -> Turn:
+        if not self._reader.done and not self._cut_off:
+            # The last event may lack its blank line.
+            for data in self._splitter.feed(b"\n\n"):
+                self._take(data)
+        try:
+            turn = self._reader.turn()
+        except MALFORMED as error:
+            raise _malformed(error) from None
+        if turn is None:
+            raise Fault(Kind.TRANSIENT, self._cut_off or "the reply was cut off before its end")
+        return turn
+
+    def _error_body(self, response: httpx.Response) -> object:
+        if self.status < 400:
+            return "a redirect, which is not followed; give the final address as base_url"
+        body = bytes(self._body[:MAX_ERROR_BYTES])
+        try:
+            return decode(body)
+        except ValueError:
+            return body.decode(errors="replace") or response.reason_phrase
+
+
+def _no_response(error: Exception, stale: bool) -> Fault:
+    if lack := _lack_of_files(error):
+        return Fault(Kind.NO_FILES, describe(lack))
+    if isinstance(error, _NOT_SENT):
+        return Fault(Kind.UNREACHABLE, _explain(error))
+    return Fault(Kind.STALE if stale else Kind.TRANSIENT, f"no response came ({_explain(error)})")
+
+
+def _lack_of_files(error: BaseException) -> OSError | None:
+    """Find the process's own limit behind an error that blames the network."""
+    for leaf in leaves(error):
+        if isinstance(leaf, OSError) and leaf.errno in _OUT_OF_FILES:
+            return leaf
+        if isinstance(leaf, socket.gaierror):
+            # A resolver that can open nothing says only that the name is unknown.
+            try:
+                os.close(os.open(os.devnull, os.O_RDONLY))
+            except OSError as lack:
+                return lack if lack.errno in _OUT_OF_FILES else None
+        if (cause := leaf.__cause__ or leaf.__context__) and (found := _lack_of_files(cause)):
+            return found
+    return None
+
+
+def _explain(error: BaseException) -> str:
+    """httpx's errors often have no text of their own, and their cause has."""
+    while not str(error) and (cause := error.__cause__ or error.__context__):
+        if not isinstance(cause, Exception):
+            break
+        error = cause
+    return describe(error)
+
+
+def _is_event_stream(response: httpx.Response, first_chunk: bytes) -> bool:
+    if first_chunk.startswith((b"data:", b"event:")):
+        return True
+    kind = response.headers.get("content-type", "")
+    return "json" not in kind and "html" not in kind
+
+
+def _malformed(error: Exception) -> Fault:
+    return Fault(Kind.TRANSIENT, f"the reply is malformed ({describe(error)})")
+
+
+async def _abandon(response: httpx.Response, chunks: AsyncIterator[bytes]) -> None:
+    # A cancelled read ends all of httpx's nested generators. Closing one leaves the rest open.
+    with anyio.CancelScope() as scope, suppress(StopAsyncIteration, *_NETWORK_ERRORS):
+        scope.cancel()
+        for _ in range(_MAX_BUFFERED_CHUNKS):
+            await anext(chunks)
+    with anyio.CancelScope(shield=True):
+        await response.aclose()
+
+
+# Connections
+
+_IDLE_SECONDS = 30
+_ONE_CONNECTION = httpx.Limits(max_connections=1, keepalive_expiry=_IDLE_SECONDS)
+# An exchange keeps its own time once connected.
+_EXTENSIONS = {"timeout": {"connect": 10.0}}
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """How connections are made: the certificates to trust, and the proxy to go through."""
+
+    tls: ssl.SSLContext
+    proxy: httpx.Proxy | None
+
+    def transport(self) -> httpx.AsyncHTTPTransport:
+        return httpx.AsyncHTTPTransport(verify=self.tls, proxy=self.proxy, limits=_ONE_CONNECTION)
+
+
+def find_route(url: httpx.URL | None) -> Route:
+    """Read the environment's proxies and certificates. Blocks, or raises `TeamConfigError`."""
+    try:
+        # Certificates are slow to load, and plain HTTP needs none.
+        secure = url is not None and url.scheme == "https"
+        tls = httpx.create_ssl_context() if secure else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    except OSError as error:
+        if error.errno in _OUT_OF_FILES:
+            raise
+        raise TeamConfigError(f"cannot read the certificates in SSL_CERT_FILE: {error}") from None
+    try:
+        proxy = proxy_for(url.scheme, url.host, url.netloc.decode()) if url else None
+        route = Route(tls, httpx.Proxy(proxy) if proxy else None)
+        # The first transport imports httpcore, which is better done here than on the event loop.
+        route.transport()
+    except (ValueError, httpx.InvalidURL):
+        raise TeamConfigError(
+            'HTTPS_PROXY, HTTP_PROXY or ALL_PROXY must be a URL like "http://proxy:3128"'
+        ) from None
+    except ImportError:
+        raise TeamConfigError('a SOCKS proxy needs: pip install "httpx[socks]"') from None
+    return route
+
+
+class _Pool:
+    """One event loop's connections to one server, each in a transport of its own.
+
+    httpx's own pool looks at every connection for every request, and stalls at about a hundred.
+
+    Attributes:
+        target: The client's, with a local model's address and key once that is served.
+        resources: What to close after the last of the `users`; `None` unless the pool is open.
+        lock: Held while the pool opens or closes.
+        headers: For each wire format in use, the URL and the headers that all its requests share.
+    """
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.users = 0
+        self.resources: AsyncExitStack | None = None
+        self.lock = _Semaphore(1)
+        self.headers: dict[Wire, tuple[httpx.URL, httpx.Headers]] = {}
+        # Each with the time of its last use, the oldest first.
+        self._idle: deque[tuple[float, httpx.AsyncBaseTransport]] = deque()
+
+    async def send(
+        self, exchange: _Exchange, wire: Wire, route: Route | httpx.AsyncBaseTransport, fresh: bool
+    ) -> Turn:
+        """Run the exchange on an idle connection, or on a new one if none is idle or `fresh`."""
+        url, headers = self.headers.get(wire) or self._prepare(wire)
+        request = httpx.Request(
+            "POST", url, headers=headers, stream=exchange.upload, extensions=_EXTENSIONS
+        )
+        request.headers["content-length"] = str(len(exchange.upload.content))
+        if not isinstance(route, Route):
+            # A caller's own transport serves every request, and is never closed here.
+            return await exchange.run(route, request, reused=False)
+
+        idle = self._idle
+        # httpx sees that a connection has expired only on reuse, which a burst's may never get.
+        while idle and monotonic() - idle[0][0] > _IDLE_SECONDS:
+            await _close(idle.popleft()[1])
+        if idle and fresh:
+            # The new one takes its place, so that there are never more connections than slots.
+            await _close(idle.popleft()[1])
+        reused = bool(idle) and not fresh
+        transport = idle.pop()[1] if reused else route.transport()
+        try:
+            return await exchange.run(transport, request, reused)
+        finally:
+            if exchange.reusable:
+                idle.append((monotonic(), transport))
+            else:
+                await _close(transport)
+
+    def _prepare(self, wire: Wire) -> tuple[httpx.URL, httpx.Headers]:
+        base, key, name = self.target.url, self.target.key, self.target.provider.key_header
+        assert base is not None
+        url = base.copy_with(path=base.path.rstrip("/") + wire.path)
+        headers = {
+            "host": url.netloc.decode(),
+            "user-agent": "teamrunner",
+            "content-type": "application/json",
+            "accept-encoding": "identity",
+            **wire.headers,
+        }
+        if key:
+            headers[name] = f"Bearer {key}" if name == "authorization" else key
+        self.headers[wire] = url, httpx.Headers({**headers, **self.target.headers}, "utf-8")
+        return self.headers[wire]
+
+    async def aclose(self) -> None:
+        # The stack closes the rest even if asyncio's own cancellation interrupts one.
+        async with AsyncExitStack() as stack:
+            while self._idle:
+                stack.push_async_callback(self._idle.pop()[1].aclose)
+
+
+async def _close(transport: httpx.AsyncBaseTransport) -> None:
+    with anyio.CancelScope(shield=True):
+        await transport.aclose()
+
+
+# Limits, which all calls on a client share, on any thread
+
+_MINUTE = 60
+
+
+class _Semaphore:
+    """A fair semaphore for any number of event loops. Waiting for it stops the call's clock."""
+
+    def __init__(self, size: int) -> None:
+        self._free = size
+        self._waiting: OrderedDict[anyio.Event, EventLoopToken] = OrderedDict()
+        self._lock = threading.Lock()
+
+    async def __aenter__(self) -> None:
+        with self._lock:
+            if self._free:
+                self._free -= 1
+                return
+            self._waiting[turn := anyio.Event()] = current_token()
+        try:
+            with clock_stopped():
+                await turn.wait()
+        except BaseException:
+            with self._lock:
+                handed_over = self._waiting.pop(turn, None) is None
+            if handed_over:
+                self._release()
+            raise
+
+    async def __aexit__(self, *_: object) -> None:
+        self._release()
+
+    def _release(self) -> None:
+        with self._lock:
+            if not self._waiting:
+                self._free += 1
+                return
+            turn, loop = self._waiting.popitem(last=False)
+        # If its loop has ended, the waiter was cancelled and has passed its turn on.
+        with suppress(anyio.RunFinishedError):
+            loop.try_run_sync_soon(turn.set)
+
+
+class _Window:
+    """A sliding window: how many requests or tokens were used in the last minute."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._uses: deque[tuple[float, int]] = deque()
+        self._total = 0
+
+    def add(self, amount: int) -> None:
+        self._uses.append((monotonic() + _MINUTE, amount))
+        self._total += amount
+
+    def delay(self, amount: int) -> float:
+        """Return the seconds until a use expires, or 0 if `amount` fits or nothing was used."""
+        now = monotonic()
+        while self._uses and self._uses[0][0] <= now:
+            self._total -= self._uses.popleft()[1]
+        return self._uses[0][0] - now if self._uses and self._total + amount > self._limit else 0
+
+
+class _RateLimiter:
+    """Holds requests to the rates for a minute, and back altogether after a 429."""
+
+    def __init__(self, requests_per_minute: int | None, tokens_per_minute: int | None) -> None:
+        self._requests = _Window(requests_per_minute) if requests_per_minute else None
+        self._tokens = _Window(tokens_per_minute) if tokens_per_minute else None
+        self._paused_until = 0.0
+        self._spread = 0.0
+        self._queue = _Semaphore(1)
+        # Only the head of the queue reads the windows, but any reply may add to one.
+        self._lock = threading.Lock()
+
+    async def admit(self, tokens: int) -> None:
+        """Wait until a request with a prompt of about `tokens` may go, and count it."""
+        if self._requests is None and self._tokens is None:
+            if monotonic() < self._paused_until:
+                with clock_stopped():
+                    await self._wait_out_pause()
+            return
+        with clock_stopped():
+            while True:
+                await self._wait_out_pause()
+                # In turn, so that small requests cannot starve a large one.
+                async with self._queue:
+                    while delay := self._delay(tokens):  # noqa: ASYNC110 (only time makes room)
+                        await anyio.sleep(delay)
+                    if monotonic() >= self._paused_until:
+                        if self._requests:
+                            self._requests.add(1)
+                        self.count(tokens)
+                        return
+
+    def count(self, tokens: int) -> None:
+        """Count tokens that a request used beyond those it was admitted with."""
+        if self._tokens and tokens > 0:
+            with self._lock:
+                self._tokens.add(tokens)
+
+    def pause(self, seconds: float) -> None:
+        """Hold every request back for so long."""
+        if (until := monotonic() + seconds) > self._paused_until:
+            self._paused_until, self._spread = until, seconds / 4
+
+    async def _wait_out_pause(self) -> None:
+        # Each call wakes at its own moment, so that they don't all meet the limit again at once.
+        while (left := self._paused_until - monotonic()) > 0:  # noqa: ASYNC110
+            await anyio.sleep(left + random.uniform(0, self._spread))
+
+    def _delay(self, tokens: int) -> float:
+        with self._lock:
+            return max(
+                self._requests.delay(1) if self._requests else 0,
+                self._tokens.delay(tokens) if self._tokens else 0,
+            )

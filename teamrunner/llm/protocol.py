@@ -1,9 +1,12 @@
-"""What a model client is given, and what it gives back."""
+"""The `LLMClient` protocol: requests, responses and errors, and how any client is called."""
 
 from collections.abc import Awaitable, Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Any, Literal, Protocol, runtime_checkable
 
+from teamrunner.calls.interception import INTERCEPTORS
 from teamrunner.core.content import Attachment
 from teamrunner.core.errors import FatalError, LLMError
 from teamrunner.core.tool_schema import ToolSchema
@@ -28,6 +31,16 @@ class RefusalError(LLMError):
 
 class BadRequestError(LLMError):
     """The provider rejected this request for a reason that the client could not act on."""
+
+
+def mark_billed(error: BaseException, billed: bool) -> None:
+    """Note on an error or a cancellation whether the try that it ends may have cost anything."""
+    if billed != may_be_billed(error):
+        vars(error)["_billed"] = billed
+
+
+def may_be_billed(error: BaseException) -> bool:
+    return getattr(error, "_billed", True)
 
 
 Stop = Literal["end", "length", "overflow", "bad_tool_call", "refusal", "other"]
@@ -60,7 +73,7 @@ class Message:
         tool_call_id: On a tool turn, the call that it answers.
         is_error: On a tool turn, whether the call failed.
         raw: JSON data that a client keeps on an assistant turn, such as signed reasoning, to send
-            back untouched to the model that wrote it. Its shape is that client's own affair.
+            back untouched to the model that wrote it. Only that client reads it.
     """
 
     role: Literal["user", "assistant", "tool"]
@@ -139,3 +152,28 @@ class LLMClient(Protocol):
             LLMError: This call failed.
         """
         ...
+
+
+def model_name(client: LLMClient) -> str:
+    """Return the client's `model`, or else the name of its class."""
+    name = getattr(client, "model", None)
+    return name if isinstance(name, str) else type(client).__name__
+
+
+Complete = Callable[[LLMRequest], Awaitable[LLMResponse]]
+
+# Set inside an intercepted call, so that a built-in client under a user's own is not seen twice.
+INTERCEPTED: ContextVar[bool] = ContextVar("teamrunner.intercepted", default=False)
+
+
+async def intercepted(client: LLMClient, request: LLMRequest, complete: Complete) -> LLMResponse:
+    """Call `complete` through the interceptors that trace, record or replay model calls."""
+    if not (interceptors := INTERCEPTORS.get()):
+        return await complete(request)
+    for interceptor in reversed(interceptors):
+        complete = partial(interceptor.model, client, complete)
+    token = INTERCEPTED.set(True)
+    try:
+        return await complete(request)
+    finally:
+        INTERCEPTED.reset(token)

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Literal, get_args
 
 import httpx
@@ -48,6 +49,8 @@ class Provider:
     reasoning_field: str = ""
     # Whether its models can be sent images and PDFs.
     vision: bool = True
+    # Whether it silently cuts a prompt to the context, and counts only the tokens that it kept.
+    truncates: bool = False
     concurrency: int = 256
     timeout: float = 600
 
@@ -111,15 +114,16 @@ PROVIDERS = {
         ("OLLAMA_API_KEY",),
         api_path="/v1",
         schemas="whole",
+        truncates=True,
         concurrency=4,
         timeout=1800,
     ),
-    "local": Provider(schemas="whole", vision=False, timeout=1800),
+    "local": Provider(schemas="whole", vision=False, concurrency=1, timeout=1800),
 }
 KEY_VARIABLES = frozenset(name for row in PROVIDERS.values() for name in row.key_variables)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Target:
     """A model, and where and how to reach it. A `local/` model has no URL until it is served."""
 
@@ -131,7 +135,7 @@ class Target:
     # Whether to go over to Responses if the server asks for that.
     may_switch: bool = False
 
-    @property
+    @cached_property
     def secrets(self) -> set[str]:
         """The key, and what may be one in the user's own headers."""
         named = dict(self.provider.header_variables)
@@ -157,7 +161,7 @@ class Target:
         return self.model.partition("/")[2]
 
     @property
-    def place(self) -> str:
+    def address(self) -> str:
         """The URL without its query, which may hold a secret."""
         return str(self.url.copy_with(query=None)) if self.url else "this process"
 

@@ -10,7 +10,6 @@ import pytest
 
 from teamrunner.core.errors import FatalError, LLMError
 from teamrunner.core.usage import Usage
-from teamrunner.llm import exchange, sse
 from teamrunner.llm.protocol import (
     BadRequestError,
     ContextOverflowError,
@@ -282,7 +281,7 @@ def endless_text(wire, text, pause=()):
 
 
 async def test_a_growing_reply_outlives_the_timeout_but_a_trickle_ends(wire, monkeypatch):
-    monkeypatch.setattr(exchange, "MAX_TIMEOUTS_A_TRY", 3)
+    monkeypatch.setattr("teamrunner.llm.client.MAX_TIMEOUTS_A_TRY", 3)
     pieces, trickle = [], endless_text(wire, "zz", [0.05])
     error, _ = await call(wire, trickle, ask(on_text=pieces.append), timeout=0.3, max_retries=0)
     assert "stalled" in str(error)
@@ -300,8 +299,8 @@ async def test_an_endless_reply_is_refused_at_the_limit(wire):
     [(b"x" * 999, "event"), (b"data: x\n" * 999, "event"), (b": idle\n\n" * 999, "stream")],
 )
 async def test_an_endless_event_or_stream_is_refused(wire, piece, words, monkeypatch):
-    monkeypatch.setattr(sse, "MAX_EVENT_BYTES", 10_000)
-    monkeypatch.setattr(exchange, "MAX_STREAM_BYTES", 100_000)
+    monkeypatch.setattr("teamrunner.llm.wire.sse.MAX_EVENT_BYTES", 10_000)
+    monkeypatch.setattr("teamrunner.llm.client.MAX_STREAM_BYTES", 100_000)
     error, _ = await call(wire, Raw(repeat(piece)))
     assert words in str(error)
     assert "0,000 bytes" in str(error)
@@ -315,7 +314,7 @@ async def test_a_deep_event_is_refused(wire, depth):
 
 
 async def test_a_whole_reply_is_kept_though_the_body_never_ends(wire, monkeypatch):
-    monkeypatch.setattr(exchange, "_LINGER_SECONDS", 0.02)
+    monkeypatch.setattr("teamrunner.llm.client._LINGER_SECONDS", 0.02)
     content, _, end = STREAMS[wire](Reply("ok"), 1)
     for lingering in (Raw([content + end, 3600.0]), Raw(content + end, cut=True)):
         response, sent = await call(wire, lingering)

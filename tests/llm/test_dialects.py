@@ -8,13 +8,13 @@ import pytest
 from teamrunner import Agent, Budget
 from teamrunner.core.errors import LLMError
 from teamrunner.llm.client import llm_client
-from teamrunner.llm.faults import refusal
 from teamrunner.llm.protocol import (
     BadRequestError,
     ContextOverflowError,
     FatalLLMError,
     RefusalError,
 )
+from teamrunner.llm.wire.errors import read_error
 from tests.support.agent_runs import agent_for, calling, run_tasks, runner_for
 from tests.support.model_calls import KEY, PRICE, WEATHER, Recorder, ask, client_for
 from tests.support.model_server import Failure, ModelServer, Raw, Reply
@@ -238,17 +238,17 @@ async def test_an_error_after_reasoning_that_was_not_shown_may_be_billed(call):
 @pytest.mark.parametrize(
     ("error", "kind"),
     [
-        ({"type": "too_many_requests", "code": "too_many_requests"}, "BUSY"),
-        ({"code": "429", "message": "Slow down."}, "BUSY"),
-        ({"type": "tokens", "status_code": 429}, "BUSY"),
-        ({"status": "RESOURCE_EXHAUSTED"}, "BUSY"),
-        ({"code": "server_is_overloaded"}, "BUSY"),
-        ({"status": "UNAVAILABLE"}, "DOWN"),
-        ({"code": "server_error"}, "PASSING"),
+        ({"type": "too_many_requests", "code": "too_many_requests"}, "RATE_LIMITED"),
+        ({"code": "429", "message": "Slow down."}, "RATE_LIMITED"),
+        ({"type": "tokens", "status_code": 429}, "RATE_LIMITED"),
+        ({"status": "RESOURCE_EXHAUSTED"}, "RATE_LIMITED"),
+        ({"code": "server_is_overloaded"}, "RATE_LIMITED"),
+        ({"status": "UNAVAILABLE"}, "UNAVAILABLE"),
+        ({"code": "server_error"}, "TRANSIENT"),
     ],
 )
 def test_an_error_inside_a_200_is_read_as_its_status_would_be(error, kind):
-    assert refusal({"error": error}).kind.name == kind
+    assert read_error({"error": error}).kind.name == kind
 
 
 async def test_groqs_own_field_for_usage_and_errors_is_read(call):
@@ -286,7 +286,7 @@ RETRY_INFO = {"@type": "type.googleapis.com/google.rpc.RetryInfo", "retryDelay":
     ],
 )
 def test_a_delay_is_read_wherever_the_provider_puts_it(body, headers, seconds):
-    assert refusal(body, 429, headers).wait == seconds
+    assert read_error(body, 429, headers).retry_after == seconds
 
 
 async def test_a_delay_of_hours_in_the_body_is_a_quota(call, wire):

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import json
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
@@ -111,7 +112,7 @@ async def test_the_connections_of_a_burst_are_closed_once_they_have_long_been_id
             await together.wait()
         return "ok"
 
-    monkeypatch.setattr("teamrunner.llm.connections.monotonic", lambda: now)
+    monkeypatch.setattr("teamrunner.llm.client.monotonic", lambda: now)
     with ModelServer(answer) as server:
         async with client_for(server) as client:
             async with anyio.create_task_group() as group:
@@ -153,25 +154,26 @@ def local(monkeypatch):
                 raise TeamConfigError("no such file")
             server.log.append("up")
             try:
-                yield SimpleNamespace(base_url=server.url, api_key="one-time", slots=2)
+                yield SimpleNamespace(base_url=server.url, api_key="one-time")
             finally:
                 await anyio.sleep(0.02)
                 server.log.append("down")
 
-        model = SimpleNamespace(
-            serve=serve, context_tokens=None, escape=lambda text: text.replace("<|", "< |")
-        )
-        monkeypatch.setattr("teamrunner.llm.local.LocalModel", lambda name: model)
+        def escape(data):
+            return json.loads(json.dumps(data).replace("<|", "< |"))
+
+        model = SimpleNamespace(serve=serve, context_tokens=None, escape=escape)
+        monkeypatch.setattr("teamrunner.llm.local.model.LocalModel", lambda name: model)
         yield server
 
 
-async def test_a_local_model_is_served_once_for_all_users_within_its_slots(local):
-    client = llm_client("local/any")
+async def test_a_local_model_is_served_once_for_all_users_one_call_at_a_time(local):
+    client = llm_client("local/any", max_concurrency=4)
     assert local.log == []
     async with anyio.create_task_group() as group:
         for _ in range(6):
             group.start_soon(client.complete, ask())
-    assert (local.log, local.most_in_flight) == (["up", "down"], 2)
+    assert (local.log, local.most_in_flight) == (["up", "down"], 1)
 
 
 async def test_a_local_model_gets_escaped_text_and_the_whole_schema_for_free(local):

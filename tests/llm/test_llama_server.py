@@ -16,7 +16,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from teamrunner.llm.client import llm_client
-from teamrunner.llm.local import LocalModel
+from teamrunner.llm.local.model import LocalModel
 from teamrunner.llm.protocol import ContextOverflowError, FatalLLMError, Message
 from tests.support.model_calls import KEY, WEATHER, ask, client_for
 

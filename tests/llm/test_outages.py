@@ -21,7 +21,6 @@ from teamrunner import (
     TeamRunner,
     llm_client,
 )
-from teamrunner.llm import pacing
 from tests.support.agent_runs import run_tasks, runner_for
 from tests.support.model_calls import KEY, PRICE, Recorder, ask
 from tests.support.model_server import ModelServer, Raw
@@ -76,7 +75,7 @@ class Provider(Recorder):
 @pytest.fixture
 def virtually(monkeypatch):
     """Run a coroutine function on a clock that jumps, and return its result and the seconds."""
-    monkeypatch.setattr(pacing, "monotonic", anyio.current_time)
+    monkeypatch.setattr("teamrunner.llm.client.monotonic", anyio.current_time)
     clock = trio.testing.MockClock(autojump_threshold=0)
     in_thread = anyio.to_thread.run_sync
 

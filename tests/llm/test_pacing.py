@@ -12,9 +12,8 @@ import trio.testing
 
 from teamrunner.calls.call import CURRENT
 from teamrunner.core.errors import LLMError
-from teamrunner.llm import pacing
 from teamrunner.llm.client import llm_client
-from teamrunner.llm.faults import refusal
+from teamrunner.llm.wire.errors import read_error
 from tests.support.model_calls import Recorder, ask, client_for
 from tests.support.model_server import ModelServer, Reply
 
@@ -64,7 +63,7 @@ class Stopwatch:
 @pytest.fixture
 def simulate(monkeypatch):
     """Start calls at the given seconds of virtual time, and return how long their clocks stood."""
-    monkeypatch.setattr(pacing, "monotonic", anyio.current_time)
+    monkeypatch.setattr("teamrunner.llm.client.monotonic", anyio.current_time)
 
     def run(transport, starts, prompt="hi", **options):
         client, watches = llm_client("ollama/m", transport=transport, **options), []
@@ -140,7 +139,7 @@ def test_a_prompt_larger_than_the_token_rate_goes_alone(simulate):
 
 def test_retry_after_may_be_a_date_and_nonsense_is_ignored():
     def wait(text):
-        return refusal({}, 429, {"retry-after": text}).wait
+        return read_error({}, 429, {"retry-after": text}).retry_after
 
     assert wait(formatdate(time.time() + 100, usegmt=True)) == pytest.approx(100, abs=10)
     assert wait("1.5") == 1.5

@@ -9,8 +9,7 @@ import httpx
 import pytest
 
 from teamrunner.core.errors import TeamConfigError
-from teamrunner.llm.client import llm_client
-from teamrunner.llm.connections import find_route
+from teamrunner.llm.client import find_route, llm_client
 from teamrunner.llm.protocol import FatalLLMError, LLMClient
 from tests.support.model_calls import KEY, PRICE, Recorder, ask, client_for
 from tests.support.model_server import Failure, ModelServer

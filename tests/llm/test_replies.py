@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from teamrunner.core.errors import LLMError
 from teamrunner.llm.client import llm_client
 from teamrunner.llm.protocol import ContextOverflowError, FatalLLMError, Message
-from teamrunner.llm.sse import EventSplitter
+from teamrunner.llm.wire.sse import EventSplitter
 from tests.support.model_calls import ask
 from tests.support.model_server import Reply
 from tests.support.model_streams import STREAMS, sse

@@ -92,9 +92,9 @@ def test_a_local_model_is_loaded_once_and_outlives_the_loop_that_loaded_it(
     log, loaded, joined, first_ended = [], *(threading.Event() for _ in range(3))
 
     class Llama:
-        def start(self, path, context):
+        def __init__(self, path, context):
             log.append("up")
-            return SimpleNamespace(base_url=server.url, api_key="one-time", slots=1)
+            self.address = SimpleNamespace(base_url=server.url, api_key="one-time")
 
         def stop(self):
             log.append("down")
@@ -113,7 +113,7 @@ def test_a_local_model_is_loaded_once_and_outlives_the_loop_that_loaded_it(
             log.append((await client.complete(ask())).message.text)
 
     header = SimpleNamespace(context=4_096, control_tokens=[])
-    monkeypatch.setattr("teamrunner.llm.local.server._Server", Llama)
+    monkeypatch.setattr("teamrunner.llm.local.model._Server", Llama)
     monkeypatch.setattr("teamrunner.llm.local.model.read_header", lambda path: header)
     (tmp_path / "model.gguf").touch()
     agent = Agent(client := llm_client(f"local/{tmp_path}/model.gguf"))

@@ -6,7 +6,7 @@ differs in any of these would load and then talk nonsense, so it is refused.
 
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
@@ -14,7 +14,6 @@ from typing import Any, Literal
 
 import gguf
 import numpy as np
-from anyio import from_thread
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field, PositiveInt, ValidationError
 
@@ -82,8 +81,8 @@ _SMOLLM_STEPS = [_Step(type="Digits", individual_digits=True), _Step(type="ByteL
 
 
 @dataclass(frozen=True, slots=True)
-class Blueprint:
-    """All of a model but its weights."""
+class Settings:
+    """A model's `config.json` and `tokenizer.json`, checked."""
 
     name: str
     config: _Config
@@ -111,7 +110,7 @@ def unsupported(name: str, reason: str) -> TeamConfigError:
     )
 
 
-def read_blueprint(name: str, config_file: Path, tokenizer_file: Path) -> Blueprint:
+def read_settings(name: str, config_file: Path, tokenizer_file: Path) -> Settings:
     """Raise `TeamConfigError` unless these are the settings of a model that we can convert."""
     try:
         config = _Config.model_validate_json(config_file.read_bytes())
@@ -128,35 +127,30 @@ def read_blueprint(name: str, config_file: Path, tokenizer_file: Path) -> Bluepr
         raise unsupported(name, "it is not a chat model in the ChatML format")
     if config.head_dim not in (None, config.hidden_size // config.num_attention_heads):
         raise unsupported(name, f'its "head_dim" is {config.head_dim}')
-    return Blueprint(name, config, tokenizer)
+    return Settings(name, config, tokenizer)
 
 
-def convert(
-    blueprint: Blueprint, shards: list[Path], target: Path, report: Callable[[int], None]
-) -> None:
-    """Write the GGUF file, one tensor in memory at a time. Runs in an anyio worker thread."""
+def convert(settings: Settings, shards: list[Path], target: Path) -> None:
+    """Write the GGUF file, one tensor in memory at a time."""
     writer = gguf.GGUFWriter(target, "llama")
     try:
-        _add_settings(writer, blueprint.config)
-        _add_tokenizer(writer, blueprint)
-        tensors = [tensor for shard in shards for tensor in _tensors(shard, blueprint.config)]
+        _add_config(writer, settings.config)
+        _add_tokenizer(writer, settings)
+        tensors = [tensor for shard in shards for tensor in _tensors(shard, settings.config)]
         for tensor in tensors:
             _declare(writer, tensor)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        done = 0
         for tensor in tensors:
-            stored = tensor.read()
-            writer.write_tensor_data(_converted(tensor.name, stored, blueprint.config))
-            report(done := done + stored.nbytes)
+            writer.write_tensor_data(_converted(tensor.name, tensor.read(), settings.config))
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
-        raise unsupported(blueprint.name, f"its weights do not fit ({describe(error)})") from error
+        raise unsupported(settings.name, f"its weights do not fit ({describe(error)})") from error
     finally:
         writer.close()
 
 
-def _add_settings(writer: gguf.GGUFWriter, config: _Config) -> None:
+def _add_config(writer: gguf.GGUFWriter, config: _Config) -> None:
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
     writer.add_vocab_size(config.vocab_size)
     writer.add_context_length(config.max_position_embeddings)
@@ -170,12 +164,12 @@ def _add_settings(writer: gguf.GGUFWriter, config: _Config) -> None:
     writer.add_rope_dimension_count(config.hidden_size // config.num_attention_heads)
 
 
-def _add_tokenizer(writer: gguf.GGUFWriter, blueprint: Blueprint) -> None:
-    tokenizer, kinds = blueprint.tokenizer, gguf.TokenType
+def _add_tokenizer(writer: gguf.GGUFWriter, settings: Settings) -> None:
+    tokenizer, kinds = settings.tokenizer, gguf.TokenType
     by_id = {index: (text, kinds.NORMAL) for text, index in tokenizer.model.vocab.items()}
     for token in tokenizer.added_tokens:
         by_id[token.id] = (token.content, kinds.CONTROL if token.special else kinds.USER_DEFINED)
-    tokens = [by_id.get(n, (f"[PAD{n}]", kinds.UNUSED)) for n in range(blueprint.config.vocab_size)]
+    tokens = [by_id.get(n, (f"[PAD{n}]", kinds.UNUSED)) for n in range(settings.config.vocab_size)]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list([text for text, _ in tokens])
@@ -184,7 +178,7 @@ def _add_tokenizer(writer: gguf.GGUFWriter, blueprint: Blueprint) -> None:
         [pair if isinstance(pair, str) else " ".join(pair) for pair in tokenizer.model.merges]
     )
     writer.add_bos_token_id(next(t.id for t in tokenizer.added_tokens if t.content == _START))
-    writer.add_eos_token_id(blueprint.config.eos_token_id)
+    writer.add_eos_token_id(settings.config.eos_token_id)
     writer.add_add_bos_token(False)
     # The models' own template drops the tools without a word.
     writer.add_chat_template(files(__package__).joinpath("chat.jinja").read_text("utf-8"))
@@ -221,7 +215,6 @@ def _converted(name: str, stored: NDArray[Any], config: _Config) -> NDArray[Any]
         stored = _interleaved(stored, config.num_key_value_heads)
     blocks = []
     for row in range(0, len(stored), _ROWS_AT_ONCE):
-        from_thread.check_cancelled()
         blocks.append(gguf.quantize(_widened(stored[row : row + _ROWS_AT_ONCE]), _Q8_0))
     return np.concatenate(blocks)
 

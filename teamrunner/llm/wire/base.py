@@ -16,7 +16,7 @@ from teamrunner.llm import schemas
 from teamrunner.llm.prices import Terms, Tokens
 from teamrunner.llm.protocol import BadRequestError, LLMRequest, Message, Stop, ToolCall
 from teamrunner.llm.providers import Target
-from teamrunner.llm.sse import decode
+from teamrunner.llm.wire.sse import decode
 
 Json = dict[str, Any]
 
@@ -112,6 +112,16 @@ class Wire(ABC):
     @abstractmethod
     def media_part(self, attachment: Attachment) -> Json:
         """Write an image or a PDF as one part of a message's content."""
+
+    def schema_forms(self, schema: Json) -> list[Json | None]:
+        """Return what `ask_for_json` may be given for an output schema, the best first."""
+        takes = self.provider.schemas
+        forms: list[Json | None] = [schema] if takes == "whole" else []
+        subset = schemas.PLAIN if takes == "whole" else self.subset
+        if takes != "none" and (rewritten := schemas.strict(schema, subset)):
+            forms.append(rewritten)
+        # JSON mode can only give an object.
+        return [*forms, None] if schemas.root_of(schema).get("type") == "object" else forms
 
     def text_part(self, text: str) -> Json:
         return {"type": "text", "text": text}

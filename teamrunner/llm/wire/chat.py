@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from teamrunner.core.content import PDF, Attachment
-from teamrunner.llm.faults import refusal
 from teamrunner.llm.prices import Terms, Tokens
 from teamrunner.llm.protocol import LLMRequest, Message, Stop
 from teamrunner.llm.wire.base import (
@@ -27,6 +26,7 @@ from teamrunner.llm.wire.base import (
     tool_calls,
     why_refused,
 )
+from teamrunner.llm.wire.errors import read_error
 
 # Reasons for which a server gave up a reply.
 _FAILURES = ("error", "network_error", "insufficient_system_resource", "abort")
@@ -60,7 +60,7 @@ class _ChatReader(Reader):
         if usage := event.get("usage") or (groq and groq.get("usage")):
             self._tokens, self._charged = _tokens(usage), dollars_charged(usage)
         if groq and groq.get("error"):
-            raise refusal(groq)
+            raise read_error(groq)
         self._tier = event.get("service_tier") or self._tier
         if not (choices := event.get("choices")):
             return ""
@@ -82,7 +82,7 @@ class _ChatReader(Reader):
                 # OpenRouter calls it an error when Gemini cannot read its own tool call.
                 self._finish = text_of(choice.get("native_finish_reason"))
                 if stop_of(self._finish) in ("end", "other"):
-                    raise refusal(choice.get("error") or finish)
+                    raise read_error(choice.get("error") or finish)
         return text
 
     def _take_others(self, delta: Json, whole: bool) -> str:

@@ -3,7 +3,6 @@
 import re
 
 from teamrunner.core.content import PDF, Attachment
-from teamrunner.llm.faults import refusal
 from teamrunner.llm.prices import Terms
 from teamrunner.llm.protocol import LLMRequest, Message, Stop
 from teamrunner.llm.wire.base import (
@@ -23,6 +22,7 @@ from teamrunner.llm.wire.base import (
     tool_calls,
     why_refused,
 )
+from teamrunner.llm.wire.errors import read_error
 
 _ENDS = ("response.completed", "response.incomplete", "response.failed")
 
@@ -51,7 +51,7 @@ class _ResponsesReader(Reader):
             self._response, self.done = event.get("response", event), True
             if kind == "response.failed" or self._response.get("error"):
                 self.size += bool((self._response.get("usage") or {}).get("output_tokens"))
-                raise refusal(self._response.get("error"))
+                raise read_error(self._response.get("error"))
             if not self._items:
                 self._items = list(self._response.get("output") or ())
                 self._kept = len(str(self._items))

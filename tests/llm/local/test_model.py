@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from teamrunner.core.errors import TeamConfigError
-from teamrunner.llm.local import LocalModel
+from teamrunner.llm.local.model import LocalModel
 
 
 @pytest.mark.parametrize(
@@ -32,10 +32,11 @@ def test_a_missing_extra_is_named_with_the_command_that_installs_it(monkeypatch)
         LocalModel("small")
 
 
+@pytest.mark.slow
 def test_naming_a_model_imports_nothing_heavy():
     code = (
-        "import sys; from teamrunner.llm.local import LocalModel; LocalModel('small');"
-        "print({'numpy', 'gguf', 'xllamacpp', 'rich', 'filelock'} & set(sys.modules))"
+        "import sys; from teamrunner.llm.local.model import LocalModel; LocalModel('small');"
+        "print({'numpy', 'gguf', 'xllamacpp', 'rich', 'huggingface_hub'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 

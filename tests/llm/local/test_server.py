@@ -7,7 +7,7 @@ import anyio
 import httpx
 import pytest
 
-from teamrunner.llm.local import LocalModel
+from teamrunner.llm.local.model import LocalModel
 
 # The first test to run may have to download the model.
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(900)]

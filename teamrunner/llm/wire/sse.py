@@ -10,7 +10,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from teamrunner.core.limits import MAX_NESTING, too_deep
-from teamrunner.llm.faults import Fault, Kind
+from teamrunner.llm.wire.errors import Fault, Kind
 
 # One event may repeat the whole reply, as the last one of a Responses stream does.
 MAX_EVENT_BYTES = 20_000_000

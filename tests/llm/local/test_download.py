@@ -1,20 +1,23 @@
-"""Fetching and converting, against a hub of our own on loopback."""
+"""Downloading and converting, against a hub of our own on loopback."""
 
 import hashlib
 import json
+import os
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import anyio
 import pytest
 
-from teamrunner.core.errors import TeamConfigError
-from teamrunner.llm.local import LocalModel
-from teamrunner.llm.protocol import FatalLLMError
+from teamrunner import FatalLLMError, TeamConfigError
+from teamrunner.llm.local.model import LocalModel
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 CONTENT = bytes(range(256)) * 1_000
+TOKEN = "hf_0123456789abcdef"
 CONFIG = {
     "model_type": "llama",
     "rope_theta": 10_000,
@@ -40,16 +43,33 @@ TOKENIZER = {
 }
 
 
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
 class Hub(BaseHTTPRequestHandler):
+    """Like the real one, it redirects each download to another host, here `localhost`."""
+
+    def do_HEAD(self):
+        name = self.path.rpartition("/")[2]
+        self.server.tokens["hub"] = self.headers["Authorization"]
+        self.send_response(302)
+        self.send_header("Location", f"http://localhost:{self.server.server_port}/cdn/{name}")
+        self.send_header("X-Repo-Commit", "0" * 40)
+        self.send_header("X-Linked-Etag", hashlib.sha256(self.server.files[name]).hexdigest())
+        self.send_header("X-Linked-Size", str(len(self.server.files[name])))
+        self.end_headers()
+
     def do_GET(self):
         hub = self.server
-        if self.path == "/api/models/owner/model/tree/main":
+        if self.path.startswith("/api/models/owner/model/tree/main"):
             return self.send(200, json.dumps([entry(*file) for file in hub.files.items()]).encode())
-        name = self.path.removeprefix("/owner/model/resolve/main/")
-        if name not in hub.files:
+        if (name := self.path.removeprefix("/cdn/")) not in hub.files:
             return self.send(404, b"")
-        start = int(self.headers.get("Range", "bytes=0-")[6:-1]) if hub.ranges else 0
-        hub.downloads.append((name, start))
+        hub.tokens["cdn"] = self.headers["Authorization"]
+        hub.downloads.append(name)
+        start = int(self.headers.get("Range", "bytes=0-")[6:-1])
         return self.send(206 if start else 200, hub.files[name][start:], hub.faults)
 
     def send(self, status, body, faults=()):
@@ -62,29 +82,35 @@ class Hub(BaseHTTPRequestHandler):
         self.wfile.write(body[::-1] if fault == "damage" else body)
         if fault == "stall":
             self.server.stalled.set()
-            self.server.ended.wait()
+            try:
+                self.rfile.read(1)
+            finally:
+                self.server.hung_up.set()
 
     def log_message(self, *_):
         pass
 
 
 def entry(path, content):
-    digest = hashlib.sha256(content).hexdigest()
-    return {"path": path, "size": len(content), "oid": digest[:40], "lfs": {"oid": digest}}
+    digest, size = hashlib.sha256(content).hexdigest(), len(content)
+    lfs = {"oid": digest, "size": size, "pointerSize": 130}
+    return {"type": "file", "path": path, "size": size, "oid": digest[:40], "lfs": lfs}
 
 
 @pytest.fixture
-def hub(monkeypatch, tmp_path):
+def hub(monkeypatch, tmp_path_factory, tmp_path):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.files, server.faults, server.downloads = {"m.gguf": CONTENT}, [], []
-    server.ranges, server.stalled, server.ended = True, threading.Event(), threading.Event()
+    server.tokens, server.stalled, server.hung_up = {}, threading.Event(), threading.Event()
+    for name in [name for name in os.environ if name.startswith("HF_")]:
+        monkeypatch.delenv(name)
     monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
-    monkeypatch.delenv("HF_TOKEN", raising=False)
+    monkeypatch.setenv("HF_HOME", str(tmp_path_factory.mktemp("hf")))
+    monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
     monkeypatch.setenv("TEAMRUNNER_CACHE", str(tmp_path))
     thread = threading.Thread(target=server.serve_forever, args=[0.01])
     thread.start()
     yield server
-    server.ended.set()
     server.shutdown()
     server.server_close()
     thread.join()
@@ -92,6 +118,10 @@ def hub(monkeypatch, tmp_path):
 
 async def fetched(name="owner/model"):
     return await anyio.Path(await LocalModel(name).file()).read_bytes()
+
+
+def files_in(folder):
+    return [file.name for file in folder.rglob("*") if file.is_file() and file.suffix != ".lock"]
 
 
 def safetensors_repository(config=CONFIG, tokenizer=TOKENIZER):
@@ -109,28 +139,36 @@ def safetensors_repository(config=CONFIG, tokenizer=TOKENIZER):
     }
 
 
-async def test_a_fetched_model_needs_no_network_again(hub, capfd):
+async def test_a_downloaded_model_needs_no_network_again(hub, capfd):
     assert await fetched() == CONTENT
     hub.files = {}
     assert await fetched() == CONTENT
-    assert capfd.readouterr() == ("", "Downloading owner/model (0.0 GB)\n")
+    out, err = capfd.readouterr()
+    assert (out, err) == ("", "Downloading owner/model (0.0 GB)\n")
 
 
-async def test_two_fetches_at_once_download_once(hub):
+async def test_two_downloads_at_once_fetch_the_file_once(hub):
     async with anyio.create_task_group() as group:
         group.start_soon(fetched)
         group.start_soon(fetched)
-    assert hub.downloads == [("m.gguf", 0)]
+    assert hub.downloads == ["m.gguf"]
 
 
-@pytest.mark.parametrize("ranges", [True, False])
-async def test_a_dropped_download_is_completed(hub, ranges):
-    hub.faults, hub.ranges = ["drop"], ranges
+async def test_a_dropped_download_is_completed_and_the_token_goes_only_to_the_hub(hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    hub.faults = ["drop"]
     assert await fetched() == CONTENT
-    assert hub.downloads == [("m.gguf", 0), ("m.gguf", len(CONTENT) // 2 if ranges else 0)]
+    assert hub.tokens == {"hub": f"Bearer {TOKEN}", "cdn": None}
 
 
-async def test_a_cancelled_download_leaves_no_model_and_no_lock(hub, tmp_path):
+async def test_a_malformed_token_is_refused_and_not_shown(hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", f"{TOKEN}\x0bx")
+    with pytest.raises(TeamConfigError, match=f"^HF_TOKEN(?!.*{TOKEN})"):
+        await fetched()
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
+async def test_a_cancelled_download_leaves_no_model_and_no_lock(hub, tmp_path, anyio_backend):
     hub.faults = ["stall"]
     async with anyio.create_task_group() as group:
         group.start_soon(fetched)
@@ -138,6 +176,18 @@ async def test_a_cancelled_download_leaves_no_model_and_no_lock(hub, tmp_path):
         group.cancel_scope.cancel()
     assert not list(tmp_path.rglob("*.gguf"))
     assert await fetched() == CONTENT
+    assert files_in(tmp_path) == ["model.gguf"]
+
+
+def test_a_download_ends_with_the_program_that_is_killed(hub, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_DOWNLOAD_TIMEOUT", "3600")
+    hub.faults = ["stall"]
+    code = "import anyio, teamrunner as t; anyio.run(t.llm_client('local/owner/model').__aenter__)"
+    with subprocess.Popen([sys.executable, "-c", code]) as program:
+        hub.stalled.wait()
+        program.kill()
+    hub.hung_up.wait()
+    assert not list(tmp_path.rglob("*.gguf"))
 
 
 @pytest.mark.parametrize(("fault", "message"), [("damage", "damaged"), ("down", "HTTP 503")])
@@ -172,13 +222,10 @@ async def test_safetensors_are_converted_to_the_rotary_layout_and_not_kept(hub, 
     import gguf
 
     hub.files = safetensors_repository()
-    path = await LocalModel("owner/model").file()
-    (tensor,) = gguf.GGUFReader(path).tensors
+    (tensor,) = gguf.GGUFReader(await LocalModel("owner/model").file()).tensors
     rows = gguf.dequantize(tensor.data, tensor.tensor_type)[:, 0].round()
     assert (tensor.name, list(rows[:8])) == ("blk.0.attn_q.weight", [0, 2, 1, 3, 4, 6, 5, 7])
-    assert [file for file in tmp_path.rglob("*") if file.is_file() and file.stat().st_size] == [
-        path
-    ]
+    assert files_in(tmp_path) == ["model.gguf"]
 
 
 @pytest.mark.parametrize(
@@ -196,7 +243,7 @@ async def test_a_model_that_we_cannot_convert_is_refused_before_its_weights_are_
     hub.files = safetensors_repository(CONFIG | config, TOKENIZER | tokenizer)
     with pytest.raises(TeamConfigError, match=reason):
         await fetched()
-    assert [name for name, _ in hub.downloads] == ["config.json", "tokenizer.json"]
+    assert hub.downloads == ["config.json", "tokenizer.json"]
 
 
 async def test_a_model_that_llama_cpp_cannot_load_is_reported_and_nothing_is_logged(hub, capfd):
