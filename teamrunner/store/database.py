@@ -1,22 +1,37 @@
-"""The journal's file: making it, opening it, and refusing one that is not ours. It all blocks."""
+"""A journal's SQLite file and its tables, as docs/journal-format.md describes them. It all blocks.
+
+`Database` creates and opens the file, and refuses one that is not ours. The functions after it read
+and write the rows, each of which is checked as it is read.
+"""
 
 import errno
+import json
 import os
 import shutil
 import sqlite3
 import stat
 import sys
 import time
-from collections.abc import Iterator
+import zlib
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
 from pathlib import Path
+from sqlite3 import Connection
+from typing import Any, NamedTuple
+
+from pydantic_core import to_json
 
 from teamrunner.core.errors import describe
+from teamrunner.core.events import Event, StopReason, parse_event
+from teamrunner.core.text import quote
 from teamrunner.store.locks import Locks
-from teamrunner.store.protocol import StoreError
+from teamrunner.store.protocol import InboxMessage, StoreError
 
 APPLICATION_ID = int.from_bytes(b"TmRn")
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _BUSY_SECONDS = 60
 # For each half of erasing. Other runs' writes wait meanwhile, and must not run out of patience.
 ERASE_SECONDS = 20
@@ -33,20 +48,23 @@ _LIMIT_ERRNOS = (errno.EMFILE, errno.ENFILE, errno.EFBIG)
 # A write that a size limit refused may have been undone, which leaves the file this far below it.
 _LAST_WRITE_BYTES = 64 * 2**10
 _SPARE_DESCRIPTORS = 32
+# Python lets go of the GIL for each statement, and a busy event loop is slow to give it back.
+_ROWS_PER_STATEMENT = 200
 
-_SCHEMA = f"""
-BEGIN;
-PRAGMA application_id = {APPLICATION_ID};
-PRAGMA user_version = {FORMAT_VERSION};
-CREATE TABLE runs (run_id TEXT PRIMARY KEY, checksum INTEGER NOT NULL, body TEXT NOT NULL);
-CREATE TABLE heads (run_id TEXT PRIMARY KEY, checksum INTEGER NOT NULL, body TEXT NOT NULL);
-CREATE TABLE batches (
-    run_id TEXT, number INTEGER, checksum INTEGER NOT NULL, body TEXT NOT NULL,
-    PRIMARY KEY (run_id, number)
-);
-COMMIT;
-PRAGMA journal_mode = WAL;
-"""
+_CHECKED_BODY = "checksum INTEGER NOT NULL, body TEXT NOT NULL"
+TABLES = {
+    "runs": f"run_id TEXT PRIMARY KEY, {_CHECKED_BODY}",
+    "heads": f"run_id TEXT PRIMARY KEY, {_CHECKED_BODY}",
+    "batches": (
+        f"run_id TEXT, number INTEGER, {_CHECKED_BODY}, format INTEGER NOT NULL, "
+        "PRIMARY KEY (run_id, number)"
+    ),
+    "inbox": (
+        f"id INTEGER PRIMARY KEY AUTOINCREMENT, run_id TEXT, number INTEGER, {_CHECKED_BODY}, "
+        "UNIQUE (run_id, number)"
+    ),
+    "blobs": "run_id TEXT, key TEXT, data BLOB NOT NULL, PRIMARY KEY (run_id, key)",
+}
 
 
 class Refusal(Exception):
@@ -81,11 +99,20 @@ def _lack_of_descriptors() -> str | None:
 
 
 class Database:
+    """The files of the journal at `path`, which messages name as it was given."""
+
     def __init__(self, path: Path) -> None:
         self.shown = path
+        self._pages_checked = False
+
+    @cached_property
+    def _path(self) -> Path:
         # Every name of the file must lead to the same locks.
-        self._path = Path(os.path.realpath(path))
-        self.locks = Locks(self._path)
+        return Path(os.path.realpath(self.shown))
+
+    @cached_property
+    def locks(self) -> Locks:
+        return Locks(self._path)
 
     @contextmanager
     def explaining(self, verb: str) -> Iterator[None]:
@@ -119,6 +146,10 @@ class Database:
             hint = f"; another program has held it for {_BUSY_SECONDS} seconds"
         reason = str(error) if isinstance(error, sqlite3.Error | OSError) else describe(error)
         return StoreError(f"cannot {verb} the journal {self.shown}: {reason}{hint}")
+
+    def files(self) -> list[Path]:
+        """Return every file that the journal may have, the database first."""
+        return [self._beside(end) for end in ("", "-wal", "-shm", "-lock", "-new", "-journal")]
 
     def exists(self) -> bool:
         """Whether there is anything to read. An empty file is as good as none."""
@@ -175,20 +206,28 @@ class Database:
             draft.touch(0o600)
             try:
                 with closing(sqlite3.connect(draft, isolation_level=None)) as connection:
-                    connection.executescript(f"PRAGMA journal_mode = OFF; {_SCHEMA}")
+                    connection.execute("PRAGMA journal_mode = OFF")
+                    with transaction(connection):
+                        connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+                        create_tables(connection)
+                    connection.execute("PRAGMA journal_mode = WAL")
                 draft.replace(self._path)
             finally:
                 draft.unlink(missing_ok=True)
 
     def check_pages(self) -> None:
+        """Raise `Refusal` if SQLite finds a bad page. Once it has found none, it looks no more."""
+        if self._pages_checked:
+            return
         with self.reading() as connection:
             if self._path.stat().st_size <= _MAX_CHECKED_BYTES:
                 (finding,) = connection.execute("PRAGMA quick_check(1)").fetchone()
                 if finding != b"ok":
                     raise damaged(finding.decode(errors="replace").splitlines()[-1])
+        self._pages_checked = True
 
     @contextmanager
-    def reading(self) -> Iterator[sqlite3.Connection]:
+    def reading(self) -> Iterator[Connection]:
         """Give one snapshot of the journal, and leave its file as it was."""
         # A connection that may write folds a log that it finds into the file, whoever's it is.
         # One that may not leaves behind the empty log that it makes if it finds none.
@@ -206,11 +245,11 @@ class Database:
             connection.execute("BEGIN")
             yield connection
 
-    def writing(self) -> sqlite3.Connection:
-        """Open a journal that has been read without fault."""
+    def writing(self) -> Connection:
+        """Connect to a journal that has been read without fault."""
         return self._connect("rw", "synchronous = FULL", "fullfsync = ON", "secure_delete = ON")
 
-    def erase(self, connection: sqlite3.Connection) -> None:
+    def erase(self, connection: Connection) -> None:
         """Leave nothing of deleted rows in the file or its log, or raise `Refusal`."""
         deadline = time.monotonic() + ERASE_SECONDS
         try:
@@ -230,7 +269,7 @@ class Database:
                 raise _not_erased(f"to rewrite it takes over {ERASE_SECONDS} seconds") from error
             raise _not_erased(self._size_limit(_LAST_WRITE_BYTES) or str(error)) from error
 
-    def _connect(self, mode: str, *pragmas: str) -> sqlite3.Connection:
+    def _connect(self, mode: str, *pragmas: str) -> Connection:
         connection = sqlite3.connect(
             f"{self._path.as_uri()}?mode={mode}",
             uri=True,
@@ -242,8 +281,7 @@ class Database:
             connection.text_factory = bytes
             if connection.execute("PRAGMA application_id").fetchone() != (APPLICATION_ID,):
                 raise Refusal(_NOT_A_JOURNAL)
-            (version,) = connection.execute("PRAGMA user_version").fetchone()
-            if version > FORMAT_VERSION:
+            if (version := format_of(connection)) > FORMAT_VERSION:
                 raise Refusal(
                     f"is a journal of format {version}, and this teamrunner reads format "
                     f"{FORMAT_VERSION}; upgrade teamrunner"
@@ -268,3 +306,198 @@ class Database:
 
     def _beside(self, suffix: str) -> Path:
         return Path(f"{self._path}{suffix}")
+
+
+def format_of(connection: Connection) -> int:
+    return int(connection.execute("PRAGMA user_version").fetchone()[0])
+
+
+def create_tables(connection: Connection) -> None:
+    """Add the tables that the file lacks, and mark it as of the current format."""
+    for name, columns in TABLES.items():
+        connection.execute(f"CREATE TABLE IF NOT EXISTS {name} ({columns})")
+    connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+
+
+@contextmanager
+def transaction(connection: Connection) -> Iterator[None]:
+    with connection:
+        connection.execute("BEGIN IMMEDIATE")
+        yield
+
+
+class Head(NamedTuple):
+    """How far a run has come: its row of `heads`."""
+
+    batches: int = 0
+    updated_at: float = 0.0
+    stop_reason: StopReason | None = None
+    acknowledged: int = 0
+
+
+class StoredRun(NamedTuple):
+    """A run's rows of `runs` and `heads`."""
+
+    summary: dict[str, Any]
+    head: Head
+
+
+@dataclass(slots=True)
+class Batch:
+    """Events of one run that share a row, and its head after them. The first has its `summary`."""
+
+    run_id: str
+    head: Head
+    summary: bytes | None
+    lines: list[bytes]
+
+
+def write_batches(connection: Connection, batches: Sequence[Batch]) -> None:
+    """Store the batches in one transaction."""
+    runs, heads, rows = [], {}, []
+    for batch in batches:
+        run_id, number = batch.run_id, batch.head.batches
+        if batch.summary is not None:
+            runs.append((run_id, checksum(run_id, 0, batch.summary), batch.summary))
+        head, body = to_json(batch.head._asdict()), b"\n".join(batch.lines)
+        heads[run_id] = run_id, checksum(run_id, 0, head), head
+        rows.append((run_id, number, FORMAT_VERSION, checksum(run_id, number, body), body))
+    upsert = "ON CONFLICT (run_id) DO UPDATE SET checksum=excluded.checksum, body=excluded.body"
+    with transaction(connection):
+        _insert(connection, "runs", runs)
+        _insert(connection, "batches (run_id, number, format, checksum, body)", rows)
+        _insert(connection, "heads", list(heads.values()), upsert)
+
+
+def read_heads(connection: Connection) -> dict[str, Head]:
+    return {run_id: _head(body) for run_id, body in _bodies(connection, "heads").items()}
+
+
+def read_runs(connection: Connection) -> dict[str, StoredRun]:
+    """Return every run, without reading any event."""
+    summaries, heads = _bodies(connection, "runs"), read_heads(connection)
+    for run_id in summaries.keys() ^ heads.keys():
+        raise _lacks_a_row(run_id)
+    return {id_: StoredRun(json.loads(body), heads[id_]) for id_, body in summaries.items()}
+
+
+def find_run(connection: Connection, run_id: str) -> StoredRun | None:
+    summary = _bodies(connection, "runs", run_id).get(run_id)
+    body = _bodies(connection, "heads", run_id).get(run_id)
+    query = "SELECT max(number) FROM batches WHERE run_id = ?"
+    (last,) = connection.execute(query, (run_id,)).fetchone()
+    if summary is None and body is None and last is None:
+        return None
+    if summary is None or body is None or (head := _head(body)).batches != last:
+        raise _lacks_a_row(run_id)
+    return StoredRun(json.loads(summary), head)
+
+
+def read_batches(
+    connection: Connection, run_id: str, head: Head, after: int = 0
+) -> Iterator[list[bytes]]:
+    """Yield the lines of each batch whose number is above `after`."""
+    for number in range(after + 1, head.batches + 1):
+        yield _numbered(connection, "batches", run_id, number).splitlines()
+
+
+def parse_events(lines: list[bytes]) -> list[Event]:
+    try:
+        return [parse_event(line) for line in lines]
+    except ValueError as error:
+        # The checksum held, so this is what was written.
+        raise unreadable_event() from error
+
+
+def unreadable_event() -> Refusal:
+    return Refusal("holds an event that this version cannot read; upgrade teamrunner")
+
+
+def write_message(connection: Connection, run_id: str, body: dict[str, Any]) -> int:
+    """Add to a run's inbox, in the caller's transaction, and return the message's number."""
+    number, text = _message_count(connection, run_id) + 1, to_json(body)
+    row = run_id, number, checksum(run_id, number, text), text
+    _insert(connection, "inbox (run_id, number, checksum, body)", [row])
+    return number
+
+
+def read_messages(connection: Connection, run_id: str, after: int = 0) -> Iterator[InboxMessage]:
+    for number in range(after + 1, _message_count(connection, run_id) + 1):
+        yield InboxMessage(number, json.loads(_numbered(connection, "inbox", run_id, number)))
+
+
+def latest_messages(connection: Connection, after: int) -> dict[bytes, int]:
+    """Return the `id` of each run's latest message, if that is above `after`."""
+    query = "SELECT CAST(run_id AS BLOB), id FROM inbox WHERE id > ? ORDER BY id"
+    return dict(connection.execute(query, (after,)))
+
+
+def write_blob(connection: Connection, run_id: str, key: str, data: bytes) -> None:
+    connection.execute("INSERT OR REPLACE INTO blobs VALUES (?, ?, ?)", (run_id, key, data))
+
+
+def read_blob(connection: Connection, run_id: str, key: str) -> bytes | None:
+    query = "SELECT CAST(data AS BLOB) FROM blobs WHERE run_id = ? AND key = ?"
+    row = connection.execute(query, (run_id, key)).fetchone()
+    return row[0] if row else None
+
+
+def delete_runs(connection: Connection, run_ids: Collection[str], locks: Locks) -> None:
+    """Delete the runs, and the blobs of any whose owner died before it stored an event."""
+    query = "SELECT DISTINCT run_id FROM blobs WHERE run_id NOT IN (SELECT run_id FROM runs)"
+    with transaction(connection):
+        unstarted = {name.decode() for (name,) in connection.execute(query)}
+        gone = [(run_id,) for run_id in (*run_ids, *unstarted - locks.owned(unstarted))]
+        for table in TABLES:
+            connection.executemany(f"DELETE FROM {table} WHERE run_id = ?", gone)
+
+
+def checksum(run_id: str, number: int, body: bytes) -> int:
+    # To format the id would give the name of an enum's member, where SQLite stores its value.
+    return zlib.crc32(body, zlib.crc32(b"%b\n%d\n" % (run_id.encode(), number)))
+
+
+def _insert(
+    connection: Connection, into: str, rows: Sequence[tuple[object, ...]], upsert: str = ""
+) -> None:
+    """Insert rows whose last value is text, given as UTF-8."""
+    for start in range(0, len(rows), _ROWS_PER_STATEMENT):
+        some = rows[start : start + _ROWS_PER_STATEMENT]
+        values = ", ".join([f"({'?, ' * (len(some[0]) - 1)}CAST(? AS TEXT))"] * len(some))
+        connection.execute(f"INSERT INTO {into} VALUES {values} {upsert}", [*chain(*some)])
+
+
+def _bodies(connection: Connection, table: str, *only: str) -> dict[str, bytes]:
+    query = f"SELECT CAST(run_id AS BLOB), checksum, CAST(body AS BLOB) FROM {table}"
+    bodies = {}
+    for name, stored, body in connection.execute(query + " WHERE run_id = ?" * len(only), only):
+        run_id = (name or b"").decode()
+        bodies[run_id] = _checked(run_id, 0, stored, body)
+    return bodies
+
+
+def _numbered(connection: Connection, table: str, run_id: str, number: int) -> bytes:
+    query = f"SELECT checksum, CAST(body AS BLOB) FROM {table} WHERE run_id = ? AND number = ?"
+    if not (row := connection.execute(query, (run_id, number)).fetchone()):
+        raise _lacks_a_row(run_id)
+    return _checked(run_id, number, *row)
+
+
+def _message_count(connection: Connection, run_id: str) -> int:
+    query = "SELECT CAST(max(number) AS INTEGER) FROM inbox WHERE run_id = ?"
+    return connection.execute(query, (run_id,)).fetchone()[0] or 0
+
+
+def _head(body: bytes) -> Head:
+    # A later version may have added fields.
+    return Head(**{name: value for name, value in json.loads(body).items() if name in Head._fields})
+
+
+def _checked(run_id: str, number: int, stored: object, body: bytes | None) -> bytes:
+    if body is None or stored != checksum(run_id, number, body):
+        raise damaged(f"a row of run {quote(run_id)} has been altered")
+    return body
+
+
+def _lacks_a_row(run_id: str) -> Refusal:
+    return damaged(f"a row of run {quote(run_id)} is missing")

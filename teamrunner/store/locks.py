@@ -1,5 +1,10 @@
-"""Who owns a run: an OS lock on one byte of an empty file, so one descriptor serves every run."""
+"""Who owns a run: an OS lock on one byte of an empty file, so one descriptor serves every run.
 
+`filelock` locks whole files, which would take a descriptor for each run, and it cannot test a lock
+without taking it. These bytes are also the ones by which earlier versions own a run.
+"""
+
+import errno
 import hashlib
 import os
 import sys
@@ -9,153 +14,107 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
-from teamrunner.core.text import quote
-from teamrunner.store.protocol import RunBusyError
+from teamrunner.store.protocol import busy
 
 _CREATION_BYTE = 0
 _RETRY_SECONDS = 0.005
+_Operation = Literal["lock", "unlock", "test"]
 
+# Each `_control` acts on `length` bytes at the descriptor's position, or with 0 on all from there.
+# It raises `BlockingIOError` or `PermissionError` if another process holds one.
 if sys.platform == "win32":
     import msvcrt
 
-    def _lock(descriptor: int) -> None:
-        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-
-    def _unlock(descriptor: int) -> None:
-        msvcrt.locking(descriptor, msvcrt.LK_UNLCK, 1)
-
-    def _test(descriptor: int) -> None:
-        # Windows refuses to read a locked byte.
-        os.read(descriptor, 1)
+    def _control(descriptor: int, operation: _Operation, length: int) -> None:
+        if operation == "test":
+            # Windows refuses to read a locked byte.
+            os.read(descriptor, length)
+        else:
+            mode = msvcrt.LK_NBLCK if operation == "lock" else msvcrt.LK_UNLCK
+            msvcrt.locking(descriptor, mode, length)
 
 elif sys.platform == "linux":
-    import errno
     import fcntl
     import struct
 
     # F_OFD_GETLK and F_OFD_SETLK, which a Python that was built for old systems does not name.
     # Their locks belong to the descriptor, so they hold when a tool reads the file and closes it.
-    _OF_THE_DESCRIPTOR = {fcntl.F_GETLK: 36, fcntl.F_SETLK: 37}
+    _PER_DESCRIPTOR = {fcntl.F_GETLK: 36, fcntl.F_SETLK: 37}
     _FLOCK = struct.Struct("hhqqi0q")
 
-    def _control(descriptor: int, command: int, kind: int) -> int:
-        one_byte = _FLOCK.pack(kind, os.SEEK_CUR, 0, 1, 0)
+    def _control(descriptor: int, operation: _Operation, length: int) -> None:
+        command = fcntl.F_GETLK if operation == "test" else fcntl.F_SETLK
+        kind = fcntl.F_UNLCK if operation == "unlock" else fcntl.F_WRLCK
+        request = _FLOCK.pack(kind, os.SEEK_CUR, 0, length, 0)
         try:
-            answer = fcntl.fcntl(descriptor, _OF_THE_DESCRIPTOR[command], one_byte)
+            answer = fcntl.fcntl(descriptor, _PER_DESCRIPTOR[command], request)
         except OSError as error:
             if error.errno != errno.EINVAL:
                 raise
             # Some emulated kernels have only the locks of a process.
-            answer = fcntl.fcntl(descriptor, command, one_byte)
-        return int(_FLOCK.unpack(answer)[0])
-
-    def _lock(descriptor: int) -> None:
-        _control(descriptor, fcntl.F_SETLK, fcntl.F_WRLCK)
-
-    def _unlock(descriptor: int) -> None:
-        _control(descriptor, fcntl.F_SETLK, fcntl.F_UNLCK)
-
-    def _test(descriptor: int) -> None:
-        if _control(descriptor, fcntl.F_GETLK, fcntl.F_WRLCK) != fcntl.F_UNLCK:
+            answer = fcntl.fcntl(descriptor, command, request)
+        if operation == "test" and _FLOCK.unpack(answer)[0] != fcntl.F_UNLCK:
             raise BlockingIOError
 
 else:
 
-    def _lock(descriptor: int) -> None:
-        os.lockf(descriptor, os.F_TLOCK, 1)
-
-    def _unlock(descriptor: int) -> None:
-        os.lockf(descriptor, os.F_ULOCK, 1)
-
-    def _test(descriptor: int) -> None:
-        os.lockf(descriptor, os.F_TEST, 1)
+    def _control(descriptor: int, operation: _Operation, length: int) -> None:
+        commands = {"lock": os.F_TLOCK, "unlock": os.F_ULOCK, "test": os.F_TEST}
+        os.lockf(descriptor, commands[operation], length)
 
 
 @dataclass(slots=True)
 class _LockFile:
+    """An open lock file, and the bytes of it that this process holds."""
+
     descriptor: int
     held: set[int] = field(default_factory=set)
 
-    def take(self, byte: int) -> bool:
+    def attempt(self, operation: _Operation, byte: int, length: int = 1) -> bool:
+        """Return `False` if the byte is held already, in any process."""
         if byte in self.held:
             return False
         os.lseek(self.descriptor, byte, os.SEEK_SET)
         try:
-            _lock(self.descriptor)
+            _control(self.descriptor, operation, length)
         except (BlockingIOError, PermissionError):
             return False
-        self.held.add(byte)
         return True
 
-    def release(self, byte: int) -> None:
-        self.held.remove(byte)
-        os.lseek(self.descriptor, byte, os.SEEK_SET)
-        _unlock(self.descriptor)
 
-    def is_taken(self, byte: int) -> bool:
-        if byte in self.held:
-            return True
-        os.lseek(self.descriptor, byte, os.SEEK_SET)
-        try:
-            _test(self.descriptor)
-        except (BlockingIOError, PermissionError):
-            return True
-        return False
+# POSIX gives a lock to the whole process, and drops it when any descriptor of its file is closed.
+# So all stores share one descriptor for each lock file, which is found by its device and inode.
+_open_files: dict[tuple[int, int], _LockFile] = {}
+_mutex = threading.Lock()
 
 
-class _Process:
-    """The lock files that this process has open.
-
-    POSIX gives a lock to the whole process, and drops it when any descriptor of its file is
-    closed. So all stores have to share one descriptor, and one record of what is held.
-    """
-
-    def __init__(self) -> None:
-        self._mutex = threading.Lock()
-        self._files: dict[tuple[int, int], _LockFile] = {}
-        if sys.platform != "win32":
-            os.register_at_fork(
-                before=self._mutex.acquire,
-                after_in_parent=self._mutex.release,
-                after_in_child=self._forget,
-            )
-
-    def _forget(self) -> None:
-        """A child must not keep its parent's locks alive."""
-        while self._files:
-            os.close(self._files.popitem()[1].descriptor)
-        self._mutex.release()
-
-    @contextmanager
-    def using(self, path: Path, *, create: bool) -> Iterator[_LockFile]:
-        with self._mutex:
-            if create and not path.exists():
-                path.touch(0o600)
-            status = path.stat()
-            key = status.st_dev, status.st_ino
-            # One that is opened only to look holds no lock, so it is closed before the next use.
-            if key not in self._files:
-                self._files[key] = _LockFile(os.open(path, os.O_RDWR if create else os.O_RDONLY))
-            with self._keeping(key) as file:
-                yield file
-
-    def release(self, file: _LockFile, byte: int) -> None:
-        with self._mutex:
-            for key in [key for key, ours in self._files.items() if ours is file]:
-                with self._keeping(key):
-                    file.release(byte)
-
-    @contextmanager
-    def _keeping(self, key: tuple[int, int]) -> Iterator[_LockFile]:
-        try:
-            yield self._files[key]
-        finally:
-            if not self._files[key].held:
-                os.close(self._files.pop(key).descriptor)
+def _close_in_child() -> None:
+    """A forked child must not keep its parent's locks alive."""
+    while _open_files:
+        os.close(_open_files.popitem()[1].descriptor)
+    _mutex.release()
 
 
-_PROCESS = _Process()
+if sys.platform != "win32":
+    os.register_at_fork(
+        before=_mutex.acquire, after_in_parent=_mutex.release, after_in_child=_close_in_child
+    )
+
+
+def _close_unused() -> None:
+    for key in [key for key, file in _open_files.items() if not file.held]:
+        os.close(_open_files.pop(key).descriptor)
+
+
+def _release(file: _LockFile, byte: int) -> None:
+    with _mutex:
+        file.held.remove(byte)
+        # A forked child has closed the file.
+        if any(file is other for other in _open_files.values()):
+            file.attempt("unlock", byte)
+            _close_unused()
 
 
 class Locks:
@@ -181,21 +140,39 @@ class Locks:
 
     def owned(self, run_ids: Iterable[str]) -> set[str]:
         """Return the runs that have an owner. It takes no lock, so it gets in nobody's way."""
-        with suppress(FileNotFoundError), _PROCESS.using(self._path, create=False) as file:
-            return {run_id for run_id in run_ids if file.is_taken(_byte_of(run_id))}
+        with suppress(FileNotFoundError), self._open(create=False) as file:
+            return {run_id for run_id in run_ids if not file.attempt("test", _byte_of(run_id))}
         return set()
 
+    def any_owned(self) -> bool:
+        """Whether another process owns some run. Windows cannot tell, and says no."""
+        with suppress(FileNotFoundError), self._open(create=False) as file:
+            return not file.attempt("test", _CREATION_BYTE + 1, length=0)
+        return False
+
     def _take(self, byte: int) -> ExitStack | None:
-        with _PROCESS.using(self._path, create=True) as file:
-            if not file.take(byte):
+        with self._open(create=True) as file:
+            if not file.attempt("lock", byte):
                 return None
+            file.held.add(byte)
         held = ExitStack()
-        held.callback(_PROCESS.release, file, byte)
+        held.callback(_release, file, byte)
         return held
 
-
-def busy(run_id: str) -> RunBusyError:
-    return RunBusyError(f"run {quote(run_id)} is running; wait for it, follow it or stop it")
+    @contextmanager
+    def _open(self, *, create: bool) -> Iterator[_LockFile]:
+        with _mutex:
+            if create and not self._path.exists():
+                self._path.touch(0o600)
+            status = self._path.stat()
+            # One that is opened only to look holds no lock, so it is closed before the next use.
+            if (key := (status.st_dev, status.st_ino)) not in _open_files:
+                mode = os.O_RDWR if create else os.O_RDONLY
+                _open_files[key] = _LockFile(os.open(self._path, mode))
+            try:
+                yield _open_files[key]
+            finally:
+                _close_unused()
 
 
 def _byte_of(run_id: str) -> int:

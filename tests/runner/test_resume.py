@@ -301,7 +301,7 @@ async def test_no_call_is_made_for_a_run_whose_start_cannot_be_stored(store, mon
     ("script", "why"),
     [
         ("PRAGMA application_id = 7", "not a teamrunner journal"),
-        ("PRAGMA user_version = 2", "format 2"),
+        ("PRAGMA user_version = 3", "format 3"),
         ("UPDATE batches SET body = body || ' '", "damaged"),
     ],
 )

@@ -72,8 +72,8 @@ async def test_a_path_below_a_file_is_refused(path):
 
 
 async def test_a_newer_format_is_refused(path):
-    change(path, "PRAGMA user_version = 2")
-    await assert_refused(path, "format 2.*upgrade teamrunner")
+    change(path, "PRAGMA user_version = 3")
+    await assert_refused(path, "format 3.*upgrade teamrunner")
 
 
 async def test_fields_that_a_later_version_adds_are_passed_over(store, path):
