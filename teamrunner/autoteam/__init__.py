@@ -1,1 +1,1 @@
-"""Teams that a model designs, formations, and team files."""
+"""Teams that a model designs, teams with a formation, and team files."""

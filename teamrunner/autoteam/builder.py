@@ -1,27 +1,36 @@
-"""From one sentence to a team."""
+"""`AutoTeamBuilder`, which has a model design a team for a task, and the agents that it builds."""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, KeysView, ValuesView
 from copy import copy
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import Any, Self, TypeAlias, Unpack
 
 from teamrunner.agents.agent import Agent
 from teamrunner.agents.definition import AgentDefinition
 from teamrunner.agents.equipment import Equipment
 from teamrunner.agents.options import Model, TeamMemberOptions, Workspace, checked_workspace
 from teamrunner.agents.session import AgentSession
-from teamrunner.autoteam.built import AgentGroup, BuiltTeam, GeneratedAgent
-from teamrunner.autoteam.fields import MAX_AGENTS
-from teamrunner.autoteam.fitting import Offer, fitted
-from teamrunner.autoteam.graph import in_order
-from teamrunner.autoteam.plan import GeneratedAgentConfig, TeamPlan
+from teamrunner.autoteam.documents import MAX_AGENTS
+from teamrunner.autoteam.plan import (
+    GeneratedAgentConfig,
+    Graph,
+    Offer,
+    TeamPlan,
+    description_of,
+    graph_of,
+    in_order,
+    subgraph,
+    within_offer,
+    workers_of,
+)
 from teamrunner.autoteam.planner import Planner
 from teamrunner.autoteam.prompts import plain_system_prompt
 from teamrunner.calls.executor import Resources
 from teamrunner.calls.log import logger
 from teamrunner.core.budget import Budget
-from teamrunner.core.errors import TeamConfigError
+from teamrunner.core.errors import TeamConfigError, unknown
 from teamrunner.core.limits import (
     MAX_GOAL_CHARS,
     check_count,
@@ -29,15 +38,104 @@ from teamrunner.core.limits import (
     checked_id,
     checked_text,
 )
+from teamrunner.core.roster import TeamConfig, TeamRole
 from teamrunner.core.text import quote
 from teamrunner.core.usage import NO_USAGE, Usage
 from teamrunner.llm.protocol import LLMClient
-from teamrunner.runner.request import checked_budget
+from teamrunner.runner.request import RunnerOptions, checked_budget
+from teamrunner.runner.runner import TeamRunner
+from teamrunner.runner.spec import MemberSpec, TeamSpec, build_runner, built_in
 from teamrunner.tools.tool import Tool
 
 Customizer = Callable[[AgentDefinition], AgentDefinition]
 
 _DEFAULT_MAX_AGENTS = 10
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """Where a generated agent came from. The agents of one build share one `graph` object."""
+
+    config: GeneratedAgentConfig
+    graph: Graph
+
+
+class GeneratedAgent(AgentSession):
+    """A session that `AutoTeamBuilder.build` made. A `Team` keeps to its place in the plan.
+
+    Attributes:
+        id: Its id in the plan.
+    """
+
+    def __init__(self, _session: AgentSession, _origin: Origin) -> None:
+        vars(self).update(vars(_session))
+        self.id: str = _origin.config.id
+        self._own_workspace = False
+        self._origin = _origin
+
+
+def origin_of(executor: object) -> Origin | None:
+    return executor._origin if isinstance(executor, GeneratedAgent) else None
+
+
+class AgentGroup:
+    """The agents that `AutoTeamBuilder.build` made, as a named set.
+
+    It has `len`, iteration, `id in group` and `group[id]`, which raises `TeamConfigError` for an
+    id that is not in it.
+
+    Attributes:
+        name: The plan's `team_name`.
+    """
+
+    def __init__(self, _name: str, _agents: Iterable[GeneratedAgent]) -> None:
+        self.name: str = _name
+        self._agents = {agent.id: agent for agent in _agents}
+
+    def __getitem__(self, id: str) -> GeneratedAgent:
+        if id not in self:
+            raise TeamConfigError(unknown("agent", str(id), self._agents))
+        return self._agents[id]
+
+    def __contains__(self, id: object) -> bool:
+        return isinstance(id, str) and id in self._agents
+
+    def __iter__(self) -> Iterator[GeneratedAgent]:
+        return iter(self._agents.values())
+
+    def __len__(self) -> int:
+        return len(self._agents)
+
+    def __repr__(self) -> str:
+        return f"<AgentGroup {self.name!r}: {', '.join(self._agents)}>"
+
+
+@dataclass(frozen=True, slots=True)
+class BuiltTeam:
+    """What `AutoTeamBuilder.build` made. Its public name is `AutoTeamBuilder.Result`.
+
+    Attributes:
+        plan: The plan as it was built, with its `warnings`.
+        group: The agents, by id.
+        agents: The sessions, each after those that it depends on. Each has an `id`.
+        usage: What planning cost in this call: nothing, for a plan that was given.
+    """
+
+    plan: TeamPlan
+    group: AgentGroup
+    agents: list[GeneratedAgent]
+    usage: Usage
+    _spec: TeamSpec = field(repr=False)
+
+    def runner(
+        self, config: TeamConfig | None = None, **options: Unpack[RunnerOptions]
+    ) -> TeamRunner:
+        """Make a runner in which the plan's lead leads and the others work.
+
+        A lone agent always works. The built-in reviewer is added, and the built-in lead if the plan
+        has none. `options` are `TeamRunner`'s, and a wrong one raises `TeamConfigError`.
+        """
+        return build_runner(TeamRunner, replace(self._spec, config=config, options=options))
 
 
 class AutoTeamBuilder:
@@ -139,47 +237,51 @@ class AutoTeamBuilder:
 
         Given a `TeamPlan` it calls no model, and raises `TeamConfigError` if that cannot work.
         """
-        maker = self._maker()
+        agent = self._agent_with_all_tools()
         if isinstance(task, TeamPlan):
-            plan = _logged(fitted(task, await self._offer(maker, self._max_agents or MAX_AGENTS)))
-            usage = NO_USAGE
+            offer = await self._offer(agent, self._max_agents or MAX_AGENTS)
+            plan, usage = _logged(within_offer(task, offer)), NO_USAGE
         else:
             plan, usage = await self._planned(task)
-        graph, configs = plan._graph, {config.id: config for config in plan.agents}
-        agents = [
-            GeneratedAgent(self._session(maker, configs[id_]), configs[id_], graph)
-            for id_ in in_order(graph)
-        ]
-        group = AgentGroup(plan.team_name, agents)
-        return BuiltTeam(plan, group, agents, usage, plan._workers, maker, self._workspace)
+        # Copies, as the caller may go on editing the plan.
+        configs = {config.id: config.model_copy(deep=True) for config in plan.agents}
+        graph, members, agents = graph_of(plan), members_of(plan), []
+        for index, member in enumerate(members[: len(configs)]):
+            session = self._session(agent, member.definition)
+            agents.append(GeneratedAgent(session, Origin(configs[member.id], graph)))
+            members[index] = replace(member, executor=agents[-1], definition=session.definition)
+        spec = TeamSpec(
+            name=plan.team_name, members=members, agent=agent, workspace=self._workspace
+        )
+        return BuiltTeam(plan, AgentGroup(plan.team_name, agents), agents, usage, spec)
 
     async def _planned(self, task: str) -> tuple[TeamPlan, Usage]:
         task = checked_text("the task", task, MAX_GOAL_CHARS)
-        maker = self._maker()
-        offer = await self._offer(maker, self._max_agents or _DEFAULT_MAX_AGENTS)
-        planner = Planner(task, maker, offer, self._temperature)
+        agent = self._agent_with_all_tools()
+        offer = await self._offer(agent, self._max_agents or _DEFAULT_MAX_AGENTS)
+        planner = Planner(task, agent, offer, self._temperature)
         try:
             return _logged(await planner.plan(self._budget)), planner.usage
         finally:
             self._usage += planner.usage
 
-    def _maker(self) -> Agent:
-        """Return the operator's agent, with its own clients and permissions and the whole pool."""
+    def _agent_with_all_tools(self) -> Agent:
+        """Return a copy of the caller's agent, with its clients, its permissions and more tools."""
         if self._agent is None:
             raise TeamConfigError('the builder has no model; call .llm("provider/name") first')
-        own, maker = self._agent._equipment, copy(self._agent)
+        own, agent = self._agent._equipment, copy(self._agent)
         pool = [*own.pool.tools, *own.pool.servers, *self._tools]
-        maker._equipment = Equipment(pool, own._permissions, own._approver)
+        agent._equipment = Equipment(pool, own._permissions, own._approver)
         if self._workspace:
-            maker._equipment.check_room_for_workspace_tools()
-        return maker
+            agent._equipment.check_room_for_workspace_tools()
+        return agent
 
-    def _choices(self, maker: Agent) -> dict[str, LLMClient]:
+    def _models_by_name(self, agent: Agent) -> dict[str, LLMClient]:
         """Return the models on offer by name, the default first."""
-        default = maker._clients.default
+        default = agent._clients.default
         choices = {getattr(default, "model", "default"): default}
         for model in self._models:
-            client = maker._clients.get(model)
+            client = agent._clients.get(model)
             name = model.strip() if isinstance(model, str) else getattr(client, "model", None)
             if name is None:
                 raise TeamConfigError(
@@ -190,32 +292,53 @@ class AutoTeamBuilder:
                 raise TeamConfigError(f"two models are named {quote(name)}; leave one out")
         return choices
 
-    async def _offer(self, maker: Agent, max_agents: int) -> Offer:
-        models = tuple(self._choices(maker))
+    async def _offer(self, agent: Agent, max_agents: int) -> Offer:
+        models = tuple(self._models_by_name(agent))
         async with Resources() as resources:
             everything = AgentDefinition("pool")
-            outfit = await maker._equipment.open(everything, self._workspace, (), resources)
+            outfit = await agent._equipment.open(everything, self._workspace, (), resources)
             tools = {tool.name: tool.description for tool in outfit(self._workspace).schemas}
         return Offer(tools, models, max_agents)
 
-    def _session(self, maker: Agent, config: GeneratedAgentConfig) -> AgentSession:
-        definition = self._customizer(
-            AgentDefinition(
-                config.id,
-                config._description,
-                config.system_prompt or plain_system_prompt(config),
-                tools=config.tool_names,
-                model=config.parameters.get("model"),
-                max_steps=config.parameters.get("max_steps"),
-            )
-        )
+    def _session(self, agent: Agent, planned: Any) -> AgentSession:
+        definition = self._customizer(planned)
         if not isinstance(definition, AgentDefinition):
             raise TeamConfigError(
                 f"agent_customizer must return an AgentDefinition, not {type(definition).__name__};"
                 " make a changed one with dataclasses.replace"
             )
-        options = TeamMemberOptions(model=self._choices(maker).get(definition.model or ""))
-        return maker.session_for_agent(self._workspace, definition, options)
+        options = TeamMemberOptions(model=self._models_by_name(agent).get(definition.model or ""))
+        return agent.session_for_agent(self._workspace, definition, options)
+
+
+def members_of(plan: TeamPlan) -> list[MemberSpec]:
+    """Describe the plan's agents, each after those that it needs, and then the built-in members."""
+    graph, configs = graph_of(plan), {config.id: config for config in plan.agents}
+    needs = subgraph(graph, workers_of(plan))
+    members = [
+        MemberSpec(
+            id=id_,
+            role=TeamRole.WORKER if id_ in needs else TeamRole.LEAD,
+            definition=_definition_of(configs[id_]),
+            needs=needs.get(id_, ()),
+            concurrency=configs[id_].parameters.get("concurrency"),
+        )
+        for id_ in in_order(graph)
+    ]
+    if len(needs) == len(graph):
+        members.append(built_in(TeamRole.LEAD, graph))
+    return [*members, built_in(TeamRole.REVIEWER, graph)]
+
+
+def _definition_of(config: GeneratedAgentConfig) -> AgentDefinition:
+    return AgentDefinition(
+        config.id,
+        description_of(config),
+        config.system_prompt or plain_system_prompt(config),
+        tools=config.tool_names,
+        model=config.parameters.get("model"),
+        max_steps=config.parameters.get("max_steps"),
+    )
 
 
 def _flattened(items: Iterable[object]) -> list[Any]:

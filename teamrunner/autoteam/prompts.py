@@ -2,8 +2,7 @@
 
 from typing import Any, Self
 
-from teamrunner.autoteam.fitting import Offer
-from teamrunner.autoteam.plan import GeneratedAgentConfig, TeamFormation
+from teamrunner.autoteam.plan import GeneratedAgentConfig, Offer, TeamFormation, description_of
 from teamrunner.core.prompts import LAST_REPLY_CHARS
 from teamrunner.core.text import cut, fence
 
@@ -17,7 +16,7 @@ PLAIN_WORDS = (
 
 
 class Prompt(str):
-    """A prompt that says what it is about, by which a replay knows it however it is worded."""
+    """A prompt with a `subject`, by which a replay matches it even if its words have changed."""
 
     subject: str
 
@@ -59,9 +58,9 @@ def roster(task: str, offer: Offer, *, in_stages: bool) -> Prompt:
 
 
 def correction(prompt: Prompt, reply: str, reason: str) -> Prompt:
-    mend = "Your last reply could not be used. Mend it, and reply again in full."
+    again = "Your last reply could not be used. Fix it, and reply again in full."
     last = fence("last-reply", cut(reply, LAST_REPLY_CHARS))
-    return Prompt.about(prompt.subject, [prompt, mend, last, fence("reason", reason)])
+    return Prompt.about(prompt.subject, [prompt, again, last, fence("reason", reason)])
 
 
 def roster_schema(offer: Offer, *, in_stages: bool) -> dict[str, Any]:
@@ -112,7 +111,7 @@ def system_prompt(agent: GeneratedAgentConfig) -> Prompt:
 def plain_system_prompt(agent: GeneratedAgentConfig) -> str:
     """The prompt of an agent for which none was written."""
     before, after = PLAIN_WORDS
-    return f"{before}{agent._description}\n{after}"
+    return f"{before}{description_of(agent)}\n{after}"
 
 
 def _summary(description: str) -> str:

@@ -1,19 +1,22 @@
-"""A fixed set of members with a mission and a formation."""
+"""`Team`: fixed members with a mission and a formation.
 
+A formation is only a roster and a ready plan. The engine does all the scheduling.
+"""
+
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
-from copy import copy
 from dataclasses import replace
-from typing import Self, Unpack
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, Self, Unpack
 
 from pydantic import BaseModel, ConfigDict
 
 from teamrunner.agents.session import AgentSession
-from teamrunner.autoteam.built import GeneratedAgent
-from teamrunner.autoteam.formations import LastResultChecker, Lineup, Member
-from teamrunner.autoteam.plan import TeamFormation
-from teamrunner.autoteam.seating import free_id, safe_id
+from teamrunner.autoteam.builder import GeneratedAgent, origin_of
+from teamrunner.autoteam.plan import Graph, TeamFormation, subgraph
 from teamrunner.calls.executor import AgentExecutor, Execute
-from teamrunner.core.errors import TeamConfigError, unknown
+from teamrunner.core.errors import TeamConfigError, listed, unknown
 from teamrunner.core.limits import (
     MAX_DESCRIPTION_CHARS,
     MAX_GOAL_CHARS,
@@ -24,12 +27,18 @@ from teamrunner.core.limits import (
 )
 from teamrunner.core.result import TeamRunResult
 from teamrunner.core.roster import TeamConfig, TeamRole
+from teamrunner.core.task_board import TeamTaskBoard
+from teamrunner.core.tasks import CheckResult
 from teamrunner.core.team import _role
-from teamrunner.core.text import quote
+from teamrunner.core.text import cut, quote
 from teamrunner.core.usage import Usage
 from teamrunner.runner.bindings import binding_for
+from teamrunner.runner.checking import Checker
 from teamrunner.runner.request import ResumeOptions, RunnerOptions
 from teamrunner.runner.runner import TeamRunner
+from teamrunner.runner.spec import MemberSpec, TeamSpec, build_runner, free_id, slug
+
+_MAX_ROLE_CHARS = 1_000
 
 
 class ExecuteOptions(ResumeOptions, total=False):
@@ -69,7 +78,7 @@ class TeamBuilder:
         self._mission: str | None = None
         self._formation = TeamFormation.PARALLEL
         self._config = TeamConfig()
-        self._members: dict[str, Member] = {}
+        self._members: dict[str, MemberSpec] = {}
 
     def name(self, name: str, /) -> Self:
         """Name the team, for events and the journal. It is "team" by default."""
@@ -122,10 +131,15 @@ class TeamBuilder:
             checked_text("a member's description", description, MAX_DESCRIPTION_CHARS)
         if concurrency is not None:
             check_count("concurrency", concurrency)
-        elif isinstance(executor, GeneratedAgent) and role != TeamRole.REVIEWER:
-            concurrency = executor._concurrency
-        binding = binding_for(id, executor)
-        self._members[id] = Member(id, binding, _role(role), description or "", concurrency)
+        elif (origin := origin_of(executor)) and role != TeamRole.REVIEWER:
+            concurrency = origin.config.parameters.get("concurrency")
+        self._members[id] = MemberSpec(
+            id=id,
+            executor=binding_for(id, executor),
+            role=_role(role),
+            description=description,
+            concurrency=concurrency,
+        )
         return self
 
     def build(self, **options: Unpack[RunnerOptions]) -> "Team":
@@ -135,23 +149,25 @@ class TeamBuilder:
         """
         if self._mission is None:
             raise TeamConfigError("the team has no mission; say what it is for with .mission(text)")
-        lineup = Lineup(self._formation, list(self._members.values()))
-        runner = TeamRunner(lineup.team(self._name, self._config), **options)
-        for member in lineup.members:
-            runner.bind_session(member.id, member.executor)
-        return Team(self._mission, self._formation, lineup, runner)
+        members = _arranged(list(self._members.values()), self._formation)
+        spec, config = TeamSpec(name=self._name, members=members, options=options), self._config
+        if _lead_of(spec):
+            config = replace(config, synthesize=True)
+        else:
+            _refuse_with_no_lead(synthesize=config.synthesize, max_replans=config.max_replans)
+            config = replace(config, max_tasks=max(config.max_tasks, len(spec.workers)))
+        return Team(self._mission, self._formation, replace(spec, config=config))
 
 
 class Team:
     """Members who take on any number of tasks, in turn or at once. Make one with `builder()`."""
 
-    def __init__(
-        self, _mission: str, _formation: TeamFormation, _lineup: Lineup, _runner: TeamRunner
-    ) -> None:
+    def __init__(self, _mission: str, _formation: TeamFormation, _spec: TeamSpec) -> None:
         self._mission = _mission
         self._formation = _formation
-        self._lineup = _lineup
-        self._runner = _runner
+        self._spec = _spec
+        self._lead = _lead_of(_spec)
+        self._runner = build_runner(TeamRunner, _spec)
         self._held: AsyncExitStack | None = None
         self._closed = False
 
@@ -163,7 +179,7 @@ class Team:
     @property
     def name(self) -> str:
         """What the team is called."""
-        return self._runner.team.name
+        return self._spec.name
 
     @property
     def mission(self) -> str:
@@ -181,7 +197,7 @@ class Team:
         if self._held:
             return
         self._held = held = AsyncExitStack()
-        sessions = [member.executor for member in self._lineup.members]
+        sessions = [member.executor for member in self._spec.members]
         try:
             for clients in {each._clients for each in sessions if isinstance(each, AgentSession)}:
                 await clients.hold()
@@ -207,13 +223,17 @@ class Team:
             raise TeamConfigError("the team is closed; await team.start() to use it again")
         if "tasks" in options:
             raise TeamConfigError("a formation is the plan; for tasks= of your own, use TeamRunner")
-        self._lineup.check_lead_for(output_type=options.get("output_type"))
+        if not self._lead:
+            _refuse_with_no_lead(output_type=options.get("output_type"))
         # A journal knows a run by its goal, so other words here would strand stored runs.
         same = task.strip() == self._mission.strip()
         goal = task if same else f"{task}\n\nThe team's mission: {self._mission}"
         checked_text("the task with the mission", goal, MAX_GOAL_CHARS)
-        runner, tasks = self._runner_for_a_task(), self._lineup.tasks(task)
-        return self._summed_up(await runner.run_until_done(goal, tasks=tasks, **options))
+        runner, tasks = (
+            self._runner_for_a_task(),
+            None if self._lead else _tasks(task, self._spec.workers),
+        )
+        return self._result_of(await runner.run_until_done(goal, tasks=tasks, **options))
 
     async def __aenter__(self) -> Self:
         await self.start()
@@ -230,21 +250,20 @@ class Team:
         if self._formation is not TeamFormation.SEQUENTIAL or not setup.checker.final_checks:
             return self._runner
         # A new team's board is that of its first run, so the checker reads this task's alone.
-        runner = copy(self._runner)
-        runner._team = team = self._lineup.team(self.name, self._runner.team.config)
-        checker = LastResultChecker(setup.checker, team.task_board, self._lineup.workers[-1].id)
-        runner._setup = replace(setup, checker=checker)
+        runner = build_runner(TeamRunner, self._spec)
+        last = self._spec.workers[-1].id
+        runner._setup.checker = _LastResultChecker(setup.checker, runner.task_board, last)
         return runner
 
-    def _summed_up(self, run: TeamRunResult) -> TeamResult:
+    def _result_of(self, run: TeamRunResult) -> TeamResult:
         results: dict[str, list[str]] = {}
         for task in run.done_tasks:
             results.setdefault(task.assigned_to or "", []).append(task.result or "")
         output = run.output
         if self._formation is TeamFormation.SEQUENTIAL and run.done_tasks:
             output = run.done_tasks[-1].result or ""
-        if self._lineup.lead and run.success:
-            results[self._lineup.lead.id] = [output]
+        if self._lead and run.success:
+            results[self._lead.id] = [output]
         failed = [*run.rejected_tasks, *(task for task in run.unfinished_tasks if task.error)]
         return TeamResult(
             output=output,
@@ -266,4 +285,102 @@ def _name_of(executor: object) -> str:
     if isinstance(executor, AgentSession):
         return executor.definition.name
     name = getattr(executor, "__name__", type(executor).__name__)
-    return (name != "<lambda>" and safe_id(str(name))) or "member"
+    return (name != "<lambda>" and slug(str(name))) or "member"
+
+
+def _arranged(members: Sequence[MemberSpec], formation: TeamFormation) -> list[MemberSpec]:
+    """Give each member the role and the needs that it has in the formation."""
+    doers = [member for member in members if member.role is not TeamRole.REVIEWER]
+    if not doers:
+        raise TeamConfigError("the team has nobody to do the work; add one with .member(agent)")
+    led = formation is TeamFormation.HIERARCHICAL and len(doers) > 1
+    lead = _choose_lead(doers) if led else None
+    workers = [member for member in doers if member is not lead]
+    needs = _planned_needs(workers)
+    if formation is TeamFormation.SEQUENTIAL:
+        needs = _in_sequence([worker.id for worker in workers], needs)
+    roles = {each.id: TeamRole.LEAD if each is lead else TeamRole.WORKER for each in doers}
+    return [
+        replace(member, role=roles.get(member.id, member.role), needs=needs.get(member.id, ()))
+        for member in members
+    ]
+
+
+def _choose_lead(doers: Sequence[MemberSpec]) -> MemberSpec:
+    by_role = [member for member in doers if member.role is TeamRole.LEAD]
+    if len(by_role) > 1:
+        leads = listed(member.id for member in by_role)
+        raise TeamConfigError(f"{leads} are all leads; a hierarchical team has one")
+    by_plan = [
+        member
+        for member in doers
+        if (origin := origin_of(member.executor)) and origin.config.parameters.get("is_lead")
+    ]
+    return (by_role or by_plan or doers)[0]
+
+
+def _lead_of(spec: TeamSpec) -> MemberSpec | None:
+    return next((member for member in spec.members if member.role is TeamRole.LEAD), None)
+
+
+def _refuse_with_no_lead(**options: object) -> None:
+    for name in filter(options.get, options):
+        raise TeamConfigError(
+            f"{name} needs a lead; use the hierarchical formation, with two members or more"
+        )
+
+
+def _planned_needs(workers: Sequence[MemberSpec]) -> dict[str, list[str]]:
+    """Keep each plan's order among those of its agents who work here, whatever their ids are."""
+    origins = {worker.id: origin for worker in workers if (origin := origin_of(worker.executor))}
+    needs = {}
+    for graph in {id(origin.graph): origin.graph for origin in origins.values()}.values():
+        planned = {id_: each.config.id for id_, each in origins.items() if each.graph is graph}
+        kept = subgraph(graph, set(planned.values()))
+        for id_, planned_id in planned.items():
+            needs[id_] = [other for other in planned if planned[other] in kept[planned_id]]
+    return needs
+
+
+def _in_sequence(ids: Sequence[str], planned: Graph) -> dict[str, list[str]]:
+    """Each needs the one before, and any earlier one that its plan says it needs."""
+    return {
+        after: [id_ for id_ in ids[:place] if id_ in planned.get(after, ())] + [before]
+        for place, (before, after) in enumerate(pairwise(ids))
+    }
+
+
+def _tasks(task: str, workers: Sequence[MemberSpec]) -> list[dict[str, Any]]:
+    """Return the ready plan: one task for each worker, under the worker's id."""
+    return [
+        {
+            "id": worker.id,
+            "description": _part(task, worker) if len(workers) > 1 else task,
+            "assignee": worker.id,
+            "depends_on": list(worker.needs),
+        }
+        for worker in workers
+    ]
+
+
+def _part(task: str, worker: MemberSpec) -> str:
+    """Narrow the task to the worker's role, or a reviewer would hold a researcher to all of it."""
+    role = cut(worker.description or "", _MAX_ROLE_CHARS)
+    # A journal knows a run by its tasks, so other words here would strand stored runs.
+    part = f"{task}\n\nDo the part that fits your role: {role}"
+    return part if role and len(part) <= MAX_DESCRIPTION_CHARS else task
+
+
+class _LastResultChecker(Checker):
+    """Gives final checks a sequence's output. The engine's own holds the earlier drafts too."""
+
+    def __init__(self, checker: Checker, board: TeamTaskBoard, last: str) -> None:
+        super().__init__(checker.checks, checker.final_checks)
+        self._board = board
+        self._last = last
+
+    async def for_output(
+        self, output: str, workspace: Path | None, seconds: float | None
+    ) -> tuple[CheckResult, ...]:
+        result = self._board.get(self._last).result
+        return await super().for_output(result or "", workspace, seconds)

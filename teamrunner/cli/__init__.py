@@ -1,4 +1,4 @@
-"""The `teamrunner` command. Each subcommand is a module of `commands`, listed in `app`."""
+"""The `teamrunner` command. `app` declares its subcommands."""
 
 from teamrunner.cli.app import main
 

@@ -1,28 +1,57 @@
-"""Reading the command line, and turning every way of ending into an exit status."""
+"""The subcommands with their arguments, and `main`, which turns every ending into an exit status.
+
+Each subcommand imports the library only when it is run, to keep `--help` quick.
+"""
 
 import gc
 import os
 import signal
 import sys
-from typing import Annotated, NoReturn
+from importlib import import_module
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
+from typer import Argument, Context, Option
 
-from teamrunner.cli.commands.agents import agents
-from teamrunner.cli.commands.changes import diff, undo
-from teamrunner.cli.commands.delete import delete
-from teamrunner.cli.commands.plan import plan
-from teamrunner.cli.commands.report import report
-from teamrunner.cli.commands.resume import resume
-from teamrunner.cli.commands.run import run
-from teamrunner.cli.commands.runs import runs
-from teamrunner.cli.commands.serve import serve
-from teamrunner.cli.commands.show import show
-from teamrunner.cli.commands.worker import worker
-from teamrunner.cli.status import Status
-from teamrunner.cli.streams import complain, write_output
-from teamrunner.cli.wording import in_flags, plainly
+from teamrunner.cli.flags import (
+    MAX_AGENTS,
+    TEAM_FLAGS,
+    TEMPORAL_ADDRESS,
+    checked_flags,
+    takes,
+    typed_flags,
+)
+from teamrunner.cli.output import (
+    Status,
+    counted,
+    in_flags,
+    one_line,
+    stdout_width,
+    with_advice,
+    write_error,
+    write_output,
+)
 from teamrunner.core.errors import TeamConfigError, TeamRunnerError
+
+if TYPE_CHECKING:
+    from teamrunner.cli.journal import RunRef
+
+MaxAgents = Annotated[
+    int, Option(min=1, metavar="N", help="The most agents in a team that a model designs.")
+]
+MaxCost = Annotated[
+    float | None, Option(metavar="DOLLARS", help="Stop before the cost could pass this.")
+]
+MaxTotalTokens = Annotated[
+    int | None, Option(min=1, metavar="N", help="Stop before the tokens could pass this.")
+]
+Store = Annotated[
+    str | None, Option(metavar="FILE", help="The journal, if not the one in your data folder.")
+]
+RunId = Annotated[str, Argument(metavar="RUN_ID", help="As `teamrunner runs` lists it.")]
+AsJson = Annotated[
+    bool, Option("--json", help="Print the whole result as JSON, in place of the output.")
+]
 
 app = typer.Typer(
     add_completion=False,
@@ -30,8 +59,30 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 100},
 )
-for command in (run, resume, runs, show, diff, undo, report, delete, plan, agents, serve, worker):
-    app.command()(command)
+
+
+def main() -> NoReturn:
+    """Run the command in `sys.argv`, and exit."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    status = _status_of(sys.argv[1:] or ["--help"])
+    # Or Python would end by searching every imported module for cycles, which is slow.
+    gc.freeze()
+    sys.exit(status)
+
+
+def _status_of(arguments: list[str]) -> int:
+    try:
+        return int(app(arguments, prog_name="teamrunner", standalone_mode=False) or Status.DONE)
+    except typer.TyperException as error:
+        context = getattr(error, "ctx", None)
+        command = context.command_path if context else "teamrunner"
+        write_error(f"{with_advice(error.format_message())} (see `{command} --help`)")
+        return Status.WRONG_SETUP
+    except TeamRunnerError as error:
+        write_error(in_flags(str(error)))
+        return Status.WRONG_SETUP if isinstance(error, TeamConfigError) else Status.NOT_DONE
+    except KeyboardInterrupt:
+        return Status.INTERRUPTED
 
 
 def _show_version(asked: bool) -> None:
@@ -55,25 +106,307 @@ def _options(
         raise TeamConfigError("the current folder has been deleted; cd to another") from None
 
 
-def main() -> NoReturn:
-    """Run the command in `sys.argv`, and exit."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    status = _status_of(sys.argv[1:] or ["--help"])
-    # Or Python would end by searching every imported module for cycles, which is slow.
-    gc.freeze()
-    sys.exit(status)
+@app.command()
+@takes(*TEAM_FLAGS)
+def run(
+    context: Context,
+    goal: Annotated[
+        str, Argument(metavar="GOAL", help="What the team should achieve, or - to read stdin.")
+    ],
+    *,
+    max_agents: MaxAgents = MAX_AGENTS,
+    max_cost: MaxCost = None,
+    max_total_tokens: MaxTotalTokens = None,
+    store: Store = None,
+    run_id: Annotated[
+        str | None,
+        Option(metavar="ID", help="Name the run. The same command again then goes on with it."),
+    ] = None,
+    as_json: AsJson = False,
+    **_: object,
+) -> Status:
+    """Take a goal to a reviewed result.
+
+    The output goes to stdout, and progress to stderr. Exit status: 0 done, 1 not done,
+    2 wrong set-up, 130 interrupted.
+    """
+    typed = checked_flags(context)
+
+    from teamrunner.cli.run import start
+
+    return start(goal, typed)
 
 
-def _status_of(arguments: list[str]) -> int:
+@app.command()
+@takes("base_url", "allow", "trust")
+def resume(
+    context: Context,
+    run_id: RunId,
+    model: Annotated[
+        str | None, Option(metavar="PROVIDER/NAME", help="A model in place of the run's.")
+    ] = None,
+    *,
+    max_cost: MaxCost = None,
+    max_total_tokens: MaxTotalTokens = None,
+    store: Store = None,
+    as_json: AsJson = False,
+    **_: object,
+) -> Status:
+    """Go on with a run that was stopped or killed.
+
+    No flag needs repeating, and one that is given replaces the run's. A limit counts all that the
+    run has spent so far.
+    """
+    from teamrunner.cli.run import resume
+
+    stored = _run_in(store, run_id)
+    with stored.errors():
+        return resume(stored.state(), typed_flags(context), stored)
+
+
+@app.command()
+def runs(
+    store: Store = None,
+    as_json: Annotated[bool, Option("--json", help="Print the list as JSON.")] = False,
+) -> Status:
+    """List the runs in the journal, the latest first."""
+    from teamrunner.cli import history, journal
+
+    return history.list_runs(journal.store_at(store), as_json=as_json)
+
+
+@app.command()
+def show(run_id: RunId, store: Store = None, as_json: AsJson = False) -> Status:
+    """Show a run and its result. One that is going on is followed to its end.
+
+    No model is called, and Ctrl-C does not stop the run. The exit status is the run's.
+    """
+    from teamrunner.cli.screen import Screen
+    from teamrunner.cli.watch import RunDisplay
+
+    stored = _run_in(store, run_id)
+    with stored.errors():
+        return RunDisplay(stored, Screen(), as_json=as_json).follow()
+
+
+@app.command()
+def diff(
+    run_id: RunId,
+    task_id: Annotated[
+        str | None, Argument(metavar="TASK", help="Show each attempt at this task instead.")
+    ] = None,
+    store: Store = None,
+) -> Status:
+    """Show what a run changed, or what each attempt at one task did, rejected ones too.
+
+    A run's changes are printed in the order in which they landed, as `git apply` takes them.
+    """
+    from teamrunner.cli import history
+
+    return history.diff(_run_in(store, run_id), task_id)
+
+
+@app.command()
+def undo(run_id: RunId, store: Store = None) -> Status:
+    """Take a run's changes back out of its workspace.
+
+    A file that has been edited since is left alone and named, and the exit status is then 1.
+    """
+    from teamrunner.cli import history
+
+    return history.undo(_run_in(store, run_id))
+
+
+@app.command()
+def report(
+    run_id: RunId,
+    output: Annotated[
+        str, Option("--output", "-o", metavar="FILE", help="The HTML file, or - for stdout.")
+    ],
+    store: Store = None,
+    force: Annotated[
+        bool, Option("--force", help="Replace the file even if it is not a report.")
+    ] = False,
+) -> Status:
+    """Write a run's report: one HTML file, which needs no network.
+
+    It shows how the run went, where its time and money went, and every attempt at every task.
+    """
+    from teamrunner.cli import history
+
+    return history.report(_run_in(store, run_id), output, force=force)
+
+
+@app.command()
+def delete(
+    run_ids: Annotated[
+        list[str], Argument(metavar="RUN_ID", help="As `teamrunner runs` lists them.")
+    ],
+    store: Store = None,
+) -> Status:
+    """Remove runs from the journal, for good.
+
+    What `undo` needs goes too, and git branches stay. If one is unknown or still going on,
+    none is removed.
+    """
+    from teamrunner.cli import history, journal
+
+    return history.delete(journal.store_at(store), run_ids)
+
+
+_SAVED_BY_PLAN = ("worktrees", "in_place", "protect", "check", "final_check")
+
+
+@app.command()
+@takes("model", "base_url", *_SAVED_BY_PLAN)
+def plan(
+    context: Context,
+    task: Annotated[
+        str, Argument(metavar="TASK", help="What the team is for, or - to read stdin.")
+    ],
+    *,
+    workspace: Annotated[
+        str | None,
+        Option(metavar="DIR", help="Offer agents the file and shell tools, for this folder."),
+    ] = None,
+    max_agents: MaxAgents = MAX_AGENTS,
+    max_cost: MaxCost = None,
+    max_total_tokens: MaxTotalTokens = None,
+    output: Annotated[
+        str | None,
+        Option("--output", "-o", metavar="FILE", help="Save a team file, for `run --team`."),
+    ] = None,
+    force: Annotated[bool, Option("--force", help="Replace the file if it exists.")] = False,
+    **_: object,
+) -> Status:
+    """Have a model design a team for a task, and show it. Nothing is run."""
+    typed = checked_flags(context)
+    if output is None and typed.keys() & _SAVED_BY_PLAN:
+        raise TeamConfigError("checks and where tasks work only go into a team file; add -o FILE")
+
+    from teamrunner.cli import design
+
+    return design.plan(task, typed, output, force=force)
+
+
+@app.command()
+def agents(
+    path: Annotated[
+        str | None,
+        Argument(metavar="[DIR]", help="A folder or file. With none, the built-in agents."),
+    ] = None,
+) -> Status:
+    """List the agents that --agents would load.
+
+    Each is shown with its file, tools and model. What was skipped, and any warnings, come last.
+    """
+    from teamrunner.agents.registry import AgentRegistry, LoadReport
+
+    registry = AgentRegistry()
+    report = LoadReport(tuple(registry), (), ()) if path is None else registry.load(path)
+    width = stdout_width()
+    lines = []
+    for agent in report.loaded:
+        tools = "all" if agent.tools is None else ", ".join(agent.tools) or "none"
+        model = f"; model: {agent.model}" if agent.model else ""
+        lines.append(one_line(f"{agent.name} ({registry.source(agent.name) or 'built in'})"))
+        if agent.description:
+            lines.append(f"  {one_line(agent.description, max(width - 6, 20))}")
+        lines.append(f"  {one_line(f'tools: {tools}{model}')}")
+    lines += [
+        "",
+        *(one_line(f"skipped: {file.path}: {file.cause}") for file in report.skipped),
+        *(one_line(f"warning: {warning}") for warning in report.warnings),
+        f"{counted(len(report.loaded), 'agent')}, {len(report.skipped):,} skipped, "
+        f"{counted(len(report.warnings), 'warning')}",
+    ]
+    write_output("\n".join(lines).lstrip("\n"))
+    return Status.DONE if report.loaded else Status.NOT_DONE
+
+
+@app.command()
+@takes(*(name for name in TEAM_FLAGS if name != "auto"))
+def serve(
+    context: Context,
+    http: Annotated[bool, Option("--http", help="Serve over HTTP, in place of stdio.")] = False,
+    host: Annotated[
+        str,
+        Option(metavar="ADDRESS", help="Where to listen. Any other needs TEAMRUNNER_MCP_TOKEN."),
+    ] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65_535, metavar="N", help="0 takes a free one.")] = 8765,
+    tool_name: Annotated[
+        str | None, Option(metavar="NAME", help="What callers know the team as.")
+    ] = None,
+    description: Annotated[
+        str | None, Option(metavar="TEXT", help="Tells a caller's model when to use the team.")
+    ] = None,
+    max_runs: Annotated[
+        int | None,
+        Option(
+            min=1,
+            metavar="N",
+            help="The most runs at once: 4, or 1 if they would share a folder. Other calls wait.",
+        ),
+    ] = None,
+    *,
+    max_cost: MaxCost = None,
+    max_total_tokens: MaxTotalTokens = None,
+    store: Store = None,
+    **_: object,
+) -> Status:
+    """Offer a team as an MCP server, with one tool that takes a goal.
+
+    The team's flags are those of `run`, and a limit holds for each run. Nobody is asked for
+    permission, so give --allow for what needs it.
+    """
+    typed = checked_flags(context)
+    _import_extra("mcp_server")
+
+    from teamrunner.cli.serve import serve
+
+    return serve(typed, (host, port) if http else None)
+
+
+@app.command()
+@takes("base_url", "trust", "deny", "in_place")
+def worker(
+    context: Context,
+    team: Annotated[str, Option(metavar="FILE", help="The team to serve.")],
+    payloads: Annotated[
+        str, Option(metavar="DIR", help="A folder for long texts, shared with all clients.")
+    ],
+    task_queue: Annotated[
+        str | None, Option(metavar="NAME", help="The team's name, unless given.")
+    ] = None,
+    address: Annotated[
+        str | None,
+        Option(metavar="HOST:PORT", help=f"Else TEMPORAL_ADDRESS, else {TEMPORAL_ADDRESS}."),
+    ] = None,
+    model: Annotated[
+        str | None, Option(metavar="PROVIDER/NAME", help="In place of the file's model.")
+    ] = None,
+    **_: object,
+) -> Status:
+    """Serve a team on Temporal, until interrupted.
+
+    Start one on each machine. The namespace, key and TLS come from Temporal's own settings.
+    """
+    _import_extra("temporal")
+
+    from teamrunner.cli.worker import work
+
+    return work(typed_flags(context))
+
+
+def _run_in(store: str | None, run_id: str) -> "RunRef":
+    from teamrunner.cli.journal import RunRef, store_at
+
+    return RunRef(store_at(store), run_id)
+
+
+def _import_extra(integration: str) -> None:
+    """The integration's own error says what to install."""
     try:
-        return int(app(arguments, prog_name="teamrunner", standalone_mode=False) or Status.DONE)
-    except typer.TyperException as error:
-        context = getattr(error, "ctx", None)
-        command = context.command_path if context else "teamrunner"
-        complain(f"{plainly(error.format_message())} (see `{command} --help`)")
-        return Status.WRONG_SETUP
-    except TeamRunnerError as error:
-        complain(in_flags(str(error)))
-        return Status.WRONG_SETUP if isinstance(error, TeamConfigError) else Status.NOT_DONE
-    except KeyboardInterrupt:
-        return Status.INTERRUPTED
+        import_module(f"teamrunner.integrations.{integration}")
+    except ImportError as error:
+        raise TeamConfigError(str(error)) from None

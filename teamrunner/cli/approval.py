@@ -1,4 +1,4 @@
-"""Answering the tool calls that need permission: by --allow, or else by asking the user."""
+"""Permission for tool calls: --allow and --deny, and asking the user in a terminal."""
 
 import asyncio
 import os
@@ -13,8 +13,8 @@ from pathlib import Path
 import anyio
 from rich.text import Text
 
+from teamrunner.cli.output import counted, one_line, verbatim
 from teamrunner.cli.screen import Screen
-from teamrunner.cli.wording import counted, one_line, verbatim
 from teamrunner.core.errors import TeamConfigError, unknown
 from teamrunner.tools.builtin.paths import spellings
 from teamrunner.tools.gate import ApprovalRequest, RuleApprover
@@ -26,20 +26,30 @@ _MAX_HINT_CHARS = 200
 _MAX_ANSWER_BYTES = 4_096
 
 
-class Approvals(RuleApprover):
-    """The command's approver. Rules given here answer questions, and so can never cause one."""
+def checked_rules(flag: str, rules: Sequence[str]) -> Sequence[str]:
+    """Refuse a rule that cannot be read or names no tool, since it would do nothing."""
+    for text in rules:
+        try:
+            rule = Rule.parse(text)
+        except TeamConfigError as error:
+            raise TeamConfigError(f"{flag}: {error}") from None
+        if not any(map(rule.names, BUILT_IN)):
+            missing = unknown("tool", rule.tool, BUILT_IN)
+            raise TeamConfigError(f"{flag}: {missing} (a rule is written as 'read(data/**)')")
+    return rules
+
+
+class TerminalApprover(RuleApprover):
+    """Approves what --allow covers, and asks about the rest. Its rules never cause a question."""
 
     def __init__(self, rules: Sequence[str], workspace: Path | None, screen: Screen) -> None:
-        for rule in map(Rule.parse, rules):
-            if not any(map(rule.names, BUILT_IN)):
-                raise TeamConfigError(f"--allow: {unknown('tool', rule.tool, BUILT_IN)}")
-        self.granted = Permissions(allow=rules)
+        self.granted = Permissions(allow=checked_rules("--allow", rules))
         self._workspace = workspace
         self._screen = screen
         self._turn = anyio.Lock()
 
     async def __call__(self, request: ApprovalRequest) -> bool:
-        if (await in_thread(lambda: self._judge(request, self.granted))).outcome == "allow":
+        if (await in_thread(lambda: self._decide(request, self.granted))).outcome == "allow":
             return True
         async with self._turn:
             if self._screen.is_terminal and (keyboard := _open_keyboard()) is not None:
@@ -54,7 +64,7 @@ class Approvals(RuleApprover):
         )
         return False
 
-    def _judge(self, request: ApprovalRequest, permissions: Permissions) -> Decision:
+    def _decide(self, request: ApprovalRequest, permissions: Permissions) -> Decision:
         rules = ToolRules(permissions, request.tool)
         if request.tool == "bash":
             return rules.decide([request.arguments["command"]], "command", "ask")
@@ -68,7 +78,7 @@ class Approvals(RuleApprover):
             return request.tool
         # Given any pattern for the tool, the rules name the narrowest one that is missing.
         patterned = Permissions(allow=[*self.granted.allow, f"{request.tool}(-)"])
-        rule = self._judge(request, patterned).grant
+        rule = self._decide(request, patterned).grant
         return rule if rule and len(rule) <= _MAX_HINT_CHARS else request.tool
 
     async def _ask(self, request: ApprovalRequest, keyboard: int) -> bool:

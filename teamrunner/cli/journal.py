@@ -1,11 +1,10 @@
-"""The command's journal: where it is, how a run in it is named, and who is kept out of it."""
+"""The command's journal: where it is, a run in it, and its errors in the command's terms."""
 
 import os
-import re
 import shlex
 import shutil
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -14,15 +13,12 @@ from pathlib import Path
 import anyio
 import platformdirs
 
-from teamrunner.cli.screen import Screen
 from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.state import RunState
 from teamrunner.core.text import quote
-from teamrunner.store.locks import busy
-from teamrunner.store.protocol import FILE_ENDINGS, RunBusyError, StoreError, UnknownRunError
+from teamrunner.store.protocol import RunBusyError, StoreError, UnknownRunError, busy
 from teamrunner.store.sqlite import SQLiteStore
-
-_COMPANIONS = "{" + ",".join(FILE_ENDINGS) + "}"
+from teamrunner.workspace.saving import file_path
 
 
 def default_path() -> Path:
@@ -44,8 +40,8 @@ def command_line(*words: str) -> str:
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
-    """A run's place in a journal."""
+class RunRef:
+    """A run's id and its journal. The run may not have been stored yet."""
 
     store: SQLiteStore
     run_id: str
@@ -57,16 +53,17 @@ class Entry:
         raise busy(self.run_id)
 
     def command(self, verb: str, *options: str) -> str:
+        """Return the line that runs a subcommand on this run."""
         options = (*_store_flag(self.store), *options)
         if self.run_id.startswith("-"):
             return command_line(verb, *options, "--", self.run_id)
         return command_line(verb, self.run_id, *options)
 
     @contextmanager
-    def explaining(self) -> Iterator[None]:
+    def errors(self) -> Iterator[None]:
         """Turn the store's errors into ones that name a command to type."""
         try:
-            with explaining_store():
+            with store_errors():
                 yield
         except RunBusyError:
             raise TeamConfigError(
@@ -75,7 +72,7 @@ class Entry:
             ) from None
         except UnknownRunError as error:
             listing = command_line("runs", *_store_flag(self.store))
-            with explaining_store():
+            with store_errors():
                 known = [run.run_id for run in anyio.run(self.store.runs)]
             nearest = get_close_matches(self.run_id[:200], known, n=1)
             hint = f"; did you mean {quote(nearest[0])}?" if nearest else ""
@@ -83,43 +80,27 @@ class Entry:
 
 
 @contextmanager
-def explaining_store() -> Iterator[None]:
+def store_errors() -> Iterator[None]:
+    """Turn a `StoreError` into a mistake in the command."""
     try:
         yield
     except StoreError as error:
         message = str(error).replace("use another path", "name another with --store")
-        way_out = "" if ";" in message else "; mend that, or name another with --store"
+        way_out = "" if ";" in message else "; fix that, or name another with --store"
         raise TeamConfigError(message + way_out) from None
 
 
-def kept_from(workspaces: Collection[Path | None], store: SQLiteStore) -> list[str]:
-    """Return deny rules that keep the file tools off this journal and the default one.
-
-    They hold other runs' work, and a tool that closed one of their files would drop its locks.
-    """
-    rules = []
-    for journal in {Path(os.path.realpath(path)) for path in (store.path, default_path())}:
-        for folder in _holders(journal, workspaces):
-            # Rules have no escapes, and a wider one errs on the safe side.
-            pattern = re.sub(r"[{}()\\]", "*", journal.relative_to(folder).as_posix())
-            rules += [f"{tool}(/{pattern}{_COMPANIONS})" for tool in ("read", "write")]
-    return rules
-
-
-def warn_of_other_journal(
-    edited_in_place: Collection[Path | None], store: SQLiteStore, screen: Screen
-) -> None:
-    """The run itself warns of its own journal, and copies hold neither."""
-    journal = Path(os.path.realpath(default_path()))
-    if _holders(journal, edited_in_place) and journal.exists() and journal != store.path.resolve():
-        screen.warn(
-            f"the journal {journal} is inside the workspace, where an agent's commands can "
-            "read or remove it"
-        )
-
-
-def _holders(journal: Path, folders: Collection[Path | None]) -> set[Path]:
-    return {folder for folder in folders if folder and journal.is_relative_to(folder)}
+def output_file(name: str, store: SQLiteStore | None, *, force: bool) -> Path:
+    """Return the file that -o names. Only `force` replaces one, and nothing replaces a journal."""
+    file = file_path("-o", name)
+    if os.path.isdir(file) or not os.path.isdir(file.parent):
+        raise TeamConfigError(f"-o {quote(name)} must be a file in a folder that exists")
+    journals = [*store_at(None).local_files(), *(store.local_files() if store else ())]
+    if Path(os.path.realpath(file)) in journals:
+        raise TeamConfigError(f"-o {quote(name)} is the journal itself; choose another name")
+    if os.path.lexists(file) and not force:
+        raise TeamConfigError(f"{quote(name)} exists; choose another name, or add --force")
+    return file
 
 
 def _store_flag(store: SQLiteStore) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""Stderr, shared by lines of news, a live board and questions."""
+"""Stderr, which messages, warnings, the live board and questions to the user share."""
 
 import logging
 import sys
@@ -11,11 +11,8 @@ from rich.console import Console, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from teamrunner.cli.streams import silence
-from teamrunner.cli.wording import harmless, in_flags, one_line
+from teamrunner.cli.output import MAX_LINE_CHARS, harmless, in_flags, one_line, silence
 from teamrunner.core.errors import describe
-
-_MAX_LINE_CHARS = 4_000
 
 
 class _Console(Console):
@@ -45,7 +42,7 @@ class _LastResort(logging.Handler):
 
 
 class Screen:
-    """All that the command says but its output. Making one brings all logged warnings here."""
+    """Writes to stderr. Once one is made, every logged warning is shown through it."""
 
     def __init__(self) -> None:
         self.console = _Console(stderr=True, markup=False, emoji=False, highlight=False)
@@ -62,7 +59,7 @@ class Screen:
 
     def say(self, message: str, style: str = "") -> None:
         """Show one line, whatever the message holds."""
-        self.show(one_line(message, _MAX_LINE_CHARS), style)
+        self.show(one_line(message, MAX_LINE_CHARS), style)
 
     def show(self, text: str, style: str = "") -> None:
         """Show text with its lines and spaces as they are, such as a command to paste."""
@@ -81,11 +78,11 @@ class Screen:
     def showing(self, board: RenderableType) -> Iterator[None]:
         """Keep the board below all else, and leave its last state behind."""
         self._board = board
-        self._raise_board()
+        self._start_live()
         try:
             yield
         finally:
-            self._lower_board()
+            self._stop_live()
             self._board = None
             self.console.print(board)
             self.console.line()
@@ -97,7 +94,7 @@ class Screen:
     @contextmanager
     def held(self) -> Iterator[Console]:
         """Give the terminal to a question. What is said meanwhile comes afterwards."""
-        self._lower_board()
+        self._stop_live()
         held: list[Text] = []
         self._held = held
         try:
@@ -106,9 +103,9 @@ class Screen:
             self._held = None
             for line in held:
                 self.console.print(line, soft_wrap=True)
-            self._raise_board()
+            self._start_live()
 
-    def _raise_board(self) -> None:
+    def _start_live(self) -> None:
         if self._board is not None and self._held is None:
             self._live = Live(
                 self._board,
@@ -120,7 +117,7 @@ class Screen:
             )
             self._live.start(refresh=True)
 
-    def _lower_board(self) -> None:
+    def _stop_live(self) -> None:
         live, self._live = self._live, None
         if live:
             live.stop()

@@ -1,43 +1,181 @@
-"""The team that the flags describe."""
+"""From a run's settings to its `TeamSpec`: the default team, or a team file under the flags."""
 
+import secrets
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
+
+import anyio.to_thread
+import typer
 
 from teamrunner.agents.agent import Agent
 from teamrunner.agents.definition import AgentDefinition
 from teamrunner.agents.options import checked_workspace
 from teamrunner.agents.registry import AgentRegistry
-from teamrunner.agents.session import AgentSession
 from teamrunner.checks import CommandCheck
-from teamrunner.cli.approval import Approvals
-from teamrunner.cli.journal import kept_from, warn_of_other_journal
-from teamrunner.cli.recipe import CONFIG_DEFAULTS, Designed, Recipe
+from teamrunner.cli.approval import TerminalApprover, checked_rules
+from teamrunner.cli.journal import store_at
+from teamrunner.cli.output import Status, counted, write_error
 from teamrunner.cli.screen import Screen
-from teamrunner.cli.wording import counted
-from teamrunner.core.errors import TeamConfigError, unknown
+from teamrunner.cli.settings import DesignedMember, Settings, provider_of
+from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.prompts import MAX_LISTED
 from teamrunner.core.roster import TeamConfig, TeamRole
-from teamrunner.core.team import AgentTeam
 from teamrunner.core.text import quote
+from teamrunner.runner.checking import Checker
 from teamrunner.runner.runner import TeamRunner
+from teamrunner.runner.spec import DEFAULT_CONFIG, MemberSpec, TeamSpec, build_runner, default_team
 from teamrunner.store.sqlite import SQLiteStore
 from teamrunner.tools.permissions import Permissions
-from teamrunner.tools.rules import BUILT_IN, Rule
-from teamrunner.workspace.git import GitWorktrees, InPlace, Isolation, PrivateCopies
+from teamrunner.workspace.git import GitWorktrees, InPlace, PrivateCopies
+from teamrunner.workspace.git.checkout import survey
+from teamrunner.workspace.git.command import GitError
 
-_SEATS = {"lead": TeamRole.LEAD, "reviewer": TeamRole.REVIEWER}
+# By the format of a run's settings, how the command's defaults differed from TeamConfig's.
+_CONFIG_DEFAULTS: dict[int, dict[str, Any]] = {1: {"synthesize": True}, 2: DEFAULT_CONFIG}
 
-Roster = list[tuple[TeamRole, AgentDefinition]]
+
+def team_of(
+    settings: Settings, store: SQLiteStore | None, screen: Screen
+) -> tuple[TeamSpec, Settings]:
+    """Return the team, and the settings with what only the team could tell.
+
+    With no `store` its runs are not this command's, so it has no approver either.
+    """
+    options: dict[str, Any] = {"store": store}
+    for name, lines in ("checks", settings.check), ("final_checks", settings.final_check):
+        if lines:
+            options[name] = [CommandCheck(line) for line in lines]
+    if settings.team is None:
+        spec = _from_flags(settings, options, screen)
+    else:
+        with _file_errors(settings):
+            spec, digest = _from_file(settings, options, screen)
+        settings = replace(settings, team_digest=digest)
+    if store:
+        spec = replace(spec, hidden_files=store_at(None).local_files())
+        _warn_of_default_journal(spec, store, screen)
+    isolation = spec.options.get("isolation")
+    repository = str(isolation.repo) if isinstance(isolation, GitWorktrees) else None
+    return spec, replace(settings, repository=repository)
 
 
-def roster_from(paths: Sequence[str], screen: Screen) -> Roster:
-    """MemberInfo the definitions in these files and folders, and built-in ones where none fits."""
-    registry = AgentRegistry()
-    seats = {role: registry.get(name) for name, role in _SEATS.items()}
-    workers: dict[str, AgentDefinition] = {}
-    anyone = registry.get("worker")
+def runner_of(spec: TeamSpec, settings: Settings) -> TeamRunner:
+    with _file_errors(settings):
+        return build_runner(TeamRunner, spec)
+
+
+def _from_flags(settings: Settings, options: dict[str, Any], screen: Screen) -> TeamSpec:
+    folder = checked_workspace(
+        settings.workspace or (settings.folder if settings.worktrees else None)
+    )
+    if settings.in_place:
+        options["isolation"] = InPlace()
+    elif folder and (settings.worktrees or settings.protect):
+        kind = GitWorktrees if settings.worktrees else PrivateCopies
+        options["isolation"] = kind(folder, protect=settings.protect)
+    agent = Agent(
+        settings.model or settings.usual_model or "",
+        base_url=settings.base_url,
+        **_permissions(settings, folder, options["store"], screen),
+    )
+    if settings.allow and not folder:
+        screen.warn("--allow does nothing without --workspace, which brings the tools")
+    config = _with_flags(TeamConfig(**_CONFIG_DEFAULTS[settings.version]), settings)
+    spec = default_team(agent, folder, settings.workers, config, options)
+    if settings.roster:
+        return with_roster(spec, settings.roster)
+    definitions = _with_usable_models(_load_agents(settings.agents, screen), agent, screen)
+    return _with_definitions(spec, definitions)
+
+
+def _from_file(settings: Settings, options: dict[str, Any], screen: Screen) -> tuple[TeamSpec, str]:
+    """Return the file's team with the typed flags laid over it, and the file's digest."""
+    from teamrunner.autoteam.team_file import TeamFileReader, Worktrees, withheld
+
+    defaults = _CONFIG_DEFAULTS[settings.version]
+    file = TeamFileReader(settings.team or "", trust=settings.trust, config=defaults)
+    if settings.team_digest not in (None, file.digest):
+        # An agent may have changed it, and the user trusted only what it said before.
+        screen.warn(f"{file.path} has changed since the run began")
+        file.trust = False
+    keys = file.keys
+    keys.config = _with_flags(keys.config, settings)
+    if settings.worktrees:
+        keys.worktrees, keys.in_place = keys.worktrees or Worktrees(), False
+    if settings.in_place:
+        keys.protect += keys.worktrees.protect if keys.worktrees else []
+        keys.worktrees, keys.in_place = None, True
+    PrivateCopies(settings.folder, protect=settings.protect)  # A mistake here is not the file's.
+    keys.protect += settings.protect
+
+    here = settings.folder if settings.worktrees and keys.workspace is None else None
+    folder = file.workspace(settings.workspace or here)
+    agent = file.agent(
+        settings.model or (None if keys.model else settings.usual_model),
+        settings.base_url,
+        **_permissions(settings, folder, options["store"], screen),
+    )
+    for variable in sorted(file.withheld_keys):
+        screen.warn(f"{withheld(variable)}, add --trust")
+    spec = file.spec(agent, folder, options)
+    if folder and not settings.workspace:
+        where = "worktrees of " if keys.worktrees else "" if keys.in_place else "copies of "
+        screen.say(f"agents work in {where}{folder}", "dim")
+    return spec, file.digest
+
+
+@contextmanager
+def _file_errors(settings: Settings) -> Iterator[None]:
+    """Keep an error about a team file's key, such as base_url, from being reworded as a flag's."""
+    try:
+        yield
+    except TeamConfigError as error:
+        if not (settings.team and str(error).startswith(f"{settings.team}: ")):
+            raise
+        write_error(str(error).replace("pass trust=True", "add --trust"))
+        raise typer.Exit(Status.WRONG_SETUP) from None
+
+
+def _with_flags(config: TeamConfig, settings: Settings) -> TeamConfig:
+    return replace(
+        config,
+        max_rounds=settings.max_rounds or config.max_rounds,
+        schedule=settings.schedule or config.schedule,
+        max_replans=config.max_replans if settings.max_replans is None else settings.max_replans,
+        synthesize=settings.synthesize or config.synthesize,
+    )
+
+
+def _permissions(
+    settings: Settings, folder: Path | None, store: SQLiteStore | None, screen: Screen
+) -> dict[str, Any]:
+    return {
+        "permissions": Permissions(deny=checked_rules("--deny", settings.deny)),
+        "approver": TerminalApprover(settings.allow, folder, screen) if store else None,
+    }
+
+
+def _warn_of_default_journal(spec: TeamSpec, store: SQLiteStore, screen: Screen) -> None:
+    """The run itself warns of its own journal, and copies hold neither."""
+    edited = set(map(spec.folder_of, spec.members))
+    if not isinstance(spec.options.get("isolation"), InPlace):
+        edited.discard(spec.workspace)
+    journal = spec.hidden_files[0]
+    inside = any(folder and journal.is_relative_to(folder) for folder in edited)
+    if inside and journal.exists() and journal not in store.local_files():
+        screen.warn(
+            f"the journal {journal} is inside the workspace, where an agent's commands can "
+            "read or remove it"
+        )
+
+
+def _load_agents(paths: Sequence[str], screen: Screen) -> list[AgentDefinition]:
+    """Return the definitions in the files and folders of --agents."""
+    registry, loaded = AgentRegistry(), {}
     for path in paths:
         report = registry.load(path)
         details = f"`teamrunner agents {shlex.quote(path)}`"
@@ -46,122 +184,75 @@ def roster_from(paths: Sequence[str], screen: Screen) -> Roster:
         if report.skipped or report.warnings:
             skipped, warnings = len(report.skipped), counted(len(report.warnings), "warning")
             screen.warn(f"{skipped:,} skipped and {warnings} in --agents; {details} lists them")
-        for definition in report.loaded:
-            if role := _SEATS.get(definition.name.casefold()):
-                seats[role] = definition
-            else:
-                workers[definition.name] = definition
+        loaded |= {definition.name: definition for definition in report.loaded}
+    return list(loaded.values())
+
+
+def _with_usable_models(
+    definitions: Sequence[AgentDefinition], agent: Agent, screen: Screen
+) -> Iterator[AgentDefinition]:
+    """One file in a collection must neither stop the run nor start a download."""
+    unusable = set()
+    for model in dict.fromkeys(each.model for each in definitions if each.model):
+        try:
+            if provider_of(model) == "local":
+                raise TeamConfigError("only --model can name a local model")
+            agent.session_for_agent(None, AgentDefinition("trial", model=model))
+        except TeamConfigError as error:
+            unusable.add(model)
+            screen.warn(f"agents that ask for {quote(model)} get --model instead: {error}")
+    return (replace(each, model=None) if each.model in unusable else each for each in definitions)
+
+
+def _with_definitions(spec: TeamSpec, definitions: Iterable[AgentDefinition]) -> TeamSpec:
+    """Put these in place of built-in members: as the lead or reviewer if so named, else workers."""
+    by_role = {member.role: [member] for member in spec.members}
+    workers = []
+    for definition in definitions:
+        name = definition.name.casefold()
+        role = TeamRole(name) if name in ("lead", "reviewer") else TeamRole.WORKER
+        member = MemberSpec(id=definition.name, role=role, definition=definition)
+        if role is TeamRole.WORKER:
+            workers.append(member)
+        by_role[role] = workers if role is TeamRole.WORKER else [member]
     if len(workers) > MAX_LISTED:
         raise TeamConfigError(
             f"--agents holds {len(workers):,} workers, and the lead can choose among {MAX_LISTED}; "
             "give --agents once for each subfolder or file that the goal needs"
         )
-    return [*seats.items(), *((TeamRole.WORKER, each) for each in workers.values() or [anyone])]
+    return replace(spec, members=[member for members in by_role.values() for member in members])
 
 
-class FlagTeam:
-    """A team that no team file describes."""
-
-    def __init__(self, recipe: Recipe, store: SQLiteStore, screen: Screen) -> None:
-        self._recipe, self._store, self._screen = recipe, store, screen
-        self.workspace = folder = checked_workspace(
-            recipe.workspace or (recipe.folder if recipe.worktrees else None)
+def with_roster(spec: TeamSpec, roster: Sequence[DesignedMember]) -> TeamSpec:
+    """Put the members that --auto designed in place of the team's."""
+    members = [
+        MemberSpec(
+            id=each.name,
+            role=each.role,
+            definition=AgentDefinition(
+                each.name, each.description, each.prompt, tools=each.tools, max_steps=each.max_steps
+            ),
         )
-        self.isolation: Isolation | InPlace | None = InPlace() if recipe.in_place else None
-        if folder and (recipe.worktrees or recipe.protect):
-            kind = GitWorktrees if recipe.worktrees else PrivateCopies
-            self.isolation = kind(folder, protect=recipe.protect)
-        self.checks = [CommandCheck(line) for line in recipe.check]
-        self.final_checks = [CommandCheck(line) for line in recipe.final_check]
-
-    def agent(self, also_denied: Sequence[str] = ()) -> Agent:
-        recipe = self._recipe
-        return Agent(
-            recipe.model or recipe.usual_model or "",
-            base_url=recipe.base_url,
-            permissions=denying([*recipe.deny, *also_denied]),
-            approver=Approvals(recipe.allow, self.workspace, self._screen),
-        )
-
-    def runner(self) -> TeamRunner:
-        """Make a runner on which --workers tasks are worked on at a time, by whichever workers."""
-        recipe, folder, screen = self._recipe, self.workspace, self._screen
-        agent = self.agent(kept_from([folder], self._store))
-        if recipe.in_place:
-            warn_of_other_journal([folder], self._store, screen)
-        if recipe.allow and not folder:
-            screen.warn("--allow does nothing without --workspace, which brings the tools")
-        team = AgentTeam(
-            "teamrunner", with_flags(TeamConfig(**CONFIG_DEFAULTS[recipe.version]), recipe)
-        )
-        team._role_concurrency = recipe.workers
-        runner = TeamRunner(
-            team,
-            checks=self.checks,
-            final_checks=self.final_checks,
-            isolation=self.isolation,
-            store=self._store,
-        )
-        unusable: set[str] = set()
-        roster = [*map(_seat, recipe.roster)] or roster_from(recipe.agents, screen)
-        for role, each in roster:
-            team.add_member(
-                each.name, role, concurrency=recipe.workers, description=each.description
-            )
-            runner.bind_session(each.name, _session(agent, folder, each, unusable, screen))
-        return runner
+        for each in roster
+    ]
+    return replace(spec, members=members)
 
 
-def with_flags(config: TeamConfig, recipe: Recipe) -> TeamConfig:
-    return replace(
-        config,
-        max_rounds=recipe.max_rounds or config.max_rounds,
-        schedule=recipe.schedule or config.schedule,
-        max_replans=config.max_replans if recipe.max_replans is None else recipe.max_replans,
-        synthesize=recipe.synthesize or config.synthesize,
-    )
-
-
-def denying(rules: Sequence[str]) -> Permissions:
-    """Refuse a --deny rule that names no tool, since it would keep agents from nothing."""
-    for text in rules:
+async def check_can_run(spec: TeamSpec) -> None:
+    """Raise `TeamConfigError` if a run could not make its copies or start its checks."""
+    folders = set(map(spec.folder_of, spec.workers)) - {None}
+    workspace = spec.workspace or (folders.pop() if len(folders) == 1 else None)
+    isolation = spec.options.get("isolation")
+    if isinstance(isolation, GitWorktrees):
         try:
-            rule = Rule.parse(text)
-        except TeamConfigError as error:
-            raise TeamConfigError(f"--deny: {error}") from None
-        if not any(map(rule.names, BUILT_IN)):
-            missing = unknown("tool", rule.tool, BUILT_IN)
-            raise TeamConfigError(f"--deny: {missing} (a rule is written as 'read(secrets/**)')")
-    return Permissions(deny=rules)
-
-
-def _seat(member: Designed) -> tuple[TeamRole, AgentDefinition]:
-    definition = AgentDefinition(
-        member.name,
-        member.description,
-        member.prompt,
-        tools=member.tools,
-        max_steps=member.max_steps,
-    )
-    return member.role, definition
-
-
-def _session(
-    agent: Agent,
-    workspace: Path | None,
-    definition: AgentDefinition,
-    unusable: set[str],
-    screen: Screen,
-) -> AgentSession:
-    """One file in a collection must neither stop the run nor start a download."""
-    model = definition.model
-    if model and model not in unusable:
-        why = "only --model can name a local model"
-        if model.partition("/")[0].strip().lower() != "local":
-            try:
-                return agent.session_for_agent(workspace, definition)
-            except TeamConfigError as error:
-                why = str(error)
-        unusable.add(model)
-        screen.warn(f"agents that ask for {quote(model)} get --model instead: {why}")
-    return agent.session_for_agent(workspace, replace(definition, model=None))
+            checkout = await anyio.to_thread.run_sync(survey, isolation.repo, ())
+            await anyio.to_thread.run_sync(
+                lambda: checkout.check_fits(checkout.commit_named("HEAD"))
+            )
+        except GitError as error:
+            raise TeamConfigError(str(error)) from None
+    elif workspace and not isinstance(isolation, InPlace):
+        async with (isolation or PrivateCopies(workspace))._open(secrets.token_hex(8)):
+            pass
+    checker = Checker(spec.options.get("checks", ()), spec.options.get("final_checks", ()))
+    await checker.probe((), workspace)

@@ -17,7 +17,7 @@ from teamrunner import (
     ToolCall,
     load_team,
 )
-from teamrunner.autoteam.files.load import OpenedTeam
+from teamrunner.autoteam.team_file import TeamFileReader
 from teamrunner.autoteam.files.team_format import team_file_schema
 from tests.autoteam.rosters import Model, text_of
 from tests.support.model_server import ModelServer
@@ -101,7 +101,7 @@ def test_format_1_gives_each_model_its_endpoint_key_and_price(write):
     ]
     assert strong.max_cost(1_000_000, 1_000_000) == 18
     price = Price(input=0.5, output=2, cache_read=0.1, cache_write=0.6, per_call=0.01)
-    assert OpenedTeam.read(path, trust=False).keys.price == price
+    assert TeamFileReader(path, trust=False).keys.price == price
 
 
 def test_the_stored_files_use_every_key():

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from teamrunner import TeamConfigError, TeamFormation, TopologySelector
-from teamrunner.autoteam.topology import first_fit
+from teamrunner.autoteam.plan import choose_formation
 from tests.autoteam.rosters import Model, builder, plan_of
 
 PARALLEL, SEQUENTIAL, HIERARCHICAL = TeamFormation
@@ -33,7 +33,7 @@ FAN_IN = {"a": "", "b": "", "c": "ab"}
 def test_the_first_row_that_fits_gives_the_formation(graph, lead, suggested, formation, reason):
     plan = plan_of(graph, lead, suggested_formation=suggested)
     assert TopologySelector.select(plan) is formation
-    assert reason in first_fit(plan)[1]
+    assert reason in choose_formation(plan)[1]
 
 
 def test_only_a_plan_has_a_formation():

@@ -12,10 +12,10 @@ import pytest
 from anyio.from_thread import start_blocking_portal
 
 from teamrunner import AgentTeam, FatalError, SQLiteStore, TeamRunner, Usage
-from teamrunner.autoteam.files.load import OpenedTeam
+from teamrunner.autoteam.team_file import TeamFileReader
 from teamrunner.cli.ending import design_usage
-from teamrunner.cli.journal import Entry, default_path, store_at
-from teamrunner.cli.recipe import Recipe
+from teamrunner.cli.journal import RunRef, default_path, store_at
+from teamrunner.cli.settings import Settings
 from tests.autoteam.rosters import agent, roster
 from tests.support.model_server import Failure, Reply
 from tests.support.repositories import put
@@ -230,7 +230,7 @@ def test_file_tools_cannot_reach_a_journal_in_the_workspace(
 
 def test_a_recipe_of_format_1_is_still_read():
     stored = json.loads(FORMAT_1.read_text())
-    again = Recipe.stored("job", stored).as_metadata()["command_line"]
+    again = Settings.stored("job", stored).as_metadata()["command_line"]
     assert {name: again[name] for name in stored["command_line"]} == stored["command_line"]
     assert design_usage(stored) == Usage(900, 100, 300, 2, 0.25)
 
@@ -241,14 +241,14 @@ def test_a_run_of_format_1_goes_on_with_the_defaults_that_it_had(
 ):
     (tmp_path / "team.yaml").write_text("members: [{id: writer}]")
     old = json.loads(FORMAT_1.read_text())["command_line"]
-    as_metadata, of = Recipe.as_metadata, Recipe.of
+    as_metadata, of = Settings.as_metadata, Settings.of
 
     def in_format_1(recipe):
         return {"command_line": {name: as_metadata(recipe)["command_line"][name] for name in old}}
 
     with monkeypatch.context() as release:
-        release.setattr(Recipe, "of", lambda *given: replace(of(*given), version=1))
-        release.setattr(Recipe, "as_metadata", in_format_1)
+        release.setattr(Settings, "of", lambda *given: replace(of(*given), version=1))
+        release.setattr(Settings, "as_metadata", in_format_1)
         stopped(*team)
     ran = cli("run", "Go", "--run-id", "job", *team)
     assert (ran.stdout, "warning" in ran.stderr) == ("the final answer\n", False)
@@ -263,12 +263,12 @@ def test_deny_holds_when_the_run_goes_on(cli, model, stopped, tmp_path, team):
     model.work = lambda r: " ".join(r.tool_results) or Reply(tool_calls=calls)
     out = cli("resume", "job").stdout
     assert ("high" in out, "deny rule" in out, "plain" in out) == (False, True, True)
-    assert Entry(store_at(None), "job").state().started.metadata["command_line"]["version"] == 2
+    assert RunRef(store_at(None), "job").state().started.metadata["command_line"]["version"] == 2
 
 
 def test_a_team_file_has_the_digest_that_a_journal_of_format_1_holds():
     stored = json.loads(FORMAT_1.read_text())["command_line"]["team_digest"]
-    assert OpenedTeam.read(FORMAT_1.with_name("team.yaml"), trust=False).digest == stored
+    assert TeamFileReader(FORMAT_1.with_name("team.yaml"), trust=False).digest == stored
 
 
 def test_runs_are_deleted_together_or_not_at_all(cli):

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from teamrunner import TeamConfig, TeamRunResult
-from teamrunner.cli.journal import Entry, store_at
+from teamrunner.cli.journal import RunRef, store_at
 from tests.support.model_server import Failure, Reply
 
 REJECTION = '{"feedback": "too short", "approved": false}'
@@ -165,7 +165,7 @@ def test_help_loads_nothing_heavy():
 
 
 def config_of(run_id):
-    return Entry(store_at(None), run_id).state().config
+    return RunRef(store_at(None), run_id).state().config
 
 
 @pytest.mark.parametrize("team", [(), ("--team", "team.yaml")])

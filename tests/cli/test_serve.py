@@ -18,8 +18,8 @@ from mcp.client.streamable_http import streamable_http_client
 
 from teamrunner import SQLiteStore, TeamConfigError
 from teamrunner.cli.journal import default_path
-from teamrunner.cli.serving import transports
-from teamrunner.cli.serving.address import Address
+from teamrunner.cli import serve
+from teamrunner.cli.serve import Address
 from tests.support.model_server import Reply
 
 VARIABLE, TOKEN = "TEAMRUNNER_MCP_TOKEN", "a-token-for-the-test"
@@ -264,7 +264,7 @@ async def test_a_team_files_permissions_and_worktrees_hold(on_stdio, repo, model
 def test_a_wrong_set_up_is_refused_before_serving(cli, monkeypatch, flags, token, complaint):
     if token is not None:
         monkeypatch.setenv(VARIABLE, token)
-    monkeypatch.setattr(transports, "_on_http", lambda *_: pytest.fail("it began to serve"))
+    monkeypatch.setattr(serve, "_on_http", lambda *_: pytest.fail("it began to serve"))
     ran = cli("serve", *flags)
     assert (ran.returncode, ran.stdout) == (2, "")
     (line,) = ran.stderr.splitlines()

@@ -110,7 +110,7 @@ def teamrunner(*words):
     assert "worker" not in words[:1], "this would look for a real Temporal server"
     with pytest.MonkeyPatch.context() as patch:
         if words[0] == "serve":
-            patch.setattr("teamrunner.cli.serving.transports.serve_until_stopped", _serve_one_call)
+            patch.setattr("teamrunner.cli.serve.serve_until_stopped", _serve_one_call)
         return _status_of(list(words))
 
 

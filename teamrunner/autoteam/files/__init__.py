@@ -1,1 +1,1 @@
-"""The files that people edit: saved plans and team files."""
+"""Moved."""

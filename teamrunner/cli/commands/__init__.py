@@ -1,1 +1,1 @@
-"""One module for each subcommand. Each imports the library only when run, to keep --help quick."""
+"""Moved."""

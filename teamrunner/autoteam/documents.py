@@ -1,14 +1,25 @@
-"""Reading and writing a file that people edit, with errors that name the file and the key."""
+"""What saved plans and team files share: their kinds of value, and their reader and writer.
+
+People edit both, so every error names the file and the key.
+"""
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import yaml
-from pydantic import BaseModel, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    WrapValidator,
+)
 from pydantic_core import ErrorDetails
 
 from teamrunner.agents.files.bounded_yaml import (
@@ -18,11 +29,13 @@ from teamrunner.agents.files.bounded_yaml import (
     read_text,
 )
 from teamrunner.core.errors import TeamConfigError, unknown
+from teamrunner.core.limits import MAX_DESCRIPTION_CHARS, checked_id
 from teamrunner.core.replies import UnusableReply, find_json
 from teamrunner.core.text import clean, quote
 from teamrunner.workspace.saving import replace_file
 
 VERSION = 1
+MAX_AGENTS = 200
 
 Shape = TypeVar("Shape", bound=BaseModel)
 
@@ -40,6 +53,45 @@ _WANTED = {
     "list_type": "a list, such as [a, b]",
     "string_type": "text; put it in quotes if it holds a colon or a bracket",
 }
+
+
+class StrictModel(BaseModel):
+    """Data that a person may have typed or changed, in which a stray key is a mistake."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        str_strip_whitespace=True,
+        coerce_numbers_to_str=True,
+        allow_inf_nan=False,
+        revalidate_instances="always",
+        use_attribute_docstrings=True,
+        defer_build=True,
+    )
+
+
+def _located(value: object, validate: Callable[[object], object]) -> object:
+    try:
+        return validate(value)
+    except TeamConfigError as error:
+        raise ValueError(str(error)) from None
+
+
+def _choice(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _names(value: Any) -> Any:
+    return [name for name in value.split(",") if name.strip()] if isinstance(value, str) else value
+
+
+# For a type that checks itself: pydantic adds the key to a ValueError, but not to our errors.
+Located = WrapValidator(_located)
+AnyCase = BeforeValidator(_choice)
+
+Name = Annotated[str, AfterValidator(lambda name: checked_id("the name", name, ValueError))]
+Names = Annotated[list[Name], BeforeValidator(_names, json_schema_input_type=list[str] | str)]
+Text = Annotated[str, Field(max_length=MAX_DESCRIPTION_CHARS)]
+Count = Annotated[int, Field(ge=1)]
 
 
 @contextmanager

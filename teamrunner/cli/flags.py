@@ -1,0 +1,211 @@
+"""The flags that describe a team, declared once for every command that takes them."""
+
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import MISSING, dataclass, field, fields, replace
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
+
+from typer import Context, Option
+
+from teamrunner.core.errors import TeamConfigError
+from teamrunner.core.limits import MAX_GOAL_CHARS, checked_text
+
+if TYPE_CHECKING:
+    from teamrunner.core.budget import Budget
+
+Command = TypeVar("Command", bound=Callable[..., object])
+# The flags that the user typed, as opposed to defaults, by their parameters' names.
+Typed = Mapping[str, Any]
+
+EXAMPLE_MODEL = "anthropic/claude-sonnet-5-5"
+_NO_MODEL = (
+    f"choose a model with --model or TEAMRUNNER_MODEL: {EXAMPLE_MODEL} or "
+    "openai/gpt-5.4-mini (with an API key), ollama/NAME, or local/small (a 3.4 GB download)"
+)
+MAX_AGENTS = 10
+TEMPORAL_ADDRESS = "localhost:7233"
+_MAX_GOAL_BYTES = MAX_GOAL_CHARS * 4
+_CLASHES = {
+    ("team", "auto"): "--team and --auto each choose the team; keep one",
+    ("team", "agents"): '--team chooses the team; list agent files under "agents" in the file',
+    ("team", "workers"): '--team chooses the workers; set their "concurrency" in the file',
+    ("auto", "agents"): "--auto and --agents each choose the team; keep one",
+    ("in_place", "worktrees"): "--in-place and --worktrees each choose where tasks work; keep one",
+    ("in_place", "protect"): "--protect needs copies, to see each task's change; drop --in-place",
+}
+_NEEDS = {"trust": "team", "max_agents": "auto", "host": "http", "port": "http"}
+
+
+def _repeated(metavar: str, help: str) -> Any:
+    return Option(help=f"{help} May be repeated.", metavar=metavar)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TeamFlags:
+    """Each field is a flag of `run`. A run stores them under these names, for `resume`."""
+
+    model: Annotated[
+        str | None,
+        Option(
+            envvar="TEAMRUNNER_MODEL",
+            metavar="PROVIDER/NAME",
+            help=f"Such as {EXAMPLE_MODEL}, ollama/NAME or local/small.",
+        ),
+    ] = None
+    base_url: Annotated[
+        str | None, Option(metavar="URL", help="The provider's endpoint, if not its usual one.")
+    ] = None
+    workers: Annotated[
+        int, Option(min=1, metavar="N", help="The most tasks that are worked on at once.")
+    ] = 4
+    schedule: Annotated[
+        Literal["rounds", "pipelined"] | None,
+        Option(help="Review when no worker is busy, or as soon as each result is in."),
+    ] = None
+    max_rounds: Annotated[
+        int | None, Option(min=1, metavar="N", help="The most attempts that one task gets.")
+    ] = None
+    max_replans: Annotated[
+        int | None,
+        Option(min=0, metavar="N", help="How often the lead may plan again after a failure."),
+    ] = None
+    synthesize: Annotated[
+        bool, Option("--synthesize", help="Have the lead write one text from all the results.")
+    ] = False
+    workspace: Annotated[
+        str | None,
+        Option(metavar="DIR", help="Let agents read, change and run things in this folder."),
+    ] = None
+    worktrees: Annotated[
+        bool,
+        Option(
+            "--worktrees",
+            help="Give each task a git worktree of --workspace, or else of the current folder, "
+            "and land done work on a new branch.",
+        ),
+    ] = False
+    in_place: Annotated[
+        bool,
+        Option(
+            "--in-place",
+            help="Let tasks edit the workspace itself, with no copies. Rejected edits then stay.",
+        ),
+    ] = False
+    protect: Annotated[
+        list[str], _repeated("GLOB", "Paths that no task may change, as in 'tests/**'.")
+    ] = field(default_factory=list)
+    check: Annotated[
+        list[str], _repeated("COMMAND", "What each task must pass before its review.")
+    ] = field(default_factory=list)
+    final_check: Annotated[list[str], _repeated("COMMAND", "What the whole goal must pass.")] = (
+        field(default_factory=list)
+    )
+    agents: Annotated[list[str], _repeated("DIR", "Agent files to staff the team from.")] = field(
+        default_factory=list
+    )
+    auto: Annotated[
+        bool, Option("--auto", help="Have the model design a team for the goal first.")
+    ] = False
+    team: Annotated[
+        str | None, Option(metavar="FILE", help="Run the team in this file. Flags override it.")
+    ] = None
+    trust: Annotated[
+        bool,
+        Option("--trust", help="Let the team file run commands, and name servers and folders."),
+    ] = False
+    allow: Annotated[
+        list[str], _repeated("RULE", "Say yes beforehand, as in 'bash(pytest *)'.")
+    ] = field(default_factory=list)
+    deny: Annotated[list[str], _repeated("RULE", "Refuse these calls, as in 'read(data/**)'.")] = (
+        field(default_factory=list)
+    )
+
+
+TEAM_FLAGS = tuple(each.name for each in fields(TeamFlags))
+# These flags are stored as None unless they are typed, so that a team file's `config` holds.
+_DEFAULTS_IN_HELP = {"schedule": "pipelined", "max_rounds": 3, "max_replans": 1}
+
+
+def takes(*names: str) -> Callable[[Command], Command]:
+    """Add these of the `TeamFlags` to a command, which reads them with `typed_flags`."""
+
+    def add(command: Command) -> Command:
+        own = inspect.signature(command).parameters.values()
+        shared = [
+            inspect.Parameter(
+                each.name,
+                inspect.Parameter.KEYWORD_ONLY,
+                default=_DEFAULTS_IN_HELP.get(
+                    each.name, None if each.default is MISSING else each.default
+                ),
+                annotation=each.type,
+            )
+            for each in fields(TeamFlags)
+            if each.name in names
+        ]
+        before = [each for each in own if each.kind is each.POSITIONAL_OR_KEYWORD]
+        after = [each for each in own if each.kind is each.KEYWORD_ONLY]
+        vars(command)["__signature__"] = inspect.Signature([*before, *shared, *after])
+        return command
+
+    return add
+
+
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def typed_flags(context: Context) -> Typed:
+    return {
+        name: value
+        for name, value in context.params.items()
+        if (source := context.get_parameter_source(name)) and source.name == "COMMANDLINE"
+    }
+
+
+def checked_flags(context: Context) -> Typed:
+    """Return the typed flags, unless they clash or leave the team without a model."""
+    typed = typed_flags(context)
+    for pair, message in _CLASHES.items():
+        if typed.keys() >= set(pair):
+            raise TeamConfigError(message)
+    for name, needed in _NEEDS.items():
+        if name in typed and needed not in typed:
+            raise TeamConfigError(f"{flag(name)} does nothing without --{needed}")
+    # A team file may name the folder itself.
+    for name in typed.keys() & {"in_place", "protect"}:
+        if not typed.keys() & {"workspace", "worktrees", "team"}:
+            raise TeamConfigError(f"{flag(name)} does nothing without --workspace")
+    if not context.params["model"] and "team" not in typed:
+        raise TeamConfigError(_NO_MODEL)
+    return typed
+
+
+def budget_of(typed: Typed, base: "Budget | None" = None) -> "Budget | None":
+    """Put the typed limits in place of those of `base`."""
+    from teamrunner.core.budget import Budget
+
+    limits = {
+        "max_total_tokens": typed.get("max_total_tokens"),
+        "max_cost_usd": typed.get("max_cost"),
+    }
+    given: dict[str, Any] = {name: limit for name, limit in limits.items() if limit is not None}
+    return replace(base or Budget(), **given) if given else base
+
+
+def text_of(what: str, argument: str) -> str:
+    """Return a goal or a task, from stdin if the argument is a dash."""
+    return checked_text(what, _read_stdin(what) if argument == "-" else argument, MAX_GOAL_CHARS)
+
+
+def _read_stdin(what: str) -> str:
+    data = sys.stdin.buffer.read(_MAX_GOAL_BYTES + 1) if sys.stdin else b""
+    if len(data) > _MAX_GOAL_BYTES:
+        raise TeamConfigError(f"{what} is too long; shorten it to {MAX_GOAL_CHARS:,} characters")
+    try:
+        return data.decode("utf-8-sig").strip()
+    except UnicodeDecodeError as error:
+        raise TeamConfigError(
+            f"{what} on stdin is not UTF-8 (byte {error.start:,}); save it as UTF-8 text"
+        ) from None

@@ -1,0 +1,179 @@
+"""The commands about stored runs: `runs`, `delete`, `diff`, `undo` and `report`."""
+
+import json
+import time
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+
+import anyio
+
+from teamrunner.cli.journal import RunRef, output_file, store_errors
+from teamrunner.cli.output import Status, counted, harmless, one_line, stdout_width, write_output
+from teamrunner.cli.screen import Screen
+from teamrunner.core.errors import TeamConfigError, unknown
+from teamrunner.core.state import RunState
+from teamrunner.core.tasks import Attempt, TeamTask
+from teamrunner.core.text import quote
+from teamrunner.store.sqlite import SQLiteStore
+from teamrunner.workspace.saving import replace_file
+
+_MAX_ID_WIDTH = 30
+_MAX_REASON_CHARS = 200
+# A report has its mark within this many bytes of its start.
+_MARKED_BYTES = 200
+
+
+def list_runs(store: SQLiteStore, *, as_json: bool) -> Status:
+    with store_errors():
+        found = anyio.run(store.runs)
+    if as_json:
+        write_output(json.dumps([asdict(run) for run in found], indent=2))
+    elif not found:
+        Screen().say(f"there are no runs in {store.path}")
+    else:
+        width = stdout_width()
+        id_width = min(max(len(run.run_id) for run in found), _MAX_ID_WIDTH)
+        states = [run.stop_reason or run.status for run in found]
+        state_width, lines = max(map(len, states)), []
+        for run, state in zip(found, states, strict=True):
+            began = time.strftime("%Y-%m-%d %H:%M", time.localtime(run.started_at))
+            head = f"{harmless(run.run_id):{id_width}}  {state:{state_width}}  {began}  "
+            lines.append(head + one_line(run.goal, max(width - len(head) - 4, 20)))
+        write_output("\n".join(lines))
+    return Status.DONE
+
+
+def delete(store: SQLiteStore, run_ids: list[str]) -> Status:
+    screen = Screen()
+    with store_errors():
+        states = {run.run_id: run.status for run in anyio.run(store.runs)}
+    # An error is about the first that is unknown or running.
+    refused = (run_id for run_id in run_ids if states.get(run_id, "running") == "running")
+    with RunRef(store, next(refused, run_ids[0])).errors():
+        anyio.run(lambda: store.delete(*run_ids))
+    for run_id in dict.fromkeys(run_ids):
+        screen.say(f"deleted the run {run_id}", "dim")
+    return Status.DONE
+
+
+def diff(run: RunRef, task_id: str | None) -> Status:
+    from teamrunner.workspace.git.user_folder import branches_of
+
+    state = _isolated_state(run)
+    screen, tasks, copies = Screen(), state.board.tasks, state.started.verification.copies
+    branches = branches_of(copies) if copies else None
+
+    def exact(task: TeamTask) -> bytes:
+        """The journal has a change only as text, with no secrets in it."""
+        return branches.patch_of(task.id) if branches else b""
+
+    if task_id is not None:
+        if task_id not in tasks:
+            raise TeamConfigError(unknown("task", task_id, tasks))
+        patches = _attempts_at(tasks[task_id], exact(tasks[task_id]))
+    else:
+        landed = (tasks[id_] for id_ in state.pipeline.landed if tasks[id_].commit)
+        patches = [exact(task) or _journaled(task.history[-1]) for task in landed]
+    write_output(b"".join(patches).decode(errors="surrogateescape"), raw_bytes=True)
+    if not patches:
+        screen.say("nothing has landed" if task_id is None else "no attempt was made", "dim")
+    for task in tasks.values() if task_id is None else ():
+        unlanded = task.history[:-1] if task.id in state.pipeline.landed else task.history
+        if any(attempt.diff for attempt in unlanded) or (branches and task.id in branches.tips):
+            screen.show(f"work that did not land: {run.command('diff', task.id)}", "dim")
+    return Status.DONE
+
+
+def undo(run: RunRef) -> Status:
+    from teamrunner.workspace.git import user_folder
+
+    state = _isolated_state(run)
+    screen, verification = Screen(), state.started.verification
+    if verification.copies is None:
+        raise TeamConfigError(
+            f"the run {quote(run.run_id)} changed none of your files; its work is on the branch "
+            f"{verification.branch}, which git can delete or revert"
+        )
+    commits = [task.commit for task in state.board.tasks.values() if task.commit]
+    undone = user_folder.undo(verification.copies, commits)
+    for path in undone.left:
+        screen.say(f"left alone, as it was edited since: {path}", "yellow")
+    screen.say(f"put back {counted(len(undone.restored), 'file')} in {verification.copies.folder}")
+    return Status.NOT_DONE if undone.left else Status.DONE
+
+
+def _isolated_state(run: RunRef) -> RunState:
+    with run.errors():
+        state = run.state()
+    if not state.started.verification.isolated:
+        raise TeamConfigError(
+            f"the run {quote(run.run_id)} worked in place or had no workspace, so no change to a "
+            "file was recorded"
+        )
+    return state
+
+
+def _attempts_at(task: TeamTask, kept: bytes) -> list[bytes]:
+    patches = [
+        f"# attempt {attempt.number}: {_outcome(attempt)}\n".encode() + _journaled(attempt)
+        for attempt in task.history
+    ]
+    # An attempt that failed or was interrupted never got as far as a diff.
+    unseen = not task.history or task.history[-1].diff is None
+    if unseen and kept:
+        patches.append(b"# the work as it was left\n" + kept)
+    return patches
+
+
+def _outcome(attempt: Attempt) -> str:
+    if attempt.verdict and attempt.verdict.approved:
+        return "approved"
+    if attempt.verdict:
+        return f"rejected: {one_line(attempt.verdict.feedback, _MAX_REASON_CHARS)}"
+    return (
+        f"failed: {one_line(attempt.error, _MAX_REASON_CHARS)}" if attempt.error else "not judged"
+    )
+
+
+def _journaled(attempt: Attempt) -> bytes:
+    return f"{attempt.diff}\n".encode() if attempt.diff else b""
+
+
+def report(run: RunRef, output: str, *, force: bool) -> Status:
+    from teamrunner.cli.report.facts import facts_of
+    from teamrunner.cli.report.page import MARK, page_of
+
+    file = None
+    if output != "-":
+        # An earlier report can be made again, so it may be replaced.
+        start = _start_of(output_file(output, run.store, force=True))
+        replaceable = start is not None and (not start or MARK in start)
+        file = output_file(output, run.store, force=force or replaceable)
+    with run.errors():
+        events = anyio.run(run.store.events, run.run_id)
+        if not events:
+            raise TeamConfigError(f"the run {quote(run.run_id)} has only just begun; try again")
+        statuses = {each.run_id: each.status for each in anyio.run(run.store.runs)}
+    # One that ended after its events were read was still running then.
+    interrupted = statuses.get(events[0].run_id) == "interrupted"
+    page = page_of(facts_of(events, "interrupted" if interrupted else "running", time.time()))
+    if file is None:
+        write_output(page)
+        return Status.DONE
+    try:
+        replace_file(file, page.encode())
+    except OSError as error:
+        raise TeamConfigError(
+            f"cannot write {quote(output)}: {error.strerror}; name another file with -o"
+        ) from None
+    Screen().say(f"the report is at {file.absolute().as_uri()}")
+    return Status.DONE
+
+
+def _start_of(file: Path) -> bytes | None:
+    with suppress(OSError):
+        if file.is_file():
+            with file.open("rb") as opened:
+                return opened.read(_MARKED_BYTES)
+    return None

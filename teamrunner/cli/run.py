@@ -1,0 +1,104 @@
+"""Starting a run from flags, and resuming a stored one."""
+
+import os
+import secrets
+from contextlib import chdir, suppress
+from dataclasses import asdict, replace
+
+from teamrunner.cli.flags import Typed, budget_of, text_of
+from teamrunner.cli.journal import RunRef, store_at
+from teamrunner.cli.output import Status
+from teamrunner.cli.screen import Screen
+from teamrunner.cli.settings import Settings, design_usage
+from teamrunner.cli.team import runner_of, team_of, with_roster
+from teamrunner.cli.watch import RunDisplay
+from teamrunner.core.budget import Budget
+from teamrunner.core.errors import TeamConfigError
+from teamrunner.core.limits import checked_id
+from teamrunner.core.result import result_of
+from teamrunner.core.state import RunState
+from teamrunner.core.text import quote
+from teamrunner.core.usage import NO_USAGE, Usage
+from teamrunner.store.protocol import UnknownRunError
+
+
+def start(goal: str, typed: Typed) -> Status:
+    """Start a run or, if the same command has started it before, resume it."""
+    goal, settings = text_of("the goal", goal), Settings.of(typed)
+    run_id = checked_id("--run-id", typed["run_id"]) if "run_id" in typed else secrets.token_hex(6)
+    run, stored = RunRef(store_at(typed.get("store")), run_id), None
+    with run.errors():
+        with suppress(UnknownRunError):
+            stored = run.state() if "run_id" in typed else None
+        if stored is None:
+            return _start(goal, settings, typed, run)
+        other = ["goal"] if goal != stored.started.goal else []
+        other += settings.conflicts(Settings.stored(run_id, stored.started.metadata))
+        if other:
+            raise TeamConfigError(
+                f"the run {quote(run_id)} began with another {' and '.join(other)}; "
+                f"choose a new --run-id, or go on as it began with: {run.command('resume')}"
+            )
+        return resume(stored, typed, run)
+
+
+def _start(goal: str, settings: Settings, typed: Typed, run: RunRef) -> Status:
+    screen = Screen()
+    spec, settings = team_of(settings, run.store, screen)
+    spent, metadata = NO_USAGE, {}
+    if settings.auto:
+        from teamrunner.cli.design import design_roster
+
+        roster, spent = design_roster(goal, spec, typed, run, screen)
+        spec, settings = with_roster(spec, roster), replace(settings, roster=roster)
+        metadata["design_usage"] = asdict(spent)
+    metadata |= settings.as_metadata()
+    runner, budget = runner_of(spec, settings), _budget(typed, spec.options.get("budget"), spent)
+    return RunDisplay(run, screen, as_json="as_json" in typed).run_to_end(
+        lambda: runner.stream(goal, run_id=run.run_id, budget=budget, metadata=metadata)
+    )
+
+
+def resume(stored: RunState, typed: Typed, run: RunRef) -> Status:
+    """Resume a stored run, or print the result of one that has ended."""
+    started, screen = stored.started, Screen()
+    first = Settings.stored(run.run_id, started.metadata)
+    display = RunDisplay(run, screen, as_json="as_json" in typed)
+    if not stored.can_go_on:
+        screen.say(f"run {run.run_id} has ended already", "dim")
+        return display.print_result(result_of(stored), stored)
+
+    settings = first.changed(typed)
+    display.changed_flags = list(settings.changes(first, typed))
+    # Checks with no workspace run in the current folder, and a team file may name paths in it.
+    needs_folder = first.team or first.check or first.final_check or first.worktrees
+    if needs_folder and not first.workspace and not os.path.isdir(first.folder):
+        raise TeamConfigError(f"the run began in {first.folder}, which is gone; put it back")
+    with chdir(first.folder if os.path.isdir(first.folder) else os.curdir):
+        spec, _ = team_of(settings, run.store, screen)
+        runner = runner_of(spec, settings)
+        # No flag sets these two, so a team file is the place to raise them.
+        filed = spec.options.get("budget") or Budget()
+        base = stored.budget and replace(
+            stored.budget, max_calls=filed.max_calls, max_seconds=filed.max_seconds
+        )
+        budget = _budget(typed, base, design_usage(started.metadata))
+        return display.run_to_end(
+            lambda: runner.stream(started.goal, run_id=run.run_id, budget=budget)
+        )
+
+
+def _budget(typed: Typed, base: Budget | None, design: Usage) -> Budget | None:
+    """Lay the typed limits over `base`, less what the `design` spent, as they hold for both."""
+    budget_of(typed)  # A wrong limit is refused as it was typed.
+    left = {}
+    for name, spent, least in (
+        ("max_total_tokens", design.total_tokens, 1),
+        ("max_cost", design.cost_usd or 0, 1e-9),
+    ):
+        if name in typed:
+            if base and typed[name] <= spent:
+                raise TeamConfigError("designing the team spent more than that budget; raise it")
+            # With too little for any call, a new run stops at once, but with its roster stored.
+            left[name] = max(typed[name] - spent, least)
+    return budget_of(left, base)

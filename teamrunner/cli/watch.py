@@ -1,0 +1,221 @@
+"""Showing a run to the user: its progress, its result, and the commands to type next."""
+
+import shlex
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, ExitStack, suppress
+from pathlib import Path
+
+import anyio
+
+from teamrunner.calls.task_group import plain_task_group
+from teamrunner.cli.journal import RunRef
+from teamrunner.cli.output import Status, counted, in_flags, write_error
+from teamrunner.cli.screen import Screen
+from teamrunner.cli.settings import Settings, design_usage
+from teamrunner.cli.signals import cancelled_by_signals, exit_soon, run_until_signal
+from teamrunner.cli.summary import spending, sum_up, write_result
+from teamrunner.cli.view import Board, lines_for
+from teamrunner.core import events as ev
+from teamrunner.core.errors import FatalError, PlanError, TeamConfigError
+from teamrunner.core.result import TeamRunResult, result_of
+from teamrunner.core.roster import Copies
+from teamrunner.core.state import RunState
+from teamrunner.core.timeline import Timeline
+from teamrunner.runner.run import TeamRun
+from teamrunner.workspace.git.command import Git, GitError
+from teamrunner.workspace.git.user_folder import branches_of
+
+_FRAME_SECONDS = 0.1
+_FILES_SHOWN = 10
+_MAX_STAT_WIDTH = 80
+
+
+class RunDisplay:
+    """Shows one run: its events as a board in a terminal and as lines elsewhere, then its result.
+
+    Attributes:
+        changed_flags: The flags that a resumed run was given, which its next `resume` needs too.
+    """
+
+    def __init__(self, run: RunRef, screen: Screen, *, as_json: bool) -> None:
+        self.changed_flags: list[str] = []
+        self._run = run
+        self._screen = screen
+        self._as_json = as_json
+        # `resume` changes folder, but the commands that are printed are typed in this one.
+        self._shell_folder = Path.cwd()
+        self._timeline: Timeline | None = None
+
+    def follow(self) -> Status:
+        """Show the run from the journal, to its end if another process is running it."""
+        run_until_signal(lambda: self._watch(self._run.store.follow(self._run.run_id)))
+        assert self._timeline
+        return self.print_result(result_of(self._timeline.state), self._timeline.state)
+
+    def run_to_end(self, start: Callable[[], AbstractAsyncContextManager[TeamRun]]) -> Status:
+        """Show the run that `start` opens, print its result, and return the exit status.
+
+        A signal stops the run. Its journal and worktrees get all the time that they need, and the
+        process then ends within a second of printing the work so far.
+        """
+        return anyio.run(self._run_to_end, start)
+
+    async def _run_to_end(
+        self, start: Callable[[], AbstractAsyncContextManager[TeamRun]]
+    ) -> Status:
+        screen, scope, run, failure = self._screen, anyio.CancelScope(), None, None
+        # The handlers stay to the last line, which is the one that says how to resume.
+        with cancelled_by_signals(scope):
+            with scope:
+                try:
+                    async with start() as run:
+                        # A cancelled run ends its events, so the last of them are shown too.
+                        with anyio.CancelScope(shield=True):
+                            await self._watch(run)
+                except (PlanError, FatalError) as error:
+                    failure = error
+
+            status = Status.INTERRUPTED
+            if run is None or self._timeline is None:
+                if failure:
+                    raise failure
+                screen.say("not done: interrupted before the run began", "red")
+            elif isinstance(failure, FatalError):
+                # With no plan yet, a bad key, model or address is a mistake in the command.
+                write_result(run.result, as_json=self._as_json)
+                write_error(in_flags(str(failure)))
+                if run.result.usage.total_tokens:
+                    screen.say(spending(run.result.usage), "dim")
+                self._offer_resume(self._timeline.state)
+                status = Status.WRONG_SETUP
+            else:
+                ended = self.print_result(run.result, self._timeline.state)
+                status = ended if ended is Status.DONE or not scope.cancel_called else status
+        if scope.cancel_called:
+            exit_soon(status)
+        return status
+
+    async def _watch(self, events: AsyncIterator[ev.Event]) -> None:
+        screen = self._screen
+        with ExitStack() as stack:
+            async with plain_task_group() as group:
+                try:
+                    async for event in events:
+                        if self._timeline is None:
+                            self._timeline = await self._catch_up(event)
+                            if screen.can_redraw:
+                                stack.enter_context(screen.showing(Board(self._timeline)))
+                                group.start_soon(self._animate)
+                        self._show(event, self._timeline)
+                finally:
+                    if self._timeline:
+                        self._timeline.close()
+                group.cancel_scope.cancel()
+
+    async def _animate(self) -> None:
+        while True:
+            await anyio.sleep(_FRAME_SECONDS)
+            self._screen.redraw()
+
+    async def _catch_up(self, first: ev.Event) -> Timeline:
+        """Fold what came before the first event, which for a resumed run is in the middle."""
+        run = self._run
+        if isinstance(first, ev.RunStarted):
+            self._screen.say(f"run {run.run_id}", "dim")
+            return Timeline(first)
+        # Read only now that the run is ours, so that no other process can have added to it.
+        past = [event for event in await run.store.events(run.run_id) if event.seq < first.seq]
+        assert isinstance(past[0], ev.RunStarted)
+        timeline = Timeline(past[0])
+        for event in past:
+            timeline.apply(event)
+        done = len(timeline.state.done_tasks())
+        self._screen.say(f"run {run.run_id} goes on, with {counted(done, 'task')} done", "dim")
+        return timeline
+
+    def _show(self, event: ev.Event, timeline: Timeline) -> None:
+        timeline.apply(event)
+        if isinstance(event, ev.Notice):
+            self._screen.warn(event.message)
+        elif not self._screen.can_redraw:
+            for line in lines_for(event, timeline):
+                self._screen.say(line)
+
+    def print_result(self, result: TeamRunResult, state: RunState) -> Status:
+        """Print the output, the outcome, what changed and what to type next. It may run git."""
+        write_result(result, as_json=self._as_json)
+        sum_up(result, state, self._screen)
+        if result.branch:
+            self._print_branches(result.branch, result, state)
+        elif copies := state.started.verification.copies:
+            self._print_files(result, copies)
+        self._offer_resume(state)
+        return Status.DONE if result.success else Status.NOT_DONE
+
+    def _offer_resume(self, state: RunState) -> None:
+        if not state.can_go_on or (settings := _settings_of(state)) is None:
+            return
+        options = [*self.changed_flags, *_doubled_limits(state)]
+        if settings.url_withheld and not {"--base-url", "--model"} & set(self.changed_flags):
+            options += ["--base-url", "URL"]
+        options += ["--json"] if self._as_json else []
+        self._screen.show(f"to go on: {self._run.command('resume', *options)}", "bold")
+
+    def _print_files(self, result: TeamRunResult, copies: Copies) -> None:
+        screen, command = self._screen, self._run.command
+        if files := result.changed_files:
+            more = f" and {len(files) - _FILES_SHOWN:,} more" * (len(files) > _FILES_SHOWN)
+            screen.say(
+                f"changed {counted(len(files), 'file')}: {', '.join(files[:_FILES_SHOWN])}{more}"
+            )
+            screen.show(f"to see the changes: {command('diff')}", "bold")
+            screen.show(f"to take them back: {command('undo')}", "dim")
+        else:
+            screen.say("no file was changed", "dim")
+        for task_id in branches.tips if (branches := branches_of(copies)) else ():
+            screen.show(f"work that did not land: {command('diff', task_id)}", "yellow")
+
+    def _print_branches(self, branch: str, result: TeamRunResult, state: RunState) -> None:
+        settings, screen = _settings_of(state), self._screen
+        repository = Path(settings.repository) if settings and settings.repository else None
+        if commits := [task.commit for task in result.done_tasks if task.commit]:
+            screen.say(f"branch {branch} has {counted(len(commits), 'commit')}")
+            if repository:
+                width = min(screen.console.width, _MAX_STAT_WIDTH)
+                screen.show(_diffstat(repository, commits, width), "dim")
+            place = ["-C", str(repository)] if repository not in (None, self._shell_folder) else []
+            merge = shlex.join(["git", *place, "merge", branch])
+            screen.show(f"to merge it{'' if result.success else ' as it is'}: {merge}", "bold")
+        else:
+            screen.say(f"no change has landed on the branch {branch}")
+        for task in state.board.tasks.values():
+            if task.branch not in (None, branch):
+                screen.say(f"unlanded work on {task.id} is on the branch {task.branch}", "yellow")
+
+
+def _settings_of(state: RunState) -> Settings | None:
+    with suppress(TeamConfigError):
+        return Settings.stored(state.started.run_id, state.started.metadata)
+    return None
+
+
+def _doubled_limits(state: RunState) -> Iterator[str]:
+    """Under the same limits, a run that stopped for its budget would only stop again."""
+    if state.budget and state.ended and state.ended.stop_reason == "budget":
+        design = design_usage(state.started.metadata)
+        if cost := state.budget.max_cost_usd:
+            yield from ("--max-cost", f"{2 * (cost + (design.cost_usd or 0)):g}")
+        if tokens := state.budget.max_total_tokens:
+            yield from ("--max-total-tokens", str(2 * (tokens + design.total_tokens)))
+
+
+def _diffstat(repository: Path, commits: list[str], width: int) -> str:
+    """Return what the commits changed, or nothing if they or the repository are gone."""
+    git = Git("git", repository)
+    try:
+        # The commits are in plan order, and not in the order of landing.
+        first, last = (git("merge-base", how, *commits) for how in ("--octopus", "--independent"))
+        options = ("--no-ext-diff", "--no-textconv", f"--stat={width}")
+        return git("diff", *options, f"--stat-count={_FILES_SHOWN}", f"{first}^", last, "--")
+    except GitError:
+        return ""
