@@ -17,8 +17,7 @@ from teamrunner import (
     ToolCall,
     load_team,
 )
-from teamrunner.autoteam.team_file import TeamFileReader
-from teamrunner.autoteam.files.team_format import team_file_schema
+from teamrunner.autoteam.team_file import TeamFileReader, team_file_schema
 from tests.autoteam.rosters import Model, text_of
 from tests.support.model_server import ModelServer
 from tests.support.obliging_model import oblige

@@ -13,9 +13,8 @@ from anyio.from_thread import start_blocking_portal
 
 from teamrunner import AgentTeam, FatalError, SQLiteStore, TeamRunner, Usage
 from teamrunner.autoteam.team_file import TeamFileReader
-from teamrunner.cli.ending import design_usage
 from teamrunner.cli.journal import RunRef, default_path, store_at
-from teamrunner.cli.settings import Settings
+from teamrunner.cli.settings import Settings, design_usage
 from tests.autoteam.rosters import agent, roster
 from tests.support.model_server import Failure, Reply
 from tests.support.repositories import put
