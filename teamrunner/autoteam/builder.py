@@ -2,14 +2,12 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, KeysView, ValuesView
-from copy import copy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self, TypeAlias, Unpack
 
-from teamrunner.agents.agent import Agent
+from teamrunner.agents.agent import Agent, offered_tools, parts_of, with_tools
 from teamrunner.agents.definition import AgentDefinition
-from teamrunner.agents.equipment import Equipment
 from teamrunner.agents.options import Model, TeamMemberOptions, Workspace, checked_workspace
 from teamrunner.agents.session import AgentSession
 from teamrunner.autoteam.documents import MAX_AGENTS
@@ -27,7 +25,6 @@ from teamrunner.autoteam.plan import (
 )
 from teamrunner.autoteam.planner import Planner
 from teamrunner.autoteam.prompts import plain_system_prompt
-from teamrunner.calls.executor import Resources
 from teamrunner.calls.log import logger
 from teamrunner.core.budget import Budget
 from teamrunner.core.errors import TeamConfigError, unknown
@@ -269,19 +266,14 @@ class AutoTeamBuilder:
         """Return a copy of the caller's agent, with its clients, its permissions and more tools."""
         if self._agent is None:
             raise TeamConfigError('the builder has no model; call .llm("provider/name") first')
-        own, agent = self._agent._equipment, copy(self._agent)
-        pool = [*own.pool.tools, *own.pool.servers, *self._tools]
-        agent._equipment = Equipment(pool, own._permissions, own._approver)
-        if self._workspace:
-            agent._equipment.check_room_for_workspace_tools()
-        return agent
+        return with_tools(self._agent, self._tools, self._workspace)
 
     def _models_by_name(self, agent: Agent) -> dict[str, LLMClient]:
         """Return the models on offer by name, the default first."""
-        default = agent._clients.default
-        choices = {getattr(default, "model", "default"): default}
+        clients = parts_of(agent).clients
+        choices = {getattr(clients.default, "model", "default"): clients.default}
         for model in self._models:
-            client = agent._clients.get(model)
+            client = clients.get(model)
             name = model.strip() if isinstance(model, str) else getattr(client, "model", None)
             if name is None:
                 raise TeamConfigError(
@@ -294,11 +286,7 @@ class AutoTeamBuilder:
 
     async def _offer(self, agent: Agent, max_agents: int) -> Offer:
         models = tuple(self._models_by_name(agent))
-        async with Resources() as resources:
-            everything = AgentDefinition("pool")
-            outfit = await agent._equipment.open(everything, self._workspace, (), resources)
-            tools = {tool.name: tool.description for tool in outfit(self._workspace).schemas}
-        return Offer(tools, models, max_agents)
+        return Offer(await offered_tools(agent, self._workspace), models, max_agents)
 
     def _session(self, agent: Agent, planned: Any) -> AgentSession:
         definition = self._customizer(planned)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Any
 
-from teamrunner.agents.agent import Agent
+from teamrunner.agents.agent import Agent, parts_of
 from teamrunner.agents.model_call import call_model
 from teamrunner.autoteam import prompts
 from teamrunner.autoteam.documents import MAX_AGENTS
@@ -49,8 +49,8 @@ class Planner(BuiltinExecutor):
     def __init__(self, task: str, agent: Agent, offer: Offer, temperature: float | None) -> None:
         self.usage = NO_USAGE
         self._task = task
-        self._clients = agent._clients
-        self._request = replace(agent._request, temperature=temperature)
+        self._clients = parts_of(agent).clients
+        self._request = replace(parts_of(agent).request, temperature=temperature)
         self._offer = offer
         self._plan: TeamPlan | None = None
         self._failure: Exception | None = None

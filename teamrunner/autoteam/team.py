@@ -12,6 +12,7 @@ from typing import Any, Self, Unpack
 
 from pydantic import BaseModel, ConfigDict
 
+from teamrunner.agents.agent import parts_of
 from teamrunner.agents.session import AgentSession
 from teamrunner.autoteam.builder import GeneratedAgent, origin_of
 from teamrunner.autoteam.plan import Graph, TeamFormation, subgraph
@@ -197,9 +198,9 @@ class Team:
         if self._held:
             return
         self._held = held = AsyncExitStack()
-        sessions = [member.executor for member in self._spec.members]
+        sessions = [m.executor for m in self._spec.members if isinstance(m.executor, AgentSession)]
         try:
-            for clients in {each._clients for each in sessions if isinstance(each, AgentSession)}:
+            for clients in {parts_of(each).clients for each in sessions}:
                 await clients.hold()
                 held.push_async_callback(clients.release)
         except BaseException:

@@ -24,7 +24,7 @@ from pydantic import (
 )
 from pydantic.json_schema import GenerateJsonSchema
 
-from teamrunner.agents.agent import Agent
+from teamrunner.agents.agent import Agent, parts_of
 from teamrunner.agents.definition import MAX_PROMPT_CHARS, AgentDefinition
 from teamrunner.agents.options import Model, TeamMemberOptions, Workspace, checked_workspace
 from teamrunner.agents.registry import AgentRegistry
@@ -451,7 +451,7 @@ class TeamFileReader:
         for key in ("model", "escalate_to"):
             with at(key):
                 name = getattr(member, key)
-                clients[key] = name and agent._clients.get(self._model(name))
+                clients[key] = name and parts_of(agent).clients.get(self._model(name))
         return MemberSpec(
             id=id_,
             role=member.role,
@@ -594,7 +594,7 @@ def _by_id(written: Sequence[Member]) -> dict[str, Member]:
 
 
 def _check_tools(names: Iterable[str], agent: Agent, workspace: Path | None) -> None:
-    pool = agent._equipment.pool
+    pool = parts_of(agent).tools.pool
     own = [tool.name for tool in pool.tools]
     known = [*BUILT_IN, *own]
     for name in names:

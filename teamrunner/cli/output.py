@@ -25,7 +25,6 @@ _FLAGS = {
     r"^max_cost_usd (.*), or None": r"--max-cost \1",
     r"^model (?=must|is empty|has)": "--model ",
     r"^the workspace\b": "--workspace",
-    r"^(the|a) permission rule\b": "the --allow rule",
     r"give it with price=Price\(.*": "use --max-total-tokens in place of --max-cost",
     r"\b(another|a new) run_id\b": r"\1 --run-id",
     r"^run_id\b": "--run-id",

@@ -223,7 +223,7 @@ def test_file_tools_cannot_reach_a_journal_in_the_workspace(
     ran = cli("run", "Go", "--workspace", ".", "--store", "j.db", *team, *in_place)
     warnings = ran.stderr.count("commands can read or remove it")
     assert (ran.returncode, warnings) == (0, 2 if in_place else 0)
-    assert ["Refused: the deny rule" in each for each in results[:-1]] == [True] * len(refused)
+    assert ["the deny rule" in each for each in results[:-1]] == [True] * len(refused)
     assert results[-1] == "j.db.txt"
 
 

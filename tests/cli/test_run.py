@@ -75,7 +75,7 @@ def test_a_refused_key_is_a_wrong_setup(cli, model):
         (["Go", "--workspace", ""], "is not a folder"),
         (["Go", "--agents", "absent"], "no agents can be loaded from "),
         (["Go", "--agents", "."], "` says why"),
-        (["Go", "--allow", "bash(ls"], "the --allow rule"),
+        (["Go", "--allow", "bash(ls"], "--allow: the permission rule"),
         (["Go", "--allow", "bsh"], 'did you mean "bash"?'),
         (["Go", "--max-cost", "nan"], "--max-cost must be dollars above 0, not nan"),
         (["Go", "--max-cost", "1"], "use --max-total-tokens"),
