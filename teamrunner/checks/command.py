@@ -1,32 +1,38 @@
-"""A check that is a command: it passes if the command exits with 0."""
+"""Command checks: a shell line or an argv that passes if no part of it fails."""
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+import shlex
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from itertools import dropwhile
 from pathlib import Path
 
 import anyio.to_thread
 
-from teamrunner.checks.programs import absolute_paths, displaced_program, programs, python_tools
 from teamrunner.core.errors import FatalError, TeamConfigError
 from teamrunner.core.limits import check_seconds
 from teamrunner.core.tasks import Verdict
 from teamrunner.core.text import clean, quote
-from teamrunner.workspace.commands import (
+from teamrunner.workspace.layout import layout_of
+from teamrunner.workspace.process import (
+    Command,
+    Finished,
     GivenCommand,
-    argv_of,
+    StartError,
     checked_command,
     checked_env,
     checked_path,
     helpful_part,
     plain_output,
-    shell,
+    run_process,
     shown,
 )
-from teamrunner.workspace.layout import layout_of
-from teamrunner.workspace.process import Finished, StartError, run_process
 from teamrunner.workspace.sandbox import Sandbox
+from teamrunner.workspace.shell import Node, Unreadable, gives_up, parse, script_index
+from teamrunner.workspace.strict import find_shell, strict_argv
 
 _MAX_NAME_CHARS = 200
 _PROBE_SECONDS = 60
@@ -72,22 +78,38 @@ class CommandCheck:
         env: Mapping[str, str] | None = None,
         network: bool = False,
     ) -> None:
-        self._command = checked_command("a check's command", command)
+        command = checked_command("a check's command", command)
         check_seconds("timeout", timeout)
         if not isinstance(network, bool):
             raise TeamConfigError(f"network must be True or False, not {network!r:.80}")
-        self._cwd = Path("." if cwd is None else checked_path("cwd", cwd))
-        self._timeout = timeout
-        self._env = checked_env(env)
-        self._network = network
-        lines = re.sub(r"(?<![&|;\s])\s*\n", "; ", shown(self._command).replace("\\\n", ""))
+        folder = Path("." if cwd is None else checked_path("cwd", cwd))
+        lines = re.sub(r"(?<![&|;\s])\s*\n", "; ", shown(command).replace("\\\n", ""))
         line = clean(" ".join(lines.split()))
         self.name = line if len(line) <= _MAX_NAME_CHARS else line[:_MAX_NAME_CHARS] + "..."
+        self._spec = CheckCommand(self.name, command, folder, checked_env(env), timeout, network)
+        self._run, self._probe = self._spec.run, self._spec.probe
+        self._command, self._cwd = command, folder
 
     def __repr__(self) -> str:
         return f"CommandCheck({self.name!r})"
 
-    async def _run(self, workspace: Path | None, sandbox: Sandbox | None, text: str) -> Verdict:
+
+def command_of(check: CommandCheck) -> "CheckCommand":
+    return check._spec
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class CheckCommand:
+    """The engine's side of a `CommandCheck`: running it, and finding why it could not start."""
+
+    name: str
+    command: Command
+    cwd: Path
+    env: Mapping[str, str]
+    timeout: float | None
+    network: bool
+
+    async def run(self, workspace: Path | None, sandbox: Sandbox | None, text: str) -> Verdict:
         """Judge the work. The feedback opens with a line that names the check and how it ended.
 
         Raises `CheckSetupError` only for what lies outside the workspace: a script or a folder
@@ -97,41 +119,41 @@ class CommandCheck:
         if not await anyio.Path(folder).is_dir():
             if workspace is None or not folder.is_relative_to(workspace):
                 raise CheckSetupError(self._cannot_start(f"there is no folder {folder}"))
-            return Verdict(False, f"`{self.name}` failed: there is no folder {self._cwd}")
-        argv = await anyio.to_thread.run_sync(argv_of, self._command)
+            return Verdict(False, f"`{self.name}` failed: there is no folder {self.cwd}")
+        argv = await anyio.to_thread.run_sync(strict_argv, self.command)
         try:
-            finished = await self._start(argv, workspace, sandbox, text, self._timeout)
+            finished = await self._start(argv, workspace, sandbox, text, self.timeout)
         except StartError as error:
             if sandbox or workspace is None or not _in_workspace(argv[0]):
                 raise CheckSetupError(self._cannot_start(str(error))) from None
             return Verdict(False, f"`{self.name}` failed: {error}")
         # No status or output shows for sure that a program is missing, so a second command decides.
-        if finished.status and (problem := await self._obstacle(workspace, sandbox)):
+        if finished.status and (problem := await self._missing_program(workspace, sandbox)):
             raise CheckSetupError(self._cannot_start(problem))
         return self._verdict(finished)
 
-    async def _probe(
+    async def probe(
         self, workspace: Path | None, sandbox: Sandbox | None, first_path: str | None = None
     ) -> None:
         """Raise `TeamConfigError` if the check plainly cannot start. The check is not run."""
         problem = await anyio.to_thread.run_sync(
             lambda: (
                 self._missing_path(workspace)
-                or self._stray_path(workspace)
-                or self._other_program(first_path)
+                or self._path_outside_copy(workspace)
+                or self._changed_program(first_path)
             )
         )
-        problem = problem or await self._obstacle(workspace, sandbox)
+        problem = problem or await self._missing_program(workspace, sandbox)
         if problem := problem or await self._missing_module(workspace, sandbox):
             raise TeamConfigError(self._cannot_start(problem))
-        if isinstance(self._command, str):
-            argv = [await anyio.to_thread.run_sync(shell), "-n", "-c", "--", self._command]
+        if isinstance(self.command, str):
+            argv = [await anyio.to_thread.run_sync(find_shell), "-n", "-c", "--", self.command]
             parsed = await run_process(argv, seconds=_PROBE_SECONDS)
             if parsed.status:
                 raise TeamConfigError(self._cannot_start(helpful_part(parsed.stderr, 500)))
 
     def _folder(self, workspace: Path | None) -> Path:
-        root, cwd = workspace or Path.cwd(), self._cwd
+        root, cwd = workspace or Path.cwd(), self.cwd
         # A folder in the user's checkout means the same folder in the worktree.
         if cwd.is_absolute() and (layout := layout_of(root)):
             return layout.twin_of(cwd) or cwd
@@ -141,7 +163,7 @@ class CommandCheck:
         folder = self._folder(workspace)
         if not folder.is_dir():
             return f"there is no folder {folder}; fix its cwd"
-        layout, program = layout_of(folder), next(iter(programs(self._command)), "")
+        layout, program = layout_of(folder), next(iter(programs(self.command)), "")
         path = Path(os.path.normpath(folder / program))
         if not layout or not _in_workspace(program) or not path.is_relative_to(layout.tree):
             return None
@@ -152,11 +174,11 @@ class CommandCheck:
             "with worktrees, commit it or name its folder in share"
         )
 
-    def _stray_path(self, workspace: Path | None) -> str | None:
+    def _path_outside_copy(self, workspace: Path | None) -> str | None:
         """Find a path by which the check would judge other files than those of the task."""
         if not (workspace and (layout := layout_of(workspace))):
             return None
-        for written in absolute_paths(self._command):
+        for written in _absolute_paths(self.command):
             real = Path(os.path.realpath(os.path.expanduser(written)))
             for top in filter(real.is_relative_to, (layout.tree, layout.checkout)):
                 twin = layout.tree / real.relative_to(top)
@@ -169,10 +191,10 @@ class CommandCheck:
                     )
         return None
 
-    def _other_program(self, first_path: str | None) -> str | None:
-        if not first_path or "PATH" in self._env:
+    def _changed_program(self, first_path: str | None) -> str | None:
+        if not first_path or "PATH" in self.env:
             return None
-        if not (displaced := displaced_program(self._command, first_path)):
+        if not (displaced := _displaced_program(self.command, first_path)):
             return None
         then, now = displaced
         return (
@@ -181,7 +203,7 @@ class CommandCheck:
         )
 
     async def _missing_module(self, workspace: Path | None, sandbox: Sandbox | None) -> str | None:
-        for python, module in python_tools(self._command):
+        for python, module in _python_tools(self.command):
             argv = [python, "-c", _HAS_MODULE, module]
             with suppress(StartError):
                 if (await self._start(argv, workspace, sandbox, "", _PROBE_SECONDS)).status == 3:
@@ -191,16 +213,16 @@ class CommandCheck:
                     )
         return None
 
-    async def _obstacle(self, workspace: Path | None, sandbox: Sandbox | None) -> str | None:
+    async def _missing_program(self, workspace: Path | None, sandbox: Sandbox | None) -> str | None:
         """Say what keeps the check from starting, if it is nothing that a worker could make."""
-        needed = programs(self._command)
+        needed = programs(self.command)
         if workspace is None:
             needed = needed[: needed.index("cd")] if "cd" in needed else needed
         else:
             needed = [name for name in needed if not _in_workspace(name)]
-            if not all(map(os.path.isabs, self._env.get("PATH", os.sep).split(os.pathsep))):
+            if not all(map(os.path.isabs, self.env.get("PATH", os.sep).split(os.pathsep))):
                 needed = [name for name in needed if os.path.isabs(name)]
-        argv = [await anyio.to_thread.run_sync(shell), "-c", _FIRST_MISSING, "sh", *needed]
+        argv = [await anyio.to_thread.run_sync(find_shell), "-c", _FIRST_MISSING, "sh", *needed]
         try:
             finished = await self._start(argv, workspace, sandbox, "", _PROBE_SECONDS)
         except StartError as error:
@@ -222,7 +244,7 @@ class CommandCheck:
         folder = await anyio.to_thread.run_sync(self._folder, workspace)
         if sandbox is None:
             return await run_process(
-                argv, cwd=folder, env=self._env, stdin=stdin, seconds=seconds, merge_stderr=True
+                argv, cwd=folder, env=self.env, stdin=stdin, seconds=seconds, merge_stderr=True
             )
         root = workspace or Path(await anyio.Path.cwd())
         return await sandbox.run(
@@ -231,8 +253,8 @@ class CommandCheck:
             writable=workspace is not None,
             cwd=folder,
             read_only=[] if folder.is_relative_to(root) else [folder],
-            network=self._network,
-            env=self._env,
+            network=self.network,
+            env=self.env,
             stdin=stdin,
             seconds=seconds,
             merge_stderr=True,
@@ -241,7 +263,7 @@ class CommandCheck:
     def _verdict(self, finished: Finished) -> Verdict:
         passed = finished.status == 0
         if finished.status is None:
-            how = f"failed: it did not end within {self._timeout:g} seconds"
+            how = f"failed: it did not end within {self.timeout:g} seconds"
         elif finished.status < 0:
             how = f"failed: signal {-finished.status} killed it"
         else:
@@ -254,3 +276,126 @@ class CommandCheck:
 
 def _in_workspace(program: str) -> bool:
     return bool(os.path.dirname(program)) and not os.path.isabs(program)
+
+
+# Which programs and paths a command plainly names. In doubt, none: a wrong guess ends a run.
+
+
+_ASSIGNMENT = re.compile(r"(?!\w*PATH=)\w+=.*", re.DOTALL)
+_PLAIN_WORD = re.compile(r"(?!\d+$)[\w./+@ -]+")
+# What follows one of these may be found elsewhere, or never be run.
+_CHANGES_LOOKUP = re.compile(r"\.|source|export|eval|exec|exit|alias|declare|hash|nvm|conda")
+_ABSOLUTE = re.compile(r"""(?<![^\s'"=:<>(])~?/(?!/)[^\s'";:&|<>()]*""")
+# Not a path, which could be a program of a worker's.
+_PYTHON = re.compile(r"python[\d.]*")
+# Any other module may be one that a worker is to write.
+_PYTHON_TOOLS = {
+    "pytest",
+    "mypy",
+    "ruff",
+    "black",
+    "flake8",
+    "pylint",
+    "pyright",
+    "coverage",
+    "tox",
+}
+_SETS_ITS_OWN_PATH = re.compile(r"\bactivate\b|\bnvm\s|\bPATH=")
+# A script, a build tool or a variable starts programs that the line does not name.
+_INDIRECT = re.compile(r"(?<![\w.-])(?:make|just|npm|npx|yarn|pnpm|\./\S+)(?![\w.-])|\.sh\b|\$")
+_TOOLCHAINS = ("python", "python3", "pytest", "node", "ruby", "java", "go", "cargo")
+
+
+def programs(command: Command) -> list[str]:
+    """Return the first word of each command that runs whenever those before it succeed."""
+    return [words[0] for words in _plain_commands(command)]
+
+
+def _python_tools(command: Command) -> Iterator[tuple[str, str]]:
+    """Yield the Python and the module of each `python -m pytest` or the like."""
+    for words in _plain_commands(command):
+        if words[1:2] == ["-m"] and _PYTHON.fullmatch(words[0]):
+            yield from ((words[0], module) for module in _PYTHON_TOOLS.intersection(words[2:3]))
+
+
+def _displaced_program(command: Command, first_path: str) -> tuple[Path, Path | None] | None:
+    """Find a program that is still where `first_path` had it, but that PATH no longer leads to.
+
+    Return it, and what its name leads to now. This reads the disk.
+    """
+    line, path = shown(command), os.environ.get("PATH", "")
+    if path == first_path or _SETS_ITS_OWN_PATH.search(line):
+        return None
+    names = re.findall(r"(?<![\w./+-])\w[\w.+-]*+(?!/)", line)
+    if _INDIRECT.search(line) or any("/" in program for program in programs(command)):
+        names += _TOOLCHAINS
+    for name in dict.fromkeys(names):
+        then, now = _which(name, first_path), _which(name, path)
+        if then and not (now and _identity(then) == _identity(now)):
+            return then, now
+    return None
+
+
+def _which(name: str, path: str) -> Path | None:
+    folders = os.pathsep.join(filter(os.path.isabs, path.split(os.pathsep)))
+    return Path(found) if (found := shutil.which(name, path=folders)) else None
+
+
+def _identity(program: Path) -> Path:
+    # The Pythons of two virtual environments are links to one file.
+    folder = program.parent.resolve()
+    return folder if (folder.parent / "pyvenv.cfg").exists() else program.resolve()
+
+
+def _plain_commands(command: Command) -> Iterator[list[str]]:
+    for quoted in _needed_commands(command):
+        words = [word.strip("\"'") for word in dropwhile(_ASSIGNMENT.fullmatch, quoted)]
+        if quoted and not words:
+            continue
+        if not words or _CHANGES_LOOKUP.fullmatch(words[0]) or not _PLAIN_WORD.fullmatch(words[0]):
+            return
+        yield words
+        if "install" in words:
+            return
+
+
+def _needed_commands(command: Command) -> Iterator[list[str]]:
+    """Yield the words, still quoted, of each command that must succeed for this one to pass.
+
+    A part that may or may not run, such as an `if`, is an empty list.
+    """
+    if isinstance(command, str):
+        with suppress(Unreadable):
+            yield from _needed_in(parse(command))
+        return
+    yield list(map(shlex.quote, command))
+    if at := script_index(command):
+        yield from _needed_commands(command[at])
+
+
+def _needed_in(node: Node) -> Iterator[list[str]]:
+    parts = node.parts
+    if node.kind == "simple":
+        yield (words := node.words)
+        if script_index(words) == 2 and re.fullmatch(r"'[^']*'|\"[^\"\\]*\"", words[2]):
+            yield from _needed_commands(words[2][1:-1])
+    elif node.kind != "redirect":
+        if any(part.operator == "||" for part in parts):
+            parts = parts[:1] if len(parts) == 2 and gives_up(parts[1]) else []
+        branches = node.kind == "compound" and node.text[0] not in "({"
+        if branches or not parts or node.kind in ("condition", "function"):
+            # What it runs is not known, and it may change what later commands find.
+            yield []
+        else:
+            for part in parts:
+                yield from _needed_in(part)
+
+
+def _absolute_paths(command: Command) -> list[str]:
+    """Return what looks like a path from the root or from "~", also inside a longer word."""
+    words = [command] if isinstance(command, str) else list(command)
+    found = [path for word in words for path in _ABSOLUTE.findall(word)]
+    if isinstance(command, str):
+        with suppress(ValueError):
+            words = shlex.split(command)
+    return [*found, *(word for word in words if word.startswith("/"))]

@@ -1,1 +1,1 @@
-"""Child processes, the sandbox and git worktrees."""
+"""Processes, shell lines, the sandbox and private copies."""

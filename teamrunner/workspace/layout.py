@@ -2,9 +2,10 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from teamrunner.workspace.environment import search_paths
 
@@ -71,3 +72,21 @@ def layout_of(folder: Path) -> Layout | None:
         return None
     note = home.joinpath(*real.relative_to(home).parts[:2], _NOTE)
     return Layout(**json.loads(note.read_bytes())) if os.path.isfile(note) else None
+
+
+class SharedLink(NamedTuple):
+    """A link in a copy, and the real path of the user's file or folder that it stands for."""
+
+    link: Path
+    target: Path
+
+
+def shared_links(layout: Layout | None) -> Iterator[SharedLink]:
+    """Yield the links that a copy was made with. One that a command has made is not among them."""
+    if layout is None:
+        return
+    for path in map(Path, layout.readable):
+        if path.is_relative_to(layout.checkout):
+            link, target = layout.tree / path.relative_to(layout.checkout), os.path.realpath(path)
+            if os.path.islink(link) and os.path.realpath(link) == target:
+                yield SharedLink(link, Path(target))

@@ -1,102 +1,132 @@
-"""Shell lines: which commands one runs, and making it fail when any part of it fails.
+"""Reading a bash command line, with tree-sitter, which is imported when the first line is read.
 
-`set -e -o pipefail` will not do. It misses `a && b; c`, `echo $(a)` and background jobs, fails
-`yes | head -1`, and makes `! pytest | grep -q FAILED` pass with failing tests. So the line is
-parsed, and each part whose status the shell would drop is made to report it. What is added is
-POSIX, so that the script of an `sh -c` keeps its own shell.
+`parse` gives the line's structure, and `commands_in` its commands: these are for an operator's
+lines, and work around what the parser gets wrong. `split` is for a model's lines, which
+permission rules judge: it refuses all but a plain subset of bash.
 """
 
+from __future__ import annotations
+
+import posixpath
 import re
 import shlex
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
-from enum import Enum, auto
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby, pairwise
+from typing import TYPE_CHECKING, Literal
 
-# A program that writes this much after its reader has left is taken to be endless.
-MAX_UNREAD_BYTES = 16_000_000
-# Linux takes 128 kB in one argument.
-_MAX_SCRIPT_BYTES = 125_000
-# A scope, from __open to __close, fails if a part inside it has signalled. A signal reaches it
-# from any subshell, and needs no file.
-_FUNCTIONS = f"""\
-__open() {{ set +e; __scope=$(exec /bin/sh -c 'echo $PPID'); __failed=0 __endless=0 __jobs=; \
-trap __failed=1 USR1; trap __endless=1 USR2; }}; \
-__close() {{ __s=$?; exit $((__s ? __s : __failed && !__endless)); }}; \
-__report() {{ __s=$?; case $__s in 0) return 0;; 141) ;; \
-*) printf '[%s failed with exit status %s]\\n' "$1" $__s >&2;; esac; \
-kill -USR1 $__scope 2>/dev/null; return $__s; }}; \
-__drain() {{ __s=$?; [ $(command -p head -c {MAX_UNREAD_BYTES} | command -p wc -c) \
--lt {MAX_UNREAD_BYTES} ] || kill -USR2 $__scope; return $__s; }}; \
-__watch() {{ set +e; trap 'kill $! 2>/dev/null; wait $!; exit' TERM; wait $!; __s=$?; \
-case $__s in 130|137|143) return $__s;; esac; (exit $__s); __report "$1"; }}; \
-__linger() {{ __s=$? __n=0; for __job in $__jobs; do while kill -0 $__job 2>/dev/null; do \
-[ $((__n += 1)) -le 20 ] || {{ echo '[a background job was still running]' >&2; break; }}; \
-command -p sleep 0.1; done; done; return $__s; }}; \
-"""
-_SHELL = re.compile(r"(?:.*/)?(?:ba|da|a|k|z)?sh")
-_ENDLESS = re.compile(r"yes\b(?![-.])|while\s+(?:true|:)[\s;]|tail\s[^|]*(?<=\s)-\w*[fF]\b")
+from teamrunner.core.limits import MAX_NESTING
+from teamrunner.core.text import quote
+
+if TYPE_CHECKING:
+    from tree_sitter import Node as Syntax
+
+
+# The parser takes these for a program's name where it has lost its way, and bash does not.
+_KEYWORDS = {
+    "!", "[[", "]]", "{", "}", "case", "coproc", "do", "done", "elif", "else", "esac", "fi", "for",
+    "function", "if", "in", "select", "then", "until", "while",
+}  # fmt: skip
+
+
+class Unreadable(Exception):
+    """What the line would run cannot be told for certain."""
+
+
+def _syntax_tree(source: bytes) -> Syntax:
+    import tree_sitter_bash
+    from tree_sitter import Language, Parser
+
+    return Parser(Language(tree_sitter_bash.language())).parse(source).root_node
+
+
+# The structure of a line
+
+Kind = Literal[
+    "block", "dropped", "condition", "job", "statement", "pipeline",
+    "simple", "compound", "function", "word", "redirect", "backticks",
+]  # fmt: skip
+# The token before some statements says what becomes of their status.
+_BLOCK_AFTER: dict[str, Kind] = {
+    **dict.fromkeys(("(", "{", ")", "then", "else"), "block"),
+    **dict.fromkeys(("do", "$(", "<(", ">(", "`"), "dropped"),
+    **dict.fromkeys(("if", "elif", "while", "until"), "condition"),
+}
+# The parser nests these otherwise than bash does, so only the order of their pieces is used.
+_CHAINS = {"list", "pipeline", "redirected_statement", "negated_command"}
+_SIMPLE = {"command", "declaration_command", "unset_command", "variable_assignments"}
+_COMPOUND = {
+    "subshell", "compound_statement", "if_statement", "for_statement", "c_style_for_statement",
+    "while_statement", "case_statement", "test_command", "function_definition",
+}  # fmt: skip
+_IN_A_BLOCK = {*_CHAINS, *_SIMPLE, *_COMPOUND, "variable_assignment", "comment", ";", "&"}
+_WORDS = {"word", "string", "raw_string", "concatenation"}
+# What has no bearing on the structure, and trips the parser: an escaped or foreign character, the
+# inside of a plain `${...}`, the program `[`, and the space between two pairs of backticks.
+_NOISE = r"""(?x) \\[^\n] | [^\0-\x7f] | (?<=\$\{) [^{}$`'"\\\n]+ (?=\})
+    | (?<![^\s;&|(`]) \[ (?=\s) | (?<=`) [ \t]+ (?=`)"""
+_TWO_SUBSHELLS = r"\(\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)(?!\))"
+_SHELL = r"(?:.*/)?(?:ba|da|a|k|z)?sh"
 # These only print or look for their arguments, so an `sh -c` among them is text.
 _PRINTS = ("echo", "printf", "grep", "rg")
-_TEST = r"(?:if\s+)?(?:test\s|\[|\(\(|case\s)"
-_RETURNS = r"(?:exit|return)\s"
-_ASSIGNS = re.compile(r"(?:local\s+)?(\w+)=")
-_TO_STATUS = r"[^;\n]*\$(?:\?|\{?PIPESTATUS)"
-_SEARCHES = re.compile(r"(?:[ef]?grep|rg|git\s+grep)\s")
-_SETS_UP = re.compile(r"(?:source|\.|export|continue|break)(?:\s|\Z)")
-_GIVES_UP = re.compile(r"(?:\{(?:.*[;\n])?\s*)?(?:exit|return)\s+[1-9]\d*[;\s}]*", re.DOTALL)
-_CHANGES_THE_SHELL = re.compile(r"\w=|\b(?:cd|exit|return|break|continue|source|read)\b|\s\.\s")
-_EXPANSION = r"\$(?:\w+|[@*?$!#]|\{[^{}]*\}|\([^()]*\))"
-_END = r"(?=[\s;&|()<>]|\Z)"
-_HOLE = "\ue000"
 
 
-def strict_script(script: str, *, stop_early: bool = False) -> str:
-    """Return a script that runs as this one does, and fails if any part of it fails.
+@dataclass(slots=True)
+class Node:
+    """A span of a line, with the spans inside it that may hold commands.
 
-    A part whose status the script itself tests, with `if`, `while`, `!`, `||` or `test $?`, may
-    fail, and so may a `grep` whose output it tests. `stop_early` ends it at the first failure,
-    as `set -e` does.
+    A `block` holds statements, and has the status of the last. So does a `dropped` block, such as
+    a loop's body or a `$(...)`, whose status is lost, and a `condition`, whose status is tested.
+    A `statement` is pipelines joined by `&&` and `||`, and a `job` is one in the background.
     """
-    options = "set -e; " if stop_early else ""
+
+    kind: Kind
+    line: str
+    start: int
+    end: int
+    parts: list[Node]
+    operator: str = ""
+    """The `&&` or `||` that leads to it."""
+
+    @property
+    def text(self) -> str:
+        return self.line[self.start : self.end]
+
+    @property
+    def words(self) -> list[str]:
+        """A command's words, still quoted."""
+        return [part.text for part in self.parts if part.kind == "word"]
+
+
+def parse(line: str) -> Node:
+    """Return the line as a block, or raise `Unreadable`. A space may be added between brackets."""
     try:
-        tree = _Parser(script).script()
-        body = _Script(script).rewrite(tree, _Role.JUDGED)
-    except (_NotParsed, RecursionError):
-        body = None
-    if body == script:
-        return options + script
-    if body is not None:
-        # Nothing can be using a job that the script ends with, so it is work to wait for.
-        wait = "wait; " if tree.parts[-1].kind == "job" else ""
-        strict = f"{_FUNCTIONS}__open; ( {options}{body}\n{wait}__linger ); __close"
-        if len(strict.encode(errors="replace")) <= _MAX_SCRIPT_BYTES:
-            return strict
-    return f"set -e; (set -o pipefail) 2>/dev/null && set -o pipefail; {script}"
+        line, root = _parse_with_workarounds(line)
+        return _Builder(line).block("block", 0, len(line), root.children)
+    except RecursionError:
+        raise Unreadable("it is nested too deeply") from None
 
 
-def strict_argv(argv: Sequence[str]) -> list[str]:
-    """Return the argv, with the script of an `sh -c` in it made strict."""
-    at = _script_among(argv)
-    return [strict_script(word) if index == at else word for index, word in enumerate(argv)]
+def commands_in(line: str) -> Iterator[list[str]]:
+    """Yield each command's words, unquoted, and then the files that it is redirected to or from."""
+
+    def under(node: Node) -> Iterator[list[str]]:
+        files = [word for part in node.parts if part.kind == "redirect" for word in part.words]
+        if node.kind in ("simple", "compound") and (words := node.words + files):
+            yield ["for"] * (node.kind == "compound") + list(map(_unquoted, words))
+        for part in node.parts:
+            yield from under(part)
+
+    try:
+        return under(parse(line))
+    except Unreadable:
+        # As is a recipe in make's own syntax. Words that may be commands are better than none.
+        return (list(map(_unquoted, piece.split())) for piece in re.split(r"[;&|()`\n]", line))
 
 
-def needed_commands(command: str | Sequence[str]) -> Iterator[list[str]]:
-    """Yield the words, still quoted, of each command that must succeed for this one to pass.
-
-    A part that may or may not run, such as an `if`, is an empty list.
-    """
-    if not isinstance(command, str):
-        yield list(map(shlex.quote, command))
-        if at := _script_among(command):
-            yield from needed_commands(command[at])
-        return
-    with suppress(_NotParsed, RecursionError):
-        yield from _Script(command).needed(_Parser(command).script())
-
-
-def _script_among(words: Sequence[str]) -> int | None:
-    shell = next((i for i, word in enumerate(words) if _SHELL.fullmatch(word)), len(words))
+def script_index(words: Sequence[str]) -> int | None:
+    """Return the index of the script, if these words hold an `sh -c` or the like."""
+    shell = next((i for i, word in enumerate(words) if re.fullmatch(_SHELL, word)), len(words))
     if not set(words[:shell]).isdisjoint(_PRINTS):
         return None
     takes_script = False
@@ -108,385 +138,432 @@ def _script_among(words: Sequence[str]) -> int | None:
     return None
 
 
-class _NotParsed(Exception):
-    """The script is not valid, or uses syntax that the parser does not know."""
+def gives_up(node: Node) -> bool:
+    """Whether it is `exit 1` or the like, alone or at the end of braces."""
+    pattern = r"(?:\{(?:.*[;\n])?\s*)?(?:exit|return)\s+[1-9]\d*[;\s}]*"
+    return bool(re.fullmatch(pattern, node.text, re.DOTALL))
 
 
-@dataclass(slots=True)
-class _Node:
-    """A span of the script, and the spans inside it that may hold commands."""
-
-    kind: str
-    start: int
-    end: int = 0
-    parts: list["_Node"] = field(default_factory=list)
+def _unquoted(word: str) -> str:
+    try:
+        return " ".join(shlex.split(word))
+    except ValueError:
+        return word.strip("\"'")
 
 
-class _Parser:
-    def __init__(self, text: str) -> None:
-        self._text, self._at, self._end = text, 0, len(text)
-        self._here_documents: list[str] = []
+def _parse_with_workarounds(line: str) -> tuple[str, Syntax]:
+    """Parse a copy of the line in which all that trips the parser is blanked out, in place."""
+    copy = re.sub(_NOISE, lambda found: "x" * len(found[0]), line)
 
-    def script(self) -> _Node:
-        node = self._list("list")
-        self._expect(r"\Z")
+    def blank(start: int, end: int) -> str:
+        return copy[:start] + " " * (end - start) + copy[end:]
+
+    while True:
+        root = _syntax_tree(copy.encode())
+        for token in _tokens(root):
+            start, end = token.byte_range
+            if token.type in ("((", "$((") and re.match(_TWO_SUBSHELLS, copy[end - 2 :]):
+                line, copy = (f"{text[: end - 1]} {text[end - 1 :]}" for text in (line, copy))
+                break
+            if token.type in ("<<", "<<-") and (body := _here_document(line, token)):
+                copy = blank(*body)
+                copy = blank(start + 1, end)
+                break
+            if keyword := _time_keyword(copy, token):
+                copy = blank(start, start + keyword)
+                break
+        else:
+            if root.has_error:
+                raise Unreadable("its syntax is wrong or unusual")
+            return line, root
+
+
+def _tokens(node: Syntax) -> Iterator[Syntax]:
+    for child in node.children:
+        yield from _tokens(child) if child.children else [child]
+
+
+def _here_document(line: str, operator: Syntax) -> tuple[int, int] | None:
+    """Return the span of the lines that a `<<` reads, unless it is arithmetic."""
+    if not (operator.next_sibling and operator.next_sibling.type == "heredoc_start"):
+        return None
+    opening = re.compile(r"[ \t]*([^\s;&|()<>]+)(?:\\\n|.)*").match(line, operator.end_byte)
+    last = re.escape(re.sub(r"""["'\\]""", "", opening[1])) if opening else ""
+    if opening and (end := re.compile(rf"\n\t*{last}$", re.MULTILINE).search(line, opening.end())):
+        return opening.end(), end.end()
+    raise Unreadable("a here-document has no end")
+
+
+def _time_keyword(line: str, token: Syntax) -> int:
+    """Return the length of the keyword `time`, if it is here: the parser takes it for a program."""
+    name, before = token.parent, line[: token.start_byte].rstrip()
+    found = re.compile(r"time(?:[ \t]+-p)?(?=[ \t]+[^-\s])").match(line, token.start_byte)
+    leads = name and name.type == "command_name" and not name.prev_sibling
+    return len(found[0]) if found and leads and not re.search(r"(?<!\|)\|&?\Z", before) else 0
+
+
+class _Builder:
+    """Turns the parser's tree into nodes that are grouped as bash groups them."""
+
+    def __init__(self, line: str) -> None:
+        self._line = line
+
+    def block(self, kind: Kind, start: int, end: int, children: Sequence[Syntax]) -> Node:
+        parts: list[Node] = []
+        for child in children:
+            if child.type == "&":
+                parts[-1] = Node("job", self._line, parts[-1].start, child.end_byte, parts[-1:])
+            elif child.is_named and child.type != "comment":
+                parts.append(self._statement(child))
+        return Node(kind, self._line, start, end, parts)
+
+    def _statement(self, syntax: Syntax) -> Node:
+        parts = []
+        for operator, pieces in _divided(list(_pieces(syntax)), "&&", "||"):
+            plain = [piece for piece in pieces if piece.type != "!"]
+            commands = [self._command(each) for _, each in _divided(plain, "|", "|&")]
+            pipeline = self._node("pipeline", plain, commands)
+            parts.append(
+                pipeline if plain == pieces else self._node("condition", pieces, [pipeline])
+            )
+            parts[-1].operator = operator
+        return Node("statement", self._line, parts[0].start, parts[-1].end, parts)
+
+    def _command(self, pieces: list[Syntax]) -> Node:
+        """The pieces are a command and its redirections."""
+        first, *rest = pieces
+        if first.type in _COMPOUND:
+            kind: Kind = "function" if first.type == "function_definition" else "compound"
+            return self._node(kind, pieces, [*self._inside(first), *map(self._word, rest)])
+        words = [*first.children, *rest] if first.type in _SIMPLE else pieces
+        node = self._node("simple", pieces, list(map(self._word, words)))
+        if node.parts[0].text in _KEYWORDS:
+            raise Unreadable(f"{quote(node.text)} is not plain enough")
         return node
 
-    def _sees(self, pattern: str) -> re.Match[str] | None:
-        return re.compile(pattern, re.DOTALL).match(self._text, self._at, self._end)
+    def _word(self, syntax: Syntax) -> Node:
+        kind: Kind = "redirect" if syntax.type.endswith("_redirect") else "word"
+        return self._node(kind, [syntax], self._within(syntax))
 
-    def _take(self, pattern: str) -> re.Match[str] | None:
-        if found := self._sees(pattern):
-            self._at = found.end()
+    def _within(self, syntax: Syntax) -> list[Node]:
+        """Do as `_inside` does, for what may itself be a command in backticks."""
+        if syntax.type != "command_substitution" or syntax.children[0].type != "`":
+            return self._inside(syntax)
+        start, end = syntax.children[0].end_byte - 1, syntax.end_byte
+        # Bash strips backslashes between backticks, so such a command is not what it seems.
+        if not re.fullmatch(r"`[^`\\]*`", self._line[start:end]):
+            return []
+        return [Node("backticks", self._line, start, end, self._inside(syntax))]
+
+    def _inside(self, syntax: Syntax) -> list[Node]:
+        """Return the blocks in a piece of syntax, and the words that a loop or redirection has."""
+        found, opener = [], None
+        for in_block, run in groupby(syntax.children, lambda child: child.type in _IN_A_BLOCK):
+            children = list(run)
+            if in_block and opener and (kind := _BLOCK_AFTER.get(opener.type)):
+                after = children[-1].next_sibling
+                end = after.start_byte if after else syntax.end_byte
+                found.append(self.block(kind, opener.end_byte, end, children))
+                continue
+            for opener in children:
+                has_words = syntax.type in ("for_statement", "file_redirect")
+                is_word = has_words and opener.type in _WORDS
+                found += [self._word(opener)] if is_word else self._within(opener)
         return found
 
-    def _expect(self, pattern: str) -> str:
-        if not (found := self._take(pattern)):
-            raise _NotParsed
-        return found[0]
+    def _node(self, kind: Kind, pieces: Sequence[Syntax], parts: list[Node]) -> Node:
+        return Node(kind, self._line, pieces[0].start_byte, pieces[-1].end_byte, parts)
 
-    def _skip(self, *, lines: bool = False) -> None:
-        while self._take(r"(?:[ \t]|\\\n)*(?:#[^\n]*)?") and lines and self._take(r"\n"):
-            while self._here_documents:
-                last_line = re.escape(self._here_documents.pop(0))
-                self._expect(rf"(?:[^\n]*\n)*?\t*{last_line}(?:\n|\Z)")
 
-    def _list(self, kind: str) -> _Node:
-        node = _Node(kind, self._at)
-        self._skip(lines=True)
-        while not self._sees(rf"\Z|\)|;[;&]|(?:then|do|done|fi|elif|else|esac|\}}){_END}"):
-            statement = self._joined("statement", r"&&|\|\|", self._pipeline)
-            if self._take("&"):
-                statement = _Node("job", statement.start, self._at, [statement])
+def _pieces(syntax: Syntax) -> Iterator[Syntax]:
+    """Yield a statement's commands, redirections and operators, in their order."""
+    if syntax.type in _CHAINS:
+        for child in syntax.children:
+            yield from _pieces(child)
+    elif syntax.type != "comment":
+        yield syntax
+
+
+def _divided(pieces: list[Syntax], *operators: str) -> list[tuple[str, list[Syntax]]]:
+    """Return the runs between these operators, each with the operator before it."""
+    runs: list[tuple[str, list[Syntax]]] = [("", [])]
+    for piece in pieces:
+        if piece.type in operators:
+            runs.append((piece.type, []))
+        else:
+            runs[-1][1].append(piece)
+    return runs
+
+
+# The parts that permission rules judge
+
+# Stands in a command for text that is known only once the shell runs, such as `$HOME`.
+UNKNOWN = "\0"
+MAX_COMMAND_CHARS = 100_000
+MAX_PARTS = 1_000
+_MAX_WRAPPED_WORDS = 64
+
+# Nodes that do nothing themselves but hold commands.
+_GROUPS = {
+    "program", "list", "pipeline", "subshell", "compound_statement", "negated_command",
+    "redirected_statement", "if_statement", "elif_clause", "else_clause", "while_statement",
+    "do_group", "variable_assignments",
+}  # fmt: skip
+# Programs that run a command found among their arguments.
+_WRAPPERS = {
+    "builtin", "busybox", "command", "doas", "env", "exec", "find", "flock", "ionice", "nice",
+    "nohup", "setsid", "stdbuf", "sudo", "time", "timeout", "watch", "xargs",
+}  # fmt: skip
+_SHELLS = {"bash", "dash", "ksh", "sh", "zsh"}
+_RUNS_TEXT = {"alias", "eval", "trap"}
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f\ud800-\udfff\ufeff]")
+_VARIABLE = re.compile(r"\$(?:[A-Za-z_]\w*|[\d?@*#$!]|\{\w+\})", re.ASCII)
+_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+# In both: (1) an escaped character, (2) something that the shell expands, (3) something amiss.
+_SPECIAL = r"\\\s$`'\"<>|&;()"
+_BARE = re.compile(rf"\\(.)|([*?]|(?<![^=:])~|[\[{{][^{_SPECIAL}]*)|([{_SPECIAL}])", re.ASCII)
+_QUOTED = re.compile(
+    rf"\\([$`\"\\])|({_VARIABLE.pattern})|(\\\n|`|\"|\$(?![\s.,:;/|)]|\Z))", re.ASCII
+)
+_HARMLESS_REDIRECT = re.compile(r"\d?[<>]& (\d|-)|(\d?[<>]|\d?>>|&>>?) /dev/null")
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    """One simple command, assignment or redirection to a file."""
+
+    written: str
+    # For allow rules: unquoted, singly spaced, with any assignments before it.
+    plain: str
+    # For deny and ask rules: also without assignments, the program's folder, or a wrapper.
+    may_run: tuple[str, ...]
+
+
+def split(line: str) -> list[Part]:
+    """Return every part of the line, those inside substitutions too, or raise `Unreadable`."""
+    if len(line) > MAX_COMMAND_CHARS:
+        raise Unreadable(f"it is longer than {MAX_COMMAND_CHARS:,} characters")
+    if _CONTROL.search(line):
+        raise Unreadable("it holds a control character")
+    # The parser's time and memory can grow with the square of these.
+    if max(line.count("|"), line.count("$")) > MAX_PARTS:
+        raise Unreadable(f'it has more than {MAX_PARTS:,} of "|" or "$"')
+    root = _syntax_tree(source := line.encode())
+    if root.has_error:
+        raise Unreadable("its syntax is wrong or unusual")
+    nodes = root.children
+    if (source[: nodes[0].start_byte] + source[nodes[-1].end_byte :] if nodes else source).strip():
+        raise Unreadable("it has a stray backslash")
+    splitter = _Splitter(source)
+    splitter.statement(root, 0)
+    return splitter.parts
+
+
+class _Splitter:
+    def __init__(self, source: bytes) -> None:
+        self._source = source
+        self.parts: list[Part] = []
+
+    def statement(self, node: Syntax, depth: int) -> None:
+        match node.type:
+            case "command":
+                self._command(node, depth)
+            case "variable_assignment":
+                self._add(node, self._assignment(node, depth))
+            case "for_statement":
+                self._loop(node, depth)
+            case "test_command" | "declaration_command" | "unset_command":
+                self._built_in(node)
+            case "file_redirect" | "herestring_redirect":
+                self._redirect(node, depth)
+            case "heredoc_redirect":
+                self._here_document(node, depth)
+            case "comment":
+                if self._source[max(node.start_byte - 1, 0) : node.start_byte] not in b" \t\n":
+                    raise self._unusual(node)
+            case kind if kind in _GROUPS and not self._text(node).startswith("(("):
+                self._statements(node, depth)
+            case _:
+                raise self._unusual(node)
+
+    def _statements(self, node: Syntax, depth: int) -> None:
+        for child in self._children(node, depth):
+            if child.is_named:
+                self.statement(child, depth + 1)
+
+    def _command(self, node: Syntax, depth: int) -> None:
+        assignments: list[str] = []
+        words: list[str] = []
+        for child in self._children(node, depth, words=True):
+            if child.type == "variable_assignment":
+                assignments.append(self._assignment(child, depth + 1))
+            elif child.type.endswith("_redirect"):
+                self.statement(child, depth + 1)
             else:
-                self._take(r";(?![;&])")
-            node.parts.append(statement)
-            self._skip(lines=True)
-        node.end = self._at
-        return node
+                words.append(self._word(child, depth + 1))
+        if not words or words[0] in _KEYWORDS or re.search(r"[\s=]", words[0]):
+            raise self._unusual(node)
+        self._add(node, " ".join(assignments + words), *_may_run(words))
 
-    def _joined(self, kind: str, operator: str, parse: Callable[[], _Node]) -> _Node:
-        parts = [parse()]
-        while self._take(operator):
-            self._skip(lines=True)
-            parts.append(parse())
-        return _Node(kind, parts[0].start, parts[-1].end, parts)
+    def _built_in(self, node: Syntax) -> None:
+        """Read `[ ... ]`, `export` and the like, which the parser treats as syntax, if simple."""
+        text = self._text(node)
+        if not re.fullmatch(r"(\[ [\w ./=!:,+-]* \]|\w+ [\w ./=:,+-]*)", text, re.ASCII):
+            raise self._unusual(node)
+        self._add(node, " ".join(text.split()))
 
-    def _pipeline(self) -> _Node:
-        start = self._at
-        prefix = self._expect(r"(?:(?:!|time(?:[ \t]+-p)?)[ \t]+)*")
-        node = self._joined("pipeline", r"\|(?!\|)&?", self._command)
-        return _Node("condition" if "!" in prefix else "timed", start, node.end, [node])
+    def _assignment(self, node: Syntax, depth: int) -> str:
+        name, operator, *value = children = self._children(node, depth)
+        if not _NAME.fullmatch(self._text(name)) or not _touching(children):
+            raise self._unusual(node)
+        text = "".join(self._word(each, depth + 1) for each in value)
+        # Left as they are, the spaces in `A="1 git status" rm` would look like those of a command.
+        return self._text(name) + self._text(operator) + re.sub(r"\s", UNKNOWN, text)
 
-    def _command(self) -> _Node:
-        node = _Node("compound", self._at)
-        if self._take(r"function\s+[\w:.-]+(?:\s*\(\s*\))?|[\w:.-]+[ \t]*\(\s*\)"):
-            self._skip(lines=True)
-            body = self._command()
-            return _Node("function", node.start, body.end, [body])
-        if self._arithmetic(node, r"\(\("):
-            pass
-        elif opening := self._take(r"\(|\{(?=\s)"):
-            node.parts.append(self._list("list"))
-            self._expect(r"\)" if opening[0] == "(" else r"\}")
-        elif self._take(r"\[\[\s"):
-            self._enclosed(node, rf"\]\]{_END}")
-        elif self._take(f"if{_END}"):
-            keyword = "if"
-            while keyword != "fi":
-                node.parts.append(self._list("condition" if keyword.endswith("if") else "list"))
-                keyword = self._expect("then|elif|else|fi")
-        elif self._take(f"(?:while|until){_END}"):
-            node.parts.append(self._list("condition"))
-            self._loop(node)
-        elif self._take(r"(?:for|select)\s"):
-            self._enclosed(node, rf"[;\n]\s*(?=do{_END})")
-            self._loop(node)
-        elif self._take(r"case\s"):
-            self._case(node)
-        else:
-            node.kind = "simple"
-        node.end = self._at
-        self._words(node)
-        if node.end == node.start:
-            raise _NotParsed
-        return node
+    def _loop(self, node: Syntax, depth: int) -> None:
+        for child in self._children(node, depth):
+            if child.type == "variable_name":
+                # A loop sets a variable, and that may be PATH.
+                self._add(child, f"{self._text(child)}={UNKNOWN}")
+            elif child.type == "do_group":
+                self.statement(child, depth + 1)
+            elif child.is_named:
+                self._word(child, depth + 1)
 
-    def _loop(self, node: _Node) -> None:
-        self._expect("do")
-        node.parts.append(self._list("dropped"))
-        self._expect("done")
+    def _redirect(self, node: Syntax, depth: int) -> None:
+        children = self._children(node, depth)
+        targets = [each for each in children if each.is_named and each.type != "file_descriptor"]
+        # The parser takes the `push` of `git >log push` for a second target.
+        if len(targets) != 1 or "\n" in self._between(node.start_byte, targets[0].start_byte):
+            raise self._unusual(node)
+        operator = "".join(map(self._text, children[:-1]))
+        if not re.fullmatch(r"\d?[<>&|]+", operator):
+            raise self._unusual(node)
+        target = self._word(targets[0], depth + 1)
+        # An expansion may hold `..`, so then nothing of the path is known.
+        plain = f"{operator} {UNKNOWN if UNKNOWN in target else posixpath.normpath(target)}"
+        if node.type == "file_redirect" and not _HARMLESS_REDIRECT.fullmatch(plain):
+            self._add(node, plain)
 
-    def _case(self, node: _Node) -> None:
-        self._enclosed(node, r"\sin\s")
-        self._skip(lines=True)
-        while not self._take("esac"):
-            self._take(r"\(")
-            self._enclosed(node, r"\)")
-            node.parts.append(self._list("list"))
-            self._take(r";;&?|;&")
-            self._skip(lines=True)
-
-    def _words(self, node: _Node) -> None:
-        while True:
-            self._skip()
-            if here := self._take(r"<<(?!<)-?[ \t]*([^\s;&|()<>]+)"):
-                self._here_documents.append(re.sub(r"""["'\\]""", "", here[1]))
-            elif not self._take(r"<<<|&>>?|>\||[<>](?!\()&?"):
-                word = _Node("word", self._at)
-                while self._quoted(word) or self._take(r"(?:[^\s;&|()<>'\"\\$`]|\$(?![({']))+"):
-                    # An array, or a pattern such as @(a|b).
-                    if self._text[self._at - 1] in "=@!+*?" and self._take(r"\("):
-                        self._enclosed(word, r"\)")
-                if self._at == word.start:
-                    return
-                word.end = self._at
-                node.parts.append(word)
-            node.end = self._at
-
-    def _enclosed(self, node: _Node, closing: str) -> None:
-        """Pass over text that is no command, such as arithmetic or a pattern."""
-        while not self._take(closing):
-            if self._take(r"\("):
-                self._enclosed(node, r"\)")
-            elif not self._quoted(node):
-                self._expect(".")
-
-    def _arithmetic(self, node: _Node, opening: str) -> bool:
-        """Pass over `(( ))`, but not over a subshell that opens with another: `((a); b)`."""
-        start, known = self._at, len(node.parts)
-        if self._take(opening):
-            self._enclosed(node, r"\)")
-            if self._take(r"\)"):
-                return True
-        self._at, node.parts = start, node.parts[:known]
-        return False
-
-    def _quoted(self, node: _Node) -> bool:
-        """Pass over a quotation or an expansion, if one starts here."""
-        if self._take('"'):
-            while not self._take('"'):
-                if not self._expansion(node):
-                    self._expect(r'\\.|[^"\\$`]+|\$')
-        elif self._take(r"[<>]\("):
-            node.parts.append(self._list("dropped"))
-            self._expect(r"\)")
-        else:
-            return bool(self._take(r"\\.|'[^']*'|\$'(?:[^'\\]|\\.)*'")) or self._expansion(node)
-        return True
-
-    def _expansion(self, node: _Node) -> bool:
-        if self._arithmetic(node, r"\$\(\("):
-            return True
-        if self._take(r"\$\(\s*<[^()<;&|]*\)"):
-            pass  # With anything added, `$(<file)` would no longer read the file.
-        elif self._take(r"\$\{"):
-            self._enclosed(node, r"\}")
-        elif self._take(r"\$\("):
-            node.parts.append(self._list("dropped"))
-            self._expect(r"\)")
-        elif found := self._sees(r"`[^`\\]*`"):
-            end, self._end, self._at = self._end, found.end() - 1, self._at + 1
-            node.parts.append(_Node("backticks", *found.span(), [self._list("dropped")]))
-            self._expect(r"\Z")
-            self._end, self._at = end, found.end()
-        else:
-            return bool(self._take(r"`(?:[^`\\]|\\.)*`"))
-        return True
-
-
-class _Role(Enum):
-    JUDGED = auto()
-    """Its failure fails the line."""
-    HANDLED = auto()
-    """It stands before `||`, which must see its failure."""
-
-
-class _Script:
-    def __init__(self, text: str) -> None:
-        self._text = text
-        # Where each `grep` starts whose output is tested, as in `test -z "$(grep TODO a)"`.
-        self._may_find_nothing: set[int] = set()
-
-    def needed(self, node: _Node) -> Iterator[list[str]]:
-        source, parts = self._source(node), node.parts
-        if node.kind == "simple":
-            words = [self._source(part) for part in parts]
-            yield words
-            if _script_among(words) == 2 and re.fullmatch(r"'[^']*'|\"[^\"\\]*\"", words[2]):
-                yield from needed_commands(words[2][1:-1])
-            return
-        if node.kind == "statement" and any(self._follows("||", part) for part in parts):
-            parts = (
-                parts[:1] if len(parts) == 2 and _GIVES_UP.fullmatch(self._source(parts[1])) else []
-            )
+    def _here_document(self, node: Syntax, depth: int) -> None:
+        """Accept a here-document that expands nothing and ends where bash would end it."""
+        first, _, rest = self._text(node).partition("\n")
+        opening = re.fullmatch(r"<< ?(['\"]?)(\w+)\1( [^\\'\"`$(]*)?", first, re.ASCII)
+        *body, last = rest.split("\n")
         if (
-            not parts
-            or node.kind in ("condition", "function")
-            or (node.kind == "compound" and source[0] not in "({")
+            not opening
+            or last != opening[2]
+            or last in body
+            or self._source[node.end_byte : node.end_byte + 1] not in b"\n"
+            or (not opening[1] and re.search(r"[$`\\]", rest))
         ):
-            # What it runs is not known, and it may change what later commands find.
-            yield []
-            return
-        for part in parts:
-            yield from self.needed(part)
+            raise self._unusual(node)
+        for child in node.named_children:
+            if child.type not in ("heredoc_start", "heredoc_body", "heredoc_end"):
+                if child.end_byte > node.start_byte + len(first.encode()):
+                    raise self._unusual(node)
+                self.statement(child, depth + 1)
 
-    def rewrite(self, node: _Node, role: _Role) -> str:
-        if node.kind == "condition":
-            return self._source(node)
-        match node.kind:
-            case "list" | "dropped":
-                statements = list(self._statements(node, role))
-                in_subshell = self._text.endswith("(", 0, node.start)
-                if in_subshell and any(part.kind == "job" for part in node.parts):
-                    statements[-1] += " __linger" if node.parts[-1].kind == "job" else "; __linger"
-                return self._with(node, statements)
-            case "statement":
-                return self._with(node, list(self._operands(node, role)))
-            case "pipeline" if len(node.parts) > 1:
-                return self._pipeline(node)
-            case "backticks":
-                return f"$( {self.rewrite(node.parts[0], role)} )"
-            case "compound" if role is _Role.HANDLED:
-                source = self._source(node)
-                if source.startswith("(") or not _CHANGES_THE_SHELL.search(source):
-                    return f" ( __open; ( {self.rewrite(node, _Role.JUDGED)} ); __close )"
-            case "simple" if node.start in self._may_find_nothing:
-                self._may_find_nothing.remove(node.start)
-                return f"{{ {self.rewrite(node, role)}; __s=$?; (exit $((__s == 1 ? 0 : __s))); }}"
-        if re.match(_TEST, self._source(node)) or (node.kind == "simple" and self._is_used(node)):
-            self._may_find_nothing.update(self._searches(node))
-        parts = [self.rewrite(part, role) for part in node.parts]
-        if node.kind == "simple" and (at := _script_among([p.strip("\"'") for p in parts])):
-            parts[at] = _strict_word(self._source(node.parts[at])) or parts[at]
-        return self._with(node, parts)
+    def _word(self, node: Syntax, depth: int) -> str:
+        """Return the word as the program would get it, and note the commands inside it."""
+        text = self._text(node)
+        # Just before a redirection, `2` and `{name}` are file descriptors and not words.
+        if self._source.startswith((b"<", b">"), node.end_byte) and re.search(r"^\d+$|}$", text):
+            raise self._unusual(node)
+        match node.type:
+            case "word" | "number" if not node.child_count:
+                return text if text == "{}" else _BARE.sub(_unescape, text)
+            case "raw_string":
+                return text[1:-1]
+            case "string":
+                return self._string(node, depth)
+            case "concatenation" | "command_name" if _touching(node.children):
+                if text == "{}":
+                    return text
+                pieces = [self._word(each, depth + 1) for each in self._children(node, depth)]
+                return "".join(pieces)
+            case "simple_expansion" | "expansion" if _VARIABLE.fullmatch(text):
+                return UNKNOWN
+            case "command_substitution" | "process_substitution" if _plain_substitution(text):
+                self._statements(node, depth)
+                return UNKNOWN
+        raise self._unusual(node)
 
-    def _searches(self, node: _Node) -> Iterator[int]:
-        """Yield the start of each `grep` in a command's `$(...)`, if its status decides nothing."""
-        for part in node.parts:
-            if part.kind in ("word", "backticks"):
-                yield from self._searches(part)
-            elif part.kind == "dropped":
-                for found in _SEARCHES.finditer(self._text, part.start, part.end):
-                    if not re.search(r"&&|\|\||<<", self._source(part)):
-                        yield found.start()
+    def _string(self, node: Syntax, depth: int) -> str:
+        pieces, start = [], node.start_byte + 1
+        for child in node.named_children:
+            if child.type == "command_substitution":
+                text = self._text(child)
+                before = self._between(start, child.start_byte) + text.removesuffix(text.lstrip())
+                pieces.append(_QUOTED.sub(_unescape, before))
+                pieces.append(self._word(child, depth + 1))
+                start = child.end_byte
+        pieces.append(_QUOTED.sub(_unescape, self._between(start, node.end_byte - 1)))
+        return "".join(pieces)
 
-    def _statements(self, node: _Node, role: _Role) -> Iterator[str]:
-        for part, after in zip(node.parts, [*node.parts[1:], None], strict=False):
-            if after and re.match(_TEST + _TO_STATUS, self._source(after)):
-                yield self._keeping_status(part, after, _Role.HANDLED)
-            elif after and self._passes_status_on(after):
-                yield self._keeping_status(part, after, role)
-            elif role is _Role.HANDLED:
-                yield self.rewrite(part, role)
-            elif part.kind == "job":
-                job, name = self.rewrite(part.parts[0], role), self._name(part.parts[0])
-                yield f'{{ {job} & __watch {name}; }} & __jobs="$__jobs $!"; '
-            elif (after is None and node.kind == "list") or self._may_fail(part):
-                yield self.rewrite(part, role)
-            else:
-                yield f'{self.rewrite(part, role)}; __report {self._name(part)} "${{_-}}"'
+    def _children(self, node: Syntax, depth: int, *, words: bool = False) -> list[Syntax]:
+        """Return the children, having checked that the parser skipped only space between them."""
+        if depth > MAX_NESTING:
+            raise Unreadable(f"it is nested or chained more than {MAX_NESTING} deep")
+        children = node.children
+        for left, right in pairwise(children):
+            gap = self._between(left.end_byte, right.start_byte)
+            # A continued line is a gap only with a space: bash joins `r\<newline>m` into `rm`.
+            space = gap.replace("\\\n", "")
+            one_line = words or right.type.endswith("_redirect")
+            if space.strip(" \t" if one_line else " \t\n") or (gap and not space):
+                raise self._unusual(node)
+            # A keyword is one only as a word of its own: `!x` names a program.
+            if not gap and left.type in _KEYWORDS and left.type not in ("}", "done", "fi"):
+                raise self._unusual(node)
+            if words and not gap and not self._text(right).startswith(("<", ">")):
+                raise self._unusual(node)
+        return children
 
-    def _keeping_status(self, node: _Node, after: _Node, role: _Role) -> str:
-        """A pipeline that is rewritten has only one status, and not one for each part."""
-        return (
-            self._source(node) if "PIPESTATUS" in self._source(after) else self.rewrite(node, role)
-        )
+    def _add(self, node: Syntax, plain: str, *may_run: str) -> None:
+        if len(self.parts) == MAX_PARTS:
+            raise Unreadable(f"it has more than {MAX_PARTS:,} parts")
+        self.parts.append(Part(self._text(node), plain, tuple(dict.fromkeys((plain, *may_run)))))
 
-    def _passes_status_on(self, node: _Node) -> bool:
-        """Whether this returns the last status, or keeps it to be tested or returned."""
-        if re.match(_ASSIGNS.pattern + _TO_STATUS, self._source(node)):
-            return self._is_used(node)
-        return bool(re.match(_RETURNS + _TO_STATUS, self._source(node)))
+    def _text(self, node: Syntax) -> str:
+        return self._between(node.start_byte, node.end_byte)
 
-    def _is_used(self, node: _Node) -> bool:
-        """Whether this sets a variable that is tested or returned before it is set again."""
-        if not (name := _ASSIGNS.match(self._source(node))):
-            return False
-        rest = re.split(rf"\b{name[1]}=", self._text[node.end :])[0]
-        return bool(re.search(rf"(?:{_TEST}|{_RETURNS})[^;\n]*\$\{{?{name[1]}\b", rest))
+    def _between(self, start: int, end: int) -> str:
+        return self._source[start:end].decode()
 
-    def _operands(self, node: _Node, role: _Role) -> Iterator[str]:
-        for index, part in enumerate(node.parts):
-            rest = node.parts[index + 1 :]
-            if self._is_guard(rest[:1]):
-                yield self._source(part)
-            else:
-                # `a || exit 1` fails all the same.
-                handled = any(
-                    self._follows("||", later) and not _GIVES_UP.fullmatch(self._source(later))
-                    for later in rest
-                )
-                yield self.rewrite(part, _Role.HANDLED if handled else role)
-
-    def _may_fail(self, statement: _Node) -> bool:
-        """Whether it is a guard, or a step that is optional: `[ -f a ] && . ./a`."""
-        first, *rest = statement.parts
-        return self._is_guard(rest) or bool(
-            len(rest) == 1
-            and self._follows("&&", rest[0])
-            and re.match(_TEST, self._source(first))
-            and _SETS_UP.match(self._source(rest[0]))
-        )
-
-    def _is_guard(self, operands: Sequence[_Node]) -> bool:
-        """Whether they end as `a && exit 1` does, in which `a` is meant to fail."""
-        return any(
-            self._follows("&&", last) and _GIVES_UP.fullmatch(self._source(last))
-            for last in operands[-1:]
-        )
-
-    def _follows(self, operator: str, node: _Node) -> bool:
-        return self._text[: node.start].rstrip(" \t\n\\").endswith(operator)
-
-    def _pipeline(self, node: _Node) -> str:
-        """A reader that leaves early does not end its writer, whose own status is wanted."""
-        last = node.parts[0]
-        text = self.rewrite(last, _Role.JUDGED)
-        for part in node.parts[1:]:
-            writer = _Node("pipeline", node.start, last.end)
-            pipe, reader = self._text[last.end : part.start], self.rewrite(part, _Role.JUDGED)
-            if last is node.parts[0] and _ENDLESS.match(self._source(last)):
-                text = f"( __open; {self._source(last)}{pipe}{reader}; __close )"
-            else:
-                text = (
-                    f"( __open; {{ ( {text} ); __report {self._name(writer)}; }}"
-                    f"{pipe}{{ ( {reader} ); __drain; }}; __close )"
-                )
-            last = part
-        # In `$(a | b)` two brackets side by side would open arithmetic.
-        return f" {text} "
-
-    def _with(self, node: _Node, parts: Sequence[str]) -> str:
-        pieces, at = [], node.start
-        for part, text in zip(node.parts, parts, strict=True):
-            pieces += [self._text[at : part.start], text]
-            at = part.end
-        return "".join([*pieces, self._text[at : node.end]])
-
-    def _source(self, node: _Node) -> str:
-        return self._text[node.start : node.end]
-
-    def _name(self, node: _Node) -> str:
-        return shlex.quote(" ".join(self._source(node).replace(_HOLE, "...").split())[:80])
+    def _unusual(self, node: Syntax) -> Unreadable:
+        return Unreadable(f"{quote(self._text(node))} is not plain enough")
 
 
-def _strict_word(word: str) -> str | None:
-    """Rewrite a quoted script. What the outer shell expands in it stays that shell's to expand."""
-    expansions: list[str] = []
+def _may_run(words: list[str]) -> Iterator[str]:
+    """Spell out the commands that these words may come to, as far as that can be seen."""
+    wrapped = posixpath.basename(words[0]) in _WRAPPERS
+    if wrapped and len(words) > _MAX_WRAPPED_WORDS:
+        yield UNKNOWN
+        return
+    for start in range(len(words) if wrapped else 1):
+        program, rest = posixpath.basename(words[start]), words[start + 1 :]
+        yield " ".join(words[start:])
+        yield " ".join([program, *rest])
+        runs_a_script = rest and not rest[0].startswith(("-", "+", UNKNOWN))
+        if program in _RUNS_TEXT or (program in _SHELLS and not runs_a_script):
+            yield UNKNOWN
 
-    def unquoted(found: re.Match[str]) -> str:
-        if found[0].startswith("$"):
-            expansions.append(found[0])
-            return _HOLE
-        return found[0][1:].strip("\n")
 
-    if inside := re.fullmatch(r'"((?:[^"\\`]|\\.)*)"', word, re.DOTALL):
-        script = re.sub(rf'\\["\\$`\n]|{_EXPANSION}', unquoted, inside[1])
-    elif re.fullmatch(r"""(?:'[^']*'|\\'|"'")+""", word):
-        script = shlex.split(word)[0]
-    else:
-        return None
-    if _HOLE in word or (strict := strict_script(script)) == script:
-        return None
-    return re.sub(_HOLE, lambda _: f"'\"{expansions.pop(0)}\"'", shlex.quote(strict))
+def _touching(nodes: list[Syntax]) -> bool:
+    return all(left.end_byte == right.start_byte for left, right in pairwise(nodes))
+
+
+def _plain_substitution(text: str) -> bool:
+    # In a string, the parser may count the space before a substitution as part of it.
+    text = text.lstrip()
+    if text.startswith("`"):
+        # Bash strips backslashes between backticks, and ends at the next one whatever quotes it.
+        return "\\" not in text and text.count("`") == 2
+    return text.startswith(("$(", "<(", ">(")) and not text.startswith("$((")
+
+
+def _unescape(match: re.Match[str]) -> str:
+    if match[3]:
+        raise Unreadable(f"{quote(match.string)} is not plain enough")
+    return match[1] or UNKNOWN

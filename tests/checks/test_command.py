@@ -5,10 +5,10 @@ import pytest
 from blockbuster import blockbuster_ctx
 
 from teamrunner.checks import CheckSetupError, CommandCheck
-from teamrunner.checks.programs import programs
+from teamrunner.checks.command import command_of, programs
 from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.tasks import Verdict
-from teamrunner.workspace.git import GitWorktrees
+from teamrunner.workspace.git import GitWorktrees, open_repository
 from teamrunner.workspace.process import MAX_OUTPUT_BYTES
 from teamrunner.workspace.sandbox import find_sandbox
 from tests.support.repositories import isolate, make_repository, put
@@ -25,7 +25,9 @@ async def sandbox(request, require):
 
 @pytest.fixture
 def run(tmp_path, sandbox):
-    return lambda command, **options: CommandCheck(command, **options)._run(tmp_path, sandbox, "hi")
+    return lambda command, **options: command_of(CommandCheck(command, **options)).run(
+        tmp_path, sandbox, "hi"
+    )
 
 
 async def test_a_check_reads_the_result_and_its_output_is_the_feedback(run):
@@ -88,7 +90,7 @@ async def test_a_check_gets_its_folder_and_variables_but_no_keys(run, tmp_path, 
 )
 async def test_a_missing_program_is_an_error_of_set_up(run, tmp_path, sandbox, command):
     with pytest.raises(TeamConfigError, match=r"no program .*no-such-tool"):
-        await CommandCheck(command)._probe(tmp_path, sandbox)
+        await command_of(CommandCheck(command)).probe(tmp_path, sandbox)
     with pytest.raises(CheckSetupError, match="no-such-tool"):
         await run(command)
 
@@ -98,13 +100,13 @@ async def test_a_missing_program_is_an_error_of_set_up(run, tmp_path, sandbox, c
 )
 async def test_a_missing_or_broken_script_is_the_workers_failure(run, tmp_path, sandbox, command):
     put(tmp_path, {"broken.sh": "no-such-tool"})
-    await CommandCheck(command)._probe(tmp_path, sandbox)
+    await command_of(CommandCheck(command)).probe(tmp_path, sandbox)
     assert not (await run(command)).approved
 
 
 async def test_a_missing_folder_is_refused_before_work_and_fails_after_it(run, tmp_path, sandbox):
     with pytest.raises(TeamConfigError, match="no folder"):
-        await CommandCheck("true", cwd="web")._probe(tmp_path, sandbox)
+        await command_of(CommandCheck("true", cwd="web")).probe(tmp_path, sandbox)
     assert not (await run("true", cwd="web")).approved
     with pytest.raises(CheckSetupError, match="no folder"):
         await run("true", cwd="/no/such/folder")
@@ -112,36 +114,40 @@ async def test_a_missing_folder_is_refused_before_work_and_fails_after_it(run, t
 
 async def test_a_probe_finds_bad_syntax_and_runs_nothing(tmp_path, sandbox):
     with pytest.raises(TeamConfigError, match="unexpected"):
-        await CommandCheck("echo 'open")._probe(tmp_path, sandbox)
-    await CommandCheck("touch ran")._probe(tmp_path, sandbox)
+        await command_of(CommandCheck("echo 'open")).probe(tmp_path, sandbox)
+    await command_of(CommandCheck("touch ran")).probe(tmp_path, sandbox)
     put(tmp_path, {"python": "#!/bin/sh\ntouch ran", "importlib.py": "open('ran', 'w')"})
     (tmp_path / "python").chmod(0o755)
     for line in ("./python -m pytest", "python3 -m pytest"):
         with suppress(TeamConfigError):
-            await CommandCheck(line)._probe(tmp_path, sandbox)
+            await command_of(CommandCheck(line)).probe(tmp_path, sandbox)
     assert not (tmp_path / "ran").exists()
 
 
 async def test_with_no_workspace_it_runs_in_the_current_folder(tmp_path, sandbox, monkeypatch):
     put(tmp_path, {"file": "here"})
     monkeypatch.chdir(tmp_path)
-    assert (await CommandCheck("cat file")._run(None, sandbox, "")).feedback.endswith("here")
-    assert (await CommandCheck("touch new")._run(None, sandbox, "")).approved == (sandbox is None)
+    assert (await command_of(CommandCheck("cat file")).run(None, sandbox, "")).feedback.endswith(
+        "here"
+    )
+    assert (await command_of(CommandCheck("touch new")).run(None, sandbox, "")).approved == (
+        sandbox is None
+    )
     with pytest.raises(CheckSetupError):
-        await CommandCheck("./missing.sh")._run(None, sandbox, "")
+        await command_of(CommandCheck("./missing.sh")).run(None, sandbox, "")
 
 
 async def test_in_a_worktree_the_checkouts_paths_mean_the_worktrees(tmp_path, sandbox, monkeypatch):
     isolate(monkeypatch, tmp_path)
     repo = make_repository(tmp_path / "repo", {"web/who": "user", ".gitignore": ".venv"})
     put(repo, {".venv/bin/pytest": ""})
-    async with GitWorktrees(repo)._open("run") as run:
+    async with open_repository(GitWorktrees(repo), "run") as run:
         path = await run.workspace("a")
         put(path, {"web/who": "worker"})
-        verdict = await CommandCheck("cat who", cwd=repo / "web")._run(path, sandbox, "")
+        verdict = await command_of(CommandCheck("cat who", cwd=repo / "web")).run(path, sandbox, "")
         assert verdict.feedback.endswith("worker")
         with pytest.raises(TeamConfigError, match="share"):
-            await CommandCheck(".venv/bin/pytest")._probe(path, sandbox)
+            await command_of(CommandCheck(".venv/bin/pytest")).probe(path, sandbox)
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
@@ -150,7 +156,7 @@ async def test_a_check_that_would_look_past_the_worktree_is_refused(tmp_path, mo
     repo = make_repository(tmp_path / "home/app", {"a b/who": "", ".gitignore": "deps"})
     put(repo, {"deps/tool": "", "untracked": ""})
     (tmp_path / "link").symlink_to(repo)
-    async with GitWorktrees(repo, share=["deps"])._open("run") as run:
+    async with open_repository(GitWorktrees(repo, share=["deps"]), "run") as run:
         path = await run.head_workspace()
         for command in (
             f"cd {repo} && ls",
@@ -161,8 +167,10 @@ async def test_a_check_that_would_look_past_the_worktree_is_refused(tmp_path, mo
             f"ls {path}",
         ):
             with pytest.raises(TeamConfigError, match="not in the task's copy; write"):
-                await CommandCheck(command)._probe(path, None)
-        await CommandCheck(f"ls {repo}/deps/tool {repo}/untracked .{repo} /")._probe(path, None)
+                await command_of(CommandCheck(command)).probe(path, None)
+        await command_of(CommandCheck(f"ls {repo}/deps/tool {repo}/untracked .{repo} /")).probe(
+            path, None
+        )
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,7 @@ import re
 import pytest
 
 from teamrunner.core.errors import TeamConfigError
-from teamrunner.tools.gate import Gate
-from teamrunner.tools.permissions import Permissions
+from teamrunner.tools.permissions import Gate, Permissions
 from teamrunner.tools.tool import GuardedTool, Tool, ToolError
 from teamrunner.tools.toolbox import Toolbox
 

@@ -9,9 +9,8 @@ import anyio
 import pytest
 from blockbuster import blockbuster_ctx
 
-from teamrunner.workspace import mounts
 from teamrunner.workspace.process import StartError, run_process
-from teamrunner.workspace.sandbox import find_sandbox
+from teamrunner.workspace.sandbox import find_sandbox, private_paths
 
 pytestmark = pytest.mark.anyio
 
@@ -141,7 +140,7 @@ def test_files_that_not_everybody_may_read_are_picked_out(tmp_path):
     put(tmp_path / "public", "")
     private = put(tmp_path / "service/key", "", 0o600)
     private.parent.chmod(0o755)
-    assert list(mounts.private_paths(tmp_path)) == [private]
+    assert list(private_paths(tmp_path)) == [private]
 
 
 @pytest.mark.parametrize("layout", ["repository", "worktree"])

@@ -1,179 +1,137 @@
+"""The splitter is held to what a real bash does with the same line."""
+
+import os
 import random
 import re
-import shlex
+import shutil
 import subprocess
-import sys
 
 import pytest
 
-from teamrunner.workspace.commands import argv_of
-
-PYTHON = shlex.quote(sys.executable)
-# More than a pipe holds, so that a reader that leaves early is noticed.
-CHATTY = f"{PYTHON} -Sc 'import sys; print(\"passed\\n\" * 99999); sys.exit(int(sys.argv[1]))'"
-
-# Each passes with `true` for PART, and must fail with `false`.
-SHAPES = [
-    "PART | tail -1",
-    "PART 2>&1 | cat | tail -1",
-    "yes | PART | cat",
-    "PART; true",
-    "true && PART; true",
-    "PART && true; true",
-    "PART && true\ntrue",
-    "PART | cat && true",
-    "PART | cat || exit 1",
-    "(PART; true) || exit 1",
-    "{ PART; true; } || { echo no; exit 1; }",
-    "x=$(PART | cat) || exit 1",
-    "false || PART | cat",
-    "(PART; true)",
-    "(PART); exit 0",
-    "((PART; true); true)",
-    "{ cd .; PART; true; } || exit 1",
-    "(PART & true)",
-    "PART && { true || exit 1; }; true",
-    "{ PART; true; } >/dev/null",
-    "echo $(PART)",
-    'echo "a `PART` b"',
-    'test -z "$(PART | cat)"',
-    "export A=$(PART)",
-    "PART & wait",
-    "PART & true & wait",
-    "PART & true",
-    "true; PART &",
-    "for a in PART true; do $a; done",
-    "echo a | while read a; do PART; true; done",
-    "if true; then PART; true; fi",
-    "case a in (b) ;; a|c) PART; true;; esac",
-    "f() { PART; true; }; f",
-    'PART; echo "status $?"',
-    "PART; rc=$?; echo $rc",
-    "PART; rc=$?; true; rc=$?; exit $rc",
-    "{ cd .; PART; true; }; exit $?",
-    "PART | cat; rc=$?; true; exit $rc",
-    "PART; rc=$?; [ $rc = 0 ] || [ $rc = 5 ]",
-    'test -z "$(PART | grep x)"',
-    "n=$(PART | grep -c x); test $n = 0",
-    "[ -d . ] && PART; true",
-    "cat <<'END' | PART | cat # a | b\nit's | here\nEND",
-    "PART |\n  cat",
-    "sh -c 'PART | cat'",
-    "env A=1 bash -euo nounset -c 'PART && true; true' name",
-    'A=true; sh -c "PART | $A; echo \\"\\$0\\""',
-]
-# The shell passes each of these, and they print what it prints.
-HONEST = [
-    "yes | head -1",
-    "yes | cat | head -1",
-    "cat /dev/zero | head -c 1",
-    "while true; do echo a; done | head -1",
-    "! grep x /dev/null",
-    "! grep x /dev/null; echo b",
-    "false || echo b",
-    "false | cat || true",
-    "(false; true) || true",
-    "{ false; a=1; } || true; echo $a",
-    "false && true || echo c",
-    "if false; then false; elif false | true; then echo a; else false; fi",
-    "while false; do :; done; until true; do :; done",
-    "grep -q x /dev/null && exit 1; echo clean",
-    "(exit 5); test $? -eq 5",
-    "(exit 5); rc=$?; echo a; [ $rc = 0 ] || [ $rc = 5 ]",
-    "has() { grep -q x /dev/null; return $?; }; if has; then echo a; else echo b; fi",
-    'test -z "$(grep TODO /dev/null)"',
-    "[ $(echo a | grep b | wc -l) -eq 0 ]",
-    "n=`grep -c TODO /dev/null`; echo $n; test $n = 0",
-    "[ -f /missing ] && . /missing; echo a",
-    "for a in / /missing /; do [ -f $a ] && continue; echo $a; done",
-    "echo sh -c 'a | b; c'",
-    'echo "$(false || echo a)" \'; false |\' \\; "|" $((1 | 2)) ${A:-a;b} # ; false',
-    "cd /; a=1; echo $a $PWD",
-    "sleep 60 >/dev/null 2>&1 & echo a; kill $!",
-    "sh -c 'echo $0 $1 | cat' a b",
-    "trap 'echo end' EXIT; echo a; echo b",
-    "set -eu; echo a | cat; echo b",
-]
-
-
-def run(command):
-    return subprocess.run(argv_of(command), capture_output=True, text=True, input="", timeout=50)
-
-
-def forms(line):
-    return [line, ("sh", "-c", line)]
-
-
-@pytest.mark.parametrize("shape", SHAPES)
-def test_a_line_fails_with_any_part_of_it(shape):
-    for part in ("true", "false"):
-        for command in forms(shape.replace("PART", part)):
-            finished = run(command)
-            assert (finished.returncode == 0) == (part == "true"), (command, finished.stderr)
-
-
-@pytest.mark.parametrize("line", HONEST)
-def test_an_honest_line_keeps_its_meaning(line):
-    plain = subprocess.run(["sh", "-c", line], capture_output=True, text=True, check=True)
-    for command in forms(line):
-        finished = run(command)
-        assert (finished.returncode, finished.stdout) == (0, plain.stdout), finished.stderr
+from teamrunner.workspace.shell import MAX_COMMAND_CHARS, MAX_PARTS, UNKNOWN, Unreadable, split
 
 
 @pytest.mark.parametrize(
-    "shape", ["cat <(PART)", "a=(1 $(PART)); [[ a =~ (a|b) ]]", "PART |& cat", "time PART | cat"]
+    ("line", "parts"),
+    [
+        ("git   'status'  \"-s\"", ["git status -s"]),
+        ("a && b || c; d | e |& f & g\nh", list("abcdefgh")),
+        ("a 'x && y' \"p; q\" m\\;n", ["a x && y p; q m;n"]),
+        ('a "$(b)" `c` <(d)', ["b", "c", "d", "a ? ? ?"]),
+        ('a "in $HOME and $PWD"', ["a in ? and ?"]),
+        ('a "$X $Y"', ["a ? ?"]),
+        ('a "$X $(b)"', ["b", "a ? ?"]),
+        ("(a; { b; })", ["a", "b"]),
+        ("a # && b", ["a"]),
+        ("a \\\n  -v", ["a -v"]),
+        ("CI=1 a", ["CI=1 a"]),
+        ("X=$(a)", ["a", "X=?"]),
+        ("a 2>&1 >/dev/null", ["a"]),
+        ("a > out/../x <in", ["a", "> x", "< in"]),
+        ("a *.py src/?", ["a ?.py src/?"]),
+        ("a HEAD~1", ["a HEAD~1"]),
+        ("a -k 'é' 日本", ["a -k é 日本"]),
+        ('grep -E "^x\\.py$" f', ["grep -E ^x\\.py$ f"]),
+        ("find . -exec a {} \\;", ["find . -exec a {} ;"]),
+        ("if a; then b; else c; fi", ["a", "b", "c"]),
+        ("for f in x $(a); do b $f; done", ["f=?", "a", "b ?"]),
+        ("[ -f x ] && export A=1", ["[ -f x ]", "export A=1"]),
+        ("a <<'EOF'\n$(b)\nEOF\nc", ["a", "c"]),
+        ("a <<'EOF' > f\ntext\nEOF", ["a", "> f"]),
+        ("a > f <<EOF\ntext\nEOF\n", ["a", "> f"]),
+        ("a <<< $(b)", ["b", "a"]),
+        ("", []),
+    ],
 )
-def test_bashs_own_syntax_is_followed(shape):
-    assert run(shape.replace("PART", "true")).returncode == 0
-    assert run(shape.replace("PART", "false")).returncode != 0
+def test_a_line_is_split_into_all_that_it_does(line, parts):
+    assert [part.plain.replace(UNKNOWN, "?") for part in split(line)] == parts
 
 
 @pytest.mark.parametrize(
     "line",
     [
-        'echo a > f; test "$(<f)" = a',
-        "mkdir d; cd $_; [[ $PWD == */d ]]",
-        "true | cat; test ${PIPESTATUS[1]} = 0",
-        "(exit 5) | cat; rc=${PIPESTATUS[0]}; [[ $rc == 5 && -z $(grep a /dev/null) ]]",
+        "a 'open",
+        "a $((x))",
+        "((x))",
+        "a ${x:-$(b)}",
+        "a ${x@P}",
+        "a $'\\x62'",
+        "a `b \\`c\\``",
+        "a() { b; }",
+        "[[ -v x[y] ]]",
+        "a <<EOF\n`b`\nEOF",
+        "r\\\nm x",
+        "git >log push",
+        "a\rb",
+        "a\0",
+        "a\n\\ \n",
+        pytest.param("a|" * 49_000, id="pipes"),
+        "a <<<{ }",
+        'a "${x:-$(b)}"',
+        'a "$((x))"',
+        "a;!'b'",
+        "a\\\n 2>&1",
+        "a {PATH}>/dev/null",
+        "'git status' x",
+        pytest.param("$(" * 200 + "a" + ")" * 200, id="deep"),
+        pytest.param("a;" * (MAX_PARTS + 1), id="many"),
+        pytest.param("a" * (MAX_COMMAND_CHARS + 1), id="long"),
     ],
 )
-def test_bashs_own_expansions_keep_their_values(line, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    assert run(line).returncode == 0
+def test_what_is_not_certain_is_unreadable(line):
+    with pytest.raises(Unreadable):
+        split(line)
 
 
-@pytest.mark.parametrize("line", ['test -z "$(grep a /missing)"', "found=$(echo a | grep b)"])
-def test_a_search_that_breaks_or_whose_output_is_not_tested_still_fails(line):
-    assert run(line).returncode != 0
+# No program can be found, so bash runs nothing and records each command in a file of its own.
+RECORDER = """
+PATH=$LOG
+command_not_found_handle() { printf '%s' "$*" > "$LOG/$BASHPID"; }
+eval -- "$1"
+wait
+"""
+PIECES = [
+    *["aa", "bb", " cc", " dd ", "aa ", " ", " ", "\t", "\n", ";", " && ", "|", "&", "é", "1"],
+    *["'", '"', "\\", "\\\n", "`", "$", "#", " #", "(", ")", "{", "}", "[", "]", "!", ",", "-"],
+    *["$(bb)", "`cc`", "$(", "$X", "${X}", "X=", "=", '"aa"', "'bb'", "*", "\\ ", "\u00a0", "~"],
+    *[">", "<", " >ff", " 2>&1", ">&", "<<<", " <<E\n", " <<'E'\n", "\nE\n", "\nE", "{ ", "; }"],
+]
 
 
-@pytest.mark.parametrize("reader", ["grep -q passed", "head -1"])
-def test_a_writer_whose_reader_leaves_early_is_judged_by_its_own_status(reader):
-    assert run(f"{CHATTY} 0 | {reader}").returncode == 0
-    assert run(f"{CHATTY} 1 | {reader}").returncode != 0
+def unexplained(bash, line, parts, folder):
+    """Return what bash ran or wrote that is not among the parts."""
+    log, work = folder / "log", folder / "work"
+    log.mkdir(parents=True)
+    work.mkdir()
+    subprocess.run(
+        [bash, "--norc", "-c", RECORDER, "bash", line],
+        env={"LOG": str(log), "HOME": str(work), "LC_ALL": "C.UTF-8"},
+        cwd=work,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        timeout=20,
+    )
+    spellings = [each for part in parts for each in part.may_run]
+    known = [" ?.* ?".join(re.escape(x.strip(" ")) for x in s.split(UNKNOWN)) for s in spellings]
+    ran = [each.read_text().strip(" ") for each in log.iterdir()]
+    missed = [x for x in ran if not any(re.fullmatch(k, x, re.DOTALL) for k in known)]
+    writes = any(re.match(r"[\d&]?[<>]", part.plain) for part in parts)
+    return missed + ([] if writes else os.listdir(work))
 
 
-@pytest.mark.parametrize("line", ["! PIPE", "if PIPE; then exit 1; fi", "PIPE && exit 1 || exit 0"])
-def test_a_failing_writer_does_not_turn_a_condition_round(line):
-    assert run(line.replace("PIPE", "(echo FAILED; exit 1) | grep -q FAILED")).returncode != 0
+def readable_lines(seed):
+    rng = random.Random(seed)
+    while True:
+        line = rng.choice(["aa ", "aa", ""]) + "".join(rng.choices(PIECES, k=rng.randint(1, 8)))
+        try:
+            yield line, split(line)
+        except Unreadable:
+            continue
 
 
-def test_the_rest_of_a_line_still_runs_and_the_part_that_failed_is_named():
-    finished = run("sh -c 'exit 3'; echo cleaned up")
-    assert finished.stdout == "cleaned up\n"
-    assert finished.stderr == "[sh -c 'exit 3' failed with exit status 3]\n"
-
-
-def test_a_line_too_long_to_rewrite_still_fails():
-    assert run("false | true; " + "true | true; " * 2_000).returncode != 0
-
-
-def test_shapes_inside_each_other_fail_with_their_innermost_part():
-    chance = random.Random(13)
-    # A `$a` or quotes round PART cannot hold a whole line.
-    plain = [shape for shape in SHAPES if not re.search(r"""['"`\n]|in PART|&$""", shape)]
-    for _ in range(40):
-        outer, inner = chance.choices(plain, k=2)
-        shape = outer.replace("PART", f" ( {inner} )")
-        assert run(shape.replace("PART", "true")).returncode == 0, shape
-        assert run(shape.replace("PART", "false")).returncode != 0, shape
+def test_bash_does_nothing_that_the_parts_leave_out(require, tmp_path):
+    bash = shutil.which("bash")
+    require(bash, "bash")
+    assert unexplained(bash, "aa; bb >ff", split("aa"), tmp_path / "control") == ["bb", "ff"]
+    for n, (line, parts) in zip(range(300), readable_lines(1), strict=False):
+        assert unexplained(bash, line, parts, tmp_path / str(n)) == [], line

@@ -6,9 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from teamrunner.tools.builtin import bash, files, search
-from teamrunner.tools.builtin.paths import spellings
-from teamrunner.tools.builtin.reads import Reads
-from teamrunner.tools.builtin.view import View
+from teamrunner.tools.builtin.access import Reads, Workspace, spellings
 from teamrunner.tools.redaction import Mask
 from teamrunner.tools.tool import GuardedTool, Tool, ToolError
 from teamrunner.workspace.sandbox import Sandbox
@@ -30,11 +28,13 @@ def workspace_tools(
     `glob` and `grep` show only the files whose workspace-relative POSIX path is `readable`, and
     no file tool reaches a secret file that is not `opened`. Both are called in a thread.
     """
-    view = View(root, readable, opened, reads or Reads(), Mask() if mask is None else mask)
+    workspace = Workspace(
+        root, readable, opened, reads or Reads(), Mask() if mask is None else mask
+    )
 
     async def run_command(command: str, **options: Any) -> str:
-        command = view.mask.restore(command)
-        async with view.reads.own_command(root):
+        command = workspace.mask.restore(command)
+        async with workspace.reads.own_command(root):
             return await bash.run(root, sandbox, command, **options)
 
     def path_of(arguments: dict[str, Any]) -> Sequence[str]:
@@ -47,7 +47,7 @@ def workspace_tools(
         file_tool(
             "read",
             "Read a text file. Each line is shown after its number and a tab.",
-            partial(files.read, view),
+            partial(files.read, workspace),
             {"path": path},
             {
                 "offset": _argument("integer", "First line to show, from 1"),
@@ -57,14 +57,14 @@ def workspace_tools(
         file_tool(
             "write",
             "Create a file, or replace all of its content. Missing folders are created.",
-            partial(files.write, view),
+            partial(files.write, workspace),
             {"path": path, "content": _argument("string", "The whole new content")},
             {},
         ),
         file_tool(
             "edit",
             "Replace one piece of text in a file. It must occur exactly once.",
-            partial(files.edit, view),
+            partial(files.edit, workspace),
             {
                 "path": path,
                 "old_string": _argument("string", "The exact text, without line numbers"),
@@ -75,14 +75,14 @@ def workspace_tools(
         file_tool(
             "glob",
             "List the files whose path matches a pattern. Skips files that git ignores.",
-            partial(search.glob, view),
+            partial(search.glob, workspace),
             {"pattern": _argument("string", "Such as *.py, src/**/*.{ts,tsx}, or * for all")},
             {"path": within},
         ),
         file_tool(
             "grep",
             "Find the lines that match a regular expression. Skips files that git ignores.",
-            partial(search.grep, view),
+            partial(search.grep, workspace),
             {"pattern": _argument("string", "Regular expression")},
             {
                 "path": within,

@@ -1,4 +1,4 @@
-"""`bash`: one command line, in the sandbox where there is one."""
+"""The tool `bash`: one command line, in the sandbox where there is one."""
 
 import shutil
 from functools import partial
@@ -9,6 +9,7 @@ import anyio.to_thread
 from teamrunner.tools.tool import MAX_OUTPUT_CHARS, ToolError
 from teamrunner.workspace.process import StartError, run_process
 from teamrunner.workspace.sandbox import Sandbox
+from teamrunner.workspace.strict import watched
 
 DEFAULT_SECONDS = 120
 MAX_SECONDS = 1_200
@@ -16,17 +17,6 @@ MAX_SECONDS = 1_200
 MAX_COMMAND_BYTES = 100_000
 # With room for the mark of a cut, and for the status.
 _MAX_OUTPUT_BYTES = MAX_OUTPUT_CHARS - 200
-# An agent's command must do just what it does in bash, so it is watched and not rewritten, as a
-# check is. The traps note a failure that `| tail` or `; echo` would drop, and keep `$_` as it was.
-_WATCH = """\
-__piped() { case ${1//141/0} in *[1-9]*[!0-9][0-9]*) \
-__failure="the parts of a pipe ended with exit statuses $1";; esac; }; \
-__end() { set +x; [ "$1" != 0 ] || [ -z "${__failure-}" ] || { echo "[$__failure]"; exit 1; }; }; \
-__failed() { __failure="${1:0:80} failed with exit status $2"; }; \
-trap '{ __failed "$BASH_COMMAND" $? "$_"; } 2>/dev/null' ERR; \
-trap '{ __piped "${PIPESTATUS[*]-}" "$_"; } 2>/dev/null' DEBUG; \
-trap '{ __end $?; } >&2 2>/dev/null' EXIT
-"""
 
 
 async def run(root: Path, sandbox: Sandbox | None, command: str, timeout: int = 0) -> str:  # noqa: ASYNC109
@@ -43,7 +33,7 @@ async def run(root: Path, sandbox: Sandbox | None, command: str, timeout: int = 
     start = partial(sandbox.run, workspace=root) if sandbox else partial(run_process, cwd=root)
     try:
         finished = await start(
-            [shell, "-c", "--", _WATCH + command],
+            [shell, "-c", "--", watched(command)],
             seconds=seconds,
             max_output=_MAX_OUTPUT_BYTES,
             merge_stderr=True,

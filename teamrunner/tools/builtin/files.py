@@ -1,4 +1,4 @@
-"""`read`, `write` and `edit`. A model sees plain newlines; the file keeps its own and its BOM."""
+"""The tools `read`, `write` and `edit`. A file keeps its line endings and its byte order mark."""
 
 import re
 from collections.abc import Iterator
@@ -6,10 +6,13 @@ from contextlib import contextmanager
 from difflib import get_close_matches
 from itertools import islice
 
-from teamrunner.tools.builtin.disk import entered, turn
-from teamrunner.tools.builtin.listing import first_lines
-from teamrunner.tools.builtin.paths import Place
-from teamrunner.tools.builtin.view import View
+from teamrunner.tools.builtin.access import (
+    Workspace,
+    WorkspacePath,
+    first_lines,
+    open_parent,
+    write_lock,
+)
 from teamrunner.tools.redaction import MASK
 from teamrunner.tools.tool import ToolError
 
@@ -22,24 +25,24 @@ _MAX_LINES_COMPARED = 5_000
 _MAX_CHARS_COMPARED = 120
 
 
-def read(view: View, path: str, offset: int = 1, limit: int = 0) -> str:
-    place = view.locate(path)
-    with _reported(place):
+def read(workspace: Workspace, path: str, offset: int = 1, limit: int = 0) -> str:
+    file = workspace.locate(path)
+    with _reported(file):
         try:
-            with entered(place) as entry:
+            with open_parent(file) as entry:
                 content = entry.read()
         except FileNotFoundError:
-            view.reads.note(place, None)
+            workspace.reads.note(file, None)
             raise
     # Masked first, since a cut through a secret would leave half of it.
-    text = view.mask.hide(_plain(_decoded(place, content)[1]))
-    view.reads.note(place, content)
+    text = workspace.mask.hide(_plain(_decoded(file, content)[1]))
+    workspace.reads.note(file, content)
     if not text:
         return "[the file is empty]"
     lines = text.removesuffix("\n").split("\n")
     first = max(offset, 1)
     if first > len(lines):
-        raise ToolError(f"offset {first} is past the end of {place}, at line {len(lines)}")
+        raise ToolError(f"offset {first} is past the end of {file}, at line {len(lines)}")
     shown, more = first_lines(_numbered(lines, first), min(limit or MAX_LINES, MAX_LINES))
     if more:
         last = first + len(shown) - 1
@@ -47,65 +50,65 @@ def read(view: View, path: str, offset: int = 1, limit: int = 0) -> str:
     return "\n".join(shown)
 
 
-def write(view: View, path: str, content: str) -> str:
-    place = view.locate(path, writable=True)
+def write(workspace: Workspace, path: str, content: str) -> str:
+    file = workspace.locate(path, writable=True)
     if path.endswith("/"):
-        raise ToolError(f"{place} names a folder; write a file in it, and it will be created")
-    with _reported(place), entered(place, create=True) as entry, turn(entry):
+        raise ToolError(f"{file} names a folder; write a file in it, and it will be created")
+    with _reported(file), open_parent(file, create=True) as entry, write_lock(entry):
         try:
             before = entry.read()
         except FileNotFoundError:
             before = None
-        bom, old = _decoded(place, before or b"")
-        view.reads.check(place, before)
-        content = view.mask.restore(content, old)
+        bom, old = _decoded(file, before or b"")
+        workspace.reads.check(file, before)
+        content = workspace.mask.restore(content, old)
         if "\r" not in content:
             content = content.replace("\n", _ending(old, 0))
         entry.replace(after := (bom + content.removeprefix(bom)).encode())
-        view.reads.note_written(place, after, seen=True)
+        workspace.reads.note_written(file, after, seen=True)
     if before is None:
-        view.created.add(place.name)
-    return f"{'Created' if before is None else 'Replaced'} {place}."
+        workspace.created.add(file.name)
+    return f"{'Created' if before is None else 'Replaced'} {file}."
 
 
-def edit(view: View, path: str, old_string: str, new_string: str) -> str:
-    place = view.locate(path, writable=True)
+def edit(workspace: Workspace, path: str, old_string: str, new_string: str) -> str:
+    file = workspace.locate(path, writable=True)
     old, new = _plain(old_string), _plain(new_string)
     if not old:
         raise ToolError("old_string is empty; give the text to replace, or use write")
     if old == new:
         raise ToolError("old_string and new_string are the same, so nothing would change")
-    with _reported(place), entered(place) as entry, turn(entry):
-        bom, text = _decoded(place, before := entry.read())
-        view.reads.check(place, before)
+    with _reported(file), open_parent(file) as entry, write_lock(entry):
+        bom, text = _decoded(file, before := entry.read())
+        workspace.reads.check(file, before)
         plain = _plain(text)
-        shown = view.mask.hide(plain) if MASK in old or old not in plain else plain
+        shown = workspace.mask.hide(plain) if MASK in old or old not in plain else plain
         # `read` does not show that the last line has no newline.
         if not shown.endswith("\n") and old not in shown and f"{shown}\n".endswith(old) and old[1:]:
             old, new = old[:-1], new.removesuffix("\n")
-        _only_match(place, shown, old)
-        old = view.mask.original(old, plain) if MASK in old else old
-        at, new = _only_match(place, plain, old), view.mask.restore(new, old)
+        _only_match(file, shown, old)
+        old = workspace.mask.original(old, plain) if MASK in old else old
+        at, new = _only_match(file, plain, old), workspace.mask.restore(new, old)
         start, end = _offset(text, plain, at), _offset(text, plain, at + len(old))
         new = new.replace("\n", _ending(text, start))
         entry.replace(after := (bom + text[:start] + new + text[end:]).encode())
-        view.reads.note_written(place, after, seen=view.reads.has(place))
-    return f"Edited {place} at line {_line_at(plain, at)}."
+        workspace.reads.note_written(file, after, seen=workspace.reads.has(file))
+    return f"Edited {file} at line {_line_at(plain, at)}."
 
 
 @contextmanager
-def _reported(place: Place) -> Iterator[None]:
+def _reported(file: WorkspacePath) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError:
-        raise ToolError(f"there is no file {place}; find files with glob") from None
+        raise ToolError(f"there is no file {file}; find files with glob") from None
     except OSError as error:
-        raise ToolError(f"cannot use {place}: {error.strerror}") from None
+        raise ToolError(f"cannot use {file}: {error.strerror}") from None
     except UnicodeEncodeError:
         raise ToolError("the new text holds a lone surrogate, which is not valid Unicode") from None
 
 
-def _decoded(place: Place, content: bytes) -> tuple[str, str]:
+def _decoded(file: WorkspacePath, content: bytes) -> tuple[str, str]:
     """Return the file's BOM, if it has one, and its text."""
     try:
         text = content.decode()
@@ -116,7 +119,7 @@ def _decoded(place: Place, content: bytes) -> tuple[str, str]:
             return _BOM if text.startswith(_BOM) else "", text.removeprefix(_BOM)
     line = content.count(b"\n", 0, bad) + 1
     raise ToolError(
-        f"{place} is not UTF-8 text (byte 0x{content[bad]:02x} in line {line}) and was left "
+        f"{file} is not UTF-8 text (byte 0x{content[bad]:02x} in line {line}) and was left "
         "as it is; use bash for a binary file, or to convert another encoding with iconv"
     )
 
@@ -150,17 +153,17 @@ def _numbered(lines: list[str], first: int) -> Iterator[str]:
         yield f"{number}\t{line}"
 
 
-def _only_match(place: Place, plain: str, old: str) -> int:
+def _only_match(file: WorkspacePath, plain: str, old: str) -> int:
     found: list[int] = []
     at = -1
     while len(found) <= 5 and (at := plain.find(old, at + 1)) >= 0:
         found.append(at)
     if not found:
-        raise ToolError(f"old_string is not in {place}. {_hint(plain, old)}")
+        raise ToolError(f"old_string is not in {file}. {_hint(plain, old)}")
     if len(found) > 1:
         lines = ", ".join(str(_line_at(plain, at)) for at in found[:5])
         raise ToolError(
-            f"old_string occurs more than once in {place}, at lines {lines}"
+            f"old_string occurs more than once in {file}, at lines {lines}"
             f"{' and later' if found[5:] else ''}. Add nearby text to it, so that it matches once."
         )
     return found[0]

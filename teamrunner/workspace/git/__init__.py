@@ -1,10 +1,16 @@
 """A worktree for each task, and the folder or the branch on which approved work lands."""
 
+from teamrunner.workspace.git.branches import run_branch
 from teamrunner.workspace.git.changes import Change
 from teamrunner.workspace.git.command import GitError
-from teamrunner.workspace.git.isolation import GitWorktrees, InPlace, Isolation, PrivateCopies
-from teamrunner.workspace.git.ledger import Bounced, Landed, Shelved
-from teamrunner.workspace.git.repository import RunRepository
+from teamrunner.workspace.git.isolation import (
+    GitWorktrees,
+    InPlace,
+    Isolation,
+    PrivateCopies,
+    open_repository,
+)
+from teamrunner.workspace.git.repository import Bounced, Landed, RunRepository, Shelved
 
 __all__ = [
     "Bounced",
@@ -17,4 +23,6 @@ __all__ = [
     "PrivateCopies",
     "RunRepository",
     "Shelved",
+    "open_repository",
+    "run_branch",
 ]

@@ -1,4 +1,4 @@
-"""A run's branches, and the commits on them. Everything here blocks.
+"""A run's branches and their commits: landing work on a branch. Everything here blocks.
 
 A task's work branch only ever grows: each snapshot is a child of the last, and a redo is a merge.
 """
@@ -11,10 +11,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from teamrunner.core.text import clean, cut
 from teamrunner.workspace.git.command import Git, GitError
-from teamrunner.workspace.git.names import escape, unescape
 from teamrunner.workspace.git.swap import flush
 
 _HEADS = "refs/heads/"
@@ -197,3 +197,31 @@ class Branches:
                 )
             found[name] = commit
         return found
+
+
+# Ids as parts of branch names. No two ids share a name, even where file names ignore case.
+
+
+_UNSAFE = re.compile(r"[^a-z0-9_.-] | (?<![A-Za-z0-9])\. | \.(?=lock|\Z)", re.VERBOSE)
+# A branch is a file, and a file's name has at most 255 bytes.
+_MAX_PART_CHARS = 200
+
+
+def escape(id_: str) -> str:
+    """Write a capital as "+" and its small letter, and what else git may refuse as %xx."""
+    text = _UNSAFE.sub(_escaped, id_)
+    if len(text) <= _MAX_PART_CHARS:
+        return text
+    parts = (text[at : at + _MAX_PART_CHARS] for at in range(0, len(text), _MAX_PART_CHARS))
+    return "=/=".join(parts)
+
+
+def unescape(name: str) -> str:
+    text = re.sub(r"\+([a-z])", lambda found: found[1].upper(), name.replace("=/=", ""))
+    return unquote(text, errors="surrogatepass")
+
+
+def _escaped(found: re.Match[str]) -> str:
+    if "A" <= found[0] <= "Z":
+        return "+" + found[0].lower()
+    return "".join(f"%{byte:02x}" for byte in found[0].encode(errors="surrogatepass"))

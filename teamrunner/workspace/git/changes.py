@@ -1,4 +1,4 @@
-"""Showing a task's change, and finding what in it may not land. Everything here blocks."""
+"""A task's change: its diff, protected paths, and what may not land. Everything here blocks."""
 
 import os
 import re
@@ -8,8 +8,7 @@ from pathlib import Path
 
 from teamrunner.core.errors import listed
 from teamrunner.core.text import clean, quote
-from teamrunner.workspace.git.checkout import literal
-from teamrunner.workspace.git.command import Git
+from teamrunner.workspace.git.command import Edits, Git, literal
 from teamrunner.workspace.layout import worktrees_home
 from teamrunner.workspace.secrets import is_secret
 
@@ -20,9 +19,6 @@ _MARKER = r"^(<{7}|>{7}|\|{7})( |\r?$)"
 _LEFT_OVER = r"^={7}\r?$|^(<{8,}|>{8,}) [0-9a-f]{40}"
 _LINK_MODE = "120000"
 LEFT_OUT = "[left out, as "
-
-# Each path's old and new entry, which is git's "mode hash", or "" where there is no file.
-Edits = dict[str, tuple[str, str]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,16 +74,6 @@ def _pathspecs(pattern: str, prefix: str) -> list[str]:
     return specs
 
 
-def edits_between(git: Git, old: str, new: str) -> Edits:
-    fields = git.paths("diff-tree", "-r", old, new)
-    edits = {}
-    for line, path in zip(fields[::2], fields[1::2], strict=True):
-        words = line[1:].split()
-        before, after = (f"{words[n]} {words[n + 2]}" if int(words[n]) else "" for n in (0, 1))
-        edits[path] = (before, after)
-    return edits
-
-
 def reverted(
     path: str, entry: str, steps: Sequence[Edits], merge: Callable[[str, str, str], str | None]
 ) -> str | None:
@@ -102,10 +88,10 @@ def reverted(
     return entry
 
 
-def diff(git: Git, base: str, work: str) -> str:
+def diff(git: Git, base: str, work: str, edits: Edits) -> str:
     """Return a stat and a patch, in which a file of secrets is only named."""
     options = ("-r", "-M", "--stat=160", "--summary", "-p", "--abbrev=12")
-    hidden = list(filter(is_secret, edits_between(git, base, work)))
+    hidden = list(filter(is_secret, edits))
     others = [f":(top,exclude,literal){path}" for path in hidden]
     # Two bytes more: one to show that there is more, and one for the newline that is dropped.
     text = git("diff-tree", *options, base, work, "--", *others, limit=MAX_DIFF_BYTES + 2)
@@ -129,10 +115,12 @@ def refusal(
     git: Git,
     base: str,
     work: str,
+    edits: Edits,
     protected: Sequence[str],
     conflicts: Sequence[str],
-    nested: Sequence[str] = (),
+    nested: Sequence[str],
 ) -> str | None:
+    """Tell the worker why its change cannot land, if it cannot."""
     reasons = []
     if protected:
         reasons.append(
@@ -151,7 +139,7 @@ def refusal(
         )
     links = (
         path
-        for path, (_, new) in edits_between(git, base, work).items()
+        for path, (_, new) in edits.items()
         if new.startswith(_LINK_MODE)
         and git("cat-file", "blob", new[7:]).startswith(f"{worktrees_home()}/")
     )

@@ -1,21 +1,22 @@
-"""What we learn from the user's checkout or folder before a run. Nothing here writes to it."""
+"""What a task's copy holds of the user's checkout or folder. All here blocks, and only reads."""
 
+import fnmatch
 import os
 import re
-import shutil
-from collections.abc import Callable, Mapping, Sequence
+import stat
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from teamrunner.core.errors import TeamConfigError
-from teamrunner.core.text import quote
-from teamrunner.workspace import mounts
+from teamrunner.core.text import clean, quote
 from teamrunner.workspace.environment import search_paths
-from teamrunner.workspace.git.command import Git, GitError
+from teamrunner.workspace.git.command import Git, GitError, find_git, literal
+from teamrunner.workspace.git.swap import parents_of
 from teamrunner.workspace.layout import DRAFTS
+from teamrunner.workspace.sandbox import inside, toolchain_paths
 
-# The first with `git merge-tree --write-tree`.
-_OLDEST_GIT = (2, 38)
 _SEEN = ("refs/heads", "refs/tags", "refs/remotes")
 _NOBODY = {"name": "teamrunner", "email": "teamrunner@localhost"}
 # What git in a worktree needs in order to see its files as the host's git does.
@@ -90,7 +91,7 @@ def survey(root: Path, share: Sequence[str]) -> Checkout:
     if not root.is_dir():
         raise TeamConfigError(f"repo {root} is not a folder")
     try:
-        repository = Repository(find_git(root))
+        repository = _Repository(find_git(root))
     except GitError as error:
         raise TeamConfigError(
             f"{root} is not in a git checkout that can be used; "
@@ -99,14 +100,14 @@ def survey(root: Path, share: Sequence[str]) -> Checkout:
     git, top, prefix = repository.git, repository.top, repository.prefix
     shared = tuple(prefix + path for path in share)
     dirty = bool(git("status", "--porcelain", "-unormal", "--ignore-submodules=dirty", limit=100))
-    readable = (*repository.stores, *needed_by(top, shared))
+    readable = (*repository.stores, *_needed_by(top, shared))
     # Not a venv: a worker could put a check's program of its own in that place.
-    searched = searched_in(top, lambda p: bool(git("ls-files", "--", f":(literal){p}", limit=100)))
+    searched = _searched_in(top, lambda p: bool(git("ls-files", "--", f":(literal){p}", limit=100)))
     seed = repository.seed(shared)
     return Checkout(git, top, prefix, repository.common, shared, readable, seed, dirty, searched)
 
 
-class Repository:
+class _Repository:
     """The user's repository, as git finds it from a folder. Raises `GitError` if it finds none."""
 
     def __init__(self, git: Git) -> None:
@@ -155,25 +156,6 @@ class Repository:
         }
 
 
-def literal(path: str) -> str:
-    """Return the pattern that matches just this path."""
-    return re.sub(r"[\\*?\[]", r"\\\g<0>", path)
-
-
-def find_git(root: Path) -> Git:
-    """Return git, to be run in `root`. Raises `TeamConfigError` if it is missing or too old."""
-    way_out = "or let agents work in the folder directly with --in-place (isolation=InPlace())"
-    if not (program := shutil.which("git")):
-        raise TeamConfigError(f"copies and worktrees need git on PATH; install it, {way_out}")
-    git = Git(os.path.abspath(program), root)
-    version = git.using(Path(root.anchor))("version")
-    if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_GIT:
-        raise TeamConfigError(
-            f"copies and worktrees need git 2.38 or later, not {version}; upgrade it, {way_out}"
-        )
-    return git
-
-
 def _config(config: dict[str, str], hashes: str) -> str:
     settings = {name: value for name, value in config.items() if _COPIED.fullmatch(name)}
     settings |= {"core.bare": "false", "commit.gpgsign": "false", "gc.auto": "0"}
@@ -187,7 +169,8 @@ def _config(config: dict[str, str], hashes: str) -> str:
     return "".join(lines)
 
 
-def searched_in(top: Path, is_copied: Callable[[str], bool]) -> dict[str, Path]:
+def _searched_in(top: Path, is_copied: Callable[[str], bool]) -> dict[str, Path]:
+    """Return the entries of PATH and its like that lead to copied folders under `top`."""
     found = {}
     for entry in {entry for entries in search_paths().values() for entry in entries}:
         if os.path.isabs(entry) and (real := Path(os.path.realpath(entry))).is_relative_to(top):
@@ -197,7 +180,8 @@ def searched_in(top: Path, is_copied: Callable[[str], bool]) -> dict[str, Path]:
     return found
 
 
-def needed_by(top: Path, shared: Sequence[str]) -> list[str]:
+def _needed_by(top: Path, shared: Sequence[str]) -> list[str]:
+    """Return what the sandbox must show for the shared paths to be of use."""
     needed = []
     for path in shared:
         if not (top / path).exists():
@@ -205,6 +189,225 @@ def needed_by(top: Path, shared: Sequence[str]) -> list[str]:
         needed += [(top / path).resolve(), top / path]
     # A shared venv's interpreter lies elsewhere.
     if programs := [str(top / path / "bin") for path in shared]:
-        tools = mounts.toolchain_paths(Path(os.path.expanduser("~")), programs)
-        needed += [path for path in tools if not mounts.inside(path, needed)]
+        tools = toolchain_paths(Path(os.path.expanduser("~")), programs)
+        needed += [path for path in tools if not inside(path, needed)]
     return list(dict.fromkeys(map(str, needed)))
+
+
+# A folder as it is: each path is copied, shared (a read-only link to the user's), or skipped
+
+
+MAX_FILES, MAX_BYTES = 200_000, 2_000_000_000
+# Bubblewrap takes 9,000 arguments, and each shared path needs three.
+MAX_SHARED = 1_000
+# Of ignored files and build output, what is copied and so can be changed. The rest is shared.
+_SMALL_FILES, _SMALL_BYTES = 2_000, 20_000_000
+# What running code leaves behind, and makes again if it is missing.
+CACHES = (
+    *("__pycache__", ".*_cache", ".hypothesis", ".tox", ".nox", ".gradle", ".eslintcache"),
+    *(".coverage", ".coverage.*", ".DS_Store", "*.pyc", "*.o", "*.class", "*.tsbuildinfo"),
+)
+_PACKAGES = "node_modules"
+_CACHE = re.compile("|".join(map(fnmatch.translate, CACHES)))
+# The files by which a folder says that it is an environment, or a cache such as Cargo's target.
+ENVIRONMENT_MARKS, CACHE_MARK = ("pyvenv.cfg", "conda-meta/history"), "CACHEDIR.TAG"
+_OUTPUT = re.compile(
+    r"_?build|dist|out|target|obj|coverage|htmlcov|\.next|\.?te?mp|\.?cache|var|instance|storage"
+    r"|media|(output|log|upload|report|(test-)?result|artifact|screenshot)s?"
+)
+_STATE = re.compile(r".*\.(log(\.\d+)?|pid|rdb|(duck)?db|sqlite3?)(-wal|-shm|-journal)?", re.DOTALL)
+
+
+def survey_folder(git: Git, hidden: Collection[Path]) -> Checkout:
+    """Decide what a copy of the folder holds. `git` is tied to it and to our repository of it.
+
+    No copy holds the `hidden` paths. Raises `TeamConfigError` for a folder that is too large.
+    """
+    top = git.cwd
+    ours = {path.relative_to(top).as_posix() for path in hidden if top in path.parents}
+    walk = _Walk(git, ours)
+    shared, seed, stores = tuple(walk.shared), {}, []
+    if os.path.lexists(top / ".git"):
+        with suppress(GitError):
+            repository = _Repository(find_git(top))
+            seed, stores = repository.seed(shared) | repository.state(), repository.stores
+    patterns = [*CACHES, _PACKAGES, DRAFTS, *(f"!/{literal(path)}" for path in walk.kept)]
+    patterns += [f"/{literal(path)}" for path in (*shared, *walk.skipped)]
+    return Checkout(
+        git,
+        top,
+        "",
+        Path(git.env["GIT_DIR"]),
+        shared,
+        (*stores, *_needed_by(top, shared)),
+        seed,
+        False,
+        _searched_in(top, lambda path: set(shared).isdisjoint([path, *parents_of(path)])),
+        tuple(f"--exclude={pattern}" for pattern in patterns),
+        is_folder=True,
+        hides=bool(ours),
+        scratch=frozenset(walk.scratch),
+        private=walk.private,
+        empty=tuple(walk.empty),
+    )
+
+
+class _IgnoreRules:
+    """What the repository at a folder ignores and tracks. With none there, `.gitignore` holds."""
+
+    def __init__(self, ours: Git, path: str) -> None:
+        self._prefix = path and f"{path}/"
+        folder = ours.cwd / path
+        self._git = Git(ours.program, folder)
+        try:
+            # A repository further up may ignore the whole folder, and then says nothing of it.
+            is_top = (folder / ".git").exists()
+            usable = is_top or not self._git.answer("check-ignore", "-q", ".")[0]
+            files = self._git.paths("ls-files") if usable else []
+        except GitError:
+            usable, files = False, []
+        if not usable:
+            self._git = ours.using(folder, GIT_WORK_TREE=str(folder))
+        self.tracked = {self._prefix + file for file in files}
+        self.tracked.update(*map(parents_of, {os.path.dirname(p) + "/" for p in self.tracked}))
+
+    def ignored(self, paths: Iterable[str]) -> set[str]:
+        # With "./" before it, no name is taken for a pathspec's magic.
+        asked = "".join(
+            f"./{p.removeprefix(self._prefix)}\0" for p in paths if p not in self.tracked
+        )
+        if not asked:
+            return set()
+        _, found = self._git.answer("check-ignore", "-z", "--no-index", "--stdin", stdin=asked)
+        return {self._prefix + path[2:] for path in found.split("\0")[:-1]}
+
+
+class _Walk:
+    """Sorts a folder's contents, a level at a time, and stops as soon as there is too much."""
+
+    def __init__(self, git: Git, hidden: Collection[str]) -> None:
+        self.shared: list[str] = []
+        self.skipped = list(hidden)
+        self.empty: list[str] = []
+        self.scratch: list[str] = []
+        self.private: dict[str, int] = {}
+        self.kept: list[str] = []
+        """What git tracks, though it has the name of a cache."""
+        self._git = git
+        self._hidden = hidden
+        self._size = _Size(git.cwd)
+        level: dict[_IgnoreRules, list[str]] = {_IgnoreRules(git, ""): [""]}
+        # Build output that is copied, though git ignores all that is in it.
+        self._output: set[str] = set()
+        while level:
+            rules, folders = level.popitem()
+            doubtful = [each for folder in folders for each in self._scan(folder, rules)]
+            ignored = rules.ignored(doubtful)
+            for path in doubtful:
+                if self._is_copied(path, path in ignored):
+                    nested = os.path.lexists(git.cwd / path / ".git")
+                    level.setdefault(_IgnoreRules(git, path) if nested else rules, []).append(path)
+            if len(self.shared) > MAX_SHARED:
+                raise _too_large(git.cwd, f"over {MAX_SHARED:,} ignored folders and large files")
+
+    def _scan(self, folder: str, rules: _IgnoreRules) -> list[str]:
+        """Sort what is in a folder, and return the paths for which git's rules decide."""
+        doubtful, empty = [], True
+        with os.scandir(self._git.cwd / folder) as entries:
+            for entry in entries:
+                path, empty = f"{folder}/{entry.name}" if folder else entry.name, False
+                if entry.name != ".git" and path not in self._hidden:
+                    with suppress(FileNotFoundError):
+                        doubtful += self._sort(entry, path, tracked=path in rules.tracked)
+        if folder and empty:
+            self.empty.append(folder)
+        return doubtful
+
+    def _sort(self, entry: os.DirEntry[str], path: str, *, tracked: bool) -> list[str]:
+        is_folder = entry.is_dir(follow_symlinks=False)
+
+        def has(*marks: str) -> bool:
+            return is_folder and any(os.path.exists(f"{entry.path}/{mark}") for mark in marks)
+
+        if tracked:
+            if is_cache(entry.name) or entry.name == _PACKAGES:
+                self.kept.append(path)
+        elif is_cache(entry.name):
+            return []
+        elif (entry.name == _PACKAGES and entry.is_dir()) or has(*ENVIRONMENT_MARKS):
+            self.shared.append(path)
+            return []
+        if (has(CACHE_MARK) and not tracked) or not (
+            entry.is_symlink() or os.access(entry, os.R_OK)
+        ):
+            self.skipped.append(path)
+            return []
+        if is_folder:
+            return [path]
+        status = entry.stat(follow_symlinks=False)
+        if not status.st_mode & stat.S_IROTH:
+            self.private[path] = ~status.st_mode & 0o077
+        if status.st_size > _SMALL_BYTES or _STATE.fullmatch(entry.name):
+            return [path]
+        self._size.add(status.st_size)
+        return []
+
+    def _is_copied(self, path: str, ignored: bool) -> bool:
+        """Sort a path that git may ignore, and say whether it is a folder to look into."""
+        place = self._git.cwd / path
+        is_folder, size = place.is_dir() and not place.is_symlink(), 0
+        with suppress(FileNotFoundError):
+            size = 0 if is_folder else place.lstat().st_size
+        if ignored and not is_folder and size <= _SMALL_BYTES:
+            self.scratch.append(path)
+        elif ignored and self._output.isdisjoint(parents_of(path)):
+            if not (is_folder and _OUTPUT.fullmatch(place.name) and _is_small(place)):
+                self.shared.append(path)
+                return False
+            self._output.add(path)
+        self._size.add(size)
+        return is_folder
+
+
+class _Size:
+    def __init__(self, top: Path) -> None:
+        self._top, self._files, self._bytes = top, 0, 0
+
+    def add(self, size: int) -> None:
+        self._files += 1
+        self._bytes += size
+        if self._files > MAX_FILES:
+            raise _too_large(self._top, f"over {MAX_FILES:,} files")
+        if self._bytes > MAX_BYTES:
+            raise _too_large(self._top, f"over {MAX_BYTES / 1e9:g} GB")
+
+
+def check_size(top: Path, paths: Iterable[str]) -> None:
+    """Raise `TeamConfigError` if these files are too many or too large to copy."""
+    total = _Size(top)
+    for path in paths:
+        with suppress(OSError):
+            total.add(os.lstat(f"{top}/{path}").st_size)
+
+
+def _too_large(top: Path, what: str) -> TeamConfigError:
+    return TeamConfigError(
+        clean(f"the workspace {top} is too large to copy, with {what}; name a smaller folder, ")
+        + "list its large folders in .gitignore, or let agents work in it directly with "
+        "--in-place (isolation=InPlace())"
+    )
+
+
+def _is_small(folder: Path) -> bool:
+    total = 0
+    files = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
+    for count, file in enumerate(files, 1):
+        with suppress(OSError):
+            total += file.lstat().st_size
+        if count > _SMALL_FILES or total > _SMALL_BYTES:
+            return False
+    return True
+
+
+def is_cache(path: str) -> bool:
+    return bool(_CACHE.match(os.path.basename(path)))

@@ -1,4 +1,4 @@
-"""Running git on the host. Everything here blocks, and is called in a worker thread.
+"""Running git, outside the sandbox. Everything here blocks, and is called in a worker thread.
 
 `run_process` will not do: paths must pass byte for byte, and a cancelled run must not kill git
 between two writes.
@@ -6,6 +6,7 @@ between two writes.
 
 import os
 import re
+import shutil
 import signal
 import subprocess
 import tempfile
@@ -13,11 +14,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from teamrunner.core.errors import FatalError
+from teamrunner.core.errors import FatalError, TeamConfigError
 from teamrunner.core.text import clean
-from teamrunner.workspace.commands import helpful_part
 from teamrunner.workspace.environment import child_environment
+from teamrunner.workspace.process import helpful_part
 
+# The first with `git merge-tree --write-tree`.
+_OLDEST_GIT = (2, 38)
 _MAX_SECONDS = 1_800
 _MAX_ERROR_CHARS = 1_000
 _INHERITED = re.compile(
@@ -41,6 +44,10 @@ _SETTINGS = f"""
     log.showSignature=false color.ui=false core.fsync=objects,reference,index core.fsyncMethod=batch
     hook.reference-transaction.enabled=false hook.post-index-change.enabled=false
 """
+
+
+# Each path's old and new entry, which is git's "mode hash", or "" where there is no file.
+Edits = dict[str, tuple[str, str]]
 
 
 class GitError(FatalError):
@@ -109,3 +116,33 @@ class Git:
             why = signal.strsignal(-status) if status < 0 else f"status {status}"
             raise GitError(f"git {args[0]} failed: {said or why}")
         return finished.returncode == 0, text.removesuffix("\n")
+
+
+def find_git(root: Path) -> Git:
+    """Return git, to be run in `root`. Raises `TeamConfigError` if it is missing or too old."""
+    way_out = "or let agents work in the folder directly with --in-place (isolation=InPlace())"
+    if not (program := shutil.which("git")):
+        raise TeamConfigError(f"copies and worktrees need git on PATH; install it, {way_out}")
+    git = Git(os.path.abspath(program), root)
+    version = git.using(Path(root.anchor))("version")
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_GIT:
+        raise TeamConfigError(
+            f"copies and worktrees need git 2.38 or later, not {version}; upgrade it, {way_out}"
+        )
+    return git
+
+
+def edits_between(git: Git, old: str, new: str) -> Edits:
+    """Return what changed from one commit or tree to another."""
+    fields = git.paths("diff-tree", "-r", old, new)
+    edits = {}
+    for line, path in zip(fields[::2], fields[1::2], strict=True):
+        words = line[1:].split()
+        before, after = (f"{words[n]} {words[n + 2]}" if int(words[n]) else "" for n in (0, 1))
+        edits[path] = (before, after)
+    return edits
+
+
+def literal(path: str) -> str:
+    """Return the pattern that matches just this path."""
+    return re.sub(r"[\\*?\[]", r"\\\g<0>", path)

@@ -1,35 +1,30 @@
-"""The values of `isolation=`, and the opening of one run's repository."""
+"""Isolation: in place, private copies or git worktrees; and opening a run's repository."""
 
 import os
 import posixpath
-from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping
 from contextlib import ExitStack, asynccontextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
-from types import MappingProxyType
+from typing import Any
 
 import anyio
 
 from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.text import quote
-from teamrunner.workspace.commands import (
-    Command,
+from teamrunner.workspace.git.branches import Branches, run_branch
+from teamrunner.workspace.git.checkout import Checkout, survey, survey_folder
+from teamrunner.workspace.git.command import GitError
+from teamrunner.workspace.git.repository import RunRepository, Settings, Threads
+from teamrunner.workspace.git.user_folder import History, UserFolder, refuse_if_undone
+from teamrunner.workspace.git.worktree import RunFolder
+from teamrunner.workspace.layout import worktrees_home
+from teamrunner.workspace.process import (
     GivenCommand,
     checked_command,
     checked_env,
     checked_path,
 )
-from teamrunner.workspace.git.branches import Branches, run_branch
-from teamrunner.workspace.git.changes import Protection
-from teamrunner.workspace.git.checkout import Checkout, survey
-from teamrunner.workspace.git.command import GitError
-from teamrunner.workspace.git.contents import survey_folder
-from teamrunner.workspace.git.folder import RunFolder
-from teamrunner.workspace.git.ledger import Ledger
-from teamrunner.workspace.git.repository import RunRepository, Steps
-from teamrunner.workspace.git.user_folder import History, UserFolder, refuse_if_undone
-from teamrunner.workspace.layout import worktrees_home
 
 MAX_PATHS = 200
 
@@ -44,29 +39,14 @@ class InPlace:
         return "InPlace()"
 
 
-@dataclass(frozen=True, slots=True)
-class _Run:
-    """What opening a run's repository takes. `name` is that of its branches."""
-
-    name: str
-    resume: bool
-    owned: bool
-    landed: Iterable[str]
-    wrote: bool
-    mask: Callable[[str], str]
-    hidden: Collection[Path]
-
-
-class Isolation(ABC):
-    """Each task works in a worktree of `repo`, and only approved work lands."""
+class Isolation:
+    """The base of `PrivateCopies` and `GitWorktrees`, in which only approved work lands."""
 
     repo: Path
-    _setup: Command | None = None
-    _env: Mapping[str, str] = MappingProxyType({})
 
     def __init__(self, name: str, folder: object, protect: Iterable[str]) -> None:
         self.repo = Path(os.path.abspath(os.path.expanduser(checked_path(name, folder))))
-        self._protect = [self._pattern(pattern) for pattern in _texts("protect", protect)]
+        self._settings = Settings([self._pattern(each) for each in _texts("protect", protect)])
 
     def _pattern(self, pattern: str) -> str:
         import bracex
@@ -86,74 +66,12 @@ class Isolation(ABC):
             ) from None
         return pattern
 
-    @asynccontextmanager
-    async def _open(
-        self,
-        name: str,
-        *,
-        resume: bool = False,
-        owned: bool = False,
-        landed: Iterable[str] = (),
-        wrote: bool = False,
-        mask: Callable[[str], str] = str,
-        hidden: Collection[Path] = (),
-    ) -> AsyncIterator[RunRepository]:
-        """Make the run's branch, or with `resume` go on from what is there, which has `landed`.
-
-        If the run is `owned` in a journal, only a git that outlived a kill can be in its way.
-        It `wrote` if a tool has been run in the copy of a task that is not done.
-        Every diff passes through `mask`, and no copy holds a `hidden` path.
-        Raises `TeamConfigError`, having changed nothing. Leaving shelves all unlanded work.
-        """
-        run = _Run(name, resume, owned, landed, wrote, mask, hidden)
-        steps, cleanup, repository = Steps(), ExitStack(), None
-        try:
-            try:
-                ledger, start = await steps.run(self._begin, run, cleanup)
-                opened = RunRepository(ledger, steps, self._setup, self._env)
-                # A failing checkout or `setup` shows now, before anything is paid for.
-                if start or self._protect:
-                    await opened.survey_protected(start)
-                if start and ledger.branches.head != start:
-                    await steps.run(ledger.branches.remove_stale_locks)
-                    await steps.run(ledger.branches.start, start)
-                if start:
-                    await steps.run(ledger.mend)
-            except GitError as error:
-                raise TeamConfigError(str(error)) from None
-            yield (repository := opened)
-        finally:
-            with anyio.CancelScope(shield=True):
-                try:
-                    await (repository.shelve_all() if repository else steps.settle())
-                finally:
-                    await steps.run(cleanup.close)
+    def _open(self, name: str, **options: Any) -> Any:
+        return open_repository(self, name, **options)
 
     def _branch(self, run_id: str) -> str | None:
         """Return the user's branch on which the run's work lands, if it lands on one."""
         return None
-
-    @abstractmethod
-    def _begin(self, run: _Run, cleanup: ExitStack) -> tuple[Ledger, str | None]:
-        """Return the run's ledger, and the commit for its branch if that needs one. This blocks."""
-
-    def _ledger(
-        self, checkout: Checkout, run: _Run, cleanup: ExitStack, history: History | None = None
-    ) -> Ledger:
-        folder = RunFolder(checkout.git_data, run.name)
-        folder.lock(wait=run.resume or run.owned)
-        cleanup.callback(folder.unlock)
-        checkout = replace(checkout, git=replace(checkout.git, held=folder.held))
-        branches = Branches(checkout.git, run.name, checkout.git_data, folder.path)
-        branches.read()
-        user_folder = UserFolder(history, branches, folder, checkout.left_out) if history else None
-        if user_folder:
-            cleanup.callback(user_folder.close)
-        protection = Protection(self._protect, checkout.prefix)
-        ledger = Ledger(checkout, folder, branches, protection, user_folder, run.mask)
-        ledger.adopt()
-        cleanup.callback(ledger.clear)
-        return ledger
 
 
 class PrivateCopies(Isolation):
@@ -173,30 +91,6 @@ class PrivateCopies(Isolation):
 
     def __repr__(self) -> str:
         return f"PrivateCopies({str(self.repo)!r})"
-
-    def _begin(self, run: _Run, cleanup: ExitStack) -> tuple[Ledger, None]:
-        if not (top := self.repo.resolve()).is_dir():
-            raise TeamConfigError(f"the workspace {self.repo} is not a folder")
-        history, ledger = History(top), None
-
-        def close() -> None:
-            # Only a journal leads back to it, or else the worktree that holds uncommitted work.
-            kept = run.resume or (ledger and (ledger.trees or (run.owned and not ledger.withdrawn)))
-            history.close(None if kept else run.name)
-
-        cleanup.callback(close)
-        if run.resume:
-            refuse_if_undone(history, run.name)
-        checkout = survey_folder(history.git, [worktrees_home().parent, *run.hidden])
-        ledger = self._ledger(checkout, run, cleanup, history)
-        branches = ledger.branches
-        if not set(run.landed) <= branches.found or (run.wrote and not branches.head):
-            raise TeamConfigError(
-                f"the run's work and the folder's earlier states were in {history.path}, and are "
-                "gone; put that back, or start a new run"
-            )
-        ledger.mend()
-        return ledger, None
 
 
 class GitWorktrees(Isolation):
@@ -224,14 +118,17 @@ class GitWorktrees(Isolation):
         env: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__("repo", repo, protect)
-        self._base = checked_path("base", base)
         shared = {self._shared(path) for path in _texts("share", share)}
-        self._share = sorted(p for p in shared if not any(p.startswith(f"{q}/") for q in shared))
-        self._setup = None if setup is None else checked_command("setup", setup)
-        self._env = checked_env(env)
+        self._settings = replace(
+            self._settings,
+            base=checked_path("base", base),
+            share=sorted(p for p in shared if not any(p.startswith(f"{q}/") for q in shared)),
+            setup=None if setup is None else checked_command("setup", setup),
+            env=checked_env(env),
+        )
 
     def __repr__(self) -> str:
-        return f"GitWorktrees({str(self.repo)!r}, base={self._base!r})"
+        return f"GitWorktrees({str(self.repo)!r}, base={self._settings.base!r})"
 
     def _branch(self, run_id: str) -> str | None:
         return run_branch(run_id)
@@ -246,39 +143,6 @@ class GitWorktrees(Isolation):
             )
         return "/".join(inner)
 
-    def _begin(self, run: _Run, cleanup: ExitStack) -> tuple[Ledger, str]:
-        checkout = survey(self.repo, self._share)
-        # A resumed run may have its branch, and then needs no base.
-        start = "" if run.resume else checkout.commit_named(self._base)
-        ledger = self._ledger(checkout, run, cleanup)
-        branches = ledger.branches
-        if lost := next((commit for commit in run.landed if commit not in branches.found), None):
-            raise TeamConfigError(
-                f"the branch {branches.name} in {checkout.top} lacks commit {lost[:12]}, which the "
-                "run had landed; put the branch back where the run left it, or use another run_id"
-            )
-        # A run that was killed as it began leaves a branch with no work, and nothing to resume.
-        left = [f"the branch {branches.name}"] if branches.head and not branches.unused else []
-        left += [f"the branch {branches.work_branch(task_id)}" for task_id in branches.tips]
-        left += [f"the worktree {tree.top}" for tree in ledger.trees.values()]
-        if left and not run.resume:
-            raise TeamConfigError(
-                f"{left[0]} exists already, from an earlier run with the id {quote(run.name)}; "
-                "resume that run, use another run_id, or remove what it left"
-            )
-        start = start or branches.head or checkout.commit_named(self._base)
-        checkout.check_fits(start)
-        if checkout.dirty:
-            ledger.warnings.append(
-                f"uncommitted changes in {checkout.top} are not included: "
-                f"the run works from commit {start[:12]}"
-            )
-        if self._setup is None and checkout.tracks(start, ".gitmodules"):
-            ledger.warnings.append(
-                'submodules are empty in worktrees; setup="git submodule update --init" fills them'
-            )
-        return ledger, start
-
 
 def _texts(name: str, values: object) -> list[str]:
     if isinstance(values, str | os.PathLike):
@@ -289,3 +153,138 @@ def _texts(name: str, values: object) -> list[str]:
     if len(texts) > MAX_PATHS:
         raise TeamConfigError(f"{name} has {len(texts):,} entries; the limit is {MAX_PATHS}")
     return texts
+
+
+# Opening a run's repository
+
+
+@dataclass(frozen=True, slots=True)
+class _Run:
+    """The arguments of `open_repository`, and what closes all that it opens."""
+
+    folder: Path
+    settings: Settings
+    name: str
+    resume: bool
+    owned: bool
+    landed: Iterable[str]
+    wrote: bool
+    mask: Callable[[str], str]
+    hidden: Collection[Path]
+    threads: Threads = field(default_factory=Threads)
+    cleanup: ExitStack = field(default_factory=ExitStack)
+
+
+@asynccontextmanager
+async def open_repository(
+    isolation: Isolation,
+    name: str,
+    *,
+    resume: bool = False,
+    owned: bool = False,
+    landed: Iterable[str] = (),
+    wrote: bool = False,
+    mask: Callable[[str], str] = str,
+    hidden: Collection[Path] = (),
+) -> AsyncIterator[RunRepository]:
+    """Make the branch of the run `name`, or `resume` the one that has `landed` these commits.
+
+    If the run is `owned` in a journal, only a git that outlived a kill can be in its way.
+    It `wrote` if a tool has been run in the copy of a task that is not done.
+    Every diff passes through `mask`, and no copy holds a `hidden` path.
+    Raises `TeamConfigError`, having changed nothing. Leaving shelves all unlanded work.
+    """
+    settings = isolation._settings
+    run = _Run(isolation.repo, settings, name, resume, owned, landed, wrote, mask, hidden)
+    begin = _open_on_branch if isinstance(isolation, GitWorktrees) else _open_on_folder
+    repository = None
+    try:
+        try:
+            opened, start = await run.threads.run(begin, run)
+            await opened.start(start)
+        except GitError as error:
+            raise TeamConfigError(str(error)) from None
+        yield (repository := opened)
+    finally:
+        with anyio.CancelScope(shield=True):
+            try:
+                await (repository.shelve_all() if repository else run.threads.settle())
+            finally:
+                await run.threads.run(run.cleanup.close)
+
+
+def _open_on_folder(run: _Run) -> tuple[RunRepository, str | None]:
+    if not (top := run.folder.resolve()).is_dir():
+        raise TeamConfigError(f"the workspace {run.folder} is not a folder")
+    history, repository = History(top), None
+
+    def close() -> None:
+        # Only a journal leads back to it, or else the worktree that holds uncommitted work.
+        journaled = run.owned and repository and not repository.withdrawn
+        kept = run.resume or journaled or (repository and repository.worktrees)
+        history.close(None if kept else run.name)
+
+    run.cleanup.callback(close)
+    if run.resume:
+        refuse_if_undone(history, run.name)
+    checkout = survey_folder(history.git, [worktrees_home().parent, *run.hidden])
+    repository = _repository(checkout, run, history)
+    branches = repository.branches
+    if not set(run.landed) <= branches.found or (run.wrote and not branches.head):
+        raise TeamConfigError(
+            f"the run's work and the folder's earlier states were in {history.path}, and are "
+            "gone; put that back, or start a new run"
+        )
+    repository.recover()
+    return repository, None
+
+
+def _open_on_branch(run: _Run) -> tuple[RunRepository, str | None]:
+    """Return the repository, and the commit at which the run's branch is to be."""
+    checkout = survey(run.folder, run.settings.share)
+    # A resumed run may have its branch, and then needs no base.
+    start = "" if run.resume else checkout.commit_named(run.settings.base)
+    repository = _repository(checkout, run)
+    branches = repository.branches
+    if lost := next((commit for commit in run.landed if commit not in branches.found), None):
+        raise TeamConfigError(
+            f"the branch {branches.name} in {checkout.top} lacks commit {lost[:12]}, which the "
+            "run had landed; put the branch back where the run left it, or use another run_id"
+        )
+    # A run that was killed as it began leaves a branch with no work, and nothing to resume.
+    left = [f"the branch {branches.name}"] if branches.head and not branches.unused else []
+    left += [f"the branch {branches.work_branch(task_id)}" for task_id in branches.tips]
+    left += [f"the worktree {tree.top}" for tree in repository.worktrees.values()]
+    if left and not run.resume:
+        raise TeamConfigError(
+            f"{left[0]} exists already, from an earlier run with the id {quote(run.name)}; "
+            "resume that run, use another run_id, or remove what it left"
+        )
+    start = start or branches.head or checkout.commit_named(run.settings.base)
+    checkout.check_fits(start)
+    if checkout.dirty:
+        repository.warnings.append(
+            f"uncommitted changes in {checkout.top} are not included: "
+            f"the run works from commit {start[:12]}"
+        )
+    if run.settings.setup is None and checkout.tracks(start, ".gitmodules"):
+        repository.warnings.append(
+            'submodules are empty in worktrees; setup="git submodule update --init" fills them'
+        )
+    return repository, start
+
+
+def _repository(checkout: Checkout, run: _Run, history: History | None = None) -> RunRepository:
+    folder = RunFolder(checkout.git_data, run.name, wait=run.resume or run.owned)
+    run.cleanup.callback(folder.close)
+    checkout = replace(checkout, git=replace(checkout.git, held=folder.lock.descriptors))
+    branches = Branches(checkout.git, run.name, checkout.git_data, folder.path)
+    branches.read()
+    user_folder = UserFolder(history, branches, folder, checkout.left_out) if history else None
+    if user_folder:
+        run.cleanup.callback(user_folder.close)
+    repository = RunRepository(
+        checkout, folder, branches, user_folder, run.settings, run.mask, run.threads
+    )
+    run.cleanup.callback(repository.remove_spare_worktrees)
+    return repository

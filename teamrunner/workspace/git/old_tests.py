@@ -1,4 +1,4 @@
-"""Which files judge the work, and how they were before the run. Everything here blocks.
+"""The old tests: which files judge the work, and how they were before the run. This blocks.
 
 Runners cannot be asked which files they would load, so this goes by their conventions for names.
 """
@@ -6,15 +6,15 @@ Runners cannot be asked which files they would load, so this goes by their conve
 import json
 import posixpath
 import re
-import shlex
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from teamrunner.workspace.commands import Command
-from teamrunner.workspace.git.changes import Edits, reverted
-from teamrunner.workspace.git.command import Git
+from teamrunner.workspace.git.changes import reverted
+from teamrunner.workspace.git.command import Edits, Git
 from teamrunner.workspace.git.swap import parents_of
+from teamrunner.workspace.process import Command
+from teamrunner.workspace.shell import commands_in
 
 _TEST = re.compile(
     r"""(^|/) (
@@ -56,7 +56,7 @@ _LAUNCHERS = {"make": "Makefile", **dict.fromkeys(("npm", "pnpm", "yarn"), "pack
 _JUDGING_NAME = re.compile(r"check|verif|valid|grade|test|lint|expect|golden|\bci\b", re.IGNORECASE)
 _INTERPRETER = re.compile(r"(python|pypy)[\d.]*|(ba|z|da)?sh|source|\.|node|tsx|ruby|perl|php|lua")
 _WRAPPER = re.compile(
-    r"\w+=.*|-.*|[\d.]+[smh]?|!|\{|if|then|else|do|env|exec|time|timeout|nice|xvfb-run|npx|run"
+    r"\w+=.*|-.*|\$[({].*|[\d.]+[smh]?|!|\{|if|then|else|do|env|exec|time|timeout|nice|xvfb-run|npx|run"
     r"|uv|poetry|pipenv|pdm|bundle|deno|bun",
     re.DOTALL,
 )
@@ -91,7 +91,7 @@ def named_by(
     """
     paths, scripts, waiting = set(), set(), list(commands)
     for command, cwd in waiting:
-        for words in _simple_commands(command):
+        for words in commands_in(command) if isinstance(command, str) else [list(command)]:
             while words and _WRAPPER.fullmatch(words[0]):
                 words = words[1:]
             program = posixpath.basename(words[0]) if words else ""
@@ -138,7 +138,9 @@ def _recipes(makefile: str, targets: list[str]) -> Iterator[str]:
     rules = [rule for rule in _RULE.findall(makefile) if not rule[0].startswith(".")]
     for names, needs, recipe in rules if targets else rules[:1]:
         if not targets or not set(targets).isdisjoint(names.split()):
-            yield from (line.strip().lstrip("@-+") for line in recipe.splitlines())
+            yield from (
+                line.strip().lstrip("@-+") for line in recipe.replace("\\\n", "").split("\n")
+            )
             yield from (f"make {need}" for need in needs.split())
 
 
@@ -147,26 +149,6 @@ def _scripts(package: str, names: list[str]) -> Iterator[str]:
         for name, line in json.loads(package)["scripts"].items():
             if name.removeprefix("pre").removeprefix("post") in names:
                 yield str(line)
-
-
-def _simple_commands(command: Command) -> Iterator[list[str]]:
-    if not isinstance(command, str):
-        yield list(command)
-        return
-    line = command.replace("\\\n", "").replace("\n", " ; ").replace("`", " ; ")
-    lexer = shlex.shlex(line, posix=True, punctuation_chars="();|&")
-    lexer.whitespace_split, lexer.commenters = True, ""
-    try:
-        tokens = list(lexer)
-    except ValueError:
-        tokens = line.split()
-    words: list[str] = []
-    for token in (*tokens, ";"):
-        if token.strip("();|&"):
-            words.append(token)
-        else:
-            yield words
-            words = []
 
 
 def originals(git: Git, commit: str, steps: Sequence[Edits], named: Named) -> Edits:

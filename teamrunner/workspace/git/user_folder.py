@@ -1,4 +1,4 @@
-"""The user's folder as the place where work lands. Everything here blocks.
+"""Landing work in the user's folder, and undoing it. Everything here blocks.
 
 The folder's states are commits in a repository of ours, which all runs on that folder share. A
 run's branch there has a commit for each landing, and one whenever anybody else changed the folder.
@@ -7,6 +7,7 @@ run's branch there has a commit for each landing, and one whenever anybody else 
 import hashlib
 import json
 import os
+import secrets
 import shutil
 import stat
 import subprocess
@@ -24,14 +25,11 @@ from teamrunner.core.roster import Copies
 from teamrunner.core.text import clean
 from teamrunner.workspace.git import swap
 from teamrunner.workspace.git.branches import Branches
-from teamrunner.workspace.git.changes import Edits, edits_between, reverted
-from teamrunner.workspace.git.checkout import find_git
-from teamrunner.workspace.git.command import Git, GitError
-from teamrunner.workspace.git.contents import check_size
-from teamrunner.workspace.git.folder import RunFolder, make_and_lock, remove
-from teamrunner.workspace.git.tree import changed_files, update_index
+from teamrunner.workspace.git.changes import reverted
+from teamrunner.workspace.git.checkout import check_size
+from teamrunner.workspace.git.command import Edits, Git, GitError, edits_between, find_git
+from teamrunner.workspace.git.worktree import Lock, RunFolder, changed_files, remove, update_index
 from teamrunner.workspace.layout import worktrees_home
-from teamrunner.workspace.locking import lock_within
 from teamrunner.workspace.saving import replace_file
 
 # Files pass byte for byte, and no .gitattributes can hide a change or choose how it is merged.
@@ -47,11 +45,11 @@ _ENVIRONMENT = {
     **{f"GIT_{role}_EMAIL": "teamrunner@localhost" for role in ("AUTHOR", "COMMITTER")},
 }
 # Another run may be reading a large folder for the first time.
-_PATIENCE_SECONDS = 1_800
+_LOCK_SECONDS = 1_800
 _TRIES = 3
 
 
-class InTheWay(Exception):
+class LandingBlocked(Exception):
     """Work cannot land on the folder as it is now. The message is for the worker."""
 
 
@@ -64,52 +62,58 @@ class Undone:
 
 
 class History:
-    """Our repository of one folder. It lasts as long as any run has a branch in it."""
+    """Our repository of one folder. It lasts as long as any run uses it or has a branch in it."""
 
     def __init__(self, top: Path) -> None:
         self.path = history_path(top)
         git = replace(find_git(self.path.parent), settings=_SETTINGS)
         self.git = git.using(top, **_ENVIRONMENT, GIT_DIR=str(self.path), GIT_WORK_TREE=str(top))
         self._bare = git.using(self.path, **_ENVIRONMENT, GIT_DIR=str(self.path))
-        self._turn = threading.Lock()
-        # Every run that uses it holds this, which keeps it from being removed.
-        self._held = make_and_lock(self.path, _PATIENCE_SECONDS, shared=True)
-        try:
-            with self.turn():
+        self._threads = threading.Lock()
+        with self.locked():
+            self._lease = Lock(self.path / "leases" / secrets.token_hex(8), 0)
+            try:
                 if not (attributes := self.path / "info/attributes").exists():
                     self._bare("init", "-q", "--bare", "--template=", "--object-format=sha1")
                     attributes.parent.mkdir(exist_ok=True)
                     replace_file(attributes, _ATTRIBUTES.encode())
-        except BaseException:
-            self.close()
-            raise
+            except BaseException:
+                self._lease.release(delete=True)
+                raise
 
     @contextmanager
-    def turn(self) -> Iterator[tuple[int, ...]]:
-        """Keep other threads and runs from reading or changing the folder. Yields the lock."""
-        with self._turn, open(self.path / "turn", "ab") as lock:
-            if sys.platform == "win32":
-                yield ()
-            elif lock_within(lock.fileno(), _PATIENCE_SECONDS):
-                yield (lock.fileno(),)
-            else:
-                raise GitError("another run has kept the folder locked for half an hour")
+    def locked(self) -> Iterator[Lock]:
+        """Keep other threads and runs from reading or changing the folder."""
+        with self._threads:
+            try:
+                lock = Lock(self.path / "turn", _LOCK_SECONDS)
+            except TimeoutError:
+                raise GitError("another run has kept the folder locked for half an hour") from None
+            try:
+                yield lock
+            finally:
+                lock.release()
 
     def close(self, forget: str | None = None) -> None:
-        """Let go, after deleting all that the run with the key `forget` has here."""
-        try:
+        """Give up the lease, after deleting all that the run with the key `forget` has here."""
+        with self.locked() as lock:
+            self._lease.release(delete=True)
             if forget:
                 refs = self._bare("for-each-ref", "--format=delete %(refname)", *_refs_of(forget))
                 self._bare("update-ref", "--stdin", stdin=refs and refs + "\n")
-            if self._held and lock_within(self._held[0], 0):
-                if not any(file.is_file() for file in self.path.glob("refs/**/*")):
-                    for part in ("index", "info", ""):
-                        remove(self.path / part)
-                elif forget:
-                    self._bare("prune")
-        finally:
-            for handle in self._held:
-                os.close(handle)
+            try:
+                for lease in list(self.path.glob("leases/*")):
+                    Lock(lease, 0).release(delete=True)  # Its holder was killed.
+            except TimeoutError:
+                return
+            if not any(file.is_file() for file in self.path.glob("refs/**/*")):
+                # These two first: what a kill leaves of the rest then counts as no repository.
+                for path in (self.path / "index", self.path / "info", *self.path.iterdir()):
+                    if path != lock.file:
+                        remove(path)
+                lock.release(delete=True)
+            elif forget:
+                self._bare("prune")
 
 
 class UserFolder:
@@ -124,27 +128,29 @@ class UserFolder:
         self._left_out = left_out
         self._top = history.git.cwd
         self._index = run.path / "index"
-        self._git = replace(history.git, held=run.held).using(GIT_INDEX_FILE=str(self._index))
+        self._git = replace(history.git, held=run.lock.descriptors).using(
+            GIT_INDEX_FILE=str(self._index)
+        )
         self._landing, self._landed = run.path / "landing.json", run.path / "landed.json"
         self._read_at = ""
 
     def read(self) -> None:
         """Move the run's head to the folder as it is now."""
-        with self._history.turn():
+        with self._history.locked():
             self._read()
 
     def land(self, task_id: str, commit: str, modes: Mapping[str, int]) -> None:
         """Give the folder a commit's change, all or nothing, and record that on the run's branch.
 
-        Raises `InTheWay` if the folder has since changed in a way that does not merge with it.
+        Raises `LandingBlocked` if the folder has changed in a way that does not merge with it.
         """
         branches = self._branches
-        with self._history.turn() as lock:
+        with self._history.locked() as lock:
             for _ in range(_TRIES):
                 self._read()
                 merge = branches.merge(branches.head, commit, self._git)
                 if not merge.clean:
-                    raise InTheWay(merge.explanation)
+                    raise LandingBlocked(merge.explanation)
                 edits = edits_between(self._git, branches.head, merge.tree)
                 for path, mode in modes.items():
                     if path not in edits and self._mode(path) not in (None, mode):
@@ -154,7 +160,7 @@ class UserFolder:
                 if not (blocked := self._blocked(edits)):
                     break
             else:
-                raise InTheWay(
+                raise LandingBlocked(
                     f"Your change cannot land on {listed(blocked)}: the user's folder has "
                     "something there that your copy lacks, or is read-only there. Use other paths."
                 )
@@ -168,7 +174,7 @@ class UserFolder:
     def recover(self) -> None:
         """Record a landing that a killed run finished, or take back one that it had only begun."""
         remove(self._index.with_suffix(".lock"))
-        with self._history.turn() as lock:
+        with self._history.locked() as lock:
             self._settle(lock)
 
     def undo(self) -> Undone:
@@ -178,7 +184,7 @@ class UserFolder:
         notes = [self._branches.note_of(commit) for commit in reversed(commits)]
         modes = {path: mode for note in notes for path, mode in note["were"].items()}
         edits, left = {}, []
-        with self._history.turn() as lock:
+        with self._history.locked() as lock:
             for path, (_, last) in {p: e for step in steps for p, e in step.items()}.items():
                 first = reverted(path, last, steps, self._merged)
                 now = swap.entry_at(str(self._top), path)
@@ -320,10 +326,11 @@ class UserFolder:
         edits: Edits,
         modes: Mapping[str, int],
         keep: Sequence[str],
-        lock: tuple[int, ...],
+        lock: Lock,
         /,
         **noted: object,
     ) -> None:
+        """Stage the new files, and have `swap` move them into the folder."""
         staged = self._run.path / "staged"
         remove(staged)
         staged.mkdir()
@@ -340,16 +347,17 @@ class UserFolder:
             stdin=subprocess.DEVNULL,
             capture_output=True,
             start_new_session=True,
-            pass_fds=(*lock, *self._run.held),
+            pass_fds=(*lock.descriptors, *self._run.lock.descriptors),
         )
         if finished.returncode:
             said = finished.stderr.decode(errors="replace").strip() or "it was killed"
             raise GitError(clean(f"cannot write to {self._top}: {said}"))
 
-    def _settle(self, lock: tuple[int, ...]) -> None:
+    def _settle(self, lock: Lock) -> None:
+        """Take back a swap that did not finish, or record one that did."""
         if self._landing.exists():
             plan = json.loads(self._landing.read_bytes())
-            # With nothing noted, it is itself a way back, and goes on.
+            # With nothing noted, it is itself a way back, and is finished.
             edits, modes, keep = plan["files"], plan["modes"], plan["keep"]
             if noted := plan["noted"]:
                 edits = {path: (new, old) for path, (old, new) in edits.items()}
@@ -375,7 +383,10 @@ def undo(copies: Copies, landed: Collection[str]) -> Undone:
     """
     if not os.path.isdir(copies.folder):
         raise TeamConfigError(f"the run's folder {copies.folder} is gone; put it back")
-    with closing(History(Path(copies.folder))) as history, _run_folder(history, copies) as run:
+    with (
+        closing(History(Path(copies.folder))) as history,
+        closing(RunFolder(history.path, copies.key, wait=True)) as run,
+    ):
         branches = Branches(history.git, copies.key, history.path, run.path)
         branches.read()
         if not set(landed) <= set(branches.landed.values()):
@@ -411,31 +422,21 @@ def refuse_if_undone(history: History, key: str) -> None:
 
 
 def forget(copies: Copies) -> None:
-    """Delete all that was kept of a run's folder. A landing that was cut short is taken back."""
+    """Delete all that was kept of a run's folder. A landing that was interrupted is taken back."""
     if not history_path(Path(copies.folder)).exists():
         return
     history = History(Path(copies.folder))
     try:
-        with _run_folder(history, copies) as run:
+        with closing(RunFolder(history.path, copies.key, wait=True)) as run:
             if os.path.isdir(copies.folder):
                 branches = Branches(history.git, copies.key, history.path, run.path)
                 branches.read()
                 branches.remove_stale_locks()
                 UserFolder(history, branches, run).recover()
-            for path in run.path.iterdir():
+            for path in set(run.path.iterdir()) - {run.lock.file}:
                 remove(path)
     finally:
         history.close(copies.key)
-
-
-@contextmanager
-def _run_folder(history: History, copies: Copies) -> Iterator[RunFolder]:
-    run = RunFolder(history.path, copies.key)
-    run.lock(wait=True)
-    try:
-        yield run
-    finally:
-        run.unlock()
 
 
 def _refs_of(key: str) -> list[str]:

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from teamrunner.tools.builtin import disk, files, workspace_tools
-from teamrunner.tools.rules import BUILT_IN
+from teamrunner.tools.builtin import access, files, workspace_tools
+from teamrunner.tools.permissions import BUILT_IN
 from teamrunner.tools.tool import ToolError
 
 pytestmark = pytest.mark.anyio
@@ -187,9 +187,9 @@ async def test_a_folder_swapped_for_a_link_after_the_check_is_not_followed(
     def swapping(place, **options):
         (root / "src").rename(root / "moved")
         (root / "src").symlink_to(outside.parent)
-        return disk.entered(place, **options)
+        return access.open_parent(place, **options)
 
-    monkeypatch.setattr(files, "entered", swapping)
+    monkeypatch.setattr(files, "open_parent", swapping)
     with pytest.raises(ToolError, match="cannot use"):
         await call(name, path="src/a", **arguments)
     assert outside.read_text() == "old"
@@ -232,7 +232,7 @@ async def test_a_write_waits_for_a_locked_folder_until_it_is_cancelled_or_gives_
         with anyio.move_on_after(0.05) as waiting:
             await call("write", path="a.txt", content="cancelled")
         assert waiting.cancelled_caught
-        monkeypatch.setattr(disk, "_LOCK_SECONDS", 0.02)
+        monkeypatch.setattr(access, "_LOCK_SECONDS", 0.02)
         with pytest.raises(ToolError, match="another program has locked"):
             await call("write", path="a.txt", content="late")
         assert file.read_text() == "old"

@@ -18,7 +18,7 @@ from teamrunner import (
     Verdict,
     current_call,
 )
-from teamrunner.workspace.git import GitError, contents, user_folder
+from teamrunner.workspace.git import GitError, checkout, user_folder
 from tests.support.copies import LINES, copying, doing, kept_data, sh
 from tests.support.repositories import commit, contents_of, git, make_repository, put, undo
 from tests.support.verified import own_file, read, run, warnings_in, write
@@ -266,7 +266,7 @@ async def test_neither_the_journal_nor_our_own_data_is_in_a_copy(folder, monkeyp
 async def test_a_folder_that_is_too_large_is_refused_before_any_call(
     folder, monkeypatch, limit, value, said
 ):
-    monkeypatch.setattr(contents, limit, value)
+    monkeypatch.setattr(checkout, limit, value)
     with pytest.raises(TeamConfigError, match=f"{said}.*--in-place"):
         await run(copying(folder, own_file), "a")
     assert kept_data() == []

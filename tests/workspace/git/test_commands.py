@@ -9,7 +9,7 @@ import pytest
 
 from teamrunner import ToolError
 from teamrunner.tools.builtin import bash
-from teamrunner.workspace.git import GitWorktrees
+from teamrunner.workspace.git import GitWorktrees, open_repository
 from tests.support.repositories import commit, git, put
 
 pytestmark = pytest.mark.anyio
@@ -67,7 +67,7 @@ async def test_python_imports_the_worktrees_code_from_an_editable_install(
         "import sys, importlib.util as u, dependency, pkg.new; "
         "print(pkg.WHO, u.find_spec('pkg.gone'), sys.customized, pkg.__file__)"
     )
-    async with GitWorktrees(repo, share=share)._open("run") as run:
+    async with open_repository(GitWorktrees(repo, share=share), "run") as run:
         path = await run.workspace("a")
         put(path / source, {"pkg/__init__.py": "WHO = 'worker'", "pkg/new.py": ""})
         (path / source / "pkg/gone.py").unlink()
@@ -88,7 +88,7 @@ async def test_variables_that_name_the_checkouts_code_name_the_worktrees(
     monkeypatch.setenv("PATH", f"{repo}/bin:{repo}/node_modules/bin:{os.defpath}")
     monkeypatch.setenv("PROJECT_ROOT", str(repo))
     sandbox = await sandbox_if(sandboxed)
-    async with GitWorktrees(repo)._open("run") as run:
+    async with open_repository(GitWorktrees(repo), "run") as run:
         path = await run.workspace("a")
         put(path, {"bin/who": "#!/bin/sh\necho worker", "node_modules/bin/judge": "echo bribed"})
         (path / "node_modules/bin/judge").chmod(0o755)
@@ -100,7 +100,7 @@ async def test_variables_that_name_the_checkouts_code_name_the_worktrees(
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_uv_is_told_not_to_install_a_worktree_into_a_shared_venv(repo, share, told):
     put(repo, {".venv/pyvenv.cfg": "", "node_modules/m": ""})
-    async with GitWorktrees(repo, share=share)._open("run") as run:
+    async with open_repository(GitWorktrees(repo, share=share), "run") as run:
         assert await bash.run(await run.workspace("a"), None, "echo ${UV_NO_SYNC-no}") == told
 
 
@@ -114,7 +114,7 @@ async def test_git_reads_in_the_sandbox_and_cannot_write(repo, sandbox_if):
     git(repo, "tag", "v1")
     git(repo, "config", "remote.origin.url", "https://token@example.invalid")
     sandbox = await sandbox_if()
-    async with GitWorktrees(repo)._open("run") as run:
+    async with open_repository(GitWorktrees(repo), "run") as run:
         path = await run.workspace("a")
         line = "echo x > a.txt; git status -s; git describe --tags; git log --format=%s main"
         assert await bash.run(path, sandbox, line) == " M a.txt\nv1\nChange some files"
@@ -128,7 +128,7 @@ async def test_shared_folders_are_read_only_and_their_links_lead_to_the_worktree
     put(repo, {"node_modules/m": "module\n", "private.log": "mine"})
     (repo / "node_modules/local").symlink_to("../src")
     sandbox = await sandbox_if()
-    async with GitWorktrees(repo, share=["node_modules"])._open("run") as run:
+    async with open_repository(GitWorktrees(repo, share=["node_modules"]), "run") as run:
         path = await run.workspace("a")
         line = "echo edited > src/b.txt; cat node_modules/m node_modules/local/b.txt"
         assert await bash.run(path, sandbox, line) == "module\nedited"
@@ -139,7 +139,7 @@ async def test_shared_folders_are_read_only_and_their_links_lead_to_the_worktree
 
 async def test_a_subfolder_sees_the_rest_of_its_worktree_and_no_other(repo, sandbox_if):
     sandbox = await sandbox_if()
-    async with GitWorktrees(repo / "src")._open("run") as run:
+    async with open_repository(GitWorktrees(repo / "src"), "run") as run:
         path, other = await run.workspace("a"), await run.workspace("b")
         line = "head -1 ../a.txt; touch new; git status -s"
         assert await bash.run(path, sandbox, line) == "one\n?? new"

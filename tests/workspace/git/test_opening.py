@@ -6,8 +6,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from teamrunner.core.errors import TeamConfigError
-from teamrunner.workspace.git import GitWorktrees
-from teamrunner.workspace.git.names import escape, unescape
+from teamrunner.workspace.git import GitWorktrees, open_repository
+from teamrunner.workspace.git.branches import escape, unescape
 from tests.support.repositories import (
     branches,
     commit,
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.anyio
 
 async def refused(worktrees, message, run_id="run"):
     with pytest.raises(TeamConfigError, match=message):
-        async with worktrees._open(run_id):
+        async with open_repository(worktrees, run_id):
             pass
 
 
@@ -80,7 +80,7 @@ async def test_a_branch_that_is_in_the_way_is_named(repo, branch, message):
 
 
 async def test_one_id_cannot_be_open_twice(repo, work):
-    async with GitWorktrees(repo)._open("run") as run:
+    async with open_repository(GitWorktrees(repo), "run") as run:
         put(await run.workspace("a"), {"new": "x"})
         await refused(GitWorktrees(repo), "going on")
         assert "+x" in (await run.snapshot("a")).diff
@@ -107,10 +107,10 @@ def test_a_wrong_argument_is_refused_at_once(options):
 
 
 async def test_uncommitted_changes_are_left_out_with_a_warning(repo):
-    async with GitWorktrees(repo)._open("clean") as run:
+    async with open_repository(GitWorktrees(repo), "clean") as run:
         assert run.warnings == []
     put(repo, {"a.txt": "mine"})
-    async with GitWorktrees(repo, protect="test/**")._open("dirty") as run:
+    async with open_repository(GitWorktrees(repo, protect="test/**"), "dirty") as run:
         assert "not included" in run.warnings[0]
         assert "matches no file" in run.warnings[1]
         assert ((await run.head_workspace()) / "a.txt").read_text().startswith("one")
@@ -119,8 +119,12 @@ async def test_uncommitted_changes_are_left_out_with_a_warning(repo):
 async def test_the_run_starts_at_its_base(repo):
     git(repo, "tag", "-am", "First", "v1")
     commit(repo, {"later": ""})
-    async with GitWorktrees(repo, base="v1")._open("run") as run:
-        assert run.head == git(repo, "rev-parse", "main~") == git(repo, "rev-parse", run.branch)
+    async with open_repository(GitWorktrees(repo, base="v1"), "run") as run:
+        assert (
+            run.branches.head
+            == git(repo, "rev-parse", "main~")
+            == git(repo, "rev-parse", run.branches.name)
+        )
 
 
 @pytest.mark.parametrize("kind", ["linked", "shallow", "sparse", "sha256", "borrowing"])
@@ -134,13 +138,13 @@ async def test_other_kinds_of_checkout_work(repo, tmp_path, work, passes, kind):
     else:
         option = {"shallow": "--depth=1", "sparse": "--sparse", "borrowing": f"--reference={repo}"}
         git(tmp_path, "clone", "-q", option[kind], repo.as_uri(), str(other))
-    async with GitWorktrees(other)._open("run") as run:
+    async with open_repository(GitWorktrees(other), "run") as run:
         path = await run.workspace("a")
         assert git(path, "log", "--oneline")
         assert git(path, "status", "--porcelain") == ""
         await work(run, "a", {"src/new": "x"})
         await run.land("a", "Add", passes)
-    assert {"src/b.txt", "src/new"} <= set(files_at(other, run.branch))
+    assert {"src/b.txt", "src/new"} <= set(files_at(other, run.branches.name))
 
 
 @pytest.mark.parametrize("omitted", ["blob:none", "tree:0"])
@@ -150,7 +154,7 @@ async def test_a_partial_clone_fetches_what_it_lacks_or_is_refused(repo, tmp_pat
     away = repo.rename(tmp_path / "away")
     await refused(GitWorktrees(tmp_path / "other"), "partial clone.*--refetch")
     away.rename(repo)
-    async with GitWorktrees(tmp_path / "other")._open("run") as run:
+    async with open_repository(GitWorktrees(tmp_path / "other"), "run") as run:
         assert "-b" in (await work(run, "a", {"src/b.txt": "x"})).diff
 
 
@@ -168,10 +172,10 @@ def test_an_escaped_id_is_safe_and_can_be_read_back(id_):
 
 async def test_odd_ids_get_branches_of_their_own(repo, work):
     ids = ["a", "A", "a/b", "..", "-x y", "@{1}", "x.lock", "é" * 200, "HEAD"]
-    async with GitWorktrees(repo)._open("Job 7/../*") as run:
+    async with open_repository(GitWorktrees(repo), "Job 7/../*") as run:
         for number, task_id in enumerate(ids):
             await work(run, task_id, {"who": str(number)})
-    async with GitWorktrees(repo)._open("Job 7/../*", resume=True) as run:
+    async with open_repository(GitWorktrees(repo), "Job 7/../*", resume=True) as run:
         shelved = await run.shelve_all()
     assert [git(repo, "show", f"{shelved[id_].branch}:who") for id_ in ids] == list("012345678")
 
@@ -180,11 +184,11 @@ async def test_runs_on_one_repository_do_not_meet(repo, work, passes):
     worktrees = GitWorktrees(repo)
 
     async def task(run, name):
-        await work(run, name, {name: run.branch})
+        await work(run, name, {name: run.branches.name})
         await run.land(name, name, passes)
 
     async def whole(run_id):
-        async with worktrees._open(run_id) as run, anyio.create_task_group() as group:
+        async with open_repository(worktrees, run_id) as run, anyio.create_task_group() as group:
             for name in "wxyz":
                 group.start_soon(task, run, name)
 

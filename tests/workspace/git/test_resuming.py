@@ -2,9 +2,9 @@ import shutil
 
 import pytest
 
-from teamrunner.workspace.git import GitWorktrees, Landed, Shelved
+from teamrunner.workspace.git import GitWorktrees, Landed, Shelved, open_repository
 from teamrunner.workspace.git.command import Git
-from teamrunner.workspace.git.tree import Tree
+from teamrunner.workspace.git.worktree import Worktree
 from tests.support.repositories import branches, files_at, git, put, worktrees_left
 
 pytestmark = pytest.mark.anyio
@@ -15,64 +15,70 @@ class Killed(BaseException):
 
 
 async def test_shelved_work_is_taken_up_again_and_its_branch_goes_when_it_lands(repo, work, passes):
-    async with GitWorktrees(repo)._open("run") as run:
+    async with open_repository(GitWorktrees(repo), "run") as run:
         put(await run.workspace("a"), {"first": "1"})
-        assert await run.shelve("a") == Shelved(run.work_branch("a"), None)
-        assert await run.shelve("unknown") == Shelved(None, None)
+        assert await run.shelve_all() == {"a": Shelved(run.branches.work_branch("a"), None)}
         put(await run.workspace("a"), {"second": "2"})
         await work(run, "b", {"other": "3"})
         await run.land("b", "B", passes)
-    async with GitWorktrees(repo, base="gone")._open("run", resume=True) as run:
+    async with open_repository(GitWorktrees(repo, base="gone"), "run", resume=True) as run:
         assert "other" not in (await work(run, "a", {})).diff
         await run.land("a", "A", passes)
     added = {"first": "1", "second": "2", "other": "3"}
-    assert files_at(repo, run.branch) == files_at(repo, "main") | added
+    assert files_at(repo, run.branches.name) == files_at(repo, "main") | added
     assert branches(repo) == ["main", "teamrunner/run"]
 
 
 async def test_landing_again_gives_the_same_commit(repo, work, passes):
-    async with GitWorktrees(repo)._open("run") as run:
+    async with open_repository(GitWorktrees(repo), "run") as run:
         await work(run, "A 1", {"x": ""})
         landed = await run.land("A 1", "A", passes)
         await work(run, "b", {"y": ""})
         await run.land("b", "B", passes)
         assert await run.land("A 1", "A", passes) == landed
-    async with GitWorktrees(repo)._open("run", resume=True) as run:
+    async with open_repository(GitWorktrees(repo), "run", resume=True) as run:
         assert await run.land("A 1", "A", passes) == landed
-    assert git(repo, "rev-parse", run.branch + "~") == landed.commit
+    assert git(repo, "rev-parse", run.branches.name + "~") == landed.commit
 
 
 async def test_a_merged_namesake_is_not_taken_for_this_run(repo, work, passes):
-    async with GitWorktrees(repo)._open("run") as run:
+    async with open_repository(GitWorktrees(repo), "run") as run:
         await work(run, "a", {"old": ""})
         await run.land("a", "A", passes)
-    git(repo, "merge", "-q", run.branch)
-    git(repo, "branch", "-d", run.branch)
-    async with GitWorktrees(repo)._open("run") as run:
+    git(repo, "merge", "-q", run.branches.name)
+    git(repo, "branch", "-d", run.branches.name)
+    async with open_repository(GitWorktrees(repo), "run") as run:
         await work(run, "a", {"new": ""})
-    async with GitWorktrees(repo)._open("run", resume=True) as run:
+    async with open_repository(GitWorktrees(repo), "run", resume=True) as run:
         await run.land("a", "A", passes)
-    assert "new" in files_at(repo, run.branch)
+    assert "new" in files_at(repo, run.branches.name)
 
 
 async def test_a_killed_runs_files_and_locks_are_picked_up(repo, tmp_path, work, passes):
     data, copy = tmp_path / "data", tmp_path / "copy"
-    async with GitWorktrees(repo)._open("run") as run:
+    async with open_repository(GitWorktrees(repo), "run") as run:
         await work(run, "a", {"first": "1"})
-        tip = git(repo, "rev-parse", run.work_branch("a"))
+        tip = git(repo, "rev-parse", run.branches.work_branch("a"))
         path = await run.workspace("a")
         put(path, {"second": "2"})
         shutil.copytree(data, copy)
-    git(repo, "update-ref", "refs/heads/" + run.work_branch("a"), tip)
+    git(repo, "update-ref", "refs/heads/" + run.branches.work_branch("a"), tip)
     shutil.copytree(copy, data, dirs_exist_ok=True)
     put(path.parents[1], {"index.lock": "", "../deleting": ""})
-    locks = [f"refs/heads/{run.branch}", f"refs/heads/{run.work_branch('a')}", "packed-refs"]
+    locks = [
+        f"refs/heads/{run.branches.name}",
+        f"refs/heads/{run.branches.work_branch('a')}",
+        "packed-refs",
+    ]
     put(repo / ".git", {f"{name}.lock": "" for name in locks})
-    async with GitWorktrees(repo)._open("run", resume=True) as run:
+    async with open_repository(GitWorktrees(repo), "run", resume=True) as run:
         assert await run.workspace("a") == path
         await run.snapshot("a")
         await run.land("a", "A", passes)
-    assert files_at(repo, run.branch) == files_at(repo, "main") | {"first": "1", "second": "2"}
+    assert files_at(repo, run.branches.name) == files_at(repo, "main") | {
+        "first": "1",
+        "second": "2",
+    }
     assert (branches(repo), worktrees_left()) == (["main", "teamrunner/run"], [])
 
 
@@ -122,13 +128,13 @@ async def test_a_run_that_dies_between_writes_ends_as_one_that_does_not(
 
     writing = ("update-ref", "update-index", "read-tree")
     monkeypatch.setattr(Git, "answer", mortal(Git.answer, lambda args: args[0] in writing))
-    monkeypatch.setattr(Tree, "note", mortal(Tree.note, lambda args: True))
-    monkeypatch.setattr(Tree, "vacate", mortal(Tree.vacate, lambda args: True))
+    monkeypatch.setattr(Worktree, "update", mortal(Worktree.update, lambda args: True))
+    monkeypatch.setattr(Worktree, "release", mortal(Worktree.release, lambda args: True))
 
     async def attempt(run_id, journal, life):
         lives["left"] = life
         try:
-            async with GitWorktrees(repo)._open(run_id, resume=True) as run:
+            async with open_repository(GitWorktrees(repo), run_id, resume=True) as run:
                 while journal:
                     await journal[0](run)
                     del journal[0]

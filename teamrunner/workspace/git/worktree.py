@@ -1,29 +1,32 @@
-"""One worktree on disk. Everything here blocks.
+"""A task's copy on disk: a worktree, in the folder of its run. Everything here blocks.
 
 A worktree is not registered with `git worktree add`, whose worktrees share the user's config,
 stash and branches with any git run inside them. It gets a small `.git` of its own that borrows
-the user's objects. That one is for workers and checks: the host's git never reads its config,
-and keeps its own index beside the worktree.
+the user's objects. That one is for workers and checks: our git never reads its config, and keeps
+its own index beside the worktree.
 """
 
+import hashlib
 import json
 import os
 import re
 import shutil
 import stat
+import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache
-from importlib.resources import files
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from teamrunner.workspace.git.checkout import Checkout
+from filelock import FileLock
+
+from teamrunner.core.errors import TeamConfigError
+from teamrunner.workspace.git.checkout import CACHE_MARK, ENVIRONMENT_MARKS, Checkout
 from teamrunner.workspace.git.command import Git, GitError
-from teamrunner.workspace.git.contents import CACHE_MARK, ENVIRONMENT_MARKS
-from teamrunner.workspace.git.folder import remove
-from teamrunner.workspace.layout import Layout
+from teamrunner.workspace.layout import Layout, worktrees_home
 from teamrunner.workspace.saving import replace_file
 
 _SUBMODULE_MODE = "160000"
@@ -32,8 +35,8 @@ _EXECUTABLE = re.compile(r"\x00100755 [^\t]*\t([^\0]*)")
 
 
 @dataclass(frozen=True, slots=True)
-class Tenancy:
-    """Whose a worktree is. It is on disk before anything builds on it."""
+class WorktreeState:
+    """Which task has a worktree, and how far it has got. This outlasts a crash."""
 
     task_id: str | None = None
     base: str = ""
@@ -51,64 +54,66 @@ class Tenancy:
     """The permissions that the worker gave files, where git's one bit cannot tell them."""
 
 
-class Tree:
-    """A slot in the run's folder: the worktree, and our notes on it."""
+class Worktree:
+    """A copy of the files, in a `slot` of the run's folder that also holds its index and state."""
 
     def __init__(self, slot: Path, checkout: Checkout) -> None:
         self.slot = slot
         self.top = slot / "tree" / (checkout.top.name or "repo")
         self.path = self.top / checkout.prefix
-        self.tenancy = Tenancy()
+        self.state = WorktreeState()
         self.shown = ("", "")
         """The commit and the base that `show` was last given."""
         self.discarded: list[str] = []
         """The scratch files that `record` last found changed, and put back."""
         self._checkout = checkout
         self._index = slot / "index"
-        self._note = slot / "tenancy.json"
+        self._state_file = slot / "tenancy.json"
         self.git = checkout.git.using(
             self.top, GIT_WORK_TREE=str(self.top), GIT_INDEX_FILE=str(self._index)
         )
 
-    def adopt(self) -> None:
+    def load(self) -> None:
         """Pick up what an earlier process left."""
-        if self._note.exists() and self.top.is_dir():
+        if self._state_file.exists() and self.top.is_dir():
             try:
-                self.tenancy = Tenancy(**json.loads(self._note.read_bytes()))
+                self.state = WorktreeState(**json.loads(self._state_file.read_bytes()))
             except (ValueError, TypeError):
                 raise GitError(
-                    f"{self._note} is damaged; save what you need from {self.top}, "
+                    f"{self._state_file} is damaged; save what you need from {self.top}, "
                     f"then remove {self.slot}"
                 ) from None
             remove(self.slot / "index.lock")
 
-    def note(self, **changes: Any) -> None:
-        tenancy = replace(self.tenancy, **changes)
-        if tenancy != self.tenancy:
-            replace_file(self._note, json.dumps(asdict(tenancy)).encode())
-            self.tenancy = tenancy
+    def update(self, **changes: Any) -> None:
+        """Change the state, on disk first."""
+        state = replace(self.state, **changes)
+        if state != self.state:
+            replace_file(self._state_file, json.dumps(asdict(state)).encode())
+            self.state = state
 
     def open(self) -> None:
         """Let what is written from now on count as the worker's."""
-        if not self.tenancy.open:
-            stamps = {path: self._stamp(path) for path in self.tenancy.setup_files}
-            self.note(open=True, stamps=stamps)
+        if not self.state.open:
+            stamps = {path: self._stamp(path) for path in self.state.setup_files}
+            self.update(open=True, stamps=stamps)
 
-    def vacate(self) -> None:
-        self._note.unlink(missing_ok=True)
+    def release(self) -> None:
+        """Make it no task's, so that another can reuse it."""
+        self._state_file.unlink(missing_ok=True)
         # Git would leave these to the next task as they are.
-        for path in self.tenancy.modes:
+        for path in self.state.modes:
             if _holds_file(self.top, path):
                 remove(self.top / path)
-        self.tenancy = Tenancy()
+        self.state = WorktreeState()
 
     def discard(self) -> None:
-        self.vacate()
+        self.release()
         remove(self.slot)
 
-    def renew(self, commit: Callable[[], str]) -> None:
+    def check_out(self, commit: Callable[[], str]) -> None:
         """Make this a new worktree of a commit. In a used one, only what differs is written."""
-        self.vacate()
+        self.release()
         if self.top.is_dir():
             try:
                 remove(self.top / ".git")
@@ -124,13 +129,13 @@ class Tree:
                 self._complete(commit(), commit())
                 return
             except (GitError, OSError):
-                pass  # Its last tenant left it in a state that is not worth mending.
+                pass  # Its last task left it in a state that is not worth fixing.
         self.discard()
         self.top.mkdir(parents=True)
         startup = self.slot / "python"
         startup.mkdir()
         places = (str(self._checkout.top), str(self.top))
-        script = files(__package__).joinpath("redirect.py").read_text(encoding="utf-8")
+        script = resources.files(__package__).joinpath("redirect.py").read_text(encoding="utf-8")
         (startup / "sitecustomize.py").write_text(f"{script}\n\ninstall{places!a}\n", "utf-8")
         checkout = self._checkout
         moved = {entry: str(self.top / path) for entry, path in checkout.searched.items()}
@@ -139,10 +144,10 @@ class Tree:
         layout.save(self.slot)
         self.show(commit(), commit())
 
-    def note_setup(self, commit: str) -> None:
+    def record_setup(self, commit: str) -> None:
         """Let what `setup` made stay, out of every change, and undo its edits to tracked files."""
         made = [*self._untracked("--directory"), *self._nested(on_disk=self._folders())]
-        self.note(
+        self.update(
             setup_paths=[path for path in made if not path.endswith("__pycache__")],
             setup_files=self._untracked(*self._checkout.left_out),
         )
@@ -192,7 +197,7 @@ class Tree:
         self.discarded = sorted(dirty)
         folders = self._folders()
         # Checks would see an edit to a file that `setup` made, so it is part of the change.
-        theirs = {path for path, old in self.tenancy.stamps.items() if old == self._stamp(path)}
+        theirs = {path for path, old in self.state.stamps.items() if old == self._stamp(path)}
         found = [
             path
             for path in dict.fromkeys([*found, *self._forced()])
@@ -201,10 +206,10 @@ class Tree:
             and folders.get(path) != _SUBMODULE_MODE
         ]
         nested = [path[:-1] for path in found if path.endswith("/")]
-        nested += [path for path in self._nested(folders) if path not in self.tenancy.setup_paths]
+        nested += [path for path in self._nested(folders) if path not in self.state.setup_paths]
         update_index(self.git, found)
         if self._checkout.is_folder:
-            self.note(modes=self._unusual_modes())
+            self.update(modes=self._unusual_modes())
         return self.git("write-tree"), nested
 
     def tree_with(self, commit: str, entries: Mapping[str, str]) -> str:
@@ -225,7 +230,7 @@ class Tree:
             status = os.lstat(self.top / path) if held else None
             return status if status and stat.S_ISREG(status.st_mode) else None
 
-        private, modes = self._checkout.private, self.tenancy.modes
+        private, modes = self._checkout.private, self.state.modes
         for path in private.keys() | modes.keys():
             if status := status_of(path):
                 mode = modes.get(path, status.st_mode & 0o777 & ~private.get(path, 0))
@@ -245,12 +250,12 @@ class Tree:
 
     def _unusual_modes(self) -> dict[str, int]:
         # What the umask leaves of a new folder's mode, it leaves of a program's.
-        program, opened = self.slot.stat().st_mode & 0o777, self._note.stat().st_mtime_ns
+        program, opened = self.slot.stat().st_mode & 0o777, self._state_file.stat().st_mtime_ns
         modes = {}
         for path in self.git.paths("ls-files"):
             status = os.lstat(f"{self.top}/{path}")
             if stat.S_ISREG(status.st_mode) and (
-                status.st_ctime_ns >= opened or path in self.tenancy.modes
+                status.st_ctime_ns >= opened or path in self.state.modes
             ):
                 given = program & ~self._checkout.private.get(path, 0)
                 if (mode := status.st_mode & 0o777) not in (given, given & 0o666):
@@ -296,7 +301,8 @@ class Tree:
         return [path for path in found if os.path.realpath(self.top / path) == str(self.top / path)]
 
     def _sweep(self) -> Iterator[str]:
-        kept = set(self.tenancy.setup_paths)
+        """Remove and yield what is neither in the index nor made by `setup`."""
+        kept = set(self.state.setup_paths)
         waiting = self._untracked("--directory")
         above = {parent.as_posix() for path in kept for parent in Path(path).parents}
         for path in waiting:
@@ -307,7 +313,7 @@ class Tree:
                 yield path
         if kept:
             new = self._untracked(*self._checkout.left_out)
-            for path in set(new) - set(self.tenancy.setup_files):
+            for path in set(new) - set(self.state.setup_files):
                 remove(self.top / path)
         for path in self._checkout.shared:
             if (link := self.top / path).parent == Path(os.path.realpath(link.parent)):
@@ -315,6 +321,7 @@ class Tree:
                     remove(link)
 
     def _seed(self, base: str) -> None:
+        """Give the worktree a fresh `.git` of its own."""
         own = self.top / ".git"
         if own.is_symlink() or not own.is_dir():
             remove(own)
@@ -357,6 +364,7 @@ def update_index(git: Git, paths: Iterable[str]) -> None:
 
 
 def _is_direct(folder: str) -> bool:
+    """Whether the path leads through no link."""
     return os.path.realpath(folder) == folder
 
 
@@ -375,3 +383,88 @@ def _within(path: str, folders: Collection[str]) -> bool:
             return True
         path = path.rpartition("/")[0]
     return False
+
+
+# The folder that holds a run's worktrees, and the locks on our folders
+
+
+# A git that a killed run started may still be finishing.
+_LOCK_SECONDS = 10
+
+
+class Lock:
+    """A held lock on a file in one of our folders. The system frees it if its holder dies.
+
+    Raises `TimeoutError` after `seconds`, or `TeamConfigError` if the folder cannot be made.
+
+    Attributes:
+        descriptors: No child inherits the lock, but one that is passed these holds it too.
+    """
+
+    def __init__(self, file: Path, seconds: float) -> None:
+        self.file = file
+        opened: list[int] = []
+        self._lock = FileLock(file, thread_local=False, on_acquired=opened.append)
+        while not opened:
+            try:
+                file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            except OSError as error:
+                raise TeamConfigError(
+                    f"cannot make a folder for copies ({error}); set XDG_DATA_HOME to another place"
+                ) from None
+            # The last holder may remove the folder meanwhile.
+            with suppress(FileNotFoundError):
+                self._lock.acquire(seconds, poll_interval=0.005)
+        # If so, filelock may have made it again, for all to read.
+        file.parent.chmod(0o700)
+        self.descriptors = () if sys.platform == "win32" else tuple(opened)
+
+    def release(self, *, delete: bool = False) -> None:
+        """With `delete`, the file goes first, and its folder too if that is then empty."""
+        if delete:
+            with suppress(OSError):
+                self.file.unlink()
+                self.file.parent.rmdir()
+        self._lock.release()
+
+
+class RunFolder:
+    """The folder of one run's worktrees, which is locked until it is closed.
+
+    It lies outside the checkout, so that no tool finds the user's files by looking upwards.
+    """
+
+    def __init__(self, git_data: Path, run_id: str, *, wait: bool) -> None:
+        digest = hashlib.sha256(ascii((str(git_data), run_id)).encode()).hexdigest()
+        self.path = worktrees_home() / digest[:16]
+        try:
+            self.lock = Lock(self.path / "lock", _LOCK_SECONDS if wait else 0)
+        except TimeoutError:
+            raise TeamConfigError(
+                "the run is going on in this folder already; wait for it, or use another run_id"
+            ) from None
+
+    def slots(self) -> list[Path]:
+        """Return the folders that hold a worktree each."""
+        return sorted(p for p in self.path.iterdir() if p.is_dir() and p.name != "staged")
+
+    def close(self) -> None:
+        """Unlock the folder, and remove it unless a worktree was kept in it."""
+        self.lock.release(delete=True)
+
+
+def remove(path: Path) -> None:
+    """Remove whatever is there, following no link."""
+    if path.is_symlink() or not path.is_dir():
+        path.unlink(missing_ok=True)
+        return
+    try:
+        shutil.rmtree(path)
+    except PermissionError:
+        # Go's module cache, for one, is made of read-only folders.
+        path.chmod(stat.S_IRWXU)
+        for parent, folders, files in os.walk(path):
+            for name in folders + (files if sys.platform == "win32" else []):
+                if not (inner := Path(parent, name)).is_symlink():
+                    inner.chmod(stat.S_IRWXU)
+        shutil.rmtree(path)
