@@ -53,19 +53,22 @@ _BLOCK_AFTER: dict[str, Kind] = {
     **dict.fromkeys(("if", "elif", "while", "until"), "condition"),
 }
 # The parser nests these otherwise than bash does, so only the order of their pieces is used.
-_CHAINS = {"list", "pipeline", "redirected_statement", "negated_command"}
+_CHAINS = {"list", "pipeline", "redirected_statement"}
 _SIMPLE = {"command", "declaration_command", "unset_command", "variable_assignments"}
 _COMPOUND = {
     "subshell", "compound_statement", "if_statement", "for_statement", "c_style_for_statement",
     "while_statement", "case_statement", "test_command", "function_definition",
 }  # fmt: skip
-_IN_A_BLOCK = {*_CHAINS, *_SIMPLE, *_COMPOUND, "variable_assignment", "comment", ";", "&"}
+_IN_A_BLOCK = {*_CHAINS, *_SIMPLE, *_COMPOUND, "variable_assignment", ";", "&"}
 _WORDS = {"word", "string", "raw_string", "concatenation"}
 # What has no bearing on the structure, and trips the parser: an escaped or foreign character, the
 # inside of a plain `${...}`, the program `[`, and the space between two pairs of backticks.
 _NOISE = r"""(?x) \\[^\n] | [^\0-\x7f] | (?<=\$\{) [^{}$`'"\\\n]+ (?=\})
     | (?<![^\s;&|(`]) \[ (?=\s) | (?<=`) [ \t]+ (?=`)"""
 _TWO_SUBSHELLS = r"\(\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)(?!\))"
+_TIME = r"time(?:[ \t]+-p)?(?=[ \t]+[^-\s])"
+_PIPE = r"(?<!\|)\|&?\s*\Z"
+_NEGATION = r"(?<![^\s;&|(`])![ \t]+(?:time[ \t]+(?:-p[ \t]+)?)?\Z"
 _SHELL = r"(?:.*/)?(?:ba|da|a|k|z)?sh"
 # These only print or look for their arguments, so an `sh -c` among them is text.
 _PRINTS = ("echo", "printf", "grep", "rg")
@@ -152,25 +155,19 @@ def _unquoted(word: str) -> str:
 
 
 def _parse_with_workarounds(line: str) -> tuple[str, Syntax]:
-    """Parse a copy of the line in which all that trips the parser is blanked out, in place."""
+    """Parse a copy of the line in which all that trips the parser is overwritten, in place."""
     copy = re.sub(_NOISE, lambda found: "x" * len(found[0]), line)
-
-    def blank(start: int, end: int) -> str:
-        return copy[:start] + " " * (end - start) + copy[end:]
-
+    copy = re.sub(r";;&|;&(?!>)", lambda found: ";;".ljust(len(found[0])), copy).replace("<>", "< ")
     while True:
         root = _syntax_tree(copy.encode())
-        for token in _tokens(root):
-            start, end = token.byte_range
-            if token.type in ("((", "$((") and re.match(_TWO_SUBSHELLS, copy[end - 2 :]):
+        for syntax in _descendants(root):
+            end = syntax.end_byte
+            if syntax.type in ("((", "$((") and re.match(_TWO_SUBSHELLS, copy[end - 2 :]):
                 line, copy = (f"{text[: end - 1]} {text[end - 1 :]}" for text in (line, copy))
                 break
-            if token.type in ("<<", "<<-") and (body := _here_document(line, token)):
-                copy = blank(*body)
-                copy = blank(start + 1, end)
-                break
-            if keyword := _time_keyword(copy, token):
-                copy = blank(start, start + keyword)
+            if edits := list(_workarounds(syntax, copy, line)):
+                for at, text in edits:
+                    copy = copy[:at] + text + copy[at + len(text) :]
                 break
         else:
             if root.has_error:
@@ -178,28 +175,43 @@ def _parse_with_workarounds(line: str) -> tuple[str, Syntax]:
             return line, root
 
 
-def _tokens(node: Syntax) -> Iterator[Syntax]:
-    for child in node.children:
-        yield from _tokens(child) if child.children else [child]
+def _workarounds(syntax: Syntax, copy: str, line: str) -> Iterator[tuple[int, str]]:
+    """Yield what to write into the copy, and where, if the parser misreads this piece."""
+    (start, end), before, parent = syntax.byte_range, syntax.prev_sibling, syntax.parent
+    assert parent
+    in_command = parent.type in _SIMPLE or parent.type.endswith("_redirect")
+    if syntax.type == "comment" or (syntax.type == "!" and parent.type == "negated_command"):
+        yield start, " " * (end - start)
+    elif syntax.type == "heredoc_start" and before:
+        first, last = _here_document(line, start)
+        yield before.start_byte, "<".ljust(start - before.start_byte)
+        yield first, " " * (last - first)
+    elif syntax.type in ("==", "=~") and in_command:
+        # It takes all that follows for a regular expression.
+        yield start, "xx"
+    elif syntax.type == "command_name" and not before:
+        # After a pipe, `time` is a program and not a keyword.
+        if (time := re.match(_TIME, copy[start:])) and not re.search(_PIPE, copy[:start]):
+            yield start, " " * len(time[0])
+    elif before and (in_command or syntax.type.endswith("_redirect")):
+        # It may take the next line for more words of this command.
+        newline = re.compile(r"(?<!\\)\n").search(copy, before.end_byte, start)
+        yield from [(newline.start(), ";")] if newline else []
 
 
-def _here_document(line: str, operator: Syntax) -> tuple[int, int] | None:
-    """Return the span of the lines that a `<<` reads, unless it is arithmetic."""
-    if not (operator.next_sibling and operator.next_sibling.type == "heredoc_start"):
-        return None
-    opening = re.compile(r"[ \t]*([^\s;&|()<>]+)(?:\\\n|.)*").match(line, operator.end_byte)
+def _descendants(syntax: Syntax) -> Iterator[Syntax]:
+    for child in syntax.children:
+        yield child
+        yield from _descendants(child)
+
+
+def _here_document(line: str, at: int) -> tuple[int, int]:
+    """Return the span of the lines that belong to the delimiter that starts here."""
+    opening = re.compile(r"[ \t]*([^\s;&|()<>]+)(?:\\\n|.)*").match(line, at)
     last = re.escape(re.sub(r"""["'\\]""", "", opening[1])) if opening else ""
     if opening and (end := re.compile(rf"\n\t*{last}$", re.MULTILINE).search(line, opening.end())):
         return opening.end(), end.end()
     raise Unreadable("a here-document has no end")
-
-
-def _time_keyword(line: str, token: Syntax) -> int:
-    """Return the length of the keyword `time`, if it is here: the parser takes it for a program."""
-    name, before = token.parent, line[: token.start_byte].rstrip()
-    found = re.compile(r"time(?:[ \t]+-p)?(?=[ \t]+[^-\s])").match(line, token.start_byte)
-    leads = name and name.type == "command_name" and not name.prev_sibling
-    return len(found[0]) if found and leads and not re.search(r"(?<!\|)\|&?\Z", before) else 0
 
 
 class _Builder:
@@ -213,20 +225,19 @@ class _Builder:
         for child in children:
             if child.type == "&":
                 parts[-1] = Node("job", self._line, parts[-1].start, child.end_byte, parts[-1:])
-            elif child.is_named and child.type != "comment":
+            elif child.is_named:
                 parts.append(self._statement(child))
         return Node(kind, self._line, start, end, parts)
 
     def _statement(self, syntax: Syntax) -> Node:
         parts = []
         for operator, pieces in _divided(list(_pieces(syntax)), "&&", "||"):
-            plain = [piece for piece in pieces if piece.type != "!"]
-            commands = [self._command(each) for _, each in _divided(plain, "|", "|&")]
-            pipeline = self._node("pipeline", plain, commands)
-            parts.append(
-                pipeline if plain == pieces else self._node("condition", pieces, [pipeline])
-            )
-            parts[-1].operator = operator
+            commands = [self._command(each) for _, each in _divided(pieces, "|", "|&")]
+            node = self._node("pipeline", pieces, commands)
+            if negation := re.search(_NEGATION, self._line[: node.start]):
+                node = Node("condition", self._line, negation.start(), node.end, [node])
+            node.operator = operator
+            parts.append(node)
         return Node("statement", self._line, parts[0].start, parts[-1].end, parts)
 
     def _command(self, pieces: list[Syntax]) -> Node:
@@ -280,7 +291,7 @@ def _pieces(syntax: Syntax) -> Iterator[Syntax]:
     if syntax.type in _CHAINS:
         for child in syntax.children:
             yield from _pieces(child)
-    elif syntax.type != "comment":
+    else:
         yield syntax
 
 
