@@ -57,7 +57,7 @@ from teamrunner.llm.providers import Target, WireFormat, resolve
 from teamrunner.llm.wire import WIRES
 from teamrunner.llm.wire.base import MALFORMED, Json, Reader, Turn, Wire
 from teamrunner.llm.wire.errors import MAX_WAIT_SECONDS, Fault, Kind, read_error
-from teamrunner.llm.wire.sse import EventSplitter, check_size, decode
+from teamrunner.llm.wire.sse import EventSplitter, check_size, decode, encode
 from teamrunner.workspace.environment import is_loopback, proxy_for
 
 if TYPE_CHECKING:
@@ -613,7 +613,6 @@ _UNSUPPORTED = re.compile("unsupported|not supported|unrecognized|unknown|not pe
 _ABOUT_FORMAT = re.compile(
     r"schema|grammar|structured output|json.(mode|object)|[_.]format|_config"
 )
-_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode
 
 
 @dataclass(slots=True)
@@ -623,9 +622,9 @@ class _Dialect:
     wire: Wire
     refused: frozenset[str] = frozenset()
     # By an output schema's JSON text, those of its `Wire.schema_forms` that are not yet refused.
-    forms: dict[str, list[Json | None]] = field(default_factory=dict)
+    forms: dict[bytes, list[Json | None]] = field(default_factory=dict)
 
-    def forms_of(self, schema: str) -> list[Json | None]:
+    def forms_of(self, schema: bytes) -> list[Json | None]:
         if (forms := self.forms.get(schema)) is None:
             if len(self.forms) >= _MAX_SCHEMAS_KEPT:
                 self.forms.clear()
@@ -654,7 +653,7 @@ class _Body:
         self._refused = dialect.refused
         # Several servers never call a tool while the reply is held to a schema.
         schema = None if request.tools and request.allow_tool_calls else request.output_schema
-        self._schema = "" if schema is None else _encoded(schema)
+        self._schema = b"" if schema is None else encode(schema)
         self._forms = dialect.forms_of(self._schema) if self._schema else []
 
     def write(self, cap: int | None) -> bytes:
@@ -670,7 +669,7 @@ class _Body:
         if self._local:
             for name in body.keys() & {"messages", "tools"}:
                 body[name] = self._local.escape(body[name])
-        content = _encoded(body).encode(errors="replace")
+        content = encode(body)
         size = len(content)
         for message in request.messages:
             for attachment in message.attachments:
@@ -707,13 +706,6 @@ class _Body:
             dialect.refused |= self._refused
         if len(self._forms) < len(dialect.forms.get(self._schema, ())):
             dialect.forms[self._schema] = self._forms
-
-
-def _encoded(value: Json) -> str:
-    try:
-        return _encode(value)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise LLMError(f"the request cannot be written as JSON: {error}") from None
 
 
 # One try
@@ -1028,7 +1020,7 @@ class _Pool:
         self.users = 0
         self.resources: AsyncExitStack | None = None
         self.lock = _Semaphore(1)
-        self.headers: dict[Wire, tuple[httpx.URL, httpx.Headers]] = {}
+        self.headers: dict[Wire, tuple[httpx.URL, list[tuple[bytes, bytes]]]] = {}
         # Each with the time of its last use, the oldest first.
         self._idle: deque[tuple[float, httpx.AsyncBaseTransport]] = deque()
 
@@ -1037,10 +1029,9 @@ class _Pool:
     ) -> Turn:
         """Run the exchange on an idle connection, or on a new one if none is idle or `fresh`."""
         url, headers = self.headers.get(wire) or self._prepare(wire)
-        request = httpx.Request(
-            "POST", url, headers=headers, stream=exchange.upload, extensions=_EXTENSIONS
-        )
-        request.headers["content-length"] = str(len(exchange.upload.content))
+        upload = exchange.upload
+        headers = [*headers, (b"content-length", b"%d" % len(upload.content))]
+        request = httpx.Request("POST", url, headers=headers, stream=upload, extensions=_EXTENSIONS)
         if not isinstance(route, Route):
             # A caller's own transport serves every request, and is never closed here.
             return await exchange.run(route, request, reused=False)
@@ -1062,7 +1053,7 @@ class _Pool:
             else:
                 await _close(transport)
 
-    def _prepare(self, wire: Wire) -> tuple[httpx.URL, httpx.Headers]:
+    def _prepare(self, wire: Wire) -> tuple[httpx.URL, list[tuple[bytes, bytes]]]:
         base, key, name = self.target.url, self.target.key, self.target.provider.key_header
         assert base is not None
         url = base.copy_with(path=base.path.rstrip("/") + wire.path)
@@ -1075,7 +1066,8 @@ class _Pool:
         }
         if key:
             headers[name] = f"Bearer {key}" if name == "authorization" else key
-        self.headers[wire] = url, httpx.Headers({**headers, **self.target.headers}, "utf-8")
+        headers |= self.target.headers
+        self.headers[wire] = url, [(k.encode(), value.encode()) for k, value in headers.items()]
         return self.headers[wire]
 
     async def aclose(self) -> None:

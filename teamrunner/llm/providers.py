@@ -186,7 +186,8 @@ def resolve(model: str, base_url: str | None, api_key: str | None, wire: str | N
     if prefix == "azure":
         hosted = url.host.endswith((".azure.com", ".azure.us", ".azure.cn"))
     else:
-        hosted = bool(provider.price_id) and url.host == httpx.URL(provider.url).host
+        own = httpx.URL(provider.url)
+        hosted = bool(provider.key_variables) and own.scheme == "https" and url.host == own.host
     if hosted and not key and not offline():
         variable = provider.key_variables[0]
         raise TeamConfigError(f"{prefix}/{name} needs an API key: set {variable}, or pass api_key")

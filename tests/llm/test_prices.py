@@ -19,6 +19,7 @@ CALLS = [Tokens(900, 70), Tokens(200_000, 9, 5, 7), Tokens(900_000, 800, 300, 89
 
 
 @pytest.mark.parametrize("price_id", [row.price_id for row in PROVIDERS.values() if row.price_id])
+@pytest.mark.slow
 def test_every_model_costs_what_genai_prices_says_and_at_most_max_cost(price_id, monkeypatch):
     # One load serves all the models here, which would otherwise each make their own.
     monkeypatch.setattr(prices, "_load_list", cache(prices._load_list))
@@ -83,6 +84,7 @@ def test_a_price_must_be_an_amount(amount):
         Price(1, amount)
 
 
+@pytest.mark.slow
 def test_making_a_client_does_not_load_the_price_list():
     code = (
         "import sys; from teamrunner.llm.client import llm_client;"
@@ -91,6 +93,7 @@ def test_making_a_client_does_not_load_the_price_list():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+@pytest.mark.slow
 def test_only_the_models_in_use_are_kept_from_the_price_list():
     code = (
         "import gc; from teamrunner.llm.client import llm_client;"

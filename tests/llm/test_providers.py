@@ -11,6 +11,7 @@ import pytest
 from teamrunner.core.errors import TeamConfigError
 from teamrunner.llm.client import find_route, llm_client
 from teamrunner.llm.protocol import FatalLLMError, LLMClient
+from teamrunner.llm.providers import PROVIDERS, Provider
 from tests.support.model_calls import KEY, PRICE, Recorder, ask, client_for
 from tests.support.model_server import Failure, ModelServer
 
@@ -188,6 +189,7 @@ def certificate(tmp_path, require):
     return tmp_path / "cert.pem", tls
 
 
+@pytest.mark.slow
 async def test_a_private_certificate_is_trusted_only_through_ssl_cert_file(
     certificate, monkeypatch
 ):
@@ -240,3 +242,14 @@ def test_a_variable_that_is_no_header_is_named(monkeypatch, variable, value):
     monkeypatch.setenv(variable, value)
     with pytest.raises(TeamConfigError, match=f"^{variable}(?!.*{KEY})"):
         llm_client("openai/m", api_key=KEY)
+
+
+async def test_a_new_provider_is_one_row(monkeypatch):
+    row = Provider("https://api.toy.invalid/v1", "TOY_BASE_URL", ("TOY_API_KEY",))
+    monkeypatch.setitem(PROVIDERS, "toy", row)
+    with pytest.raises(TeamConfigError, match="set TOY_API_KEY"):
+        llm_client("toy/m")
+    monkeypatch.setenv("TOY_API_KEY", KEY)
+    sent = await sent_by("toy/m")
+    assert sent.path == "https://api.toy.invalid/v1/chat/completions"
+    assert sent.headers["authorization"] == f"Bearer {KEY}"

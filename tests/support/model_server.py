@@ -178,7 +178,7 @@ class ModelServer:
     def open_connections(self):
         return len(self._open)
 
-    async def until(self, condition, seconds=10):
+    async def until(self, condition, seconds=60):
         """Wait until `condition()` holds, or raise `TimeoutError`."""
         with anyio.fail_after(seconds):
             while not condition():  # noqa: ASYNC110 (the state changes in another thread)

@@ -1,14 +1,16 @@
-"""From a response's bytes to JSON events, within limits of size and nesting.
+"""Server-sent events: from a response's bytes to JSON, within limits of size and nesting.
 
 httpx-sse (0.4.3) has no such limit: it holds a line that never ends until memory runs out. It also
 refuses a stream of another content type, and takes over twice the processor time for each event.
 """
 
 import json
+from contextlib import suppress
 from typing import Any
 
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
+from teamrunner.core.errors import LLMError
 from teamrunner.core.limits import MAX_NESTING, too_deep
 from teamrunner.llm.wire.errors import Fault, Kind
 
@@ -34,6 +36,10 @@ class EventSplitter:
         self._after_cr = chunk.endswith(b"\r")
         # On bytes this breaks at CR and LF only. On text it would also break at U+2028.
         lines = chunk.splitlines()
+        if _is_one_event(lines) and chunk.endswith(b"\n") and not (self._line or self._data):
+            # Nearly every chunk is one whole event, and this is the hottest path of a call.
+            check_size(len(chunk))
+            return [event] if (event := lines[-2][5:].strip()) else []
         rest = lines.pop() if lines and not chunk.endswith((b"\n", b"\r")) else b""
         if lines and self._line:
             lines[0] = bytes(self._line) + lines[0]
@@ -54,9 +60,28 @@ class EventSplitter:
         return events
 
 
+def _is_one_event(lines: list[bytes]) -> bool:
+    named = len(lines) == 3 and lines[0].startswith(b"event:")
+    return (named or len(lines) == 2) and not lines[-1] and lines[-2].startswith(b"data:")
+
+
 def check_size(size: int) -> None:
     if size > MAX_EVENT_BYTES:
         raise Fault(Kind.FINAL, f"an event of the reply is over {MAX_EVENT_BYTES:,} bytes")
+
+
+def encode(value: Any) -> bytes:
+    """Return JSON in UTF-8, with any broken character replaced, or raise `LLMError`."""
+    with suppress(ValueError):
+        data = to_json(value)
+        if b"NaN" not in data and b"Infinity" not in data:
+            return data
+    # `json` takes several times as long, but takes half a character, and refuses those two numbers.
+    try:
+        text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise LLMError(f"the request cannot be written as JSON: {error}") from None
+    return text.encode(errors="replace")
 
 
 def decode(data: bytes) -> Any:

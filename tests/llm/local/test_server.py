@@ -10,7 +10,7 @@ import pytest
 from teamrunner.llm.local.model import LocalModel
 
 # The first test to run may have to download the model.
-pytestmark = [pytest.mark.anyio, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.anyio, pytest.mark.slow, pytest.mark.timeout(900)]
 # What the model makes of a text does not depend on the event loop, and each load takes seconds.
 ABOUT_THE_MODEL = pytest.mark.parametrize("anyio_backend", ["asyncio"])
 

@@ -14,6 +14,8 @@ from tests.support.model_server import Failure, ModelServer, Reply
 
 anthropic = pytest.importorskip("anthropic")
 
+pytestmark = pytest.mark.slow
+
 HELLO = [{"role": "user", "content": "hi"}]
 CALLS = [("get_weather", {"city": "Zürich"}), ("get_time", {})]
 REPLIES = {

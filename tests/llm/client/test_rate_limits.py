@@ -1,4 +1,4 @@
-"""Concurrency, rates and the cool-down are shared by all calls on a client."""
+"""Concurrency, rates and the pause after a 429 are shared by all calls on a client."""
 
 import threading
 import time
@@ -19,7 +19,10 @@ from tests.support.model_server import ModelServer, Reply
 
 
 @pytest.mark.anyio
-@pytest.mark.parametrize(("limit", "calls", "at_once"), [(None, 256, 256), (3, 10, 3)])
+@pytest.mark.parametrize(
+    ("limit", "calls", "at_once"),
+    [pytest.param(None, 256, 256, marks=pytest.mark.slow), (3, 10, 3)],
+)
 async def test_as_many_calls_are_in_flight_as_the_limit_allows(limit, calls, at_once):
     go = threading.Event()
     with ModelServer(Reply("ok", hold=go)) as server:
@@ -27,7 +30,7 @@ async def test_as_many_calls_are_in_flight_as_the_limit_allows(limit, calls, at_
         async with anyio.create_task_group() as group:
             for _ in range(calls):
                 group.start_soon(client.complete, ask())
-            await server.until(lambda: server.in_flight == at_once, seconds=30)
+            await server.until(lambda: server.in_flight == at_once)
             go.set()
     assert server.most_in_flight == server.connections == at_once
     assert len(server.requests) == calls

@@ -5,7 +5,7 @@ import pytest
 from teamrunner import Agent, AgentTeam, TaskStatus, TeamConfig, TeamRunner
 
 # The model may have to be downloaded first.
-pytestmark = [pytest.mark.anyio, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.anyio, pytest.mark.slow, pytest.mark.timeout(900)]
 
 
 @pytest.fixture

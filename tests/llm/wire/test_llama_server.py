@@ -20,7 +20,7 @@ from teamrunner.llm.local.model import LocalModel
 from teamrunner.llm.protocol import ContextOverflowError, FatalLLMError, Message
 from tests.support.model_calls import KEY, WEATHER, ask, client_for
 
-pytestmark = [pytest.mark.anyio, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.anyio, pytest.mark.slow, pytest.mark.timeout(900)]
 
 QUESTIONS = [
     "Get the weather in London.",

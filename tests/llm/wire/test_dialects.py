@@ -306,7 +306,7 @@ def lookup(word: str) -> str:
 
 
 @pytest.mark.parametrize("failure", NEEDS_RESPONSES)
-async def test_an_agent_goes_over_to_responses_when_a_gateway_asks_for_that(failure):
+async def test_an_agent_switches_to_responses_when_a_gateway_asks_for_that(failure):
     answer = calling(("lookup", {"word": "a"}))
     with ModelServer(lambda sent: failure if sent.wire == "chat" else answer(sent)) as server:
         result, _ = await run_tasks(runner_for(agent_for(server, tools=[lookup], price=PRICE)))

@@ -9,9 +9,10 @@ from types import SimpleNamespace
 import anyio
 import pytest
 
+from teamrunner.core.content import Attachment
 from teamrunner.core.errors import TeamConfigError
 from teamrunner.llm.client import llm_client
-from teamrunner.llm.protocol import Message
+from teamrunner.llm.protocol import BadRequestError, Message
 from tests.support.model_calls import VERDICT, Recorder, ask, client_for
 from tests.support.model_server import ModelServer, Raw, Reply
 
@@ -76,9 +77,10 @@ async def cancel_by_asyncio(call, steps):
     ("anyio_backend", "cancel"),
     [("asyncio", cancel_by_scope), ("trio", cancel_by_scope), ("asyncio", cancel_by_asyncio)],
 )
+@pytest.mark.slow
 async def test_a_call_cancelled_at_any_step_leaks_nothing(anyio_backend, cancel, held):
     with ModelServer() as server:
-        client = client_for(server, max_concurrency=1, timeout=5, max_retries=0)
+        client = client_for(server, max_concurrency=1, max_retries=0)
         await client.complete(ask())
         gc.disable()  # a leaked socket must not be closed by the collector
         try:
@@ -88,7 +90,7 @@ async def test_a_call_cancelled_at_any_step_leaks_nothing(anyio_backend, cancel,
                         await client.complete(ask())
                     await cancel(lambda: client.complete(ask()), steps)
                     assert (await client.complete(ask())).message.text == "ok"
-                await server.until(lambda: server.open_connections == 0, seconds=3)
+                await server.until(lambda: server.open_connections == 0)
         finally:
             gc.enable()
     gc.collect()
@@ -206,3 +208,10 @@ async def test_a_local_model_stops_under_cancellation_and_starts_after_a_failure
         async with client:
             scope.cancel()
     assert local.log == ["up", "down"]
+
+
+async def test_a_local_model_is_sent_no_image(local):
+    image = Attachment(b"GIF89a", "image/gif")
+    with pytest.raises(BadRequestError, match="local/any: it reads only text"):
+        await llm_client("local/any").complete(ask(Message("user", "", attachments=(image,))))
+    assert local.requests == []

@@ -2,14 +2,22 @@
 
 from base64 import b64encode
 
+import httpx
 import pytest
 
 from teamrunner.core.content import Attachment
+from teamrunner.llm.client import llm_client
 from teamrunner.llm.protocol import BadRequestError, Message, ToolCall
-from tests.support.model_calls import ask, client_for
+from tests.support.model_calls import KEY, ask, client_for
 from tests.support.model_server import Failure, ModelServer
 
 pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
 
 IMAGE = Attachment(b"\x89PNG\r\n\x1a\npixels", "image/png", "chart.png")
 PAPER = Attachment(b"%PDF-1.7 <</Type/Page>>", "application/pdf", "paper.pdf")
@@ -105,3 +113,11 @@ async def test_json_mode_works_beside_an_image(wire):
 async def test_what_a_format_cannot_carry_is_an_error_and_is_not_sent(wire, role, attachment, said):
     with pytest.raises(BadRequestError, match=said):
         await sent(wire, ask(Message(role, "", attachments=(attachment,))), Failure(401))
+
+
+async def test_a_large_image_does_not_make_a_bare_400_an_overflow():
+    large = Attachment(IMAGE.data + bytes(1_000_000), "image/png")
+    transport = httpx.MockTransport(lambda request: httpx.Response(400))
+    client = llm_client("openai/gpt-4o", api_key=KEY, transport=transport)
+    with pytest.raises(BadRequestError):
+        await client.complete(ask(Message("user", "Look.", attachments=(large,))))

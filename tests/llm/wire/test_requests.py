@@ -134,7 +134,7 @@ async def test_requests_fit_openais_published_schema(outside_data, wire, name):
     assert not published.is_valid({**sent[-1].body, "tools": [{"type": "function"}]})
 
 
-async def test_anthropic_caches_a_conversation_only_if_it_may_go_on():
+async def test_anthropic_caches_a_conversation_only_if_it_may_continue():
     client, sent = recorded("messages")
     await client.complete(ask("a", Message("assistant", " "), "b"))
     await client.complete(ask(tools=[WEATHER]))

@@ -18,7 +18,7 @@ from tests.support.model_calls import ask
 from tests.support.model_server import Reply
 from tests.support.model_streams import STREAMS, sse
 
-CAPTURES = Path(__file__).parents[1] / "data" / "llama-server"
+CAPTURES = Path(__file__).parents[2] / "data" / "llama-server"
 DONE = b"data: [DONE]\n\n"
 
 
@@ -182,6 +182,14 @@ def test_events_are_the_same_for_any_line_ending_and_any_split(ending, cuts):
     assert [event.decode() for event in events] == ["é", "a\n b\u2028", "c"]
 
 
+@pytest.mark.parametrize("ending", [b"\n", b"\r\n"])
+def test_a_chunk_that_looks_like_a_whole_event_may_end_an_earlier_one(ending):
+    chunks = [b"event: x\ndata: a\n\n", b"data: b\n", b"data: c\n\n", b"data: ", b"data: d\n\n"]
+    splitter = EventSplitter()
+    events = [splitter.feed(chunk.replace(b"\n", ending)) for chunk in chunks]
+    assert events == [[b"a"], [], [b"b\n c"], [], [b"data: d"]]
+
+
 def places(value):
     keys = value if isinstance(value, dict) else range(len(value) if isinstance(value, list) else 0)
     for key in keys:
@@ -191,6 +199,7 @@ def places(value):
 
 @settings(max_examples=300)
 @given(data=st.data())
+@pytest.mark.slow
 def test_a_mangled_stream_gives_a_sound_turn_or_an_llm_error(wire_streams, data):
     wire = data.draw(st.sampled_from(list(wire_streams)))
     events = [json.loads(line) for line in wire_streams[wire]]

@@ -26,7 +26,7 @@ def in_threads(main, backends):
 
 @pytest.mark.parametrize("held", [False, True])
 @pytest.mark.parametrize("backends", PAIRS)
-def test_a_run_goes_on_after_one_on_another_thread_has_ended(backends, held):
+def test_a_run_continues_after_one_on_another_thread_has_ended(backends, held):
     both_called, first_ended = asyncio.Barrier(2), threading.Event()
 
     async def answer(request):
@@ -78,7 +78,13 @@ def test_loops_share_the_limit_on_calls_at_once_though_calls_are_cancelled(backe
                 group.start_soon(call, None)
                 group.start_soon(call, 0)
 
-    with ModelServer(Reply("ok", delay=0.005)) as server:
+    async def answer(request):
+        if request.number <= 2:
+            await two_at_once.wait()
+        return Reply("ok", delay=0.005)
+
+    two_at_once = asyncio.Barrier(2)
+    with ModelServer(answer) as server:
         client = client_for(server, max_concurrency=2, requests_per_minute=1_000)
         in_threads(main, backends)
     assert (len(server.requests), server.most_in_flight) == (20, 2)

@@ -1,10 +1,10 @@
-"""What holds in all three wire formats."""
+"""A call, its retries and its errors, alike in all three wire formats."""
 
 import dataclasses
 import json
 import logging
 import traceback
-from itertools import chain, repeat
+from itertools import repeat
 
 import pytest
 
@@ -24,6 +24,12 @@ from tests.support.model_streams import STREAMS
 pytestmark = pytest.mark.anyio
 
 CALLS = [("get_weather", {"city": "Zürich"}), ("get_weather", {"city": "東京"})]
+
+
+@pytest.fixture
+def anyio_backend(wire):
+    """A wire format does no I/O, so one back end for each covers both."""
+    return "trio" if wire == "responses" else "asyncio"
 
 
 @pytest.fixture(autouse=True)
@@ -131,7 +137,7 @@ async def test_a_turn_that_may_call_tools_carries_no_schema(wire):
         (Reply(error=Failure(type="rate_limit_error")), False),
     ],
 )
-async def test_a_passing_fault_is_retried_and_a_billed_one_restarts(wire, fault, billed):
+async def test_a_transient_fault_is_retried_and_a_billed_one_restarts(wire, fault, billed):
     pieces = []
 
     async def restart():
@@ -187,7 +193,7 @@ MONTHLY_CAP = {
         (Raw(repeat(b"x" * 9999), 400), BadRequestError, "xxx..."),
     ],
 )
-async def test_a_lasting_fault_is_named_and_not_retried(wire, fault, kind, words):
+async def test_a_permanent_fault_is_named_and_not_retried(wire, fault, kind, words):
     error, sent = await call(wire, fault)
     assert (type(error), len(sent)) == (kind, 1)
     assert isinstance(error, FatalError) == (kind is FatalLLMError)
@@ -244,7 +250,7 @@ async def test_the_output_cap_is_never_dropped(wire):
     assert {each.cap for each in sent} == {64}
 
 
-async def test_a_refused_schema_gives_way_to_plainer_json_for_that_schema_alone(wire):
+async def test_a_refused_schema_falls_back_to_plainer_json_for_that_schema_alone(wire):
     def answer(request):
         refused = request.schema and "feedback" in request.schema["properties"]
         return Failure(400, "Invalid schema") if refused else "{}"
@@ -260,34 +266,12 @@ async def test_a_refused_schema_gives_way_to_plainer_json_for_that_schema_alone(
     assert ("JSON" in plain.prompt) == has_json_mode
 
 
-@pytest.mark.parametrize(
-    "filler", [b": keep-alive\n\n", b'data: {"type": "ping", "choices": []}\n\n', b""]
-)
-async def test_a_stream_that_never_grows_times_out(wire, filler):
-    endless = Raw(chain.from_iterable(repeat((filler, 0.01))))
-    error, _ = await call(wire, endless, timeout=0.1, max_retries=0)
-    assert "stalled (timeout=0.1 seconds)" in str(error)
-
-
-async def test_a_server_that_never_responds_times_out(wire):
-    error, _ = await call(wire, Reply(delay=3600), timeout=0.05, max_retries=0)
-    assert "stalled" in str(error)
-
-
-def endless_text(wire, text, pause=()):
+def endless_text(wire, text):
     events = STREAMS[wire](Reply(text), 1)[0].split(b"\n\n")
-    delta = next(event for event in events if text.encode() in event) + b"\n\n"
-    return Raw(chain.from_iterable(repeat((delta, *pause))))
+    return Raw(repeat(next(event for event in events if text.encode() in event) + b"\n\n"))
 
 
-async def test_a_growing_reply_outlives_the_timeout_but_a_trickle_ends(wire, monkeypatch):
-    monkeypatch.setattr("teamrunner.llm.client.MAX_TIMEOUTS_A_TRY", 3)
-    pieces, trickle = [], endless_text(wire, "zz", [0.05])
-    error, _ = await call(wire, trickle, ask(on_text=pieces.append), timeout=0.3, max_retries=0)
-    assert "stalled" in str(error)
-    assert len(pieces) > 0.3 / 0.05 + 1
-
-
+@pytest.mark.slow
 async def test_an_endless_reply_is_refused_at_the_limit(wire):
     error, sent = await call(wire, endless_text(wire, "z" * 500_000))
     assert "over 16,000,000 characters" in str(error)

@@ -9,7 +9,6 @@ import sys
 import anyio
 import httpx
 import pytest
-import trio.testing
 
 from teamrunner import (
     Agent,
@@ -72,28 +71,6 @@ class Provider(Recorder):
         return await super().handle_async_request(request)
 
 
-@pytest.fixture
-def virtually(monkeypatch):
-    """Run a coroutine function on a clock that jumps, and return its result and the seconds."""
-    monkeypatch.setattr("teamrunner.llm.client.monotonic", anyio.current_time)
-    clock = trio.testing.MockClock(autojump_threshold=0)
-    in_thread = anyio.to_thread.run_sync
-
-    async def without_jumps(*args, **options):
-        # A task that waits for a thread looks idle.
-        working.append(None)
-        clock.autojump_threshold = FOREVER
-        try:
-            return await in_thread(*args, **options)
-        finally:
-            working.pop()
-            clock.autojump_threshold = FOREVER if working else 0
-
-    working = []
-    monkeypatch.setattr("anyio.to_thread.run_sync", without_jumps)
-    return lambda main: (trio.run(main, clock=clock), clock.current_time())
-
-
 def client_on(transport, **options):
     options = {"base_url": "http://127.0.0.1/v1", "api_key": KEY, "price": PRICE, **options}
     return llm_client("openai/mock", transport=transport, **options)
@@ -138,6 +115,7 @@ def test_an_outage_takes_nothing_from_the_budget(virtually, fault):
 
 
 @pytest.mark.anyio
+@pytest.mark.slow
 async def test_a_run_that_an_outage_ended_is_resumed(tmp_path):
     down = Raw(b"{}", 503, {"retry-after": "0"})
     team, store = AgentTeam("team", TeamConfig(max_rounds=1)), SQLiteStore(tmp_path / "runs.db")
@@ -219,6 +197,7 @@ anyio.run(main, backend=sys.argv[2])
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a limit on open files")
 @pytest.mark.parametrize(("backend", "host"), [("asyncio", "localhost"), ("trio", "127.0.0.1")])
+@pytest.mark.slow
 def test_a_process_that_is_out_of_files_is_told_so(backend, host):
     with ModelServer() as server:
         command = [sys.executable, "-c", OUT_OF_FILES, f"http://{host}:{server.port}", backend]
@@ -228,12 +207,12 @@ def test_a_process_that_is_out_of_files_is_told_so(backend, host):
     assert "check the address" not in said
 
 
-def test_a_lack_of_files_that_passes_is_waited_out(virtually):
-    class Crowded(Recorder):
+def test_a_brief_lack_of_files_is_waited_out(virtually):
+    class OutOfFiles(Recorder):
         async def handle_async_request(self, request):
             if anyio.current_time() < 2:
                 raise httpx.ConnectError("failed") from OSError(errno.EMFILE, "Too many open files")
             return await super().handle_async_request(request)
 
-    response, _ = virtually(lambda: client_on(Crowded()).complete(ask()))
+    response, _ = virtually(lambda: client_on(OutOfFiles()).complete(ask()))
     assert response.message.text == "ok"
