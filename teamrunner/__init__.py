@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from teamrunner.calls.executor import AgentExecutor as AgentExecutor
     from teamrunner.checks.command import CommandCheck as CommandCheck
     from teamrunner.core.budget import Budget as Budget
+    from teamrunner.core.content import Attachment as Attachment
     from teamrunner.core.errors import BoardError as BoardError
     from teamrunner.core.errors import FatalError as FatalError
     from teamrunner.core.errors import LLMError as LLMError
@@ -104,6 +105,7 @@ _HOMES = {
     "AgentExecutor": "calls.executor",
     "CommandCheck": "checks.command",
     "Budget": "core.budget",
+    "Attachment": "core.content",
     "BoardError": "core.errors",
     "FatalError": "core.errors",
     "LLMError": "core.errors",

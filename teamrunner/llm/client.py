@@ -55,9 +55,9 @@ from teamrunner.llm.protocol import (
 )
 from teamrunner.llm.providers import Target, WireFormat, resolve
 from teamrunner.llm.wire import WIRES
-from teamrunner.llm.wire.base import MALFORMED, Json, Reader, Turn, Wire
+from teamrunner.llm.wire.base import MALFORMED, Json, Reader, Turn, Wire, decode, encode
 from teamrunner.llm.wire.errors import MAX_WAIT_SECONDS, Fault, Kind, read_error
-from teamrunner.llm.wire.sse import EventSplitter, check_size, decode, encode
+from teamrunner.llm.wire.sse import EventSplitter, check_size
 from teamrunner.workspace.environment import is_loopback, proxy_for
 
 if TYPE_CHECKING:
@@ -303,7 +303,7 @@ class _Endpoint:
         if self.local:
             server = await resources.enter_async_context(self.local.serve())
             pool.target = replace(self.target, url=httpx.URL(server.base_url), key=server.api_key)
-            pool.headers.clear()
+            pool.prepared.clear()
         resources.push_async_callback(pool.aclose)
         return resources
 
@@ -466,7 +466,7 @@ class _Call:
         if stop != "end":
             # A tool call that was cut off can look whole, and must not be run.
             return LLMResponse(Message("assistant", turn.text), usage, stop)
-        raw = wire.sign(turn.raw)
+        raw = wire.signed_raw(turn.raw)
         return LLMResponse(Message("assistant", turn.text, turn.calls, raw=raw), usage)
 
     def _log(self, level: int, event: str, **details: object) -> None:
@@ -1012,7 +1012,7 @@ class _Pool:
         target: The client's, with a local model's address and key once that is served.
         resources: What to close after the last of the `users`; `None` unless the pool is open.
         lock: Held while the pool opens or closes.
-        headers: For each wire format in use, the URL and the headers that all its requests share.
+        prepared: For each wire format in use, the URL and the headers that all its requests share.
     """
 
     def __init__(self, target: Target) -> None:
@@ -1020,7 +1020,7 @@ class _Pool:
         self.users = 0
         self.resources: AsyncExitStack | None = None
         self.lock = _Semaphore(1)
-        self.headers: dict[Wire, tuple[httpx.URL, list[tuple[bytes, bytes]]]] = {}
+        self.prepared: dict[Wire, tuple[httpx.URL, list[tuple[bytes, bytes]]]] = {}
         # Each with the time of its last use, the oldest first.
         self._idle: deque[tuple[float, httpx.AsyncBaseTransport]] = deque()
 
@@ -1028,7 +1028,7 @@ class _Pool:
         self, exchange: _Exchange, wire: Wire, route: Route | httpx.AsyncBaseTransport, fresh: bool
     ) -> Turn:
         """Run the exchange on an idle connection, or on a new one if none is idle or `fresh`."""
-        url, headers = self.headers.get(wire) or self._prepare(wire)
+        url, headers = self.prepared.get(wire) or self._prepare(wire)
         upload = exchange.upload
         headers = [*headers, (b"content-length", b"%d" % len(upload.content))]
         request = httpx.Request("POST", url, headers=headers, stream=upload, extensions=_EXTENSIONS)
@@ -1067,8 +1067,8 @@ class _Pool:
         if key:
             headers[name] = f"Bearer {key}" if name == "authorization" else key
         headers |= self.target.headers
-        self.headers[wire] = url, [(k.encode(), value.encode()) for k, value in headers.items()]
-        return self.headers[wire]
+        self.prepared[wire] = url, [(k.encode(), value.encode()) for k, value in headers.items()]
+        return self.prepared[wire]
 
     async def aclose(self) -> None:
         # The stack closes the rest even if asyncio's own cancellation interrupts one.

@@ -106,7 +106,7 @@ class Tariff:
         return _cost(self._price(tokens.input), tokens)
 
     def max_cost(self, input_tokens: int, output_tokens: int) -> float:
-        """The cost at the dearest tier that such a prompt can reach, within the next day."""
+        """Return the cost at the dearest tier that such a prompt can reach, within the next day."""
         if (now := time.time()) > self._coming_until:
             self._coming = {tier for n in range(26) for tier in self._tiers_at(now + n * _HOUR)}
             self._coming_until = now + _HOUR
@@ -162,7 +162,7 @@ class Pricing:
 
 
 class Listing(NamedTuple):
-    """What is known of a model."""
+    """What genai-prices lists for a model."""
 
     tariff: Tariff | None = None
     context_tokens: int | None = None

@@ -1,4 +1,7 @@
-"""The table of providers, and how a model string and the environment become a target."""
+"""The table of providers, and how a model's name and the environment become a `Target`.
+
+A new provider that speaks one of the wire formats is one more row in `PROVIDERS`.
+"""
 
 import os
 import re
@@ -27,34 +30,50 @@ _MIN_KEY_CHARS = 16
 
 @dataclass(frozen=True, slots=True)
 class Provider:
-    """One row of the table."""
+    """How to reach one provider. Most need only the first four fields.
+
+    Attributes:
+        url: The base URL, or "" if each user has their own.
+        url_variable: The environment variable that overrides it.
+        key_variables: Those that may hold the key, the preferred first. A key from one whose name
+            ends in `_TOKEN` is sent as a bearer token.
+        price_id: The provider's id in genai-prices, if it has one.
+        wire: Its usual wire format.
+        api_path: How a base URL ends. It is added to one that people usually write without it.
+        key_header: The header for the key.
+        header_variables: Headers that its SDK takes from variables, each with its variable.
+        custom_headers_variable: A variable that holds any other headers, one a line.
+        cap_field: The name of the output cap in Chat Completions.
+        schemas: The output schemas that it takes: a `strict` subset, any schema `whole`, or `none`
+            but plain JSON mode.
+        cache_key: Whether it takes OpenAI's `prompt_cache_key`.
+        reasoning_field: A field that must be on every turn with tool calls, even if empty.
+        vision: Whether its models may be sent images and PDFs.
+        truncates: Whether it silently cuts a prompt to the context, and counts only what it kept.
+        concurrency: The default for `max_concurrency`.
+        timeout: The default for `timeout`.
+    """
 
     url: str = ""
     url_variable: str = ""
     key_variables: tuple[str, ...] = ()
-    # Its id in genai-prices.
     price_id: str = ""
     wire: WireFormat = "chat"
-    # How a base URL ends. It is added to one that people usually write without it.
     api_path: str = ""
     key_header: str = "authorization"
-    # Headers that its SDK takes from variables, and a variable that holds any others, one a line.
     header_variables: tuple[tuple[str, str], ...] = ()
     custom_headers_variable: str = ""
     cap_field: str = "max_tokens"
-    # "strict": a subset of JSON Schema. "whole": any schema. "none": only plain JSON mode.
     schemas: Literal["strict", "whole", "none"] = "strict"
     cache_key: bool = False
-    # A field that must be on every turn with tool calls, even if empty.
     reasoning_field: str = ""
-    # Whether its models can be sent images and PDFs.
     vision: bool = True
-    # Whether it silently cuts a prompt to the context, and counts only the tokens that it kept.
     truncates: bool = False
     concurrency: int = 256
     timeout: float = 600
 
 
+# By the prefix of a model's name.
 PROVIDERS = {
     "openai": Provider(
         "https://api.openai.com/v1",
@@ -132,7 +151,7 @@ class Target:
     url: httpx.URL | None = field(repr=False)
     key: str = field(repr=False)
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
-    # Whether to go over to Responses if the server asks for that.
+    # Whether to switch to Responses if the server asks for that.
     may_switch: bool = False
 
     @cached_property

@@ -13,12 +13,12 @@ Schema = dict[str, Any]
 _FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid"}
 _BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
 _ITEM_COUNTS = {"minItems", "maxItems"}
-_WORTH_TELLING = {
+_CONSTRAINTS = {
     *_BOUNDS,
     *_ITEM_COUNTS,
     *("minLength", "maxLength", "pattern", "format", "uniqueItems", "default"),
 }
-_BEYOND_ANY_SUBSET = {"allOf", "not", "if", "prefixItems", "patternProperties"}
+_UNSUPPORTED = {"allOf", "not", "if", "prefixItems", "patternProperties"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +37,7 @@ PLAIN = Subset(frozenset(_ITEM_COUNTS), all_required=False, recursion=True)
 
 
 class _Inexpressible(Exception):
-    pass
+    """The schema has no form in the subset."""
 
 
 def strict(schema: Schema, subset: Subset) -> Schema | None:
@@ -56,7 +56,7 @@ def strict(schema: Schema, subset: Subset) -> Schema | None:
 
 
 def root_of(schema: Schema) -> Schema:
-    """A recursive model's schema is only a reference to its own definition."""
+    """Return the top of a schema, which for a recursive model is behind a reference."""
     return _definitions(schema).get(schema.get("$ref", ""), schema)
 
 
@@ -65,14 +65,14 @@ def _definitions(schema: Schema) -> dict[str, Schema]:
 
 
 def _rewrite(node: Any, subset: Subset) -> Schema:
-    if not isinstance(node, dict) or not _BEYOND_ANY_SUBSET.isdisjoint(node):
+    if not isinstance(node, dict) or not _UNSUPPORTED.isdisjoint(node):
         raise _Inexpressible
     new = _structure(node, subset)
     notes = [node["description"]] if node.get("description") else []
     for keyword, value in node.items():
         if keyword in subset.keywords or (keyword == "format" and value in _FORMATS):
             new[keyword] = value
-        elif keyword in _WORTH_TELLING and value is not None:
+        elif keyword in _CONSTRAINTS and value is not None:
             notes.append(f"({keyword}: {json.dumps(value, ensure_ascii=False)})")
     if notes:
         new["description"] = " ".join(notes)

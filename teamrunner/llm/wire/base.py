@@ -1,22 +1,27 @@
-"""What the wire formats have in common."""
+"""What a wire format implements, `Wire` and `Reader`, and the pieces that the formats share."""
 
+import json
 import re
 import secrets
 import zlib
 from abc import ABC, abstractmethod
 from base64 import b64encode
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, ClassVar
 
+from pydantic_core import from_json, to_json
+
 from teamrunner.core.content import MODEL_MEDIA_TYPES, Attachment, as_part
+from teamrunner.core.errors import LLMError
+from teamrunner.core.limits import MAX_NESTING, too_deep
 from teamrunner.core.text import quote
 from teamrunner.llm import schemas
 from teamrunner.llm.prices import Terms, Tokens
 from teamrunner.llm.protocol import BadRequestError, LLMRequest, Message, Stop, ToolCall
 from teamrunner.llm.providers import Target
-from teamrunner.llm.wire.sse import decode
 
 Json = dict[str, Any]
 
@@ -71,8 +76,8 @@ class Reader(ABC):
     def turn(self) -> Turn | None:
         """Return the reply, or `None` if it did not reach its end."""
 
-    def grow(self, piece: Any) -> str:
-        """Count a piece of text that is about to be kept."""
+    def keep(self, piece: Any) -> str:
+        """Add a piece of text to `size`, and return it."""
         self.size += len(text_of(piece))
         return text_of(piece)
 
@@ -81,16 +86,19 @@ MALFORMED = (AttributeError, LookupError, TypeError, ValueError)
 
 
 class Wire(ABC):
-    """One wire format, set up for one model."""
+    """One wire format, set up for one model. It writes requests, and its `reader` reads replies."""
 
+    # What follows the base URL.
     path: ClassVar[str]
     reader: ClassVar[type[Reader]]
+    # The part of JSON Schema that a reply can be held to.
     subset: ClassVar[schemas.Subset] = schemas.OPENAI
     headers: ClassVar[Mapping[str, str]] = {}
     # The fields of a body that may be left out if a server refuses them. Never an output cap.
     optional: ClassVar[tuple[str, ...]]
     # The field that asks for JSON.
     format_field: ClassVar[str]
+    # The lowest output cap that a server takes.
     least_cap: ClassVar[int] = 1
     # The field that marks the end of a prefix to be cached, inside a message.
     cache_mark: ClassVar[str] = "cache_control"
@@ -103,7 +111,7 @@ class Wire(ABC):
 
     @abstractmethod
     def body(self, request: LLMRequest, cap: int | None, marks: bool) -> Json:
-        """Write a request, less its temperature and its output schema, with any cache `marks`."""
+        """Write a request but for its temperature and output schema. `marks` allows cache marks."""
 
     @abstractmethod
     def ask_for_json(self, body: Json, schema: Json | None) -> None:
@@ -151,15 +159,47 @@ class Wire(ABC):
         raise BadRequestError(f"cannot send {attachment} to {self.target.model}: {why}")
 
     def stop(self, turn: Turn, cap: int | None) -> Stop:
+        """Return how a reply ended."""
         return turn.stop
 
-    def sign(self, raw: Any) -> Json | None:
+    def signed_raw(self, raw: Any) -> Json | None:
+        """Return a `Message.raw` that names this model and format as its author."""
         return None if raw is None else {"author": self._author, "data": raw}
 
     def own_raw(self, message: Message) -> Any:
-        """Return what a turn keeps, if this model wrote it in this format."""
+        """Return the data in a message's `raw`, if this model wrote it in this format."""
         raw = message.raw
         return raw["data"] if isinstance(raw, dict) and raw.get("author") == self._author else None
+
+
+def encode(value: Any) -> bytes:
+    """Return JSON in UTF-8, with any broken character replaced, or raise `LLMError`."""
+    with suppress(ValueError):
+        data = to_json(value)
+        if b"NaN" not in data and b"Infinity" not in data:
+            return data
+    # `json` takes several times as long, but takes half a character, and refuses those two numbers.
+    try:
+        text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise LLMError(f"the request cannot be written as JSON: {error}") from None
+    return text.encode(errors="replace")
+
+
+def decode(data: bytes) -> Any:
+    """Return plain JSON data, with any broken character replaced, or raise `ValueError`."""
+    try:
+        value = from_json(data, allow_inf_nan=False)
+    except ValueError:
+        # `json` takes twice as long, but reads a character that was cut between two events.
+        try:
+            text = json.dumps(json.loads(data.decode(errors="replace")), ensure_ascii=False)
+        except RecursionError:
+            raise ValueError(f"JSON nested more than {MAX_NESTING} deep") from None
+        value = from_json(text.encode(errors="replace"), allow_inf_nan=False)
+    if data.count(b"{") + data.count(b"[") > MAX_NESTING and too_deep(value):
+        raise ValueError(f"JSON nested more than {MAX_NESTING} deep")
+    return value
 
 
 def base64_of(attachment: Attachment) -> str:
@@ -172,19 +212,20 @@ def data_url(attachment: Attachment) -> str:
 
 @lru_cache(32)
 def stop_of(reason: str) -> Stop:
+    """Translate any server's finish reason."""
     return next((stop for stop, sign in _STOPS.items() if re.search(sign, reason, re.I)), "other")
 
 
-def spoken(content: Any) -> str:
-    """Return the answer in a message's content: text, or parts, of which reasoning is none."""
+def answer_text(content: Any) -> str:
+    """Return the text in a reply's content, which may be in parts, without the reasoning."""
     if isinstance(content, dict):
         said = content.get("type", "text") in ("text", "output_text", "refusal")
         return text_of(content.get("text") or content.get("refusal")) if said else ""
-    return "".join(map(spoken, content)) if isinstance(content, list) else text_of(content)
+    return "".join(map(answer_text, content)) if isinstance(content, list) else text_of(content)
 
 
-def why_refused(reason: str) -> str:
-    """Stand in for the text of a refusal that has none."""
+def refusal_text(reason: str) -> str:
+    """Return the text for a refusal that came with none."""
     return f"the provider stopped the reply with the reason {quote(reason)}"
 
 
@@ -209,6 +250,7 @@ def is_regional(usage: Json) -> bool:
 
 
 def text_of(value: Any) -> str:
+    """Return a JSON string, or "" for null. Raise `TypeError` for anything else."""
     if value is not None and not isinstance(value, str):
         raise TypeError(f"{type(value).__name__} in place of text")
     return value or ""
@@ -236,7 +278,7 @@ def sendable_arguments(text: str) -> str:
     return "{}" if parsed_arguments(text) is None else text
 
 
-def counted(prompt: Any, output: Any, read: Any, written: Any) -> Tokens | None:
+def checked_tokens(prompt: Any, output: Any, read: Any, written: Any) -> Tokens | None:
     """Return a server's counts, or `None` if they cannot be true. No prompt has 0 tokens."""
     counts = (prompt, output, read or 0, written or 0)
     for count in counts:
@@ -246,13 +288,13 @@ def counted(prompt: Any, output: Any, read: Any, written: Any) -> Tokens | None:
 
 
 def cache_key(request: LLMRequest) -> str:
-    """Name the prefix that a member's calls share, so that they reach the same cache."""
+    """Return a key for the system prompt and tools, so that like calls reach the same cache."""
     prefix = request.system + "".join(tool.name for tool in request.tools)
     return f"teamrunner-{zlib.crc32(prefix.encode(errors='replace')):08x}"
 
 
 def mention_json(wire: Wire, turns: list[Json]) -> None:
-    """JSON mode is refused unless the conversation has the word in it."""
+    """Make sure that a user turn has the word "JSON", without which JSON mode is refused."""
     said: Sequence[Json] = [turn for turn in turns if turn.get("role") == "user"]
     if said and not any("json" in _text_in(turn["content"]).lower() for turn in said):
         plain = isinstance(said[-1]["content"], str)

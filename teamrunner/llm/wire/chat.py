@@ -14,17 +14,17 @@ from teamrunner.llm.wire.base import (
     Reader,
     Turn,
     Wire,
+    answer_text,
     cache_key,
-    counted,
+    checked_tokens,
     data_url,
     dollars_charged,
     mention_json,
+    refusal_text,
     sendable_arguments,
-    spoken,
     stop_of,
     text_of,
     tool_calls,
-    why_refused,
 )
 from teamrunner.llm.wire.errors import read_error
 
@@ -70,7 +70,7 @@ class _ChatReader(Reader):
             if type(content := delta.get("content")) is str:
                 self.size += len(text := content)
             elif content is not None:
-                text = spoken(content)
+                text = answer_text(content)
                 self.size += len(text or str(content or ""))
             if len(delta) > 1 or not text:
                 text += self._take_others(delta, whole="delta" not in choice)
@@ -88,19 +88,19 @@ class _ChatReader(Reader):
     def _take_others(self, delta: Json, whole: bool) -> str:
         for name in ("reasoning_content", "reasoning"):
             if isinstance(piece := delta.get(name), str):
-                self._reasoning.setdefault(name, []).append(self.grow(piece))
+                self._reasoning.setdefault(name, []).append(self.keep(piece))
         for detail in delta.get("reasoning_details") or ():
-            self.grow(str(detail))
+            self.keep(str(detail))
             self._details.append(dict(detail))
         for place, fragment in enumerate(delta.get("tool_calls") or ()):
             self._take_call(fragment, place if whole else fragment.get("index"))
-        refused = self.grow(delta.get("refusal"))
+        refused = self.keep(delta.get("refusal"))
         self._refused |= bool(refused)
         return refused
 
     def _take_call(self, fragment: Json, index: Any) -> None:
         function = fragment.get("function") or {}
-        call_id, name = self.grow(fragment.get("id")), self.grow(function.get("name"))
+        call_id, name = self.keep(fragment.get("id")), self.keep(function.get("name"))
         call = self._call_at.get(index)
         # Gemini omits or repeats the index, and may send no id: then a second name is a new call.
         if call is None or (call_id != call.id if call_id else name and call.name and not call.id):
@@ -111,9 +111,9 @@ class _ChatReader(Reader):
         arguments = function.get("arguments")
         if isinstance(arguments, dict):
             arguments = json.dumps(arguments)
-        call.arguments.append(self.grow(arguments))
+        call.arguments.append(self.keep(arguments))
         if extra := fragment.get("extra_content"):
-            self.grow(str(extra))
+            self.keep(str(extra))
             call.extra = extra
 
     def turn(self) -> Turn | None:
@@ -127,7 +127,7 @@ class _ChatReader(Reader):
         raw = {"fields": fields, "extras": extras} if fields or extras else None
         # Ollama may end a whole reply with no reason.
         stop: Stop = "refusal" if self._refused else stop_of(self._finish or "stop")
-        text = "".join(self._text) or (why_refused(self._finish) if stop == "refusal" else "")
+        text = "".join(self._text) or (refusal_text(self._finish) if stop == "refusal" else "")
         return Turn(text, calls, stop, self._tokens, raw, Terms(text_of(self._tier)), self._charged)
 
 
@@ -150,10 +150,10 @@ def _tokens(usage: Json) -> Tokens | None:
     prompt, output = usage.get("prompt_tokens"), usage.get("completion_tokens")
     details = usage.get("prompt_tokens_details") or {}
     read = details.get("cached_tokens") or usage.get("prompt_cache_hit_tokens")
-    tokens = counted(prompt, output, read, details.get("cache_write_tokens"))
+    tokens = checked_tokens(prompt, output, read, details.get("cache_write_tokens"))
     # Gemini counts reasoning only in the total.
     if tokens and type(total := usage.get("total_tokens")) is int and total > sum(tokens[:2]):
-        return counted(prompt, total - tokens.input, tokens.cache_read, tokens.cache_write)
+        return checked_tokens(prompt, total - tokens.input, tokens.cache_read, tokens.cache_write)
     return tokens
 
 

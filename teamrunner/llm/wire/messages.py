@@ -1,4 +1,4 @@
-"""Anthropic's Messages."""
+"""Anthropic's Messages API."""
 
 import json
 from collections import defaultdict
@@ -16,14 +16,14 @@ from teamrunner.llm.wire.base import (
     Turn,
     Wire,
     base64_of,
-    counted,
+    checked_tokens,
     dollars_charged,
     is_regional,
     parsed_arguments,
+    refusal_text,
     stop_of,
     text_of,
     tool_calls,
-    why_refused,
 )
 
 # The format requires a cap.
@@ -48,7 +48,7 @@ class _MessagesReader(Reader):
         match event.get("type"):
             case "content_block_delta":
                 delta = event["delta"]
-                if (name := _DELTA_FIELDS.get(delta["type"])) and (piece := self.grow(delta[name])):
+                if (name := _DELTA_FIELDS.get(delta["type"])) and (piece := self.keep(delta[name])):
                     self._pieces[event["index"], name].append(piece)
                     return piece if name == "text" else ""
             case "content_block_start":
@@ -76,7 +76,7 @@ class _MessagesReader(Reader):
             self._explanation = text_of(details.get("explanation") or details.get("category"))
 
     def _begin(self, index: Any, block: Json) -> str:
-        self.grow(str((index, block)))
+        self.keep(str((index, block)))
         self._blocks[index] = block
         return text_of(block.get("text"))
 
@@ -95,7 +95,7 @@ class _MessagesReader(Reader):
         parts = (usage.get("input"), read, written)
         if not all(type(part) is int for part in parts):
             return None
-        return counted(sum(parts), usage.get("output"), read, written)
+        return checked_tokens(sum(parts), usage.get("output"), read, written)
 
     def turn(self) -> Turn | None:
         if not self.done:
@@ -121,7 +121,7 @@ class _MessagesReader(Reader):
         if any(block["type"] not in ("text", "tool_use") for block in blocks):
             raw = [block for block in blocks if block["type"] != "text" or block["text"]]
         if stop == "refusal":
-            text = self._explanation or text or why_refused(self._stop)
+            text = self._explanation or text or refusal_text(self._stop)
         return Turn(text, calls, stop, self._tokens(), raw, terms, charged)
 
 
@@ -158,7 +158,7 @@ class Messages(Wire):
                 for t in request.tools
             ]
             if request.allow_tool_calls:
-                # A write costs extra, so a conversation is cached only if it may go on.
+                # A write costs extra, so a conversation is cached only if it may continue.
                 body["cache_control"] = CACHED
             else:
                 body["tool_choice"] = {"type": "none"}

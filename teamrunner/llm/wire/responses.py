@@ -1,4 +1,4 @@
-"""OpenAI's Responses, with nothing stored on the server."""
+"""OpenAI's Responses API, with nothing stored on the server."""
 
 import re
 
@@ -10,17 +10,17 @@ from teamrunner.llm.wire.base import (
     Reader,
     Turn,
     Wire,
+    answer_text,
     cache_key,
-    counted,
+    checked_tokens,
     data_url,
     dollars_charged,
     mention_json,
+    refusal_text,
     sendable_arguments,
-    spoken,
     stop_of,
     text_of,
     tool_calls,
-    why_refused,
 )
 from teamrunner.llm.wire.errors import read_error
 
@@ -67,7 +67,7 @@ class _ResponsesReader(Reader):
         # Commentary is what a model says on its way to the answer.
         answers = [item for item in said if item.get("phase") != "commentary"] or said
         contents = [item["content"] for item in answers]
-        text = spoken(contents) or "".join(self._text)
+        text = answer_text(contents) or "".join(self._text)
         called = [item for item in items if item["type"] == "function_call"]
         calls = tool_calls((c.get("call_id"), c["name"], c.get("arguments")) for c in called)
         for item, call in zip(called, calls, strict=True):
@@ -80,10 +80,10 @@ class _ResponsesReader(Reader):
         elif response.get("status") != "completed":
             reason = text_of((response.get("incomplete_details") or {}).get("reason"))
             stop = "other" if stop_of(reason) == "end" else stop_of(reason)
-            text = text or (why_refused(reason) if stop == "refusal" else "")
+            text = text or (refusal_text(reason) if stop == "refusal" else "")
         usage = response.get("usage") or {}
         cache = usage.get("input_tokens_details") or {}
-        tokens = counted(
+        tokens = checked_tokens(
             usage.get("input_tokens"),
             usage.get("output_tokens"),
             cache.get("cached_tokens"),

@@ -1,17 +1,9 @@
-"""Server-sent events: from a response's bytes to JSON, within limits of size and nesting.
+"""Server-sent events: from a response's bytes to each event's data, within a limit of size.
 
 httpx-sse (0.4.3) has no such limit: it holds a line that never ends until memory runs out. It also
 refuses a stream of another content type, and takes over twice the processor time for each event.
 """
 
-import json
-from contextlib import suppress
-from typing import Any
-
-from pydantic_core import from_json, to_json
-
-from teamrunner.core.errors import LLMError
-from teamrunner.core.limits import MAX_NESTING, too_deep
 from teamrunner.llm.wire.errors import Fault, Kind
 
 # One event may repeat the whole reply, as the last one of a Responses stream does.
@@ -68,33 +60,3 @@ def _is_one_event(lines: list[bytes]) -> bool:
 def check_size(size: int) -> None:
     if size > MAX_EVENT_BYTES:
         raise Fault(Kind.FINAL, f"an event of the reply is over {MAX_EVENT_BYTES:,} bytes")
-
-
-def encode(value: Any) -> bytes:
-    """Return JSON in UTF-8, with any broken character replaced, or raise `LLMError`."""
-    with suppress(ValueError):
-        data = to_json(value)
-        if b"NaN" not in data and b"Infinity" not in data:
-            return data
-    # `json` takes several times as long, but takes half a character, and refuses those two numbers.
-    try:
-        text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), allow_nan=False)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise LLMError(f"the request cannot be written as JSON: {error}") from None
-    return text.encode(errors="replace")
-
-
-def decode(data: bytes) -> Any:
-    """Return plain JSON data, with any broken character replaced, or raise `ValueError`."""
-    try:
-        value = from_json(data, allow_inf_nan=False)
-    except ValueError:
-        # `json` takes twice as long, but reads a character that was cut between two events.
-        try:
-            text = json.dumps(json.loads(data.decode(errors="replace")), ensure_ascii=False)
-        except RecursionError:
-            raise ValueError(f"JSON nested more than {MAX_NESTING} deep") from None
-        value = from_json(text.encode(errors="replace"), allow_inf_nan=False)
-    if data.count(b"{") + data.count(b"[") > MAX_NESTING and too_deep(value):
-        raise ValueError(f"JSON nested more than {MAX_NESTING} deep")
-    return value
