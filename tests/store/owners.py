@@ -1,6 +1,8 @@
 """What the tests run in other processes: `python -m tests.store.owners PART PATH ...`."""
 
 import os
+import shutil
+import signal
 import sys
 from contextlib import AsyncExitStack
 from itertools import count
@@ -8,6 +10,9 @@ from itertools import count
 import anyio
 
 from teamrunner import current_call
+from teamrunner.store.database import Database
+from teamrunner.store.locks import Locks
+from teamrunner.store.migration import migrate
 from teamrunner.store.protocol import RunBusyError, StoreError
 from teamrunner.store.sqlite import SQLiteStore
 from tests.store.recording import keep, notice, recorded, stored_runner
@@ -24,7 +29,7 @@ async def hold(store, run_id, fork=""):
     say("ready")
     sys.stdin.readline()
     try:
-        async with store._own(run_id) as journal:
+        async with store.take(run_id) as journal:
             journal.append(events[:3])
             await journal.flush()
             if fork and not os.fork():
@@ -77,7 +82,7 @@ async def stall(store):
 async def write_on(store):
     """Append three events at a time, and name the last of each three once it is durable."""
     events, _ = await recorded()
-    async with store._own("job") as journal:
+    async with store.take("job") as journal:
         journal.append(events[:1])
         for seq in count(2, 3):
             journal.append([notice(seq + n, "x" * 3_000) for n in range(3)])
@@ -85,14 +90,25 @@ async def write_on(store):
             say(seq + 2)
 
 
+async def answer(store):
+    """Turn each message into an event, and name it before that is durable."""
+    async with store.take("job") as journal:
+        say("owner")
+        while True:
+            message = await journal.receive()
+            event = notice(message.number + 1, message.body["text"])
+            journal.append([event], acknowledge=message.number)
+            say(message.number)
+
+
 async def fill(store):
     import resource
 
     unlimited = resource.getrlimit(resource.RLIMIT_FSIZE)
     events, _ = await recorded()
-    async with store._own("bystander") as bystander:
+    async with store.take("bystander") as bystander:
         resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, unlimited[1]))
-        async with store._own("job") as journal:
+        async with store.take("job") as journal:
             journal.append(events[:1])
             await journal.flush()
             journal.append([notice(2), notice(3, "x" * 400_000)])
@@ -115,7 +131,7 @@ async def crowd(store):
         journals = []
 
         async def take(run_id):
-            journals.append(await stack.enter_async_context(store._own(run_id)))
+            journals.append(await stack.enter_async_context(store.take(run_id)))
             journals[-1].append(events[:3])
 
         async with anyio.create_task_group() as group:
@@ -139,7 +155,7 @@ async def scatter(store):
         async def take(n):
             own = SQLiteStore(store.path.with_name(f"{n}.db") if n % 2 else store.path)
             try:
-                journal = await stack.enter_async_context(own._own(f"run-{n}"))
+                journal = await stack.enter_async_context(own.take(f"run-{n}"))
                 journal.append(events[:3])
                 await journal.flush()
             except StoreError as error:
@@ -153,7 +169,7 @@ async def add(store):
     import resource
 
     resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
-    async with store._own("job") as journal:
+    async with store.take("job") as journal:
         journal.append([notice(4)])
         try:
             await journal.flush()
@@ -168,6 +184,47 @@ async def read(store, no_room=""):
         resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
     (run,) = await store.runs()
     say(f"{run.status} {len(await store.events(run.run_id))}")
+
+
+async def lock(store, run_id):
+    """Own a run as any version does, by its lock alone, until a line of input."""
+    with Locks(store.path).own(run_id):
+        say("owner")
+        sys.stdin.readline()
+
+
+async def die_migrating(store):
+    """Migrate copies of the journal in children that are killed, and name those copies.
+
+    They die before every third statement in turn, and then in the middle of writes: the kernel
+    kills a process whose file passes a size limit.
+    """
+    import resource
+
+    def before_statement(number, connection):
+        statements = count()
+        connection.set_trace_callback(
+            lambda _: next(statements) == 3 * number and os.kill(os.getpid(), signal.SIGKILL)
+        )
+
+    def in_a_write(number, connection):
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (3_001 * number,) * 2)
+
+    for doom in (before_statement, in_a_write):
+        for number in count():
+            path = store.path.with_name(f"{doom.__name__}-{number}.db")
+            shutil.copy(store.path, path)
+            if not (child := os.fork()):
+                database = Database(path)
+                doom(number, connection := database.writing())
+                migrate(database, connection)
+                connection.close()
+                os._exit(0)
+            if not os.WIFSIGNALED(os.waitpid(child, 0)[1]):  # noqa: ASYNC222
+                break
+            say(path)
 
 
 async def watch(store):

@@ -7,6 +7,7 @@ from pydantic import BaseModel
 from teamrunner import AgentTeam, Budget, TeamConfig, TeamRunner, current_call
 from teamrunner.core.events import Notice
 from teamrunner.store.database import Database
+from teamrunner.store.protocol import own
 from tests.support.teams import Script, echo, plan, runner_of, task
 
 
@@ -48,7 +49,7 @@ async def recorded(run_id="job", tasks=2):
 
 async def keep(store, events, run_id="job"):
     """Store each event in a commit of its own."""
-    async with store._own(run_id) as journal:
+    async with own(store, run_id) as (journal, _):
         for event in events:
             journal.append([event])
             await journal.flush()

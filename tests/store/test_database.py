@@ -1,3 +1,5 @@
+"""A file that is not a sound journal is refused, and left as it is."""
+
 import json
 import random
 import shutil
@@ -12,6 +14,11 @@ from teamrunner.store.sqlite import SQLiteStore
 from tests.store.recording import files_of, followed, keep, recorded
 
 pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
 
 
 def change(path, script):
@@ -37,7 +44,10 @@ async def assert_refused(path, why, *, listing=True):
 @pytest.fixture
 async def path(store):
     events, _ = await recorded(tasks=8)
-    await keep(store, events)
+    async with store.take("job") as journal:
+        for start in range(0, len(events), 8):
+            journal.append(events[start : start + 8])
+            await journal.flush()
     return store.path
 
 
@@ -118,7 +128,7 @@ async def test_a_missing_or_altered_row_is_found(path, script, listing):
     await assert_refused(path, "is damaged", listing=listing)
 
 
-async def test_a_file_that_was_cut_short_is_refused(path):
+async def test_a_truncated_file_is_refused(path):
     path.write_bytes(path.read_bytes()[:-4_096])
     await assert_refused(path, "is damaged")
 
@@ -133,6 +143,7 @@ async def test_no_new_run_is_written_to_a_file_with_a_bad_page(path):
         assert path.read_bytes() == spoilt
 
 
+@pytest.mark.slow
 async def test_a_flipped_bit_never_changes_what_is_read(store, path):
     content, truth = path.read_bytes(), (await store.events("job"), await store.runs())
     used = [place for place, byte in enumerate(content) if byte]
@@ -146,3 +157,14 @@ async def test_a_flipped_bit_never_changes_what_is_read(store, path):
         except StoreError:
             refusals += 1
     assert refusals > 80
+
+
+@pytest.mark.parametrize("script", ["UPDATE inbox SET body = '{}'", "UPDATE inbox SET number = 2"])
+async def test_a_missing_or_altered_message_is_found(store, path, script):
+    await store.post("job", {"approved": False})
+    change(path, script)
+    with pytest.raises(StoreError, match="is damaged"):
+        await store.messages("job")
+    async with store.take("job") as journal:
+        with pytest.raises(StoreError, match="is damaged"):
+            await journal.receive()

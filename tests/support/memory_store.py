@@ -1,0 +1,100 @@
+from collections import defaultdict
+from contextlib import asynccontextmanager
+from copy import deepcopy
+
+import anyio
+
+from teamrunner.store.protocol import (
+    EventPage,
+    InboxMessage,
+    RunBusyError,
+    RunInfo,
+    Store,
+    StoreError,
+    UnknownRunError,
+)
+
+
+class Run:
+    """All that is kept of one run. It is also the run's `BlobStore`."""
+
+    def __init__(self):
+        self.events, self.inbox, self.blobs = [], [], {}
+        self.owner = self.parent = None
+        self.acknowledged = 0
+
+    async def put(self, key, data):
+        self.blobs[key] = data
+
+    async def get(self, key):
+        return self.blobs[key]
+
+
+class MemoryJournal:
+    def __init__(self, run):
+        self.run, self.received = run, run.acknowledged
+
+    def append(self, events, acknowledge=0):
+        if self.run.owner is self:
+            self.run.events += [deepcopy(event) for event in events if event.type != "text_delta"]
+            self.run.acknowledged = max(self.run.acknowledged, acknowledge)
+
+    async def flush(self):
+        if self.run.owner is not self:
+            raise StoreError("the run is no longer owned")
+
+    async def receive(self):
+        while self.received == len(self.run.inbox):  # noqa: ASYNC110
+            await anyio.sleep(0.05)
+        self.received += 1
+        return self.run.inbox[self.received - 1]
+
+
+class MemoryStore(Store):
+    def __init__(self):
+        self.by_id = defaultdict(Run)
+
+    @asynccontextmanager
+    async def take(self, run_id, parent=None):
+        run = self.by_id[run_id]
+        if run.owner:
+            raise RunBusyError(f"{run_id} is running")
+        if not run.events:
+            run.parent = parent
+        run.owner = MemoryJournal(run)
+        try:
+            yield run.owner
+        finally:
+            run.owner = None
+
+    async def read(self, run_id, cursor=0):
+        run = self.by_id[run_id]
+        started_at = run.events[0].time if run.events else None
+        return EventPage(
+            deepcopy(run.events[cursor:]), len(run.events), started_at, bool(run.owner)
+        )
+
+    async def runs(self):
+        found = [
+            RunInfo.of(id_, run.events[0], run.events[-1], owned=bool(run.owner), parent=run.parent)
+            for id_, run in self.by_id.items()
+            if run.events
+        ]
+        return sorted(found, key=lambda info: info.started_at, reverse=True)
+
+    async def remove(self, run_ids):
+        for run_id in run_ids:
+            del self.by_id[run_id]
+
+    async def add_message(self, run_id, body):
+        message = InboxMessage(len(await self.messages(run_id)) + 1, body)
+        self.by_id[run_id].inbox.append(message)
+        return message.number
+
+    async def messages(self, run_id):
+        if not self.by_id[run_id].events:
+            raise UnknownRunError(f"no run {run_id}")
+        return list(self.by_id[run_id].inbox)
+
+    def blobs(self, run_id):
+        return self.by_id[run_id]
