@@ -96,8 +96,8 @@ class _Calls:
     def label(self, event: _Fields) -> None:
         """Give the event its `attempt_id` and `call`, unless it has them."""
         attempt, call = self._ids_of(event)
-        if not event.get("call"):
-            event["attempt_id"], event["call"] = attempt, call
+        event["attempt_id"] = event.get("attempt_id") or attempt
+        event["call"] = event.get("call") or call
         self._count(event)
         self._previous = event
 
@@ -108,6 +108,9 @@ class _Calls:
             return self._new_call(event)
         if begun and kind in _ENDING_A_CALL:
             return begun["attempt_id"], begun["call"]
+        if kind in ("task_approved", "task_rejected"):
+            # With no reviewer, a verdict takes no call.
+            return attempt_id(task_id, self._attempts[task_id]), None
         # Usage that came after its call's end has no task, and nothing says which call that was.
         inside = kind in _DURING_A_CALL or (kind == "warning" and begun is self._previous)
         if begun and inside and member_id == (begun["member_id"] or ENGINE):

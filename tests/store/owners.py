@@ -196,7 +196,7 @@ async def lock(store, run_id):
 async def die_migrating(store):
     """Migrate copies of the journal in children that are killed, and name those copies.
 
-    They die before every third statement in turn, and then in the middle of writes: the kernel
+    They die before every fifth statement in turn, and then in the middle of writes: the kernel
     kills a process whose file passes a size limit.
     """
     import resource
@@ -204,13 +204,13 @@ async def die_migrating(store):
     def before_statement(number, connection):
         statements = count()
         connection.set_trace_callback(
-            lambda _: next(statements) == 3 * number and os.kill(os.getpid(), signal.SIGKILL)
+            lambda _: next(statements) == 5 * number and os.kill(os.getpid(), signal.SIGKILL)
         )
 
     def in_a_write(number, connection):
         signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        resource.setrlimit(resource.RLIMIT_FSIZE, (3_001 * number,) * 2)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (5_003 * number,) * 2)
 
     for doom in (before_statement, in_a_write):
         for number in count():

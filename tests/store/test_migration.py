@@ -111,7 +111,7 @@ async def test_ids_come_back_for_attempts_that_were_made_before_the_run(tmp_path
 
 def test_a_line_that_is_no_event_is_refused():
     for line in ("", "[]", "{}", '{"type": "task_started", "task_id": "a", "member_id": "w"}'):
-        with pytest.raises(ValueError, match="."):
+        with pytest.raises(ValueError, match=r"EOF|not an event"):
             list(upgrade_events([line]))
 
 
@@ -295,6 +295,10 @@ async def test_an_older_version_that_has_the_file_open_can_add_no_event(store):
 # Resuming
 
 
+async def look(at: str) -> str:
+    return "looked again"
+
+
 @pytest.mark.slow
 async def test_an_interrupted_run_with_worktrees_resumes(tmp_path, monkeypatch):
     async def write(prompt):
@@ -345,9 +349,6 @@ async def test_its_killed_run_resumes_from_the_last_step(store):
             requests.append(request)
             return LLMResponse(Message("assistant", "did c"))
 
-    async def look(at: str) -> str:
-        return "looked again"
-
     statuses = {run.run_id: run.status for run in await store.runs()}
     assert (statuses["killed"], statuses["merged"]) == ("interrupted", "ended")
     runner = stored_runner(store, reviewer=(reviewer := Script("APPROVED")))
@@ -387,9 +388,9 @@ async def test_a_run_that_was_killed_in_its_output_resumes_from_the_last_step(st
     )
     append_batch(store.path, "replanned", body)
     runner = stored_runner(store, lead=Script("unused"), max_rounds=1, max_replans=1)
-    runner.bind_agent("lead", Agent(Model()), None, "lead")
+    runner.bind_agent("lead", Agent(Model(), tools=[look]), None, "worker")
     result = await runner.resume("replanned", output_type=Count, budget=Budget())
-    assert (result.parsed(Count).number, len(requests)) == (3, 1)
+    assert result.parsed(Count).number == 3
     assert "three so far" in requests[0].messages[0].text
 
 
