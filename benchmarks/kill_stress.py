@@ -158,7 +158,7 @@ def calls_in_flight(store):
         state = RunState.fold(anyio.run(store.events, "job"))
     except UnknownRunError:
         return set()
-    return {*state.pipeline.active, *([None] if state.course.active else [])}
+    return set(state.calls)
 
 
 def repeats_in(requests, in_flight):

@@ -17,10 +17,11 @@ from random import Random
 from typing import Any
 
 from teamrunner import AgentTeam, TeamConfig, TeamRole, TeamRunner, current_call
-from teamrunner.core.commands import Answered, Ask
 from teamrunner.core.events import RunStarted
-from teamrunner.core.roster import Seat
+from teamrunner.core.requests import ReplyRules, answered
+from teamrunner.core.roster import MemberInfo
 from teamrunner.core.scheduler import Scheduler
+from teamrunner.core.stages import CallRequest
 from teamrunner.core.start import first_plan
 from teamrunner.core.state import RunState
 
@@ -79,21 +80,24 @@ def draw(seed: int, tasks: int, dependent: bool, median: float = 1) -> Work:
 
 def simulated(work: Work, schedule: str, workers: int, reviewers: int) -> float:
     config = TeamConfig(schedule=schedule, max_tasks=len(work.needs))
-    seats = Seat("worker", TeamRole.WORKER, workers), Seat("reviewer", TeamRole.REVIEWER, reviewers)
-    started = RunStarted("goal", "schedule", config, seats, (), None, {}, run_id="simulated")
+    members = (
+        MemberInfo("worker", TeamRole.WORKER, workers),
+        MemberInfo("reviewer", TeamRole.REVIEWER, reviewers),
+    )
+    started = RunStarted("goal", "schedule", config, members, (), None, {}, run_id="simulated")
     started.plan = first_plan(started, work.plan)
     scheduler = Scheduler(RunState(started, ()))
-    due: list[tuple[float, int, Ask, str]] = []
+    due: list[tuple[float, int, CallRequest, str]] = []
     now, order = 0.0, count()
-    _, asks = scheduler.start([], now)
-    while asks or due:
-        for ask in asks:
-            seconds, reply = work.answer(ask.seat.role, ask.task.id, ask.attempt)
-            heapq.heappush(due, (now + seconds, next(order), ask, reply))
-        now, _, ask, reply = heapq.heappop(due)
-        _, asks = scheduler.step(Answered(ask, reply), now)
+    _, calls = scheduler.start([], now)
+    while calls or due:
+        for call in calls:
+            seconds, reply = work.answer(call.member.role, call.task.id, call.attempt)
+            heapq.heappush(due, (now + seconds, next(order), call, reply))
+        now, _, call, reply = heapq.heappop(due)
+        _, calls = scheduler.step(answered(call, reply, scheduler.state, ReplyRules()), now, call)
     if not scheduler.state.board.all_done:
-        raise RuntimeError(f"the simulated run ended with {scheduler.state.ended}")
+        raise RuntimeError(f"the simulated run ended with {scheduler.outcome}")
     return now
 
 

@@ -1,3 +1,4 @@
 """Moved."""
+
 # ruff: noqa
 from teamrunner.autoteam.builder import AgentGroup as AgentGroup

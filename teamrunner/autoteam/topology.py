@@ -1,3 +1,4 @@
 """Moved."""
+
 # ruff: noqa
 from teamrunner.autoteam.plan import TopologySelector as TopologySelector

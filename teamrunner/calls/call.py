@@ -1,48 +1,28 @@
 """The call that the running executor or tool is serving."""
 
 import hashlib
+import math
+import threading
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from copy import copy
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, Self, TypeVar
 
-from teamrunner.core.budget import Amount, Ledger
-from teamrunner.core.commands import CallRequest
-from teamrunner.core.events import Activity, UsageReported
+import anyio
+from anyio.lowlevel import current_token
+
+from teamrunner.core.budget import NOTHING, Amount, Ledger
+from teamrunner.core.events import Activity, StepSaved, UsageReported
 from teamrunner.core.limits import MAX_NUMBER
 from teamrunner.core.roster import TeamRole
+from teamrunner.core.stages import CallRequest
 from teamrunner.core.tasks import TeamTask
 from teamrunner.core.usage import Usage
 
-
-class CallHost(Protocol):
-    """The driver's side of one call."""
-
-    # None if no budget applies.
-    ledger: Ledger | None
-    # Whether anybody reads text deltas.
-    streams: bool
-    # Whether saved steps outlive the process.
-    journaled: bool
-
-    @property
-    def began(self) -> float:
-        """When the run first started, which tells it from a deleted one of the same id."""
-
-    async def save(self, step: object) -> None:
-        """Make a step of this call durable. It is JSON, and comes back in `CallRequest.steps`."""
-
-    def kept(self) -> Amount:
-        """Return the part of the budget that this call must leave for others."""
-
-    def report(self, activity: Activity) -> None:
-        """Record something that happened in the call. Any thread may do so."""
-
-    def stop_clock(self) -> None:
-        """Stop counting towards the call's time-out, until the matching `start_clock`."""
-
-    def start_clock(self) -> None: ...
+T = TypeVar("T")
+Report = Callable[[Activity], None]
 
 
 class Call:
@@ -54,59 +34,62 @@ class Call:
         context: The object that the run was given as `context`.
     """
 
-    __slots__ = ("_ask", "_files_kept", "_host", "_make_copy", "context", "run_id", "workspace")
-
     def __init__(
-        self, run_id: str, ask: CallRequest, workspace: Path | None, context: Any, host: CallHost
+        self,
+        run_id: str,
+        request: CallRequest,
+        workspace: Path | None,
+        context: Any,
+        report: Report,
     ) -> None:
         self.run_id = run_id
         self.workspace = workspace
         self.context = context
-        self._ask = ask
-        self._host = host
-        # Whether a call that is resumed finds the files just as it left them.
-        self._files_kept = False
-        # Set while `workspace` is the user's own folder, which must then only be read.
-        self._make_copy: Callable[[], Awaitable[Path]] | None = None
+        self._request = request
+        self._report = report
+        self._tool_key: str | None = None
 
     @property
     def id(self) -> str:
         """What this call's events have as `call`. It is the same after a crash."""
-        return self._ask.id
+        return self._request.id
 
     @property
     def member_id(self) -> str:
         """The member that is called; `"(engine)"` in a check or in `approve_plan`."""
-        return self._ask.member.id
+        return self._request.member.id
 
     @property
     def role(self) -> TeamRole:
         """The member's role; `REVIEWER` for the engine."""
-        return self._ask.member.role
+        return self._request.member.role
 
     @property
     def task(self) -> TeamTask | None:
         """The task to do or to review; `None` while the lead plans."""
-        return self._ask.task
+        return self._request.task
 
     @property
     def attempt(self) -> int:
         """The task's attempt, from 1; for a plan, the lead's try at it."""
-        return self._ask.attempt
+        return self._request.attempt
 
     @property
     def output_schema(self) -> dict[str, Any] | None:
         """The JSON schema that the answer should fit, or `None` if text is wanted."""
-        return self._ask.output_schema
+        return self._request.output_schema
 
     @property
     def key(self) -> str:
-        """An idempotency key for side effects: 32 hex digits that name this call of this run."""
-        ask = self._ask
+        """An idempotency key for side effects: 32 hex digits that are the same after a crash.
+
+        In a tool they name that one tool call, and elsewhere this call of this run.
+        """
+        request = self._request
         # The lead's tries start afresh after a crash, and `repeat` alone tells its calls apart.
-        attempt = ask.attempt if ask.task else None
-        place = (self.run_id, ask.purpose.value, ask.task and ask.task.id, attempt, ask.repeat)
-        return hashlib.sha256(ascii(place).encode()).hexdigest()[:32]
+        attempt = request.attempt if request.task else None
+        place = (self.run_id, request.purpose.value, request.task_id, attempt, request.repeat)
+        return self._tool_key or _digest(place)
 
     def report_usage(
         self,
@@ -123,37 +106,162 @@ class Call:
         if cost_usd is not None and not 0 <= cost_usd <= MAX_NUMBER:
             raise ValueError(f"cost_usd must be an amount from 0 up, or None, not {cost_usd}")
         cost = None if cost_usd is None else float(cost_usd)
-        self._host.report(UsageReported(Usage(*tokens, calls=0, cost_usd=cost)))
+        self._report(UsageReported(Usage(*tokens, calls=0, cost_usd=cost)))
 
     def __repr__(self) -> str:
-        task = self.task and self.task.id
-        return f"<Call of {self.member_id!r}, task {task!r}, attempt {self.attempt}>"
+        return (
+            f"<Call of {self.member_id!r}, task {self._request.task_id!r}, attempt {self.attempt}>"
+        )
 
 
-CURRENT: ContextVar[Call | None] = ContextVar("teamrunner.call", default=None)
+class StepJournal(Protocol):
+    """What a call needs of its run's journal, to save steps that outlive the process."""
+
+    async def flush(self) -> None: ...
+
+    async def put_blob(self, data: bytes) -> str: ...
+
+    async def get_blob(self, key: str) -> bytes: ...
+
+
+class ActiveCall(Call):
+    """A call as our own executors and tools see it. The defaults are those of a call with no run."""
+
+    # None if no budget applies.
+    ledger: Ledger | None = None
+    # Gives the part of the budget that this call must leave for others.
+    kept: Callable[[], Amount] = staticmethod(lambda: NOTHING)
+    clock: "CallClock | None" = None
+    journal: StepJournal | None = None
+    # Whether anybody reads text deltas.
+    streams = False
+    # When the run first started, which tells it from a deleted one of the same id.
+    began = 0.0
+    # Whether a call that is resumed finds the files just as it left them.
+    files_kept = False
+    # Set while `workspace` is the user's own folder, which must then only be read.
+    make_copy: Callable[[], Awaitable[Path]] | None = None
+
+    @property
+    def request(self) -> CallRequest:
+        return self._request
+
+    def report(self, activity: Activity) -> None:
+        """Record something that happened in the call. Any thread may do so."""
+        self._report(activity)
+
+    async def save(self, step: object) -> None:
+        """Make a step of this call durable. It is JSON, and comes back in `CallRequest.steps`."""
+        if self.journal:
+            self._report(StepSaved(step))
+            await self.journal.flush()
+
+    def variant(self, *, report: Report | None = None, tool_key: str | None = None) -> Self:
+        """Return a copy that reports elsewhere, or that has a tool call's key."""
+        twin = copy(self)
+        vars(twin).update(_report=report or self._report, _tool_key=tool_key)
+        return twin
+
+    # TEMPORARY, until their users have switched.
+    _host: Any = property(lambda self: self)
+    _ask: Any = property(lambda self: self._request)
+    journaled: Any = property(lambda self: self.journal is not None)
+    _files_kept: Any = property(lambda self: self.files_kept)
+    _make_copy: Any = property(lambda s: s.make_copy, lambda s, v: setattr(s, "make_copy", v))
+
+
+class HomeLoop:
+    """The event loop that a run is on, for the threads that its executors and tools may use."""
+
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+        self._token = current_token()
+
+    def run(self, function: Callable[..., T], *args: object) -> T:
+        if threading.get_ident() == self._thread:
+            return function(*args)
+        return anyio.from_thread.run_sync(function, *args, token=self._token)
+
+
+class CallClock:
+    """A call's time-out: `scope` is cancelled after that many seconds outside any pause.
+
+    A pause also holds for the `outer` call, which this call's run is inside.
+    """
+
+    __slots__ = ("_left", "_loop", "_outer", "_pauses", "scope")
+
+    def __init__(self, seconds: float | None, loop: HomeLoop, outer: "CallClock | None") -> None:
+        self._left = math.inf if seconds is None else seconds
+        self.scope = anyio.CancelScope(deadline=anyio.current_time() + self._left)
+        self._loop = loop
+        self._outer = outer
+        self._pauses = 0
+
+    def add_pauses(self, count: int) -> None:
+        self._loop.run(self._add_pauses, count)
+        if self._outer:
+            self._outer.add_pauses(count)
+
+    def _add_pauses(self, count: int) -> None:
+        now = anyio.current_time()
+        if not self._pauses:
+            self._left = self.scope.deadline - now
+        self._pauses += count
+        self.scope.deadline = math.inf if self._pauses else now + self._left
+
+
+CURRENT: ContextVar[ActiveCall | None] = ContextVar("teamrunner.call", default=None)
+# The call that the running tool is of, and that tool call's key.
+_TOOL: ContextVar[tuple[CallRequest, str] | None] = ContextVar("teamrunner.tool", default=None)
 
 
 def current_call() -> Call:
     """Return the call being served. Raises `LookupError` outside an executor or a tool."""
     if (call := CURRENT.get()) is None:
         raise LookupError("current_call() works only inside an executor or tool that a run called")
-    return call
+    return call.variant(tool_key=key) if (key := tool_key()) else call
+
+
+def tool_key() -> str | None:
+    """Return the key of the current call's tool call that is running here, if one is."""
+    tool, call = _TOOL.get(), CURRENT.get()
+    return tool[1] if tool and call and tool[0] is call.request else None
+
+
+@contextmanager
+def in_tool_call(place: object) -> Iterator[None]:
+    """Give the block a key of its own. `place` tells it from the call's other tool calls."""
+    call = CURRENT.get()
+    token = _TOOL.set((call.request, _digest((tool_key() or call.key, place))) if call else None)
+    try:
+        yield
+    finally:
+        _TOOL.reset(token)
 
 
 def report(activity: Activity) -> None:
     """Add an event to the run that made the current call, if there is one."""
     if call := CURRENT.get():
-        call._host.report(activity)
+        call.report(activity)
 
 
 @contextmanager
 def clock_stopped() -> Iterator[None]:
     """Keep a wait that is not the executor's fault from counting towards its time-out."""
-    if (call := CURRENT.get()) is None:
+    call = CURRENT.get()
+    if not (call and call.clock):
         yield
         return
-    call._host.stop_clock()
+    call.clock.add_pauses(1)
     try:
         yield
     finally:
-        call._host.start_clock()
+        call.clock.add_pauses(-1)
+
+
+def _digest(place: object) -> str:
+    return hashlib.sha256(ascii(place).encode()).hexdigest()[:32]
+
+
+CallHost = ActiveCall  # TEMPORARY

@@ -1,9 +1,9 @@
-"""What a member must be able to do."""
+"""Executors: the protocol that users implement, and what the engine knows of the built-in ones."""
 
-from abc import ABC, abstractmethod
+from abc import ABC
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
@@ -57,22 +57,22 @@ class Opened:
     writes: bool = True
     # The `HiddenFiles` of its commands, from which a check that a model wrote is kept too.
     hidden: Any = None
+    # Whether it can read the user's folder until it calls `ActiveCall.make_copy`.
+    asks_for_copy: bool = False
 
 
-class BuiltinExecutor(ABC):
+class BuiltinExecutor(ABC):  # noqa: B024
     """An executor of our own. Unlike a user's, the engine opens it, and it counts its own calls."""
 
     workspace: Path | None = None
-    # Whether no other member shares it, so that a retry must come back to this one.
-    _own_workspace = False
-    # Whether it can read the user's folder until it calls `Call._make_copy`.
-    _asks_for_copy = False
 
-    @abstractmethod
-    async def _open(self, resources: Resources) -> Opened:
+    async def open(self, resources: Resources) -> Opened:
         """Get ready for one run."""
+        # TEMPORARY: this is abstract once the subclasses have switched.
+        opened: Opened = await self._open(resources)  # type: ignore[attr-defined]
+        return replace(opened, asks_for_copy=getattr(self, "_asks_for_copy", False))
 
     async def execute(self, prompt: str) -> str:
         """Answer one prompt. Outside a run, connections last for this call alone."""
         async with Resources() as resources:
-            return await (await self._open(resources)).execute(prompt)
+            return await (await self.open(resources)).execute(prompt)

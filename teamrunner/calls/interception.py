@@ -1,4 +1,4 @@
-"""The points at which tracing, recording and replay come between a run and its calls."""
+"""Hooks around runs, calls, models and tools, on which tracing, recording and replay are built."""
 
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -6,9 +6,9 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
-from teamrunner.calls.call import Call
-from teamrunner.core.commands import CallRequest, Ending, Signal
+from teamrunner.calls.call import ActiveCall
 from teamrunner.core.events import Event, StopReason
+from teamrunner.core.stages import CallRequest
 from teamrunner.core.state import RunState
 
 T = TypeVar("T")
@@ -34,12 +34,12 @@ class RunInterceptor:
     def began(self, run: DrivenRun) -> None:
         """The run is set up. One that cannot be, or that has a stored result, never begins."""
 
-    async def job(self, call: Call, proceed: Proceed[Ending | None]) -> Ending | None:
-        """Go around a member's call or an engine's job, in its context. `None` is a time-out."""
+    async def job(self, call: ActiveCall, proceed: Proceed[object]) -> object:
+        """Go around a call, inside its time-out. It gives a member's reply or the engine's event."""
         return await proceed()
 
-    def landed(self, ask: CallRequest, signal: Signal | None) -> None:
-        """The scheduler hears next that this is over, begun or not. `None` is a time-out."""
+    def ended(self, request: CallRequest, event: Event) -> None:
+        """The scheduler hears next that this call, begun or not, has ended with this event."""
 
     def heard(self, events: Sequence[Event]) -> None:
         """The scheduler has taken a step."""
@@ -66,7 +66,7 @@ class Interceptor:
         """Go around a run, from before it is set up. A resumed run is given no goal."""
         return nullcontext(RunInterceptor())
 
-    async def executor(self, call: Call, proceed: Proceed[str]) -> str:
+    async def executor(self, call: ActiveCall, proceed: Proceed[str]) -> str:
         """Go around a user's executor. What a built-in one does passes the other hooks."""
         return await proceed()
 

@@ -1,3 +1,4 @@
 """Moved."""
+
 # ruff: noqa
 from teamrunner.cli.view import Board as Board

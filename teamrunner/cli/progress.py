@@ -1,3 +1,4 @@
 """Moved."""
+
 # ruff: noqa
 from teamrunner.core.timeline import Timeline as Progress

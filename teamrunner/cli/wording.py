@@ -1,4 +1,5 @@
 """Moved."""
+
 # ruff: noqa
 from teamrunner.cli.output import harmless as harmless
 from teamrunner.cli.output import verbatim as verbatim

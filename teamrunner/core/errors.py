@@ -48,7 +48,7 @@ class LLMError(TeamRunnerError):
 
 
 class FatalError(TeamRunnerError):
-    """A failure that no retry can mend. Raise it in an executor or tool to end the run at once."""
+    """A failure that no retry can fix. Raise it in an executor or tool to end the run at once."""
 
 
 class UnfinishedError(TeamRunnerError):

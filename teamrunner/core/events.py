@@ -27,7 +27,7 @@ class BaseEvent:
         time: Seconds since the epoch.
         attempt_id: The `id` of the task's attempt that this is about, if any.
         call: The id of the call that this begins, ends or happens in, as `current_call().id` has
-            it. A call that is cut short and made again keeps its id.
+            it. A call that is interrupted and made again keeps its id.
     """
 
     run_id: str = ""
@@ -81,7 +81,7 @@ class RunStarted(BaseEvent):
 
 @dataclass(slots=True)
 class RunResumed(BaseEvent):
-    """A stored run went on, with these members and this budget for its whole life."""
+    """A stored run was resumed, with these members and this budget for its whole life."""
 
     members: tuple[MemberInfo, ...]
     budget: Budget | None
@@ -259,7 +259,7 @@ class WorkKept(TaskEvent):
 
 @dataclass(slots=True)
 class CallCut(MemberEvent):
-    """A call was cut short, which uses no attempt. A task in progress went back to `todo`."""
+    """A call was interrupted, which uses no attempt. A task in progress went back to `todo`."""
 
     out_of_budget: bool = False
     type: Literal["call_cut"] = "call_cut"
@@ -329,7 +329,7 @@ class ToolReturned(MemberEvent):
 
 @dataclass(slots=True)
 class StepSaved(MemberEvent):
-    """In a journaled run, a session saved what it needs to go on from here. `step` is its own."""
+    """In a journaled run, a session saved what it needs to resume from here. `step` is its own."""
 
     step: Any
     type: Literal["step_saved"] = "step_saved"

@@ -1,8 +1,8 @@
-"""Reading a run's output as the caller's own model."""
+"""A run's output: reading it as the caller's own model, and noticing one that drops the results."""
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -18,6 +18,14 @@ _MAX_REASON_CHARS = 2_000
 _MAX_PROBLEMS = 1_000
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
 _WRAPPED = re.compile(r'\{\s*+"[^"\\]*+"\s*+:\s*+(\{.*\})\s*\}', re.DOTALL)
+# A result may be hollow if it is under the first, and what it combines is over the second.
+_SHORT_CHARS, _SUBSTANTIAL_CHARS = 300, 100
+# About three words of English, or five Chinese characters.
+_PHRASE_BYTES = 16
+_NOT_WORDS = re.compile(r"\W+")
+_NUMBER = re.compile(r"\w*\d\w+|\w+\d\w*")
+_FIGURE = re.compile(r"\d[\d ]*\w*")
+_WITHIN_A_SENTENCE = re.compile(r"(?<=[\w,] )\w\w+")
 
 
 def read_output(reply: str, model: type[Model]) -> tuple[str, Model]:
@@ -146,3 +154,24 @@ def _problems(error: ValidationError) -> str:
         f"{'.'.join(map(str, problem['loc'])) or 'the reply'}: {problem['msg']}"
         for problem in error.errors()
     )
+
+
+def is_hollow(result: str, combined: Sequence[str], asked: str) -> bool:
+    """Say whether a result is far shorter than those that it stands for, and has nothing of theirs.
+
+    It goes by form, in any language: a phrase, a number or a name from them is enough. So is a
+    bare figure, which may be their sum, or a word of what was `asked`, which may be a choice.
+    """
+    if len(result) > _SHORT_CHARS or sum(map(len, combined)) < max(
+        _SUBSTANTIAL_CHARS, 2 * len(result)
+    ):
+        return False
+    words = _NOT_WORDS.sub(" ", result).strip().casefold()
+    if _FIGURE.fullmatch(words) or words in _NOT_WORDS.sub(" ", asked).casefold().split():
+        return False
+    names = [word for word in _WITHIN_A_SENTENCE.findall(result) if word[0].isupper()]
+    marks = [f" {word.casefold()} ".encode() for word in (words, *names, *_NUMBER.findall(result))]
+    own = words.encode()
+    marks += [own[at : at + _PHRASE_BYTES] for at in range(len(own) - _PHRASE_BYTES + 1)]
+    theirs = _NOT_WORDS.sub(" ", f" {' '.join(combined)} ").casefold().encode()
+    return not any(mark in theirs for mark in marks)

@@ -1,6 +1,7 @@
-"""What each member is asked. Outside text is fenced, and never used as a template.
+"""The prompts for the lead, workers and reviewers, and the JSON schemas of their answers.
 
-The goal and a member's own task are never cut. All else that is quoted shares the room left.
+Outside text is fenced, and never used as a template. The goal and a member's own task are never
+cut. All else that is quoted shares the room left.
 """
 
 import json
@@ -10,17 +11,15 @@ from typing import Any
 
 from teamrunner.core.errors import listed
 from teamrunner.core.events import LeadFailed
-from teamrunner.core.evidence import feedback_of
 from teamrunner.core.plans import SAMPLE_TASKS
 from teamrunner.core.roster import MemberInfo
-from teamrunner.core.schemas import checks_are_of_use, workers_differ
-from teamrunner.core.tasks import CheckResult, PlannedTask, TeamTask
+from teamrunner.core.tasks import Attempt, CheckResult, PlannedTask, TeamTask, feedback_of
 from teamrunner.core.text import code_fence, fence
 from teamrunner.core.window import Part, Quote, Window
 
 # The most workers that a lead can be expected to choose among.
 MAX_LISTED = 200
-# Of an unusable reply, which is shown only to be mended.
+# Of an unusable reply, which is shown only to be fixed.
 LAST_REPLY_CHARS = 30_000
 # Of a finished task's description, which only says whose result follows.
 _HEADING_CHARS = 500
@@ -31,6 +30,56 @@ _FLAGS = {
     "configuration, a Makefile or a script that a check runs.",
 }
 _COMBINES = "The user gets this task's result in place of those above, so it must stand alone."
+_INLINE_ARGUMENT_CHARS = 300
+_OUTCOMES = {True: "ok", False: "failed", None: "interrupted"}
+
+
+def _object(**properties: Any) -> dict[str, Any]:
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": list(properties),
+        "additionalProperties": False,
+    }
+
+
+# Held to strings, a small model that wants to write a number writes "{0}".
+_ID = {"anyOf": [{"type": "integer"}, {"type": "string"}]}
+
+# Keys are generated in this order, so the reasons come before the decision.
+VERDICT_SCHEMA = _object(feedback={"type": "string"}, approved={"type": "boolean"})
+
+
+def _workers_differ(workers: Collection[MemberInfo]) -> bool:
+    """Say whether naming a worker can help. Among equals it only keeps the others idle."""
+    return len({(worker.description, worker.tools) for worker in workers}) > 1
+
+
+def checks_are_of_use(workers: Collection[MemberInfo]) -> bool:
+    """Say whether any task that the lead can write may have a `check`."""
+    return any(worker.runs_commands for worker in workers)
+
+
+def plan_schema(
+    workers: Collection[MemberInfo],
+    room: int,
+    flags: Sequence[str] = (),
+    failed: Sequence[str] = (),
+) -> dict[str, Any]:
+    """Describe a plan of at most `room` tasks with these `flags`, for any tasks that `failed`."""
+    fields: dict[str, Any] = {
+        "id": _ID,
+        "description": {"type": "string"},
+        "depends_on": {"type": "array", "items": _ID},
+        **{flag: {"type": "boolean"} for flag in flags},
+    }
+    if _workers_differ(workers):
+        fields["assignee"] = {"type": "string", "enum": [worker.id for worker in workers]}
+    if checks_are_of_use(workers):
+        fields["check"] = {"type": ["string", "null"]}
+    if failed:
+        fields["replaces"] = {"type": "array", "items": {"type": "string", "enum": list(failed)}}
+    return _object(tasks={"type": "array", "items": _object(**fields), "maxItems": room})
 
 
 def plan(
@@ -43,7 +92,7 @@ def plan(
     failure: LeadFailed | None,
     notes: Sequence[Part] = (),
 ) -> str:
-    assignee = ' Add "assignee", the worker who should do it.' if workers_differ(workers) else ""
+    assignee = ' Add "assignee", the worker who should do it.' if _workers_differ(workers) else ""
     # A small model copies the form, so the form has each flag at its safe value.
     samples = [sample | dict.fromkeys(flags, False) for sample in SAMPLE_TASKS]
     form = json.dumps({"tasks": samples}, separators=(",", ":"))
@@ -58,7 +107,7 @@ def plan(
         + assignee,
         fence("goal", goal),
     ]
-    if workers_differ(workers) or any(worker.description or worker.tools for worker in workers):
+    if _workers_differ(workers) or any(worker.description or worker.tools for worker in workers):
         parts.append([_introduce(worker) for worker in workers])
     if checks_are_of_use(workers):
         able = [worker.id for worker in workers if worker.runs_commands]
@@ -185,7 +234,7 @@ def review(
     task: TeamTask,
     needed: Sequence[TeamTask],
     failure: str | None,
-    evidence: Sequence[Part] = (),
+    recorded: Sequence[Part] = (),
 ) -> str:
     # Small models lean whichever way this is worded: after a change, run local_quality.py.
     parts: list[Part] = [
@@ -212,10 +261,45 @@ def review(
             Quote("merge-problem", attempt.redo or "", "merge-problem", log=True),
             _quote("reply-to-it", attempt.redo_reply),
         ]
-    parts += [*evidence, "Does the result do what the task asks?"]
+    parts += [*recorded, "Does the result do what the task asks?"]
     if failure is not None:
         parts += ["The last review gave no verdict that could be used.", fence("reason", failure)]
     return window.fit(parts)
+
+
+def evidence(task: TeamTask, *, has_tools: bool) -> list[Part]:
+    """Return the parts of a prompt that show what was really done, if anything is known."""
+    *earlier, attempt = task.history
+    parts: list[Part] = []
+    if attempt.diff is not None:
+        parts.append(Quote("diff", attempt.diff or "No file was changed.", "diff"))
+    # An attempt starts from the files that the last one left.
+    if calls := [quote for each in earlier for quote in _tool_calls(each, "earlier-tool-call")]:
+        parts.append(calls)
+    if has_tools or attempt.tool_calls:
+        parts.append(
+            _tool_calls(attempt, "tool-call") or fence("tool-calls", "No tool was called.")
+        )
+    if attempt.checks:
+        numbered = enumerate(attempt.checks, 1)
+        parts.append(
+            [Quote(f"check-{n}", check.output, "check", log=True) for n, check in numbered]
+        )
+    return (
+        ["This was recorded, and counts for more than the worker's word:", *parts] if parts else []
+    )
+
+
+def _tool_calls(attempt: Attempt, tag: str) -> list[Quote]:
+    """The first line in each tag is the engine's own, so no tool's output can pass for it."""
+    quotes = []
+    for number, use in enumerate(attempt.tool_calls, 1):
+        call, text = f"{use.tool} {use.arguments}", use.output or ""
+        if len(call) > _INLINE_ARGUMENT_CHARS:
+            call, text = f"{call[:_INLINE_ARGUMENT_CHARS]}...", f"Called: {call}\nReturned: {text}"
+        heading = f"{' '.join(call.split())} -> {_OUTCOMES[use.succeeded]}" + "\n" * bool(text)
+        quotes.append(Quote(f"tool-call-{attempt.number}.{number}", text, tag, heading, log=True))
+    return quotes
 
 
 def _what_went_wrong(task: TeamTask, *, redo: bool) -> list[Part]:

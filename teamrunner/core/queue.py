@@ -16,8 +16,20 @@ class TaskQueue:
 
     def __init__(self) -> None:
         self.tickets: dict[str, _Ticket] = {}
+        self._appended = 0
         self._open: list[_Ticket] = []
         self._reserved: defaultdict[str, list[_Ticket]] = defaultdict(list)
+
+    def __len__(self) -> int:
+        return len(self.tickets)
+
+    def __contains__(self, task_id: str) -> bool:
+        return task_id in self.tickets
+
+    def append(self, task_id: str) -> None:
+        """Add a task behind all others, in a queue that goes by arrival and not by the plan."""
+        self._appended += 1
+        self.put(task_id, self._appended, None)
 
     def put(self, task_id: str, position: int, takers: Takers) -> None:
         if takers == ():
@@ -45,45 +57,45 @@ class TaskQueue:
         return None
 
 
-class Crew:
+class Pool:
     """The members of one role, and how many calls each has in flight."""
 
-    def __init__(self, seats: Iterable[MemberInfo]) -> None:
-        self.seats = {seat.id: seat for seat in seats}
-        total = sum(seat.concurrency for seat in self.seats.values())
-        limits = (seat.role_concurrency for seat in self.seats.values())
+    def __init__(self, members: Iterable[MemberInfo]) -> None:
+        self.members = {member.id: member for member in members}
+        total = sum(member.concurrency for member in self.members.values())
+        limits = (member.role_concurrency for member in self.members.values())
         self.capacity = min([total, *filter(None, limits)])
         self.busy = 0
-        self._load = dict.fromkeys(self.seats, 0)
+        self._load = dict.fromkeys(self.members, 0)
         # Whoever took a task longest ago is first, which spreads the work.
-        self._free = OrderedDict(self.seats)
+        self._free = OrderedDict(self.members)
 
     def take(self, member_id: str) -> None:
         self.busy += 1
         self._load[member_id] += 1
-        if self._load[member_id] < self.seats[member_id].concurrency:
+        if self._load[member_id] < self.members[member_id].concurrency:
             self._free.move_to_end(member_id)
         else:
-            del self._free[member_id]
+            self._free.pop(member_id, None)
 
     def release(self, member_id: str) -> None:
         self.busy -= 1
         self._load[member_id] -= 1
-        self._free[member_id] = self.seats[member_id]
+        self._free[member_id] = self.members[member_id]
 
     def match(self, queue: TaskQueue) -> tuple[MemberInfo, str] | None:
         """Find a member with room and a waiting task that it may take."""
         if queue.tickets and self.busy < self.capacity:
-            for seat in self._free.values():
-                if task_id := queue.first_for(seat.id):
-                    return seat, task_id
+            for member in self._free.values():
+                if task_id := queue.first_for(member.id):
+                    return member, task_id
         return None
 
     def first_free(self, takers: Takers) -> MemberInfo | None:
         free = self._free.values() if self.busy < self.capacity else ()
-        return next((seat for seat in free if takers is None or seat.id in takers), None)
+        return next((member for member in free if takers is None or member.id in takers), None)
 
     def other_than(self, member_ids: Iterable[str]) -> Takers:
         """Pass over members who have failed at a task, unless all of them have."""
         failed = set(member_ids)
-        return tuple(id_ for id_ in self.seats if id_ not in failed) or None
+        return tuple(id_ for id_ in self.members if id_ not in failed) or None

@@ -107,7 +107,7 @@ def check_size(reply: str, limit: int = MAX_JSON_CHARS) -> None:
 
 
 def find_json(text: str) -> list[Found]:
-    """Return each outermost JSON object or list. One that is cut off is never mended."""
+    """Return each outermost JSON object or list. One that is cut off is never repaired."""
     if text.startswith(("{", "[")) and text.count("{") + text.count("[") <= MAX_NESTING:
         try:
             return [Found(text, _DECODER.decode(text))]

@@ -85,6 +85,6 @@ def result_of(state: RunState) -> TeamRunResult:
         usage_by_member=dict(state.usage),
         branch=state.started.verification.branch,
         metadata=state.started.metadata,
-        changed_files=sorted(state.pipeline.changed_files),
+        changed_files=sorted(state.changed_files),
         forfeited=state.forfeited,
     )

@@ -2,47 +2,41 @@
 
 from collections.abc import Sequence
 
-from teamrunner.core import asks
 from teamrunner.core import events as ev
-from teamrunner.core.answers import Reader, event_of, unreviewed
+from teamrunner.core import requests
 from teamrunner.core.budget import Budget
-from teamrunner.core.commands import (
-    Abort,
-    CallRequest,
-    Command,
-    Posted,
-    Read,
-    Remarked,
-    Reported,
-    Signal,
-    Stop,
-    Tidied,
-)
 from teamrunner.core.errors import listed
+from teamrunner.core.forecast import affords
 from teamrunner.core.limits import MAX_PLANS_RETURNED, TRIES
-from teamrunner.core.outcome import outcome
+from teamrunner.core.queue import Pool, Takers
 from teamrunner.core.roster import MemberInfo
+from teamrunner.core.stages import CallRequest, Purpose
 from teamrunner.core.state import RunState
-from teamrunner.core.tasks import TaskStatus
+from teamrunner.core.tasks import TaskStatus, feedback_of
 from teamrunner.core.text import quote
 
-Step = tuple[list[ev.Event], list[Command]]
+# The events to publish, and the calls to make.
+Step = tuple[list[ev.Event], list[CallRequest]]
 
 
 class Scheduler:
-    """Takes what happened and the time, and gives back events to publish and commands to obey."""
+    """Takes what happened and the time, and gives back events to publish and calls to make.
 
-    def __init__(self, state: RunState, reader: Reader | None = None) -> None:
+    A driver answers each call with one event. It cancels all calls once `state.stopping` is set,
+    and calls `end` once `outcome` is. The scheduler changes the state only by applying events.
+    """
+
+    def __init__(self, state: RunState) -> None:
         self.state = state
-        # In order of asking; the values are unused.
+        # In order of starting; the values are unused.
         self.in_flight: dict[CallRequest, None] = {}
         # While a driver sets this, no call starts and only a stop ends the run.
         self.paused = False
-        self._reader = reader or Reader()
-        self._untidy = state.started.verification.isolated
+        # How the run ends, once it has nothing in flight and nothing that it may start.
+        self.outcome: ev.RunEnded | None = None
         self._now = 0.0
         self._events: list[ev.Event] = []
-        self._commands: list[Command] = []
+        self._requests: list[CallRequest] = []
 
     def start(self, remarks: Sequence[ev.Remark], now: float) -> Step:
         """Begin a new run."""
@@ -55,51 +49,51 @@ class Scheduler:
         remarks: Sequence[ev.Remark],
         now: float,
     ) -> Step:
-        """Go on with a run whose state was folded from its journal."""
-        state = self.state
-        resumed = ev.RunResumed(members, budget, state.running_seconds)
-        cuts = [
+        """Resume a run whose state was folded from its journal."""
+        lost = [
             ev.CallCut(
-                task_id=begun.task_id,
-                member_id=begun.member_id or ev.ENGINE,
-                attempt_id=begun.attempt_id,
-                call=begun.call,
+                task_id=task_id,
+                member_id=call.member_id,
+                attempt_id=call.began.attempt_id,
+                call=call.began.call,
             )
-            for begun in state.calls.values()
+            for task_id, call in self.state.calls.items()
         ]
-        return self._open([*cuts, resumed, *remarks], now)
+        resumed = ev.RunResumed(members, budget, self.state.running_seconds)
+        return self._open([*lost, resumed, *remarks], now)
 
-    def carry_on(self, now: float) -> Step:
-        """Go on with a run that was paused until no call was in flight. Its tries still count."""
+    def unpause(self, now: float) -> Step:
+        """Continue a run that was paused until no call was in flight. Its tries still count."""
         return self._open([], now)
 
-    def step(self, signal: Signal, now: float) -> Step:
-        """Take one signal. After the run's end, signals change nothing."""
+    def step(self, event: ev.Event, now: float, request: CallRequest | None = None) -> Step:
+        """Take one event: from the call of `request`, or else a remark, a new task or a stop."""
         if self.state.ended:
             return [], []
         self._now = now
-        if isinstance(signal, Reported):
-            self._note(signal.ask, signal.activity)
-            return self._flush()
-        if isinstance(signal, Remarked):
-            self._record(signal.remark)
-            return self._flush()
-        if isinstance(signal, Posted):
-            self._record(ev.TaskPosted(signal.task, task_id=signal.task.id))
-        elif isinstance(signal, Stop):
-            if self.state.stopping is None:
-                self._record(ev.RunStopping(signal.reason, signal.error))
-                self._commands.append(Abort())
-        else:
-            del self.in_flight[signal.ask]
-            if isinstance(signal, Tidied):
-                for event in signal.events:
-                    self._record(event, signal.ask)
-            elif isinstance(signal, Read):
-                self._record(signal.event, signal.ask)
+        if isinstance(event, ev.Activity):
+            assert request is not None
+            self._record_activity(event, request)
+        elif isinstance(event, ev.Remark):
+            self._record(event)
+        elif self.outcome is None:
+            if isinstance(event, ev.RunStopping):
+                if self.state.stopping is None:
+                    self._record(event)
+            elif request:
+                del self.in_flight[request]
+                self._record(event, request)
             else:
-                self._record(event_of(signal, self.state, self._reader), signal.ask)
-        self._decide()
+                self._record(event)
+            self._decide()
+        return self._flush()
+
+    def end(self, cleanup: Sequence[ev.WorkKept | ev.Notice], now: float) -> Step:
+        """Record what became of the work that did not land, and then the outcome."""
+        assert self.outcome is not None
+        self._now = now
+        for event in (*cleanup, self.outcome):
+            self._record(event)
         return self._flush()
 
     def _open(self, events: Sequence[ev.Event], now: float) -> Step:
@@ -110,160 +104,156 @@ class Scheduler:
         return self._flush()
 
     def _decide(self) -> None:
-        state, course, pipeline = self.state, self.state.course, self.state.pipeline
-        if course.proposal is not None and not state.started.verification.approves_plans:
-            self._record(ev.Planned(course.proposal))
-        if not pipeline.reviewers.seats:
-            for task_id in list(pipeline.unreviewed.tickets):
-                self._record(unreviewed(state, task_id))
+        state = self.state
+        if state.proposal is not None and not state.started.verification.approves_plans:
+            self._record(ev.Planned(state.proposal))
+        if not state.reviewers.members:
+            for task_id in list(state.waiting[Purpose.REVIEW].tickets):
+                self._record(requests.unreviewed(state, state.board.tasks[task_id]))
         if (task := state.board.output) and task.status is TaskStatus.DONE and state.lacks_output:
             self._record(ev.OutputWritten(task.result or "", member_id=task.assignee or ""))
         if self.paused and state.stopping is None:
             return
-        if state.stopping is None and course.active is None:
-            if course.planned and course.proposal is None:
-                self._start_tasks()
+        if state.stopping is None and None not in state.calls:
+            if state.planned and state.proposal is None:
+                self._start_task_calls()
             if not self.in_flight:
-                self._steer()
+                self._start_run_call()
         if not self.in_flight:
-            self._end()
+            self.outcome = ev.RunEnded(*self._stop_reason())
+            # Putting the copies away takes time, in which nothing else may happen.
+            if state.started.verification.isolated and state.stopping is None:
+                self._record(ev.RunStopping(self.outcome.stop_reason, self.outcome.error))
 
-    def _start_tasks(self) -> None:
-        pipeline = self.state.pipeline
-        if pipeline.unchecked:
-            self._start_checks()
-        if pipeline.unlanded or pipeline.board.redos:
-            self._start_merging()
-        if self.state.config.schedule == "pipelined":
-            self._start_reviews()
-            self._start_work()
+    def _start_task_calls(self) -> None:
+        state = self.state
+        self._fill(Purpose.CHECK)
+        if state.started.verification.isolated:
+            self._move_merge_queue()
+        if state.config.schedule == "pipelined":
+            self._fill(Purpose.REVIEW)
+            self._fill(Purpose.WORK)
         else:
-            judging = pipeline.reviewers.busy or pipeline.unreviewed.tickets or pipeline.merging
-            if not (pipeline.reviewing and judging):
-                self._start_work()
-            if not (pipeline.workers.busy or pipeline.checking):
-                self._start_reviews()
+            judging = state.reviewers.busy or state.waiting[Purpose.REVIEW] or state.merging
+            if not (state.reviewing and judging):
+                self._fill(Purpose.WORK)
+            if not (state.workers.busy or state.pools[Purpose.CHECK].busy):
+                self._fill(Purpose.REVIEW)
         # A redo that the budget holds back must not keep approved work from landing.
-        if pipeline.unlanded and not self.in_flight:
-            self._ask(*asks.land(self.state, next(iter(pipeline.unlanded))))
+        if not self.in_flight and (task_id := state.waiting[Purpose.LAND].first_for(ev.ENGINE)):
+            self._offer(Purpose.LAND, task_id, state.pools[Purpose.LAND], None)
 
-    def _start_work(self) -> None:
-        pipeline = self.state.pipeline
-        while (match := pipeline.workers.match(pipeline.board.ready)) and self._may_work(match[0]):
-            self._ask(*asks.work(self.state, *match))
+    def _fill(self, purpose: Purpose) -> None:
+        """Start calls of a stage while a task waits, a member is free and the budget has room."""
+        state = self.state
+        pool, waiting = state.pools[purpose], state.waiting[purpose]
+        while (match := pool.match(waiting)) and affords(state, purpose, match[0]):
+            self._start(*requests.FOR_TASK[purpose](state, match[0], state.board.tasks[match[1]]))
 
-    def _start_checks(self) -> None:
-        pipeline = self.state.pipeline
-        while pipeline.unchecked and len(pipeline.checking) < pipeline.workers.capacity:
-            self._ask(*asks.check(self.state, next(iter(pipeline.unchecked))))
-
-    def _start_reviews(self) -> None:
-        pipeline = self.state.pipeline
-        while (match := pipeline.reviewers.match(pipeline.unreviewed)) and self._may_review(
-            match[0]
-        ):
-            self._ask(*asks.review(self.state, *match))
-
-    def _start_merging(self) -> None:
+    def _move_merge_queue(self) -> None:
         """Move on the one task that holds the merge queue, ahead of all others and in any phase."""
-        state, pipeline = self.state, self.state.pipeline
-        task_id = pipeline.merging or next(
-            iter(pipeline.board.waiting_redos() or pipeline.unlanded), None
-        )
-        if task_id is None or task_id in pipeline.active:
+        state, redos = self.state, self.state.board.waiting_redos()
+        approved = state.waiting[Purpose.LAND]
+        task_id = state.merging or (redos[0] if redos else approved.first_for(ev.ENGINE))
+        if task_id is None:
             return
-        if task_id in pipeline.unlanded:
-            self._ask(*asks.land(state, task_id))
-        elif task_id in pipeline.unreviewed.tickets:
-            seat = pipeline.reviewers.first_free(pipeline.reviewers_for(task_id))
-            if seat and self._may_review(seat):
-                self._ask(*asks.review(state, seat, task_id))
-        elif task_id in pipeline.board.waiting_redos():
-            seat = pipeline.redoer_for(task_id)
-            if seat and self._may_work(seat):
-                self._ask(*asks.work(state, seat, task_id))
+        if task_id in approved:
+            self._offer(Purpose.LAND, task_id, state.pools[Purpose.LAND], None)
+        elif task_id in state.waiting[Purpose.REVIEW]:
+            self._offer(Purpose.REVIEW, task_id, state.reviewers, state.reviewers_for(task_id))
+        elif task_id in redos:
+            pool = state.leads if task_id in state.board.outputs else state.workers
+            self._offer(Purpose.WORK, task_id, pool, state.redoers_for(task_id))
 
-    def _steer(self) -> None:
+    def _offer(self, purpose: Purpose, task_id: str, pool: Pool, takers: Takers) -> None:
+        """Start one task's call, if one of `takers` is free and the budget has room."""
+        state = self.state
+        if (member := pool.first_free(takers)) and affords(state, purpose, member):
+            self._start(*requests.FOR_TASK[purpose](state, member, state.board.tasks[task_id]))
+
+    def _start_run_call(self) -> None:
         """With no task under way, take the next step for the run as a whole, if there is one."""
-        state, course = self.state, self.state.course
-        if course.proposal is not None:
+        state, returned, lead = self.state, self.state.returned_plans, self.state.lead
+        if lead and (len(state.plan_failures) == TRIES or not affords(state, Purpose.PLAN, lead)):
+            lead = None
+        if state.proposal is not None:
             if not state.out_of_budget:
-                self._ask(*asks.approval(state))
-        elif course.returned and (len(course.returned) == MAX_PLANS_RETURNED or not state.lead):
-            self._record(ev.RunStopping("plan_refused", course.returned[-1][1] or None))
-        elif not course.planned or (state.may_replan and not state.pipeline.has_work_waiting):
-            if lead := self._free_lead():
-                self._ask(*asks.plan(state, lead))
-        elif state.board.all_done and state.lacks_output:
-            if state.pipeline.output_is_open and (lead := self._free_lead()):
+                self._start(*requests.approval(state))
+        elif returned and (len(returned) == MAX_PLANS_RETURNED or not state.lead):
+            self._record(ev.RunStopping("plan_refused", returned[-1][1] or None))
+        elif not state.planned or (state.may_replan and not state.has_work_waiting):
+            if lead:
+                self._start(*requests.plan(state, lead))
+        elif state.lacks_output:
+            if lead and state.output_is_due:
                 if state.board.output is None:
-                    self._record(asks.output_task(state, lead))
+                    self._record(requests.output_task(state, lead))
                 assert state.board.output is not None
-                self._ask(*asks.work(state, lead, state.board.output.id))
+                self._start(*requests.FOR_TASK[Purpose.WORK](state, lead, state.board.output))
         elif state.board.all_done and state.lacks_final_checks and not state.out_of_budget:
-            self._ask(*asks.final_checks(state))
+            self._start(*requests.final_checks(state))
 
-    def _end(self) -> None:
-        stop_reason, error = outcome(self.state)
-        if not self._untidy:
-            self._record(ev.RunEnded(stop_reason, error))
-            return
-        self._untidy = False
-        if self.state.stopping is None:
-            self._record(ev.RunStopping(stop_reason, error))
-        self._ask(None, asks.tidy())
+    def _stop_reason(self) -> tuple[ev.StopReason, str | None]:
+        """Say why the run ends, and what went wrong if that needs words."""
+        state, stopping = self.state, self.state.stopping
+        if stopping and (stopping.reason == "error" or not state.finished):
+            return stopping.reason, stopping.error
+        if state.finished:
+            return "done", None
+        if len(state.plan_failures) == TRIES:
+            reason = state.plan_failures[-1].reason
+            return "error", f"the lead gave no usable plan in {TRIES} tries: {reason}"
+        if (output := state.board.output) and output.error and state.is_exhausted(output):
+            return "error", f"the lead gave no usable output in {TRIES} tries: {output.error}"
+        # Only the budget can be what holds back a call that is due.
+        planning = not state.planned or state.may_replan
+        if state.out_of_budget or planning or state.output_is_due or state.has_work_waiting:
+            return "budget", None
+        if stuck := state.review_failures:
+            reason = next(iter(stuck.values()))[-1].reason
+            return "error", f"no verdict on {listed(stuck)} in {TRIES} reviews: {reason}"
+        if state.failed_checks:
+            return "checks_failed", feedback_of(state.failed_checks)
+        return "max_rounds", None
 
-    def _may_work(self, seat: MemberInfo) -> bool:
-        allowance = self.state.allowance
-        return not self.state.out_of_budget and (allowance is None or allowance.lets_work(seat))
+    def _start(self, event: ev.Event, request: CallRequest) -> None:
+        self._record(event, request)
+        if saved := self.state.steps.get(request.id):
+            request.steps = tuple(s.step for s in saved if s.member_id == request.member.id)
+        if request.cuts and not request.member.reads_cuts:
+            self._record(_unread_cuts(request), request)
+        self.in_flight[request] = None
+        self._requests.append(request)
 
-    def _may_review(self, seat: MemberInfo) -> bool:
-        return self.state.allowance is None or self.state.allowance.lets_review(seat)
-
-    def _free_lead(self) -> MemberInfo | None:
-        """Return the lead, if it has tries left and the budget has room for its call."""
-        state = self.state
-        if state.out_of_budget or len(state.course.failures) == TRIES:
-            return None
-        return state.lead if state.allowance is None or state.allowance.lets_lead() else None
-
-    def _ask(self, event: ev.Event | None, ask: CallRequest) -> None:
-        if event:
-            self._record(event, ask)
-        if ask.cuts and not ask.member.reads_cuts:
-            self._record(_unread_cuts(ask), ask)
-        self.in_flight[ask] = None
-        self._commands.append(ask)
-
-    def _note(self, ask: CallRequest, activity: ev.Activity) -> None:
-        activity.member_id, activity.call = ask.member.id, ask.id
-        if ask in self.in_flight:
-            activity.task_id = ask.task.id if ask.task else None
-            activity.attempt_id = ask.attempt_id
+    def _record_activity(self, activity: ev.Activity, request: CallRequest) -> None:
+        activity.member_id = request.member.id
+        if request in self.in_flight:
+            activity.task_id = request.task_id
+            self._record(activity, request)
         # Usage that comes after a call's end counts for the member, as its attempt may be gone.
-        elif not isinstance(activity, ev.UsageReported):
-            return
-        self._record(activity)
+        elif isinstance(activity, ev.UsageReported):
+            activity.call = request.id
+            self._record(activity)
 
-    def _record(self, event: ev.Event, ask: CallRequest | None = None) -> None:
+    def _record(self, event: ev.Event, request: CallRequest | None = None) -> None:
         state = self.state
-        if ask:
-            event.attempt_id, event.call = ask.attempt_id, ask.id
+        if request:
+            event.attempt_id, event.call = request.attempt_id, request.id
         event.run_id, event.seq, event.time = state.started.run_id, state.seq + 1, self._now
         state.apply(event)
         self._events.append(event)
 
     def _flush(self) -> Step:
-        step = self._events, self._commands
-        self._events, self._commands = [], []
+        step = self._events, self._requests
+        self._events, self._requests = [], []
         return step
 
 
-def _unread_cuts(ask: CallRequest) -> ev.Notice:
-    about = f" on {quote(ask.task.id)}" if ask.task else ""
+def _unread_cuts(request: CallRequest) -> ev.Notice:
+    about = f" on {quote(request.task_id)}" if request.task_id else ""
     message = (
-        f"the prompt for {quote(ask.member.id)}{about} did not fit its context, and it cannot read "
-        f"what was cut from {listed(ask.cuts)}; give it a model with a larger context or tools, "
-        "or make the tasks smaller"
+        f"the prompt for {quote(request.member.id)}{about} did not fit its context, and it cannot "
+        f"read what was cut from {listed(request.cuts)}; give it a model with a larger context or "
+        "tools, or make the tasks smaller"
     )
-    return ev.Notice(message, task_id=ask.task.id if ask.task else None, member_id=ask.member.id)
+    return ev.Notice(message, task_id=request.task_id, member_id=request.member.id)

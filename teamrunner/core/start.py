@@ -1,4 +1,4 @@
-"""Where a run's first tasks come from: the board, the caller, the lead or a journal."""
+"""Starting a run: where its first tasks come from, and whether a stored one fits its set-up."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -24,7 +24,7 @@ def first_plan(started: RunStarted, given: object) -> tuple[PlannedTask, ...] | 
     Raises `PlanError` for a given plan that is not usable, and `TeamConfigError` if the posted
     tasks do not fit the team or nobody can plan.
     """
-    workers = {seat.id: seat for seat in started.members if seat.role is TeamRole.WORKER}
+    workers = {member.id: member for member in started.members if member.role is TeamRole.WORKER}
     posted, max_tasks = started.tasks, started.config.max_tasks
     if len(posted) > max_tasks:
         raise TeamConfigError(f"{len(posted):,} tasks are posted; raise max_tasks from {max_tasks}")
@@ -43,7 +43,7 @@ def first_plan(started: RunStarted, given: object) -> tuple[PlannedTask, ...] | 
         raise PlanError(f'tasks= is a dict with no "tasks" in it; {_HINT}')
     if given is not None:
         return read_tasks(given["tasks"] if isinstance(given, Mapping) else given, rules)
-    if any(seat.role is TeamRole.LEAD for seat in started.members):
+    if any(member.role is TeamRole.LEAD for member in started.members):
         return None if len(posted) < max_tasks else ()
     if not posted:
         raise TeamConfigError(
@@ -73,7 +73,7 @@ def another_goal(run_id: str, quoted: str) -> TeamConfigError:
 def other_tasks(run_id: str) -> TeamConfigError:
     return TeamConfigError(
         f"the run {quote(run_id)} did not begin with these tasks; "
-        "give new tasks a new run_id, or leave out tasks= to go on with its own"
+        "give new tasks a new run_id, or leave out tasks= to resume it with its own"
     )
 
 
@@ -97,14 +97,14 @@ def check_fits_stored(
     verification: Verification,
     output_schema: dict[str, Any] | None,
 ) -> None:
-    """Raise `TeamConfigError` if a run cannot go on with this set-up. New members are welcome."""
-    roles = {seat.id: seat.role for seat in members}
-    was, course = stored.started.verification, stored.course
+    """Raise `TeamConfigError` if a run cannot resume with this set-up. New members are welcome."""
+    roles = {member.id: member.role for member in members}
+    was = stored.started.verification
     differences = [
-        f"its {seat.role} {quote(seat.id)} is "
-        + (f"now a {roles[seat.id]}" if seat.id in roles else "missing")
-        for seat in stored.members
-        if roles.get(seat.id) is not seat.role
+        f"its {member.role} {quote(member.id)} is "
+        + (f"now a {roles[member.id]}" if member.id in roles else "missing")
+        for member in stored.members
+        if roles.get(member.id) is not member.role
     ]
     for option, then, now in (
         ("checks", was.checks, verification.checks),
@@ -123,7 +123,7 @@ def check_fits_stored(
         differences.append(
             f"it ran on private copies of {then_in}" if then_in else "it ran without private copies"
         )
-    may_plan = not course.planned or course.replans < stored.config.max_replans
+    may_plan = not stored.planned or stored.replans < stored.config.max_replans
     if may_plan and was.approves_plans != verification.approves_plans:
         differences.append(f"it ran {'with' if was.approves_plans else 'without'} approve_plan")
     schema = stored.started.output_schema

@@ -1,28 +1,274 @@
-"""A run's state: the fold of its events, and nothing else."""
+"""The state machine: every change to a task or to a run.
 
-from collections.abc import Callable, Iterable
+`MOVES` and `Board` are a task's status, which users see. `RunState` is all else, as the fold of a
+run's events, so that a run's journal is all that resuming needs. It decides nothing.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 from teamrunner.core import events as ev
-from teamrunner.core.allowance import Allowance
-from teamrunner.core.budget import Amount
-from teamrunner.core.course import Course
-from teamrunner.core.pipeline import Pipeline
+from teamrunner.core.budget import NOTHING, ONE_CALL, Amount
+from teamrunner.core.errors import BoardError
+from teamrunner.core.limits import TRIES
 from teamrunner.core.plans import PlanRules
+from teamrunner.core.queue import Pool, Takers, TaskQueue
 from teamrunner.core.roster import MemberInfo, TeamRole
-from teamrunner.core.tasks import TaskStatus, TeamTask
+from teamrunner.core.stages import STAGES, TASK_STAGES, Purpose, Stage
+from teamrunner.core.tasks import (
+    Attempt,
+    CheckResult,
+    PlannedTask,
+    TaskStatus,
+    TeamTask,
+    ToolUse,
+    Verdict,
+    attempt_id,
+)
+from teamrunner.core.text import quote
 from teamrunner.core.usage import NO_USAGE, Usage
 
-# The events that end a member's call for good, so that its saved steps are of no more use.
-_ANSWERS = (
-    *(ev.LeadFailed, ev.PlanProposed, ev.Planned, ev.OutputWritten),
-    *(ev.TaskSubmitted, ev.TaskFailed, ev.ReviewFailed, ev.TaskApproved, ev.TaskRejected),
-)
+# Every move that a task can make: the statuses that it leaves, and the one that it enters.
+# The diagram in docs/architecture.md is tested against this table.
+MOVES: dict[str, tuple[tuple[TaskStatus, ...], TaskStatus]] = {
+    "claim": ((TaskStatus.TODO, TaskStatus.REJECTED), TaskStatus.IN_PROGRESS),
+    "complete": ((TaskStatus.IN_PROGRESS,), TaskStatus.IN_REVIEW),
+    "fail": ((TaskStatus.IN_PROGRESS,), TaskStatus.REJECTED),
+    "release": ((TaskStatus.IN_PROGRESS,), TaskStatus.TODO),
+    "redo": ((TaskStatus.IN_REVIEW,), TaskStatus.TODO),
+    "approve": ((TaskStatus.IN_REVIEW,), TaskStatus.DONE),
+    "reject": ((TaskStatus.IN_REVIEW,), TaskStatus.REJECTED),
+}
+
+# The engine's own calls are no model calls, so like a session's they count only what is in them.
+ENGINE_MEMBER = MemberInfo(ev.ENGINE, TeamRole.REVIEWER, usd_per_token=(0, 0))
+# By these, a run that is not isolated shows that its workers have files.
+_FILE_TOOLS = frozenset({"read", "write", "edit", "bash"})
+_MOST_EVIDENCE_CHARS = 100_000
+
+
+def _assignee_of(task: TeamTask) -> Takers:
+    return None if task.assignee is None else (task.assignee,)
+
+
+class Board:
+    """Tasks in plan order. `ready` holds those that a worker can start, for their `takers`."""
+
+    def __init__(self, takers: Callable[[TeamTask], Takers] = _assignee_of) -> None:
+        self.tasks: dict[str, TeamTask] = {}
+        self.positions: dict[str, int] = {}
+        self.counts = dict.fromkeys(TaskStatus, 0)
+        self.ready = TaskQueue()
+        self.replaced = 0
+        # The tasks whose attempt is being done again, and attempts that were interrupted.
+        self.redos: dict[str, None] = {}
+        self.interrupted: dict[str, Attempt] = {}
+        # The lead's tasks to write the output, and the one of them that covers all other tasks.
+        self.outputs: dict[str, TeamTask] = {}
+        self.output: TeamTask | None = None
+        self._takers = takers
+        self._unmet: dict[str, int] = {}
+        self._dependents: defaultdict[str, list[TeamTask]] = defaultdict(list)
+
+    @property
+    def all_done(self) -> bool:
+        """Whether every task but the lead's is done or replaced."""
+        unwritten = sum(task.status is not TaskStatus.DONE for task in self.outputs.values())
+        return self.counts[TaskStatus.DONE] + self.replaced + unwritten == len(self.tasks)
+
+    @property
+    def work(self) -> Mapping[str, TeamTask]:
+        """The tasks for workers."""
+        if not self.outputs:
+            return self.tasks
+        return {id_: task for id_, task in self.tasks.items() if id_ not in self.outputs}
+
+    def parts(self) -> list[TeamTask]:
+        """Return the workers' done tasks, less those that another of them has combined."""
+        done = [task for task in self.work.values() if task.status is TaskStatus.DONE]
+        combined = {id_ for task in done if task.combines for id_ in task.depends_on}
+        return [task for task in done if task.id not in combined]
+
+    def add_output(self, planned: PlannedTask) -> None:
+        self.add([planned])
+        self.output = self.outputs[planned.id] = self.tasks[planned.id]
+
+    def add(self, planned: Sequence[PlannedTask]) -> None:
+        self.output = None
+        self.adopt(
+            TeamTask(
+                task.id,
+                task.description,
+                depends_on=list(task.depends_on),
+                assignee=task.assignee,
+                acceptance=task.acceptance,
+                check=task.check,
+                combines=task.combines,
+                changes_tests=task.changes_tests,
+                assigned_to=task.assignee,
+            )
+            for task in planned
+        )
+        heirs: defaultdict[str, list[str]] = defaultdict(list)
+        for task in planned:
+            for old_id in task.replaces:
+                heirs[old_id].append(task.id)
+        for old_id, ids in heirs.items():
+            self._replace(self.tasks[old_id], ids)
+
+    def adopt(self, tasks: Iterable[TeamTask]) -> None:
+        """Take tasks in any status. They may depend on each other in any order."""
+        added = list(tasks)
+        for task in added:
+            self.positions[task.id] = len(self.tasks)
+            self.tasks[task.id] = task
+            self.counts[task.status] += 1
+        for task in added:
+            for needed in task.depends_on:
+                if self.tasks[needed].status is not TaskStatus.DONE:
+                    self._unmet[task.id] = self._unmet.get(task.id, 0) + 1
+                    self._dependents[needed].append(task)
+            if task.id not in self._unmet and task.status in MOVES["claim"][0]:
+                self._offer(task)
+
+    def disown(self) -> None:
+        """Let go of the run that chose the takers, so that no cycle keeps its work alive."""
+        self._takers = _assignee_of
+
+    def waiting_redos(self) -> list[str]:
+        return [id_ for id_ in self.redos if self.tasks[id_].status is TaskStatus.TODO]
+
+    def claim(self, task: TeamTask, member_id: str) -> None:
+        self._move(task, "claim")
+        self.ready.discard(task.id)
+        task.assigned_to = member_id
+        if task.id not in self.redos:
+            task.attempts += 1
+            interrupted = self.interrupted.pop(task.id, None)
+            id_ = attempt_id(task.id, task.attempts)
+            task.history.append(interrupted or Attempt(task.attempts, member_id, id=id_))
+        task.history[-1].member_id = member_id
+
+    def complete(self, task: TeamTask, result: str) -> None:
+        self._move(task, "complete")
+        if task.id in self.redos:
+            # A redo is asked only to fix the merge, so its reply is not the task's result.
+            task.history[-1].redo_reply = result
+        else:
+            task.result = task.history[-1].result = result
+        task.error = None
+
+    def fail(self, task: TeamTask, error: str) -> None:
+        self._move(task, "fail")
+        task.error = task.history[-1].error = error
+        self.redos.pop(task.id, None)
+        self._offer(task)
+
+    def release(self, task: TeamTask) -> None:
+        """Undo the claim, so that it uses no attempt."""
+        self._move(task, "release")
+        if task.id in self.redos:
+            return
+        self.interrupted[task.id] = task.history.pop()
+        task.attempts -= 1
+        task.assigned_to = task.history[-1].member_id if task.history else task.assignee
+        self._offer(task)
+
+    def note_verdict(self, task: TeamTask, verdict: Verdict, reviewer_id: str | None) -> None:
+        self._check_move(task, "approve" if verdict.approved else "reject")
+        attempt = task.history[-1]
+        attempt.verdict, attempt.reviewer_id = verdict, reviewer_id
+        task.feedback, task.error = verdict.feedback, None
+
+    def redo(self, task: TeamTask, reason: str) -> None:
+        """Open an approved attempt again. The merge queue hands it out, so it is never `ready`."""
+        self._move(task, "redo")
+        self.redos[task.id] = None
+        attempt = task.history[-1]
+        attempt.redo, attempt.verdict, attempt.reviewer_id = reason, None, None
+
+    def reject(self, task: TeamTask) -> None:
+        self._move(task, "reject")
+        self.redos.pop(task.id, None)
+        self._offer(task)
+
+    def approve(self, task: TeamTask) -> None:
+        self._move(task, "approve")
+        self.redos.pop(task.id, None)
+        for dependent in self._dependents.pop(task.id, ()):
+            self._unmet[dependent.id] -= 1
+            if not self._unmet[dependent.id]:
+                del self._unmet[dependent.id]
+                self._offer(dependent)
+
+    def _replace(self, task: TeamTask, heirs: list[str]) -> None:
+        """Have the task's dependents wait for all its replacements."""
+        task.replaced_by = tuple(heirs)
+        self.replaced += 1
+        for dependent in self._dependents.pop(task.id, ()):
+            added = [id_ for id_ in heirs if id_ not in dependent.depends_on]
+            dependent.depends_on = [id_ for id_ in dependent.depends_on if id_ != task.id] + added
+            self._unmet[dependent.id] += len(added) - 1
+            for id_ in added:
+                self._dependents[id_].append(dependent)
+
+    def _offer(self, task: TeamTask) -> None:
+        self.ready.put(task.id, self.positions[task.id], self._takers(task))
+
+    def _move(self, task: TeamTask, move: str) -> None:
+        target = self._check_move(task, move)
+        self.counts[task.status] -= 1
+        self.counts[target] += 1
+        task.status = target
+
+    def _check_move(self, task: TeamTask, move: str) -> TaskStatus:
+        sources, target = MOVES[move]
+        if task.status not in sources:
+            raise BoardError(
+                f"cannot {move} task {quote(task.id)}: "
+                f"it is {task.status}, and must be {' or '.join(sources)}"
+            )
+        return target
+
+
+@dataclass(slots=True)
+class CallInFlight:
+    """A call that has begun and not ended."""
+
+    purpose: Purpose
+    member_id: str
+    began: ev.Event
+    pool: Pool
+
+
+class MeanCost:
+    """What calls of one kind have cost on average. `value` is `None` until there has been one."""
+
+    def __init__(self) -> None:
+        self._total, self._count = NOTHING, 0
+        self.value: Amount | None = None
+
+    def add(self, usage: Usage) -> None:
+        self._total += Amount.of(usage)
+        self._count += 1
+        self.value = self._total * (1 / self._count) | ONE_CALL
+
+
+_BEGUN_BY = {stage.begins: stage for stage in STAGES}
+_ENDINGS = frozenset(kind for stage in STAGES for kind in (*stage.passes, *stage.fails))
+# For each event by which a task passes a stage, the stages that are left.
+_STAGES_AFTER = {
+    kind: TASK_STAGES[number:]
+    for number, stage in enumerate(TASK_STAGES, 1)
+    for kind in stage.passes
+}
 
 
 class RunState:
-    """What has happened so far. Only `apply` changes it.
+    """What has happened in a run so far. Only `apply` changes it.
 
     `tasks` are the tasks of `started` as objects that the run may change.
     """
@@ -31,26 +277,64 @@ class RunState:
         self.started = started
         self.config = started.config
         self.seq = 0
-        self.pipeline = Pipeline(started, tasks)
-        self.board = self.pipeline.board
-        self.course = Course(started, self.board)
-        self.usage: dict[str, Usage] = {}
-        self._seat(started.members)
-        # The saved steps of the unfinished call on each task, or on None for the lead.
-        self.steps: dict[str | None, list[ev.StepSaved]] = {}
-
-        # The event that began the call that each task is in, or on None the run as a whole.
-        self.calls: dict[str | None, ev.Event] = {}
-
-        self.budget = started.budget
-        self.forfeited = NO_USAGE
-        # There is one from the meter's first report on.
-        self.allowance: Allowance | None = None
-        self.out_of_budget = False
         self.running_seconds = 0.0
         self._time: float | None = None
         self.stopping: ev.RunStopping | None = None
         self.ended: ev.RunEnded | None = None
+        self.usage: dict[str, Usage] = {}
+        self._set_members(started.members)
+
+        # The call that each task is in, and on None the run as a whole.
+        self.calls: dict[str | None, CallInFlight] = {}
+        # What each unfinished call has saved, by its id.
+        self.steps: dict[str | None, list[ev.StepSaved]] = {}
+        # The member whose review or redo was interrupted. Only it has the steps to resume from.
+        self._interrupted: dict[str, str] = {}
+        # The tasks whose call the budget refused, each with its stage, until the run resumes.
+        self._unaffordable: dict[str, Purpose] = {}
+
+        # A plan that is not on the board yet, and those that a person has sent back.
+        self.proposal: tuple[PlannedTask, ...] | None = started.plan
+        self.returned_plans: list[tuple[tuple[PlannedTask, ...], str]] = []
+        self.plan_failures: list[ev.LeadFailed] = []
+        self.plan_replies = 0
+        self.planned = False
+        self.replans = 0
+        self._given_up = False
+        given: list[PlannedTask | TeamTask] = [*(started.plan or ()), *started.tasks]
+        self._callers_checks = {None, *(task.check for task in given)}
+
+        # Each task's failed reviews since its last verdict or the resume, and their count in all.
+        self.review_failures: dict[str, list[ev.ReviewFailed]] = {}
+        self.reviews_failed: Counter[str] = Counter()
+        # Whether the latest call to start was a review: the phase, under the rounds schedule.
+        self.reviewing = False
+        # The task that holds the merge queue, from its landing to the end of any redo.
+        self.merging: str | None = None
+        # The ids of the tasks that have landed, in that order, and the files that they changed.
+        self.landed: list[str] = []
+        self.changed_files: set[str] = set()
+        self.written_output: str | None = None
+        self.final_checks: tuple[CheckResult, ...] | None = None
+
+        self.budget = started.budget
+        self.forfeited = NO_USAGE
+        self.out_of_budget = False
+        # What the budget had left when the driver last said so, if there is one.
+        self.room: Amount | None = None
+        self.work_cost, self.review_cost = MeanCost(), MeanCost()
+        self.longest_result = 0
+
+        self.board = Board(self._workers_for)
+        # The tasks that wait for each stage.
+        self.waiting = {stage.purpose: TaskQueue() for stage in TASK_STAGES}
+        self.waiting[Purpose.WORK] = self.board.ready
+        self.board.adopt(tasks)
+        for task in self.board.tasks.values():
+            if task.status is TaskStatus.IN_PROGRESS:
+                self.board.release(task)
+            elif task.status is TaskStatus.IN_REVIEW:
+                self._advance(task, _STAGES_AFTER[ev.TaskSubmitted])
 
     @classmethod
     def fold(cls, events: Iterable[ev.Event]) -> "RunState":
@@ -63,51 +347,420 @@ class RunState:
         return state
 
     def apply(self, event: ev.Event) -> None:
-        self.seq = event.seq
+        """Make the changes that the table of stages gives for the event, and its own."""
+        self.seq, kind = event.seq, type(event)
         if self._time is not None and event.time > self._time:
             self.running_seconds += event.time - self._time
         self._time = event.time
-        if change := _CHANGES.get(type(event)):
+        if stage := _BEGUN_BY.get(kind):
+            self._begin_call(stage, event)
+        if change := self._CHANGES.get(kind):
             change(self, event)
-        active = self.pipeline.active.get(event.task_id) if event.task_id else self.course.active
-        if active:
-            self.calls.setdefault(event.task_id, event)
+        if kind in _ENDINGS:
+            self._end_call(event.task_id)
+            self.steps.pop(event.call, None)
+            if event.task_id and kind in _STAGES_AFTER:
+                self._advance(self.board.tasks[event.task_id], _STAGES_AFTER[kind])
+
+    # What is the same for every stage
+
+    def _begin_call(self, stage: Stage, event: ev.Event) -> None:
+        member_id = event.member_id or ev.ENGINE
+        pool = self._pool_of[member_id] if stage.role else self.pools[stage.purpose]
+        pool.take(member_id)
+        self.calls[event.task_id] = CallInFlight(stage.purpose, member_id, event, pool)
+        if event.task_id:
+            self.waiting[stage.purpose].discard(event.task_id)
+            self._interrupted.pop(event.task_id, None)
+
+    def _end_call(self, task_id: str | None) -> CallInFlight | None:
+        if call := self.calls.pop(task_id, None):
+            call.pool.release(call.member_id)
+        return call
+
+    def _advance(self, task: TeamTask, stages: Sequence[Stage]) -> None:
+        for stage in stages:
+            if stage.applies(self.started.verification, task):
+                return self._enqueue(task.id, stage.purpose)
+        self.board.approve(task)
+        return self._leave_merge_queue(task.id)
+
+    def _enqueue(self, task_id: str, purpose: Purpose) -> None:
+        if purpose is Purpose.REVIEW:
+            position = self.board.positions[task_id]
+            self.waiting[purpose].put(task_id, position, self.reviewers_for(task_id))
         else:
-            self.calls.pop(event.task_id, None)
-        if self.steps and isinstance(event, _ANSWERS):
-            self.steps.pop(event.task_id, None)
+            self.waiting[purpose].append(task_id)
+
+    def _call_cut(self, event: ev.CallCut) -> None:
+        """The task waits for the same stage again, and has used no attempt."""
+        self.out_of_budget |= event.out_of_budget
+        call, task_id = self._end_call(event.task_id), event.task_id
+        if call is None or task_id is None:
+            return
+        if call.member_id != ev.ENGINE and (
+            call.purpose is Purpose.REVIEW or task_id in self.board.redos
+        ):
+            self._interrupted[task_id] = call.member_id
+        if call.purpose is Purpose.WORK:
+            self.board.release(self.board.tasks[task_id])
+        elif event.out_of_budget:
+            self._unaffordable[task_id] = call.purpose
+        else:
+            self._enqueue(task_id, call.purpose)
+
+    def _step_saved(self, event: ev.StepSaved) -> None:
+        steps = self.steps.setdefault(event.call, [])
+        if steps and steps[0].member_id != event.member_id:
+            steps.clear()
+        steps.append(event)
+
+    # Plans
+
+    def _lead_failed(self, event: ev.LeadFailed) -> None:
+        self.plan_replies += 1
+        self.plan_failures.append(event)
+
+    def _plan_proposed(self, event: ev.PlanProposed) -> None:
+        self.plan_replies += 1
+        self.plan_failures, self.proposal = [], event.tasks
+
+    def _plan_returned(self, event: ev.PlanReturned) -> None:
+        self.returned_plans.append((self.proposal or (), event.feedback))
+        self.proposal = None
+
+    def _planned(self, event: ev.Planned) -> None:
+        self.plan_replies += 1
+        if self.planned:
+            self.replans += 1
+            self._given_up = not event.tasks
+        self.planned, self.proposal, self.returned_plans, self.plan_failures = True, None, [], []
+        self._add(event.tasks)
+
+    def _task_posted(self, event: ev.TaskPosted) -> None:
+        if event.member_id == ev.ENGINE:
+            self.board.add_output(event.task)
+        else:
+            self._callers_checks.add(event.task.check)
+            self._add((event.task,))
+
+    def _add(self, tasks: tuple[PlannedTask, ...]) -> None:
+        if tasks:
+            self.written_output = self.final_checks = None
+            self.board.add(tasks)
+        for task in tasks:
+            self.board.tasks[task.id].lead_wrote_check = task.check not in self._callers_checks
+
+    # Work
+
+    def _task_started(self, event: ev.TaskStarted) -> None:
+        if event.task_id in self.board.redos:
+            self.merging = event.task_id
+        else:
+            self.reviewing = False
+        self.board.claim(self.board.tasks[event.task_id], event.member_id)
+
+    def _tool_called(self, event: ev.ToolCalled) -> None:
+        if event.task_id and self._does_work(event.member_id):
+            use = ToolUse(event.call_id, event.tool, event.arguments)
+            self.board.tasks[event.task_id].history[-1].tool_calls += (use,)
+
+    def _tool_returned(self, event: ev.ToolReturned) -> None:
+        if event.task_id and self._does_work(event.member_id):
+            for use in reversed(self.board.tasks[event.task_id].history[-1].tool_calls):
+                if use.call_id == event.call_id and use.succeeded is None:
+                    use.succeeded, use.output = not event.is_error, event.output
+                    break
+
+    def _task_submitted(self, event: ev.TaskSubmitted) -> None:
+        task = self.board.tasks[event.task_id]
+        self.board.complete(task, event.result)
+        if self.room is not None:
+            attempt = task.history[-1]
+            self.work_cost.add(attempt.usage)
+            # The reviewer reads what the tools returned too.
+            evidence = sum(len(use.arguments) + len(use.output or "") for use in attempt.tool_calls)
+            size = len(event.result) + min(evidence, _MOST_EVIDENCE_CHARS)
+            self.longest_result = max(self.longest_result, size)
+
+    def _task_failed(self, event: ev.TaskFailed) -> None:
+        task = self.board.tasks[event.task_id]
+        task.history[-1].notes, task.history[-1].refused = event.notes, event.refused
+        self.board.fail(task, event.error)
+        self._leave_merge_queue(task.id)
+
+    # Checks and review
+
+    def _checks_passed(self, event: ev.ChecksPassed) -> None:
+        attempt = self.board.tasks[event.task_id].history[-1]
+        attempt.checks, attempt.diff = event.checks, event.diff
+
+    def _review_started(self, event: ev.ReviewStarted) -> None:
+        self.reviewing |= event.task_id not in self.board.redos
+
+    def _review_failed(self, event: ev.ReviewFailed) -> None:
+        task = self.board.tasks[event.task_id]
+        self.reviews_failed[task.id] += 1
+        failures = self.review_failures.setdefault(task.id, [])
+        failures.append(event)
+        if len(failures) == TRIES:
+            task.error = f"no verdict in {TRIES} reviews: {event.reason}"
+            self._leave_merge_queue(task.id)
+        self._enqueue(task.id, Purpose.REVIEW)
+
+    def _task_approved(self, event: ev.TaskApproved) -> None:
+        self._judge(event, Verdict(True, event.feedback))
+
+    def _task_rejected(self, event: ev.TaskRejected) -> None:
+        task = self._judge(event, Verdict(False, event.feedback))
+        if event.checks:
+            task.history[-1].checks, task.history[-1].diff = event.checks, event.diff
+        self.board.reject(task)
+        self._leave_merge_queue(task.id)
+
+    def _judge(self, event: ev.TaskEvent, verdict: Verdict) -> TeamTask:
+        task = self.board.tasks[event.task_id]
+        if self.room is not None and event.member_id:
+            self.review_cost.add(task.history[-1].review_usage)
+        # With no reviewer, the verdict comes with no call.
+        self.waiting[Purpose.REVIEW].discard(task.id)
+        self.review_failures.pop(task.id, None)
+        self.board.note_verdict(task, verdict, event.member_id)
+        return task
+
+    # Landing
+
+    def _landing_started(self, event: ev.LandingStarted) -> None:
+        self.merging = event.task_id
+
+    def _task_landed(self, event: ev.TaskLanded) -> None:
+        task = self.board.tasks[event.task_id]
+        task.branch, task.commit = self.started.verification.branch, event.commit
+        self.landed.append(task.id)
+        self.changed_files.update(event.files)
+
+    def _task_bounced(self, event: ev.TaskBounced) -> None:
+        task = self.board.tasks[event.task_id]
+        self.board.redo(task, event.reason)
+        # Should the redo fail with an error, this is what the next attempt has to fix.
+        task.feedback = event.reason
+
+    def _work_kept(self, event: ev.WorkKept) -> None:
+        self.board.tasks[event.task_id].branch = event.branch
+
+    def _leave_merge_queue(self, task_id: str) -> None:
+        if self.merging == task_id:
+            self.merging = None
+
+    # The output and the final checks, which do not cover a task that was posted meanwhile
+
+    def _output_written(self, event: ev.OutputWritten) -> None:
+        if None in self.calls:
+            self.plan_replies += 1
+            self.plan_failures = []
+        # An older recording or Temporal history has an output that nobody judged.
+        for task in self.board.outputs.values():
+            if task.status is TaskStatus.IN_PROGRESS:
+                self._end_call(task.id)
+                self.board.complete(task, event.output)
+                self.board.approve(task)
+        self.written_output = event.output if self.board.all_done else None
+
+    def _final_checks_ended(self, event: ev.FinalChecksEnded) -> None:
+        self.final_checks = event.checks if self.board.all_done else None
+
+    # Spending
+
+    def _usage_reported(self, event: ev.UsageReported) -> None:
+        self.usage[event.member_id] = self.usage.get(event.member_id, NO_USAGE) + event.usage
+        if event.forfeited:
+            self.forfeited += event.forfeited
+        if event.task_id is not None:
+            attempt = self.board.tasks[event.task_id].history[-1]
+            if self._does_work(event.member_id):
+                attempt.usage += event.usage
+            else:
+                attempt.review_usage += event.usage
+
+    def _budget_left(self, event: ev.BudgetLeft) -> None:
+        self.room = Amount.up_to(event.tokens, event.cost_usd, event.calls)
+
+    # The run's life
+
+    def _run_resumed(self, event: ev.RunResumed) -> None:
+        self.running_seconds = event.running_seconds
+        self._set_members(event.members)
+        self.budget, self.out_of_budget, self.ended = event.budget, False, None
+        if self.room is not None:
+            self.room = Amount.up_to(None, None, None)
+        if self.stopping and self.stopping.reason != "plan_refused":
+            self.stopping = None
+        # The lead and the reviewers get their tries afresh.
+        self.plan_failures = []
+        if (output := self.board.output) and output.error and self.is_exhausted(output):
+            self.board.output = None
+        again = dict.fromkeys(self.review_failures, Purpose.REVIEW) | self._unaffordable
+        self.review_failures, self._unaffordable = {}, {}
+        for task_id, purpose in again.items():
+            self.board.tasks[task_id].error = None
+            self._enqueue(task_id, purpose)
+
+    def _run_stopping(self, event: ev.RunStopping) -> None:
+        self.stopping = event
+
+    def _run_ended(self, event: ev.RunEnded) -> None:
+        self.ended = event
+
+    def _set_members(self, members: tuple[MemberInfo, ...]) -> None:
+        self.members = members
+        self.usage = {member.id: NO_USAGE for member in members} | self.usage
+        by_role = {role: Pool(m for m in members if m.role is role) for role in TeamRole}
+        self.leads, self.workers = by_role[TeamRole.LEAD], by_role[TeamRole.WORKER]
+        self.reviewers = by_role[TeamRole.REVIEWER]
+        self.lead = next(iter(self.leads.members.values()), None)
+        self._pool_of = {member.id: by_role[member.role] for member in members}
+        # The engine checks as many results at once as the workers can give.
+        engine = replace(ENGINE_MEMBER, concurrency=self.workers.capacity)
+        self.pools = {s.purpose: by_role[s.role] if s.role else Pool([engine]) for s in STAGES}
+        workers = self.workers.members.values()
+        self.has_files = self.started.verification.isolated or any(
+            not _FILE_TOOLS.isdisjoint(worker.tools) for worker in workers
+        )
+        # Nothing says which tasks need writing, so one that names no worker goes to one who can.
+        writers = tuple(worker.id for worker in workers if worker.writes)
+        self._writers = writers if self.has_files and 0 < len(writers) < len(workers) else None
+
+    _CHANGES: ClassVar[dict[type, Callable[["RunState", Any], None]]] = {
+        ev.CallCut: _call_cut,
+        ev.StepSaved: _step_saved,
+        ev.LeadFailed: _lead_failed,
+        ev.PlanProposed: _plan_proposed,
+        ev.PlanReturned: _plan_returned,
+        ev.Planned: _planned,
+        ev.TaskPosted: _task_posted,
+        ev.TaskStarted: _task_started,
+        ev.ToolCalled: _tool_called,
+        ev.ToolReturned: _tool_returned,
+        ev.TaskSubmitted: _task_submitted,
+        ev.TaskFailed: _task_failed,
+        ev.ChecksPassed: _checks_passed,
+        ev.ReviewStarted: _review_started,
+        ev.ReviewFailed: _review_failed,
+        ev.TaskApproved: _task_approved,
+        ev.TaskRejected: _task_rejected,
+        ev.LandingStarted: _landing_started,
+        ev.TaskLanded: _task_landed,
+        ev.TaskBounced: _task_bounced,
+        ev.WorkKept: _work_kept,
+        ev.OutputWritten: _output_written,
+        ev.FinalChecksEnded: _final_checks_ended,
+        ev.UsageReported: _usage_reported,
+        ev.BudgetLeft: _budget_left,
+        ev.RunResumed: _run_resumed,
+        ev.RunStopping: _run_stopping,
+        ev.RunEnded: _run_ended,
+    }
+
+    # Who may take a task
+
+    def _workers_for(self, task: TeamTask) -> Takers:
+        if task.attempts >= self.config.max_rounds or task.assignee in self.leads.members:
+            return ()
+        interrupted = self.board.interrupted.get(task.id)
+        if task.assignee is not None or not (task.history or interrupted):
+            return _assignee_of(task) or self._writers
+        # An interrupted call resumes from its last step, which only its own member has.
+        last, workers = interrupted or task.history[-1], self.workers.members
+        worker = workers.get(last.member_id)
+        if worker and (interrupted or worker.own_workspace):
+            return (worker.id,)
+        able = self._writers or tuple(workers)
+        if last.error is not None:
+            failed = {attempt.member_id for attempt in task.history if attempt.error is not None}
+            able = tuple(id_ for id_ in able if id_ not in failed) or able
+        # The task may need a tool that nobody who has tried it has.
+        tried = (workers[each.member_id] for each in task.history if each.member_id in workers)
+        tools = {tool for worker in tried for tool in worker.tools}
+        able = tuple(id_ for id_ in able if not tools.issuperset(workers[id_].tools)) or able
+        return able if len(able) < len(workers) else None
+
+    def redoers_for(self, task_id: str) -> Takers:
+        if member_id := self._interrupted.get(task_id):
+            return (member_id,)
+        return _assignee_of(self.board.tasks[task_id]) or self._writers
+
+    def reviewers_for(self, task_id: str) -> Takers:
+        if member_id := self._interrupted.get(task_id):
+            return (member_id,)
+        if not (failures := self.review_failures.get(task_id)):
+            return None
+        others = self.reviewers.other_than(failure.member_id for failure in failures)
+        return others if len(failures) < TRIES else ()
+
+    def _does_work(self, member_id: str) -> bool:
+        return member_id in self.workers.members or member_id in self.leads.members
+
+    # Where the run stands
 
     @property
     def plan_rules(self) -> PlanRules:
         room = self.config.max_tasks + self.board.replaced
-        return PlanRules(self.board.work, self.pipeline.workers.seats, room)
+        return PlanRules(self.board.work, self.workers.members, room)
+
+    @property
+    def has_work_waiting(self) -> bool:
+        return bool(self.board.ready or self.board.waiting_redos() or self.waiting[Purpose.REVIEW])
+
+    def exhausted(self) -> list[TeamTask]:
+        """Return the workers' tasks that have used up their attempts and are not replaced."""
+        return [task for task in self.board.work.values() if self.is_exhausted(task)]
+
+    def is_exhausted(self, task: TeamTask) -> bool:
+        if task.status is not TaskStatus.REJECTED or task.replaced_by:
+            return False
+        if task.id not in self.board.outputs:
+            return task.attempts >= self.config.max_rounds
+        # As with a plan, a lead's replies that cannot be used at all have tries of their own.
+        unusable = sum(attempt.error is not None for attempt in task.history)
+        return unusable >= TRIES or task.attempts - unusable >= self.config.max_rounds
 
     @property
     def lacks_output(self) -> bool:
         wanted = self.config.synthesize or self.started.output_schema is not None
-        return wanted and self.course.output is None
+        return wanted and self.written_output is None
+
+    @property
+    def output_is_due(self) -> bool:
+        """Whether all that is missing is the lead's output, and it has an attempt to make."""
+        if not (self.board.all_done and self.lacks_output):
+            return False
+        task = self.board.output
+        return task is None or (task.status in MOVES["claim"][0] and not self.is_exhausted(task))
 
     @property
     def lacks_final_checks(self) -> bool:
-        return bool(self.started.verification.final_checks) and self.course.final_checks is None
+        return bool(self.started.verification.final_checks) and self.final_checks is None
+
+    @property
+    def failed_checks(self) -> list[CheckResult]:
+        return [result for result in self.final_checks or () if not result.passed]
 
     @property
     def finished(self) -> bool:
         """Whether all that the run was to do is done and has passed."""
-        if not (self.course.planned and self.board.all_done):
+        if not (self.planned and self.board.all_done):
             return False
-        return not (self.lacks_output or self.lacks_final_checks or self.course.failed_checks)
+        return not (self.lacks_output or self.lacks_final_checks or self.failed_checks)
 
     @property
     def may_replan(self) -> bool:
         """Whether something has failed for good, and the lead may still be asked about it."""
-        course = self.course
-        if course.given_up or course.replans >= self.config.max_replans:
+        if self._given_up or self.replans >= self.config.max_replans:
             return False
-        return bool(course.failed_checks or self.pipeline.exhausted())
+        return bool(self.failed_checks or self.exhausted())
 
     @property
-    def can_go_on(self) -> bool:
+    def can_resume(self) -> bool:
         """Whether resuming could change anything."""
         stops = ("budget", "timeout", "cancelled", "error")
         return self.ended is None or self.ended.stop_reason in stops
@@ -122,121 +775,26 @@ class RunState:
         return [task for task in self.board.work.values() if task.status is TaskStatus.DONE]
 
     def output(self) -> str:
-        return self.course.output or "\n\n".join(task.result or "" for task in self.board.parts())
+        return self.written_output or "\n\n".join(task.result or "" for task in self.board.parts())
 
-    def _seat(self, seats: tuple[MemberInfo, ...]) -> None:
-        self.members = seats
-        self.lead = next((seat for seat in seats if seat.role is TeamRole.LEAD), None)
-        self.usage = {seat.id: NO_USAGE for seat in seats} | self.usage
-
-    def _resumed(self, event: ev.RunResumed) -> None:
-        self.running_seconds = event.running_seconds
-        self._seat(event.members)
-        self.pipeline.resumed(event)
-        self.course.resumed(event)
-        self.budget, self.out_of_budget, self.ended = event.budget, False, None
-        if self.allowance:
-            self.allowance.room = Amount.up_to(None, None, None)
-        if self.stopping and self.stopping.reason != "plan_refused":
-            self.stopping = None
-
-    def _task_posted(self, event: ev.TaskPosted) -> None:
-        self.course.task_posted(event)
-        # A stored run may have been cut short in an output that was no task yet.
-        if event.member_id == ev.ENGINE and (steps := self.steps.pop(None, None)):
-            self.steps[event.task_id] = steps
-
-    def _output_written(self, event: ev.OutputWritten) -> None:
-        self.pipeline.output_written(event)
-        self.course.output_written(event)
-
-    def _task_submitted(self, event: ev.TaskSubmitted) -> None:
-        self.pipeline.task_submitted(event)
-        if self.allowance:
-            self.allowance.saw_work(self.board.tasks[event.task_id].history[-1], event.result)
-
-    def _task_judged(self, event: ev.TaskApproved | ev.TaskRejected) -> None:
-        if self.allowance and event.member_id:
-            self.allowance.saw_review(self.board.tasks[event.task_id].history[-1].review_usage)
-        if isinstance(event, ev.TaskApproved):
-            self.pipeline.task_approved(event)
-        else:
-            self.pipeline.task_rejected(event)
-
-    def _call_cut(self, event: ev.CallCut) -> None:
-        self.out_of_budget |= event.out_of_budget
-        (self.course if event.task_id is None else self.pipeline).call_cut(event)
-
-    def _step_saved(self, event: ev.StepSaved) -> None:
-        steps = self.steps.setdefault(event.task_id, [])
-        if steps and steps[0].member_id != event.member_id:
-            steps.clear()
-        steps.append(event)
-
-    def _usage_reported(self, event: ev.UsageReported) -> None:
-        self.usage[event.member_id] = self.usage.get(event.member_id, NO_USAGE) + event.usage
-        if event.forfeited:
-            self.forfeited += event.forfeited
-        if event.task_id is not None:
-            attempt = self.board.tasks[event.task_id].history[-1]
-            if self.pipeline.does_work(event.member_id):
-                attempt.usage += event.usage
-            else:
-                attempt.review_usage += event.usage
-
-    def _budget_left(self, event: ev.BudgetLeft) -> None:
-        self.allowance = self.allowance or Allowance(self.started.goal, self.pipeline)
-        self.allowance.room = Amount.up_to(event.tokens, event.cost_usd, event.calls)
-
-    def _run_stopping(self, event: ev.RunStopping) -> None:
-        self.stopping = event
-
-    def _run_ended(self, event: ev.RunEnded) -> None:
-        self.ended = event
+    # TEMPORARY, until their users have switched.
+    can_go_on = can_resume
+    pipeline: Any = property(lambda self: _Old(self, False))
+    course: Any = property(lambda self: _Old(self, True))
 
 
-_Change = Callable[[RunState, Any], None]
+class _Old:
+    def __init__(self, state: RunState, of_run: bool) -> None:
+        self._state = state
+        active = {id_: call.member_id for id_, call in state.calls.items()}
+        own = active.pop(None, None)
+        self.active = own if of_run else active
+        self.failures, self.output = state.plan_failures, state.written_output
+        self.returned = state.returned_plans
+        self.unchecked = state.waiting[Purpose.CHECK].tickets
+        self.unlanded = state.waiting[Purpose.LAND].tickets
+        self.unreviewed = state.waiting[Purpose.REVIEW]
+        self.checking = {i for i, call in state.calls.items() if call.purpose is Purpose.CHECK}
 
-
-def _of_a_task(change: Callable[[Pipeline, Any], None]) -> _Change:
-    return lambda state, event: change(state.pipeline, event)
-
-
-def _of_the_run(change: Callable[[Course, Any], None]) -> _Change:
-    return lambda state, event: change(state.course, event)
-
-
-_CHANGES: dict[type, _Change] = {
-    ev.LeadAsked: _of_the_run(Course.call_started),
-    ev.LeadFailed: _of_the_run(Course.lead_failed),
-    ev.PlanProposed: _of_the_run(Course.plan_proposed),
-    ev.ApprovalAsked: _of_the_run(Course.call_started),
-    ev.PlanReturned: _of_the_run(Course.plan_returned),
-    ev.Planned: _of_the_run(Course.plan_accepted),
-    ev.TaskPosted: RunState._task_posted,
-    ev.OutputWritten: RunState._output_written,
-    ev.FinalChecksStarted: _of_the_run(Course.call_started),
-    ev.FinalChecksEnded: _of_the_run(Course.final_checks_ended),
-    ev.TaskStarted: _of_a_task(Pipeline.task_started),
-    ev.ToolCalled: _of_a_task(Pipeline.tool_called),
-    ev.ToolReturned: _of_a_task(Pipeline.tool_returned),
-    ev.TaskSubmitted: RunState._task_submitted,
-    ev.TaskFailed: _of_a_task(Pipeline.task_failed),
-    ev.ChecksStarted: _of_a_task(Pipeline.checks_started),
-    ev.ChecksPassed: _of_a_task(Pipeline.checks_passed),
-    ev.ReviewStarted: _of_a_task(Pipeline.review_started),
-    ev.ReviewFailed: _of_a_task(Pipeline.review_failed),
-    ev.TaskApproved: RunState._task_judged,
-    ev.TaskRejected: RunState._task_judged,
-    ev.LandingStarted: _of_a_task(Pipeline.landing_started),
-    ev.TaskLanded: _of_a_task(Pipeline.task_landed),
-    ev.TaskBounced: _of_a_task(Pipeline.task_bounced),
-    ev.WorkKept: _of_a_task(Pipeline.work_kept),
-    ev.CallCut: RunState._call_cut,
-    ev.StepSaved: RunState._step_saved,
-    ev.UsageReported: RunState._usage_reported,
-    ev.BudgetLeft: RunState._budget_left,
-    ev.RunResumed: RunState._resumed,
-    ev.RunStopping: RunState._run_stopping,
-    ev.RunEnded: RunState._run_ended,
-}
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._state, name)

@@ -1,5 +1,6 @@
-"""A task, its attempts, and the moves that it can make."""
+"""A task, its attempts, and the verdicts on them."""
 
+from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, field
 from enum import StrEnum
 
@@ -14,19 +15,6 @@ class TaskStatus(StrEnum):
     IN_REVIEW = "in-review"
     DONE = "done"
     REJECTED = "rejected"
-
-
-# Every move that a task can make: the statuses that it leaves, and the one that it enters.
-# The diagram in docs/architecture.md is tested against this table.
-MOVES: dict[str, tuple[tuple[TaskStatus, ...], TaskStatus]] = {
-    "claim": ((TaskStatus.TODO, TaskStatus.REJECTED), TaskStatus.IN_PROGRESS),
-    "complete": ((TaskStatus.IN_PROGRESS,), TaskStatus.IN_REVIEW),
-    "fail": ((TaskStatus.IN_PROGRESS,), TaskStatus.REJECTED),
-    "release": ((TaskStatus.IN_PROGRESS,), TaskStatus.TODO),
-    "redo": ((TaskStatus.IN_REVIEW,), TaskStatus.TODO),
-    "approve": ((TaskStatus.IN_REVIEW,), TaskStatus.DONE),
-    "reject": ((TaskStatus.IN_REVIEW,), TaskStatus.REJECTED),
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +43,10 @@ class CheckResult:
     output: str = ""
 
 
+def feedback_of(checks: Iterable[CheckResult]) -> str:
+    return "\n\n".join(check.output for check in checks if not check.passed)
+
+
 @dataclass(slots=True)
 class ToolUse:
     """A tool call that a worker really made. Without a return, the last two are `None`."""
@@ -68,12 +60,17 @@ class ToolUse:
 
 @dataclass(slots=True)
 class Attempt:
-    """One worker's go at a task: a `result` or an `error`, and the `verdict` on a result.
+    """One worker's try at a task: a `result` or an `error`, and the `verdict` on a result.
 
-    `usage` is what the worker spent, and `review_usage` what judging the result did. `diff` is
-    the change, unless it was made in place. `redo` says why approved work could not land, if it was
-    done again, and `redo_reply` is what the worker said then. After an `error`, `notes` are what it
-    left for the next attempt, and `refused` says that the model would not take the request.
+    Attributes:
+        id: What its events have as `attempt_id`.
+        usage: What the worker spent.
+        review_usage: What judging the result cost.
+        diff: The change, unless it was made in place.
+        redo: Why approved work could not land, if it was done again.
+        redo_reply: What the worker said then.
+        notes: After an `error`, what the worker left for the next attempt.
+        refused: Whether the `error` is that the model would not take the request.
     """
 
     number: int

@@ -44,10 +44,10 @@ class Window:
 
     __slots__ = ("_reads_cuts", "_room", "cuts")
 
-    def __init__(self, seat: MemberInfo) -> None:
+    def __init__(self, member: MemberInfo) -> None:
         self.cuts: dict[str, str] = {}
-        self._room = int((seat.context_tokens or DEFAULT_CONTEXT_TOKENS) * _BYTES_PER_TOKEN)
-        self._reads_cuts = seat.reads_cuts
+        self._room = int((member.context_tokens or DEFAULT_CONTEXT_TOKENS) * _BYTES_PER_TOKEN)
+        self._reads_cuts = member.reads_cuts
 
     def fit(self, parts: Sequence[Part]) -> str:
         """Join the parts. Short quotes stay whole, and the long ones share what room is left."""

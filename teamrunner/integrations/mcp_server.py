@@ -22,8 +22,8 @@ from teamrunner.extras import missing
 from teamrunner.runner.answer import UNFINISHED, answer_of
 from teamrunner.runner.inner import InnerTeam
 from teamrunner.runner.request import ToolOptions
-from teamrunner.runner.run import TeamRun
-from teamrunner.runner.runner import TeamRunner
+from teamrunner.runner.run import Run, TeamRun
+from teamrunner.runner.runner import TeamRunner, setup_of
 from teamrunner.runner.team_tool import _GOAL, TeamTool
 
 try:
@@ -77,11 +77,11 @@ def team_server(
     if not isinstance(runner, TeamRunner):
         raise TeamConfigError(f"runner must be a TeamRunner, not {type(runner).__name__}")
     label = runner.as_tool(name, description, **options)
-    inner = InnerTeam(runner, {**options, "run_id": None})
+    inner = InnerTeam(setup_of(runner), {**options, "run_id": None})
     typed = options.get("output_type") is not None
 
     def start(goal: str) -> AbstractAsyncContextManager[TeamRun]:
-        return TeamRun(inner._request(goal, None), streamed=True)._open()
+        return Run(inner.request(goal, None), streamed=True).started()
 
     return server_for(runner, start, label, max_runs, typed=typed)
 

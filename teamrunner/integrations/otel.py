@@ -8,7 +8,7 @@ from typing import Any
 
 import anyio
 
-from teamrunner.calls.call import Call
+from teamrunner.calls.call import ActiveCall
 from teamrunner.calls.interception import (
     DrivenRun,
     Interceptor,
@@ -17,7 +17,7 @@ from teamrunner.calls.interception import (
     installed,
 )
 from teamrunner.core import events as ev
-from teamrunner.core.commands import Answered, CallRequest, Cut, Ending, Signal
+from teamrunner.core.commands import CallRequest
 from teamrunner.core.errors import TeamConfigError, describe, leaves
 from teamrunner.core.state import RunState
 from teamrunner.core.tasks import TaskStatus
@@ -232,6 +232,7 @@ class _Job:
     span: Span
     usage: Usage = NO_USAGE
     answered: bool = False
+    timed_out: bool = False
     landed: bool = False
 
 
@@ -252,8 +253,8 @@ class _TracedRun(RunInterceptor):
             self._span, "gen_ai.input.messages", [Message("user", run.state.started.goal)]
         )
 
-    async def job(self, call: Call, proceed: Proceed[Ending | None]) -> Ending | None:
-        ask, spans = call._ask, self._spans
+    async def job(self, call: ActiveCall, proceed: Proceed[object]) -> object:
+        ask, spans = call.request, self._spans
         task_id = ask.task.id if ask.task else None
         name, parent = ask.purpose.value, self._span
         attributes = {"teamrunner.run.id": call.run_id, "teamrunner.task.id": task_id}
@@ -270,21 +271,24 @@ class _TracedRun(RunInterceptor):
         with spans.inside(job.span, end=False):
             if by_member:
                 spans.say(job.span, "gen_ai.input.messages", [Message("user", ask.prompt)])
-            ending = await proceed()
-        if isinstance(ending, Answered):
+            try:
+                ending = await proceed()
+            finally:
+                job.timed_out = bool(call.clock and call.clock.scope.cancel_called)
+        if by_member:
             job.answered = True
-            if isinstance(ending.reply, str):
-                reply = [Message("assistant", ending.reply)]
+            if isinstance(ending, str):
+                reply = [Message("assistant", ending)]
                 spans.say(job.span, "gen_ai.output.messages", reply, finish_reason="stop")
         return ending
 
-    def landed(self, ask: CallRequest, signal: Signal | None) -> None:
+    def ended(self, ask: CallRequest, event: ev.Event) -> None:
         if job := self._jobs.get(ask.task.id if ask.task else None):
             job.landed = True
-            if signal is None:
-                self._spans.fail(job.span, "timeout", None)
-            elif isinstance(signal, Cut):
+            if isinstance(event, ev.CallCut):
                 job.span.set_attribute("teamrunner.cancelled", True)
+            elif job.timed_out and not job.answered:
+                self._spans.fail(job.span, "timeout", None)
 
     def heard(self, events: Sequence[ev.Event]) -> None:
         for event in events:

@@ -1,4 +1,4 @@
-"""Events on their way to one reader."""
+"""The buffer of events between a run and one reader, which slows the run if the reader lags."""
 
 import inspect
 import math

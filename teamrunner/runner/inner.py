@@ -1,86 +1,122 @@
-"""A team that works for another caller: as a member of a team, or behind a tool."""
+"""A team that works for another caller: as a member of a team, or as a tool for any agent."""
 
 import hashlib
 import math
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import astuple, replace
-from typing import TYPE_CHECKING
+from typing import Annotated, Any, cast
 
-from teamrunner.calls.call import CURRENT, Call
+from pydantic import Field
+
+from teamrunner.calls.call import CURRENT, ActiveCall
 from teamrunner.calls.executor import BuiltinExecutor, Opened, Resources
 from teamrunner.core.budget import Amount, Budget
 from teamrunner.core.errors import (
     BudgetExhausted,
     FatalError,
+    PlanError,
     TeamConfigError,
     TeamRunnerError,
     describe,
+    unknown,
 )
-from teamrunner.core.events import Event, RunStarted, ToolCalled, ToolReturned
+from teamrunner.core.events import Event, RunStarted, StopReason, ToolCalled, ToolReturned
+from teamrunner.core.limits import MAX_GOAL_CHARS, checked_text
 from teamrunner.core.result import TeamRunResult
 from teamrunner.core.roster import MemberInfo, TeamRole
 from teamrunner.core.start import first_plan
-from teamrunner.core.text import clean, quote
-from teamrunner.runner.answer import answer_of, shortfall_of
-from teamrunner.runner.request import RunOptions, RunRequest
-from teamrunner.runner.run import TeamRun
+from teamrunner.core.tasks import TeamTask
+from teamrunner.core.team import AgentTeam
+from teamrunner.core.text import clean, cut, fence, quote
+from teamrunner.runner.run import Run
+from teamrunner.runner.setup import (
+    RunnerSetup,
+    RunOptions,
+    RunRequest,
+    ToolOptions,
+    checked_request,
+)
 
-if TYPE_CHECKING:
-    from teamrunner.runner.runner import TeamRunner
+TeamTool = Callable[[str], Coroutine[Any, Any, str]]
 
 MAX_TEAMS_DEEP = 8
 _DEPTH = ContextVar("teamrunner.depth", default=0)
 _WHOLE_GOAL = "Do all that the goal asks."
 # Stands in for the spending of a run that could not afford its first call.
 _A_SMALL_CALL = Amount(tokens=2_000, usd=0.005, calls=1)
+MAX_DESCRIPTION_CHARS = 10_000
+# Some providers refuse a description of over 1,024 characters.
+_MAX_SKILLS_CHARS = 500
+GOAL_DESCRIPTION = (
+    "What the team should achieve, with all that it needs to know: it sees nothing else."
+)
+# The attribute in which a function from `as_tool` holds itself and its team.
+_TEAM_MARK = "__teamrunner_team__"
+UNFINISHED = "The team did not finish"
+_MAX_TASKS_LISTED = 20
+_MAX_REASON_CHARS = 500
+_REASONS: dict[StopReason, str] = {
+    "max_rounds": "a task used up its attempts",
+    "checks_failed": "the final checks failed",
+    "plan_refused": "its plan was refused",
+    "budget": "its budget ran out",
+    "timeout": "its time ran out",
+    "cancelled": "it was cancelled",
+    "error": "it met an error",
+}
 
 
 class InnerTeam(BuiltinExecutor):
-    """A runner and the options for each of its runs. As an executor it gives only finished work."""
+    """A runner's set-up and the options for its runs. As an executor it gives only finished work."""
 
-    def __init__(self, runner: "TeamRunner", options: RunOptions) -> None:
-        self._runner = runner
+    def __init__(self, setup: RunnerSetup, options: RunOptions) -> None:
+        self.setup = setup
         self._options = options
+        self._name = f"the inner team {quote(setup.team.name)}"
         # With an isolation of its own, its work lands where that says.
-        self.workspace = None if runner._setup.isolation else runner._setup.workspace
-        self._own_workspace = self.workspace is not None
+        self.workspace = None if setup.isolation else setup.workspace
 
     def checked(self) -> RunRequest:
         """Raise `TeamConfigError` or `PlanError` if no goal could be run."""
-        request = self._runner._request("", self._options)
+        request = checked_request(self.setup, "", self._options)
         if request.tasks is not None:
             team = request.team
-            seats = tuple(MemberInfo(m.id, m.role, 1, "", None) for m in team.members.values())
-            first_plan(RunStarted("", team.name, team.config, seats, (), None, {}), request.tasks)
+            members = tuple(MemberInfo(member.id, member.role) for member in team.members.values())
+            first_plan(RunStarted("", team.name, team.config, members, (), None, {}), request.tasks)
         return request
 
-    def runners(self) -> Iterator["TeamRunner"]:
-        """Yield its runner, and those of the teams that are its members at any depth."""
-        yield self._runner
-        for binding in self._runner._bindings.values():
-            if isinstance(binding, InnerTeam):
-                yield from binding.runners()
+    def request(self, goal: str, call: ActiveCall | None) -> RunRequest:
+        options = self._options.copy()
+        if call:
+            options.setdefault("context", call.context)
+        if options.get("tasks") is None and not self.setup.team.members_by_role(TeamRole.LEAD):
+            options["tasks"] = [_WHOLE_GOAL]
+        request = checked_request(self.setup, clean(goal), options)
+        folders = (getattr(binding, "workspace", None) for _, binding in request.members)
+        if call and not (self.setup.workspace or any(folders)):
+            # Or its commands and checks would run in the user's checkout, not the task's worktree.
+            return replace(request, setup=replace(self.setup, workspace=call.workspace))
+        return request
 
     async def answer(self, goal: str) -> str:
         """Run the goal, and put the result into words whether it is finished or not."""
         with _one_deeper():
-            async with TeamRun(self._request(goal, CURRENT.get()), streamed=False)._open() as run:
-                await run._over.wait()
-        return self._words(run.result)
+            return self._words(await Run(self.request(goal, CURRENT.get())).to_the_end())
 
-    async def _open(self, resources: Resources) -> Opened:
+    async def open(self, resources: Resources) -> Opened:
         # Its mistakes are found before the outer run pays for anything, and its clients stay warm.
         try:
             opened = {
-                member.id: await binding._open(resources)
+                member.id: await binding.open(resources)
                 for member, binding in self.checked().members
                 if isinstance(binding, BuiltinExecutor)
             }
         except TeamConfigError as error:
             raise TeamConfigError(f"{self._name}: {error}") from error
-        workers = [opened.get(w.id) for w in self._runner.team.members_by_role(TeamRole.WORKER)]
+        workers = [opened.get(w.id) for w in self.setup.team.members_by_role(TeamRole.WORKER)]
         return Opened(
             self._finish,
             tuple(dict.fromkeys(tool for each in workers if each for tool in each.tools)),
@@ -92,56 +128,38 @@ class InnerTeam(BuiltinExecutor):
         call = CURRENT.get()
         try:
             # A prompt holds a goal and more, so the limit on goals does not apply to it.
-            request = self._request(prompt, call)
-            if call and call._host.journaled and request.setup.store:
-                request = replace(request, run_id=_run_id(call, prompt))
+            request = self.request(prompt, call)
+            if call and call.journal and self.setup.store:
+                outer = (call.run_id, call.began)
+                request = replace(request, run_id=_run_id(call, prompt), outer=outer)
             with _one_deeper():
-                async with TeamRun(request, streamed=True)._open() as run:
-                    async for event in run:
+                async with (run := Run(request, streamed=True)).started() as events:
+                    async for event in events:
                         self._pass_on(event, call)
         except TeamConfigError as error:
             raise FatalError(f"{self._name}: {error}") from error
-        result = run.result
-        if call and not run._driver:
+        result = events.result
+        if call and run.driver is None:
             # The result was stored, and the outer run has heard what it cost.
             call.report_usage(cost_usd=0)
         if result.success:
             return self._words(result)
-        cause = run._driver and run._driver.cause
-        if result.stop_reason == "error" and isinstance(cause, FatalError):
+        if result.stop_reason == "error" and isinstance(cause := run.cause, FatalError):
             raise FatalError(f"{self._name}: {result.error or describe(cause)}") from cause
-        own = request.budget or request.setup.budget
+        own = request.budget or self.setup.budget
         if result.stop_reason == "budget" and call and _outer_is_tighter(call, own, result):
             raise BudgetExhausted(f"the budget has no room for {self._name} to finish")
         raise TeamRunnerError(shortfall_of(result))
 
-    @property
-    def _name(self) -> str:
-        return f"the inner team {quote(self._runner.team.name)}"
-
-    def _request(self, goal: str, call: Call | None) -> RunRequest:
-        options = self._options.copy()
-        if call:
-            options.setdefault("context", call.context)
-        if options.get("tasks") is None and not self._runner.team.members_by_role(TeamRole.LEAD):
-            options["tasks"] = [_WHOLE_GOAL]
-        request = self._runner._request(clean(goal), options)
-        folders = (getattr(binding, "workspace", None) for _, binding in request.members)
-        if call and not (request.setup.workspace or any(folders)):
-            # Or its commands and checks would run in the user's checkout, not the task's worktree.
-            return replace(request, setup=replace(request.setup, workspace=call.workspace))
-        return request
-
     def _words(self, result: TeamRunResult) -> str:
         return answer_of(result, typed=self._options.get("output_type") is not None)
 
-    def _pass_on(self, event: Event, call: Call | None) -> None:
+    def _pass_on(self, event: Event, call: ActiveCall | None) -> None:
         """Show the outer reviewer which tools the inner workers really called."""
         if call and isinstance(event, ToolCalled | ToolReturned):
-            member = self._runner.team.members.get(event.member_id)
+            member = self.setup.team.members.get(event.member_id)
             if member and member.role is TeamRole.WORKER:
-                id_ = f"{event.task_id}/{event.call_id}"
-                call._host.report(replace(event, call_id=id_, task_id=None))
+                call.report(replace(event, call_id=f"{event.task_id}/{event.call_id}"))
 
 
 @contextmanager
@@ -157,20 +175,20 @@ def _one_deeper() -> Iterator[None]:
         _DEPTH.reset(token)
 
 
-def _run_id(call: Call, prompt: str) -> str:
-    """Name the inner run so that a resumed outer run goes on with it, and a retry does not."""
-    digest = hashlib.sha256(ascii((call.key, call._host.began, call.member_id, prompt)).encode())
+def _run_id(call: ActiveCall, prompt: str) -> str:
+    """Name the inner run so that a resumed outer run resumes it, and a retry does not."""
+    digest = hashlib.sha256(ascii((call.key, call.began, call.member_id, prompt)).encode())
     return f"{call.run_id[:100]}.{digest.hexdigest()[:16]}"
 
 
-def _outer_is_tighter(call: Call, own: Budget | None, result: TeamRunResult) -> bool:
+def _outer_is_tighter(call: ActiveCall, own: Budget | None, result: TeamRunResult) -> bool:
     """Say which of two budgets stopped a run: the one with less room for more of the same."""
-    if (ledger := call._host.ledger) is None:
+    if (ledger := call.ledger) is None:
         return False
     spent = Amount.of(result.usage)
     own_room = Amount.allowed_by(own) - spent
     more = spent if spent.calls else _A_SMALL_CALL
-    return _times(more, ledger.room - call._host.kept()) <= _times(more, own_room)
+    return _times(more, ledger.room - call.kept()) <= _times(more, own_room)
 
 
 def _times(amount: Amount, room: Amount) -> float:
@@ -178,3 +196,110 @@ def _times(amount: Amount, room: Amount) -> float:
         0 if left <= 0 else left / each if each else math.inf
         for each, left in zip(astuple(amount), astuple(room), strict=True)
     )
+
+
+# A team as a tool
+
+
+def tool_of(
+    setup: RunnerSetup, name: str | None, description: str | None, options: ToolOptions
+) -> TeamTool:
+    from teamrunner.tools.tool import MAX_NAME_CHARS, check_name
+
+    inner = InnerTeam(setup, _checked(options))
+    inner.checked()
+    name = _name_for(setup.team)[:MAX_NAME_CHARS] if name is None else name
+    check_name(name)
+    if description is None:
+        description = _description_of(setup.team)
+
+    async def ask_team(goal: Annotated[str, Field(description=GOAL_DESCRIPTION)]) -> str:
+        # Some frameworks end their whole run at a tool's exception, where a model could go on.
+        try:
+            checked_text("the goal", goal, MAX_GOAL_CHARS)
+        except TeamConfigError as error:
+            return f"{UNFINISHED} (error): it did not start, because {error}."
+        try:
+            return await inner.answer(goal)
+        except (PlanError, FatalError) as error:
+            return f"{UNFINISHED} (error): it got no plan.\n\n{fence('error', describe(error))}"
+
+    ask_team.__name__ = ask_team.__qualname__ = name
+    ask_team.__doc__ = checked_text("the tool's description", description, MAX_DESCRIPTION_CHARS)
+    setattr(ask_team, _TEAM_MARK, (ask_team, inner))
+    return ask_team
+
+
+def team_behind(tool: object) -> InnerTeam | None:
+    """Return the team of a function from `tool_of`. A wrapper copies the mark, but has none."""
+    match getattr(tool, _TEAM_MARK, None):
+        case (marked, InnerTeam() as team) if marked is tool:
+            return team
+    return None
+
+
+def _checked(options: ToolOptions) -> RunOptions:
+    if "run_id" in options:
+        raise TeamConfigError(
+            "as_tool takes no run_id, since each call of the tool is a run of its own; "
+            "to find those runs in a store, give them metadata="
+        )
+    for name in options.keys() - ToolOptions.__optional_keys__:
+        raise TypeError(unknown("option", name, sorted(ToolOptions.__optional_keys__)))
+    return cast(RunOptions, dict(options))
+
+
+def _name_for(team: AgentTeam) -> str:
+    words = re.findall("[a-z0-9]+", team.name.lower())
+    return "_".join(["ask", *words, *([] if "team" in words else ["team"])])
+
+
+def _description_of(team: AgentTeam) -> str:
+    workers = team.members_by_role(TeamRole.WORKER)
+    skills = "; ".join(dict.fromkeys(w.description for w in workers if w.description))
+    text = f"Give a goal to {quote(team.name)}, a team of agents, and get its work back."
+    return (
+        f"{text} Its workers: {' '.join(cut(skills, _MAX_SKILLS_CHARS).split())}"
+        if skills
+        else text
+    )
+
+
+# A result as the one text that a calling model or team gets
+
+
+def answer_of(result: TeamRunResult, *, typed: bool = False) -> str:
+    """Return the output, after an account of what is missing if the run did not finish.
+
+    Nothing is added to a finished output that is `typed`, since it must stay JSON.
+    """
+    if result.success:
+        parts = [result.output]
+    else:
+        parts = [shortfall_of(result)]
+        if result.output:
+            parts += ["This is only what it had so far:", fence("partial-output", result.output)]
+    if result.branch and result.done_tasks and not (typed and result.success):
+        parts.append(f"The done work is on the git branch {result.branch}.")
+    return "\n\n".join(parts)
+
+
+def shortfall_of(result: TeamRunResult) -> str:
+    """Say why a run did not finish, and which tasks are left."""
+    left, done = [*result.rejected_tasks, *result.unfinished_tasks], len(result.done_tasks)
+    head = f"{UNFINISHED} ({result.stop_reason}): {_REASONS[result.stop_reason]}."
+    parts = [f"{head} Tasks done: {done:,} of {done + len(left):,}." if done or left else head]
+    if result.error:
+        parts.append(fence("error", cut(result.error, 2 * _MAX_REASON_CHARS)))
+    if left:
+        lines = [_line(task) for task in left[:_MAX_TASKS_LISTED]]
+        if more := len(left) - len(lines):
+            lines.append(f"and {more:,} more")
+        parts.append(fence("not-done", "\n".join(lines)))
+    return "\n\n".join(parts)
+
+
+def _line(task: TeamTask) -> str:
+    line = f"- {quote(task.description)} ({task.status.value})"
+    why = task.error or task.feedback
+    return f"{line}: {' '.join(cut(why, _MAX_REASON_CHARS).split())}" if why else line

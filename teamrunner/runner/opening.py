@@ -1,12 +1,12 @@
-"""Getting a run ready: its journal, executors, repository and state. Nothing is paid for yet."""
+"""Opening a run: its journal, executors, repository and state. Nothing is paid for yet."""
 
 import os
 import secrets
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,29 +15,20 @@ import anyio.to_thread
 
 from teamrunner.calls.call import CURRENT
 from teamrunner.calls.executor import Resources
-from teamrunner.core.answers import Reader
+from teamrunner.calls.log import RunLog
 from teamrunner.core.budget import Amount, Budget, Ledger
 from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.events import Event, Notice, RunEnded, RunStarted
 from teamrunner.core.roster import Copies, MemberInfo, TeamRole, Verification
-from teamrunner.core.scheduler import Scheduler
 from teamrunner.core.start import check_fits_stored, check_same_work, first_plan, passed_over
 from teamrunner.core.state import RunState
-from teamrunner.core.task_board import TeamTaskBoard
 from teamrunner.core.tasks import Attempt, PlannedTask, TaskStatus, TeamTask
+from teamrunner.core.team import TeamTaskBoard, handle_of
 from teamrunner.core.text import clean, quote
-from teamrunner.runner.bindings import OpenBinding, open_binding
-from teamrunner.runner.checking import name_of
-from teamrunner.runner.jobs import Jobs
-from teamrunner.runner.logs import RunLog
-from teamrunner.runner.request import RunRequest
-from teamrunner.store.protocol import (
-    FILE_ENDINGS,
-    Journal,
-    RunBusyError,
-    UnknownRunError,
-    unknown_run,
-)
+from teamrunner.runner.checks import name_of
+from teamrunner.runner.members import OpenMember, open_member
+from teamrunner.runner.setup import RunRequest
+from teamrunner.store.protocol import Journal, RunBusyError, UnknownRunError, own
 from teamrunner.tools.redaction import redact
 from teamrunner.workspace.secrets import secret_values
 
@@ -46,16 +37,23 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, slots=True)
-class Opening:
-    """A run that can be driven. It must take its board before the next await."""
+class OpenRun:
+    """All that a run's calls are made with. It must take its board before the next await."""
 
-    scheduler: Scheduler
-    jobs: Jobs
-    task_board: TeamTaskBoard
-    members: tuple[MemberInfo, ...]
-    budget: Budget | None
+    request: RunRequest
+    state: RunState
+    members: Mapping[str, OpenMember]
+    # The values that no event may hold. Executors add to them.
+    secrets: Collection[str]
+    workspace: Path | None
     ledger: Ledger | None
-    notices: list[Notice]
+    repository: "RunRepository | None" = None
+    journal: Journal | None = None
+    # What the scheduler is told as the run starts or resumes.
+    infos: tuple[MemberInfo, ...] = ()
+    budget: Budget | None = None
+    notices: Sequence[Notice] = ()
+    task_board: TeamTaskBoard = field(default_factory=TeamTaskBoard)
 
 
 async def take_run(
@@ -65,64 +63,70 @@ async def take_run(
     if (store := request.setup.store) is None:
         return None, None
     try:
-        owning = store._own(request.run_id, create=request.goal is not None)
-        journal = await resources.enter_async_context(owning)
+        owning = own(store, request.run_id, create=request.goal is not None, outer=request.outer)
+        journal, stored = await resources.enter_async_context(owning)
     except RunBusyError:
         # The owner of a finished run is only reading its result, as any number of callers may.
         with suppress(UnknownRunError):
             events = await store.events(request.run_id)
             ended = events and isinstance(events[-1], RunEnded)
-            if ended and not (state := await _fold(request, events)).can_go_on:
+            if ended and not (state := await _fold(request, events)).can_resume:
                 return None, state
         raise
-    if journal.stored:
-        return journal, await _fold(request, journal.stored)
-    if request.goal is None:
-        raise unknown_run(request.run_id)
-    return journal, None
+    return journal, await _fold(request, stored) if stored else None
 
 
 async def _fold(request: RunRequest, events: list[Event]) -> RunState:
     state = await anyio.to_thread.run_sync(RunState.fold, events)
     await anyio.to_thread.run_sync(check_same_work, state.started, request.goal, request.tasks)
-    if not state.can_go_on:
+    if not state.can_resume:
         # Nothing more is opened for a finished run, and it has no more events to warn in.
         RunLog(request.run_id).write(map(Notice, _not_taken(request, state)))
         board = _free_board(request, state)
-        board._lend(state.board, None)
-        board._take_back(used=state.course.planned)
+        handle_of(board).lend(state.board, None)
+        handle_of(board).take_back(used=state.planned)
     return state
 
 
-async def open_run(request: RunRequest, stored: RunState | None, resources: Resources) -> Opening:
+async def open_run(
+    request: RunRequest,
+    stored: RunState | None,
+    resources: Resources,
+    journal: Journal | None = None,
+) -> OpenRun:
     setup = request.setup
     budget = request.budget or (stored.budget if stored else None) or setup.budget
     ledger = _ledger(budget, stored)
-    bindings = {
-        member.id: await open_binding(
+    members = {
+        member.id: await open_member(
             member, binding, resources, caps_cost=ledger is not None and ledger.caps_cost
         )
         for member, binding in request.members
     }
-    workspace = setup.workspace or workers_folder(bindings)
-    isolation, folder = await _isolation(request, stored, bindings, workspace)
+    workspace = setup.workspace or workers_folder(members)
+    isolation, folder = await _isolation(request, stored, members, workspace)
     verification = verification_of(request, stored, isolation, folder)
-    members = _seats(request, bindings, verification, folder)
+    infos = _member_infos(request, members, verification, folder)
     if stored:
-        check_fits_stored(stored, members, verification, request.output_schema)
+        check_fits_stored(stored, infos, verification, request.output_schema)
     # Made now to find its mistakes early, from copies, so that a refusal leaves the board alone.
     posted = () if stored else deepcopy(tuple(_free_board(request, None)))
-    state = stored or _new_state(request, posted, members, budget, verification)
+    state = stored or _new_state(request, posted, infos, budget, verification)
 
     # A built-in agent has looked through its own workspace.
-    for unseen in filter(None, {folder or workspace} - {b.workspace for b in bindings.values()}):
+    for unseen in filter(
+        None, {folder or workspace} - {each.workspace for each in members.values()}
+    ):
         resources.secrets |= await anyio.to_thread.run_sync(secret_values, unseen)
     mask = partial(redact, secrets=resources.secrets)
+    journal_files = await anyio.to_thread.run_sync(setup.store.local_files) if setup.store else []
     repository = None
     if isolation:
         from teamrunner.tools.toolbox import CHANGE_FILES
+        from teamrunner.workspace.git import open_repository
 
-        opening = isolation._open(
+        opening = open_repository(
+            isolation,
             verification.copies.key if verification.copies else request.run_id,
             resume=stored is not None,
             owned=setup.store is not None,
@@ -133,7 +137,7 @@ async def open_run(request: RunRequest, stored: RunState | None, resources: Reso
                 for use in attempt.tool_calls
             ),
             mask=mask,
-            hidden=await anyio.to_thread.run_sync(_journal_files, request),
+            hidden=journal_files,
         )
         repository = await resources.enter_async_context(opening)
     try:
@@ -142,41 +146,50 @@ async def open_run(request: RunRequest, stored: RunState | None, resources: Reso
         if repository and not stored:
             await repository.withdraw()
         raise
-    workers = [seat for seat in members if seat.role is TeamRole.WORKER]
-    if setup.isolation and all(seat.usd_per_token and not seat.tools for seat in workers):
+    workers = [info for info in infos if info.role is TeamRole.WORKER]
+    if setup.isolation and all(info.usd_per_token and not info.tools for info in workers):
         warnings.append(
             "no worker has a tool to change its worktree with; "
             "give the repository as the workspace, as in with_agent(team, agent, repo)"
         )
-    if setup.store:
-        in_place = [binding for binding in bindings.values() if binding.workspace != folder]
-        warnings += await _journal_in_reach(setup.store.path, in_place)
+    if journal_files:
+        in_place = [each for each in members.values() if each.workspace != folder]
+        warnings += await _journal_in_reach(journal_files[0], in_place)
     board = _free_board(request, stored)
     warnings += _posted_too_late(request.team.task_board)
     if stored:
         warnings += _not_taken(request, stored)
     elif posted or len(board):
-        state = _new_state(request, tuple(board), members, budget, verification)
+        state = _new_state(request, tuple(board), infos, budget, verification)
 
-    jobs = Jobs(request, state, bindings, repository, folder or workspace)
-    reader = Reader(
-        request.output_type, lambda id_, line: bindings[id_].may_run(line), jobs.obstacles.get
-    )
     notices = [
         Notice(mask(text)) for text in (*(repository.warnings if repository else ()), *warnings)
     ]
-    return Opening(Scheduler(state, reader), jobs, board, members, budget, ledger, notices)
+    return OpenRun(
+        request,
+        state,
+        members,
+        resources.secrets,
+        folder or workspace,
+        ledger,
+        repository,
+        journal,
+        infos,
+        budget,
+        notices,
+        board,
+    )
 
 
 async def _isolation(
     request: RunRequest,
     stored: RunState | None,
-    bindings: Mapping[str, OpenBinding],
+    members: Mapping[str, OpenMember],
     workspace: Path | None,
 ) -> "tuple[Isolation | None, Path | None]":
     """Return what keeps the run's tasks apart, if anything does, and the folder that it is of."""
     setup = request.setup
-    workers = [b.workspace for b in bindings.values() if b.seat.role is TeamRole.WORKER]
+    workers = [each.workspace for each in members.values() if each.info.role is TeamRole.WORKER]
     if workspace is None and (most := Counter(filter(None, workers)).most_common(1)):
         workspace = most[0][0] if most[0][1] > 1 else None
     if setup.in_place or not (folder := setup.isolated_folder or workspace):
@@ -207,13 +220,8 @@ async def _isolation(
 def _unfinished_attempts(state: RunState) -> list[Attempt]:
     tasks = (task for task in state.board.tasks.values() if task.status is not TaskStatus.DONE)
     attempts = [*state.board.interrupted.values(), *(a for task in tasks for a in task.history)]
-    in_place = {seat.id for seat in state.members if seat.own_workspace}
+    in_place = {info.id for info in state.members if info.own_workspace}
     return [attempt for attempt in attempts if attempt.member_id not in in_place]
-
-
-def _journal_files(request: RunRequest) -> list[Path]:
-    store = request.setup.store
-    return [Path(os.path.realpath(store.path) + end) for end in FILE_ENDINGS] if store else []
 
 
 def verification_of(
@@ -223,7 +231,11 @@ def verification_of(
     folder: Path | None = None,
 ) -> Verification:
     setup, copies = request.setup, None
-    branch = isolation._branch(request.run_id) if isolation else None
+    branch = None
+    if isolation:
+        from teamrunner.workspace.git import GitWorktrees, run_branch
+
+        branch = run_branch(request.run_id) if isinstance(isolation, GitWorktrees) else None
     if isolation and not branch:
         # Not the run's id, which another journal may have too.
         kept = stored.started.verification.copies if stored else None
@@ -240,49 +252,51 @@ def verification_of(
 
 def _ledger(budget: Budget | None, stored: RunState | None) -> Ledger | None:
     spent = (*stored.usage.values(), stored.forfeited) if stored else ()
-    if (call := CURRENT.get()) and call._host.ledger:
-        return Ledger(Amount.allowed_by(budget), spent, call._host.ledger, call._host.kept)
+    if (call := CURRENT.get()) and call.ledger:
+        return Ledger(Amount.allowed_by(budget), spent, call.ledger, call.kept)
     return None if budget is None else Ledger(Amount.allowed_by(budget), spent)
 
 
-def _seats(
+def _member_infos(
     request: RunRequest,
-    bindings: Mapping[str, OpenBinding],
+    members: Mapping[str, OpenMember],
     verification: Verification,
     folder: Path | None,
 ) -> tuple[MemberInfo, ...]:
-    limit = request.team._role_concurrency
-    seats = tuple(
-        replace(b.seat, role_concurrency=limit) if limit else b.seat for b in bindings.values()
+    """Describe the members to the scheduler. `folder` is the one that tasks get copies of."""
+    shared = (None, folder or request.setup.workspace)
+    apart = {id_: each.workspace for id_, each in members.items() if each.workspace not in shared}
+    for id_, workspace in apart.items() if verification.branch else ():
+        raise TeamConfigError(
+            f"{quote(id_)} has a workspace of its own, {workspace}, but with worktrees "
+            f"every member works in copies of {folder}; give it that folder"
+        )
+    limit = request.setup.role_concurrency or getattr(
+        request.team, "_role_concurrency", None
+    )  # TEMPORARY
+    return tuple(
+        replace(each.info, own_workspace=id_ in apart, role_concurrency=limit)
+        for id_, each in members.items()
     )
-    if not verification.isolated:
-        return seats
-    own = {id_: b.workspace for id_, b in bindings.items() if b.workspace not in (None, folder)}
-    for id_, workspace in own.items():
-        if verification.branch:
-            raise TeamConfigError(
-                f"{quote(id_)} has a workspace of its own, {workspace}, but with worktrees "
-                f"every member works in copies of {folder}; give it that folder"
-            )
-    return tuple(replace(seat, own_workspace=seat.id in own) for seat in seats)
 
 
 def _free_board(request: RunRequest, stored: RunState | None) -> TeamTaskBoard:
     board = request.team.task_board
-    taken = board._spent or (stored and _posted_for_another(board, stored))
+    taken = handle_of(board).used or (stored and _posted_for_another(board, stored))
     return TeamTaskBoard() if taken else board
 
 
 def _posted_for_another(board: TeamTaskBoard, stored: RunState) -> bool:
     """A program that starts again posts a run's tasks again, and no other run must do those."""
-    if board._spent or not len(board):
+    if handle_of(board).used or not len(board):
         return False
     posted = [(task.id, task.description) for task in board]
     return posted != [(task.id, task.description) for task in stored.started.tasks]
 
 
 def _posted_too_late(board: TeamTaskBoard) -> list[str]:
-    late, board._late = board._late, 0
+    handle = handle_of(board)
+    late, handle.late = handle.late, 0
     if not late:
         return []
     return [
@@ -302,13 +316,12 @@ def _not_taken(request: RunRequest, stored: RunState) -> list[str]:
     return warnings
 
 
-async def _journal_in_reach(path: Path, bindings: Iterable[OpenBinding]) -> list[str]:
-    if not (folders := {binding.workspace for binding in bindings if binding.workspace}):
+async def _journal_in_reach(path: Path, members: Iterable[OpenMember]) -> list[str]:
+    if not (folders := {each.workspace for each in members if each.workspace}):
         return []
 
     def is_inside() -> bool:
-        real = Path(os.path.realpath(path))
-        return any(real.is_relative_to(os.path.realpath(folder)) for folder in folders)
+        return any(path.is_relative_to(os.path.realpath(folder)) for folder in folders)
 
     if not await anyio.to_thread.run_sync(is_inside):
         return []
@@ -321,7 +334,7 @@ async def _journal_in_reach(path: Path, bindings: Iterable[OpenBinding]) -> list
 def _new_state(
     request: RunRequest,
     posted: tuple[TeamTask, ...],
-    members: tuple[MemberInfo, ...],
+    infos: tuple[MemberInfo, ...],
     budget: Budget | None,
     verification: Verification,
 ) -> RunState:
@@ -329,7 +342,7 @@ def _new_state(
         request.goal or "",
         request.team.name,
         request.team.config,
-        members,
+        infos,
         deepcopy(posted),
         request.output_schema,
         request.metadata,
@@ -341,8 +354,10 @@ def _new_state(
     return RunState(started, posted)
 
 
-def workers_folder(bindings: Mapping[str, OpenBinding]) -> Path | None:
-    folders = {b.workspace for b in bindings.values() if b.seat.role is TeamRole.WORKER} - {None}
+def workers_folder(members: Mapping[str, OpenMember]) -> Path | None:
+    folders = {each.workspace for each in members.values() if each.info.role is TeamRole.WORKER} - {
+        None
+    }
     return folders.pop() if len(folders) == 1 else None
 
 
@@ -355,15 +370,18 @@ async def _prepare_checks(
 ) -> list[str]:
     checker = request.setup.checker
     tasks: tuple[PlannedTask | TeamTask, ...] = (
-        *(state.course.proposal or ()),
+        *(state.proposal or ()),
         *state.board.tasks.values(),
     )
-    own = dict.fromkeys(task.check for task in tasks if task.check)
-    if not (own or checker.checks or checker.final_checks):
+    lines = dict.fromkeys(task.check for task in tasks if task.check)
+    if not (lines or checker.checks or checker.final_checks):
         return []
-    if resources.check_gates and (lines := [*checker.command_lines(), *own]):
+    commands = (*checker.commands(final=False), *checker.commands(final=True))
+    if resources.check_gates and (commands or lines):
+        from teamrunner.workspace.commands import shown
+
         for admit in resources.check_gates:
-            await admit(lines)
+            await admit([*(shown(each.command) for each in commands), *lines])
     folder = await repository.head_workspace() if repository else workspace
-    await checker.probe(own, folder, state.started.verification.search_path)
+    await checker.probe(lines, folder, state.started.verification.search_path)
     return [] if state.seq else await checker.already_failing(folder)

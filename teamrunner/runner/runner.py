@@ -1,4 +1,4 @@
-"""The entry point: a team, its executors, and the calls that run them."""
+"""`TeamRunner`, the entry point: a team, its executors, and the methods that run them."""
 
 from __future__ import annotations
 
@@ -8,21 +8,22 @@ from typing import TYPE_CHECKING, Self
 from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.limits import MAX_GOAL_CHARS, checked_id, checked_text
 from teamrunner.core.roster import TeamRole
-from teamrunner.core.team import AgentTeam
+from teamrunner.core.team import AgentTeam, TeamTaskBoard, member_of
 from teamrunner.core.text import quote
-from teamrunner.runner.bindings import Binding, binding_for
-from teamrunner.runner.checking import Check, Checker
-from teamrunner.runner.inner import InnerTeam
-from teamrunner.runner.request import (
+from teamrunner.runner.checks import Check, Checker
+from teamrunner.runner.inner import InnerTeam, TeamTool, team_behind, tool_of
+from teamrunner.runner.members import binding_for
+from teamrunner.runner.run import Run, TeamRun
+from teamrunner.runner.setup import (
     ResumeOptions,
     RunnerOptions,
+    RunnerSetup,
     RunOptions,
-    RunRequest,
     ToolOptions,
     checked_request,
     checked_setup,
+    setups_within,
 )
-from teamrunner.runner.run import TeamRun
 
 if TYPE_CHECKING:
     from collections.abc import Iterable
@@ -35,10 +36,8 @@ if TYPE_CHECKING:
     from teamrunner.calls.executor import AgentExecutor, Execute
     from teamrunner.core.budget import Budget
     from teamrunner.core.result import TeamRunResult
-    from teamrunner.core.task_board import TeamTaskBoard
     from teamrunner.runner.staffing import Staffing
-    from teamrunner.runner.team_tool import TeamTool
-    from teamrunner.store.sqlite import SQLiteStore
+    from teamrunner.store.protocol import Store
     from teamrunner.workspace.git import InPlace, Isolation
 
 
@@ -51,7 +50,7 @@ class TeamRunner:
         final_checks: What the whole goal must pass. A function gets the output in place of a task.
         isolation: Where tasks work. Left out, each has a private copy of the workspace, which gets
             only approved work. `GitWorktrees` lands it on a branch, and `InPlace` makes no copies.
-        store: A journal, so that runs can go on after a stop or a crash.
+        store: A journal, so that runs can resume after a stop or a crash.
         budget: The ceiling for each run that is given none of its own.
 
     Raises:
@@ -65,14 +64,10 @@ class TeamRunner:
         checks: Iterable[Check] = (),
         final_checks: Iterable[Check] = (),
         isolation: Isolation | InPlace | None = None,
-        store: SQLiteStore | None = None,
+        store: Store | None = None,
         budget: Budget | None = None,
     ) -> None:
-        if not isinstance(team, AgentTeam):
-            raise TeamConfigError(f"team must be an AgentTeam, not {type(team).__name__}")
-        self._team = team
-        self._setup = checked_setup(Checker(checks, final_checks), isolation, store, budget)
-        self._bindings: dict[str, Binding] = {}
+        self._setup = checked_setup(team, Checker(checks, final_checks), isolation, store, budget)
         self._staffing: Staffing | None = None
 
     @classmethod
@@ -95,27 +90,33 @@ class TeamRunner:
         runner = cls(team, **options)
         runner._staffing = Staffing(team, agent, workspace, registry)
         runner._setup.workspace = runner._staffing.workspace
+        runner._setup.before_run.append(runner._staffing.size_reviewers)
         return runner
 
     @property
     def team(self) -> AgentTeam:
         """The roster that each run starts with."""
-        return self._team
+        return self._setup.team
 
     @property
     def task_board(self) -> TeamTaskBoard:
         """The team's board, which the first run uses. Each later run has its own."""
-        return self._team.task_board
+        return self.team.task_board
 
     def bind_session(self, member_id: str, executor: AgentExecutor | Execute | TeamRunner) -> None:
         """Give a member its executor, or a team. Raises `TeamConfigError` if either will not do."""
-        member_id = self._team._member(member_id).id
-        binding = binding_for(member_id, executor)
-        if isinstance(binding, InnerTeam) and self in binding.runners():
+        member_id = member_of(self.team, member_id).id
+        # A team's tool would pass off "did not finish" as a result, so its team is bound instead.
+        team = (
+            InnerTeam(setup_of(executor), {})
+            if isinstance(executor, TeamRunner)
+            else team_behind(executor)
+        )
+        if team and any(each is self._setup for each in setups_within(team)):
             raise TeamConfigError(
                 f"{quote(member_id)} would make the team a member of itself; bind another runner"
             )
-        self._bindings[member_id] = binding
+        self._setup.bindings[member_id] = team or binding_for(member_id, executor)
 
     def bind_agent(
         self,
@@ -131,7 +132,7 @@ class TeamRunner:
         """
         from teamrunner.runner.staffing import Staffing
 
-        session = Staffing(self._team, agent, workspace, registry).session(agent_name)
+        session = Staffing(self.team, agent, workspace, registry).session(agent_name)
         self.bind_session(member_id, session)
 
     def add_lead(self, agent_name: str, opts: TeamMemberOptions | None = None) -> str:
@@ -156,7 +157,7 @@ class TeamRunner:
             goal: What the team should achieve.
             tasks: A ready plan, in any form that a lead may use. Then no lead is needed.
             run_id: The run's name in events and logs. It is random if left out. With a
-                store, the call starts that run, goes on with it, or returns its stored result.
+                store, the call starts that run, resumes it, or returns its stored result.
             budget: The run's ceiling, in place of the runner's.
             output_type: A pydantic model for the lead to write the output as.
             context: Any object, which executors get as `current_call().context`.
@@ -172,10 +173,11 @@ class TeamRunner:
             RunBusyError: The stored run has another owner.
             StoreError: The journal cannot be opened, or failed before there was a plan.
         """
-        return await self._result(checked_text("the goal", goal, MAX_GOAL_CHARS), options)
+        goal = checked_text("the goal", goal, MAX_GOAL_CHARS)
+        return await Run(checked_request(self._setup, goal, options)).to_the_end()
 
     async def resume(self, run_id: str, **options: Unpack[ResumeOptions]) -> TeamRunResult:
-        """Go on with a stored run that was killed or stopped, or return its stored result.
+        """Resume a stored run that was killed or stopped, or return its stored result.
 
         Only the calls that were in flight are made again. A `budget` replaces the stored one and
         counts the run's whole life. It raises as `run_until_done` does, and `UnknownRunError`.
@@ -186,9 +188,8 @@ class TeamRunner:
             )
         if "tasks" in options:
             raise TypeError("resume takes no tasks: a stored run has its own")
-        return await self._result(
-            None, {**options, "tasks": None, "run_id": checked_id("run_id", run_id)}
-        )
+        stored: RunOptions = {**options, "tasks": None, "run_id": checked_id("run_id", run_id)}
+        return await Run(checked_request(self._setup, None, stored)).to_the_end()
 
     def stream(
         self, goal: str, **options: Unpack[RunOptions]
@@ -197,7 +198,8 @@ class TeamRunner:
 
         Leaving the block early stops the run, and its `result` holds the work so far.
         """
-        return self._run(checked_text("the goal", goal, MAX_GOAL_CHARS), options, streamed=True)
+        goal = checked_text("the goal", goal, MAX_GOAL_CHARS)
+        return Run(checked_request(self._setup, goal, options), streamed=True).started()
 
     def as_tool(
         self,
@@ -211,43 +213,19 @@ class TeamRunner:
         The options are those of `run_until_done`, less `run_id`, and hold for each call. Raises
         `TeamConfigError`, or `PlanError` for `tasks`, if they or the team could never run.
         """
-        from teamrunner.runner.team_tool import tool_of
-
-        return tool_of(self, name, description, options)
+        return tool_of(self._setup, name, description, options)
 
     def __repr__(self) -> str:
         members = ", ".join(
-            f"{member.id} ({member.role}{'' if member.id in self._bindings else ', unbound'})"
-            for member in self._team.members.values()
+            f"{member.id} ({member.role}{'' if member.id in self._setup.bindings else ', unbound'})"
+            for member in self.team.members.values()
         )
-        return f"<TeamRunner {self._team.name!r}: {members or 'no members'}>"
+        return f"<TeamRunner {self.team.name!r}: {members or 'no members'}>"
 
-    async def _result(self, goal: str | None, options: RunOptions) -> TeamRunResult:
-        async with self._run(goal, options, streamed=False) as run:
-            await run._over.wait()
-        return run.result
+    _bindings = property(lambda self: self._setup.bindings)  # TEMPORARY
 
-    def _run(
-        self, goal: str | None, options: RunOptions, *, streamed: bool
-    ) -> AbstractAsyncContextManager[TeamRun]:
-        return TeamRun(self._request(goal, options), streamed=streamed)._open()
-
-    def _request(self, goal: str | None, options: RunOptions) -> RunRequest:
-        if self._staffing:
-            self._staffing.size_reviewers()
-        if self._setup.isolation:
-            self._refuse_inner_worktrees()
-        return checked_request(self._team, self._setup, self._bindings, goal, options)
-
-    def _refuse_inner_worktrees(self) -> None:
-        """The task would pass its checks and land with none of the work."""
-        for worker in self._team.members_by_role(TeamRole.WORKER):
-            team = self._bindings.get(worker.id)
-            if isinstance(team, InnerTeam) and any(r._setup.isolation for r in team.runners()):
-                raise TeamConfigError(
-                    f"{quote(worker.id)} is a team with an isolation of its own, so its work would "
-                    "never pass this run's checks; give isolation= to the outer runner alone"
-                )
+    async def _result(self, goal: str | None, options: RunOptions) -> TeamRunResult:  # TEMPORARY
+        return await Run(checked_request(self._setup, goal, options)).to_the_end()
 
     def _add(self, role: TeamRole, agent_name: str, opts: TeamMemberOptions | None) -> str:
         if self._staffing is None:
@@ -256,5 +234,10 @@ class TeamRunner:
                 "TeamRunner.with_agent(team, agent), or use add_member and bind_session"
             )
         member_id, session = self._staffing.hire(role, agent_name, opts)
-        self._bindings[member_id] = session
+        self._setup.bindings[member_id] = session
         return member_id
+
+
+def setup_of(runner: TeamRunner) -> RunnerSetup:
+    """Give the layers above what they build on, without making it public."""
+    return runner._setup

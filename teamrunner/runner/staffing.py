@@ -1,3 +1,4 @@
 """Moved."""
+
 # ruff: noqa
 from teamrunner.runner.spec import MemberFactory as Staffing

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from difflib import unified_diff
 from itertools import islice
 
-from teamrunner.calls.call import CURRENT, Call
+from teamrunner.calls.call import CURRENT, ActiveCall
 from teamrunner.core.text import cut
 from teamrunner.core.tool_schema import ToolSchema
 from teamrunner.llm.intercepted import model_name
@@ -50,7 +50,7 @@ def of_model(client: LLMClient, request: LLMRequest, brief: str) -> list[Part]:
     return parts + _schema(request.output_schema)
 
 
-def of_executor(call: Call, brief: str) -> list[Part]:
+def of_executor(call: ActiveCall, brief: str) -> list[Part]:
     return [("prompt", call._ask.prompt, brief), *_schema(call.output_schema)]
 
 

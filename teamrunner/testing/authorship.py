@@ -15,7 +15,7 @@ from teamrunner.core.commands import CallRequest
 from teamrunner.core.plans import OUTPUT_ID
 from teamrunner.core.tool_schema import ToolSchema
 from teamrunner.llm.protocol import Message
-from teamrunner.runner import team_tool
+from teamrunner.runner import inner
 from teamrunner.tools import toolbox
 from teamrunner.tools.rules import BUILT_IN
 
@@ -91,4 +91,4 @@ def _is_built_in(tool: ToolSchema, system: str) -> bool:
 
 
 def _is_a_team(tool: ToolSchema) -> bool:
-    return team_tool._GOAL in str(tool.parameters)
+    return inner.GOAL_DESCRIPTION in str(tool.parameters)

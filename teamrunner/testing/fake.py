@@ -6,8 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from teamrunner.calls.call import CURRENT, Call
-from teamrunner.core.budget import NOTHING, Amount, Ledger
+from teamrunner.calls.call import CURRENT, ActiveCall
 from teamrunner.core.commands import CallRequest, Purpose
 from teamrunner.core.errors import TeamConfigError, unknown
 from teamrunner.core.events import Activity, UsageReported
@@ -23,41 +22,14 @@ _PURPOSES = {
 }
 
 
-class _Host:
-    """A `CallHost` with no budget, clock or journal."""
+class FakeCall(ActiveCall):
+    """What `current_call()` gives inside `fake_call`.
 
-    ledger: Ledger | None = None
-    streams = False
-    journaled = False
-    began = 0.0
+    Attributes:
+        usage: All that was reported in the call.
+    """
 
-    def __init__(self) -> None:
-        self.spent: list[Usage] = []
-
-    def report(self, activity: Activity) -> None:
-        if isinstance(activity, UsageReported):
-            self.spent.append(activity.usage)
-
-    def kept(self) -> Amount:
-        return NOTHING
-
-    async def save(self, step: object) -> None: ...
-
-    def stop_clock(self) -> None: ...
-
-    def start_clock(self) -> None: ...
-
-
-class FakeCall(Call):
-    """What `current_call()` gives inside `fake_call`."""
-
-    __slots__ = ()
-    _host: _Host
-
-    @property
-    def usage(self) -> Usage:
-        """All that was reported in the call."""
-        return sum(self._host.spent, NO_USAGE)
+    usage: Usage = NO_USAGE
 
 
 @contextmanager
@@ -93,8 +65,13 @@ def fake_call(
         raise TeamConfigError(f"workspace must be a path, not {type(workspace).__name__}")
     folder = None if workspace is None else Path(workspace).absolute()
     ask = CallRequest(_PURPOSES[role], seat, task, attempt, "", output_schema)
+
+    def report(activity: Activity) -> None:
+        if isinstance(activity, UsageReported):
+            call.usage += activity.usage
+
     call, before = (
-        FakeCall(checked_id("run_id", run_id), ask, folder, context, _Host()),
+        FakeCall(checked_id("run_id", run_id), ask, folder, context, report),
         CURRENT.get(),
     )
     CURRENT.set(call)

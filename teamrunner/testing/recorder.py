@@ -6,9 +6,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from itertools import count
-from typing import Any
 
-from teamrunner.calls.call import CURRENT, Call, CallHost
+from teamrunner.calls.call import CURRENT, ActiveCall
 from teamrunner.calls.interception import (
     DrivenRun,
     Interceptor,
@@ -16,9 +15,17 @@ from teamrunner.calls.interception import (
     RunInterceptor,
     installed,
 )
-from teamrunner.core.commands import CallRequest, Cut, Ending, Failed, Signal
+from teamrunner.core.commands import CallRequest
 from teamrunner.core.errors import TeamConfigError, unknown
-from teamrunner.core.events import Activity, Event, RunStopping
+from teamrunner.core.events import (
+    Activity,
+    CallCut,
+    Event,
+    LeadFailed,
+    ReviewFailed,
+    RunStopping,
+    TaskFailed,
+)
 from teamrunner.core.limits import checked_id
 from teamrunner.core.text import clean
 from teamrunner.core.tool_schema import ToolSchema
@@ -134,7 +141,7 @@ class _Recorder(Taping):
         else:
             yield RunInterceptor()
 
-    async def executor(self, call: Call, proceed: Proceed[str]) -> str:
+    async def executor(self, call: ActiveCall, proceed: Proceed[str]) -> str:
         if not (place := self._here()) or call.member_id in self.recording.live_members:
             return await proceed()
         parts = asked.of_executor(call, place.brief)
@@ -210,26 +217,33 @@ class _RecordedRun(RunInterceptor):
     def began(self, run: DrivenRun) -> None:
         self._recorder.members.update(seat.id for seat in run.state.members)
 
-    async def job(self, call: Call, proceed: Proceed[Ending | None]) -> Ending | None:
+    async def job(self, call: ActiveCall, proceed: Proceed[object]) -> object:
         self._begun[call._ask] = job = _job_for(call._ask)
         brief = brief_of(self._run.goal, call._ask, self._outer_brief)
         self._recorder.place.set(_Place(job, brief))
-        return await proceed()
+        try:
+            return await proceed()
+        except BaseException:
+            if call.clock and call.clock.scope.cancel_called:
+                job.ending = "timeout"
+            raise
 
-    def landed(self, ask: CallRequest, signal: Signal | None) -> None:
+    def ended(self, ask: CallRequest, event: Event) -> None:
         job = self._begun.pop(ask, None) or _job_for(ask)
         job.at = next(self._recorder.clock)
-        job.ending = "timeout" if signal is None else "cut" if isinstance(signal, Cut) else "ended"
+        job.ending = "cut" if isinstance(event, CallCut) else job.ending
         if job.ending != "ended":
             # A call may turn its cancellation into an error of its own, which nobody heard.
             for step in job.steps[-1:]:
                 if step.kind == "executor" and step.failure and step.failure.kind == "error":
                     step.failure = None
-        elif isinstance(signal, Failed) and job.steps:
+        elif isinstance(event, TaskFailed | ReviewFailed | LeadFailed) and job.steps:
             # Or it may raise a cancellation that nobody asked for, and that is a failure.
             last = job.steps[-1]
             if last.kind == "executor" and not (last.reply or last.failure):
-                last.failure = Failure("error", signal.error)
+                last.failure = Failure(
+                    "error", event.error if isinstance(event, TaskFailed) else event.reason
+                )
         self._run.jobs.append(job)
 
     def heard(self, events: Sequence[Event]) -> None:
@@ -238,30 +252,19 @@ class _RecordedRun(RunInterceptor):
                 self._run.stop = Stop(next(self._recorder.clock), event.reason)
 
 
-class _Tap:
-    """A `CallHost` that notes what is reported to another."""
-
-    def __init__(self, host: CallHost, step: Step) -> None:
-        self._host = host
-        self._step = step
-
-    def report(self, activity: Activity) -> None:
-        if isinstance(activity, Report):
-            # A copy, as the run is about to stamp the event.
-            self._step.reports.append(replace(activity))
-        self._host.report(activity)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._host, name)
-
-
 @contextmanager
 def _tapped(step: Step) -> Iterator[None]:
     if (call := CURRENT.get()) is None:
         yield
         return
-    tap: Any = _Tap(call._host, step)
-    token = CURRENT.set(Call(call.run_id, call._ask, call.workspace, call.context, tap))
+
+    def report(activity: Activity) -> None:
+        if isinstance(activity, Report):
+            # A copy, as the run is about to stamp the event.
+            step.reports.append(replace(activity))
+        call.report(activity)
+
+    token = CURRENT.set(call.variant(report=report))
     try:
         yield
     finally:

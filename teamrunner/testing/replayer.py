@@ -13,9 +13,9 @@ from typing import NoReturn
 
 import anyio
 
-from teamrunner.calls.call import Call, report
+from teamrunner.calls.call import ActiveCall, report
 from teamrunner.calls.interception import DrivenRun, Proceed, RunInterceptor, installed
-from teamrunner.core.commands import CallRequest, Ending, Purpose, Signal
+from teamrunner.core.commands import CallRequest, Purpose
 from teamrunner.core.errors import FatalError, TeamConfigError
 from teamrunner.core.events import Event, RunStopping
 from teamrunner.core.text import quote
@@ -151,7 +151,7 @@ class _Replayer(Taping):
         self.raise_mismatch()
         replayed.check_all_played()
 
-    async def executor(self, call: Call, proceed: Proceed[str]) -> str:
+    async def executor(self, call: ActiveCall, proceed: Proceed[str]) -> str:
         if call.member_id in self.recording.live_members:
             return await proceed()
         return (await self._answer("executor", asked.of_executor(call, self._here().brief))).text
@@ -240,7 +240,7 @@ class _ReplayedRun(RunInterceptor):
         self._run = run
         self.turns = Turns(run, self._recorded.stop, self._job_of)
 
-    async def job(self, call: Call, proceed: Proceed[Ending | None]) -> Ending | None:
+    async def job(self, call: ActiveCall, proceed: Proceed[object]) -> object:
         ask, replayer = call._ask, self.replayer
         job = self._job_of(ask)
         label = label_of(ask.member.id, *key_of(ask))
@@ -250,19 +250,17 @@ class _ReplayedRun(RunInterceptor):
         if job and job.member != ask.member.id:
             replayer.differ(f"{label}: in the recording this fell to {quote(job.member)}")
         self._begun[id(job)] = unplayed = replayer.unplayed(job, label)
-        replayer.place.set(place := _InJob(unplayed, self, ask, job))
+        replayer.place.set(place := _InJob(unplayed, self, call, job))
         place.brief = brief_of(self._goal, ask, self._around.brief)
-        with place.scope:
-            try:
-                ending = await proceed()
-            except Exception:
-                await place.end()
-                raise
+        try:
+            ending = await proceed()
+        except Exception:
             await place.end()
-            return ending
-        return None
+            raise
+        await place.end()
+        return ending
 
-    def landed(self, ask: CallRequest, signal: Signal | None) -> None:
+    def ended(self, ask: CallRequest, event: Event) -> None:
         self._landing = ask
 
     def heard(self, events: Sequence[Event]) -> None:
@@ -317,14 +315,15 @@ class _ReplayedRun(RunInterceptor):
 
 class _InJob(_Place):
     def __init__(
-        self, unplayed: Unplayed, run: _ReplayedRun, ask: CallRequest, job: Job | None
+        self, unplayed: Unplayed, run: _ReplayedRun, call: ActiveCall, job: Job | None
     ) -> None:
         super().__init__(unplayed)
         self.cut_short = job is not None and job.ending != "ended"
         # Cancelled to play a time-out.
-        self.scope = anyio.CancelScope()
+        assert call.clock is not None
+        self.scope = call.clock.scope
         self._run = run
-        self._ask = ask
+        self._ask = call.request
         self._job = job
 
     async def wait(self, at: int | None) -> None:

@@ -1,4 +1,4 @@
-"""Drives the scheduler with no I/O, and judges it from outside, by its commands alone."""
+"""Drives the scheduler with no I/O, and judges it from outside, by the calls that it starts."""
 
 import json
 from collections import Counter
@@ -8,26 +8,25 @@ from random import Random
 from hypothesis import strategies as st
 
 from teamrunner import TaskStatus, TeamConfig, TeamRole, Usage
-from teamrunner.core import commands as cmd
 from teamrunner.core import events as ev
-from teamrunner.core.answers import Reader
-from teamrunner.core.commands import Purpose
+from teamrunner.core import requests
 from teamrunner.core.plans import read_tasks
 from teamrunner.core.result import result_of
 from teamrunner.core.roster import Copies, MemberInfo, Verification
 from teamrunner.core.scheduler import Scheduler
+from teamrunner.core.stages import STAGES, Purpose
 from teamrunner.core.start import first_plan
 from teamrunner.core.state import RunState
 from teamrunner.core.tasks import CheckResult, Verdict
 
 MAX_STEPS = 5_000
-READER = Reader(may_run=lambda worker_id, command: True)
+RULES = requests.ReplyRules(may_run=lambda worker_id, command: True)
 
 
 @dataclass
 class Case:
     config: TeamConfig
-    seats: tuple
+    members: tuple
     plan: list
     ready_plan: bool
     trouble: float  # how often a call goes wrong
@@ -39,7 +38,7 @@ class Case:
 
 @st.composite
 def cases(draw):
-    def crew(role, least):
+    def members(role, least):
         return [
             MemberInfo(
                 f"{role}-{n}",
@@ -51,7 +50,7 @@ def cases(draw):
             for n in range(draw(st.integers(least, 3)))
         ]
 
-    workers, reviewers = crew(TeamRole.WORKER, 1), crew(TeamRole.REVIEWER, 0)
+    workers, reviewers = members(TeamRole.WORKER, 1), members(TeamRole.REVIEWER, 0)
     seed = draw(st.integers(0, 2**32))
     rng = Random(seed)
     density = draw(st.sampled_from([0, 0.2, 0.7]))
@@ -94,15 +93,15 @@ def cases(draw):
 
 
 def begin(case):
-    started = ev.RunStarted("goal", "team", case.config, case.seats, (), None, {}, run_id="r")
+    started = ev.RunStarted("goal", "team", case.config, case.members, (), None, {}, run_id="r")
     started.verification = case.verification
     started.plan = first_plan(started, case.plan if case.ready_plan else None)
-    return Scheduler(RunState(started, ()), READER)
+    return Scheduler(RunState(started, ()))
 
 
 def new_plan(state, rng):
     """What a lead might answer about failed tasks or a failed final check."""
-    failed = [task.id for task in state.pipeline.exhausted()]
+    failed = [task.id for task in state.exhausted()]
     wanted = [[id_] for id_ in failed if rng.random() < 0.8 for _ in range(rng.randint(1, 2))]
     return [
         {
@@ -117,30 +116,36 @@ def new_plan(state, rng):
     ]
 
 
-def answer(ask, state, case, rng, troubled):
-    """End the call well or, if `troubled`, in one of the ways that it can go wrong."""
-    match ask.purpose:
-        case Purpose.TIDY:
-            return cmd.Tidied(ask, [])
+def answer(request, state, case, rng, troubled):
+    """End the call well or, if `troubled`, in one of the ways that it can go wrong.
+
+    Returns the event, and for the witness what the call itself gave: a reply, or whether it passed.
+    """
+    match request.purpose:
         case Purpose.CHECK | Purpose.FINAL_CHECKS:
-            return cmd.Checked(ask, (CheckResult("check", not troubled, "output"),))
+            return requests.checked(
+                request, (CheckResult("check", not troubled, "output"),)
+            ), not troubled
+        case Purpose.LAND if troubled:
+            return requests.not_landed(request, "conflict"), False
         case Purpose.LAND:
-            return (
-                cmd.Bounced(ask, "conflict") if troubled else cmd.Landed(ask, "c", (ask.task.id,))
-            )
+            return ev.TaskLanded("c", (request.task_id,), task_id=request.task_id), True
         case Purpose.APPROVE:
-            return cmd.PlanJudged(ask, Verdict(rng.random() >= 2 * case.trouble, "feedback"))
+            verdict = Verdict(rng.random() >= 2 * case.trouble, "feedback")
+            return requests.plan_judged(verdict, state), verdict.approved
         case Purpose.REVIEW if troubled and rng.random() < 0.5:
-            return cmd.Answered(ask, "REJECTED: no")
-    if troubled:
-        junk = [None, " "] if ask.purpose is Purpose.WORK else ["{}", "Hm."]
-        return rng.choice([cmd.Failed(ask, "boom"), cmd.Answered(ask, rng.choice(junk))])
-    if ask.purpose is Purpose.PLAN:
-        plan = new_plan(state, rng) if state.course.planned else case.plan
-        return cmd.Answered(ask, json.dumps({"tasks": plan}))
-    if ask.purpose is Purpose.WORK:
-        return cmd.Answered(ask, "merged" if ask.repeat else f"did {ask.task.id}")
-    return cmd.Answered(ask, "APPROVED")
+            reply = "REJECTED: no"
+        case _ if troubled and rng.random() < 0.5:
+            return requests.failed(request, "boom"), None
+        case _ if troubled:
+            reply = rng.choice([None, " "] if request.purpose is Purpose.WORK else ["{}", "Hm."])
+        case Purpose.PLAN:
+            reply = json.dumps({"tasks": new_plan(state, rng) if state.planned else case.plan})
+        case Purpose.WORK:
+            reply = "merged" if request.repeat else f"did {request.task_id}"
+        case _:
+            reply = "APPROVED"
+    return requests.answered(request, reply, state, RULES), reply
 
 
 class Witness:
@@ -201,28 +206,27 @@ class Witness:
                 needs |= heirs if old in needs else set()
                 needs.discard(old)
 
-    def hear(self, signal):
-        ask = signal.ask
-        if ask.task is None:
-            if ask.purpose is Purpose.FINAL_CHECKS:
-                self.final_passed = signal.checks[0].passed and self.all_done
+    def hear(self, request, reply):
+        if request.task is None:
+            if request.purpose is Purpose.FINAL_CHECKS:
+                self.final_passed = reply and self.all_done
             return
-        id_, reply = ask.task.id, getattr(signal, "reply", None)
-        if ask.purpose is Purpose.WORK and id_ not in self.redone:
+        id_, landing = request.task.id, request.purpose is Purpose.LAND
+        if request.purpose is Purpose.WORK and id_ not in self.redone:
             self.attempts[id_] += 1
         answered = isinstance(reply, str) and bool(reply.strip())
-        self.unusable[id_] += ask.purpose is Purpose.WORK and not answered
-        self.landed += [id_] if isinstance(signal, cmd.Landed) else []
-        if isinstance(signal, cmd.Bounced) and id_ not in self.redone:
+        self.unusable[id_] += request.purpose is Purpose.WORK and not answered
+        self.landed += [id_] if landing and reply else []
+        if landing and not reply and id_ not in self.redone:
             self.redone.add(id_)
             self.stage[id_], self.redoing = Purpose.WORK, id_
             return
-        passed = isinstance(signal, cmd.Landed) or reply == "APPROVED"
-        passed |= ask.purpose is Purpose.WORK and answered
-        if passed or (isinstance(signal, cmd.Checked) and signal.checks[0].passed):
+        passed = reply in (True, "APPROVED")
+        passed |= request.purpose is Purpose.WORK and answered
+        if passed:
             stages = self.stages(id_)
-            self.stage[id_] = stages[stages.index(ask.purpose) + 1]
-        elif ask.purpose is not Purpose.REVIEW or reply == "REJECTED: no":
+            self.stage[id_] = stages[stages.index(request.purpose) + 1]
+        elif request.purpose is not Purpose.REVIEW or reply == "REJECTED: no":
             self.stage[id_] = Purpose.WORK
             self.redone.discard(id_)
         if self.redoing == id_ and (self.stage[id_] == "done" or id_ not in self.redone):
@@ -233,7 +237,7 @@ class Witness:
         needed = {
             Purpose.WORK: True,
             Purpose.CHECK: verification.checks or verification.isolated or id_ in self.own_check,
-            Purpose.REVIEW: any(seat.role is TeamRole.REVIEWER for seat in self.case.seats),
+            Purpose.REVIEW: any(member.role is TeamRole.REVIEWER for member in self.case.members),
             Purpose.LAND: verification.isolated,
             "done": True,
         }
@@ -245,7 +249,7 @@ class Simulation:
         self.case = case
         self.rng = Random(case.seed)
         self.seen = Witness(case)
-        self.flying = []
+        self.in_flight = []
         self.events = []
         self.aborted = False
 
@@ -254,18 +258,19 @@ class Simulation:
         self.state = self.scheduler.state
         self.take(self.scheduler.start(self.room(), 0))
         for _ in range(MAX_STEPS):
-            if self.state.ended:
+            if self.scheduler.outcome:
+                self.take(self.scheduler.end([], len(self.events)))
                 return self.check_the_end()
-            assert self.flying, "the run is stuck: nothing is in flight, and it has not ended"
+            assert self.in_flight, "the run is stuck: nothing is in flight, and it has not ended"
             self.check_nobody_idles()
             self.meddle() if self.rng.random() < self.case.meddling else self.land()
         raise AssertionError("the run does not end")
 
-    def send(self, signal):
-        self.take(self.scheduler.step(signal, len(self.events)))
+    def send(self, event, request=None):
+        self.take(self.scheduler.step(event, len(self.events), request))
 
     def take(self, step):
-        events, commands = step
+        events, calls = step
         self.events += events
         for event in events:
             if isinstance(event, ev.Planned):
@@ -273,24 +278,22 @@ class Simulation:
                 self.seen.learn(event.tasks)
             elif isinstance(event, ev.TaskPosted) and event.member_id == ev.ENGINE:
                 self.seen.learn_output(event.task)
-        for command in commands:
-            if isinstance(command, cmd.Abort):
-                self.aborted = True
-            else:
-                self.check_ask(command)
-                self.flying.append(command)
+        for request in calls:
+            self.check_start(request)
+            self.in_flight.append(request)
 
     def room(self):
         limit = self.case.max_calls
         return [] if limit is None else [ev.BudgetLeft(None, None, limit - self.seen.calls)]
 
     def meddle(self):
-        rules, course = self.state.plan_rules, self.state.course
+        rules = self.state.plan_rules
         if self.rng.random() < 0.3:
-            self.send(cmd.Stop("cancelled"))
+            self.aborted = True
+            self.send(ev.RunStopping("cancelled", None))
         elif (
-            course.planned
-            and course.proposal is None
+            self.state.planned
+            and self.state.proposal is None
             and not self.state.stopping
             and len(rules.posted) < rules.max_tasks
         ):
@@ -298,85 +301,95 @@ class Simulation:
             tasks = read_tasks([{"description": "more", "depends_on": needs}], rules)
             self.seen.learn(tasks)
             self.seen.caller_holds_tests = True
-            self.send(cmd.Posted(tasks[0]))
+            self.send(ev.TaskPosted(tasks[0], task_id=tasks[0].id))
 
     def land(self):
-        ask = self.flying.pop(self.rng.randrange(len(self.flying)))
-        if self.aborted and ask.purpose is not Purpose.TIDY and self.rng.random() < 0.8:
-            return self.send(cmd.Cut(ask))
-        if ask.member.id != ev.ENGINE:
+        request = self.in_flight.pop(self.rng.randrange(len(self.in_flight)))
+        if self.aborted and self.rng.random() < 0.8:
+            return self.send(requests.interrupted(request), request)
+        if request.member.id != ev.ENGINE:
             self.seen.calls += 1
-            self.send(cmd.Reported(ask, ev.UsageReported(Usage(3, 2, 0, 1, 0.5))))
+            self.send(ev.UsageReported(Usage(3, 2, 0, 1, 0.5)), request)
         for remark in self.room():
-            self.send(cmd.Remarked(remark))
-        signal = answer(ask, self.state, self.case, self.rng, self.rng.random() < self.case.trouble)
-        self.seen.hear(signal)
-        return self.send(signal)
+            self.send(remark)
+        event, reply = answer(
+            request, self.state, self.case, self.rng, self.rng.random() < self.case.trouble
+        )
+        self.seen.hear(request, reply)
+        return self.send(event, request)
 
-    def check_ask(self, ask):
+    def check_start(self, request):
         seen, config = self.seen, self.case.config
-        assert ask.purpose is Purpose.TIDY or not self.aborted, "a call starts after the stop"
-        if ask.member.id != ev.ENGINE:
-            paid = [other for other in self.flying if other.member.id != ev.ENGINE]
-            held = [other for other in paid if other.member is ask.member]
-            assert len(held) < ask.member.concurrency, "a concurrency limit is passed"
+        assert not self.aborted, "a call starts after the stop"
+        if request.member.id != ev.ENGINE:
+            paid = [other for other in self.in_flight if other.member.id != ev.ENGINE]
+            held = [other for other in paid if other.member is request.member]
+            assert len(held) < request.member.concurrency, "a concurrency limit is passed"
             assert seen.calls + len(paid) < (self.case.max_calls or 10**9), "the budget is passed"
-        if ask.task is None:
-            assert not self.flying, "the run is steered while tasks are under way"
-            if ask.purpose is Purpose.FINAL_CHECKS:
+        if request.task is None:
+            assert not self.in_flight, "the run is steered while tasks are under way"
+            if request.purpose is Purpose.FINAL_CHECKS:
                 assert seen.all_done
                 assert not config.synthesize or seen.output in seen.at("done")
-            assert ask.purpose is not Purpose.PLAN or seen.plans <= config.max_replans
+            assert request.purpose is not Purpose.PLAN or seen.plans <= config.max_replans
             return
-        id_ = ask.task.id
-        assert all(other.task is not ask.task for other in self.flying), "a task is held twice"
-        assert ask.purpose is seen.stage[id_], "a task goes on without its approval or its checks"
-        if ask.purpose is Purpose.WORK:
-            assert ask.attempt == seen.attempts[id_] + (id_ not in seen.redone)
+        id_ = request.task.id
+        assert all(other.task is not request.task for other in self.in_flight), (
+            "a task is held twice"
+        )
+        assert request.purpose is seen.stage[id_], (
+            "a task goes on without its approval or its checks"
+        )
+        if request.purpose is Purpose.WORK:
+            assert request.attempt == seen.attempts[id_] + (id_ not in seen.redone)
             # The lead's replies that are of no use have three tries of their own.
             apart = seen.unusable[id_] if id_ in seen.outputs else 0
             assert apart < 3, "the lead passes its tries"
-            assert ask.attempt - apart <= config.max_rounds, "a task passes max_rounds"
-            assert id_ not in seen.outputs or id_ == seen.output or ask.repeat, "a stale output"
-            assert ask.member.id in self.able(id_), "a task goes to a worker who cannot write"
+            assert request.attempt - apart <= config.max_rounds, "a task passes max_rounds"
+            assert id_ not in seen.outputs or id_ == seen.output or request.repeat, "a stale output"
+            assert request.member.id in self.able(id_), "a task goes to a worker who cannot write"
             assert seen.needs[id_] <= seen.at("done"), "a task starts before its dependencies"
-        elif ask.purpose is Purpose.REVIEW and id_ not in seen.redone:
-            working = any(other.member.role is TeamRole.WORKER for other in self.flying)
+        elif request.purpose is Purpose.REVIEW and id_ not in seen.redone:
+            working = any(other.member.role is TeamRole.WORKER for other in self.in_flight)
             assert config.schedule == "pipelined" or not working, "a review starts during work"
-        elif ask.purpose is Purpose.LAND:
-            assert all(other.purpose is not Purpose.LAND for other in self.flying), (
+        elif request.purpose is Purpose.LAND:
+            assert all(other.purpose is not Purpose.LAND for other in self.in_flight), (
                 "two land at once"
             )
             if seen.redoing not in (None, id_):
                 stuck = self.state.board.tasks[seen.redoing].error
-                assert stuck or (self.case.max_calls and not self.flying), "work lands past a redo"
+                assert stuck or (self.case.max_calls and not self.in_flight), (
+                    "work lands past a redo"
+                )
                 seen.redoing = None
 
     def able(self, id_):
         if assignee := self.seen.assignee[id_]:
             return {assignee}
-        workers = [seat for seat in self.case.seats if seat.role is TeamRole.WORKER]
-        writers = {seat.id for seat in workers if seat.writes and self.case.verification.isolated}
-        return writers or {seat.id for seat in workers}
+        workers = [member for member in self.case.members if member.role is TeamRole.WORKER]
+        writers = {
+            member.id for member in workers if member.writes and self.case.verification.isolated
+        }
+        return writers or {member.id for member in workers}
 
     def check_nobody_idles(self):
         """When pipelined, a fresh task that is ready never waits beside a free worker."""
         case, seen = self.case, self.seen
         if case.config.schedule != "pipelined" or case.max_calls or self.aborted:
             return
-        if any(ask.task is None for ask in self.flying):
+        if any(request.task is None for request in self.in_flight):
             return
-        load = Counter(ask.member.id for ask in self.flying)
-        workers = [seat for seat in case.seats if seat.role is TeamRole.WORKER]
-        free = {seat.id for seat in workers if load[seat.id] < seat.concurrency}
-        held, done = {ask.task.id for ask in self.flying}, seen.at("done")
+        load = Counter(request.member.id for request in self.in_flight)
+        workers = [member for member in case.members if member.role is TeamRole.WORKER]
+        free = {member.id for member in workers if load[member.id] < member.concurrency}
+        held, done = {request.task.id for request in self.in_flight}, seen.at("done")
         for id_, needs in seen.needs.items():
             if not seen.attempts[id_] and id_ not in held and needs <= done:
                 assert not free & self.able(id_), "a ready task waits beside a free worker"
 
     def check_the_end(self):
         case, seen, result = self.case, self.seen, result_of(self.state)
-        assert not self.flying, "the run ends with a call in flight"
+        assert not self.in_flight, "the run ends with a call in flight"
         lists = (
             result.done_tasks,
             result.rejected_tasks,
@@ -390,7 +403,7 @@ class Simulation:
         assert {t.id for t in result.done_tasks} == done - seen.outputs, "done without its approval"
         shown = [seen.output] if seen.output in done else seen.parts
         assert result.output == "\n\n".join(f"did {id_}" for id_ in shown), "a result is dropped"
-        assert (self.state.pipeline.landed, result.changed_files) == (
+        assert (self.state.landed, result.changed_files) == (
             seen.landed,
             sorted(seen.landed),
         )
@@ -413,10 +426,24 @@ class Simulation:
         if not (case.trouble or self.aborted or case.max_calls):
             assert result.success, "a run with nothing in its way fails"
 
+        self.check_the_ids()
         assert [event.seq for event in self.events] == list(range(1, len(self.events) + 1))
         folded = RunState.fold(ev.parse_event(event.to_json()) for event in self.events)
         assert picture(folded) == picture(self.state), "folding the events gives another state"
         return result
+
+    def check_the_ids(self):
+        attempts = {(t.id, a.id) for t in self.state.board.tasks.values() for a in t.history}
+        begun, in_flight = set(), {}
+        for event in self.events:
+            if type(event) in {stage.begins for stage in STAGES}:
+                assert event.call not in begun, "two calls have one id"
+                begun.add(event.call)
+                in_flight[event.task_id] = event.call, event.attempt_id
+            elif event.call:
+                assert in_flight[event.task_id] == (event.call, event.attempt_id)
+            if isinstance(event, ev.TaskSubmitted | ev.TaskApproved | ev.TaskRejected):
+                assert (event.task_id, event.attempt_id) in attempts
 
 
 def picture(value):

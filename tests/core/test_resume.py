@@ -5,34 +5,32 @@ from random import Random
 from hypothesis import HealthCheck, given, settings
 
 from teamrunner.core import events as ev
-from teamrunner.core.commands import CallRequest, Purpose
 from teamrunner.core.result import result_of
 from teamrunner.core.scheduler import Scheduler
+from teamrunner.core.stages import Purpose
 from teamrunner.core.state import RunState
-from tests.core.simulation import MAX_STEPS, READER, answer, begin, cases
-
-
-def key(ask):
-    return ask.purpose, ask.task and ask.task.id, ask.attempt * bool(ask.task), ask.repeat
+from tests.core.simulation import MAX_STEPS, answer, begin, cases
 
 
 def finish(case, scheduler, step, order):
     """Drive the run to its end. Return its events, and the `seq` of each call's answer."""
-    events, flying, answered = [], [], {}
+    events, in_flight, answered = [], [], {}
     for _ in range(MAX_STEPS):
         events += step[0]
-        flying += [command for command in step[1] if isinstance(command, CallRequest)]
-        if scheduler.state.ended:
-            return events, answered
-        ask = flying.pop(order.randrange(len(flying)))
-        assert key(ask) not in answered, "two calls have one key"
-        answered[key(ask)] = scheduler.state.seq + 1
+        in_flight += step[1]
+        if scheduler.outcome:
+            return events + scheduler.end([], 0)[0], answered
+        request = in_flight.pop(order.randrange(len(in_flight)))
+        assert request.id not in answered, "two calls have one id"
+        answered[request.id] = scheduler.state.seq + 1
         # An answer depends on the call alone. Tries start afresh on resuming, so none runs out.
-        rng = Random(f"{case.seed} {key(ask)}")
-        retried = ask.purpose in (Purpose.REVIEW, Purpose.PLAN) and ask.repeat >= 2
-        retried |= ask.purpose is Purpose.WORK and ask.member.id == "lead" and ask.attempt > 2
+        rng = Random(f"{case.seed} {request.id}")
+        retried = request.purpose in (Purpose.REVIEW, Purpose.PLAN) and request.repeat >= 2
+        retried |= (
+            request.purpose is Purpose.WORK and request.member.id == "lead" and request.attempt > 2
+        )
         troubled = rng.random() < case.trouble and not retried
-        step = scheduler.step(answer(ask, scheduler.state, case, rng, troubled), 0)
+        step = scheduler.step(answer(request, scheduler.state, case, rng, troubled)[0], 0, request)
     raise AssertionError("the run does not end")
 
 
@@ -56,14 +54,14 @@ def test_a_run_cut_after_any_event_ends_as_the_uncut_run_and_repeats_no_finished
     order = Random(case.seed)
     uncut = begin(case)
     events, answered = finish(case, uncut, uncut.start([], 0), order)
-    if uncut.state.can_go_on:
+    if uncut.state.can_resume:
         return
     stored = [ev.parse_event(event.to_json()) for event in events]
 
     for cut in range(1, len(stored)):
-        resumed = Scheduler(RunState.fold(stored[:cut]), READER)
-        later, made = finish(case, resumed, resumed.resume(case.seats, None, [], 0), order)
+        resumed = Scheduler(RunState.fold(stored[:cut]))
+        later, made = finish(case, resumed, resumed.resume(case.members, None, [], 0), order)
         assert ending(resumed.state) == ending(uncut.state)
         assert ending(RunState.fold([*stored[:cut], *later])) == ending(uncut.state)
         finished = {call for call, seq in answered.items() if seq <= cut}
-        assert {purpose for purpose, *_ in finished & made.keys()} <= {Purpose.TIDY}
+        assert not finished & made.keys()

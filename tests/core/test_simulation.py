@@ -3,12 +3,12 @@ from dataclasses import replace
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 
-from teamrunner.core import answers
 from teamrunner.core import events as ev
-from teamrunner.core.board import Board
-from teamrunner.core.pipeline import Pipeline
-from teamrunner.core.queue import Crew
+from teamrunner.core import requests
+from teamrunner.core.queue import Pool
 from teamrunner.core.scheduler import Scheduler
+from teamrunner.core.stages import Purpose
+from teamrunner.core.state import Board, RunState
 from tests.core.simulation import Simulation, cases
 
 
@@ -49,9 +49,9 @@ def ignore_dependencies(monkeypatch):
 
 
 def ignore_max_rounds(monkeypatch):
-    workers_for = Pipeline._workers_for
+    workers_for = RunState._workers_for
     monkeypatch.setattr(
-        Pipeline, "_workers_for", lambda pipeline, t: workers_for(pipeline, replace(t, attempts=0))
+        RunState, "_workers_for", lambda state, t: workers_for(state, replace(t, attempts=0))
     )
 
 
@@ -64,21 +64,21 @@ def hide_results_behind_a_task_that_is_not_done(monkeypatch):
 
 
 def let_a_replan_change_tests(monkeypatch):
-    monkeypatch.setattr(answers, "hand_down_changes_tests", lambda *_, **__: None)
+    monkeypatch.setattr(requests, "hand_down_changes_tests", lambda *_, **__: None)
 
 
 def ignore_concurrency(monkeypatch):
-    take = Crew.take
+    take = Pool.take
 
-    def greedy(crew, member_id):
-        take(crew, member_id)
-        crew._free[member_id] = crew.seats[member_id]
+    def greedy(pool, member_id):
+        take(pool, member_id)
+        pool._free[member_id] = pool.members[member_id]
 
-    monkeypatch.setattr(Crew, "take", greedy)
+    monkeypatch.setattr(Pool, "take", greedy)
 
 
 def approve_when_review_fails(monkeypatch):
-    failed = answers.failed
+    failed = requests.failed
 
     def lenient(*args):
         event = failed(*args)
@@ -86,28 +86,28 @@ def approve_when_review_fails(monkeypatch):
             return ev.TaskApproved("", task_id=event.task_id, member_id=event.member_id)
         return event
 
-    monkeypatch.setattr(answers, "failed", lenient)
+    monkeypatch.setattr(requests, "failed", lenient)
 
 
 def free_the_merge_queue_during_a_redo(monkeypatch):
     def next_in_line(scheduler):
-        pipeline = scheduler.state.pipeline
-        if pipeline.unlanded and pipeline.merging not in pipeline.active:
-            pipeline.merging = next(iter(pipeline.unlanded))
+        state = scheduler.state
+        if (approved := state.waiting[Purpose.LAND]) and state.merging not in state.calls:
+            state.merging = next(iter(approved.tickets))
         start_merging(scheduler)
 
-    start_merging = Scheduler._start_merging
-    monkeypatch.setattr(Scheduler, "_start_merging", next_in_line)
+    start_merging = Scheduler._move_merge_queue
+    monkeypatch.setattr(Scheduler, "_move_merge_queue", next_in_line)
 
 
 def change_state_without_an_event(monkeypatch):
-    match = Crew.match
+    match = Pool.match
 
-    def marking(crew, queue):
-        crew.asked = True
-        return match(crew, queue)
+    def marking(pool, queue):
+        pool.asked = True
+        return match(pool, queue)
 
-    monkeypatch.setattr(Crew, "match", marking)
+    monkeypatch.setattr(Pool, "match", marking)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 import re
 from pathlib import Path
 
-from teamrunner.core.tasks import MOVES
+from teamrunner.core.state import MOVES
 
 
 def test_the_manual_draws_exactly_the_moves_that_a_task_can_make():

@@ -68,14 +68,17 @@ async def test_after_a_rejection_any_free_worker_takes_the_retry():
     assert [attempt.member_id for attempt in run.result.done_tasks[0].history] == ["a", "b"]
 
 
-async def test_a_retry_stays_with_a_worker_that_has_its_own_workspace():
+async def test_a_retry_stays_with_a_worker_that_has_its_own_workspace(tmp_path):
     class Housed(BuiltinExecutor):
-        _own_workspace = True
+        workspace = tmp_path
 
-        async def _open(self, resources):
+        async def open(self, resources):
             return Opened(Script(OSError(), "draft", "final").execute)
 
-    runner = runner_of({"housed": Housed(), "free": echo}, reviewer=Script("REJECTED", "APPROVED"))
+    runner = runner_of(
+        {"housed": Housed(), "free": echo},
+        reviewer=Script("REJECTED", "APPROVED"),
+    )
     result = await runner.run_until_done("goal", tasks=["A"])
     assert [attempt.member_id for attempt in result.done_tasks[0].history] == ["housed"] * 3
 

@@ -9,8 +9,8 @@ import pytest
 from teamrunner import Agent, Usage
 from teamrunner.agents import builtin, conversation, session
 from teamrunner.autoteam import prompts as planning
-from teamrunner.core import prompts, schemas
-from teamrunner.runner import team_tool
+from teamrunner.core import prompts
+from teamrunner.runner import inner
 from teamrunner.testing import (
     ReplayMismatch,
     ReplayWarning,
@@ -56,10 +56,12 @@ def reword(monkeypatch):
             shout(planning, name, lambda old, new: planning.Prompt.about(old.subject, [new]))
         shout(session, "_IN_A_WORKSPACE")
         shout(files, "write")
-        shout(team_tool, "_description_of")
+        shout(inner, "_description_of")
         shout(toolbox, "NO_OUTPUT")
         monkeypatch.setattr(planning, "PLAIN_WORDS", ("You are: ", "Do it."))
-        monkeypatch.setattr(schemas, "VERDICT", schemas.VERDICT | {"title": "Verdict"})
+        monkeypatch.setattr(
+            prompts, "VERDICT_SCHEMA", prompts.VERDICT_SCHEMA | {"title": "Verdict"}
+        )
         agents = tuple(replace(each, prompt=each.prompt.upper()) for each in builtin.BUILTIN)
         monkeypatch.setattr(builtin, "BUILTIN", agents)
         monkeypatch.setattr("teamrunner.agents.registry.BUILTIN", agents)

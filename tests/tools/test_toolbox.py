@@ -9,7 +9,7 @@ import anyio
 import pytest
 from pydantic import BaseModel
 
-from teamrunner.calls.call import CURRENT, Call, current_call
+from teamrunner.calls.call import CURRENT, ActiveCall, current_call
 from teamrunner.core.errors import FatalError
 from teamrunner.tools.gate import ApprovalRequest, Gate
 from teamrunner.tools.permissions import Permissions
@@ -39,7 +39,8 @@ async def outcome_of(value):
 def in_call(task_id):
     ask, host = Mock(), Mock()
     ask.member.id, ask.task.id = "worker-1", task_id
-    token = CURRENT.set(Call("run", ask, None, None, host))
+    token = CURRENT.set(call := ActiveCall("run", ask, None, None, host.report))
+    call.clock = host
     try:
         yield host
     finally:
@@ -285,13 +286,13 @@ async def test_two_approvals_answered_in_reverse_each_reach_their_own_call():
 async def test_the_clock_stops_for_an_approver_who_cannot_change_the_call():
     async def approver(request):
         request.arguments["to"] = "another"
-        return host.stop_clock.called and not host.start_clock.called
+        return host.add_pauses.call_count == 1
 
     raw = Tool("send", "", {}, send)
     box = toolbox(raw, permissions=Permissions(ask=["send"]), approver=approver)
     with in_call("a") as host:
         assert (await box.run("send", '{"to": "a"}')).text == "sent to a"
-    host.start_clock.assert_called_once()
+    assert [each.args for each in host.add_pauses.call_args_list] == [(1,), (-1,)]
 
 
 @pytest.mark.parametrize("answer", [False, None, "yes", 1, RuntimeError()])

@@ -1,3 +1,4 @@
 """Moved."""
+
 # ruff: noqa
 from teamrunner.autoteam.team_file import load_team as load_team

@@ -1,10 +1,9 @@
 """What a worker does for the workflow: it opens runs, and makes their calls."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import anyio.to_thread
@@ -13,32 +12,25 @@ from temporalio import activity
 from temporalio.service import RPCError
 
 from teamrunner.calls.executor import Resources
+from teamrunner.calls.task_group import plain_task_group
 from teamrunner.core import events as ev
-from teamrunner.core.answers import Reader, event_of
+from teamrunner.core import requests
 from teamrunner.core.errors import PlanError, TeamConfigError, TeamRunnerError
 from teamrunner.core.start import check_fits_stored
 from teamrunner.core.state import RunState
-from teamrunner.core.task_board import TeamTaskBoard
 from teamrunner.core.text import quote
 from teamrunner.integrations.temporal import messages
 from teamrunner.integrations.temporal.credit import activity_ledger
 from teamrunner.integrations.temporal.messages import Job, Opened, Order, Refusal, Report, state_of
-from teamrunner.integrations.temporal.one_call import OneCall
 from teamrunner.integrations.temporal.outages import patiently
 from teamrunner.integrations.temporal.payloads import PayloadBlobs
-from teamrunner.runner.bindings import OpenBinding
-from teamrunner.runner.driver import Driver
-from teamrunner.runner.jobs import Jobs
-from teamrunner.runner.opening import Opening, open_run, verification_of, workers_folder
+from teamrunner.runner.members import OpenMember
+from teamrunner.runner.opening import OpenRun, open_run, verification_of, workers_folder
+from teamrunner.runner.perform import Performer
 from teamrunner.runner.request import RunRequest, check_roster, schema_of
 
 # A cancellation reaches an activity only in the answer to a heartbeat.
 HEARTBEAT_SECONDS = 0.5
-
-
-class _CallDriver(Driver):
-    def _publish(self, events: list[ev.Event]) -> None:
-        """The workflow logs the run, which does not end when this call does."""
 
 
 class Activities:
@@ -47,13 +39,15 @@ class Activities:
     def __init__(
         self,
         request: RunRequest,
-        bindings: Mapping[str, OpenBinding],
+        bindings: Mapping[str, OpenMember],
+        secrets: Collection[str],
         output_types: Sequence[type[BaseModel]],
         payloads: PayloadBlobs,
         heartbeat_timeout: float,
     ) -> None:
         self._request = request
         self._bindings = bindings
+        self._secrets = secrets
         self._output_types = [(schema_of(model), model) for model in output_types]
         self._payloads = payloads
         self._heartbeat_timeout = heartbeat_timeout
@@ -106,10 +100,10 @@ class Activities:
         async with Resources() as resources:
             opening = await open_run(request, stored, resources)
         return Opened(
-            started=None if stored else opening.scheduler.state.started,
-            members=opening.members,
+            started=None if stored else opening.state.started,
+            members=opening.infos,
             budget=opening.budget,
-            notices=opening.notices,
+            notices=list(opening.notices),
             heartbeat_timeout=self._heartbeat_timeout,
         )
 
@@ -120,26 +114,32 @@ class Activities:
         started.run_id, started.verification = job.run_id, job.verification
         # A call about one task needs nothing of the run but its rules.
         rules = RunState(started, ())
-        here = [binding.seat for binding in bindings.values()]
+        here = [binding.info for binding in bindings.values()]
         check_fits_stored(rules, here, verification_of(request), job.output_schema)
         state = await anyio.to_thread.run_sync(state_of, chapters) if chapters else None
 
-        output_type = self._output_type(job.output_schema)
-        workspace = request.setup.workspace or workers_folder(bindings)
-        jobs = Jobs(request, state or rules, bindings, None, workspace)
-        reader = Reader(
-            output_type,
-            lambda id_, line: id_ in bindings and bindings[id_].may_run(line),
-            jobs.obstacles.get,
+        run = OpenRun(
+            replace(request, run_id=job.run_id, output_type=self._output_type(job.output_schema)),
+            state or rules,
+            bindings,
+            self._secrets,
+            request.setup.workspace or workers_folder(bindings),
+            activity_ledger(job.room) if job.room else None,
         )
-        one = OneCall(rules, ask, partial(event_of, state=state or rules, reader=reader))
-        ledger = activity_ledger(job.room) if job.room else None
-        opening = Opening(one, jobs, TeamTaskBoard(), seats, None, ledger, [])
-        secrets = next(iter(bindings.values())).secrets
-        # A cancelled call still reports what it spent.
+        events: list[ev.Event] = []
+        end: ev.Event = requests.interrupted(ask)
+
+        # A reply is read here and not in the workflow, so a history holds what it meant, and a
+        # later version that reads replies differently still replays it.
+        async def perform() -> None:
+            nonlocal end
+            end = await Performer(run, lambda event, _: events.append(event)).perform(ask)
+
+        # The group makes the cancellation one that respects shields. What was spent is reported.
         with suppress(asyncio.CancelledError):
-            await _CallDriver(opening, None, (), request.context, secrets).run(lambda: None)
-        return one.heard
+            async with plain_task_group() as group:
+                group.start_soon(perform)
+        return [*events, end]
 
     def _output_type(self, schema: dict[str, Any] | None) -> type[BaseModel] | None:
         if schema is None:

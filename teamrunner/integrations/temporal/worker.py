@@ -15,11 +15,12 @@ from teamrunner.calls.executor import Resources
 from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.events import Notice
 from teamrunner.core.limits import checked_id
+from teamrunner.core.team import handle_of
 from teamrunner.integrations.temporal.activities import HEARTBEAT_SECONDS, Activities
 from teamrunner.integrations.temporal.messages import HEARTBEAT_TIMEOUT
 from teamrunner.integrations.temporal.payloads import PayloadBlobs, PayloadStore, with_blob_codec
 from teamrunner.integrations.temporal.workflow import RunWorkflow
-from teamrunner.runner.bindings import open_binding
+from teamrunner.runner.members import open_member
 from teamrunner.runner.request import ApprovePlan, RunRequest, checked_request
 from teamrunner.runner.runner import TeamRunner
 
@@ -77,10 +78,12 @@ async def team_worker(
     Notice("").to_json()
     async with Resources() as resources:
         bindings = {
-            member.id: await open_binding(member, binding, resources, caps_cost=False)
+            member.id: await open_member(member, binding, resources, caps_cost=False)
             for member, binding in request.members
         }
-        activities = Activities(request, bindings, list(output_types), store, heartbeat_timeout)
+        activities = Activities(
+            request, bindings, resources.secrets, list(output_types), store, heartbeat_timeout
+        )
         async with Worker(
             client,
             task_queue=task_queue,
@@ -106,7 +109,7 @@ def _checked(runner: object, context: object, approve_plan: ApprovePlan | None) 
             "workspace; accept that with isolation=InPlace() (in a team file, in_place: true), "
             "or run this team in one process with a journal"
         )
-    if len(runner.task_board) and not runner.task_board._spent:
+    if len(runner.task_board) and not handle_of(runner.task_board).used:
         raise TeamConfigError(
             "tasks are posted on the team's board, which no other process sees; "
             "have the client pass them as tasks="
@@ -120,9 +123,7 @@ def _checked(runner: object, context: object, approve_plan: ApprovePlan | None) 
             f"{MAX_CONCURRENCY} or less, and start more runs"
         )
     return checked_request(
-        runner.team,
         replace(runner._setup, store=None),
-        runner._bindings,
         None,
         {"context": context, "approve_plan": approve_plan},
     )

@@ -18,20 +18,14 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError
 from temporalio.exceptions import TimeoutError as ActivityTimeout
 
+from teamrunner.calls.log import RunLog
 from teamrunner.core import events as ev
+from teamrunner.core import requests
 from teamrunner.core.budget import NOTHING, Amount, Budget, Ledger
-from teamrunner.core.commands import (
-    CallRequest,
-    Cut,
-    Purpose,
-    Read,
-    Remarked,
-    Reported,
-    Signal,
-    Stop,
-)
 from teamrunner.core.errors import describe
+from teamrunner.core.forecast import kept_from
 from teamrunner.core.scheduler import Scheduler, Step
+from teamrunner.core.stages import CallRequest, Purpose
 from teamrunner.core.state import RunState
 from teamrunner.core.text import quote
 from teamrunner.core.usage import Usage
@@ -48,7 +42,6 @@ from teamrunner.integrations.temporal.messages import (
     chapters_of,
     lines_of,
 )
-from teamrunner.runner.logs import RunLog
 
 # A call keeps its own time-out, whose clock can stop. Temporal only has to notice a dead worker.
 _NO_LIMIT = timedelta(days=3_650)
@@ -69,7 +62,7 @@ class RunWorkflow:
         self._scheduler: Scheduler | None = None
         self._lines: list[str] = []
         self._inbox: deque[Callable[[], None]] = deque()
-        self._stops: list[Stop] = []
+        self._stops: list[ev.RunStopping] = []
         self._due: list[CallRequest] = []
         self._running: dict[str, workflow.ActivityHandle[str]] = {}
         self._ids = count(1)
@@ -90,7 +83,7 @@ class RunWorkflow:
             try:
                 await asyncio.shield(living)
             except asyncio.CancelledError:
-                self._stops.append(Stop("cancelled"))
+                self._stops.append(ev.RunStopping("cancelled", None))
         refusal, so_far = living.result(), chapters_of(self._lines)
         if not (refusal or self._state.ended):
             self._order.tasks, self._order.lost = None, dict(self._lost)
@@ -131,9 +124,7 @@ class RunWorkflow:
             raise ApplicationError("the budget has no room yet")
 
     def _kept(self, activity_id: str) -> Amount:
-        allowance = self._state.allowance
-        working = self._borrowers[activity_id][0].purpose is Purpose.WORK
-        return allowance.kept_for_reviews() if allowance and working else NOTHING
+        return kept_from(self._state, self._borrowers[activity_id][0])
 
     @property
     def _state(self) -> RunState:
@@ -152,7 +143,7 @@ class RunWorkflow:
             assert state is not None
             self._scheduler = Scheduler(state)
             self._ledger = _ledger_of(state, state.budget)
-            self._obey(self._scheduler.carry_on(workflow.time()))
+            self._obey(self._scheduler.unpause(workflow.time()))
         await self._drive()
         return None
 
@@ -202,9 +193,11 @@ class RunWorkflow:
         if state.budget and (limit := state.budget.max_seconds):
             seconds = min(limit - state.running_seconds, _NO_LIMIT.total_seconds())
             if seconds > 0:
-                asyncio.get_running_loop().call_later(seconds, self._stops.append, Stop("timeout"))
+                asyncio.get_running_loop().call_later(
+                    seconds, self._stops.append, ev.RunStopping("timeout", None)
+                )
             else:
-                self._stops.append(Stop("timeout"))
+                self._stops.append(ev.RunStopping("timeout", None))
         while True:
             while self._stops:
                 self._step(self._stops.pop(0))
@@ -219,6 +212,8 @@ class RunWorkflow:
             elif scheduler.in_flight:
                 await workflow.wait_condition(lambda: bool(self._stops or self._inbox))
             else:
+                if scheduler.outcome:
+                    self._obey(scheduler.end([], workflow.time()))
                 return
             # A new history cannot hear from this one's activities, so they must all end first.
             if workflow.info().is_continue_as_new_suggested() or self._draws >= _MAX_DRAWS:
@@ -227,7 +222,7 @@ class RunWorkflow:
     def _start(self, ask: CallRequest) -> None:
         state = self._state
         if state.stopping:
-            self._step(Cut(ask))
+            self._step(requests.interrupted(ask), ask)
             return
         # A replay compares ids, so one that would give an answer to another call fails instead.
         about = (next(self._ids), ask.purpose.value, ask.member.id, ask.task.id if ask.task else "")
@@ -265,23 +260,23 @@ class RunWorkflow:
             events = []
         except ActivityError as error:
             events = [written_off(held), *self._lose(ask, error)] if error.started_event_id else []
-        end: Signal = Cut(ask)
+        end: ev.Event = requests.interrupted(ask)
         for event in events:
             if isinstance(event, ev.Activity):
-                self._step(Reported(ask, event))
+                self._step(event, ask)
                 if self._ledger and isinstance(event, ev.UsageReported):
                     self._ledger.settle(event.usage, event.forfeited)
             elif isinstance(event, ev.Notice):
                 if event.message not in self._warned:
                     self._warned.add(event.message)
-                    self._step(Remarked(event))
+                    self._step(event)
             elif isinstance(event, ev.RunStopping):
-                self._step(Stop(event.reason, event.error))
+                self._step(event)
             else:
-                end = Read(ask, _about_its_task(event, ask))
+                end = _about_its_task(event, ask)
         for remark in self._room():
-            self._step(Remarked(remark))
-        self._step(end)
+            self._step(remark)
+        self._step(end, ask)
 
     def _lose(self, ask: CallRequest, error: ActivityError) -> list[ev.Event]:
         """Say what follows from a call that gave no report: it is repeated, or the run stops."""
@@ -298,21 +293,19 @@ class RunWorkflow:
     def _room(self) -> list[ev.Remark]:
         return [ev.BudgetLeft(*self._ledger.room.limits())] if self._ledger else []
 
-    def _step(self, signal: Signal) -> None:
+    def _step(self, event: ev.Event, request: CallRequest | None = None) -> None:
         assert self._scheduler is not None
-        self._obey(self._scheduler.step(signal, workflow.time()))
+        self._obey(self._scheduler.step(event, workflow.time(), request))
 
     def _obey(self, step: Step) -> None:
-        events, commands = step
+        events, calls = step
         self._lines += (event.to_json() for event in events)
         if not workflow.unsafe.is_replaying():
             self._log.write(events)
-        for command in commands:
-            if isinstance(command, CallRequest):
-                self._due.append(command)
-            else:
-                for handle in self._running.values():
-                    handle.cancel()
+        self._due += calls
+        if any(isinstance(event, ev.RunStopping) for event in events):
+            for handle in self._running.values():
+                handle.cancel()
 
 
 def _ledger_of(state: RunState, budget: Budget | None) -> Ledger | None:

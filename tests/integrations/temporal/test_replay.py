@@ -10,7 +10,7 @@ from temporalio.converter import DataConverter
 from temporalio.worker import Replayer
 from temporalio.workflow import NondeterminismError
 
-from teamrunner.core import answers, prompts
+from teamrunner.core import prompts, requests
 from teamrunner.core.queue import TaskQueue
 from teamrunner.core.result import result_of
 from teamrunner.integrations.temporal import messages
@@ -86,7 +86,7 @@ async def test_it_replays_though_prompts_and_the_reading_of_replies_have_changed
     for name in ("plan", "work", "review", "output"):
         monkeypatch.setattr(prompts, name, lambda *_, **__: "Other words. " * 1_000)
     for name in ("read_plan", "read_verdict", "without_reasoning"):
-        monkeypatch.setattr(answers, name, None)
+        monkeypatch.setattr(requests, name, None)
     await replay()
 
 

@@ -54,12 +54,9 @@ class Timed(Recorder):
 class Stopwatch:
     stopped = pauses = 0
 
-    def stop_clock(self):
+    def add_pauses(self, count):
         self.stopped -= 0 if self.pauses else anyio.current_time()
-        self.pauses += 1
-
-    def start_clock(self):
-        self.pauses -= 1
+        self.pauses += count
         self.stopped += 0 if self.pauses else anyio.current_time()
 
 
@@ -75,7 +72,7 @@ def simulate(monkeypatch):
         async def call(start):
             await anyio.sleep(start)
             watches.append(watch := Stopwatch())
-            CURRENT.set(SimpleNamespace(_host=watch, run_id="r", member_id="m", task=None))
+            CURRENT.set(SimpleNamespace(clock=watch, run_id="r", member_id="m", task=None))
             await client.complete(ask(prompt))
 
         async def main():

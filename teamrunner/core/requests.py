@@ -1,0 +1,313 @@
+"""For each stage, the request that makes its call, and the event that the call's outcome means."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from textwrap import fill, shorten
+
+from pydantic import BaseModel
+
+from teamrunner.core import events as ev
+from teamrunner.core import prompts
+from teamrunner.core.errors import PlanError
+from teamrunner.core.limits import MAX_REPLY_CHARS
+from teamrunner.core.outputs import is_hollow, read_output
+from teamrunner.core.plans import OUTPUT_ID, hand_down_changes_tests, link_replacements, read_plan
+from teamrunner.core.replies import UnusableReply, check_size, without_reasoning
+from teamrunner.core.roster import MemberInfo, TeamRole
+from teamrunner.core.stages import CallRequest, Purpose
+from teamrunner.core.state import ENGINE_MEMBER, RunState
+from teamrunner.core.tasks import CheckResult, PlannedTask, TeamTask, Verdict, feedback_of
+from teamrunner.core.text import clean, cut, quote
+from teamrunner.core.verdicts import read_verdict
+from teamrunner.core.window import Window
+
+# The event that begins a call, and the request for it.
+Start = tuple[ev.Event, CallRequest]
+
+_COMMIT_CHARS = 2_000
+_SUBJECT_CHARS = 72
+_HOLLOW = CheckResult(
+    "the result",
+    False,
+    "the result holds nothing from the results that it stands for\n"
+    "The user sees none of them, so give the answer itself, in their words.",
+)
+
+
+def plan(state: RunState, lead: MemberInfo) -> Start:
+    workers, verification = state.workers.members.values(), state.started.verification
+    failed = state.exhausted() if state.planned else []
+    posted = [task for task in state.board.work.values() if not task.replaced_by]
+    room = max(state.config.max_tasks - len(posted) + len(failed), 0)
+    flags = ["combines"] if room + len(posted) > 1 else []
+    checked = verification.checks or verification.final_checks or prompts.checks_are_of_use(workers)
+    if checked and state.has_files and not state.planned:
+        flags.append("changes_tests")
+    notes = prompts.why_plan_again(failed, state.failed_checks, state.returned_plans)
+    window, attempt = Window(lead), len(state.plan_failures) + 1
+    failure = state.plan_failures[-1] if state.plan_failures else None
+    prompt = prompts.plan(window, state.started.goal, workers, posted, room, flags, failure, notes)
+    schema = prompts.plan_schema(workers, room, flags, [task.id for task in failed])
+    request = CallRequest(
+        Purpose.PLAN, lead, None, attempt, prompt, schema, state.plan_replies, cuts=window.cuts
+    )
+    return ev.LeadAsked("plan", attempt, member_id=lead.id), request
+
+
+def approval(state: RunState) -> Start:
+    attempt = len(state.returned_plans) + 1
+    request = CallRequest(
+        Purpose.APPROVE, ENGINE_MEMBER, None, attempt, "", repeat=state.plan_replies
+    )
+    return ev.ApprovalAsked(state.proposal or ()), request
+
+
+def final_checks(state: RunState) -> Start:
+    repeat = len(state.board.work)
+    request = CallRequest(Purpose.FINAL_CHECKS, ENGINE_MEMBER, None, 1, "", repeat=repeat)
+    return ev.FinalChecksStarted(), request
+
+
+def output_task(state: RunState, lead: MemberInfo) -> ev.TaskPosted:
+    earlier = len(state.board.outputs)
+    task = PlannedTask(
+        f"{OUTPUT_ID}-{earlier + 1}" if earlier else OUTPUT_ID,
+        prompts.output_task(typed=state.started.output_schema is not None),
+        depends_on=tuple(part.id for part in state.board.parts()),
+        assignee=lead.id,
+        combines=True,
+    )
+    return ev.TaskPosted(task, task_id=task.id, member_id=ev.ENGINE)
+
+
+def _work(state: RunState, member: MemberInfo, task: TeamTask) -> Start:
+    started, window = state.started, Window(member)
+    redo, needed, schema = task.id in state.board.redos, _needed_by(state, task), None
+    if member.role is TeamRole.LEAD:
+        schema = started.output_schema
+        prompt = prompts.output(window, started.goal, task, needed, schema, redo=redo)
+    else:
+        checks = started.verification.checks + ((task.check,) if task.check else ())
+        judged = bool(checks or started.verification.final_checks) and state.has_files
+        judged &= not task.changes_tests
+        prompt = prompts.work(
+            window, started.goal, task, needed, checks, old_tests_judge=judged, redo=redo
+        )
+    attempt = task.attempts if redo else task.attempts + 1
+    request = CallRequest(
+        Purpose.WORK, member, task, attempt, prompt, schema, int(redo), cuts=window.cuts
+    )
+    return ev.TaskStarted(attempt, task_id=task.id, member_id=member.id), request
+
+
+def _check(state: RunState, engine: MemberInfo, task: TeamTask) -> Start:
+    redo = task.id in state.board.redos
+    request = CallRequest(Purpose.CHECK, engine, task, task.attempts, "", repeat=int(redo))
+    return ev.ChecksStarted(task_id=task.id), request
+
+
+def _review(state: RunState, member: MemberInfo, task: TeamTask) -> Start:
+    attempt, window = task.history[-1], Window(member)
+    worker = state.workers.members.get(attempt.member_id)
+    recorded = prompts.evidence(task, has_tools=bool(worker and worker.tools))
+    if _is_typed_output(state, task):
+        recorded.append("The result is known to fit the schema, so judge only what it says.")
+    failure = failures[-1].reason if (failures := state.review_failures.get(task.id)) else None
+    prompt = prompts.review(
+        window, state.started.goal, task, _needed_by(state, task), failure, recorded
+    )
+    repeat = 2 * state.reviews_failed.get(task.id, 0) + (attempt.redo is not None)
+    schema = prompts.VERDICT_SCHEMA
+    request = CallRequest(
+        Purpose.REVIEW, member, task, task.attempts, prompt, schema, repeat, cuts=window.cuts
+    )
+    return ev.ReviewStarted(task_id=task.id, member_id=member.id), request
+
+
+def _land(state: RunState, engine: MemberInfo, task: TeamTask) -> Start:
+    message, redo = _commit_message(task, state.started.run_id), task.id in state.board.redos
+    request = CallRequest(Purpose.LAND, engine, task, task.attempts, message, repeat=int(redo))
+    return ev.LandingStarted(task_id=task.id), request
+
+
+FOR_TASK: dict[Purpose, Callable[[RunState, MemberInfo, TeamTask], Start]] = {
+    Purpose.WORK: _work,
+    Purpose.CHECK: _check,
+    Purpose.REVIEW: _review,
+    Purpose.LAND: _land,
+}
+
+
+def _needed_by(state: RunState, task: TeamTask) -> list[TeamTask]:
+    return [state.board.tasks[id_] for id_ in task.depends_on] if task.depends_on else []
+
+
+def _is_typed_output(state: RunState, task: TeamTask) -> bool:
+    return task.id in state.board.outputs and state.started.output_schema is not None
+
+
+def _commit_message(task: TeamTask, run_id: str) -> str:
+    """Say what the commit was meant to do, in git's usual shape."""
+    text = "".join(
+        c if c.isprintable() or c == "\n" else " " for c in task.description[:_COMMIT_CHARS]
+    )
+    first = text.strip().partition("\n")[0]
+    subject = shorten(first, _SUBJECT_CHARS, placeholder="...")
+    subject = subject if subject.strip(".") else first[:_SUBJECT_CHARS] or task.id
+    body = "\n".join(fill(line, _SUBJECT_CHARS) for line in text.strip().splitlines())
+    parts = [subject, body if body != subject else "", f"Task: {task.id}\nRun: {run_id}"]
+    return "\n\n".join(filter(None, parts))
+
+
+# How a call ends
+
+
+@dataclass(frozen=True, slots=True)
+class ReplyRules:
+    """What reading a lead's replies needs that no event can hold. No part does any I/O.
+
+    `may_run` says whether a worker's permissions let it run a command without asking, and
+    `obstacle` why a command cannot start, if the driver has found that it cannot.
+    """
+
+    output_type: type[BaseModel] | None = None
+    may_run: Callable[[str, str], bool] = lambda worker_id, command: False
+    obstacle: Callable[[str], str | None] = lambda command: None
+
+
+def answered(request: CallRequest, reply: object, state: RunState, rules: ReplyRules) -> ev.Event:
+    """Read a member's reply as a plan, a result or a verdict. One that is none is a failure."""
+    if not isinstance(reply, str):
+        return failed(request, f"the executor must return text, not {type(reply).__name__}")
+    member_id, task = request.member.id, request.task
+    try:
+        check_size(reply, MAX_REPLY_CHARS)
+        if not reply or reply.isspace():
+            raise UnusableReply("the reply was empty")
+        reply = clean(reply)
+        if request.purpose is Purpose.OUTPUT:
+            return ev.OutputWritten(_output(reply, rules), member_id=member_id)
+        if task is None:
+            tasks = _plan(reply, state, rules)
+            asks_first = state.started.verification.approves_plans and tasks
+            return (ev.PlanProposed if asks_first else ev.Planned)(tasks, member_id=member_id)
+        if request.purpose is Purpose.WORK:
+            if request.member.role is TeamRole.LEAD:
+                reply = _output(reply, rules)
+            else:
+                _prose(reply)
+            return ev.TaskSubmitted(reply, task_id=task.id, member_id=member_id)
+        verdict = read_verdict(reply, task.result or "")
+    except (UnusableReply, PlanError) as error:
+        return failed(request, str(error), reply)
+    judged = ev.TaskApproved if verdict.approved else ev.TaskRejected
+    return judged(verdict.feedback, task_id=task.id, member_id=member_id)
+
+
+def failed(
+    request: CallRequest,
+    reason: str,
+    reply: str | None = None,
+    *,
+    notes: str = "",
+    refused: bool = False,
+) -> ev.Event:
+    """A member raised, ran out of time, or gave a `reply` of no use."""
+    member_id = request.member.id
+    shown = None if reply is None else clean(cut(reply, prompts.LAST_REPLY_CHARS))
+    if request.task_id is None:
+        return ev.LeadFailed(reason, shown, member_id=member_id)
+    if request.purpose is Purpose.REVIEW:
+        return ev.ReviewFailed(reason, task_id=request.task_id, member_id=member_id)
+    # JSON that does not fit is quicker to fix than to write anew.
+    if request.output_schema and shown and not shown.isspace():
+        notes = shown
+    return ev.TaskFailed(reason, notes, refused, task_id=request.task_id, member_id=member_id)
+
+
+def interrupted(request: CallRequest, *, out_of_budget: bool = False) -> ev.CallCut:
+    """A call ended early or never began, because the run is stopping or the budget refused it."""
+    return ev.CallCut(out_of_budget, task_id=request.task_id, member_id=request.member.id)
+
+
+def checked(
+    request: CallRequest, checks: tuple[CheckResult, ...], diff: str | None = None
+) -> ev.Event:
+    """The checks ran, up to the first that failed."""
+    if request.task_id is None:
+        return ev.FinalChecksEnded(checks)
+    if all(check.passed for check in checks):
+        return ev.ChecksPassed(checks, diff, task_id=request.task_id)
+    return ev.TaskRejected(feedback_of(checks), checks, diff, task_id=request.task_id)
+
+
+def not_landed(request: CallRequest, reason: str) -> ev.Event:
+    """Approved work conflicts, or fails a check once it is merged. An attempt has one free redo."""
+    kind = ev.TaskRejected if request.repeat else ev.TaskBounced
+    return kind(reason, task_id=request.task_id or "")
+
+
+def plan_judged(verdict: Verdict, state: RunState) -> ev.Event:
+    if verdict.approved:
+        return ev.Planned(state.proposal or ())
+    return ev.PlanReturned(verdict.feedback)
+
+
+def unreviewed(state: RunState, task: TeamTask) -> ev.Event:
+    """With no reviewer, accept a result unless it would put nothing in the place of paid work."""
+    attempt = task.history[-1]
+    # A result may be short because the work went into files.
+    if task.combines and not (attempt.diff or _is_typed_output(state, task)):
+        results = [each.result or "" for each in _needed_by(state, task)]
+        if is_hollow(task.result or "", results, state.started.goal):
+            checks = (*attempt.checks, _HOLLOW)
+            return ev.TaskRejected(
+                _HOLLOW.output, checks, attempt.diff, task_id=task.id, attempt_id=attempt.id
+            )
+    return ev.TaskApproved("", task_id=task.id, attempt_id=attempt.id)
+
+
+def checks_in(reply: object, state: RunState) -> set[str]:
+    """Return the commands in a lead's plan, for a driver to try before the plan is read."""
+    try:
+        tasks = _tasks(reply, state)[0] if isinstance(reply, str) else ()
+    except PlanError:
+        return set()
+    return {task.check for task in tasks if task.check}
+
+
+def _tasks(reply: str, state: RunState) -> tuple[tuple[PlannedTask, ...], list[TeamTask]]:
+    """Return a plan's tasks, and the failed tasks that they may replace."""
+    rules = state.plan_rules
+    exhausted = state.exhausted() if state.planned else []
+    room = (rules.max_tasks or 0) + len(exhausted)
+    return read_plan(reply, replace(rules, max_tasks=room)), exhausted
+
+
+def _plan(reply: str, state: RunState, rules: ReplyRules) -> tuple[PlannedTask, ...]:
+    tasks, exhausted = _tasks(reply, state)
+    workers = state.workers.members
+    for task in tasks:
+        for worker_id in (task.assignee,) if task.assignee else workers:
+            if task.check and not rules.may_run(worker_id, task.check):
+                raise PlanError(
+                    f"task {quote(task.id)}: {quote(worker_id)} is not allowed to run the check "
+                    f'{quote(task.check)}; leave "check" out, or give a command that is allowed'
+                )
+        if task.check and (obstacle := rules.obstacle(task.check)):
+            raise PlanError(f'task {quote(task.id)}: {obstacle}. Or leave "check" out')
+    if exhausted or any(task.replaces for task in tasks) or state.board.replaced:
+        link_replacements(tasks, state.board.work, exhausted)
+    if state.planned:
+        hand_down_changes_tests(tasks, state.board.tasks)
+    return tasks
+
+
+def _output(reply: str, rules: ReplyRules) -> str:
+    return read_output(reply, rules.output_type)[0] if rules.output_type else _prose(reply)
+
+
+def _prose(reply: str) -> str:
+    if not (text := without_reasoning(reply)):
+        raise UnusableReply("the reply held nothing but reasoning")
+    return text

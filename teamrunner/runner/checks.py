@@ -1,0 +1,211 @@
+"""A runner's checks: validating them, and running them on a task or on the output."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from copy import deepcopy
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import anyio
+
+from teamrunner.core.errors import FatalError, TeamConfigError, describe, leaves
+from teamrunner.core.tasks import CheckResult, TeamTask, Verdict
+from teamrunner.core.text import clean, cut, quote
+from teamrunner.runner.members import is_sync
+
+if TYPE_CHECKING:
+    from teamrunner.checks import CommandCheck
+    from teamrunner.checks.command import CheckCommand
+    from teamrunner.workspace.sandbox import Sandbox
+    from teamrunner.workspace.secrets import HiddenFiles
+
+FunctionCheck = Callable[[Any, Path | None], Awaitable[Verdict]]
+Check: TypeAlias = "CommandCheck | FunctionCheck"
+
+_MAX_FEEDBACK_CHARS = 1_000_000
+
+
+def checked_checks(option: str, given: Iterable[Check]) -> tuple[Check, ...]:
+    """Return the checks, or raise `TeamConfigError` for one that cannot be run."""
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        raise TeamConfigError(
+            f'{option} must be a list, as in {option}=[CommandCheck("pytest -q")]'
+        )
+    checks = tuple(given)
+    for check in checks:
+        if isinstance(check, str):
+            raise TeamConfigError(f"{option} holds text; write CommandCheck({quote(check)})")
+        if not (_is_function(check) or _is_command(check)):
+            raise TeamConfigError(
+                f"each of {option} must be a CommandCheck or an async function, not {check!r:.80}"
+            )
+        if callable(check) and not _takes_two_arguments(check):
+            subject = "output" if option == "final_checks" else "task"
+            raise TeamConfigError(f"the check {name_of(check)} must take ({subject}, workspace)")
+    return checks
+
+
+def name_of(check: Check) -> str:
+    if not callable(check):
+        return check.name
+    function = getattr(check, "func", check)
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+class Checker:
+    """The checks of one runner, and the sandbox that its commands run in."""
+
+    def __init__(self, checks: Iterable[Check], final_checks: Iterable[Check]) -> None:
+        self.checks = checked_checks("checks", checks)
+        self.final_checks = checked_checks("final_checks", final_checks)
+        self._probed = False
+        self._sandbox: Sandbox | None = None
+
+    def commands(self, *, final: bool) -> "list[CheckCommand]":
+        checks = self.final_checks if final else self.checks
+        return [_command_of(check) for check in checks if not callable(check)]
+
+    async def probe(
+        self, own: Iterable[str], workspace: Path | None, first_path: str | None = None
+    ) -> None:
+        """Raise `TeamConfigError` if a command, or a task's own, cannot start.
+
+        So it does if one would run other programs than under the run's `first_path`.
+        """
+        given = (*self.commands(final=False), *self.commands(final=True))
+        for command in (*given, *map(_command_of, own)):
+            await command.probe(workspace, await self._find_sandbox(), first_path)
+
+    async def obstacle(self, line: str, workspace: Path | None) -> str | None:
+        """Say why a command that a lead wrote cannot start, if it cannot."""
+        try:
+            await _command_of(line).probe(workspace, await self._find_sandbox())
+        except TeamConfigError as error:
+            return str(error)
+        return None
+
+    async def already_failing(self, workspace: Path | None) -> list[str]:
+        """Return a warning for each command in `checks` that fails before any work."""
+        warnings = []
+        for command in self.commands(final=False):
+            try:
+                verdict = await command.run(workspace, await self._find_sandbox(), "")
+            except FatalError as error:
+                raise TeamConfigError(str(error)) from None
+            if not verdict.approved:
+                warnings.append(
+                    f"the check {quote(command.name)} fails before any work, and every task must "
+                    "pass it; if only the whole goal can, make it a final check. It ends: "
+                    + cut(verdict.feedback.rpartition("\n")[2], 300)
+                )
+        return warnings
+
+    async def for_task(
+        self,
+        task: TeamTask,
+        workspace: Path | None,
+        seconds: float | None,
+        hidden: "HiddenFiles | None" = None,
+    ) -> tuple[CheckResult, ...]:
+        """`hidden` is what is kept from the task's worker, and so from a check of the lead's."""
+        text = task.result or ""
+        results = await self._run(self.checks, task, text, workspace, seconds)
+        if not (task.check and all(result.passed for result in results)):
+            return results
+        check, sandbox = _command_of(task.check), await self._find_sandbox()
+        if sandbox and task.lead_wrote_check:
+            from teamrunner.workspace.secrets import HiddenFiles
+
+            sandbox = sandbox.hiding(hidden or HiddenFiles())
+        verdict = await check.run(workspace, sandbox, text)
+        return (*results, CheckResult(check.name, verdict.approved, verdict.feedback))
+
+    async def for_output(
+        self, output: str, workspace: Path | None, seconds: float | None
+    ) -> tuple[CheckResult, ...]:
+        return await self._run(self.final_checks, output, output, workspace, seconds)
+
+    async def _run(
+        self,
+        checks: Sequence[Check],
+        subject: TeamTask | str,
+        text: str,
+        workspace: Path | None,
+        seconds: float | None,
+    ) -> tuple[CheckResult, ...]:
+        results = []
+        for check in checks:
+            if callable(check):
+                verdict = await _call(check, deepcopy(subject), workspace, seconds)
+            else:
+                verdict = await _command_of(check).run(workspace, await self._find_sandbox(), text)
+            results.append(CheckResult(name_of(check), verdict.approved, verdict.feedback))
+            if not verdict.approved:
+                break
+        return tuple(results)
+
+    async def _find_sandbox(self) -> "Sandbox | None":
+        if not self._probed:
+            from teamrunner.workspace.sandbox import find_sandbox
+
+            self._sandbox, self._probed = await find_sandbox(), True
+        return self._sandbox
+
+
+def with_note(results: Iterable[CheckResult], note: str) -> tuple[CheckResult, ...]:
+    """Add to each failure what the worker cannot tell from its output."""
+    return tuple(
+        replace(result, output=f"{result.output}\n{note}") if note and not result.passed else result
+        for result in results
+    )
+
+
+def checked_verdict(verdict: object, source: str) -> Verdict:
+    if not isinstance(verdict, Verdict):
+        raise FatalError(f"{source} must return Verdict(approved, feedback), not {verdict!r:.80}")
+    return Verdict(verdict.approved, clean(cut(verdict.feedback, _MAX_FEEDBACK_CHARS)))
+
+
+async def _call(
+    check: FunctionCheck, subject: object, workspace: Path | None, seconds: float | None
+) -> Verdict:
+    """A function that raises or hangs has not passed the work."""
+    name = name_of(check)
+    try:
+        with anyio.move_on_after(seconds):
+            if not inspect.isawaitable(pending := check(subject, workspace)):
+                raise FatalError(f"the check {name} must be async; define it with `async def`")
+            verdict = checked_verdict(await pending, f"the check {name}")
+            outcome = "passed" if verdict.approved else "failed"
+            return Verdict(verdict.approved, f"`{name}` {outcome}\n{verdict.feedback}".rstrip())
+    except Exception as error:
+        if any(isinstance(leaf, FatalError) for leaf in leaves(error)):
+            raise
+        return Verdict(False, f"`{name}` failed with {describe(error)}")
+    return Verdict(False, f"`{name}` failed: it did not end within {seconds:g} seconds")
+
+
+def _is_function(check: object) -> bool:
+    return callable(check) and not isinstance(check, type) and not is_sync(check)
+
+
+def _takes_two_arguments(check: FunctionCheck) -> bool:
+    try:
+        inspect.signature(check).bind(None, None)
+    except TypeError:
+        return False
+    return True
+
+
+# These two import late, so that an engine with no commands loads nothing about processes.
+def _is_command(check: object) -> bool:
+    from teamrunner.checks import CommandCheck
+
+    return isinstance(check, CommandCheck)
+
+
+def _command_of(check: "CommandCheck | str") -> "CheckCommand":
+    from teamrunner.checks.command import CommandCheck, command_of
+
+    return command_of(CommandCheck(check) if isinstance(check, str) else check)

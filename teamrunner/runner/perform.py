@@ -1,0 +1,483 @@
+"""Making one call of a run: `perform(request)` gives the event that ends it.
+
+The anyio driver and Temporal's activity both make every call here, so they support the same.
+"""
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
+
+import anyio
+
+from teamrunner.calls.call import CURRENT, ActiveCall, CallClock, HomeLoop
+from teamrunner.calls.interception import INTERCEPTORS, RunInterceptor, through
+from teamrunner.core import events as ev
+from teamrunner.core import requests
+from teamrunner.core.errors import (
+    BudgetExhausted,
+    FatalError,
+    PlanRefused,
+    UnfinishedError,
+    describe,
+    leaves,
+    listed,
+)
+from teamrunner.core.forecast import kept_from
+from teamrunner.core.limits import MAX_REPLY_CHARS
+from teamrunner.core.prompts import checks_are_of_use
+from teamrunner.core.stages import CallRequest, Purpose
+from teamrunner.core.tasks import CheckResult, TeamTask, feedback_of
+from teamrunner.core.text import clean, cut, quote
+from teamrunner.core.usage import Usage
+from teamrunner.llm.protocol import RefusalError
+from teamrunner.runner.checks import checked_verdict, with_note
+from teamrunner.runner.members import OpenMember
+from teamrunner.runner.opening import OpenRun
+from teamrunner.store.blobs import BlobStore, get_blob, put_blob
+from teamrunner.store.protocol import Journal, StoreError
+from teamrunner.tools.redaction import redact
+
+if TYPE_CHECKING:
+    from teamrunner.workspace.git import Change
+    from teamrunner.workspace.git.old_tests import Judge
+
+# Takes what happens before a call's end: its activities, and any warning or stop that it causes.
+Emit = Callable[[ev.Event, CallRequest | None], None]
+Results = tuple[CheckResult, ...]
+
+# What an error in one of the engine's own calls is said to come from.
+_SOURCES = {
+    Purpose.CHECK: "checking",
+    Purpose.FINAL_CHECKS: "checking",
+    Purpose.LAND: "landing",
+    Purpose.APPROVE: "approve_plan",
+}
+_CALL_OF_UNKNOWN_COST = Usage(calls=1, cost_usd=None)
+_CALL_ALREADY_PRICED = Usage(calls=1)
+
+
+class Performer:
+    """Makes the calls of one run, with its executors, checks and repository."""
+
+    def __init__(
+        self,
+        run: OpenRun,
+        emit: Emit,
+        *,
+        streams: bool = False,
+        interceptors: Sequence[RunInterceptor] = (),
+    ) -> None:
+        # The exception behind the run's stop or the lead's last failure, if there was one.
+        self.cause: BaseException | None = None
+        self._run, self._state, self._members = run, run.state, run.members
+        self._repository, self._checker = run.repository, run.request.setup.checker
+        self._emit = emit
+        self._streams = streams
+        self._run_interceptors, self._interceptors = interceptors, INTERCEPTORS.get()
+        self._loop = HomeLoop()
+        # The call that this run is inside, if any.
+        self._outer = CURRENT.get()
+        self._outer_workspace = self._outer.workspace if self._outer else None
+        self._outer_clock = self._outer.clock if self._outer else None
+        self._journal = None
+        if run.journal and (store := run.request.setup.store):
+            self._journal = _StepJournal(run.journal, store.blobs(run.request.run_id))
+        self._redact = partial(redact, secrets=run.secrets)
+        # Why each check that the lead wrote cannot start, or None if it can.
+        self._obstacles: dict[str, str | None] = {}
+        self._rules = requests.ReplyRules(
+            run.request.output_type, partial(_may_run, run.members), self._obstacles.get
+        )
+        # What each call of a user's executor will be counted as, unless it counts itself.
+        self._uncounted: dict[CallRequest, Usage] = {}
+        self._unpriced: set[str] = set()
+        self._changes: dict[str, Change] = {}
+        self._plan: tuple[int, str, set[str]] | None = None
+        if run.repository:
+            calls = run.state.calls
+            run.repository.is_idle = lambda task_id: task_id not in calls
+        self._warnings_given = len(run.repository.warnings) if run.repository else 0
+
+    async def perform(self, request: CallRequest) -> ev.Event:
+        """Make the call, in a task of its own. It raises nothing but that task's cancellation."""
+        clock = None
+        try:
+            call = await self._begin(request)
+            call.clock = clock = CallClock(request.member.timeout, self._loop, self._outer_clock)
+            with clock.scope:
+                CURRENT.set(call)
+                outcome = (
+                    await self._intercepted(call)
+                    if self._run_interceptors
+                    else await self._do(call)
+                )
+                return self._read(request, outcome)
+            return _timed_out(request)
+        except (Exception, asyncio.CancelledError) as error:
+            # An executor that awaits a cancelled future raises this though nobody cancelled us.
+            if isinstance(error, asyncio.CancelledError) and _is_cancelled():
+                raise
+            return self._read_error(
+                request, error, timed_out=bool(clock and clock.scope.cancel_called)
+            )
+        finally:
+            if usage := self._uncounted.pop(request, None):
+                self._record(request, ev.UsageReported(usage))
+
+    def fail(self, error: BaseException, source: str) -> None:
+        """Stop the run at once, because of an error that no retry can fix."""
+        if self._state.stopping is None:
+            # The caller may get this raised, and never gets a group.
+            self.cause = next(leaves(error))
+        # A store's error names its file, and is no fault of the call that met it.
+        prefix = "" if isinstance(error, StoreError) else f"{source}: "
+        self._emit(ev.RunStopping("error", prefix + describe(error, self._redact)), None)
+
+    async def _begin(self, request: CallRequest) -> ActiveCall:
+        run, repository, member = self._run, self._repository, request.member
+        # A call that resumes from its steps must find the files as it left them.
+        resumes = repository and request.steps and request.purpose is Purpose.WORK
+        files_kept = bool(resumes and repository and repository.has_work(request.task_id or ""))
+        workspace = await self._workspace_for(request)
+        report = partial(self._report, request)
+        call = ActiveCall(run.request.run_id, request, workspace, run.request.context, report)
+        call.journal, call.streams, call.began = (
+            self._journal,
+            self._streams,
+            run.state.started.time,
+        )
+        call.files_kept = files_kept and not self._works_in_place(member.id)
+        if run.ledger:
+            call.ledger, call.kept = run.ledger, partial(kept_from, run.state, request)
+        if member.usd_per_token is None:
+            self._uncounted[request] = _CALL_OF_UNKNOWN_COST
+        return call
+
+    def _intercepted(self, call: ActiveCall) -> Awaitable[object]:
+        return through(
+            self._run_interceptors, lambda each, on: each.job(call, on), lambda: self._do(call)
+        )
+
+    async def _do(self, call: ActiveCall) -> object:
+        """Return a member's reply, or the event that ends one of the engine's own calls."""
+        request, task = call.request, call.task
+        if member := self._members.get(request.member.id):
+            return await self._call_member(call, member)
+        if request.purpose is Purpose.APPROVE:
+            approve_plan = self._run.request.approve_plan
+            assert approve_plan is not None
+            verdict = await approve_plan(list(deepcopy(self._state.proposal or ())))
+            return requests.plan_judged(checked_verdict(verdict, "approve_plan"), self._state)
+        if task is None:
+            return requests.checked(request, (await self._check(None, call.workspace))[0])
+        if request.purpose is Purpose.LAND:
+            return await self._land(call, task)
+        return await self._check_task(call, task)
+
+    # How a call ends
+
+    def _read(self, request: CallRequest, outcome: object) -> ev.Event:
+        if request.member.id == ev.ENGINE:
+            return cast(ev.Event, outcome)
+        # Any executor can read secret files. One with our tools has masked what was not opened to it.
+        if isinstance(outcome, str) and not request.member.tools:
+            outcome = self._redact(outcome)
+        return requests.answered(request, outcome, self._state, self._rules)
+
+    def _read_error(
+        self, request: CallRequest, error: BaseException, *, timed_out: bool
+    ) -> ev.Event:
+        causes = list(leaves(error))
+        fatal = next((cause for cause in causes if isinstance(cause, FatalError)), None)
+        if isinstance(fatal, BudgetExhausted):
+            return requests.interrupted(request, out_of_budget=True)
+        if fatal is None:
+            # An executor may turn its cancellation into an error of its own.
+            if timed_out:
+                return _timed_out(request)
+            if anyio.current_effective_deadline() == -math.inf:
+                return requests.interrupted(request)
+            if request.member.id != ev.ENGINE:
+                self.cause = error if request.task is None else self.cause
+                notes = next((str(c.notes) for c in causes if isinstance(c, UnfinishedError)), "")
+                return requests.failed(
+                    request,
+                    describe(error, self._redact),
+                    notes=clean(cut(self._redact(notes), MAX_REPLY_CHARS)),
+                    refused=any(isinstance(cause, RefusalError) for cause in causes),
+                )
+        if request.purpose is Purpose.APPROVE and isinstance(causes[0], PlanRefused):
+            reason = describe(causes[0], self._redact) if causes[0].args else None
+            self._emit(ev.RunStopping("plan_refused", reason), None)
+        else:
+            self.fail(fatal or causes[0], _SOURCES.get(request.purpose) or quote(request.member.id))
+        return requests.interrupted(request)
+
+    # What a call reports
+
+    def _report(self, request: CallRequest, activity: ev.Activity) -> None:
+        # A thread may outlive the run, and its event loop too.
+        if not self._state.ended:
+            self._loop.run(self._record, request, activity)
+
+    def _record(self, request: CallRequest, activity: ev.Activity) -> None:
+        self._emit(activity, request)
+        if not isinstance(activity, ev.UsageReported):
+            return
+        usage, member_id = activity.usage, request.member.id
+        if self._uncounted.pop(request, None) and not usage.calls:
+            self._uncounted[request] = _CALL_ALREADY_PRICED
+        if ledger := self._run.ledger:
+            ledger.settle(usage, activity.forfeited)
+            unpriced = usage.cost_usd is None and not activity.forfeited
+            if unpriced and ledger.caps_cost and member_id not in self._unpriced:
+                self._unpriced.add(member_id)
+                message = (
+                    f"{quote(member_id)} reports no cost, so max_cost_usd does not limit it; "
+                    "have it call current_call().report_usage(cost_usd=...), "
+                    "or give a framework's executor price="
+                )
+                self._emit(ev.Notice(message, member_id=member_id), None)
+        if self._outer:
+            self._outer.report(ev.UsageReported(usage, activity.forfeited))
+
+    # Where a call works
+
+    async def _workspace_for(self, request: CallRequest) -> Path | None:
+        """Return the folder that the call is about. Checks and reviews see the worker's."""
+        task, purpose, repository = request.task, request.purpose, self._repository
+        judged = self._worker_of(task) if purpose is not Purpose.WORK else None
+        if repository is None or self._works_in_place(judged or request.member.id):
+            folder = (
+                self._folder_of(judged) or self._folder_of(request.member.id) or self._run.workspace
+            )
+            if folder and self._outer_workspace:
+                from teamrunner.workspace.layout import stand_in
+
+                # A run inside a task stays in that task's worktree.
+                return await anyio.to_thread.run_sync(stand_in, folder, self._outer_workspace)
+            return folder
+        if self._needs_no_copy(request):
+            return self._run.workspace
+        if task is None:
+            return await repository.head_workspace()
+        if purpose is Purpose.WORK:
+            anew = (request.repeat or request.attempt > 1) and not request.steps
+            return await repository.workspace(task.id, redo=bool(anew))
+        if purpose is Purpose.CHECK:
+            # What the worker left is recorded before anything else can write there.
+            self._changes[task.id] = await repository.snapshot(task.id)
+        # Putting a worktree in order takes time, so it is done only for one who will look.
+        if purpose is Purpose.LAND or (purpose is Purpose.CHECK and not self._has_checks(task)):
+            return None
+        return await repository.workspace(task.id, judging=True)
+
+    def _needs_no_copy(self, request: CallRequest) -> bool:
+        """Say whether a call can do with the user's folder: it only reads, or asks before more."""
+        repository, task = self._repository, request.task
+        if not (repository and repository.copies_all) or self._works_in_place(request.member.id):
+            return False
+        member = self._members.get(request.member.id)
+        asks = member and member.asks_for_copy and request.purpose is Purpose.WORK
+        reads = asks or not request.member.writes or request.purpose is Purpose.APPROVE
+        return bool(reads) and not (task and repository.has_work(task.id))
+
+    def _worker_of(self, task: TeamTask | None) -> str | None:
+        """Return who did the task's last attempt, unless that was the lead."""
+        member_id = task.history[-1].member_id if task else None
+        return member_id if member_id in self._state.workers.members else None
+
+    def _works_in_place(self, member_id: str | None) -> bool:
+        copies = self._state.started.verification.copies
+        return bool(copies) and self._folder_of(member_id) not in (None, self._run.workspace)
+
+    def _folder_of(self, member_id: str | None) -> Path | None:
+        member = self._members.get(member_id or "")
+        return member.workspace if member else None
+
+    # The stages
+
+    async def _call_member(self, call: ActiveCall, member: OpenMember) -> object:
+        request, repository, prompt = call.request, self._repository, call.request.prompt
+        if repository and request.task_id and request.purpose is Purpose.WORK:
+            if self._needs_no_copy(request):
+                call.make_copy = partial(repository.workspace, request.task_id)
+            # A redo's reason tells of them, but a retry's prompt was written before the merge.
+            elif not request.repeat and (clash := repository.conflicts(request.task_id)):
+                prompt += f"\n\n{clash}"
+        if self._interceptors and not member.built_in:
+            execute = partial(member.execute, prompt)
+            reply = await through(self._interceptors, lambda i, on: i.executor(call, on), execute)
+        else:
+            reply = await member.execute(prompt)
+        # A lead's check that cannot start would end the run, after its task was paid for.
+        if request.purpose is Purpose.PLAN and checks_are_of_use(
+            self._state.workers.members.values()
+        ):
+            for line in requests.checks_in(reply, self._state):
+                self._obstacles[line] = await self._checker.obstacle(line, call.workspace)
+        return reply
+
+    async def _check_task(self, call: ActiveCall, task: TeamTask) -> ev.Event:
+        change = self._changes.pop(task.id, None)
+        if change and change.refusal:
+            results: Results = (CheckResult("the change", False, self._redact(change.refusal)),)
+            forbidden = change.protected
+        else:
+            results, forbidden = await self._check(task, call.workspace)
+        if not (change and self._repository):
+            return requests.checked(call.request, results)
+        if forbidden:
+            await self._repository.put_back(task.id, forbidden)
+        results = with_note(results, self._redact(change.left_out))
+        return requests.checked(call.request, results, change.diff)
+
+    async def _land(self, call: ActiveCall, task: TeamTask) -> ev.Event:
+        from teamrunner.workspace.git import Landed
+
+        async def verify(merged: Path) -> str | None:
+            call.workspace = merged
+            results, _ = await self._check(task, merged)
+            return None if all(result.passed for result in results) else feedback_of(results)
+
+        assert self._repository is not None
+        if self._works_in_place(self._worker_of(task)):
+            return ev.TaskLanded(None, task_id=task.id)
+        checking, diff = verify if self._has_checks(task) else None, task.history[-1].diff
+        outcome = await self._repository.land(task.id, call.request.prompt, checking, diff)
+        if isinstance(outcome, Landed):
+            return ev.TaskLanded(outcome.commit, outcome.files, task_id=task.id)
+        return requests.not_landed(call.request, self._redact(outcome.reason))
+
+    async def _check(
+        self, task: TeamTask | None, workspace: Path | None
+    ) -> tuple[Results, list[str]]:
+        """Run a task's checks, or the final ones; and again with the old tests, if those differ.
+
+        If only the old tests fail, the paths to put back are returned with the results.
+        """
+        results = await self._run_checks(task, workspace)
+        in_place = self._works_in_place(self._worker_of(task))
+        if not (self._repository and results and results[-1].passed) or in_place:
+            return results, []
+        from teamrunner.workspace.git.old_tests import is_all_test, without_new_tests
+
+        edits = await self._repository.show_old_tests(
+            task.id if task else None, self._judge_of(task)
+        )
+        if not edits or (old := (await self._run_checks(task, workspace))[-1]).passed:
+            return results, []
+        how, _, output = old.output.partition("\n")
+        # By that status pytest and unittest say that the check selects only the new tests.
+        if not (changed := without_new_tests(edits)) and how.endswith("exit status 5"):
+            return results, []
+        changed = changed or list(edits)
+        why = (
+            f"{how}, with {listed(changed)} as before the run\n"
+            "It passes only with changes to the tests or to what runs them, which are not "
+            'accepted unless the plan gives the task "changes_tests". Make the code pass the '
+            f"tests as they were.\n{output}"
+        )
+        return (replace(old, output=why.rstrip()),), list(filter(is_all_test, changed))
+
+    def _judge_of(self, task: TeamTask | None) -> "Judge":
+        from teamrunner.workspace.git.old_tests import Judge
+
+        tasks = self._state.board.tasks
+        # The plan's text is long, and changes only when tasks are added.
+        if self._plan is None or self._plan[0] != len(tasks):
+            orders = [self._state.started.goal, *(each.description for each in tasks.values())]
+            lifted = {id_ for id_, each in tasks.items() if each.changes_tests}
+            self._plan = len(tasks), "\n".join(orders), lifted
+        commands = [(c.command, c.cwd.as_posix()) for c in self._checker.commands(final=not task)]
+        commands += [(task.check, ".")] if task and task.check else []
+        return Judge(commands, self._plan[1], self._plan[2])
+
+    async def _run_checks(self, task: TeamTask | None, workspace: Path | None) -> Results:
+        # A resumed run keeps its stored config, all but this.
+        seconds = self._run.request.team.config.call_timeout
+        if task is None:
+            results = await self._checker.for_output(self._state.output(), workspace, seconds)
+        else:
+            worker = self._members.get(task.assigned_to or "")
+            results = await self._checker.for_task(
+                task, workspace, seconds, worker.hidden if worker else None
+            )
+        # The caller's checks can read secret files, and what they print goes to models.
+        return tuple(replace(each, output=self._redact(each.output)) for each in results)
+
+    def _has_checks(self, task: TeamTask) -> bool:
+        return bool(self._checker.checks or task.check)
+
+    # After the last call
+
+    async def clean_up(self, outcome: ev.RunEnded) -> list[ev.WorkKept | ev.Notice]:
+        """Keep all unlanded work. This never raises: what cannot be done becomes a warning."""
+        if self._repository is None:
+            return []
+        events: list[ev.WorkKept | ev.Notice] = []
+        try:
+            for task_id, place in (await self._repository.shelve_all()).items():
+                if place.branch and task_id in self._state.board.tasks:
+                    events += await self._kept(task_id, place.branch)
+                if place.path:
+                    message = f"the work on {quote(task_id)} could not be committed, and is in "
+                    events.append(ev.Notice(clean(message + str(place.path)), task_id=task_id))
+            # Before the end is journaled, since nothing comes back to a run that has ended.
+            await self._repository.clear()
+        except Exception as error:
+            events.append(ev.Notice(f"worktrees were left in place: {describe(error)}"))
+        if outcome.stop_reason == "error" and not self._state.planned:
+            # The caller gets an exception, and so never hears of the branch.
+            await self._repository.withdraw()
+        events += map(ev.Notice, self._repository.warnings[self._warnings_given :])
+        return events
+
+    async def _kept(self, task_id: str, branch: str) -> list[ev.WorkKept | ev.Notice]:
+        if self._state.started.verification.copies is None:
+            return [ev.WorkKept(branch, task_id=task_id)]
+        if self._run.request.setup.store:
+            return [ev.WorkKept(None, task_id=task_id)]
+        # With no journal, nothing could find the work in our repository again.
+        assert self._repository is not None
+        file = await self._repository.save_patch(task_id)
+        message = f"the work on {quote(task_id)} did not land; `git apply` takes it from {file}"
+        return [ev.Notice(clean(message), task_id=task_id)]
+
+
+class _StepJournal:
+    def __init__(self, journal: Journal, blobs: BlobStore) -> None:
+        self._journal = journal
+        self._blobs = blobs
+
+    async def flush(self) -> None:
+        await self._journal.flush()
+
+    async def put_blob(self, data: bytes) -> str:
+        return await put_blob(self._blobs, data)
+
+    async def get_blob(self, key: str) -> bytes:
+        return await get_blob(self._blobs, key)
+
+
+def _may_run(members: Mapping[str, OpenMember], member_id: str, command: str) -> bool:
+    member = members.get(member_id)
+    return bool(member and member.may_run and member.may_run(command))
+
+
+def _timed_out(request: CallRequest) -> ev.Event:
+    return requests.failed(request, f"no answer within {request.member.timeout:g} seconds")
+
+
+def _is_cancelled() -> bool:
+    """Say whether this is an asyncio task that somebody has cancelled."""
+    try:
+        task = asyncio.current_task()
+    except RuntimeError:
+        return False
+    return bool(task and task.cancelling())
