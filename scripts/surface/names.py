@@ -21,6 +21,8 @@ _NOT_MADE_BY_USERS = {
     "Team",
     "TeamRun",
 }
+# What only teamrunner's own code uses of a public class, by the internal base class that has it.
+_INTERNAL = {"BuiltinExecutor": re.compile("open"), "ActiveCall": re.compile(".*")}
 _OPERATIONS = {
     "__aenter__": "async with",
     "__enter__": "with",
@@ -76,7 +78,7 @@ class _Unpack(griffe.UnpackTypedDictExtension):
 
 
 def public_names(root: Path) -> list[Name]:
-    """Return each exported name, and then each other class that one of them hands out."""
+    """Return each exported name, and then each other class that one of them returns."""
     extensions = griffe.load_extensions(_Unpack())
     package = griffe.load(
         "teamrunner",
@@ -118,8 +120,11 @@ class _Walk:
             return None
 
     def _top(self, module: str, name: str, found: griffe.Object) -> Name:
-        if found.is_class:
-            made = module not in ("", "teamrunner.events") and name not in _NOT_MADE_BY_USERS
+        # The manual gives an event's fields as JSON, and not the classes inside them.
+        if found.is_class and module == "teamrunner.events":
+            described = Name(name, "event", found.docstring)
+        elif found.is_class:
+            made = bool(module) and name not in _NOT_MADE_BY_USERS
             described = self._class(found, made_by_users=made)
         elif found.is_function:
             described = self._function(found, "function")
@@ -134,6 +139,9 @@ class _Walk:
         bases = [each.name for each in line[1:] if each.path in self._public]
         bases += dict.fromkeys(re.split(r"[.]", str(base).split("[")[0])[-1] for base in outside)
         found = {name: member for each in reversed(line) for name, member in each.members.items()}
+        for base in line:
+            for name in filter(_INTERNAL[base.name].fullmatch, base.members) if base.name in _INTERNAL else ():
+                found.pop(name, None)
         kind = "class"
         if any(base.endswith("Enum") for base in bases):
             kind = "enum"

@@ -1,4 +1,4 @@
-"""The stored listing of the public surface, to which things are added and from which none goes."""
+"""The stored listing of the documented contract, so that no break of it is an accident."""
 
 import re
 from dataclasses import is_dataclass
@@ -14,12 +14,12 @@ from scripts.surface.names import Name
 from teamrunner.autoteam.files.team_format import team_file_schema
 from teamrunner.cli.app import app
 from teamrunner.cli.status import Status
+from teamrunner.core.events import BaseEvent
 
 Listing = dict[str, str]
 
 _HEADER = f"""\
-# What teamrunner promises. To remove or change a line breaks users' programs, scripts or files.
-# `{COMMAND}` adds what is new. See docs/compatibility.md.
+# What the manual documents. `{COMMAND}` writes it. See docs/compatibility.md.
 """
 # What `--json` prints and `Team.execute` returns. Public classes inside them are found from there.
 _OUTPUTS = ("TeamRunResult", "TeamResult", "RunInfo")
@@ -45,6 +45,7 @@ def all_facts(names: list[Name]) -> Listing:
 
 def _output_facts() -> Facts:
     shapes = [(f"json {name}", getattr(teamrunner, name)) for name in _OUTPUTS]
+    shapes.append(("event", BaseEvent))
     for event in get_args(teamrunner.Event):
         shapes.append((f"event {event.__dataclass_fields__['type'].default}", event))
     # The list grows while it is read.
@@ -53,6 +54,13 @@ def _output_facts() -> Facts:
         inside = {name: getattr(teamrunner, name, None) for name in schema.get("$defs", ())}
         named = [name for name, found in inside.items() if is_dataclass(found) or name in _OUTPUTS]
         shapes += [new for name in named if (new := (f"json {name}", inside[name])) not in shapes]
+        if path.startswith("event "):
+            for shared in (*BaseEvent.__dataclass_fields__, "type"):
+                del schema["properties"][shared]
+        # What an event holds in a class that is not public is no part of the contract.
+        private = [name for name, found in inside.items() if found is None and "properties" in schema["$defs"][name]]
+        for name in private if path.startswith("event ") else ():
+            schema["$defs"][name] = {"type": "object"}
         yield from json_facts(path, schema, named=named)
 
 
@@ -78,15 +86,16 @@ def additions(pinned: Listing, now: Listing) -> list[str]:
     """Return what is not pinned yet, or raise `Broken`."""
     if found := breaks(pinned, now):
         raise Broken(
-            "These break the public surface. Keep the old form working, and add the new one "
-            "beside it:\n  " + "\n  ".join(found)
+            "These break programs that follow the manual. If users gain by it, give the upgrade "
+            f"step in CHANGELOG.md, and run `{COMMAND} --break`:\n  " + "\n  ".join(found)
         )
     return [key for key in now if key not in pinned]
 
 
-def extend(file: Path, now: Listing) -> list[str]:
-    """Add what is new and return it, or raise `Broken` and leave the file as it is."""
-    added = additions(read(file), now)
+def extend(file: Path, now: Listing, *, breaking: bool = False) -> list[str]:
+    """Write the listing and return what is new, or raise `Broken` and leave the file as it is."""
+    pinned = read(file)
+    added = [key for key in now if key not in pinned] if breaking else additions(pinned, now)
     lines = "".join(f"{key}: {fact}\n" for key, fact in now.items())
     file.write_text(_HEADER + lines, encoding="utf-8")
     return added

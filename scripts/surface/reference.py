@@ -37,8 +37,8 @@ _STARS = {ParameterKind.var_positional: "*", ParameterKind.var_keyword: "**"}
 def page_of(names: list[Name]) -> str:
     sections: dict[str, list[Name]] = {title: [] for title in (*_SECTIONS.values(), _ERRORS)}
     for name in names:
-        # The events have a table of their own, and with them go the classes that only they hold.
-        if name.kind != "type" and not (name.layer == "core" and _is_of_events(name)):
+        # The events have a table of their own.
+        if name.kind not in ("type", "event"):
             sections.setdefault(_title(name), []).append(name)
     parts = [_OPENING, "| Section | Names |\n|---|---|"]
     for title, members in sections.items():
@@ -54,10 +54,6 @@ def page_of(names: list[Name]) -> str:
     page = "\n\n".join(part.strip() for part in parts) + "\n"
     # `Tool` and `tool` have one anchor, and the later gets a number.
     return page.replace("[`tool`](#tool)", "[`tool`](#tool-1)")
-
-
-def _is_of_events(name: Name) -> bool:
-    return name.kind == "class" and name.module in ("", _EVENTS)
 
 
 def _title(name: Name) -> str:

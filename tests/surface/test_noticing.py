@@ -160,11 +160,13 @@ def test_it_is_no_break(change, old, new, added):
     assert pin.additions(*change(old, new)) == added
 
 
-def test_the_listing_takes_additions_and_no_break(change, tmp_path):
+def test_the_listing_takes_additions_and_a_break_only_when_told_to(change, tmp_path):
     before, after = change("_clean", "clean")
     (listing := tmp_path / "pinned.txt").touch()
     pin.extend(listing, before)
     assert pin.extend(listing, after) == ["testing.Pen.clean"]
-    with pytest.raises(pin.Broken, match=r"break the public surface(?s:.*)Pen\.clean is gone"):
+    with pytest.raises(pin.Broken, match=r"break programs(?s:.*)Pen\.clean is gone"):
         pin.extend(listing, before)
     assert pin.read(listing) == after
+    pin.extend(listing, before, breaking=True)
+    assert pin.read(listing) == before

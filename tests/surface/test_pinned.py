@@ -19,7 +19,7 @@ def test_the_surface_is_as_pinned_and_as_the_reference_shows_it():
         added = pin.additions(pin.read(LISTING), pin.all_facts(names))
     except pin.Broken as error:
         pytest.fail(str(error), pytrace=False)
-    assert not added, f"these are new; if they are to be public for ever, run `{COMMAND}`"
+    assert not added, f"these are new; if they are to be public, run `{COMMAND}`"
     current = REFERENCE.read_text(encoding="utf-8") == reference.page_of(names)
     assert current, f"docs/api.md is out of date; run `{COMMAND}`"
 
