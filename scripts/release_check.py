@@ -95,7 +95,7 @@ def use_local():
 def use_mcp():
     """Our client calls our server, on both transports."""
     from teamrunner import MCPServer
-    from teamrunner.tools.gate import Gate
+    from teamrunner.tools.permissions import Gate
     from teamrunner.tools.toolbox import Toolbox
 
     async def ask(server):

@@ -11,9 +11,9 @@ import teamrunner
 from scripts.surface import COMMAND
 from scripts.surface.facts import Facts, command_facts, json_facts, python_facts
 from scripts.surface.names import Name
-from teamrunner.autoteam.files.team_format import team_file_schema
+from teamrunner.autoteam.team_file import team_file_schema
 from teamrunner.cli.app import app
-from teamrunner.cli.status import Status
+from teamrunner.cli.output import Status
 from teamrunner.core.events import BaseEvent
 
 Listing = dict[str, str]
@@ -58,7 +58,11 @@ def _output_facts() -> Facts:
             for shared in (*BaseEvent.__dataclass_fields__, "type"):
                 del schema["properties"][shared]
         # What an event holds in a class that is not public is no part of the contract.
-        private = [name for name, found in inside.items() if found is None and "properties" in schema["$defs"][name]]
+        private = [
+            name
+            for name, found in inside.items()
+            if found is None and "properties" in schema["$defs"][name]
+        ]
         for name in private if path.startswith("event ") else ():
             schema["$defs"][name] = {"type": "object"}
         yield from json_facts(path, schema, named=named)

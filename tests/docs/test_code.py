@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from teamrunner.cli.commands.flags import EXAMPLE_MODEL as MODEL
+from teamrunner.cli.flags import EXAMPLE_MODEL as MODEL
 from tests.support.docs_runner import run_python, run_script
 from tests.support.docs_shell import PROGRAMS, run_shell, teamrunner
 from tests.support.manual import PAGES, ROOT, blocks, name_of, to_run

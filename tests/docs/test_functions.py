@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from teamrunner import Agent, AgentTeam, CommandExecutor, TeamRunner
-from teamrunner.cli.commands.flags import EXAMPLE_MODEL as MODEL
+from teamrunner.cli.flags import EXAMPLE_MODEL as MODEL
 from tests.support.docs_runner import run_python, run_script
 from tests.support.manual import ROOT, to_run
 from tests.support.model_server import Reply

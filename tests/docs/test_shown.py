@@ -25,7 +25,7 @@ from teamrunner import (
 )
 from teamrunner import events as ev
 from teamrunner.cli import view
-from teamrunner.cli.commands.flags import EXAMPLE_MODEL as MODEL
+from teamrunner.cli.flags import EXAMPLE_MODEL as MODEL
 from teamrunner.core.roster import MemberInfo
 from teamrunner.core.timeline import Timeline
 from teamrunner.testing import (

@@ -4,7 +4,7 @@ import anyio
 import pytest
 
 from teamrunner import FatalError, GitWorktrees, SQLiteStore, TeamConfigError, current_call
-from teamrunner.store.writer import SQLiteJournal
+from teamrunner.store.sqlite import _SQLiteJournal
 from teamrunner.workspace.layout import DRAFTS
 from tests.store.recording import stored_runner
 from tests.support.repositories import (
@@ -61,7 +61,7 @@ async def test_the_files_of_a_cut_call_are_there_when_it_goes_on(run, repo):
 
 @pytest.mark.parametrize("anyio_backend", ["trio"])  # where the test itself may block the loop
 async def test_no_worktree_is_left_by_the_time_that_the_end_is_journaled(run, monkeypatch):
-    append, left = SQLiteJournal.append, []
+    append, left = _SQLiteJournal.append, []
 
     def watching(journal, events):
         if any(event.type == "run_ended" for event in events):
@@ -73,7 +73,7 @@ async def test_no_worktree_is_left_by_the_time_that_the_end_is_journaled(run, mo
         return "done"
 
     folders = []
-    monkeypatch.setattr(SQLiteJournal, "append", watching)
+    monkeypatch.setattr(_SQLiteJournal, "append", watching)
     await run(work)
     assert (len(folders), left) == (1, [[]])
 
