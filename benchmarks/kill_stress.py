@@ -57,7 +57,7 @@ PLAN = [
 FILES = {"a": "final", "b": "final", "c": "final", "d": "final", "shared": "by-c by-d"}
 # Lives are forked from a process that has imported these.
 WARM = [
-    *("teamrunner.runner.runner", "teamrunner.runner.staffing", "teamrunner.store.sqlite"),
+    *("teamrunner.runner.runner", "teamrunner.agents.agent", "teamrunner.store.sqlite"),
     *("teamrunner.workspace.git", "tests.support.model_server", "anyio._backends._asyncio"),
     *("httpcore", "genai_prices", "docstring_parser", "platformdirs"),
 ]

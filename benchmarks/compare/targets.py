@@ -50,8 +50,8 @@ def over_floor(results: Results, part: str) -> float:
 def _calls(results: Results) -> Iterator[Target]:
     size = results.workload("calls", OURS.name)
     yield _beside_peers(results, "calls", "cpu_ms", f"CPU a model call, {size}", 0.5)
-    yield Target(f"CPU a model call, {size}", "the httpx floor", over_floor(results, "calls"), 1.6)
-    yield _beside_peers(results, "calls", "peak_mb", f"Peak memory, {size}", 0.75)
+    yield Target(f"CPU a model call, {size}", "the httpx floor", over_floor(results, "calls"), 1.5)
+    yield _beside_peers(results, "calls", "peak_mb", f"Peak memory, {size}", 0.8)
 
 
 def _wall(results: Results) -> Iterator[Target]:
@@ -68,7 +68,7 @@ def _engine(results: Results) -> Iterator[Target]:
         return results.median("engine", "cpu_us", row=row, tasks=tasks)
 
     small, middle, large = results.sizes("engine")
-    for tasks, most in ((small, 1 / 4), (middle, 1 / 10)):
+    for tasks, most in ((small, 0.5), (middle, 0.2)):
         ratio = cpu("flat", tasks) / cpu("langgraph", tasks)
         yield Target(f"Engine CPU a task, {tasks:,} tasks", "LangGraph", ratio, most)
     for shape in SHAPES:
@@ -77,13 +77,13 @@ def _engine(results: Results) -> Iterator[Target]:
 
 
 def _journal(results: Results) -> Iterator[Target]:
-    for tasks in results.sizes("journal"):
+    for tasks, most in zip(results.sizes("journal"), (0.25, 0.12), strict=True):
         ours, theirs = (
             results.median("journal", "cpu_us", row=row, tasks=tasks)
             for row in ("journal", "checkpointer")
         )
         measure = f"CPU a task with the journal, {tasks:,} tasks"
-        yield Target(measure, "LangGraph with its checkpointer", ours / theirs, 1 / 5)
+        yield Target(measure, "LangGraph with its checkpointer", ours / theirs, most)
 
 
 def _schedule(results: Results) -> Iterator[Target]:

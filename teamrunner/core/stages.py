@@ -7,7 +7,7 @@ one ends it: an event of its row here, or `CallCut`. `state.py` applies those ev
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from enum import Enum
+from enum import StrEnum
 from typing import Any
 
 from teamrunner.core import events as ev
@@ -15,7 +15,7 @@ from teamrunner.core.roster import MemberInfo, TeamRole, Verification
 from teamrunner.core.tasks import TeamTask, attempt_id
 
 
-class Purpose(Enum):
+class Purpose(StrEnum):
     """The name of a stage."""
 
     WORK = "work"
@@ -119,5 +119,5 @@ class CallRequest:
 
 def call_id(purpose: Purpose, attempt_id: str | None, repeat: int) -> str:
     """Name a call by its place in the run, so that it has the same name after a crash."""
-    name = f"{purpose.value}-{repeat + 1}" if repeat else purpose.value
+    name = f"{purpose}-{repeat + 1}" if repeat else f"{purpose}"
     return f"{attempt_id}/{name}" if attempt_id else name
