@@ -150,7 +150,7 @@ class Ran(NamedTuple):
         return shlex.split(line.removeprefix(f"{label}: "))
 
     @property
-    def way_on(self):
+    def resume_command(self):
         words = self.after("to go on")
         return words[words.index("resume") :]
 

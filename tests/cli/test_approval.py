@@ -1,6 +1,7 @@
 import signal
 
 import anyio
+import pytest
 
 from teamrunner.workspace.sandbox import find_sandbox
 from tests.support.model_server import Reply
@@ -12,6 +13,14 @@ async def find_sandbox():
 sandbox.find_sandbox = find_sandbox
 """
 RUN = ("run", "Go", "--workspace", ".")
+
+
+@pytest.fixture
+def no_sandbox(monkeypatch):
+    async def find_sandbox():
+        return None
+
+    monkeypatch.setattr("teamrunner.workspace.sandbox.find_sandbox", find_sandbox)
 
 
 def calls(model, by_task):
@@ -35,14 +44,18 @@ def made(folder):
     return {path.name for path in folder.iterdir()}
 
 
-def test_allow_grants_its_commands_and_a_pipe_is_told_the_missing_rule(teamrunner, model, tmp_path):
+@pytest.mark.slow
+def test_allow_grants_its_commands_and_a_pipe_is_told_the_missing_rule(
+    cli, model, tmp_path, no_sandbox
+):
     write = "write", {"path": "notes", "content": "x"}
     calls(model, {"job": [bash("touch yes"), bash("touch no && mkdir no2"), write]})
-    ran = teamrunner(*RUN, "--allow", "bash(touch *)", "--allow", "write(a/**)", before=NO_SANDBOX)
+    ran = cli(*RUN, "--allow", "bash(touch *)", "--allow", "write(a/**)")
     assert made(tmp_path) == {"yes", "notes"}
     assert "add --allow 'bash(mkdir no2)'" in ran.stderr
 
 
+@pytest.mark.slow
 def test_allow_makes_no_sandboxed_command_ask(cli, model, tmp_path, require):
     require(anyio.run(find_sandbox), "a working bubblewrap")
     calls(model, {"job": [bash("touch other")]})
@@ -50,6 +63,7 @@ def test_allow_makes_no_sandboxed_command_ask(cli, model, tmp_path, require):
     assert "other" in made(tmp_path)
 
 
+@pytest.mark.slow
 def test_allow_answers_a_files_ask_but_not_its_deny(cli, model, tmp_path, agent_file):
     agent_file("careful", "mode: subagent\npermission:\n  edit: ask\n  bash: deny")
     writes = [("write", {"path": path, "content": "x"}) for path in ("a.md", "b.txt")]
@@ -58,6 +72,7 @@ def test_allow_answers_a_files_ask_but_not_its_deny(cli, model, tmp_path, agent_
     assert made(tmp_path) == {"team", "a.md"}
 
 
+@pytest.mark.slow
 def test_a_terminal_is_asked_one_whole_command_at_a_time(teamrunner, model, tmp_path):
     padding = f"# {'long ' * 1_000}end\r\x1b[2K\u200b"
     by_task = {name: [bash(f"touch {name}\n{padding}")] for name in ("one", "two")}
@@ -79,6 +94,7 @@ def test_a_terminal_is_asked_one_whole_command_at_a_time(teamrunner, model, tmp_
     assert made(tmp_path) == {second}
 
 
+@pytest.mark.slow
 def test_a_signal_at_a_question_allows_nothing(teamrunner, model, tmp_path):
     calls(model, {"job": [bash("touch no")]})
     terminal = teamrunner.in_terminal(*RUN, before=NO_SANDBOX)
@@ -98,10 +114,10 @@ def test_allow_opens_the_secret_file_that_it_names(cli, model, tmp_path):
     assert ("made-up-for-.env" in sent, "made-up-for-prod.env" in sent) == (True, False)
 
 
-def test_a_check_with_no_sandbox_needs_allow(teamrunner, model):
+def test_a_check_with_no_sandbox_needs_allow(cli, model, no_sandbox):
     calls(model, {"job": []})
-    refused = teamrunner(*RUN, "--check", "true", before=NO_SANDBOX)
+    refused = cli(*RUN, "--check", "true")
     assert "--allow 'bash(true)'" in " ".join(refused.stderr.split())
     assert not model.server.requests
-    allowed = teamrunner(*RUN, "--check", "true", "--allow", "bash(true)", before=NO_SANDBOX)
+    allowed = cli(*RUN, "--check", "true", "--allow", "bash(true)")
     assert allowed.returncode == 0

@@ -1,3 +1,6 @@
+"""`teamrunner run`: its output, its mistakes and its limits."""
+
+import io
 import json
 import os
 import subprocess
@@ -5,15 +8,14 @@ import sys
 
 import pytest
 
-from teamrunner import TeamConfig, TeamRunResult
-from teamrunner.cli.journal import RunRef, store_at
+from teamrunner import TeamRunResult
 from tests.support.model_server import Failure, Reply
 
 REJECTION = '{"feedback": "too short", "approved": false}'
 
 
-def test_only_the_output_goes_to_stdout_and_the_last_line_is_the_cost(teamrunner, model):
-    ran = teamrunner("run", "Write two things")
+def test_only_the_output_goes_to_stdout_and_the_last_line_is_the_cost(cli, model):
+    ran = cli("run", "Write two things")
     assert (ran.returncode, ran.stdout) == (0, "did alpha job\n\ndid beta job\n")
     lines = ran.stderr.splitlines()
     assert lines[1:4] == ["lead: planning", "planned 2 tasks", "task-1: alpha job"]
@@ -22,13 +24,17 @@ def test_only_the_output_goes_to_stdout_and_the_last_line_is_the_cost(teamrunner
     assert not any(request.tools for request in model.server.requests)
 
 
-def test_json_is_the_whole_result_and_the_goal_may_come_from_stdin(teamrunner, model):
+def on_stdin(monkeypatch, data):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
+
+
+def test_json_is_the_whole_result_and_the_goal_may_come_from_stdin(cli, model, monkeypatch):
     model.output = "é \x9b31m"
-    process = teamrunner.start("run", "-", "--json", "--synthesize", stdin=subprocess.PIPE)
-    out, _ = process.communicate("\ufeffCafé menu\r\n")
-    result = TeamRunResult.model_validate_json(out)
-    assert (process.returncode, result.output, len(result.done_tasks)) == (0, "é \x9b31m", 2)
-    assert out.isascii()
+    on_stdin(monkeypatch, "\ufeffCafé menu\r\n".encode())
+    ran = cli("run", "-", "--json", "--synthesize")
+    result = TeamRunResult.model_validate_json(ran.stdout)
+    assert (ran.returncode, result.output, len(result.done_tasks)) == (0, "é \x9b31m", 2)
+    assert ran.stdout.isascii()
     assert "\nCafé menu\n" in model.server.requests[0].prompt
 
 
@@ -107,14 +113,14 @@ def test_a_mistake_gets_one_line_and_costs_nothing(cli, model, arguments, advice
     [("Go".encode("utf-16"), "not UTF-8"), (b"x" * 500_000, "too long")],
     ids=["utf-16", "long"],
 )
-def test_an_unreadable_goal_on_stdin_is_refused(teamrunner, tmp_path, data, advice):
-    (tmp_path / "goal").write_bytes(data)
-    with (tmp_path / "goal").open() as goal:
-        ran = teamrunner("run", "-", stdin=goal)
+def test_an_unreadable_goal_on_stdin_is_refused(cli, monkeypatch, data, advice):
+    on_stdin(monkeypatch, data)
+    ran = cli("run", "-")
     assert ran.returncode == 2
     assert advice in ran.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "spent", "cap"),
     [
@@ -132,6 +138,7 @@ def test_a_cap_stops_the_run_and_says_so(cli, model, flags, spent, cap):
     assert flags[0] in ran.stderr.splitlines()[-3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("closed", ["stdout", "stderr"])
 def test_a_closed_pipe_is_quiet_and_stops_nothing(teamrunner, closed):
     reading, writing = os.pipe()
@@ -155,6 +162,7 @@ def test_a_deleted_current_folder_is_named(cli, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_help_loads_nothing_heavy():
     command = [sys.executable, "-X", "importtime", "-m", "teamrunner", "run", "--help"]
     ran = subprocess.run(command, capture_output=True, text=True, check=True)
@@ -164,33 +172,7 @@ def test_help_loads_nothing_heavy():
     assert not loaded & {"anyio", "httpx", "rich", "structlog"}
 
 
-def config_of(run_id):
-    return RunRef(store_at(None), run_id).state().config
-
-
-@pytest.mark.parametrize("team", [(), ("--team", "team.yaml")])
-def test_the_command_has_defaults_of_its_own_and_flags_change_them(cli, tmp_path, team):
-    (tmp_path / "team.yaml").write_text("members: [{id: writer}]")
-    assert cli("run", "Go", *team, "--run-id", "a").stdout == "did alpha job\n\ndid beta job\n"
-    assert config_of("a") == TeamConfig(schedule="pipelined", max_replans=1)
-    flags = ("--synthesize", "--schedule", "rounds", "--max-replans", "0")
-    assert cli("run", "Go", *team, "--run-id", "b", *flags).stdout == "the final answer\n"
-    assert config_of("b") == TeamConfig(synthesize=True)
-
-
-def test_a_team_files_config_comes_before_the_commands_defaults(cli, tmp_path):
-    config = "config: {schedule: rounds, max_replans: 0, synthesize: true}"
-    (tmp_path / "team.yaml").write_text(f"members: [{{id: writer}}]\n{config}")
-    cli("run", "Go", "--team", "team.yaml", "--run-id", "a")
-    assert config_of("a") == TeamConfig(synthesize=True)
-
-
-@pytest.mark.parametrize("rule", ["data/**", "raed(data/**)", "read(data"])
-def test_a_deny_rule_that_would_deny_nothing_is_refused(cli, model, rule):
-    ran = cli("run", "Go", "--workspace", ".", "--deny", rule)
-    assert (ran.returncode, ran.stderr[:15], model.server.requests) == (2, "error: --deny: ", [])
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["base_url", "a base_url b", "pass api_key", "a new run_id"])
 def test_a_path_in_an_error_is_not_reworded(cli, name):
     for flag in ("--workspace", "--agents", "--team"):
@@ -199,11 +181,10 @@ def test_a_path_in_an_error_is_not_reworded(cli, name):
     assert cli("run", "Go", "--base-url", name).stderr.startswith("error: --base-url must be")
 
 
-def test_what_the_budget_gave_up_on_calls_that_were_cut_is_shown(cli, model, tmp_path):
-    (tmp_path / "team.yaml").write_text("members: [{id: writer}]\nconfig: {call_timeout: 2}")
-    replies = iter([Reply(stall=True)])
+def test_what_the_budget_gave_up_on_interrupted_calls_is_shown(cli, model):
+    replies = iter([Reply("half a", cut=True)])
     model.tasks, model.work = ["a job"], lambda request: next(replies, "did it")
-    ran = cli("run", "Go", "--team", "team.yaml", "--max-total-tokens", "1000000", "--json")
+    ran = cli("run", "Go", "--max-total-tokens", "1000000", "--json")
     tokens = json.loads(ran.stdout)["forfeited"]["total_tokens"]
     assert tokens > 0
     assert f"the budget also counts {tokens:,} tokens" in ran.stderr

@@ -11,7 +11,10 @@ import pytest
 from tests.support.model_server import Reply
 from tests.support.repositories import files_at, worktrees_left
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals"),
+]
 
 STUCK_READ = """
 import sys, threading
@@ -36,7 +39,8 @@ def test_a_signal_prints_the_work_so_far(teamrunner, model, number):
         {"description": "endless job", "depends_on": ["task-1"]},
     ]
     model.work = lambda request: never if model.task_of(request) == "endless job" else work(request)
-    process = teamrunner.start("run", "Go")
+    # In rounds, no review can start while the endless job goes on.
+    process = teamrunner.start("run", "Go", "--schedule", "rounds")
     read_up_to(process, "task-2: in review")
     process.send_signal(number)
     assert process.wait(30) == 130
@@ -138,14 +142,14 @@ def test_a_run_in_another_process_is_busy_and_is_followed_to_its_end(teamrunner,
     assert process.wait(30) == 0
 
 
-def test_a_killed_run_goes_on_with_its_whole_board(teamrunner, cli, model, repo):
+def test_a_killed_run_resumes_with_its_whole_board(teamrunner, cli, model, repo):
     reached, gate = hold_second_task(model)
     process = teamrunner.start("run", "Go", "--worktrees", "--workspace", repo, "--run-id", "job")
     assert reached.wait(60)
     process.kill()
     process.wait(30)
     assert cli("runs").stdout.split()[:2] == ["job", "interrupted"]
-    assert cli("show", "job").way_on == ["resume", "job"]
+    assert cli("show", "job").resume_command == ["resume", "job"]
 
     gate.set()
     terminal = teamrunner.in_terminal("resume", "job")

@@ -1,15 +1,28 @@
+"""`TeamPlan`: saving and loading it, its formation, and its cap."""
+
 import json
 from pathlib import Path
 
+import anyio
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from teamrunner import GeneratedAgentConfig, TeamConfigError, TeamFormation, TeamPlan
-from tests.autoteam.rosters import plan_of
+from teamrunner import (
+    GeneratedAgentConfig,
+    TeamConfigError,
+    TeamFormation,
+    TeamPlan,
+    TopologySelector,
+)
+from teamrunner.autoteam.plan import choose_formation
+from tests.autoteam.rosters import Model, builder, plan_of
 
 FORMAT_1 = Path(__file__).parents[1] / "data" / "format-1"
 TEXT = (FORMAT_1 / "plan.yaml").read_text()
+PARALLEL, SEQUENTIAL, HIERARCHICAL = TeamFormation
+CHAIN = {"c": "b", "a": "", "b": "a"}
+FAN_IN = {"a": "", "b": "", "c": "ab"}
 
 
 @pytest.mark.parametrize("name", ["plan.yaml", "plan.json"])
@@ -54,9 +67,12 @@ PIECES = [
     "\xa0",
     "🐝",
 ]
+
+
 TEXTS = st.lists(st.sampled_from([*PIECES, "word " * 30]) | st.text(max_size=3)).map("".join)
 
 
+@pytest.mark.slow
 @given(TEXTS, st.sampled_from(["plan.yaml", "plan.json"]))
 def test_any_text_survives_saving(tmp_path_factory, text, name):
     agent = GeneratedAgentConfig(id="null", role="a", system_prompt=text, capabilities=[text])
@@ -109,6 +125,7 @@ def test_broken_json_is_refused(tmp_path, text, message):
         TeamPlan.load(tmp_path / "plan.json")
 
 
+@pytest.mark.slow
 def test_a_plan_that_could_not_be_loaded_does_not_replace_a_saved_one(tmp_path):
     plan, path = plan_of({"a": ""}), tmp_path / "plan.yaml"
     plan.save(path)
@@ -139,3 +156,72 @@ def test_a_plan_of_too_many_values_to_load_is_not_saved(tmp_path, monkeypatch):
     with pytest.raises(TeamConfigError, match=r"would not load again.* over 40 values"):
         plan.save(path)
     assert path.read_text() == "the old plan"
+
+
+@pytest.mark.parametrize(
+    ("graph", "lead", "suggested", "formation", "reason"),
+    [
+        ({"a": ""}, "a", HIERARCHICAL, PARALLEL, "one agent"),
+        (CHAIN, "a", SEQUENTIAL, HIERARCHICAL, "a lead, and agents depend"),
+        (CHAIN, None, PARALLEL, SEQUENTIAL, "one chain"),
+        ({"a": "", "b": "a"}, None, PARALLEL, SEQUENTIAL, "one chain"),
+        (CHAIN | {"d": ""}, None, PARALLEL, HIERARCHICAL, "two or more steps"),
+        (CHAIN | {"c": "ab"}, None, SEQUENTIAL, HIERARCHICAL, "two or more steps"),
+        ({"a": "", "b": "a", "c": "a", "d": "bc"}, None, None, HIERARCHICAL, "two or more steps"),
+        ({"a": "", "b": ""}, "b", PARALLEL, HIERARCHICAL, "there is a lead"),
+        ({"a": "", "b": ""}, None, SEQUENTIAL, PARALLEL, "no agent depends"),
+        (FAN_IN, None, HIERARCHICAL, HIERARCHICAL, "suggested"),
+        (FAN_IN, None, SEQUENTIAL, SEQUENTIAL, "suggested"),
+        (FAN_IN, None, None, PARALLEL, "one step deep"),
+        ({"a": "a", "b": "x"}, None, SEQUENTIAL, PARALLEL, "no agent depends"),
+    ],
+)
+def test_the_first_row_that_fits_gives_the_formation(graph, lead, suggested, formation, reason):
+    plan = plan_of(graph, lead, suggested_formation=suggested)
+    assert TopologySelector.select(plan) is formation
+    assert reason in choose_formation(plan)[1]
+
+
+def test_only_a_plan_has_a_formation():
+    with pytest.raises(TeamConfigError, match="takes a TeamPlan, not dict"):
+        TopologySelector.select({})
+
+
+def test_a_cycle_has_no_formation():
+    with pytest.raises(TeamConfigError, match="cycle through"):
+        TopologySelector.select(plan_of({"a": "b", "b": "a"}))
+
+
+@st.composite
+def graphs(draw):
+    """An acyclic graph whose agents are listed in no helpful order."""
+    ids = [f"a{n}" for n in range(draw(st.integers(1, 12)))]
+    graph = {id_: [other for other in ids[:n] if draw(st.booleans())] for n, id_ in enumerate(ids)}
+    return {id_: graph[id_] for id_ in draw(st.permutations(ids))}
+
+
+def behind(graph, start):
+    found, waiting = set(), list(graph.get(start, ()))
+    while waiting:
+        if (id_ := waiting.pop()) not in found:
+            found.add(id_)
+            waiting += graph.get(id_, ())
+    return found
+
+
+@pytest.mark.slow
+@given(graphs(), st.integers(1, 12), st.data())
+def test_the_cap_keeps_the_lead_and_exactly_the_order_among_those_kept(graph, cap, data):
+    lead = data.draw(st.sampled_from([None, *graph]))
+    built = anyio.run(builder(Model()).max_agents(cap).build, plan_of(graph, lead))
+
+    kept, capped = {agent.id for agent in built.plan.agents}, built.plan.dependencies
+    assert len(kept) == min(cap, len(graph))
+    assert lead is None or lead in kept
+    assert kept >= {*capped, *(id_ for needs in capped.values() for id_ in needs)}
+    order = [agent.id for agent in built.agents]
+    for id_ in kept:
+        assert id_ not in behind(capped, id_)
+        assert behind(capped, id_) == behind(graph, id_) & kept
+        assert behind(capped, id_) <= set(order[: order.index(id_)])
+    assert bool(built.plan.warnings) == (cap < len(graph))

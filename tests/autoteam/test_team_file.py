@@ -1,3 +1,5 @@
+"""Team files: their keys, their mistakes, and what needs trust."""
+
 import json
 import shutil
 from contextlib import nullcontext
@@ -9,6 +11,8 @@ import yaml
 
 from teamrunner import (
     Budget,
+    CommandCheck,
+    GitWorktrees,
     Message,
     Permissions,
     Price,
@@ -28,6 +32,8 @@ TEXT = (FORMAT_1 / "team.yaml").read_text()
 SCHEMA = json.loads((ROOT / "docs" / "team-file.schema.json").read_text())
 ONE_WORKER = "members: [{id: a}]\n"
 SECRET = "sk-live-0123456789abcdef"
+VERIFIED = (FORMAT_1 / "verified-team.yaml").read_text()
+TEAM = "model: ollama/x\nmembers: [{id: a}]\n"
 
 
 @pytest.fixture
@@ -228,6 +234,7 @@ def test_the_callers_settings_replace_the_files(write, tmp_path):
     assert "ollama/mine" in sessions["editor"][2]
 
 
+@pytest.mark.slow
 @pytest.mark.anyio
 @pytest.mark.parametrize(
     ("rules", "operator"),
@@ -306,7 +313,7 @@ async def test_the_callers_model_gets_neither_the_files_server_nor_its_key(write
         ("members: [{workspace: ../others}]", r"members\[0\]: workspace: .* is outside"),
     ],
 )
-def test_reaching_further_needs_trust(write, tmp_path, keys, message):
+def test_other_folders_servers_and_prices_need_trust(write, tmp_path, keys, message):
     (tmp_path / "others").mkdir()
     (tmp_path / "team" / "link").symlink_to(tmp_path / "others")
     path = write(f"model: ollama/x\n{keys}\n{'' if 'members' in keys else ONE_WORKER}")
@@ -372,3 +379,90 @@ def test_the_published_schema_takes_format_1_and_marks_a_stray_key():
     validator.validate(yaml.safe_load(TEXT))
     for old, new in [("max_rounds", "max_round"), ("  prompt", "  promt"), ("n: 1", "n: 2")]:
         assert not validator.is_valid(yaml.safe_load(TEXT.replace(old, new)))
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    """Load a file that lies above the current folder, which is "shop"."""
+    (tmp_path / "shop").mkdir()
+    monkeypatch.chdir(tmp_path / "shop")
+
+    def load(text, **options):
+        (tmp_path / "t.yaml").write_text(text, encoding="utf-8")
+        return load_team(tmp_path / "t.yaml", **options)
+
+    return load
+
+
+def test_every_key_arrives_with_paths_relative_to_the_file(load, tmp_path):
+    jsonschema.validate(yaml.safe_load(VERIFIED), SCHEMA)
+    runner, shop = load(VERIFIED, trust=True), tmp_path / "shop"
+    checker = runner._setup.checker
+    expected = [
+        CommandCheck("ruff check ."),
+        CommandCheck(["mypy", "src"]),
+        CommandCheck("npm test", cwd=shop / "web", timeout=900, network=True, env={"PORT": "8080"}),
+        GitWorktrees(
+            shop,
+            base="main",
+            protect=["tests/**", "*.lock"],
+            setup="npm run generate",
+            share=["node_modules"],
+            env={"NODE_ENV": "test"},
+        ),
+    ]
+    found = [*checker.checks, *checker.final_checks, runner._setup.isolation]
+    assert list(map(vars, found)) == list(map(vars, expected))
+    assert runner.team.config.max_replans == 1
+
+
+@pytest.mark.parametrize(
+    ("keys", "asked"),
+    [
+        ("checks: make lint", 'checks[0]: this would run "make lint"'),
+        ("final_checks: {command: [make, a b]}", "final_checks[0]: this would run \"make 'a b'\""),
+        ("workspace: shop\nworktrees: {setup: make}", 'would run "make" outside the sandbox'),
+        ("workspace: .\nworktrees: true", "worktrees: this would run git in "),
+    ],
+)
+def test_whatever_starts_a_program_needs_trust(load, keys, asked):
+    with pytest.raises(TeamConfigError, match="pass trust=True") as caught:
+        load(TEAM + keys)
+    assert asked in str(caught.value)
+    load(TEAM + keys, trust=True)
+
+
+def test_worktrees_of_the_users_own_folder_and_what_the_user_replaces_need_none(load, tmp_path):
+    assert load(TEAM + "workspace: shop\nworktrees: {protect: tests}")._setup.isolation
+    assert load(TEAM + "workspace: .\nworktrees: true", workspace=tmp_path)._setup.isolation
+    assert load(TEAM + "worktrees: false")._setup.isolation is None
+    own = GitWorktrees(".")
+    setup = load(VERIFIED, checks=[], final_checks=[], isolation=own)._setup
+    assert (setup.checker.checks, setup.checker.final_checks, setup.isolation) == ((), (), own)
+
+
+@pytest.mark.parametrize(
+    ("keys", "complaint"),
+    [
+        ("check: x", 'did you mean "checks"?'),
+        ("checks: pytest\xa0-q", "checks[0].command: holds a no-break space"),
+        ("checks:", "checks: has no value"),
+        ("checks: [{comand: x}]", 'checks[0]: no key "comand"; did you mean "command"?'),
+        ("checks: [{command: {a: b}}]", "checks[0].command: must be a shell line"),
+        ("checks: [{command: ' '}]", "checks[0]: a check's command is empty"),
+        ("checks: [{command: x, timeout: 0}]", "checks[0].timeout: must be greater than 0"),
+        ("checks: [{command: x, network: maybe}]", "network: must be true or false"),
+        ("checks: [{command: x, env: {A: [b]}}]", "env.A: must be text"),
+        ("checks:\n- echo a: b", 'checks[0]: no key "echo a"'),
+        (f"checks: [{'x, ' * 101}]", "at most 100"),
+        ("worktrees:", "worktrees: has no value"),
+        ("worktrees: main", "worktrees: must be true, false, or keys"),
+        ("worktrees: true", 'add "workspace: ."'),
+        ("worktrees: {protcet: x}", 'worktrees: no key "protcet"; did you mean "protect"?'),
+        ("workspace: shop\nworktrees: {share: node_modules}", "worktrees: share cannot take"),
+    ],
+)
+def test_a_mistake_names_its_key(load, keys, complaint):
+    with pytest.raises(TeamConfigError) as caught:
+        load(TEAM + keys, trust=True)
+    assert complaint in str(caught.value)

@@ -1,4 +1,4 @@
-"""`plan`, `run --auto` and `run --team`."""
+"""`teamrunner plan` and `run --auto`."""
 
 import asyncio
 import json
@@ -12,6 +12,7 @@ import yaml
 
 from tests.autoteam.rosters import agent, roster
 from tests.support.model_server import Failure, Reply
+from tests.support.repositories import files_at
 
 SCHEMA = Path(__file__).parents[2] / "docs" / "team-file.schema.json"
 ROSTER = roster(
@@ -52,11 +53,14 @@ def test_a_roster_cannot_drive_the_terminal(cli, model):
     assert r"- a: \x1b[2Jx formation: fake" in lines
 
 
-def test_plan_an_edit_by_hand_and_run_work_in_turn(teamrunner, model, tmp_path):
+@pytest.mark.slow
+def test_plan_an_edit_by_hand_and_run_work_in_turn(cli, model, tmp_path, monkeypatch):
     (tmp_path / "teams").mkdir()
-    env = {"OPENAI_API_KEY": "sk-secret-0123456789", "OPENAI_BASE_URL": "", "TEAMRUNNER_MODEL": ""}
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-secret-0123456789")
+    monkeypatch.delenv("OPENAI_BASE_URL")
+    monkeypatch.delenv("TEAMRUNNER_MODEL")
     where = ("--model", "openai/mock", "--base-url", model.server.url, "--workspace", ".")
-    assert teamrunner("plan", "a task", *where, "-o", "teams/t.yaml", env=env).returncode == 0
+    assert cli("plan", "a task", *where, "-o", "teams/t.yaml").returncode == 0
     text = (file := tmp_path / "teams" / "t.yaml").read_text()
     jsonschema.validate(keys := yaml.safe_load(text), json.loads(SCHEMA.read_text()))
     assert (keys["version"], keys["workspace"], keys["api_key_env"]) == (1, "..", "OPENAI_API_KEY")
@@ -64,17 +68,17 @@ def test_plan_an_edit_by_hand_and_run_work_in_turn(teamrunner, model, tmp_path):
 
     edited = text.replace("You write.", "You rhyme.").replace("\n", " \r\n")
     file.write_bytes(f"\ufeff{edited}".encode())
-    ran = teamrunner("run", "a goal", "--team", "teams/t.yaml", env=env)
+    ran = cli("run", "a goal", "--team", "teams/t.yaml")
 
     assert (ran.returncode, ran.stdout) == (0, "did alpha job\n")
     _, lead, work, _ = model.server.requests
     assert "writer: Needs the results of finder" in lead.prompt
     assert (work.system, work.tools) == ("You rhyme.", [])
     assert "authorization" not in work.headers
-    assert "OPENAI_API_KEY is not sent" in ran.stderr
+    assert ran.stderr.count("OPENAI_API_KEY is not sent") == 1
     assert f"agents work in copies of {tmp_path}" in ran.stderr
     assert "--trust" in text
-    assert teamrunner("run", "a goal", "--team", "teams/t.yaml", "--trust", env=env).returncode == 0
+    assert cli("run", "a goal", "--team", "teams/t.yaml", "--trust").returncode == 0
     assert model.server.requests[-1].headers["authorization"] == "Bearer sk-secret-0123456789"
 
 
@@ -127,6 +131,7 @@ def test_a_design_that_fails_says_why_and_what_it_cost(cli, model, answer, statu
     assert complaint in ran.stderr.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_a_signal_stops_the_design(teamrunner, model):
     asked = threading.Event()
     model.json = lambda request: asked.set() or asyncio.Event().wait()
@@ -135,29 +140,6 @@ def test_a_signal_stops_the_design(teamrunner, model):
     process.send_signal(signal.SIGTERM)
     out, err = process.communicate(timeout=60)
     assert (process.returncode, out, "Traceback" in err) == (130, "", False)
-
-
-def test_a_flag_beats_the_file_which_beats_the_environment(cli, model, tmp_path):
-    (tmp_path / "t.yaml").write_text(
-        "model: openai/filed\nconfig: {max_rounds: 2, synthesize: false}\n"
-        "budget: {max_calls: 7}\nmembers: [{id: writer}, {role: reviewer}]"
-    )
-    assert cli("run", "a goal", "--team", "t.yaml").stdout == "did alpha job\n"
-    assert {request.body["model"] for request in model.server.requests} == {"filed"}
-
-    model.review = '{"feedback": "no", "approved": false}'
-    typed = ("--model", "openai/typed", "--max-rounds", "9", "--max-total-tokens", "1000000")
-    result = json.loads(cli("run", "a goal", "--team", "t.yaml", *typed, "--json").stdout)
-    assert model.server.requests[-1].body["model"] == "typed"
-    assert (result["stop_reason"], result["rounds"]) == ("budget", 3)
-
-
-def test_trust_lets_a_file_reach_further(cli, tmp_path, tmp_path_factory):
-    outside = tmp_path_factory.mktemp("outside")
-    (tmp_path / "t.yaml").write_text(f"workspace: {outside}\nmembers: [{{id: writer}}]")
-    ran = cli("run", "a goal", "--team", "t.yaml")
-    assert (ran.returncode, ran.stderr.endswith("add --trust\n")) == (2, True)
-    assert cli("run", "a goal", "--team", "t.yaml", "--trust").returncode == 0
 
 
 @pytest.mark.parametrize(
@@ -182,3 +164,28 @@ def test_a_mistake_gets_one_line_and_no_call(cli, model, tmp_path, arguments, co
     assert (ran.returncode, model.server.requests) == (2, [])
     (line,) = (line for line in ran.stderr.splitlines() if line != "designing a team")
     assert complaint in line
+
+
+@pytest.mark.parametrize(
+    ("flags", "saved"), [(("--in-place",), "in_place: true"), (("--protect", "a"), "protect:")]
+)
+def test_plan_saves_where_tasks_work(cli, model, tmp_path, flags, saved):
+    model.json = roster(agent("writer", system_prompt="You rhyme."))
+    assert cli("plan", "Go", "--workspace", ".", "-o", "team.yaml", *flags).returncode == 0
+    assert f"\n{saved}" in (tmp_path / "team.yaml").read_text()
+
+
+@pytest.mark.slow
+def test_auto_and_a_saved_plan_keep_checks_and_worktrees(cli, model, repo, monkeypatch):
+    monkeypatch.chdir(repo)
+    model.json = roster(agent("writer", tool_names=["write"], system_prompt="You write."))
+    flags = ("--worktrees", "--protect", "README", "--check", "true", "--final-check", "cat a.txt")
+    command = cli("plan", "a task", *flags, "-o", "my t.yaml").after("saved; run it with")
+    saved = yaml.safe_load((repo / "my t.yaml").read_text())
+    assert (saved["workspace"], saved["checks"]) == (".", ["true"])
+    assert (saved["worktrees"], saved["protect"]) == (True, ["README"])
+
+    for arguments in (command[command.index("run") :], ["run", "Go", "--auto", *flags]):
+        ran = cli(*arguments)
+        assert (ran.returncode, "final checks passed" in ran.stderr) == (0, True)
+        assert "b.txt" in files_at(repo, ran.after("to merge it")[-1])

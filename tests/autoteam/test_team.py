@@ -1,3 +1,5 @@
+"""`Team` and its formations."""
+
 import anyio
 import pytest
 
@@ -23,7 +25,6 @@ from tests.support.model_server import ModelServer
 from tests.support.teams import Script, plan, task
 
 pytestmark = pytest.mark.anyio
-
 PARALLEL, SEQUENTIAL, HIERARCHICAL = TeamFormation
 APPROVED = '{"feedback": "fine", "approved": true}'
 
@@ -204,7 +205,7 @@ async def test_work_that_could_not_be_reviewed_is_among_the_errors():
 @pytest.mark.parametrize(
     ("formation", "output"), [(PARALLEL, "A\n\nB"), (SEQUENTIAL, "B"), (HIERARCHICAL, "A")]
 )
-async def test_a_stored_task_goes_on_and_repeats_no_call(formation, output, tmp_path):
+async def test_a_stored_task_is_resumed_and_repeats_no_call(formation, output, tmp_path):
     replies = [plan("dig"), "A"] if formation is HIERARCHICAL else ["A"]
     a, b = Script(*replies), Script("B")
     outcomes = []
@@ -328,6 +329,7 @@ async def test_a_wrong_set_up_raises_before_any_call(start, message):
     assert one.prompts == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 @pytest.mark.parametrize("in_place", [False, True])
 async def test_only_accepted_work_reaches_a_teams_workspace(tmp_path, in_place):

@@ -1,4 +1,4 @@
-"""What becomes of an untidy roster."""
+"""Reading the rosters that models write."""
 
 import json
 import logging
@@ -12,7 +12,6 @@ from teamrunner import LLMResponse, Message, PlanError, TeamFormation, TeamPlan
 from tests.autoteam.rosters import CALL, Model, agent, builder, roster, text_of
 
 pytestmark = pytest.mark.anyio
-
 GOOD = roster(agent("a"), agent("b", "a"))
 A, B = {"id": "a", "role": "A"}, {"id": "b", "role": "B"}
 
@@ -160,7 +159,11 @@ async def test_the_default_cap_is_ten_and_keeps_a_lead_that_is_listed_last():
 KEYS = st.sampled_from(
     "id role name tools capabilities dependencies parameters is_lead model system_prompt".split()  # noqa: SIM905
 )
+
+
 TEXTS = st.sampled_from(["a", "b", "", " ", "\ud800", "\x1f", "x,\x00"]) | st.text(max_size=5)
+
+
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | TEXTS,
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=4),
@@ -168,6 +171,7 @@ VALUES = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(st.lists(st.dictionaries(KEYS, VALUES), max_size=3), st.none() | VALUES, VALUES)
 def test_any_reply_gives_a_plan_that_can_be_kept_or_a_plan_error(
     tmp_path_factory, agents, dependencies, name
