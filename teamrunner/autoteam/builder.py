@@ -39,8 +39,8 @@ from teamrunner.core.roster import TeamConfig, TeamRole
 from teamrunner.core.text import quote
 from teamrunner.core.usage import NO_USAGE, Usage
 from teamrunner.llm.protocol import LLMClient
-from teamrunner.runner.request import RunnerOptions, checked_budget
 from teamrunner.runner.runner import TeamRunner
+from teamrunner.runner.setup import RunnerOptions, checked_budget
 from teamrunner.runner.spec import MemberSpec, TeamSpec, build_runner, built_in
 from teamrunner.tools.tool import Tool
 

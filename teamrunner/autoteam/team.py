@@ -28,15 +28,14 @@ from teamrunner.core.limits import (
 )
 from teamrunner.core.result import TeamRunResult
 from teamrunner.core.roster import TeamConfig, TeamRole
-from teamrunner.core.task_board import TeamTaskBoard
 from teamrunner.core.tasks import CheckResult
-from teamrunner.core.team import _role
+from teamrunner.core.team import TeamTaskBoard, _role
 from teamrunner.core.text import cut, quote
 from teamrunner.core.usage import Usage
-from teamrunner.runner.bindings import binding_for
-from teamrunner.runner.checking import Checker
-from teamrunner.runner.request import ResumeOptions, RunnerOptions
+from teamrunner.runner.checks import Checker
+from teamrunner.runner.members import binding_for
 from teamrunner.runner.runner import TeamRunner
+from teamrunner.runner.setup import ResumeOptions, RunnerOptions
 from teamrunner.runner.spec import MemberSpec, TeamSpec, build_runner, free_id, slug
 
 _MAX_ROLE_CHARS = 1_000

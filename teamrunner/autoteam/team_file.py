@@ -53,15 +53,13 @@ from teamrunner.core.text import quote
 from teamrunner.llm.client import llm_client
 from teamrunner.llm.prices import Price
 from teamrunner.llm.providers import PROVIDERS
-from teamrunner.runner.request import RunnerOptions
 from teamrunner.runner.runner import TeamRunner
+from teamrunner.runner.setup import RunnerOptions
 from teamrunner.runner.spec import MemberSpec, TeamSpec, build_runner, built_in, free_id, slug
-from teamrunner.tools.gate import Approver
-from teamrunner.tools.permissions import Permissions
-from teamrunner.tools.rules import BUILT_IN
-from teamrunner.workspace.commands import checked_command, shown
+from teamrunner.tools.permissions import BUILT_IN, Approver, Permissions
 from teamrunner.workspace.environment import is_loopback
 from teamrunner.workspace.git import GitWorktrees, InPlace, Isolation, PrivateCopies
+from teamrunner.workspace.process import checked_command, shown
 from teamrunner.workspace.saving import file_path
 from teamrunner.workspace.secrets import is_placeholder
 

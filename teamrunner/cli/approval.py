@@ -16,10 +16,16 @@ from rich.text import Text
 from teamrunner.cli.output import counted, one_line, verbatim
 from teamrunner.cli.screen import Screen
 from teamrunner.core.errors import TeamConfigError, unknown
-from teamrunner.tools.builtin.paths import spellings
-from teamrunner.tools.gate import ApprovalRequest, RuleApprover
-from teamrunner.tools.permissions import Decision, Permissions, ToolRules
-from teamrunner.tools.rules import BUILT_IN, Rule
+from teamrunner.tools.builtin.access import spellings
+from teamrunner.tools.permissions import (
+    BUILT_IN,
+    ApprovalRequest,
+    Decision,
+    Permissions,
+    Rule,
+    RuleApprover,
+    ToolRules,
+)
 from teamrunner.tools.tool import in_thread
 
 _MAX_HINT_CHARS = 200

@@ -35,7 +35,7 @@ from teamrunner.core.errors import TeamConfigError, TeamRunnerError
 from teamrunner.core.events import Event, Notice
 from teamrunner.core.text import quote
 from teamrunner.integrations.mcp_server import server_for
-from teamrunner.runner.bindings import open_binding
+from teamrunner.runner.members import open_member
 from teamrunner.runner.run import TeamRun
 
 TOKEN_VARIABLE = "TEAMRUNNER_MCP_TOKEN"
@@ -87,7 +87,7 @@ class _ServedTeam:
             async with Resources() as trial:
                 for each in spec.members:
                     session = spec.executor_of(each)
-                    await open_binding(members[each.id], session, trial, caps_cost=caps_cost)
+                    await open_member(members[each.id], session, trial, caps_cost=caps_cost)
             await check_can_run(spec)
             yield
 

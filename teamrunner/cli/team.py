@@ -25,7 +25,7 @@ from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.prompts import MAX_LISTED
 from teamrunner.core.roster import TeamConfig, TeamRole
 from teamrunner.core.text import quote
-from teamrunner.runner.checking import Checker
+from teamrunner.runner.checks import Checker
 from teamrunner.runner.runner import TeamRunner
 from teamrunner.runner.spec import DEFAULT_CONFIG, MemberSpec, TeamSpec, build_runner, default_team
 from teamrunner.store.sqlite import SQLiteStore

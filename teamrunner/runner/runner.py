@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from teamrunner.calls.executor import AgentExecutor, Execute
     from teamrunner.core.budget import Budget
     from teamrunner.core.result import TeamRunResult
-    from teamrunner.runner.staffing import Staffing
+    from teamrunner.runner.spec import MemberFactory
     from teamrunner.store.protocol import Store
     from teamrunner.workspace.git import InPlace, Isolation
 
@@ -68,7 +68,7 @@ class TeamRunner:
         budget: Budget | None = None,
     ) -> None:
         self._setup = checked_setup(team, Checker(checks, final_checks), isolation, store, budget)
-        self._staffing: Staffing | None = None
+        self._staffing: MemberFactory | None = None
 
     @classmethod
     def with_agent(
@@ -85,10 +85,10 @@ class TeamRunner:
         their definitions; left out, it is the built-in ones. The options are `TeamRunner`'s.
         Raises `TeamConfigError` for a workspace that is no folder, or an argument of another kind.
         """
-        from teamrunner.runner.staffing import Staffing
+        from teamrunner.runner.spec import MemberFactory
 
         runner = cls(team, **options)
-        runner._staffing = Staffing(team, agent, workspace, registry)
+        runner._staffing = MemberFactory(team, agent, workspace, registry)
         runner._setup.workspace = runner._staffing.workspace
         runner._setup.before_run.append(runner._staffing.size_reviewers)
         return runner
@@ -130,9 +130,9 @@ class TeamRunner:
 
         Raises `TeamConfigError`, changing nothing, for an unknown member or definition.
         """
-        from teamrunner.runner.staffing import Staffing
+        from teamrunner.runner.spec import MemberFactory
 
-        session = Staffing(self.team, agent, workspace, registry).session(agent_name)
+        session = MemberFactory(self.team, agent, workspace, registry).session(agent_name)
         self.bind_session(member_id, session)
 
     def add_lead(self, agent_name: str, opts: TeamMemberOptions | None = None) -> str:
