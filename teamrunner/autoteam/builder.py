@@ -39,9 +39,9 @@ from teamrunner.core.roster import TeamConfig, TeamRole
 from teamrunner.core.text import quote
 from teamrunner.core.usage import NO_USAGE, Usage
 from teamrunner.llm.protocol import LLMClient
-from teamrunner.runner.runner import TeamRunner
+from teamrunner.runner.runner import TeamRunner, build_runner
 from teamrunner.runner.setup import RunnerOptions, checked_budget
-from teamrunner.runner.spec import MemberSpec, TeamSpec, build_runner, built_in
+from teamrunner.runner.spec import MemberSpec, TeamSpec, built_in
 from teamrunner.tools.tool import Tool
 
 Customizer = Callable[[AgentDefinition], AgentDefinition]
@@ -67,7 +67,6 @@ class GeneratedAgent(AgentSession):
     def __init__(self, _session: AgentSession, _origin: Origin) -> None:
         vars(self).update(vars(_session))
         self.id: str = _origin.config.id
-        self._own_workspace = False
         self._origin = _origin
 
 
@@ -132,7 +131,7 @@ class BuiltTeam:
         A lone agent always works. The built-in reviewer is added, and the built-in lead if the plan
         has none. `options` are `TeamRunner`'s, and a wrong one raises `TeamConfigError`.
         """
-        return build_runner(TeamRunner, replace(self._spec, config=config, options=options))
+        return build_runner(replace(self._spec, config=config, options=options))
 
 
 class AutoTeamBuilder:

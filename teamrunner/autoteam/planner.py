@@ -29,8 +29,8 @@ from teamrunner.core.roster import TeamConfig, TeamRole
 from teamrunner.core.text import clean, cut, quote
 from teamrunner.core.usage import NO_USAGE
 from teamrunner.llm.protocol import LLMResponse, Message
-from teamrunner.runner.runner import TeamRunner
-from teamrunner.runner.spec import MemberSpec, TeamSpec, build_runner, free_id, slug
+from teamrunner.runner.runner import build_runner
+from teamrunner.runner.spec import MemberSpec, TeamSpec, free_id, slug
 
 _MAX_REFUSAL_CHARS = 500
 _MAX_ROLE_CHARS = 2_000
@@ -63,7 +63,7 @@ class Planner(BuiltinExecutor):
             members=[MemberSpec(id="planner", role=TeamRole.WORKER, executor=self)],
             config=TeamConfig(max_rounds=1, call_timeout=None),
         )
-        runner, run = build_runner(TeamRunner, spec), None
+        runner, run = build_runner(spec), None
         try:
             async with runner.stream("Plan a team", tasks=["Plan a team"], budget=budget) as run:
                 async for _ in run:
@@ -82,7 +82,7 @@ class Planner(BuiltinExecutor):
                 add_warnings(plan, f"{quote(agent.id)} has a plain prompt: {why}")
         return plan
 
-    async def _open(self, resources: Resources) -> Opened:
+    async def open(self, resources: Resources) -> Opened:
         await self._clients.open(self._clients.default, resources)
         return Opened(self._work, models=(self._clients.default,))
 

@@ -34,9 +34,9 @@ from teamrunner.core.text import cut, quote
 from teamrunner.core.usage import Usage
 from teamrunner.runner.checks import Checker
 from teamrunner.runner.members import binding_for
-from teamrunner.runner.runner import TeamRunner
+from teamrunner.runner.runner import TeamRunner, build_runner, setup_of
 from teamrunner.runner.setup import ResumeOptions, RunnerOptions
-from teamrunner.runner.spec import MemberSpec, TeamSpec, build_runner, free_id, slug
+from teamrunner.runner.spec import MemberSpec, TeamSpec, free_id, slug
 
 _MAX_ROLE_CHARS = 1_000
 
@@ -133,9 +133,11 @@ class TeamBuilder:
             check_count("concurrency", concurrency)
         elif (origin := origin_of(executor)) and role != TeamRole.REVIEWER:
             concurrency = origin.config.parameters.get("concurrency")
+        if not isinstance(executor, TeamRunner):
+            binding_for(id, executor)  # A wrong one is refused here, and not by `build`.
         self._members[id] = MemberSpec(
             id=id,
-            executor=binding_for(id, executor),
+            executor=executor,
             role=_role(role),
             description=description,
             concurrency=concurrency,
@@ -167,7 +169,7 @@ class Team:
         self._formation = _formation
         self._spec = _spec
         self._lead = _lead_of(_spec)
-        self._runner = build_runner(TeamRunner, _spec)
+        self._runner = build_runner(_spec)
         self._held: AsyncExitStack | None = None
         self._closed = False
 
@@ -246,13 +248,13 @@ class Team:
         return f"<Team {self.name!r}, {self._formation}: {', '.join(self._runner.team.members)}>"
 
     def _runner_for_a_task(self) -> TeamRunner:
-        setup = self._runner._setup
+        setup = setup_of(self._runner)
         if self._formation is not TeamFormation.SEQUENTIAL or not setup.checker.final_checks:
             return self._runner
         # A new team's board is that of its first run, so the checker reads this task's alone.
-        runner = build_runner(TeamRunner, self._spec)
+        runner = build_runner(self._spec)
         last = self._spec.workers[-1].id
-        runner._setup.checker = _LastResultChecker(setup.checker, runner.task_board, last)
+        setup_of(runner).checker = _LastResultChecker(setup.checker, runner.task_board, last)
         return runner
 
     def _result_of(self, run: TeamRunResult) -> TeamResult:

@@ -53,9 +53,9 @@ from teamrunner.core.text import quote
 from teamrunner.llm.client import llm_client
 from teamrunner.llm.prices import Price
 from teamrunner.llm.providers import PROVIDERS
-from teamrunner.runner.runner import TeamRunner
+from teamrunner.runner.runner import TeamRunner, build_runner
 from teamrunner.runner.setup import RunnerOptions
-from teamrunner.runner.spec import MemberSpec, TeamSpec, build_runner, built_in, free_id, slug
+from teamrunner.runner.spec import MemberSpec, TeamSpec, built_in, free_id, slug
 from teamrunner.tools.permissions import BUILT_IN, Approver, Permissions
 from teamrunner.workspace.environment import is_loopback
 from teamrunner.workspace.git import GitWorktrees, InPlace, Isolation, PrivateCopies
@@ -336,7 +336,7 @@ def load_team(
     for variable in file.withheld_keys:
         if log := logger(logging.WARNING):
             log.warning("key withheld", reason=f"{withheld(variable)}, pass trust=True")
-    return build_runner(TeamRunner, file.spec(agent, file.workspace(workspace), options))
+    return build_runner(file.spec(agent, file.workspace(workspace), options))
 
 
 def withheld(variable: str) -> str:

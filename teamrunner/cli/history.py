@@ -73,13 +73,13 @@ def diff(run: RunRef, task_id: str | None) -> Status:
             raise TeamConfigError(unknown("task", task_id, tasks))
         patches = _attempts_at(tasks[task_id], exact(tasks[task_id]))
     else:
-        landed = (tasks[id_] for id_ in state.pipeline.landed if tasks[id_].commit)
+        landed = (tasks[id_] for id_ in state.landed if tasks[id_].commit)
         patches = [exact(task) or _journaled(task.history[-1]) for task in landed]
     write_output(b"".join(patches).decode(errors="surrogateescape"), raw_bytes=True)
     if not patches:
         screen.say("nothing has landed" if task_id is None else "no attempt was made", "dim")
     for task in tasks.values() if task_id is None else ():
-        unlanded = task.history[:-1] if task.id in state.pipeline.landed else task.history
+        unlanded = task.history[:-1] if task.id in state.landed else task.history
         if any(attempt.diff for attempt in unlanded) or (branches and task.id in branches.tips):
             screen.show(f"work that did not land: {run.command('diff', task.id)}", "dim")
     return Status.DONE

@@ -64,7 +64,7 @@ def resume(stored: RunState, typed: Typed, run: RunRef) -> Status:
     started, screen = stored.started, Screen()
     first = Settings.stored(run.run_id, started.metadata)
     display = RunDisplay(run, screen, as_json="as_json" in typed)
-    if not stored.can_go_on:
+    if not stored.can_resume:
         screen.say(f"run {run.run_id} has ended already", "dim")
         return display.print_result(result_of(stored), stored)
 

@@ -26,13 +26,12 @@ from teamrunner.core.prompts import MAX_LISTED
 from teamrunner.core.roster import TeamConfig, TeamRole
 from teamrunner.core.text import quote
 from teamrunner.runner.checks import Checker
-from teamrunner.runner.runner import TeamRunner
-from teamrunner.runner.spec import DEFAULT_CONFIG, MemberSpec, TeamSpec, build_runner, default_team
+from teamrunner.runner.runner import TeamRunner, build_runner
+from teamrunner.runner.spec import DEFAULT_CONFIG, MemberSpec, TeamSpec, default_team
 from teamrunner.store.sqlite import SQLiteStore
 from teamrunner.tools.permissions import Permissions
-from teamrunner.workspace.git import GitWorktrees, InPlace, PrivateCopies
+from teamrunner.workspace.git import GitError, GitWorktrees, InPlace, PrivateCopies, open_repository
 from teamrunner.workspace.git.checkout import survey
-from teamrunner.workspace.git.command import GitError
 
 # By the format of a run's settings, how the command's defaults differed from TeamConfig's.
 _CONFIG_DEFAULTS: dict[int, dict[str, Any]] = {1: {"synthesize": True}, 2: DEFAULT_CONFIG}
@@ -65,7 +64,7 @@ def team_of(
 
 def runner_of(spec: TeamSpec, settings: Settings) -> TeamRunner:
     with _file_errors(settings):
-        return build_runner(TeamRunner, spec)
+        return build_runner(spec)
 
 
 def _from_flags(settings: Settings, options: dict[str, Any], screen: Screen) -> TeamSpec:
@@ -252,7 +251,7 @@ async def check_can_run(spec: TeamSpec) -> None:
         except GitError as error:
             raise TeamConfigError(str(error)) from None
     elif workspace and not isinstance(isolation, InPlace):
-        async with (isolation or PrivateCopies(workspace))._open(secrets.token_hex(8)):
+        async with open_repository(isolation or PrivateCopies(workspace), secrets.token_hex(8)):
             pass
     checker = Checker(spec.options.get("checks", ()), spec.options.get("final_checks", ()))
     await checker.probe((), workspace)

@@ -153,7 +153,7 @@ class RunDisplay:
         return Status.DONE if result.success else Status.NOT_DONE
 
     def _offer_resume(self, state: RunState) -> None:
-        if not state.can_go_on or (settings := _settings_of(state)) is None:
+        if not state.can_resume or (settings := _settings_of(state)) is None:
             return
         options = [*self.changed_flags, *_doubled_limits(state)]
         if settings.url_withheld and not {"--base-url", "--model"} & set(self.changed_flags):

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from contextlib import AbstractAsyncContextManager
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Self, cast
 
 from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.limits import MAX_GOAL_CHARS, checked_id, checked_text
 from teamrunner.core.roster import TeamRole
 from teamrunner.core.team import AgentTeam, TeamTaskBoard, member_of
-from teamrunner.core.text import quote
+from teamrunner.core.text import clean, quote
 from teamrunner.runner.checks import Check, Checker
 from teamrunner.runner.inner import InnerTeam, TeamTool, team_behind, tool_of
 from teamrunner.runner.members import binding_for
@@ -24,6 +24,7 @@ from teamrunner.runner.setup import (
     checked_setup,
     setups_within,
 )
+from teamrunner.runner.spec import MemberFactory, TeamSpec, default_team
 
 if TYPE_CHECKING:
     from collections.abc import Iterable
@@ -36,7 +37,8 @@ if TYPE_CHECKING:
     from teamrunner.calls.executor import AgentExecutor, Execute
     from teamrunner.core.budget import Budget
     from teamrunner.core.result import TeamRunResult
-    from teamrunner.runner.spec import MemberFactory
+    from teamrunner.core.roster import TeamConfig
+    from teamrunner.llm.protocol import LLMClient
     from teamrunner.store.protocol import Store
     from teamrunner.workspace.git import InPlace, Isolation
 
@@ -68,7 +70,36 @@ class TeamRunner:
         budget: Budget | None = None,
     ) -> None:
         self._setup = checked_setup(team, Checker(checks, final_checks), isolation, store, budget)
-        self._staffing: MemberFactory | None = None
+        self._factory: MemberFactory | None = None
+
+    @classmethod
+    def create(
+        cls,
+        agent: str | LLMClient | Agent,
+        *,
+        workspace: str | PathLike[str] | None = None,
+        workers: int = 4,
+        config: TeamConfig | None = None,
+        **options: Unpack[RunnerOptions],
+    ) -> Self:
+        """Make the command line's default team: the built-in lead, worker and reviewer.
+
+        There is nothing to close: connections last as long as a run, or as `async with agent:`.
+        The other options are `TeamRunner`'s.
+
+        Args:
+            agent: "provider/name", an `LLMClient`, or an `Agent` with its tools and permissions.
+                Only an `Agent`'s approver can permit a call that needs it.
+            workspace: The folder to work on, each task in a private copy. By default that of
+                `isolation`. With neither, members get no file or shell tools.
+            workers: The most tasks that are worked on at once, and the most reviews.
+            config: In place of `TeamConfig(schedule="pipelined", max_replans=1)`.
+
+        Raises:
+            TeamConfigError: An argument cannot work, such as a model with no key.
+        """
+        spec = default_team(agent, workspace, workers, config, options)
+        return cast("Self", build_runner(spec, cls))
 
     @classmethod
     def with_agent(
@@ -85,12 +116,10 @@ class TeamRunner:
         their definitions; left out, it is the built-in ones. The options are `TeamRunner`'s.
         Raises `TeamConfigError` for a workspace that is no folder, or an argument of another kind.
         """
-        from teamrunner.runner.spec import MemberFactory
-
         runner = cls(team, **options)
-        runner._staffing = MemberFactory(team, agent, workspace, registry)
-        runner._setup.workspace = runner._staffing.workspace
-        runner._setup.before_run.append(runner._staffing.size_reviewers)
+        runner._factory = MemberFactory(team, agent, workspace, registry)
+        runner._setup.workspace = runner._factory.workspace
+        runner._setup.before_run.append(runner._factory.size_reviewers)
         return runner
 
     @property
@@ -130,8 +159,6 @@ class TeamRunner:
 
         Raises `TeamConfigError`, changing nothing, for an unknown member or definition.
         """
-        from teamrunner.runner.spec import MemberFactory
-
         session = MemberFactory(self.team, agent, workspace, registry).session(agent_name)
         self.bind_session(member_id, session)
 
@@ -223,19 +250,42 @@ class TeamRunner:
         return f"<TeamRunner {self.team.name!r}: {members or 'no members'}>"
 
     _bindings = property(lambda self: self._setup.bindings)  # TEMPORARY
-
-    async def _result(self, goal: str | None, options: RunOptions) -> TeamRunResult:  # TEMPORARY
-        return await Run(checked_request(self._setup, goal, options)).to_the_end()
+    _staffing = property(lambda self: self._factory)  # TEMPORARY
 
     def _add(self, role: TeamRole, agent_name: str, opts: TeamMemberOptions | None) -> str:
-        if self._staffing is None:
+        if self._factory is None:
             raise TeamConfigError(
                 f"add_{role} needs an agent; make the runner with "
                 "TeamRunner.with_agent(team, agent), or use add_member and bind_session"
             )
-        member_id, session = self._staffing.hire(role, agent_name, opts)
+        member_id, session = self._factory.add(role, agent_name, opts)
         self._setup.bindings[member_id] = session
         return member_id
+
+
+def build_runner(spec: TeamSpec, runner_class: type[TeamRunner] = TeamRunner) -> TeamRunner:
+    """Make a runner with all the members bound, or raise `TeamConfigError`."""
+    team = AgentTeam(spec.name, spec.config)
+    if spec.agent:
+        runner = runner_class.with_agent(team, spec.agent, spec.workspace, **spec.options)
+    else:
+        runner = runner_class(team, **spec.options)
+    setup_of(runner).role_concurrency = spec.role_concurrency
+    for member in spec.members:
+        try:
+            team.add_member(
+                member.id,
+                member.role,
+                concurrency=spec.concurrency_of(member),
+                description=member.introduction,
+                timeout=member.timeout or ...,
+            )
+            runner.bind_session(member.id, spec.executor_of(member))
+        except TeamConfigError as error:
+            if member.source is None:
+                raise
+            raise TeamConfigError(clean(f"{member.source}: {error}")) from None
+    return runner
 
 
 def setup_of(runner: TeamRunner) -> RunnerSetup:

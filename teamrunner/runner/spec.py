@@ -1,6 +1,6 @@
-"""The description of a team, and the one function that makes a runner from it.
+"""`TeamSpec`, the one description of a team, from which `build_runner` makes a runner.
 
-Flags, team files, `AutoTeamBuilder`, `Team` and `TeamRunner.create` each produce a `TeamSpec`.
+Flags, team files, `AutoTeamBuilder`, `Team` and `TeamRunner.create` each produce one.
 Agents are imported only when a member needs one, so that the bare engine loads no HTTP client.
 """
 
@@ -9,13 +9,13 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field, replace
 from itertools import count
-from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.limits import MAX_DESCRIPTION_CHARS, check_count
 from teamrunner.core.roster import TeamConfig, TeamMember, TeamRole
-from teamrunner.core.team import AgentTeam
-from teamrunner.core.text import clean, cut
+from teamrunner.core.team import AgentTeam, set_concurrency
+from teamrunner.core.text import cut
 
 if TYPE_CHECKING:
     from collections.abc import Container, Mapping, Sequence
@@ -29,7 +29,6 @@ if TYPE_CHECKING:
 
 # How the default team's config differs from `TeamConfig()`.
 DEFAULT_CONFIG: dict[str, Any] = {"schedule": "pipelined", "max_replans": 1}
-DEFAULT_WORKERS = 4
 _MAX_SLUG_CHARS = 48
 
 
@@ -117,46 +116,7 @@ class TeamSpec:
         store = self.options.get("store")
         hidden = [*self.hidden_files, *(store.local_files() if store else ())]
         definition = _denied(member.definition, hidden, self.folder_of(member))
-        return _session(self.agent, self.workspace, definition, member.options)
-
-
-class _Runner(Protocol):
-    """What is used of `TeamRunner`, whose module imports this one."""
-
-    def __init__(self, team: AgentTeam) -> None: ...
-
-    @classmethod
-    def with_agent(cls, team: AgentTeam, agent: Agent, workspace: Workspace) -> Self: ...
-
-    def bind_session(self, member_id: str, executor: Any) -> None: ...
-
-
-Runner = TypeVar("Runner", bound=_Runner)
-
-
-def build_runner(runner_class: type[Runner], spec: TeamSpec) -> Runner:
-    """Make a `TeamRunner` with all its members bound, or raise `TeamConfigError`."""
-    team = AgentTeam(spec.name, spec.config)
-    team._role_concurrency = spec.role_concurrency
-    if spec.agent:
-        runner = runner_class.with_agent(team, spec.agent, spec.workspace, **spec.options)
-    else:
-        runner = runner_class(team, **spec.options)
-    for member in spec.members:
-        try:
-            team.add_member(
-                member.id,
-                member.role,
-                concurrency=spec.concurrency_of(member),
-                description=member.introduction,
-                timeout=member.timeout or ...,
-            )
-            runner.bind_session(member.id, spec.executor_of(member))
-        except TeamConfigError as error:
-            if member.source is None:
-                raise
-            raise TeamConfigError(clean(f"{member.source}: {error}")) from None
-    return runner
+        return self.agent.session_for_agent(self.workspace, definition, member.options)
 
 
 def default_team(
@@ -235,15 +195,15 @@ class MemberFactory:
         self._registry = AgentRegistry() if registry is None else registry
         self._unsized_reviewers: list[TeamMember] = []
 
-    def session(self, agent_name: str) -> AgentSession:
-        """Make a session for a member that the caller has added."""
-        return self._agent.session_for_agent(self.workspace, self._registry.get(agent_name))
+    def session(self, agent_name: str, options: TeamMemberOptions | None = None) -> AgentSession:
+        definition = self._registry.get(agent_name)
+        return self._agent.session_for_agent(self.workspace, definition, options)
 
-    def hire(
+    def add(
         self, role: TeamRole, agent_name: str, options: TeamMemberOptions | None
     ) -> tuple[str, AgentSession]:
         """Add a member. Whatever can fail comes first, so that a failure changes nothing."""
-        session = _session(self._agent, self.workspace, self._registry.get(agent_name), options)
+        session = self.session(agent_name, options)
         concurrency = options.concurrency if options else None
         ids = (f"{role}-{n}" if role is TeamRole.WORKER or n > 1 else role.value for n in count(1))
         member = self._team.add_member(
@@ -264,16 +224,8 @@ class MemberFactory:
         # A member that has since taken the id of one that was removed keeps its own concurrency.
         ids = [each.id for each in self._unsized_reviewers if members.get(each.id) is each]
         for member_id in ids:
-            self._team._resize(member_id, max(total, 1))
+            set_concurrency(self._team, member_id, max(total, 1))
         self._unsized_reviewers = [members[member_id] for member_id in ids]
-
-
-def _session(
-    agent: Agent, shared: Path | None, definition: AgentDefinition, opts: TeamMemberOptions | None
-) -> AgentSession:
-    session = agent.session_for_agent(shared, definition, opts)
-    session._own_workspace = session.workspace != shared
-    return session
 
 
 def _denied(

@@ -22,6 +22,8 @@ from teamrunner import (
     load_team,
 )
 from teamrunner.autoteam.team_file import TeamFileReader, team_file_schema
+from teamrunner.checks.command import command_of
+from teamrunner.runner.runner import setup_of
 from tests.autoteam.rosters import Model, text_of
 from tests.support.model_server import ModelServer
 from tests.support.obliging_model import oblige
@@ -53,11 +55,11 @@ def write(tmp_path, monkeypatch):
 
 
 def all_of(runner):
-    sessions = runner._bindings
+    sessions = setup_of(runner).bindings
     return (
         runner.team.name,
         runner.team.config,
-        runner._setup.budget,
+        setup_of(runner).budget,
         dict(runner.team.members),
         {id_: (each.definition, each.workspace, repr(each)) for id_, each in sessions.items()},
     )
@@ -98,7 +100,7 @@ def test_format_1_is_read_whole_with_paths_relative_to_the_file(write):
 
 
 def test_format_1_gives_each_model_its_endpoint_key_and_price(write):
-    sessions = load_team(path := write(TEXT), trust=True)._bindings
+    sessions = setup_of(load_team(path := write(TEXT), trust=True)).bindings
     main, strong = sessions["writer"]._first, sessions["finder"]._later
     assert [(each.model, each._target.url.host, each._target.key) for each in (main, strong)] == [
         ("openai/main", "127.0.0.1", "the-named-key"),
@@ -397,22 +399,20 @@ def load(tmp_path, monkeypatch):
 def test_every_key_arrives_with_paths_relative_to_the_file(load, tmp_path):
     jsonschema.validate(yaml.safe_load(VERIFIED), SCHEMA)
     runner, shop = load(VERIFIED, trust=True), tmp_path / "shop"
-    checker = runner._setup.checker
-    expected = [
-        CommandCheck("ruff check ."),
-        CommandCheck(["mypy", "src"]),
-        CommandCheck("npm test", cwd=shop / "web", timeout=900, network=True, env={"PORT": "8080"}),
-        GitWorktrees(
+    setup = setup_of(runner)
+    assert list(map(command_of, [*setup.checker.checks, *setup.checker.final_checks])) == [
+        command_of(CommandCheck("ruff check .")),
+        command_of(CommandCheck(["mypy", "src"])),
+        command_of(CommandCheck("npm test", cwd=shop / "web", timeout=900, network=True, env={"PORT": "8080"})),
+    ]
+    assert vars(setup.isolation) == vars(GitWorktrees(
             shop,
             base="main",
             protect=["tests/**", "*.lock"],
             setup="npm run generate",
             share=["node_modules"],
             env={"NODE_ENV": "test"},
-        ),
-    ]
-    found = [*checker.checks, *checker.final_checks, runner._setup.isolation]
-    assert list(map(vars, found)) == list(map(vars, expected))
+    ))
     assert runner.team.config.max_replans == 1
 
 
@@ -433,11 +433,11 @@ def test_whatever_starts_a_program_needs_trust(load, keys, asked):
 
 
 def test_worktrees_of_the_users_own_folder_and_what_the_user_replaces_need_none(load, tmp_path):
-    assert load(TEAM + "workspace: shop\nworktrees: {protect: tests}")._setup.isolation
-    assert load(TEAM + "workspace: .\nworktrees: true", workspace=tmp_path)._setup.isolation
-    assert load(TEAM + "worktrees: false")._setup.isolation is None
+    assert setup_of(load(TEAM + "workspace: shop\nworktrees: {protect: tests}")).isolation
+    assert setup_of(load(TEAM + "workspace: .\nworktrees: true", workspace=tmp_path)).isolation
+    assert setup_of(load(TEAM + "worktrees: false")).isolation is None
     own = GitWorktrees(".")
-    setup = load(VERIFIED, checks=[], final_checks=[], isolation=own)._setup
+    setup = setup_of(load(VERIFIED, checks=[], final_checks=[], isolation=own))
     assert (setup.checker.checks, setup.checker.final_checks, setup.isolation) == ((), (), own)
 
 
