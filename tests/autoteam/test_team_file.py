@@ -403,16 +403,22 @@ def test_every_key_arrives_with_paths_relative_to_the_file(load, tmp_path):
     assert list(map(command_of, [*setup.checker.checks, *setup.checker.final_checks])) == [
         command_of(CommandCheck("ruff check .")),
         command_of(CommandCheck(["mypy", "src"])),
-        command_of(CommandCheck("npm test", cwd=shop / "web", timeout=900, network=True, env={"PORT": "8080"})),
+        command_of(
+            CommandCheck(
+                "npm test", cwd=shop / "web", timeout=900, network=True, env={"PORT": "8080"}
+            )
+        ),
     ]
-    assert vars(setup.isolation) == vars(GitWorktrees(
+    assert vars(setup.isolation) == vars(
+        GitWorktrees(
             shop,
             base="main",
             protect=["tests/**", "*.lock"],
             setup="npm run generate",
             share=["node_modules"],
             env={"NODE_ENV": "test"},
-    ))
+        )
+    )
     assert runner.team.config.max_replans == 1
 
 
