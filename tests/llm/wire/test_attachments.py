@@ -121,3 +121,15 @@ async def test_a_large_image_does_not_make_a_bare_400_an_overflow():
     client = llm_client("openai/gpt-4o", api_key=KEY, transport=transport)
     with pytest.raises(BadRequestError):
         await client.complete(ask(Message("user", "Look.", attachments=(large,))))
+
+
+@pytest.mark.parametrize(
+    "failure",
+    [
+        Failure(500, "image input is not supported - hint: provide the mmproj"),
+        Failure(404, "No endpoints found that support image input"),
+    ],
+)
+async def test_a_model_without_vision_is_neither_retried_nor_taken_for_missing(failure):
+    with pytest.raises(BadRequestError, match=failure.message):
+        await sent("chat", ask(Message("user", "Look.", attachments=(IMAGE,))), [failure, "ok"])

@@ -15,9 +15,10 @@ import httpx
 import pytest
 from pydantic import BaseModel, Field
 
+from teamrunner.core.content import Attachment
 from teamrunner.llm.client import llm_client
 from teamrunner.llm.local.model import LocalModel
-from teamrunner.llm.protocol import ContextOverflowError, FatalLLMError, Message
+from teamrunner.llm.protocol import BadRequestError, ContextOverflowError, FatalLLMError, Message
 from tests.support.model_calls import KEY, WEATHER, ask, client_for
 
 pytestmark = [pytest.mark.anyio, pytest.mark.slow, pytest.mark.timeout(900)]
@@ -141,3 +142,9 @@ async def test_a_wrong_key_and_an_overflow_are_told_apart(server, wire):
         await client_for(server, wire, api_key="wrong-key").complete(ask())
     with pytest.raises(ContextOverflowError):
         await client_for(server, wire).complete(ask("word " * 2000))
+
+
+async def test_a_model_without_vision_refuses_an_image_at_once(server, wire):
+    turn = Message("user", "What is this?", attachments=(Attachment(b"GIF89a", "image/gif"),))
+    with pytest.raises(BadRequestError, match="image input is not supported"):
+        await client_for(server, wire, max_retries=0).complete(ask(turn))
