@@ -2,6 +2,8 @@
 
 import threading
 import time
+from contextlib import contextmanager
+from contextvars import ContextVar
 from email.utils import formatdate
 from types import SimpleNamespace
 
@@ -52,18 +54,30 @@ class Timed(Recorder):
 
 
 class Stopwatch:
-    stopped = pauses = 0
+    """Stands in for a call's clock, and adds up how long it was stopped."""
 
-    def add_pauses(self, count):
-        self.stopped -= 0 if self.pauses else anyio.current_time()
-        self.pauses += count
-        self.stopped += 0 if self.pauses else anyio.current_time()
+    seconds = depth = 0
+
+    @contextmanager
+    def stopped(self):
+        began, self.depth = anyio.current_time(), self.depth + 1
+        try:
+            yield
+        finally:
+            self.depth -= 1
+            self.seconds += 0 if self.depth else anyio.current_time() - began
+
+
+WATCH = ContextVar("watch")
 
 
 @pytest.fixture
 def simulate(monkeypatch):
     """Start calls at the given seconds of virtual time, and return how long their clocks stood."""
     monkeypatch.setattr("teamrunner.llm.client.monotonic", anyio.current_time)
+    monkeypatch.setattr(
+        "teamrunner.llm.client.clock_stopped", lambda: WATCH.get(Stopwatch()).stopped()
+    )
 
     def run(transport, starts, prompt="hi", **options):
         client, watches = llm_client("ollama/m", transport=transport, **options), []
@@ -72,7 +86,8 @@ def simulate(monkeypatch):
         async def call(start):
             await anyio.sleep(start)
             watches.append(watch := Stopwatch())
-            CURRENT.set(SimpleNamespace(clock=watch, run_id="r", member_id="m", task=None))
+            WATCH.set(watch)
+            CURRENT.set(SimpleNamespace(run_id="r", member_id="m", task=None))
             await client.complete(ask(prompt))
 
         async def main():
@@ -82,7 +97,7 @@ def simulate(monkeypatch):
                     group.start_soon(call, start)
 
         trio.run(main, clock=clock)
-        return sum(watch.stopped for watch in watches)
+        return sum(watch.seconds for watch in watches)
 
     return run
 

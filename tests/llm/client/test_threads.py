@@ -66,6 +66,7 @@ def test_an_agent_that_is_held_on_one_loop_serves_other_loops_in_turn():
     assert (len(server.requests), server.connections) == (5, 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backends", PAIRS)
 def test_loops_share_the_limit_on_calls_at_once_though_calls_are_cancelled(backends):
     async def call(patience):

@@ -100,6 +100,7 @@ STOPS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", STOPS)
 async def test_a_stop_reason_is_read_in_any_engines_words(call, wire, whole, stop):
     # A response that says it is incomplete is so, whatever reason it gives.
