@@ -48,7 +48,7 @@ async def call(wire, answer, request=None, split=None, **options):
     return outcome, server.requests
 
 
-@pytest.mark.parametrize("split", [None, 1, 7])
+@pytest.mark.parametrize("split", [None, pytest.param(1, marks=pytest.mark.slow), 7])
 async def test_text_calls_and_usage_arrive_whole_however_the_stream_is_split(wire, split):
     deltas, pieces = ["one\u2028", "two\u0085 ", "🙂\r\n\n", "data: [DONE]"], []
     counts = {"input_tokens": 1000, "cached_tokens": 600, "cache_write_tokens": 100}

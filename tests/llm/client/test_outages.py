@@ -95,6 +95,7 @@ def test_an_outage_of_two_minutes_is_waited_out_in_one_attempt(virtually, fault)
 
 
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.slow
 def test_a_long_outage_ends_the_run_with_no_attempt_used(virtually, fault):
     result, seconds = virtually(run_through(Provider(fault, FOREVER)))
     assert (result.stop_reason, result.rounds) == ("error", 0)
@@ -129,6 +130,7 @@ async def test_a_run_that_an_outage_ended_is_resumed(tmp_path):
 
 
 @pytest.mark.parametrize("fault", [name for name in FAULTS if name != "refused"])
+@pytest.mark.slow
 def test_an_error_that_one_request_provokes_fails_only_its_task(virtually, fault):
     provider = Provider(fault, FOREVER, "poison")
     result, _ = virtually(run_through(provider, "poison", "sound", max_rounds=2))

@@ -145,6 +145,7 @@ NOT_OVERFLOWS = [
 
 
 @pytest.mark.parametrize("words", OVERFLOWS + NOT_OVERFLOWS)
+@pytest.mark.slow
 async def test_an_overflow_is_known_in_any_wording(call, wire, words):
     for answer in delivered(Failure(400, words, "invalid_request_error")):
         error, _ = await call(wire, answer)
