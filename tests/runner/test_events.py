@@ -39,6 +39,28 @@ async def test_the_stream_and_the_callback_get_the_same_events_in_order():
     ]
 
 
+async def test_each_event_of_a_call_has_its_id_and_that_of_its_attempt():
+    seen, worker = [], Script("draft", "final")
+    reviewer = Script("?", "REJECTED", "APPROVED")
+    runner = runner_of(worker, lead=Script(plan("A")), reviewer=reviewer)
+    result = await runner.run_until_done("goal", on_event=seen.append)
+    first, second = (attempt.id for attempt in result.done_tasks[0].history)
+    calls = {}
+    for event in seen:
+        calls.setdefault((event.call, event.attempt_id), []).append(event.type)
+    assert calls.pop((None, None)) == ["run_started", "run_ended"]
+    assert [(attempt, kinds) for (_, attempt), kinds in calls.items()] == [
+        (None, ["lead_asked", "usage", "planned"]),
+        (first, ["task_started", "usage", "task_submitted"]),
+        (first, ["review_started", "usage", "review_failed"]),
+        (first, ["review_started", "usage", "task_rejected"]),
+        (second, ["task_started", "usage", "task_submitted"]),
+        (second, ["review_started", "usage", "task_approved"]),
+    ]
+    assert first != second
+    assert {call.id for call in (*worker.calls, *reviewer.calls)} < {id_ for id_, _ in calls}
+
+
 async def test_events_survive_json():
     def busy(prompt):
         runner.task_board.post("C")
