@@ -8,7 +8,7 @@ from importlib.util import find_spec
 # look for on PyPI, where that name is another project's.
 REQUIREMENTS = {
     "langgraph": ["langchain-core>=1.9"],
-    "local": ["gguf>=0.17", "huggingface-hub>=1", "numpy>=2", "xllamacpp>=2026.10"],
+    "local": ["gguf>=0.17", "huggingface-hub>=1.20", "numpy>=2", "xllamacpp>=2026.10"],
     "mcp": ["httpx2>=2.10", "mcp>=2.4", "starlette>=1.3.1", "uvicorn>=0.31.1"],
     "openai-agents": ["openai>=3.48", "openai-agents>=0.28"],
     "otel": ["opentelemetry-api>=1.46"],
