@@ -1,5 +1,6 @@
 """One connection to an MCP server, on the official SDK."""
 
+import base64
 import json
 import logging
 import math
@@ -21,6 +22,7 @@ from mcp import Client, MCPError, SessionNotFoundError, StdioServerParameters, s
 from mcp.client.streamable_http import streamable_http_client
 
 from teamrunner.calls.log import logger
+from teamrunner.core.content import Attachment, Part, media_type_of
 from teamrunner.core.errors import TeamConfigError, leaves
 from teamrunner.core.text import clean, cut, quote
 from teamrunner.core.tool_schema import ToolSchema
@@ -43,6 +45,7 @@ MAX_TOOLS = 1_000
 _MAX_STDERR_BYTES = 64_000
 _MAX_SHOWN_CHARS = 2_000
 _MAX_SERVER_CHARS = 30
+_MAX_NAME_CHARS = 100
 _LOST_SESSION = re.compile(rb"(?i)(valid|unknown|missing) session|session (not found|expired)")
 
 # With no handler, Python would print the SDK's tracebacks, as for a banner on a server's stdout.
@@ -176,8 +179,8 @@ class Connection(ABC):
             tools.append(ServerTool(schema, self._caller(name, real_names), identity, own, aliases))
         return tools
 
-    def _caller(self, name: str, real_names: dict[str, str]) -> Callable[..., Awaitable[str]]:
-        async def call(**given: Any) -> str:
+    def _caller(self, name: str, real_names: dict[str, str]) -> Callable[..., Awaitable[Any]]:
+        async def call(**given: Any) -> str | list[Part]:
             if name in self._unusable:
                 raise ToolError(self._unusable[name])
             arguments = {real_names.get(key, key): value for key, value in given.items()}
@@ -191,12 +194,12 @@ class Connection(ABC):
                 raise
             except Exception as error:
                 raise ToolError(f"{self._name} failed: {self._explain(error)}") from None
-            text = _as_text(result)
+            parts = _parts(result)
+            text = "\n".join(p if isinstance(p, str) else f"[{p}, not shown]" for p in parts)
             if result.is_error:
-                raise ToolError(
-                    redact(text, self._secrets) or "the tool failed, and gave no reason"
-                )
-            return text
+                reason = redact(text, self._secrets)
+                raise ToolError(reason or "the tool failed, and gave no reason")
+            return parts if Attachment in map(type, parts) else text
 
         return call
 
@@ -343,11 +346,11 @@ async def _list_tools(client: Client) -> list[types.Tool]:
     raise TeamConfigError(f"its list has more than {MAX_TOOLS:,} tools or pages")
 
 
-def _as_text(result: types.CallToolResult) -> str:
-    parts = [_block_as_text(block) for block in result.content]
+def _parts(result: types.CallToolResult) -> list[Part]:
+    parts = [_part(block) for block in result.content]
     if result.structured_content is not None and not _is_repeated(result):
         parts.append(json.dumps(result.structured_content, ensure_ascii=False))
-    return "\n".join(parts)
+    return parts
 
 
 def _is_repeated(result: types.CallToolResult) -> bool:
@@ -374,15 +377,27 @@ def _parsed(text: str) -> Any:
     return text
 
 
-def _block_as_text(block: types.ContentBlock) -> str:
+def _part(block: types.ContentBlock) -> Part:
     match block:
         case types.TextContent():
             return block.text
         case types.EmbeddedResource(resource=types.TextResourceContents() as resource):
             return resource.text
-        case types.EmbeddedResource():
-            return f"[binary resource {block.resource.uri}, not shown]"
+        case types.EmbeddedResource(resource=types.BlobResourceContents() as file):
+            name = str(file.uri).rpartition("/")[2]
+            attachment = _decoded(file.blob, file.mime_type, name)
+            return attachment or f"[binary resource {file.uri}, not shown]"
         case types.ResourceLink():
             return f"[link to the resource {block.uri}]"
-        case _:
-            return f"[{block.type} of type {block.mime_type}, not shown]"
+    assert isinstance(block, types.ImageContent | types.AudioContent)
+    attachment = _decoded(block.data, block.mime_type, "")
+    return attachment or f"[{block.type} of type {block.mime_type}, not shown]"
+
+
+def _decoded(encoded: str, media_type: str | None, name: str) -> Attachment | None:
+    """Return `None` for what is broken, too large or of no known type."""
+    with suppress(ValueError, TeamConfigError):
+        data = base64.b64decode(encoded)
+        # Servers often label every image as a PNG.
+        return Attachment(data, media_type_of(data) or media_type or "", name[-_MAX_NAME_CHARS:])
+    return None

@@ -11,8 +11,15 @@ from typing import Any
 from pydantic_core import from_json, to_json
 
 from teamrunner.calls.log import logger
+from teamrunner.core.content import (
+    MAX_ATTACHMENT_BYTES,
+    MODEL_MEDIA_TYPES,
+    Attachment,
+    as_part,
+    media_type_of,
+)
 from teamrunner.core.errors import FatalError, TeamConfigError, TeamRunnerError, leaves, unknown
-from teamrunner.core.limits import MAX_JSON_CHARS, MAX_NESTING, too_deep
+from teamrunner.core.limits import MAX_ID_CHARS, MAX_JSON_CHARS, MAX_NESTING, too_deep
 from teamrunner.core.text import clean, cut
 from teamrunner.tools.gate import Gate
 from teamrunner.tools.mcp import MCPServer
@@ -35,6 +42,7 @@ from teamrunner.tools.tool import (
 
 CHANGE_FILES = frozenset({"write", "edit", "bash"})
 NO_OUTPUT = "(no output)"
+MAX_ATTACHMENTS = 20
 # How arrays and tables give all their values, since their `str` leaves out the middle. pandas'
 # `to_dict` would drop the rows and columns whose labels repeat.
 _TO_PLAIN_DATA = ("to_csv", "to_dict", "tolist", "to_list", "to_pylist")
@@ -117,10 +125,11 @@ def _by_name(tools: Iterable[Tool]) -> dict[str, Tool]:
 
 @dataclass(frozen=True, slots=True)
 class ToolResult:
-    """A call's whole output, with no secret in it. The text is never empty."""
+    """A call's whole output. The text has no secret, is never empty, and names each attachment."""
 
     text: str
     is_error: bool = False
+    attachments: tuple[Attachment, ...] = ()
 
 
 class Toolbox:
@@ -151,8 +160,10 @@ class Toolbox:
 
     async def run(self, name: str, arguments_json: str) -> ToolResult:
         """Make the call. Only `FatalError` and cancellation are raised; all else is a result."""
+        attachments: list[Attachment] = []
         try:
-            text, failed = _as_text(await self._call(name, arguments_json)), False
+            result = await self._call(name, arguments_json)
+            text, failed = _as_text(_take_attachments(result, attachments)), False
         # A tool that wraps a command-line program's main() may well call sys.exit().
         except (Exception, SystemExit) as error:
             for leaf in leaves(error):
@@ -164,7 +175,12 @@ class Toolbox:
             text, failed = "; ".join(self._error_text(name, leaf) for leaf in leaves(error)), True
         # Redacted first, since a cut through a secret would leave half of it.
         text = clean(cut(self.redact(text), MAX_OUTPUT_CHARS))
-        return ToolResult(text if text.strip() else NO_OUTPUT, failed)
+        # A file's name goes to the provider and the journal too.
+        files = (
+            replace(each, name=self.redact(each.name)[:MAX_ID_CHARS].strip())
+            for each in attachments
+        )
+        return ToolResult(text if text.strip() else NO_OUTPUT, failed, () if failed else (*files,))
 
     def _error_text(self, tool: str, error: BaseException) -> str:
         """Only a `ToolError` is meant for the model. Another may hold a password or a query."""
@@ -209,6 +225,32 @@ def _parse(text: str) -> dict[str, Any]:
     if too_deep(arguments):
         raise ToolError(f"they are nested more than {MAX_NESTING} deep")
     return arguments
+
+
+def _take_attachments(result: Any, taken: list[Attachment]) -> Any:
+    """Move a result's images and PDFs to `taken`, and return it with a line in place of each."""
+
+    def line(attachment: Attachment) -> str:
+        if isinstance(part := as_part(attachment), str):
+            return part
+        about = f"{attachment}, of {len(attachment.data):,} bytes"
+        if attachment.media_type not in MODEL_MEDIA_TYPES:
+            return f"[{about}, is not shown: models cannot read that type]"
+        if len(taken) == MAX_ATTACHMENTS:
+            return f"[{about}, is not shown: a result has {MAX_ATTACHMENTS} at most]"
+        taken.append(attachment)
+        return f"[{about}]"
+
+    if isinstance(result, bytes | bytearray) and len(result) <= MAX_ATTACHMENT_BYTES:
+        media_type = media_type_of(data := bytes(result))
+        return line(Attachment(data, media_type)) if media_type else result
+    if isinstance(result, Attachment):
+        return line(result)
+    if isinstance(result, dict) and Attachment in map(type, result.values()):
+        return {key: line(v) if isinstance(v, Attachment) else v for key, v in result.items()}
+    if isinstance(result, list | tuple) and Attachment in map(type, result):
+        return "\n".join(line(v) if isinstance(v, Attachment) else _as_text(v) for v in result)
+    return result
 
 
 def _as_text(result: Any) -> str:
