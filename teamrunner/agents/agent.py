@@ -1,24 +1,49 @@
-"""The maker of sessions."""
+"""`Agent`, and the sessions that it makes, which are the built-in executors."""
 
 from collections.abc import Iterable, Mapping
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
+
+import anyio.to_thread
 
 from teamrunner.agents.clients import Clients
 from teamrunner.agents.definition import AgentDefinition
-from teamrunner.agents.equipment import Equipment
-from teamrunner.agents.options import Model, TeamMemberOptions, Workspace, checked_workspace
-from teamrunner.agents.session import AgentSession
-from teamrunner.calls.executor import Resources
-from teamrunner.core.errors import TeamConfigError
+from teamrunner.agents.loop import IN_A_TOOL_OF, READ_CUT, Conversation, context_tokens
+from teamrunner.agents.options import (
+    Model,
+    TeamMemberOptions,
+    Workspace,
+    checked_workspace,
+    system_prompt,
+)
+from teamrunner.agents.toolset import AgentTools, SessionTools
+from teamrunner.calls.call import CURRENT, Call
+from teamrunner.calls.executor import BuiltinExecutor, Opened, Resources
+from teamrunner.calls.interception import keep_secret
+from teamrunner.core.commands import CallRequest, Purpose
+from teamrunner.core.errors import TeamConfigError, UnfinishedError
 from teamrunner.core.limits import check_count, check_temperature
 from teamrunner.llm.intercepted import model_name
 from teamrunner.llm.prices import Price
-from teamrunner.llm.protocol import LLMRequest
+from teamrunner.llm.protocol import LLMClient, LLMRequest, RefusalError
 from teamrunner.tools.gate import Approver
 from teamrunner.tools.permissions import Permissions
+from teamrunner.tools.rules import BUILT_IN
+
+DEFAULT_MAX_STEPS = 50
+# Without the folder's own path, so that all copies of a project share a provider's prompt cache.
+IN_A_WORKSPACE = 'You work in a project folder. Give paths relative to it: "." is its top.'
+
+
+@dataclass(frozen=True, slots=True)
+class AgentParts:
+    """What all the sessions of one agent share. `request` has the settings of every model call."""
+
+    clients: Clients
+    tools: AgentTools
+    request: LLMRequest
 
 
 class Agent:
@@ -59,10 +84,10 @@ class Agent:
         if max_output_tokens is not None:
             check_count("max_output_tokens", max_output_tokens)
         check_temperature(temperature)
-        self._clients = Clients(model, base_url, api_key, price, model_aliases)
-        self._equipment = Equipment(tools, permissions, approver)
-        self._request = LLMRequest(
-            messages=(), max_output_tokens=max_output_tokens, temperature=temperature
+        self._parts = AgentParts(
+            Clients(model, base_url, api_key, price, model_aliases),
+            AgentTools(tools, permissions, approver),
+            LLMRequest(messages=(), max_output_tokens=max_output_tokens, temperature=temperature),
         )
 
     def session_for_agent(
@@ -70,7 +95,7 @@ class Agent:
         workspace: Workspace,
         definition: AgentDefinition,
         options: TeamMemberOptions | None = None,
-    ) -> AgentSession:
+    ) -> "AgentSession":
         """Make an executor. With a workspace it has file and shell tools that work there.
 
         Raises `TeamConfigError` if the workspace is no folder or a model cannot be used.
@@ -87,48 +112,183 @@ class Agent:
         options = options or TeamMemberOptions()
         folder = checked_workspace(workspace if options.workspace is None else options.workspace)
         if folder:
-            self._equipment.check_room_for_workspace_tools()
-        return AgentSession(
-            definition, folder, options, self._clients, self._equipment, self._request
-        )
+            self._parts.tools.check_room_for_workspace_tools()
+        return AgentSession(self._parts, definition, folder, options)
 
     async def __aenter__(self) -> Self:
-        await self._clients.hold()
+        await self._parts.clients.hold()
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._clients.release()
+        await self._parts.clients.release()
 
     def __repr__(self) -> str:
-        return f"<Agent {model_name(self._clients.default)}>"
+        return f"<Agent {model_name(self._parts.clients.default)}>"
 
 
-@dataclass(frozen=True, slots=True)
-class AgentParts:
-    """What all the sessions of one agent share."""
+class AgentSession(BuiltinExecutor):
+    """The built-in executor: a model with a definition's prompt and tools.
 
-    clients: Clients
-    tools: Equipment
+    Only `Agent.session_for_agent` makes one.
+
+    Attributes:
+        definition: What it was made from.
+        workspace: The folder that its file and shell tools work in, if any.
+    """
+
+    _asks_for_copy = True
+
+    def __init__(
+        self,
+        parts: AgentParts,
+        definition: AgentDefinition,
+        workspace: Path | None,
+        options: TeamMemberOptions,
+    ) -> None:
+        self.definition = definition
+        self.workspace = workspace
+        # Unless it is known to be shared, since a retry elsewhere would not find the files.
+        self._own_workspace = workspace is not None
+        self._parts = parts
+        self._max_steps = options.max_steps or definition.max_steps or DEFAULT_MAX_STEPS
+        self._system = system_prompt(definition.prompt, options.prompt_slots)
+        clients, model, later = parts.clients, options.model, options.escalate_to
+        first = clients.for_definition(definition.model) if model is None else clients.get(model)
+        self._models = (first, first if later is None else clients.get(later))
+
+    async def execute(self, prompt: str) -> str:
+        """Answer one prompt, in a fresh conversation, so that calls may overlap.
+
+        Outside a run and `async with agent:`, connections last for this call alone.
+
+        Raises:
+            LLMError: The model gave no whole answer.
+            UnfinishedError: In a worker's executor, it ran out of steps or kept repeating itself.
+            FatalError: A tool raised it, or no call of the model can succeed.
+            TeamConfigError: An MCP server or a local model did not start.
+        """
+        # A run never calls this. A tool or a wrapper may, many times in one call of the run's.
+        async with Resources() as resources:
+            return await (await self._open(resources, saves_steps=False)).execute(prompt)
+
+    async def _open(self, resources: Resources, *, saves_steps: bool = True) -> Opened:
+        parts, models, workspace = self._parts, self._models, self.workspace
+        for client in models:
+            await parts.clients.open(client, resources)
+        # One set for the run, since a member's tool may come across another agent's key.
+        resources.secrets |= (keys := parts.clients.keys(*models) - {""})
+        keep_secret(resources.secrets)
+        tools = await parts.tools.open(self.definition, workspace, resources, keys)
+        toolbox = tools.toolbox(workspace)
+        names = tuple(schema.name for schema in toolbox.schemas)
+        system = self._system
+        if workspace and not set(names).isdisjoint(BUILT_IN):
+            system = f"{system}\n\n{IN_A_WORKSPACE}".lstrip("\n")
+        request = replace(parts.request, system=system)
+        return Opened(
+            _OpenSession(models, request, tools, workspace, self._max_steps, saves_steps).execute,
+            names,
+            models,
+            tools.command_test() if workspace and "bash" in names else None,
+            context_tokens=min(filter(None, map(context_tokens, models)), default=None),
+            reads_cuts=self._max_steps > 1 and READ_CUT.name not in names,
+            writes=toolbox.may_write(),
+            hidden=tools.gate.hidden_files(),
+        )
+
+    def __repr__(self) -> str:
+        return f"<AgentSession {self.definition.name!r} on {model_name(self._models[0])}>"
+
+
+@dataclass(slots=True)
+class _OpenSession:
+    """A session in one run. For each call it picks the model and the folder, and runs the loop."""
+
+    # For a first attempt, and for later ones.
+    models: tuple[LLMClient, LLMClient]
     request: LLMRequest
+    tools: SessionTools
+    workspace: Path | None
+    max_steps: int
+    saves_steps: bool
+    # By model and subject, why it refused. Nobody pays to be refused twice.
+    refusals: dict[object, str] = field(default_factory=dict)
+
+    async def execute(self, prompt: str) -> str:
+        call = CURRENT.get()
+        # A tool may ask a question of its own, to which nothing of the run's call applies.
+        asked = call._ask if call and call._ask is not IN_A_TOOL_OF.get() else None
+        client = self.models[bool(asked and asked.attempt > 1)]
+        subject = (id(client), _subject_of(prompt, asked))
+        if subject in self.refusals:
+            raise RefusalError(self.refusals[subject])
+        conversation = Conversation(
+            client,
+            self.request,
+            self.tools.toolbox(await self._folder(call, prompt), call),
+            prompt,
+            schema=_schema_for(prompt, asked),
+            cuts={name: cut for name, cut in asked.cuts.items() if name in prompt} if asked else {},
+            secrets=self.tools.secrets,
+            durable=call if self.saves_steps else None,
+        )
+        try:
+            answer = await conversation.answer(self.max_steps)
+        except RefusalError as error:
+            # Later on, it may have been a tool's result that was refused.
+            if not conversation.begun:
+                self.refusals[subject] = str(error)
+            raise
+        if asked and asked.purpose is Purpose.WORK and conversation.stopped:
+            raise UnfinishedError(conversation.stopped, answer)
+        return answer
+
+    async def _folder(self, call: Call | None, prompt: str) -> Path | None:
+        if not (self.workspace and call and call.workspace):
+            return self.workspace
+        if call._ask.prompt in prompt:
+            return call.workspace
+        from teamrunner.workspace.layout import stand_in
+
+        # Another question keeps to the session's folder, but from a task's copy nobody reaches
+        # the user's checkout.
+        return await anyio.to_thread.run_sync(stand_in, self.workspace, call.workspace)
+
+
+def _subject_of(prompt: str, asked: CallRequest | None) -> object:
+    """Name what is asked. A retry's prompt will not do, as it also tells of the last failure."""
+    if asked is None or asked.task is None:
+        return prompt
+    return asked.task.id if asked.purpose is Purpose.WORK else (asked.task.id, asked.attempt)
+
+
+def _schema_for(prompt: str, asked: CallRequest | None) -> dict[str, Any] | None:
+    """Return the call's schema if the prompt, which an executor may have edited, asks for it."""
+    if asked is None or (schema := asked.output_schema) is None:
+        return None
+    keys, text = schema.get("required") or schema.get("properties"), prompt.casefold()
+    named = keys and all(f'"{key}"'.casefold() in text for key in keys)
+    return schema if named or asked.prompt in prompt else None
+
+
+# For the packages that build teams from an agent
 
 
 def parts_of(owner: Agent | AgentSession) -> AgentParts:
-    return AgentParts(owner._clients, owner._equipment, owner._request)
+    return owner._parts
 
 
 def with_tools(agent: Agent, tools: Iterable[object], workspace: Path | None) -> Agent:
     """Return an agent with the same clients and permissions, and these tools as well."""
-    own, extended = agent._equipment, copy(agent)
-    extended._equipment = Equipment(
-        [*own.pool.tools, *own.pool.servers, *tools], own._permissions, own._approver
-    )
+    parts, extended = parts_of(agent), copy(agent)
+    extended._parts = parts = replace(parts, tools=parts.tools.extended(tools))
     if workspace:
-        extended._equipment.check_room_for_workspace_tools()
+        parts.tools.check_room_for_workspace_tools()
     return extended
 
 
 async def offered_tools(agent: Agent, workspace: Path | None) -> dict[str, str]:
     """Return the description of each tool that a session could have, by name."""
     async with Resources() as resources:
-        outfit = await agent._equipment.open(AgentDefinition("all"), workspace, (), resources)
-        return {tool.name: tool.description for tool in outfit(workspace).schemas}
+        tools = await parts_of(agent).tools.open(AgentDefinition("all"), workspace, resources)
+        return {tool.name: tool.description for tool in tools.toolbox(workspace).schemas}

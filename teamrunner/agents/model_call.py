@@ -1,22 +1,23 @@
-"""One model call, as the run sees it: its reservation, its text as it comes, and its cost."""
+"""One model call within a run: its output cap, its share of the budget, and its streamed text."""
 
 import json
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import partial
 
-from teamrunner.agents.discreet import DiscreetClient
 from teamrunner.calls.call import CURRENT, CallHost, clock_stopped
 from teamrunner.calls.interception import INTERCEPTORS
 from teamrunner.calls.reservations import Reservation, reserve
 from teamrunner.core.budget import Amount
+from teamrunner.core.content import max_tokens
 from teamrunner.core.errors import BudgetExhausted, FatalError
 from teamrunner.core.events import TextDelta, UsageReported
 from teamrunner.core.text import clean
 from teamrunner.core.usage import Usage
 from teamrunner.llm.client import HTTPModelClient
 from teamrunner.llm.failures import mark_billed, may_be_billed
-from teamrunner.llm.intercepted import intercepted
+from teamrunner.llm.intercepted import Complete, intercepted
 from teamrunner.llm.protocol import (
     BadRequestError,
     ContextOverflowError,
@@ -26,6 +27,7 @@ from teamrunner.llm.protocol import (
     Message,
 )
 from teamrunner.llm.wire.messages import DEFAULT_CAP as MESSAGES_CAP
+from teamrunner.tools.redaction import redact, split_unsettled
 
 # A budget needs a cap on each reply. If the agent sets none, it is one of these.
 DEFAULT_OUTPUT_CAP = 8_192
@@ -62,17 +64,22 @@ async def call_model(
     request: LLMRequest,
     counted: Counted | None = None,
     learnt: OutputCap | None = None,
+    secrets: Collection[str] = (),
 ) -> LLMResponse:
     """Make the call within the run's budget, or raise `BudgetExhausted`.
 
     A conversation that only grows passes the same `counted` each time, to reserve less. A cap that
     the agent did not ask for is raised if it cuts the reply, and lowered if it is refused.
+    `secrets` are masked in the text that is streamed.
     """
     if (call := CURRENT.get()) is None:
-        return _checked(await intercepted(_named(client), request, client.complete))
+        return _checked(await intercepted(client, request, client.complete))
     host = call._host
+    complete = client.complete if isinstance(client, HTTPModelClient) else partial(_foreign, client)
+    if host.streams and secrets:
+        complete = partial(_masking_stream, complete, secrets)
     if request.max_output_tokens:
-        return await _billed(host, client, request, counted)
+        return await _billed(host, client, complete, request, counted)
     learnt = learnt or OutputCap()
     cap, highest = learnt.tokens or _usual_cap(host, client), learnt.highest
     cut: LLMResponse | None = None
@@ -80,7 +87,7 @@ async def call_model(
     while True:
         capped = replace(request, max_output_tokens=cap) if cap else request
         try:
-            response = await _billed(host, client, capped, counted, cut_at)
+            response = await _billed(host, client, complete, capped, counted, cut_at)
         except (BadRequestError, ContextOverflowError) as error:
             if not (cap and re.search(rf"max_\w*tokens|\b{cap}\b|Requested \d", str(error))):
                 raise
@@ -121,20 +128,23 @@ def _is_cut_by(cap: int | None, response: LLMResponse) -> bool:
 
 
 async def _billed(
-    host: CallHost, client: LLMClient, request: LLMRequest, counted: Counted | None, cut_at: int = 0
+    host: CallHost,
+    client: LLMClient,
+    complete: Complete,
+    request: LLMRequest,
+    counted: Counted | None,
+    cut_at: int = 0,
 ) -> LLMResponse:
     """Reserve, call and settle. `cut_at` is a cap that is known to be too low."""
-    named = _named(client)
     for interceptor in INTERCEPTORS.get():
-        await interceptor.model_due(named, request)
-    complete = client.complete if isinstance(named, HTTPModelClient) else partial(_foreign, client)
+        await interceptor.model_due(client, request)
     bill = _Bill(host, client, request, counted or Counted())
     if (cap := await bill.open()) is not None and cap <= cut_at:
         bill.close(None, billed=False)
         raise BudgetExhausted(_TOO_FEW_TOKENS)
     try:
         sent = replace(request, max_output_tokens=cap, on_text=bill.stream, on_restart=bill.reopen)
-        response = _checked(await intercepted(named, sent, complete))
+        response = _checked(await intercepted(client, sent, complete))
     except BaseException as error:
         bill.close(None, billed=may_be_billed(error))
         raise
@@ -146,8 +156,29 @@ async def _billed(
     return response
 
 
-def _named(client: LLMClient) -> LLMClient:
-    return client.client if isinstance(client, DiscreetClient) else client
+async def _masking_stream(
+    complete: Complete, secrets: Collection[str], request: LLMRequest
+) -> LLMResponse:
+    """Hold back each piece of text until it is known not to begin a secret."""
+    show, restart, held = request.on_text, request.on_restart, ""
+    assert show is not None
+    assert restart is not None
+
+    def on_text(piece: str) -> None:
+        nonlocal held
+        safe, held = split_unsettled(redact(held + piece, secrets), secrets)
+        if safe:
+            show(safe)
+
+    async def on_restart() -> int | None:
+        nonlocal held
+        held = ""
+        return await restart()
+
+    reply = await complete(replace(request, on_text=on_text, on_restart=on_restart))
+    if held:
+        show(held)
+    return reply
 
 
 async def _foreign(client: LLMClient, request: LLMRequest) -> LLMResponse:
@@ -254,7 +285,8 @@ def _most_input(request: LLMRequest, counted: Counted) -> int:
 def _size(message: Message) -> int:
     calls = [f"{call.id}{call.name}{call.arguments}" for call in message.tool_calls]
     texts = [message.text + (message.tool_call_id or ""), *calls]
-    return sum(_bytes(text) + _AROUND_A_TURN for text in texts)
+    files = sum(max_tokens(each) + _AROUND_A_TURN for each in message.attachments)
+    return sum(_bytes(text) + _AROUND_A_TURN for text in texts) + files
 
 
 def _bytes(text: str) -> int:

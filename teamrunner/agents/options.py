@@ -1,4 +1,4 @@
-"""What one member may have that differs from its definition."""
+"""The settings of one member: its model, its workspace and additions to its prompt."""
 
 from dataclasses import dataclass, fields
 from os import PathLike
@@ -34,15 +34,18 @@ class PromptSlots:
             if (text := getattr(self, slot.name)) not in (None, ""):
                 checked_text(slot.name, text, MAX_DESCRIPTION_CHARS)
 
-    def _around(self, prompt: str) -> str:
-        parts = [
-            self.role,
-            prompt,
-            self.guidelines and f"Guidelines:\n{self.guidelines}",
-            self.response_style and f"Response style:\n{self.response_style}",
-            self.extra,
-        ]
-        return "\n\n".join(filter(None, parts))
+
+def system_prompt(prompt: str, slots: PromptSlots | None) -> str:
+    if slots is None:
+        return prompt
+    parts = [
+        slots.role,
+        prompt,
+        slots.guidelines and f"Guidelines:\n{slots.guidelines}",
+        slots.response_style and f"Response style:\n{slots.response_style}",
+        slots.extra,
+    ]
+    return "\n\n".join(filter(None, parts))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

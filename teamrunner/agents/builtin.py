@@ -1,4 +1,0 @@
-"""Moved."""
-
-# ruff: noqa
-from teamrunner.agents.definition import BUILTIN as BUILTIN

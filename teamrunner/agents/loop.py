@@ -1,0 +1,608 @@
+"""The agent's loop: ask the model, run the tools that it calls, and repeat until it answers."""
+
+import hashlib
+import json
+import logging
+import zlib
+from collections import deque
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import count
+from time import monotonic
+from typing import Any
+
+from teamrunner.agents.answers import has_required_keys, is_written_call, spoken, with_reports
+from teamrunner.agents.model_call import Counted, OutputCap, call_model
+from teamrunner.calls.call import CURRENT, Call, report
+from teamrunner.calls.interception import INTERCEPTORS, through
+from teamrunner.calls.log import logger
+from teamrunner.calls.task_group import plain_task_group
+from teamrunner.core.content import Attachment
+from teamrunner.core.errors import LLMError, unknown
+from teamrunner.core.events import ToolCalled, ToolReturned
+from teamrunner.core.text import clean, cut, fence, quote
+from teamrunner.core.tool_schema import ToolSchema
+from teamrunner.llm.protocol import (
+    BadRequestError,
+    ContextOverflowError,
+    LLMClient,
+    LLMRequest,
+    Message,
+    RefusalError,
+    ToolCall,
+)
+from teamrunner.tools.gate import Gate
+from teamrunner.tools.tool import Tool, ToolError
+from teamrunner.tools.toolbox import CHANGE_FILES, Toolbox, ToolResult
+
+MAX_CALLS_IN_A_TURN = 64
+# How much of one output a model is shown if its context is unknown, and the bounds if it is known.
+SHOWN_CHARS = 30_000
+_LEAST_SHOWN_CHARS = 2_000
+_MOST_SHOWN_CHARS = 100_000
+_MAX_EVENT_CHARS = 4_000
+_SUMMARY_TRIES = 6
+# After a rejection that only may be about length.
+_GUESSED_SUMMARY_TRIES = 2
+# The turns whose words beside their tool calls may be the real answer.
+_LAST_ASIDES = 3
+
+# What the loop itself says to the model. testing/ must be able to tell it from the user's words.
+LAST_TURN = "You have no tool calls left. Give your final answer now, and say what is unfinished."
+SUMMARISE = (
+    "This is a record of work that is not finished. Write notes for going on with it: "
+    "what was done and found, which files changed, and what is left."
+)
+FROM_NOTES = "You have begun this work already. Go on from your notes."
+RESTATE = "You answered as follows. Give that same answer again, as only the JSON asked for."
+SAY_SOMETHING = "Your reply was empty. Finish the work, and give your answer."
+CALL_PROPERLY = (
+    "That tool call was written as text, so it did not run. Make it as a real tool call, "
+    "or give a final answer that does not end in one."
+)
+CALL_AGAIN = "Your tool call could not be read, so it did not run. Make it again, with valid JSON."
+REPEATING = (
+    "\n\n[You have repeated this with the same result. Do something else, or give your answer. "
+    "If you are waiting for something, wait longer between calls. You will be stopped otherwise.]"
+)
+NOT_SHOWN = "\n[The attachments are not shown: a request that held them was rejected.]"
+CUT_MARK = " characters cut; see them with "
+READ_CUT = ToolSchema(
+    "read_cut",
+    "Read a text that was cut, by the name that is given where it was cut.",
+    {
+        "type": "object",
+        "properties": {
+            "name": {"type": "string"},
+            "offset": {"type": "integer", "description": "The character to start at; default: 0"},
+        },
+        "required": ["name"],
+        "additionalProperties": False,
+    },
+)
+_TOO_MANY = ToolResult(f"Not run: a turn has {MAX_CALLS_IN_A_TURN} calls at most.", is_error=True)
+_INTERRUPTED = ToolResult(
+    "This call was interrupted, and its result is unknown: it may have done all, some or none of "
+    "its work. Check before you repeat anything that must not happen twice.",
+    is_error=True,
+)
+_NOT_REACHED = ToolResult("Not run: an earlier call of this turn was interrupted.", is_error=True)
+
+# Why there is no answer.
+_EMPTY = "the model's reply was empty"
+_WRITTEN_CALL = (
+    "the model wrote a tool call as plain text, which is never run; "
+    "use a model and a server that support tool calls"
+)
+_BAD_CALL = "the provider could not read the model's tool call"
+_UNFINISHED = {
+    "length": "the reply was cut off by the limit on output tokens; raise max_output_tokens",
+    "bad_tool_call": _BAD_CALL,
+    "other": "the model stopped before the end of its reply",
+}
+# Stands for a turn whose call the provider could not read. Its text must not pass for an answer.
+_UNREADABLE = Message("assistant", "")
+
+
+class Conversation:
+    """One prompt, taken to an answer.
+
+    The history only grows or starts afresh, and the tools never change, as providers' caches and
+    signed reasoning need.
+
+    Args:
+        request: The system prompt and the settings for every model call.
+        schema: The JSON schema that the answer must fit, if any.
+        cuts: By name, the whole of each text that was cut in the prompt.
+        secrets: What is kept out of streamed text.
+        durable: The run's call, if the steps are to be saved in it and resumed from it.
+
+    Attributes:
+        stopped: Why the model was made to answer before it chose to, if it was.
+        begun: Whether the model has taken a turn.
+    """
+
+    def __init__(
+        self,
+        client: LLMClient,
+        request: LLMRequest,
+        toolbox: Toolbox,
+        prompt: str,
+        *,
+        schema: dict[str, Any] | None,
+        cuts: Mapping[str, str],
+        secrets: Collection[str],
+        durable: Call | None,
+    ) -> None:
+        self.stopped: str | None = None
+        self.begun = False
+        self._client = client
+        self._request = request
+        self._toolbox = toolbox
+        self._prompt = prompt
+        self._schema = schema
+        self._cuts = dict(cuts)
+        self._secrets = secrets
+
+        self._reader = READ_CUT
+        while any(tool.name == self._reader.name for tool in toolbox.schemas):
+            self._reader = replace(READ_CUT, name=f"{self._reader.name}_")
+        self._tools = (*toolbox.schemas, self._reader) if toolbox.schemas or cuts else ()
+        # About an eighth of the context.
+        shown = context // 2 if (context := context_tokens(client)) else SHOWN_CHARS
+        self._shown = min(max(shown, _LEAST_SHOWN_CHARS), _MOST_SHOWN_CHARS)
+
+        self._messages = [Message("user", prompt)]
+        self._counted = Counted()
+        self._cap = OutputCap()
+        self._length_may_matter = True
+        self._repeats = _Repeats()
+        basis = (getattr(client, "model", None), request.system, self._tools, prompt)
+        self._steps = _Steps(durable if self._tools else None, toolbox, basis)
+
+    async def answer(self, max_steps: int) -> str:
+        """Return the model's final answer, or raise `LLMError` if it gives no whole one."""
+        if self._tools and max_steps > 1:
+            text = await self._loop(max_steps)
+        else:
+            text = await self._ask_once(self._prompt, self._schema)
+            if self._is_written_call(text):
+                raise LLMError(
+                    "the model wrote a tool call as its answer, but has no tools to call"
+                )
+        if not text or text.isspace():
+            raise LLMError(_EMPTY)
+        return self._toolbox.redact(text)
+
+    async def _loop(self, max_steps: int) -> str:
+        schema = self._schema
+        earlier = await self._steps.load()
+        asides: deque[str] = deque(maxlen=_LAST_ASIDES)
+        reminded = False
+        for step in count(1):
+            # A resumed call takes its saved turns through the same code, and pays for none again.
+            saved = self._next_saved(earlier)
+            if not saved and (step >= max_steps or self._repeats.stuck):
+                break
+            reply = saved.reply if saved else await self._next_reply()
+            self.begun = True
+            text = "" if reply.tool_calls else spoken(reply.text, self._prompt)
+            final = bool(text.strip()) and not self._is_written_call(text)
+            if final and (schema is None or has_required_keys(text, schema)):
+                # This needs no step: nothing is awaited before the run journals it as the answer.
+                return text if schema else with_reports(text, asides)
+            if not saved:
+                await self._steps.save_reply(reply, self._counted)
+
+            if final:
+                # Some servers call no tool while they are held to a schema, so that comes last.
+                said = fence("answer", with_reports(text, asides))
+                return await self._ask_once(f"{self._prompt}\n\n{RESTATE}\n\n{said}", schema)
+            if reply.tool_calls:
+                asides.append(reply.text)
+                self._messages.append(reply)
+                if saved:
+                    self._restore_results(saved)
+                else:
+                    await self._run_tools(reply.tool_calls)
+            else:
+                self._remind(reply, text, again=reminded)
+            reminded = not reply.tool_calls
+
+        self.stopped = f"the model gave no answer in {max_steps} steps; raise max_steps"
+        if self._repeats.stuck:
+            self.stopped = "the model kept repeating its tool calls, with the same results"
+        reply = await self._next_reply(last=True)
+        text = "" if reply.tool_calls else spoken(reply.text, self._prompt)
+        if not text.strip() or self._is_written_call(text):
+            raise LLMError(self.stopped)
+        return text if schema else with_reports(text, asides)
+
+    def _remind(self, reply: Message, text: str, *, again: bool) -> None:
+        """Give one more turn for a reply that is neither a call nor an answer."""
+        # Providers refuse an empty turn, so only one with text joins the history.
+        if text.strip():
+            said, reminder, failure = [reply], CALL_PROPERLY, _WRITTEN_CALL
+        elif reply is _UNREADABLE:
+            said, reminder, failure = [], CALL_AGAIN, _BAD_CALL
+        else:
+            said, reminder, failure = [], SAY_SOMETHING, _EMPTY
+        if again:
+            raise LLMError(failure)
+        self._messages += [*said, Message("user", reminder)]
+
+    def _is_written_call(self, text: str) -> bool:
+        schema = self._schema
+        # A typed answer may well describe a call.
+        return is_written_call(text, self._tools, self._request.system + self._prompt) and not (
+            schema and schema.get("required") and has_required_keys(text, schema)
+        )
+
+    # Asking the model
+
+    async def _next_reply(self, *, last: bool = False) -> Message:
+        """Get the next turn, with less of the history if the provider will not take it all."""
+        schema = self._schema if last else None
+        while True:
+            request = replace(
+                self._request,
+                messages=[*self._messages, *([Message("user", LAST_TURN)] if last else [])],
+                tools=self._tools,
+                allow_tool_calls=not last,
+                output_schema=schema,
+            )
+            grown = len(self._messages) > 1
+            try:
+                # A schema is input that no earlier turn has counted.
+                reply = await self._ask(request, None if schema else self._counted)
+            except ContextOverflowError:
+                if not grown:
+                    raise
+                tries = _SUMMARY_TRIES
+            except BadRequestError as error:
+                if any(message.attachments for message in self._messages):
+                    # Many models read only text, and can often do the work all the same.
+                    if log := logger(logging.WARNING):
+                        log.warning("attachments left out", error=self._toolbox.redact(str(error)))
+                    self._drop_attachments()
+                    self._steps.attachments_dropped = True
+                    continue
+                if any(message.raw for message in self._messages):
+                    # Signed reasoning may be bound to the prompt and tools from before a resume.
+                    self._messages = [replace(message, raw=None) for message in self._messages]
+                    continue
+                # Providers have too many ways of saying "too long" to know them all.
+                if not (grown and self._length_may_matter):
+                    raise
+                tries, self._length_may_matter = _GUESSED_SUMMARY_TRIES, False
+            else:
+                self._length_may_matter |= grown
+                return reply
+            await self._summarise(tries)
+
+    async def _ask_once(self, prompt: str, schema: dict[str, Any] | None) -> str:
+        """Ask with no history and no tools."""
+        request = replace(self._request, messages=[Message("user", prompt)], output_schema=schema)
+        return spoken((await self._ask(request, None)).text, self._prompt)
+
+    async def _ask(self, request: LLMRequest, counted: Counted | None) -> Message:
+        response = await call_model(self._client, request, counted, self._cap, self._secrets)
+        match response.stop:
+            case "end":
+                return response.message
+            case "bad_tool_call" if request.tools:
+                return _UNREADABLE
+            case "overflow":
+                raise ContextOverflowError("the model's context filled up during its reply")
+            case "refusal":
+                said = cut(self._toolbox.redact(response.message.text), 500).strip()
+                raise RefusalError(f"the model refused: {said}" if said else "the model refused")
+        raise LLMError(_UNFINISHED.get(response.stop, _UNFINISHED["other"]))
+
+    # Shrinking the history
+
+    def _drop_attachments(self) -> None:
+        self._messages = [
+            replace(each, text=each.text + NOT_SHOWN, attachments=()) if each.attachments else each
+            for each in self._messages
+        ]
+
+    async def _summarise(self, tries: int) -> None:
+        """Replace a history that has outgrown the context with the model's notes on it."""
+        record = _transcript(self._messages)
+        limit = len(record)
+        for tries_left in reversed(range(tries)):
+            limit //= 2
+            prompt = f"{SUMMARISE}\n\n{fence('record', cut(record, limit))}"
+            try:
+                notes = await self._ask_once(prompt, None)
+                break
+            except (ContextOverflowError, BadRequestError):
+                if not tries_left:
+                    raise
+        await self._steps.save_notes(notes)
+        self._restart_from(notes)
+
+    def _restart_from(self, notes: str) -> None:
+        whole = f"The whole record: {self._keep_cut('record', _transcript(self._messages))}"
+        parts = [self._prompt, FROM_NOTES, fence("notes", notes), whole]
+        self._messages = [Message("user", "\n\n".join(parts))]
+        self._counted = Counted()
+
+    # Running tools
+
+    async def _run_tools(self, calls: Sequence[ToolCall]) -> None:
+        """Run a turn's calls, at once unless one changes files, and add their results."""
+        results, began = [_TOO_MANY] * len(calls), monotonic()
+
+        def shown(text: str) -> str:
+            return clean(cut(self._toolbox.redact(text), _MAX_EVENT_CHARS))
+
+        def announce(call: ToolCall) -> ToolCalled:
+            report(called := ToolCalled(shown(call.id), shown(call.name), shown(call.arguments)))
+            return called
+
+        async def run(index: int, called: ToolCalled) -> None:
+            results[index] = result = await self._run_tool(calls[index], keys[index])
+            report(ToolReturned(called.call_id, called.tool, result.text, result.is_error))
+            await self._steps.save_result(index, result)
+
+        admitted = calls[:MAX_CALLS_IN_A_TURN]
+        keys = [self._take_key(call) for call in admitted]
+        if _run_in_order(calls):
+            for index, call in enumerate(admitted):
+                await run(index, announce(call))
+        else:
+            async with plain_task_group() as group:
+                for index, call in enumerate(admitted):
+                    # Announced here: tasks start in any order, and the reviewer is shown this one.
+                    group.start_soon(run, index, announce(call))
+        self._add_results(calls, results, seconds=monotonic() - began)
+
+    async def _run_tool(self, call: ToolCall, key: str) -> ToolResult:
+        toolbox, reader = self._toolbox, self._reader
+        if call.name == reader.name:
+            # No rule applies to it: it shows only what the model has been given already.
+            tool = Tool(reader.name, reader.description, reader.parameters, self._read_cut)
+            toolbox = Toolbox([tool], Gate())
+        schema = next((tool for tool in self._tools if tool.name == call.name), None)
+        with in_tool(key):
+            return await through(
+                INTERCEPTORS.get(),
+                lambda interceptor, proceed: interceptor.tool(call, schema, proceed),
+                lambda: toolbox.run(call.name, call.arguments),
+            )
+
+    def _take_key(self, call: ToolCall) -> str:
+        """Name a tool call by what it does, and by how many calls have done just that before.
+
+        Not by its place or its id: a model that is asked again after a crash may change both.
+        """
+        if (served := CURRENT.get()) is None:
+            return ""
+        # As it is saved, so that a resumed call comes to the same name.
+        arguments = _normalised(clean(self._toolbox.redact(call.arguments)))
+        action = hashlib.sha256(ascii((call.name, arguments)).encode()).hexdigest()
+        key = next(each for n in count() if (each := f"{action}-{n}") not in served.tool_keys)
+        served.tool_keys.add(key)
+        return key
+
+    def _add_results(
+        self, calls: Sequence[ToolCall], results: Sequence[ToolResult], *, seconds: float
+    ) -> None:
+        warn = self._repeats.add(calls, results, seconds)
+        for place, (call, result) in enumerate(zip(calls, results, strict=True), 1):
+            text = result.text
+            if len(text) > self._shown and call.name != self._reader.name:
+                head, excess = self._shown // 2, len(text) - self._shown
+                how = self._keep_cut(f"output{place}", text, head)
+                mark = f"\n[... {excess:,}{CUT_MARK}{how} ...]\n"
+                text = text[:head] + mark + text[head + excess :]
+            if warn and place == len(calls):
+                # In a result, since some servers refuse a user's turn after a tool's.
+                text += REPEATING
+            self._messages.append(
+                Message(
+                    "tool",
+                    text,
+                    attachments=result.attachments,
+                    tool_call_id=call.id,
+                    is_error=result.is_error,
+                )
+            )
+
+    def _keep_cut(self, kind: str, text: str, offset: int = 0) -> str:
+        """Keep a text under a name that is the same after a resume, and say how to read it."""
+        name = f"{kind}-{len(self._repeats.turns)}"
+        self._cuts[name] = text
+        return f"{self._reader.name}(name={quote(name)}, offset={offset})"
+
+    async def _read_cut(self, name: object, offset: object = 0) -> str:
+        if not isinstance(name, str) or name not in self._cuts:
+            raise ToolError(unknown("cut text", str(name), self._cuts))
+        text, start = self._toolbox.redact(self._cuts[name]), offset or 0
+        if not isinstance(start, int) or not 0 <= start < len(text):
+            raise ToolError(f"offset must be a whole number from 0 to {len(text) - 1}")
+        if (end := start + self._shown) >= len(text):
+            return text[start:]
+        return f"{text[start:end]}\n[{len(text) - end:,} characters more; go on with offset={end}]"
+
+    # Resuming
+
+    def _next_saved(self, earlier: "deque[_SavedTurn | str]") -> "_SavedTurn | None":
+        """Return the next saved turn, if one is left, with the history as it was for that turn."""
+        while earlier:
+            if isinstance(step := earlier.popleft(), str):
+                self._restart_from(step)
+                continue
+            if step.attachments_dropped:
+                self._drop_attachments()
+            self._counted = step.counted
+            return step
+        return None
+
+    def _restore_results(self, turn: "_SavedTurn") -> None:
+        """Answer a saved turn's calls. None runs again: only the model knows if that is safe."""
+        calls, missing = turn.reply.tool_calls, _INTERRUPTED
+        results = [_TOO_MANY] * len(calls)
+        keys = [self._take_key(call) for call in calls[:MAX_CALLS_IN_A_TURN]]
+        for index, key in enumerate(keys):
+            results[index] = turn.results.get(index, missing)
+            if index not in turn.results:
+                missing = _NOT_REACHED if _run_in_order(calls) else _INTERRUPTED
+                # If the model repeats this call, it gets the same key.
+                if served := CURRENT.get():
+                    served.tool_keys.discard(key)
+        self._add_results(calls, results, seconds=_Repeats.POLL_SECONDS)
+
+
+def context_tokens(client: LLMClient) -> int | None:
+    """Return the size of the model's context window, if its client knows it."""
+    tokens = getattr(client, "context_tokens", None)
+    return tokens if isinstance(tokens, int) and tokens > 0 else None
+
+
+def _run_in_order(calls: Sequence[ToolCall]) -> bool:
+    # A model that writes a file and runs it in one turn means the two in that order.
+    return len(calls) == 1 or any(call.name in CHANGE_FILES for call in calls)
+
+
+def _normalised(arguments: str) -> str:
+    """Return a call's arguments without their spacing and order."""
+    with suppress(ValueError, RecursionError):
+        return json.dumps(json.loads(arguments), sort_keys=True)
+    return arguments
+
+
+def _transcript(messages: Sequence[Message]) -> str:
+    return "\n\n".join(
+        f"{message.role}: {message.text}"
+        + "".join(f"\ncalled {call.name} with {call.arguments}" for call in message.tool_calls)
+        for message in messages
+    )
+
+
+class _Repeats:
+    """Notices a model that makes the same calls, with the same results, over and over."""
+
+    LONGEST_CYCLE = 4
+    CYCLES_BEFORE_WARNING = 3
+    TURNS_AFTER_WARNING = 5
+    # A poll gets the same result too, but it waits. Such a turn counts for a quarter.
+    POLL_SECONDS = 1.0
+
+    def __init__(self) -> None:
+        self.turns: list[int] = []
+        self._turns_left: float | None = None
+
+    @property
+    def stuck(self) -> bool:
+        """Whether the model was warned, and kept repeating itself."""
+        return self._turns_left is not None and self._turns_left <= 0
+
+    def add(self, calls: Sequence[ToolCall], results: Sequence[ToolResult], seconds: float) -> bool:
+        """Count a turn, and say whether to warn the model now."""
+        actions = ((call.name, _normalised(call.arguments)) for call in calls)
+        self.turns.append(hash(frozenset(zip(actions, results, strict=True))))
+        turns, times = self.turns, self.CYCLES_BEFORE_WARNING
+        lengths = range(1, self.LONGEST_CYCLE + 1)
+        if not any(turns[-length * times :] == turns[-length:] * times for length in lengths):
+            self._turns_left = None
+        elif self._turns_left is None:
+            self._turns_left = self.TURNS_AFTER_WARNING
+            return True
+        else:
+            self._turns_left -= 0.25 if seconds >= self.POLL_SECONDS else 1
+        return False
+
+
+@dataclass(frozen=True, slots=True)
+class _SavedTurn:
+    """A reply, and the results of those of its tool calls that ended, by their place in it."""
+
+    reply: Message
+    counted: Counted
+    attachments_dropped: bool
+    results: dict[int, ToolResult] = field(default_factory=dict)
+
+
+class _Steps:
+    """Saves a conversation in the run's journal, in the format of docs/journal-format.md.
+
+    `basis` is what a request's size depends on besides its turns. With no `call`, nothing is saved.
+
+    Attributes:
+        attachments_dropped: Whether that has happened since the last reply was saved.
+    """
+
+    def __init__(self, call: Call | None, toolbox: Toolbox, basis: object) -> None:
+        self.attachments_dropped = False
+        self._earlier = call._ask.steps if call else ()
+        self._host = call._host if call and call._host.journaled else None
+        self._redact = toolbox.redact
+        self._basis = zlib.crc32(ascii(basis).encode()) if self._host else 0
+
+    async def save_reply(self, reply: Message, counted: Counted) -> None:
+        if not self._host:
+            return
+        calls = [(call.id, call.name, call.arguments) for call in reply.tool_calls]
+        step: dict[str, object] = {
+            "kind": "reply",
+            "text": self._safe(reply.text),
+            "calls": [list(map(self._safe, call)) for call in calls],
+            "raw": self._raw_json(reply.raw),
+            "counted": [counted.messages, counted.tokens, self._basis],
+        }
+        if self.attachments_dropped:
+            step["attachments_dropped"], self.attachments_dropped = True, False
+        await self._host.save(step)
+
+    async def save_result(self, index: int, result: ToolResult) -> None:
+        if not self._host:
+            return
+        step = {"kind": "result", "call": index, "text": result.text, "error": result.is_error}
+        if result.attachments:
+            step["attachments"] = [
+                [await self._host.put_blob(each.data), each.media_type, each.name]
+                for each in result.attachments
+            ]
+        await self._host.save(step)
+
+    async def save_notes(self, notes: str) -> None:
+        if self._host:
+            await self._host.save({"kind": "notes", "text": self._safe(notes)})
+
+    async def load(self) -> deque[_SavedTurn | str]:
+        """Return the turns that were saved earlier, and as text the notes of each summary."""
+        earlier: deque[_SavedTurn | str] = deque()
+        for step in self._earlier:
+            if step["kind"] == "reply":
+                calls = tuple(ToolCall(*call) for call in step["calls"])
+                raw = step["raw"] and json.loads(step["raw"])
+                messages, tokens, basis = step["counted"]
+                # A count made under another prompt or model would let a reservation fall short.
+                counted = Counted(messages, tokens) if basis == self._basis else Counted()
+                reply = Message("assistant", step["text"], calls, raw=raw)
+                turn = _SavedTurn(reply, counted, step.get("attachments_dropped", False))
+                earlier.append(turn)
+            elif step["kind"] == "result":
+                files = [
+                    Attachment(await self._host.get_blob(blob), media_type, name)
+                    for blob, media_type, name in step.get("attachments", ())
+                ]
+                turn.results[step["call"]] = ToolResult(step["text"], step["error"], tuple(files))
+            else:
+                earlier.append(step["text"])
+        return earlier
+
+    def _safe(self, text: str) -> str:
+        return clean(self._redact(text))
+
+    def _raw_json(self, raw: object) -> str | None:
+        """Return it as JSON text, which a journal reads back at any depth. It is never altered."""
+        try:
+            text = json.dumps(raw, separators=(",", ":"))
+        except (TypeError, ValueError, RecursionError):
+            return None
+        return None if raw is None or self._redact(text) != text else text
