@@ -83,7 +83,7 @@ async def test_examples_certificates_and_plain_settings_stay_in_view(tmp_path, s
     assert [result.count("far-north") for result in results] == [1, 1, 1, 1, 4, 4]
 
 
-async def test_an_agent_can_make_a_new_env_file_and_go_on_with_it(tmp_path):
+async def test_an_agent_can_make_a_new_env_file_and_work_with_it(tmp_path):
     await work(tmp_path, write(".env", "A=1\n"), edit(".env", "1", "2"))
     assert (tmp_path / ".env").read_text() == "A=2\n"
 

@@ -7,9 +7,8 @@ import anyio
 import pytest
 
 from teamrunner import AgentDefinition, FatalError, Permissions, SQLiteStore, TeamRunner
-from teamrunner.agents.equipment import Equipment
+from teamrunner.agents.toolset import AgentTools
 from teamrunner.calls.executor import Resources
-from teamrunner.tools.builtin.reads import Reads
 from tests.support.agent_runs import agent_for, runner_for, session_for
 from tests.support.model_server import ModelServer
 from tests.support.tool_scripts import bash, edit, fill, read, script, work, write
@@ -62,11 +61,6 @@ async def test_its_own_work_and_a_new_time_stamp_are_no_change(tmp_path):
     assert (tmp_path / "a").read_text() == "5\n"
 
 
-async def outfit_for(folder):
-    definition = AgentDefinition("worker")
-    return await Equipment((), SHELL, None).open(definition, folder, (), Resources())
-
-
 async def said(toolbox, call):
     return (await toolbox.run(call[0], json.dumps(call[1]))).text
 
@@ -74,25 +68,14 @@ async def said(toolbox, call):
 async def test_another_agents_write_during_a_command_is_not_taken_for_the_commands(tmp_path):
     fill(tmp_path, {"a": "one"})
     os.mkfifo(tmp_path / "pipe")
-    outfit = await outfit_for(tmp_path)
-    mine, theirs = outfit(tmp_path), outfit(tmp_path)
+    tools = await AgentTools((), SHELL, None).open(AgentDefinition("a"), tmp_path, Resources())
+    mine, theirs = tools.toolbox(tmp_path), tools.toolbox(tmp_path)
     await said(mine, read("a"))
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(said, mine, bash("cat pipe"))
         async with await anyio.open_file(tmp_path / "pipe", "w"):
             await said(theirs, write("a", "theirs"))
     assert "has changed" in await said(mine, write("a", "mine"))
-
-
-async def test_what_was_read_goes_with_the_call_to_a_copy(tmp_path):
-    fill(tmp_path, {"first/a": "1", "first/b": "1", "copy/a": "1", "copy/b": "2"})
-    first, copy, reads = tmp_path / "first", tmp_path / "copy", Reads()
-    outfit = await outfit_for(first)
-    for name in "ab":
-        await said(outfit(first, reads), read(name))
-    assert (reads.changed(first), reads.changed(copy)) == ([], ["b"])
-    there = outfit(copy, reads)
-    assert ["has changed" in await said(there, write(name, "3")) for name in "ab"] == [False, True]
 
 
 async def test_after_a_resume_what_was_read_before_must_be_read_again(tmp_path):

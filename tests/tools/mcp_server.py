@@ -123,12 +123,15 @@ if __name__ == "__main__":
     for line in sys.stdin:
         if "id" in (message := json.loads(line)):
             params = message.get("params") or {}
-            if (arguments := params.get("arguments", {})).get("ignore"):
+            arguments = params.get("arguments", {})
+            if arguments.get("hold"):
+                held = message
                 continue
-            for step in range(arguments.get("steps", 0)):
-                time.sleep(0.1)
-                news = {"progressToken": params["_meta"]["progressToken"], "progress": step}
+            if step := arguments.get("progress"):
+                news = {"progressToken": held["params"]["_meta"]["progressToken"], "progress": step}
                 note = {"jsonrpc": "2.0", "method": "notifications/progress", "params": news}
                 print(json.dumps(note), flush=True)
+            if arguments.get("release"):
+                print(json.dumps(answer(held)), flush=True)
             reply = answer(message, "--endless" in sys.argv, "--odd" in sys.argv)
             print(json.dumps(reply), flush=True)

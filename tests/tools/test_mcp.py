@@ -6,10 +6,12 @@ import socket
 import subprocess
 import sys
 import threading
+from base64 import b64encode
 from http.server import ThreadingHTTPServer
 
 import anyio
 import pytest
+from trio.testing import MockClock
 
 from teamrunner import AgentRegistry
 from teamrunner.core.errors import TeamConfigError
@@ -21,7 +23,7 @@ from tests.support.agent_runs import agent_for, calling, run_tasks, runner_for
 from tests.support.model_server import ModelServer
 from tests.tools import mcp_server
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 ARGV = [sys.executable, mcp_server.__file__]
 HEADERS = {"Authorization": f"Bearer {mcp_server.TOKEN}\n"}
@@ -32,6 +34,11 @@ def sdk(require):
     from importlib.util import find_spec
 
     require(find_spec("mcp"), "the mcp extra")
+
+
+# Time passes as usual, and a test makes it jump past limits that are too long to be reached.
+CLOCK = MockClock(rate=1)
+JUMPING = pytest.mark.parametrize("anyio_backend", [("trio", {"clock": CLOCK})], ids=["trio"])
 
 
 @pytest.fixture
@@ -96,6 +103,27 @@ async def test_each_kind_of_result_becomes_text(server):
         assert await call(tools, "fail") == ToolResult("no such row", is_error=True)
         assert (await call(tools, "structured")).text == '{"rows": 2}'
         assert (await call(tools, "media")).text == "[image of type image/png, not shown]\na note"
+
+
+async def test_images_and_files_become_attachments_if_a_model_can_read_them(web):
+    jpeg, pdf = b"\xff\xd8\xffpixels", b"%PDF-1.7"
+
+    def file(name, data, media_type):
+        blob = {"uri": f"file:///{name}", "blob": b64encode(data).decode(), "mimeType": media_type}
+        return {"type": "resource", "resource": blob}
+
+    content = [
+        {"type": "image", "data": b64encode(jpeg).decode(), "mimeType": "image/png"},
+        {"type": "audio", "data": "AAAA", "mimeType": "audio/wav"},
+        *(file("a.pdf", pdf, None), file("b.csv", b"x,y", "text/csv"), file("c", b"\0", None)),
+    ]
+    async with MCPServer.http(web.url, headers=HEADERS).connect() as tools:
+        result = await call(tools, "_2fa", content=content)
+        failed = await call(tools, "_2fa", content=content, isError=True)
+    sent = [(each.data, each.media_type, each.name) for each in result.attachments]
+    assert sent == [(jpeg, "image/jpeg", ""), (pdf, "application/pdf", "a.pdf")]
+    assert ("x,y" in result.text, result.text.count("not shown")) == (True, 2)
+    assert (failed.is_error, failed.attachments) == (True, ())
 
 
 @pytest.mark.parametrize(
@@ -175,17 +203,25 @@ async def test_any_other_server_is_reached_through_the_proxy(web, proxies):
     assert "must be a URL like" in await failure(server)
 
 
-async def test_a_call_that_never_returns_fails_and_the_next_works():
-    async with MCPServer.stdio(ARGV, timeout=1).connect() as tools:
-        result = await call(tools, "echo", text="x", ignore=True)
-        assert result.is_error
-        assert "silent for 1 seconds" in result.text
-        assert (await call(tools, "echo", text="x")).text == "x"
+@JUMPING
+@pytest.mark.parametrize("reports", [False, True])
+async def test_a_call_fails_after_its_timeout_unless_it_reports_progress(reports):
+    results = []
 
+    async def held():
+        results.append(await call(tools, "echo", text="x", hold=True))
 
-async def test_a_call_may_outlast_its_timeout_while_it_reports_progress():
-    async with MCPServer.stdio(ARGV, timeout=1).connect() as tools:
-        assert (await call(tools, "echo", text="x", steps=13)).text == "x"
+    async with MCPServer.stdio(ARGV).connect() as tools, anyio.create_task_group() as tasks:
+        tasks.start_soon(held)
+        for step in (1, 2):
+            await anyio.wait_all_tasks_blocked()
+            await call(tools, "echo", text="y", progress=reports and step)
+            await anyio.wait_all_tasks_blocked()
+            CLOCK.jump(400)
+        await anyio.wait_all_tasks_blocked()
+        assert (await call(tools, "echo", text="z", release=True)).text == "z"
+    assert results[0].is_error != reports
+    assert results[0].text == "x" if reports else "silent for 600 seconds" in results[0].text
 
 
 async def test_other_tasks_call_at_once_and_each_gets_its_own_answer(server):
@@ -269,9 +305,15 @@ async def test_cancelling_an_asyncio_task_leaves_no_child(tmp_path, starts):
     assert_gone(pid)
 
 
-async def test_a_server_that_never_answers_is_given_up_and_ended(tmp_path, monkeypatch):
-    monkeypatch.setattr("teamrunner.tools.mcp_connection.START_SECONDS", 0.5)
-    assert "did not answer within 0.5 seconds" in await failure(mute(tmp_path / "pid"))
+@JUMPING
+async def test_a_server_that_never_answers_is_given_up_and_ended(tmp_path):
+    async def jump():
+        await pid_in(tmp_path / "pid")
+        CLOCK.jump(60)
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(jump)
+        assert "did not answer within 60 seconds" in await failure(mute(tmp_path / "pid"))
     assert_gone(await pid_in(tmp_path / "pid"))
 
 

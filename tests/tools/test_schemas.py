@@ -99,6 +99,7 @@ VALUES = st.recursive(
 
 @settings(max_examples=300)
 @given(st.dictionaries(KEYS, VALUES, max_size=5))
+@pytest.mark.slow
 def test_any_schema_is_refused_or_becomes_a_valid_object_with_no_union_at_the_top(schema):
     try:
         schema = fitted(schema)

@@ -10,6 +10,7 @@ import pytest
 from pydantic import BaseModel
 
 from teamrunner.calls.call import CURRENT, ActiveCall, current_call
+from teamrunner.core.content import Attachment
 from teamrunner.core.errors import FatalError
 from teamrunner.tools.gate import ApprovalRequest, Gate
 from teamrunner.tools.permissions import Permissions
@@ -121,6 +122,28 @@ async def test_a_result_that_can_be_shown_only_in_part_is_an_error():
     result = await outcome_of([pytest.importorskip("numpy").arange(2_000), b"\xff"])
     assert result.is_error
     assert "ran, but its result cannot be shown whole" in result.text
+
+
+IMAGE = Attachment(b"GIF89a", "image/gif")
+LINE = "[the attachment (image/gif), of 6 bytes]"
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [
+        (IMAGE, LINE),
+        (b"GIF89a", LINE),
+        (("Here:", IMAGE, {"a": 1}), f'Here:\n{LINE}\n{{"a":1}}'),
+        ({"page": 1, "picture": IMAGE}, f'{{"page":1,"picture":"{LINE}"}}'),
+    ],
+)
+async def test_an_image_is_attached_and_named_in_its_place(value, text):
+    assert await outcome_of(value) == ToolResult(text, attachments=(IMAGE,))
+
+
+async def test_attachments_that_cannot_be_sent_are_said_to_be_left_out():
+    result = await outcome_of([Attachment(b"PK", "application/zip"), *[IMAGE] * 21])
+    assert (len(result.attachments), result.text.count("not shown")) == (20, 2)
 
 
 @pytest.mark.parametrize("data", [b"\x89PNG", "text".encode("utf-16-le"), memoryview(b"\xff")])

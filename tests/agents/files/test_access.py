@@ -244,6 +244,7 @@ def last_match(rules, subject):
     ),
     paths=st.lists(texts("a", "b", "a/", "b/", "a.x/").map(lambda text: text + "a.x"), min_size=20),
 )
+@pytest.mark.slow
 def test_no_call_is_judged_more_leniently_than_opencode_would(rules, paths):
     header = Fields({"permission": {"edit": rules}})
     translated = read_access(header, Path("agent.md"), [], copilot=False).result()

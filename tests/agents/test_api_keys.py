@@ -97,6 +97,7 @@ async def test_a_key_in_a_tools_error_is_taken_out(run, error):
     assert KEY not in seen
 
 
+@pytest.mark.slow
 async def test_no_child_inherits_a_key(run, tmp_path, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     tools = [MCPServer.stdio([sys.executable, MCP_SERVER])]

@@ -1,3 +1,5 @@
+"""Model calls under a budget."""
+
 import json
 import math
 import threading
@@ -92,6 +94,7 @@ class Model:
     | st.builds(Budget, max_calls=st.integers(1, 30))
     | st.just(Budget(10**6, 20, 200)),
 )
+@pytest.mark.slow
 def test_spend_never_passes_the_cap(seed, workers, longest, schedule, tools, budget):
     model = Model(seed, longest)
     runner = runner_of(Agent(model, tools=tools), workers, schedule)
@@ -390,6 +393,7 @@ class Reading(Model):
 
 @pytest.mark.parametrize("schedule", ["rounds", "pipelined"])
 @pytest.mark.parametrize(("lookups", "share"), [(2, 4), (2, 6), (10, 2), (10, 3)])
+@pytest.mark.slow
 async def test_calls_of_many_steps_are_not_all_left_half_done(schedule, lookups, share):
     registry = AgentRegistry()
     registry.register(AgentDefinition("checker", prompt="Check it."))
