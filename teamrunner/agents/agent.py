@@ -10,7 +10,7 @@ import anyio.to_thread
 
 from teamrunner.agents.clients import Clients
 from teamrunner.agents.definition import AgentDefinition
-from teamrunner.agents.loop import IN_A_TOOL_OF, READ_CUT, Conversation, context_tokens
+from teamrunner.agents.loop import READ_CUT, Conversation, context_tokens
 from teamrunner.agents.options import (
     Model,
     TeamMemberOptions,
@@ -19,7 +19,7 @@ from teamrunner.agents.options import (
     system_prompt,
 )
 from teamrunner.agents.toolset import AgentTools, SessionTools
-from teamrunner.calls.call import CURRENT, Call
+from teamrunner.calls.call import CURRENT, ActiveCall, tool_key
 from teamrunner.calls.executor import BuiltinExecutor, Opened, Resources
 from teamrunner.calls.interception import keep_secret
 from teamrunner.core.commands import CallRequest, Purpose
@@ -136,8 +136,6 @@ class AgentSession(BuiltinExecutor):
         workspace: The folder that its file and shell tools work in, if any.
     """
 
-    _asks_for_copy = True
-
     def __init__(
         self,
         parts: AgentParts,
@@ -147,8 +145,6 @@ class AgentSession(BuiltinExecutor):
     ) -> None:
         self.definition = definition
         self.workspace = workspace
-        # Unless it is known to be shared, since a retry elsewhere would not find the files.
-        self._own_workspace = workspace is not None
         self._parts = parts
         self._max_steps = options.max_steps or definition.max_steps or DEFAULT_MAX_STEPS
         self._system = system_prompt(definition.prompt, options.prompt_slots)
@@ -169,9 +165,9 @@ class AgentSession(BuiltinExecutor):
         """
         # A run never calls this. A tool or a wrapper may, many times in one call of the run's.
         async with Resources() as resources:
-            return await (await self._open(resources, saves_steps=False)).execute(prompt)
+            return await (await self.open(resources, saves_steps=False)).execute(prompt)
 
-    async def _open(self, resources: Resources, *, saves_steps: bool = True) -> Opened:
+    async def open(self, resources: Resources, *, saves_steps: bool = True) -> Opened:
         parts, models, workspace = self._parts, self._models, self.workspace
         for client in models:
             await parts.clients.open(client, resources)
@@ -194,6 +190,7 @@ class AgentSession(BuiltinExecutor):
             reads_cuts=self._max_steps > 1 and READ_CUT.name not in names,
             writes=toolbox.may_write(),
             hidden=tools.gate.hidden_files(),
+            asks_for_copy=True,
         )
 
     def __repr__(self) -> str:
@@ -217,7 +214,7 @@ class _OpenSession:
     async def execute(self, prompt: str) -> str:
         call = CURRENT.get()
         # A tool may ask a question of its own, to which nothing of the run's call applies.
-        asked = call._ask if call and call._ask is not IN_A_TOOL_OF.get() else None
+        asked = call.request if call and tool_key() is None else None
         client = self.models[bool(asked and asked.attempt > 1)]
         subject = (id(client), _subject_of(prompt, asked))
         if subject in self.refusals:
@@ -243,10 +240,10 @@ class _OpenSession:
             raise UnfinishedError(conversation.stopped, answer)
         return answer
 
-    async def _folder(self, call: Call | None, prompt: str) -> Path | None:
+    async def _folder(self, call: ActiveCall | None, prompt: str) -> Path | None:
         if not (self.workspace and call and call.workspace):
             return self.workspace
-        if call._ask.prompt in prompt:
+        if call.request.prompt in prompt:
             return call.workspace
         from teamrunner.workspace.layout import stand_in
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from teamrunner.agents.answers import has_required_keys, is_written_call, spoken, with_reports
 from teamrunner.agents.model_call import Counted, OutputCap, call_model
-from teamrunner.calls.call import CURRENT, Call, report
+from teamrunner.calls.call import CURRENT, ActiveCall, in_tool_call, report, tool_key
 from teamrunner.calls.interception import INTERCEPTORS, through
 from teamrunner.calls.log import logger
 from teamrunner.calls.task_group import plain_task_group
@@ -133,7 +133,7 @@ class Conversation:
         schema: dict[str, Any] | None,
         cuts: Mapping[str, str],
         secrets: Collection[str],
-        durable: Call | None,
+        durable: ActiveCall | None,
     ) -> None:
         self.stopped: str | None = None
         self.begun = False
@@ -344,12 +344,12 @@ class Conversation:
             return called
 
         async def run(index: int, called: ToolCalled) -> None:
-            results[index] = result = await self._run_tool(calls[index], keys[index])
+            results[index] = result = await self._run_tool(calls[index], names[index])
             report(ToolReturned(called.call_id, called.tool, result.text, result.is_error))
             await self._steps.save_result(index, result)
 
         admitted = calls[:MAX_CALLS_IN_A_TURN]
-        keys = [self._take_key(call) for call in admitted]
+        names = [self._name_call(call) for call in admitted]
         if _run_in_order(calls):
             for index, call in enumerate(admitted):
                 await run(index, announce(call))
@@ -360,22 +360,22 @@ class Conversation:
                     group.start_soon(run, index, announce(call))
         self._add_results(calls, results, seconds=monotonic() - began)
 
-    async def _run_tool(self, call: ToolCall, key: str) -> ToolResult:
+    async def _run_tool(self, call: ToolCall, name: str) -> ToolResult:
         toolbox, reader = self._toolbox, self._reader
         if call.name == reader.name:
             # No rule applies to it: it shows only what the model has been given already.
             tool = Tool(reader.name, reader.description, reader.parameters, self._read_cut)
             toolbox = Toolbox([tool], Gate())
         schema = next((tool for tool in self._tools if tool.name == call.name), None)
-        with in_tool(key):
+        with in_tool_call(name):
             return await through(
                 INTERCEPTORS.get(),
                 lambda interceptor, proceed: interceptor.tool(call, schema, proceed),
                 lambda: toolbox.run(call.name, call.arguments),
             )
 
-    def _take_key(self, call: ToolCall) -> str:
-        """Name a tool call by what it does, and by how many calls have done just that before.
+    def _name_call(self, call: ToolCall) -> str:
+        """Name a tool call, for its idempotency key, by what it does and how often that was done.
 
         Not by its place or its id: a model that is asked again after a crash may change both.
         """
@@ -383,10 +383,10 @@ class Conversation:
             return ""
         # As it is saved, so that a resumed call comes to the same name.
         arguments = _normalised(clean(self._toolbox.redact(call.arguments)))
-        action = hashlib.sha256(ascii((call.name, arguments)).encode()).hexdigest()
-        key = next(each for n in count() if (each := f"{action}-{n}") not in served.tool_keys)
-        served.tool_keys.add(key)
-        return key
+        action = hashlib.sha256(ascii((tool_key(), call.name, arguments)).encode()).hexdigest()
+        name = next(each for n in count() if (each := f"{action}-{n}") not in served.tool_calls)
+        served.tool_calls.add(name)
+        return name
 
     def _add_results(
         self, calls: Sequence[ToolCall], results: Sequence[ToolResult], *, seconds: float
@@ -446,14 +446,14 @@ class Conversation:
         """Answer a saved turn's calls. None runs again: only the model knows if that is safe."""
         calls, missing = turn.reply.tool_calls, _INTERRUPTED
         results = [_TOO_MANY] * len(calls)
-        keys = [self._take_key(call) for call in calls[:MAX_CALLS_IN_A_TURN]]
-        for index, key in enumerate(keys):
+        names = [self._name_call(call) for call in calls[:MAX_CALLS_IN_A_TURN]]
+        for index, name in enumerate(names):
             results[index] = turn.results.get(index, missing)
             if index not in turn.results:
                 missing = _NOT_REACHED if _run_in_order(calls) else _INTERRUPTED
                 # If the model repeats this call, it gets the same key.
                 if served := CURRENT.get():
-                    served.tool_keys.discard(key)
+                    served.tool_calls.discard(name)
         self._add_results(calls, results, seconds=_Repeats.POLL_SECONDS)
 
 
@@ -536,15 +536,14 @@ class _Steps:
         attachments_dropped: Whether that has happened since the last reply was saved.
     """
 
-    def __init__(self, call: Call | None, toolbox: Toolbox, basis: object) -> None:
+    def __init__(self, call: ActiveCall | None, toolbox: Toolbox, basis: object) -> None:
         self.attachments_dropped = False
-        self._earlier = call._ask.steps if call else ()
-        self._host = call._host if call and call._host.journaled else None
+        self._call = call if call and call.journal else None
         self._redact = toolbox.redact
-        self._basis = zlib.crc32(ascii(basis).encode()) if self._host else 0
+        self._basis = zlib.crc32(ascii(basis).encode()) if self._call else 0
 
     async def save_reply(self, reply: Message, counted: Counted) -> None:
-        if not self._host:
+        if not self._call:
             return
         calls = [(call.id, call.name, call.arguments) for call in reply.tool_calls]
         step: dict[str, object] = {
@@ -556,27 +555,29 @@ class _Steps:
         }
         if self.attachments_dropped:
             step["attachments_dropped"], self.attachments_dropped = True, False
-        await self._host.save(step)
+        await self._call.save(step)
 
     async def save_result(self, index: int, result: ToolResult) -> None:
-        if not self._host:
+        if not (self._call and self._call.journal):
             return
         step = {"kind": "result", "call": index, "text": result.text, "error": result.is_error}
         if result.attachments:
             step["attachments"] = [
-                [await self._host.put_blob(each.data), each.media_type, each.name]
+                [await self._call.journal.put_blob(each.data), each.media_type, each.name]
                 for each in result.attachments
             ]
-        await self._host.save(step)
+        await self._call.save(step)
 
     async def save_notes(self, notes: str) -> None:
-        if self._host:
-            await self._host.save({"kind": "notes", "text": self._safe(notes)})
+        if self._call:
+            await self._call.save({"kind": "notes", "text": self._safe(notes)})
 
     async def load(self) -> deque[_SavedTurn | str]:
         """Return the turns that were saved earlier, and as text the notes of each summary."""
         earlier: deque[_SavedTurn | str] = deque()
-        for step in self._earlier:
+        if not (self._call and self._call.journal):
+            return earlier
+        for step in self._call.request.steps:
             if step["kind"] == "reply":
                 calls = tuple(ToolCall(*call) for call in step["calls"])
                 raw = step["raw"] and json.loads(step["raw"])
@@ -588,7 +589,7 @@ class _Steps:
                 earlier.append(turn)
             elif step["kind"] == "result":
                 files = [
-                    Attachment(await self._host.get_blob(blob), media_type, name)
+                    Attachment(await self._call.journal.get_blob(blob), media_type, name)
                     for blob, media_type, name in step.get("attachments", ())
                 ]
                 turn.results[step["call"]] = ToolResult(step["text"], step["error"], tuple(files))

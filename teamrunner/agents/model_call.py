@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import partial
 
-from teamrunner.calls.call import CURRENT, CallHost, clock_stopped
+from teamrunner.calls.call import CURRENT, ActiveCall, clock_stopped
 from teamrunner.calls.interception import INTERCEPTORS
 from teamrunner.calls.reservations import Reservation, reserve
 from teamrunner.core.budget import Amount
@@ -74,20 +74,19 @@ async def call_model(
     """
     if (call := CURRENT.get()) is None:
         return _checked(await intercepted(client, request, client.complete))
-    host = call._host
     complete = client.complete if isinstance(client, HTTPModelClient) else partial(_foreign, client)
-    if host.streams and secrets:
+    if call.streams and secrets:
         complete = partial(_masking_stream, complete, secrets)
     if request.max_output_tokens:
-        return await _billed(host, client, complete, request, counted)
+        return await _billed(call, client, complete, request, counted)
     learnt = learnt or OutputCap()
-    cap, highest = learnt.tokens or _usual_cap(host, client), learnt.highest
+    cap, highest = learnt.tokens or _usual_cap(call, client), learnt.highest
     cut: LLMResponse | None = None
     cut_at, crowded = 0, False
     while True:
         capped = replace(request, max_output_tokens=cap) if cap else request
         try:
-            response = await _billed(host, client, complete, capped, counted, cut_at)
+            response = await _billed(call, client, complete, capped, counted, cut_at)
         except (BadRequestError, ContextOverflowError) as error:
             if not (cap and re.search(rf"max_\w*tokens|\b{cap}\b|Requested \d", str(error))):
                 raise
@@ -108,15 +107,15 @@ async def call_model(
         if cap == highest:
             return response
         cut, cut_at, cap = response, cap or MESSAGES_CAP, highest
-        if host.streams:
-            host.report(TextDelta("", restart=True))
+        if call.streams:
+            call.report(TextDelta("", restart=True))
 
 
-def _usual_cap(host: CallHost, client: LLMClient) -> int | None:
-    if not host.ledger:
+def _usual_cap(call: ActiveCall, client: LLMClient) -> int | None:
+    if not call.ledger:
         return None
     ample = Amount(_AMPLE_OUTPUT_CAP, _cost(client, 0, _AMPLE_OUTPUT_CAP) or 0, 0) * _AMPLE_REPLIES
-    return _AMPLE_OUTPUT_CAP if host.ledger.room.covers(ample) else DEFAULT_OUTPUT_CAP
+    return _AMPLE_OUTPUT_CAP if call.ledger.room.covers(ample) else DEFAULT_OUTPUT_CAP
 
 
 def _is_cut_by(cap: int | None, response: LLMResponse) -> bool:
@@ -128,7 +127,7 @@ def _is_cut_by(cap: int | None, response: LLMResponse) -> bool:
 
 
 async def _billed(
-    host: CallHost,
+    call: ActiveCall,
     client: LLMClient,
     complete: Complete,
     request: LLMRequest,
@@ -138,7 +137,7 @@ async def _billed(
     """Reserve, call and settle. `cut_at` is a cap that is known to be too low."""
     for interceptor in INTERCEPTORS.get():
         await interceptor.model_due(client, request)
-    bill = _Bill(host, client, request, counted or Counted())
+    bill = _Bill(call, client, request, counted or Counted())
     if (cap := await bill.open()) is not None and cap <= cut_at:
         bill.close(None, billed=False)
         raise BudgetExhausted(_TOO_FEW_TOKENS)
@@ -206,24 +205,24 @@ class _Bill:
     """The account of one call. Each try that may be billed is reserved and settled by itself."""
 
     def __init__(
-        self, host: CallHost, client: LLMClient, request: LLMRequest, counted: Counted
+        self, call: ActiveCall, client: LLMClient, request: LLMRequest, counted: Counted
     ) -> None:
         self.lowered = False
-        self._host = host
+        self._call = call
         self._client = client
         self._cap = request.max_output_tokens
-        self._input = _most_input(request, counted) if host.ledger else 0
+        self._input = _most_input(request, counted) if call.ledger else 0
         self._open = False
         self._reservation: Reservation | None = None
 
     async def open(self) -> int | None:
         """Wait for room, and return the output cap."""
-        if ledger := self._host.ledger:
+        if ledger := self._call.ledger:
             if ledger.caps_cost and _cost(self._client, 0, 0) is None:
                 raise FatalError("the budget caps cost, but this model's price is unknown")
             cap = self._cap or DEFAULT_OUTPUT_CAP
             with clock_stopped():
-                self._reservation = await reserve(ledger, self._most, cap, self._host.kept)
+                self._reservation = await reserve(ledger, self._most, cap, self._call.kept)
             self.lowered = self._reservation.cap < cap
         self._open = True
         return self._reservation.cap if self._reservation else self._cap
@@ -241,22 +240,22 @@ class _Bill:
                 unpriced = Usage(
                     cost_usd=_cost(self._client, usage.input_tokens, usage.output_tokens)
                 )
-            self._host.report(UsageReported(usage, unpriced))
+            self._call.report(UsageReported(usage, unpriced))
         elif billed and was_open:
             uncounted = Usage(calls=1, cost_usd=None if _cost(self._client, 0, 0) is None else 0.0)
             forfeited = Usage(self._input, held.cap, cost_usd=held.amount.usd) if held else None
-            self._host.report(UsageReported(uncounted, forfeited))
+            self._call.report(UsageReported(uncounted, forfeited))
         if held:
             held.release()
 
     async def reopen(self) -> int | None:
         self.close(None)
-        self._host.report(TextDelta("", restart=True))
+        self._call.report(TextDelta("", restart=True))
         return await self.open()
 
     def stream(self, text: str) -> None:
-        if self._host.streams:
-            self._host.report(TextDelta(clean(text)))
+        if self._call.streams:
+            self._call.report(TextDelta(clean(text)))
 
     def _most(self, cap: int) -> Amount:
         return Amount(self._input + cap, _cost(self._client, self._input, cap) or 0, 1)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import anyio.to_thread
 
 from teamrunner.agents.definition import AgentDefinition
-from teamrunner.calls.call import Call, clock_stopped
+from teamrunner.calls.call import ActiveCall, clock_stopped
 from teamrunner.calls.executor import Resources
 from teamrunner.core.errors import TeamConfigError, listed
 from teamrunner.tools.gate import Approver, Gate
@@ -132,17 +132,17 @@ class SessionTools:
             return None
         return partial(self.gate.allows_command, default=default)
 
-    def toolbox(self, root: Path | None, call: Call | None = None) -> Toolbox:
+    def toolbox(self, root: Path | None, call: ActiveCall | None = None) -> Toolbox:
         """Make the toolbox for one call. It remembers what that call has read and been shown."""
         mask = Mask(self.secrets, self.opened, shown=bool(call and _was_shown_mask(call)))
-        if root is None and not (call and call._make_copy):
+        if root is None and not (call and call.make_copy):
             return Toolbox(self.tools, self.gate, mask)
         from teamrunner.tools.builtin import workspace_tools
         from teamrunner.tools.builtin.reads import Reads
 
         gate, reads = self.gate, Reads()
-        if call and not call._files_kept:
-            reads.recall(call._ask.steps)
+        if call and not call.files_kept:
+            reads.recall(call.request.steps)
 
         def tools_in(folder: Path) -> list[Tool]:
             ours = workspace_tools(
@@ -156,7 +156,7 @@ class SessionTools:
             return [*(tool for tool in ours if tool.name in self.built_in), *self.tools]
 
         tools = tools_in(root) if root else self.tools
-        if call and call._make_copy:
+        if call and call.make_copy:
             return _CopyOnWrite(tools, gate, mask, call, reads, tools_in if root else None)
         return Toolbox(tools, gate, mask)
 
@@ -172,7 +172,7 @@ class _CopyOnWrite(Toolbox):
         tools: Iterable[Tool],
         gate: Gate,
         mask: Mask,
-        call: Call,
+        call: ActiveCall,
         reads: "Reads",
         tools_in: Callable[[Path], list[Tool]] | None,
     ) -> None:
@@ -195,19 +195,19 @@ class _CopyOnWrite(Toolbox):
     async def _move_to_copy(self) -> list[str]:
         """Return the files that were read before, and that differ in the copy."""
         call = self._served
-        if call._make_copy is None:
+        if call.make_copy is None:
             return []
         with clock_stopped():
-            copy = await call._make_copy()
-        call.workspace, call._make_copy = copy, None
+            copy = await call.make_copy()
+        call.workspace, call.make_copy = copy, None
         if self._tools_in:
             self._tools = {tool.name: tool for tool in self._tools_in(copy)}
         return await anyio.to_thread.run_sync(self._reads.changed, copy)
 
 
-def _was_shown_mask(call: Call) -> bool:
+def _was_shown_mask(call: ActiveCall) -> bool:
     """Whether the mask came with a result, a check's output or a saved step, and not the job."""
-    request = call._ask
+    request = call.request
     if any(MASK in step["text"] for step in request.steps if step["kind"] == "result"):
         return True
     if MASK not in request.prompt:
