@@ -22,15 +22,12 @@ from teamrunner.agents.toolset import AgentTools, SessionTools
 from teamrunner.calls.call import CURRENT, ActiveCall, tool_key
 from teamrunner.calls.executor import BuiltinExecutor, Opened, Resources
 from teamrunner.calls.interception import keep_secret
-from teamrunner.core.commands import CallRequest, Purpose
 from teamrunner.core.errors import TeamConfigError, UnfinishedError
 from teamrunner.core.limits import check_count, check_temperature
-from teamrunner.llm.intercepted import model_name
+from teamrunner.core.stages import CallRequest, Purpose
 from teamrunner.llm.prices import Price
-from teamrunner.llm.protocol import LLMClient, LLMRequest, RefusalError
-from teamrunner.tools.gate import Approver
-from teamrunner.tools.permissions import Permissions
-from teamrunner.tools.rules import BUILT_IN
+from teamrunner.llm.protocol import LLMClient, LLMRequest, RefusalError, model_name
+from teamrunner.tools.permissions import BUILT_IN, Approver, Permissions
 
 DEFAULT_MAX_STEPS = 50
 # Without the folder's own path, so that all copies of a project share a provider's prompt cache.

@@ -12,7 +12,7 @@ from teamrunner.agents.options import Model
 from teamrunner.calls.executor import Resources
 from teamrunner.calls.log import logger
 from teamrunner.core.errors import TeamConfigError
-from teamrunner.llm.client import HTTPModelClient, llm_client
+from teamrunner.llm.client import HTTPModelClient, llm_client, target_of
 from teamrunner.llm.prices import Price
 from teamrunner.llm.protocol import LLMClient
 from teamrunner.llm.providers import KEY_VARIABLES, PROVIDERS
@@ -80,7 +80,7 @@ class Clients:
     def keys(self, *others: LLMClient) -> set[str]:
         """Return the keys of these clients and `others`, and each provider's in the environment."""
         clients = (self.default, *self._named.values(), *self._aliases.values(), *others)
-        keys = {key for c in clients if isinstance(c, HTTPModelClient) for key in c._target.secrets}
+        keys = {key for target in map(target_of, clients) if target for key in target.secrets}
         return keys | {os.environ.get(name, "").strip() for name in KEY_VARIABLES}
 
     async def open(self, client: LLMClient, resources: Resources) -> None:

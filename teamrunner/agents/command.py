@@ -12,8 +12,13 @@ from teamrunner.core.errors import FatalError, TeamConfigError, TeamRunnerError
 from teamrunner.core.limits import MAX_REPLY_CHARS
 from teamrunner.core.text import quote
 from teamrunner.tools.redaction import redact
-from teamrunner.workspace.commands import checked_command, checked_env, helpful_part
-from teamrunner.workspace.process import StartError, run_process
+from teamrunner.workspace.process import (
+    StartError,
+    checked_command,
+    checked_env,
+    helpful_part,
+    run_process,
+)
 from teamrunner.workspace.secrets import is_secret_setting
 
 MAX_OUTPUT_BYTES = MAX_REPLY_CHARS

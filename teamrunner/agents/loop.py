@@ -32,7 +32,7 @@ from teamrunner.llm.protocol import (
     RefusalError,
     ToolCall,
 )
-from teamrunner.tools.gate import Gate
+from teamrunner.tools.permissions import Gate
 from teamrunner.tools.tool import Tool, ToolError
 from teamrunner.tools.toolbox import CHANGE_FILES, Toolbox, ToolResult
 

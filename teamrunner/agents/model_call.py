@@ -16,15 +16,17 @@ from teamrunner.core.events import TextDelta, UsageReported
 from teamrunner.core.text import clean
 from teamrunner.core.usage import Usage
 from teamrunner.llm.client import HTTPModelClient
-from teamrunner.llm.failures import mark_billed, may_be_billed
-from teamrunner.llm.intercepted import Complete, intercepted
 from teamrunner.llm.protocol import (
     BadRequestError,
+    Complete,
     ContextOverflowError,
     LLMClient,
     LLMRequest,
     LLMResponse,
     Message,
+    intercepted,
+    mark_billed,
+    may_be_billed,
 )
 from teamrunner.llm.wire.messages import DEFAULT_CAP as MESSAGES_CAP
 from teamrunner.tools.redaction import redact, split_unsettled

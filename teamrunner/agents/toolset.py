@@ -5,7 +5,6 @@ What only a workspace needs is imported on first use, to keep other agents light
 
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,16 +16,14 @@ from teamrunner.agents.definition import AgentDefinition
 from teamrunner.calls.call import ActiveCall, clock_stopped
 from teamrunner.calls.executor import Resources
 from teamrunner.core.errors import TeamConfigError, listed
-from teamrunner.tools.gate import Approver, Gate
-from teamrunner.tools.permissions import Permissions
+from teamrunner.tools.permissions import BUILT_IN, Approver, Gate, Permissions
 from teamrunner.tools.redaction import MASK, Mask
-from teamrunner.tools.rules import BUILT_IN
 from teamrunner.tools.tool import Tool
 from teamrunner.tools.toolbox import CHANGE_FILES, Toolbox, ToolPool, ToolResult, is_wanted
-from teamrunner.workspace.secrets import secret_values
+from teamrunner.workspace.secrets import learn_secrets, secret_values
 
 if TYPE_CHECKING:
-    from teamrunner.tools.builtin.reads import Reads
+    from teamrunner.tools.builtin.access import Reads
     from teamrunner.workspace.sandbox import Sandbox
 
 _GOAL = re.compile(r"<(goal(?:-\d+)?)>\n.*?\n</\1>", re.DOTALL)
@@ -81,10 +78,7 @@ class AgentTools:
         sandbox = await self._find_sandbox() if workspace and "bash" in built_in else None
         opened: set[str] = set()
         if workspace:
-            searched = await resources.hold(AgentTools, lambda: nullcontext(set[Path]()))
-            if workspace not in searched:
-                resources.secrets |= await anyio.to_thread.run_sync(secret_values, workspace)
-                searched.add(workspace)
+            await learn_secrets(workspace, resources)
             if gate.opens_any:
                 opened = await anyio.to_thread.run_sync(secret_values, workspace, gate.opens)
             writes = any(not gate.denies_all(name) for name in built_in & {"write", "edit"})
@@ -138,7 +132,7 @@ class SessionTools:
         if root is None and not (call and call.make_copy):
             return Toolbox(self.tools, self.gate, mask)
         from teamrunner.tools.builtin import workspace_tools
-        from teamrunner.tools.builtin.reads import Reads
+        from teamrunner.tools.builtin.access import Reads
 
         gate, reads = self.gate, Reads()
         if call and not call.files_kept:

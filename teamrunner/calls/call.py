@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from copy import copy
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol, Self, TypeVar
 
@@ -142,6 +143,11 @@ class ActiveCall(Call):
     # Set while `workspace` is the user's own folder, which must then only be read.
     make_copy: Callable[[], Awaitable[Path]] | None = None
 
+    @cached_property
+    def tool_calls(self) -> set[str]:
+        """The places that its sessions have given to `in_tool_call`, so that none is used twice."""
+        return set()
+
     @property
     def request(self) -> CallRequest:
         return self._request
@@ -165,9 +171,6 @@ class ActiveCall(Call):
     # TEMPORARY, until their users have switched.
     _host: Any = property(lambda self: self)
     _ask: Any = property(lambda self: self._request)
-    journaled: Any = property(lambda self: self.journal is not None)
-    _files_kept: Any = property(lambda self: self.files_kept)
-    _make_copy: Any = property(lambda s: s.make_copy, lambda s, v: setattr(s, "make_copy", v))
 
 
 class HomeLoop:
@@ -262,6 +265,3 @@ def clock_stopped() -> Iterator[None]:
 
 def _digest(place: object) -> str:
     return hashlib.sha256(ascii(place).encode()).hexdigest()[:32]
-
-
-CallHost = ActiveCall  # TEMPORARY

@@ -1,9 +1,9 @@
 """Executors: the protocol that users implement, and what the engine knows of the built-in ones."""
 
-from abc import ABC
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
@@ -27,6 +27,8 @@ class Resources(AsyncExitStack):
         self._held: dict[int, Any] = {}
         # The run's secret values, which no event may hold. Anyone may add to them.
         self.secrets: set[str] = set()
+        # The folders whose secrets are among them.
+        self.searched: set[Path] = set()
         # For each agent that can write files: raises unless it may have these checks run on them.
         self.check_gates: list[Callable[[Sequence[str]], Awaitable[None]]] = []
 
@@ -61,16 +63,14 @@ class Opened:
     asks_for_copy: bool = False
 
 
-class BuiltinExecutor(ABC):  # noqa: B024
+class BuiltinExecutor(ABC):
     """An executor of our own. Unlike a user's, the engine opens it, and it counts its own calls."""
 
     workspace: Path | None = None
 
+    @abstractmethod
     async def open(self, resources: Resources) -> Opened:
         """Get ready for one run."""
-        # TEMPORARY: this is abstract once the subclasses have switched.
-        opened: Opened = await self._open(resources)  # type: ignore[attr-defined]
-        return replace(opened, asks_for_copy=getattr(self, "_asks_for_copy", False))
 
     async def execute(self, prompt: str) -> str:
         """Answer one prompt. Outside a run, connections last for this call alone."""

@@ -30,7 +30,7 @@ from teamrunner.runner.members import OpenMember, open_member
 from teamrunner.runner.setup import RunRequest
 from teamrunner.store.protocol import Journal, RunBusyError, UnknownRunError, own
 from teamrunner.tools.redaction import redact
-from teamrunner.workspace.secrets import secret_values
+from teamrunner.workspace.secrets import learn_secrets
 
 if TYPE_CHECKING:
     from teamrunner.workspace.git import Isolation, RunRepository
@@ -113,11 +113,8 @@ async def open_run(
     posted = () if stored else deepcopy(tuple(_free_board(request, None)))
     state = stored or _new_state(request, posted, infos, budget, verification)
 
-    # A built-in agent has looked through its own workspace.
-    for unseen in filter(
-        None, {folder or workspace} - {each.workspace for each in members.values()}
-    ):
-        resources.secrets |= await anyio.to_thread.run_sync(secret_values, unseen)
+    if top := folder or workspace:
+        await learn_secrets(top, resources)
     mask = partial(redact, secrets=resources.secrets)
     journal_files = await anyio.to_thread.run_sync(setup.store.local_files) if setup.store else []
     repository = None

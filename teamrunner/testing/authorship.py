@@ -8,7 +8,7 @@ from functools import cache
 from hashlib import sha256
 from pathlib import Path
 
-from teamrunner.agents import builtin, conversation, session, tool_calls
+from teamrunner.agents import agent, definition, loop
 from teamrunner.autoteam import prompts as planning
 from teamrunner.calls.call import CURRENT
 from teamrunner.core.commands import CallRequest
@@ -45,8 +45,8 @@ def is_output(ask: CallRequest) -> bool:
 
 
 def in_system(text: str) -> str:
-    ours = [each.prompt for each in builtin.BUILTIN]
-    for words in (*ours, session._IN_A_WORKSPACE, *planning.PLAIN_WORDS, *_SLOT_HEADINGS):
+    ours = [each.prompt for each in definition.BUILTIN]
+    for words in (*ours, agent.IN_A_WORKSPACE, *planning.PLAIN_WORDS, *_SLOT_HEADINGS):
         text = text.replace(words, "")
     return "\n".join(filter(None, text.split("\n")))
 
@@ -57,12 +57,12 @@ def in_prompt(text: str, brief: str) -> str:
     if (call := CURRENT.get()) and call._ask.prompt and call._ask.prompt in text:
         return brief
     for words in (
-        conversation._LAST_TURN,
-        conversation._SUMMARISE,
-        conversation._GO_ON,
-        conversation._SAY_SOMETHING,
-        conversation._CALL_PROPERLY,
-        conversation._CALL_AGAIN,
+        loop.LAST_TURN,
+        loop.SUMMARISE,
+        loop.FROM_NOTES,
+        loop.SAY_SOMETHING,
+        loop.CALL_PROPERLY,
+        loop.CALL_AGAIN,
     ):
         text = text.partition(words)[0]
     return text.strip()
@@ -77,8 +77,8 @@ def in_tool(tool: ToolSchema, system: str) -> str:
 
 def in_result(result: Message, tool: ToolSchema | None, system: str) -> str:
     ours = tool is None or _is_built_in(tool, system) or _is_a_team(tool)
-    text = result.text.removesuffix(tool_calls.REPEATING)
-    may_be_cut = len(text) > tool_calls.SHOWN_CHARS or tool_calls.CUT_MARK in text
+    text = result.text.removesuffix(loop.REPEATING)
+    may_be_cut = len(text) > loop.SHOWN_CHARS or loop.CUT_MARK in text
     if ours or may_be_cut or result.is_error or text == toolbox.NO_OUTPUT:
         return ""
     return text
@@ -86,8 +86,8 @@ def in_result(result: Message, tool: ToolSchema | None, system: str) -> str:
 
 def _is_built_in(tool: ToolSchema, system: str) -> bool:
     # With no workspace, a user's tool may have such a name.
-    in_workspace = tool.name in BUILT_IN and session._IN_A_WORKSPACE in system
-    return in_workspace or tool.description == tool_calls.READ_CUT_DESCRIPTION
+    in_workspace = tool.name in BUILT_IN and agent.IN_A_WORKSPACE in system
+    return in_workspace or tool.description == loop.READ_CUT.description
 
 
 def _is_a_team(tool: ToolSchema) -> bool:

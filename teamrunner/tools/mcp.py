@@ -13,7 +13,7 @@ from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.text import quote
 from teamrunner.extras import advice
 from teamrunner.tools.tool import Tool, in_thread
-from teamrunner.workspace.commands import checked_command, checked_env
+from teamrunner.workspace.process import checked_command, checked_env
 
 SILENT_SECONDS = 600
 _SERVER_NAME = re.compile(r"[\w-]{1,40}", re.ASCII)

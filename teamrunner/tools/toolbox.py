@@ -21,10 +21,9 @@ from teamrunner.core.content import (
 from teamrunner.core.errors import FatalError, TeamConfigError, TeamRunnerError, leaves, unknown
 from teamrunner.core.limits import MAX_ID_CHARS, MAX_JSON_CHARS, MAX_NESTING, too_deep
 from teamrunner.core.text import clean, cut
-from teamrunner.tools.gate import Gate
 from teamrunner.tools.mcp import MCPServer
+from teamrunner.tools.permissions import BUILT_IN, Gate
 from teamrunner.tools.redaction import Mask
-from teamrunner.tools.rules import BUILT_IN
 from teamrunner.tools.schemas import unquoted
 from teamrunner.tools.tool import (
     MAX_OUTPUT_CHARS,

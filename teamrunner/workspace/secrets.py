@@ -13,6 +13,9 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
+import anyio.to_thread
+
+from teamrunner.calls.executor import Resources
 from teamrunner.workspace.environment import child_environment
 
 # Anything shorter is a placeholder such as "none", and replacing it would garble ordinary text.
@@ -165,6 +168,13 @@ def private_key_lines(text: str) -> list[str]:
     """Return the lines of each private key in a text, be they quoted, numbered or in JSON."""
     keys = _PRIVATE_KEY.findall(text)
     return [line for key in keys for line in _KEY_LINE.findall(key.replace("\\n", "\n"))]
+
+
+async def learn_secrets(folder: Path, resources: Resources) -> None:
+    """Add a folder's secret values to a run's, unless that has been done."""
+    if folder not in resources.searched:
+        resources.secrets |= await anyio.to_thread.run_sync(secret_values, folder)
+        resources.searched.add(folder)
 
 
 def secret_values(folder: Path, chosen: Callable[[str], bool] = lambda path: True) -> set[str]:

@@ -8,13 +8,13 @@ import pytest
 from teamrunner import (
     Agent,
     AgentTeam,
+    Attachment,
     BadRequestError,
     Budget,
     FatalError,
     SQLiteStore,
     TeamRunner,
 )
-from teamrunner.core.content import Attachment
 from teamrunner.testing import ScriptedModel, tool_call
 from tests.support.agent_runs import APPROVAL, agent_for, calling, run_tasks, runner_for
 from tests.support.model_calls import KEY, client_for

@@ -528,7 +528,7 @@ async def test_a_session_says_that_it_cannot_write_only_if_that_is_sure(
     agent = Agent(ScriptedModel("done"), tools=[look], **options)
     session = agent.session_for_agent(tmp_path, AgentDefinition("a", tools=tools))
     async with Resources() as resources:
-        assert (await session._open(resources)).writes == writes
+        assert (await session.open(resources)).writes == writes
 
 
 @pytest.mark.parametrize(

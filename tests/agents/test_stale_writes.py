@@ -9,7 +9,7 @@ import pytest
 from teamrunner import AgentDefinition, FatalError, Permissions, SQLiteStore, TeamRunner
 from teamrunner.agents.toolset import AgentTools
 from teamrunner.calls.executor import Resources
-from tests.support.agent_runs import agent_for, runner_for, session_for
+from tests.support.agent_runs import agent_for, run_tasks, runner_for, session_for
 from tests.support.model_server import ModelServer
 from tests.support.tool_scripts import bash, edit, fill, read, script, work, write
 
@@ -76,6 +76,19 @@ async def test_another_agents_write_during_a_command_is_not_taken_for_the_comman
         async with await anyio.open_file(tmp_path / "pipe", "w"):
             await said(theirs, write("a", "theirs"))
     assert "has changed" in await said(mine, write("a", "mine"))
+
+
+async def test_what_was_read_goes_with_the_call_to_its_copy(tmp_path):
+    def theirs(_):
+        fill(tmp_path, {"b": "2"})
+
+    fill(tmp_path, {"a": "1", "b": "1"})
+    steps = [read("a"), read("b"), theirs, write("a", "3"), write("a", "3"), write("b", "3")]
+    with ModelServer(script(results := [], *steps)) as server:
+        await run_tasks(runner_for(agent_for(server), tmp_path))
+    assert results[2].startswith('Not run: "b" may have changed')
+    assert "has changed" in results[4]
+    assert [(tmp_path / name).read_text() for name in "ab"] == ["3", "2"]
 
 
 async def test_after_a_resume_what_was_read_before_must_be_read_again(tmp_path):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from teamrunner import Agent, Usage
-from teamrunner.agents import builtin, conversation, session
+from teamrunner.agents import agent, definition, loop
 from teamrunner.autoteam import prompts as planning
 from teamrunner.core import prompts
 from teamrunner.runner import inner
@@ -50,11 +50,11 @@ def reword(monkeypatch):
     def reword():
         for name in ("plan", "work", "review", "output"):
             shout(prompts, name)
-        for name in ("_LAST_TURN", "_SUMMARISE", "_GO_ON", "_RESTATE", "_SAY_SOMETHING"):
-            shout(conversation, name)
+        for name in ("LAST_TURN", "SUMMARISE", "FROM_NOTES", "RESTATE", "SAY_SOMETHING"):
+            shout(loop, name)
         for name in ("roster", "system_prompt"):
             shout(planning, name, lambda old, new: planning.Prompt.about(old.subject, [new]))
-        shout(session, "_IN_A_WORKSPACE")
+        shout(agent, "IN_A_WORKSPACE")
         shout(files, "write")
         shout(inner, "_description_of")
         shout(toolbox, "NO_OUTPUT")
@@ -62,8 +62,8 @@ def reword(monkeypatch):
         monkeypatch.setattr(
             prompts, "VERDICT_SCHEMA", prompts.VERDICT_SCHEMA | {"title": "Verdict"}
         )
-        agents = tuple(replace(each, prompt=each.prompt.upper()) for each in builtin.BUILTIN)
-        monkeypatch.setattr(builtin, "BUILTIN", agents)
+        agents = tuple(replace(each, prompt=each.prompt.upper()) for each in definition.BUILTIN)
+        monkeypatch.setattr(definition, "BUILTIN", agents)
         monkeypatch.setattr("teamrunner.agents.registry.BUILTIN", agents)
 
     return reword

@@ -15,9 +15,8 @@ from trio.testing import MockClock
 
 from teamrunner import AgentRegistry
 from teamrunner.core.errors import TeamConfigError
-from teamrunner.tools.gate import Gate
 from teamrunner.tools.mcp import MCPServer
-from teamrunner.tools.permissions import Permissions
+from teamrunner.tools.permissions import Gate, Permissions
 from teamrunner.tools.toolbox import Toolbox, ToolPool, ToolResult
 from tests.support.agent_runs import agent_for, calling, run_tasks, runner_for
 from tests.support.model_server import ModelServer

@@ -8,7 +8,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from teamrunner.core.errors import TeamConfigError
-from teamrunner.tools.gate import Gate
+from teamrunner.tools.permissions import Gate
 from teamrunner.tools.tool import Tool, tool
 from teamrunner.tools.toolbox import Toolbox, ToolPool
 

@@ -12,8 +12,7 @@ from pydantic import BaseModel
 from teamrunner.calls.call import CURRENT, ActiveCall, current_call
 from teamrunner.core.content import Attachment
 from teamrunner.core.errors import FatalError
-from teamrunner.tools.gate import ApprovalRequest, Gate
-from teamrunner.tools.permissions import Permissions
+from teamrunner.tools.permissions import ApprovalRequest, Gate, Permissions
 from teamrunner.tools.redaction import Mask
 from teamrunner.tools.tool import Tool, ToolError
 from teamrunner.tools.toolbox import MAX_OUTPUT_CHARS, Toolbox, ToolPool, ToolResult

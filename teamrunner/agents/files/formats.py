@@ -26,9 +26,7 @@ from teamrunner.agents.files.bounded_yaml import Value, parse_yaml, read_text
 from teamrunner.agents.files.header import Fields, folded, shown, split_front_matter
 from teamrunner.core.errors import TeamConfigError, listed, unknown
 from teamrunner.core.text import quote
-from teamrunner.tools.gate import Gate
-from teamrunner.tools.permissions import Permissions
-from teamrunner.tools.rules import BUILT_IN
+from teamrunner.tools.permissions import BUILT_IN, Gate, Permissions
 
 SUFFIXES = (".md", ".markdown", ".yaml", ".yml")
 MAX_FILES = 10_000

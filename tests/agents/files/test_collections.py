@@ -5,8 +5,7 @@ import re
 import pytest
 
 from teamrunner.agents.registry import AgentRegistry
-from teamrunner.tools.permissions import Permissions, ToolRules
-from teamrunner.tools.rules import BUILT_IN
+from teamrunner.tools.permissions import BUILT_IN, Permissions, ToolRules
 
 OURS = {
     "loose.md": "---\nname: loose\ndescription: Use on: 'audit'\ntools: Read, Grep, WebFetch\n"
