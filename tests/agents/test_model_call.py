@@ -301,10 +301,11 @@ async def test_of_cancelled_calls_only_those_that_were_sent_keep_their_reservati
         assert len(await cancelled_when(lambda: server.requests, server, client)) == 1
 
 
-async def test_a_call_cancelled_while_it_waits_to_try_again_keeps_no_reservation():
+async def test_a_call_cancelled_while_it_waits_to_try_again_keeps_no_reservation(caplog):
+    caplog.set_level("INFO", "teamrunner")
     with ModelServer(Failure(429, retry_after=200)) as server:
         client = llm_client("openai/mock", base_url=server.url, price=PRICE, max_concurrency=1)
-        assert not await cancelled_when(lambda: client._pacer._cool_until, server, client)
+        assert not await cancelled_when(lambda: "call retried" in caplog.text, server, client)
 
 
 async def test_a_client_that_wraps_ours_keeps_its_reservation_whatever_ours_says():
