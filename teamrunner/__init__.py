@@ -66,8 +66,13 @@ if TYPE_CHECKING:
     from teamrunner.llm.protocol import ToolCall as ToolCall
     from teamrunner.runner.run import TeamRun as TeamRun
     from teamrunner.runner.runner import TeamRunner as TeamRunner
+    from teamrunner.store.blobs import BlobStore as BlobStore
+    from teamrunner.store.protocol import EventPage as EventPage
+    from teamrunner.store.protocol import InboxMessage as InboxMessage
+    from teamrunner.store.protocol import Journal as Journal
     from teamrunner.store.protocol import RunBusyError as RunBusyError
     from teamrunner.store.protocol import RunInfo as RunInfo
+    from teamrunner.store.protocol import Store as Store
     from teamrunner.store.protocol import StoreError as StoreError
     from teamrunner.store.protocol import UnknownRunError as UnknownRunError
     from teamrunner.store.sqlite import SQLiteStore as SQLiteStore
@@ -145,8 +150,13 @@ _HOMES = {
     "ToolCall": "llm.protocol",
     "TeamRun": "runner.run",
     "TeamRunner": "runner.runner",
+    "BlobStore": "store.blobs",
+    "EventPage": "store.protocol",
+    "InboxMessage": "store.protocol",
+    "Journal": "store.protocol",
     "RunBusyError": "store.protocol",
     "RunInfo": "store.protocol",
+    "Store": "store.protocol",
     "StoreError": "store.protocol",
     "UnknownRunError": "store.protocol",
     "SQLiteStore": "store.sqlite",

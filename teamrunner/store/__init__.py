@@ -1,1 +1,1 @@
-"""Where the events of runs are kept, so that a run outlives its process."""
+"""Where runs are kept, so that they outlive their process. Start at `protocol.py`."""

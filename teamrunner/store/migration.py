@@ -15,9 +15,9 @@ from typing import Any
 
 from pydantic_core import from_json, to_json
 
-from teamrunner.core.commands import Purpose, call_id
 from teamrunner.core.events import ENGINE, Event, parse_event
 from teamrunner.core.plans import OUTPUT_ID
+from teamrunner.core.stages import Purpose, call_id
 from teamrunner.core.tasks import attempt_id
 from teamrunner.store import database as db
 from teamrunner.store.database import Database, Head, Refusal
@@ -167,14 +167,16 @@ def is_due(connection: Connection) -> bool:
     return db.format_of(connection) == 1
 
 
-def read_old_run(connection: Connection, run_id: str, head: Head, after: int) -> list[Event] | None:
-    """Return the events of the batches above `after`, or `None` if the run is not of format 1.
+def read_old_run(connection: Connection, run_id: str, head: Head, after: int) -> list[Event]:
+    """Return the events of the batches above `after`, or none unless the run is of format 1.
 
     A run that was damaged when its file was migrated stays of format 1, and can still be repaired.
     """
+    if after >= head.batches:
+        return []
     query = "SELECT 1 FROM batches WHERE run_id = ? AND number = 1 AND format = 1"
     if not (is_due(connection) or connection.execute(query, (run_id,)).fetchone()):
-        return None
+        return []
     batches = _upgrade_batches(connection, run_id, head)
     return db.parse_events([line for number, lines in batches if number > after for line in lines])
 

@@ -21,8 +21,6 @@ from teamrunner.core.text import clean, quote
 from teamrunner.store.blobs import BlobStore
 
 RunStatus = Literal["running", "interrupted", "ended"]
-# After a journal's path, these give every file that it may have.
-FILE_ENDINGS = ("", "-wal", "-shm", "-lock", "-new", "-journal")
 MAX_MESSAGE_BYTES = 1_000_000
 # A follower's pause grows while its run is quiet, as it may be for days, awaiting a person.
 _FIRST_PAUSE_SECONDS = 0.05
@@ -123,7 +121,7 @@ class Journal(Protocol):
         """Store the events as they are now, all or none, soon. It never blocks or raises.
 
         A run's first event is `run_started`. Text deltas are left out. `acknowledge` is the number
-        of the message that led to these events, and is stored with them or not at all.
+        of the last message that has now been acted on, and is stored with them or not at all.
         """
 
     async def flush(self) -> None:

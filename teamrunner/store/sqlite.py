@@ -11,7 +11,14 @@ import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import ExitStack, asynccontextmanager, closing, contextmanager, suppress
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    asynccontextmanager,
+    closing,
+    contextmanager,
+    suppress,
+)
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -41,7 +48,6 @@ from teamrunner.store.protocol import (
     UnknownRunError,
     busy,
     checked_id,
-    own,
     unknown_run,
 )
 from teamrunner.workspace.saving import file_path
@@ -96,20 +102,7 @@ class SQLiteStore(Store):
         if not journal.reported:
             await journal.flush()
 
-    @asynccontextmanager
-    async def _own(self, run_id: str, *, create: bool = True) -> AsyncIterator[Journal]:
-        import re
-
-        named = re.fullmatch(r"(.{1,100})\.[0-9a-f]{16}", run_id)
-        outer = None
-        if named:
-            found = [
-                r for r in await self.runs() if r.run_id[:100] == named[1] and r.status == "running"
-            ]
-            outer = (found[0].run_id, found[0].started_at) if found else None
-        async with own(self, run_id, create=create, outer=outer) as (journal, stored):
-            journal.stored = stored  # type: ignore[attr-defined]
-            yield journal
+    _own = take  # TEMPORARY
 
     async def read(self, run_id: str, cursor: int = 0) -> EventPage:
         return await _in_thread(self._database, "read", self._read, checked_id(run_id), cursor)
@@ -119,24 +112,10 @@ class SQLiteStore(Store):
         return await _in_thread(self._database, "read", self._runs)
 
     async def remove(self, run_ids: Collection[str]) -> None:
-        def remove() -> None:
-            database = self._database
-            with database.explaining("write"), closing(_connect(database)) as connection:
-                db.delete_runs(connection, run_ids, database.locks)
-                database.erase(connection)
-
-        await _run_to_completion(remove)
+        await _run_to_completion(partial(self._remove, run_ids))
 
     async def add_message(self, run_id: str, body: dict[str, Any]) -> int:
-        def add() -> int:
-            # An unknown run must neither create the file nor migrate it.
-            self._messages(run_id)
-            with closing(_connect(self._database)) as connection, db.transaction(connection):
-                if not db.find_run(connection, run_id):
-                    raise unknown_run(run_id)
-                return db.write_message(connection, run_id, body)
-
-        return await _in_thread(self._database, "write", add)
+        return await _in_thread(self._database, "write", self._add_message, run_id, body)
 
     async def messages(self, run_id: str) -> list[InboxMessage]:
         return await _in_thread(self._database, "read", self._messages, checked_id(run_id))
@@ -147,17 +126,20 @@ class SQLiteStore(Store):
     def local_files(self) -> list[Path]:
         return self._database.files()
 
+    # The rest blocks, and runs in threads.
+
     def _take(
         self, held: ExitStack, run_id: str, parent: str | None, call_soon: _CallSoon
     ) -> "_SQLiteJournal":
         database = self._database
         with database.explaining("open"):
+            # Before any migration, so that an older version's run is busy like any other.
             if database.exists() and database.locks.owned([run_id]):
                 raise busy(run_id)
             with self._mutex:
                 # Runs that still write to a journal that was removed must not doom new ones.
                 if self._writer is None or self._writer.file != database.identity():
-                    self._writer = _Writer(database, _connect(self._database))
+                    self._writer = _Writer(database, _connect(database))
                 writer = self._writer
                 self._owners[writer] += 1
             held.callback(self._leave, writer)
@@ -182,15 +164,12 @@ class SQLiteStore(Store):
 
     def _read(self, run_id: str, cursor: int) -> EventPage:
         """The cursor counts batches."""
-        self._require_file(run_id)
         owned = bool(self._database.locks.owned([run_id]))
-        with self._database.reading() as connection:
+        with self._reading(run_id) as connection:
             if not (run := db.find_run(connection, run_id)):
                 return EventPage(owned=owned)
             head, started_at = run.head, run.summary["started_at"]
-            if cursor < head.batches and (
-                old := migration.read_old_run(connection, run_id, head, cursor)
-            ):
+            if old := migration.read_old_run(connection, run_id, head, cursor):
                 return EventPage(old, head.batches, started_at, owned)
             events: list[Event] = []
             for lines in db.read_batches(connection, run_id, head, cursor):
@@ -229,16 +208,34 @@ class SQLiteStore(Store):
                 )
         return sorted(found, key=lambda run: run.started_at, reverse=True)
 
+    def _remove(self, run_ids: Collection[str]) -> None:
+        database = self._database
+        with database.explaining("write"), closing(_connect(database)) as connection:
+            db.delete_runs(connection, run_ids, database.locks)
+            database.erase(connection)
+
+    def _add_message(self, run_id: str, body: dict[str, Any]) -> int:
+        # An unknown run must neither create the file nor migrate it.
+        with self._reading(run_id) as connection:
+            _require_run(connection, run_id)
+        with closing(_connect(self._database)) as connection, db.transaction(connection):
+            _require_run(connection, run_id)
+            return db.write_message(connection, run_id, body)
+
     def _messages(self, run_id: str) -> list[InboxMessage]:
-        self._require_file(run_id)
-        with self._database.reading() as connection:
-            if not db.find_run(connection, run_id):
-                raise unknown_run(run_id)
+        with self._reading(run_id) as connection:
+            _require_run(connection, run_id)
             return [] if migration.is_due(connection) else [*db.read_messages(connection, run_id)]
 
-    def _require_file(self, run_id: str) -> None:
+    def _reading(self, run_id: str) -> AbstractContextManager[Connection]:
         if not self._database.exists():
             raise UnknownRunError(f"no run {quote(run_id)}: there is no journal at {self.path}")
+        return self._database.reading()
+
+
+def _require_run(connection: Connection, run_id: str) -> None:
+    if not db.find_run(connection, run_id):
+        raise unknown_run(run_id)
 
 
 def _connect(database: Database) -> Connection:

@@ -86,7 +86,7 @@ async def test_an_id_from_an_enum_is_its_value(store):
 async def test_many_callers_at_once_all_get_a_finished_runs_result(store):
     runner = stored_runner(store)
     first = await run(runner)
-    async with store._own("job"):
+    async with store.take("job"):
         assert (await run(runner)).model_dump() == first.model_dump()
         with pytest.raises(TeamConfigError, match="another goal"):
             await runner.run_until_done("Something else", run_id="job")

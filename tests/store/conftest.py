@@ -9,7 +9,7 @@ from blockbuster import blockbuster_ctx
 from teamrunner.store.sqlite import SQLiteStore
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture(autouse=True, scope="module")
 def nothing_blocks_the_loop():
     with blockbuster_ctx("teamrunner.store"):
         yield

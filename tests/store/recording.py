@@ -1,5 +1,6 @@
 """The events of real runs, and ways to put them into a store."""
 
+import pickle
 from copy import deepcopy
 
 from pydantic import BaseModel
@@ -9,6 +10,8 @@ from teamrunner.core.events import Notice
 from teamrunner.store.database import Database
 from teamrunner.store.protocol import own
 from tests.support.teams import Script, echo, plan, runner_of, task
+
+_RECORDED = {}
 
 
 class Count(BaseModel):
@@ -33,7 +36,13 @@ def stored_runner(
 
 
 async def recorded(run_id="job", tasks=2):
-    """Run a team, and return its events and its result."""
+    """Return the events and the result of a team's run, which is made only once."""
+    if (run_id, tasks) not in _RECORDED:
+        _RECORDED[run_id, tasks] = pickle.dumps(await _record(run_id, tasks))
+    return pickle.loads(_RECORDED[run_id, tasks])
+
+
+async def _record(run_id, tasks):
     events = []
     lead = Script(plan(*(task(f"t{n}") for n in range(tasks))))
     reviewer = Script("REJECTED: too short", '{"feedback": "good", "approved": true}')
@@ -48,10 +57,10 @@ async def recorded(run_id="job", tasks=2):
 
 
 async def keep(store, events, run_id="job"):
-    """Store each event in a commit of its own."""
+    """Add the events to a run, eight to a commit."""
     async with own(store, run_id) as (journal, _):
-        for event in events:
-            journal.append([event])
+        for start in range(0, len(events), 8):
+            journal.append(events[start : start + 8])
             await journal.flush()
 
 

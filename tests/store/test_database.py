@@ -44,10 +44,7 @@ async def assert_refused(path, why, *, listing=True):
 @pytest.fixture
 async def path(store):
     events, _ = await recorded(tasks=8)
-    async with store.take("job") as journal:
-        for start in range(0, len(events), 8):
-            journal.append(events[start : start + 8])
-            await journal.flush()
+    await keep(store, events)
     return store.path
 
 

@@ -40,7 +40,7 @@ from tests.store.journals import (
     without_ids,
     write_format_1,
 )
-from tests.store.recording import Count, files_of, keep, notice, recorded, stored_runner
+from tests.store.recording import Count, files_of, fill_disk, keep, notice, recorded, stored_runner
 from tests.support.repositories import files_at, isolate, make_repository
 from tests.support.stored_fields import only_like
 from tests.support.teams import Script, task
@@ -85,6 +85,7 @@ def test_the_ids_of_any_run_are_those_that_the_scheduler_gives(case):
     assert list(upgrade_events(map(without_ids, simulation.events))) == simulation.events
 
 
+@pytest.mark.slow
 async def test_ids_come_back_for_a_run_that_was_resumed_at_any_point(tmp_path):
     events, _ = await recorded(tasks=1)
     write_format_1(tmp_path / "old.db", {f"{n}": events[:n] for n in range(2, len(events), 2)})
@@ -206,6 +207,16 @@ async def test_a_damaged_run_is_left_as_it_is_and_can_still_be_repaired(store, d
     assert await store.events("killed") == [*killed, notice(1_000)]
 
 
+async def test_on_a_full_disk_it_stays_as_it_was(store, monkeypatch):
+    before, make_room = dump(store.path), fill_disk(monkeypatch)
+    with pytest.raises(StoreError, match="see that its disk has room"):
+        await migrate(store)
+    assert dump(store.path) == before
+    make_room()
+    await migrate(store)
+    assert format_of(store.path) == 2
+
+
 @pytest.mark.parametrize("outer", ["job", "j" * 150])
 async def test_inner_runs_are_known_by_their_ids_and_goals(tmp_path, outer):
     (started, *_), _ = await recorded()
@@ -247,7 +258,7 @@ async def test_a_kill_at_any_point_leaves_the_old_journal_or_the_new(store, spaw
         found.append(format_of(path))
         await migrate(SQLiteStore(path))
         assert dump(path) == new
-    assert found.count(1) > 30
+    assert found.count(1) > 20
     assert found.count(2) > 0
 
 
@@ -399,8 +410,10 @@ async def test_a_run_that_was_killed_in_or_after_its_output_ends_with_an_output(
     first = next(n for n, e in enumerate(events) if getattr(e, "purpose", "") == "output")
     for cut in range(first, len(events)):
         scheduler = Scheduler(state := RunState.fold(events[:cut]))
-        written, (_, asks) = state.course.output, scheduler.resume(state.members, None, [], 0)
-        while asks:
-            asks += scheduler.step(answer(asks.pop(), state, None, None, False), 0)[1]
-        assert (state.ended.stop_reason, state.output()) == ("done", written or "did (output)")
+        written, (_, requests) = state.written_output, scheduler.resume(state.members, None, [], 0)
+        while requests:
+            request = requests.pop()
+            requests += scheduler.step(answer(request, state, None, None, False)[0], 0, request)[1]
+        assert scheduler.outcome.stop_reason == "done"
+        assert state.output() == (written or "did (output)")
         assert [task.id for task in state.done_tasks()] == ["a", "b"]

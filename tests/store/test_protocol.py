@@ -6,26 +6,61 @@ from dataclasses import replace
 import anyio
 import pytest
 
-from teamrunner import SQLiteStore, TeamConfigError
-from teamrunner.core.events import TextDelta
-from teamrunner.store.blobs import get_blob, put_blob
-from teamrunner.store.protocol import (
+from teamrunner import (
+    FatalError,
     InboxMessage,
     RunBusyError,
     RunInfo,
+    SQLiteStore,
     StoreError,
+    TeamConfigError,
     UnknownRunError,
-    own,
 )
-from tests.store.recording import followed, keep, notice, recorded
+from teamrunner.core.events import TextDelta
+from teamrunner.store.blobs import get_blob, put_blob
+from teamrunner.store.protocol import own
+from tests.store.recording import followed, keep, notice, recorded, stored_runner
+from tests.support.manual import ROOT
 from tests.support.memory_store import MemoryStore
+from tests.support.teams import Script
 
 pytestmark = pytest.mark.anyio
 
 
-@pytest.fixture(params=["sqlite", "memory"])
-def store(request, tmp_path):
-    return SQLiteStore(tmp_path / "runs.db") if request.param == "sqlite" else MemoryStore()
+@pytest.fixture(params=["sqlite-asyncio", "sqlite-trio", "memory-asyncio"])
+def kind(request):
+    return request.param.split("-")
+
+
+@pytest.fixture
+def anyio_backend(kind):
+    return kind[1]
+
+
+@pytest.fixture
+def store(kind, tmp_path):
+    return SQLiteStore(tmp_path / "runs.db") if kind[0] == "sqlite" else MemoryStore()
+
+
+def test_the_manual_shows_the_memory_store_that_is_tested_here():
+    source = (ROOT / "tests" / "support" / "memory_store.py").read_text(encoding="utf-8")
+    assert source in (ROOT / "docs" / "stores.md").read_text(encoding="utf-8")
+
+
+async def test_a_runner_resumes_a_stored_run_and_repeats_no_finished_call(store):
+    runner = stored_runner(store, worker := Script("one", FatalError("no credit"), "two"))
+    stopped = await runner.run_until_done("Go", tasks=["a", "b"], run_id="job")
+    assert (stopped.stop_reason, await store.result("job")) == ("error", stopped)
+    for _ in range(2):
+        assert ((await runner.resume("job")).output, len(worker.calls)) == ("one\n\ntwo", 3)
+
+
+async def test_an_inner_teams_run_has_a_parent_and_is_deleted_with_it(store):
+    outer = stored_runner(store, stored_runner(store))
+    assert (await outer.run_until_done("Go", tasks=["a"], run_id="job")).success
+    assert {run.parent for run in await store.runs()} == {None, "job"}
+    await store.delete("job")
+    assert await store.runs() == []
 
 
 # Owning a run

@@ -4,7 +4,7 @@ from copy import deepcopy
 
 import anyio
 
-from teamrunner.store.protocol import (
+from teamrunner import (
     EventPage,
     InboxMessage,
     RunBusyError,
@@ -44,7 +44,8 @@ class MemoryJournal:
             raise StoreError("the run is no longer owned")
 
     async def receive(self):
-        while self.received == len(self.run.inbox):  # noqa: ASYNC110
+        while self.received == len(self.run.inbox):
+            await self.flush()
             await anyio.sleep(0.05)
         self.received += 1
         return self.run.inbox[self.received - 1]

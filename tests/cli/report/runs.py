@@ -44,7 +44,7 @@ def retimed(store, time_of):
 
     async def copy():
         events = await store.events("job")
-        async with other._own("job") as journal:
+        async with other.take("job") as journal:
             journal.append([replace(e, time=at) for e in events if (at := time_of(e)) is not None])
 
     other = SQLiteStore(store.path.with_name("retimed.db"))

@@ -53,7 +53,7 @@ def test_force_replaces_another_file_and_a_failed_run_is_no_failure_of_the_comma
 
 def test_a_run_with_no_event_yet_is_told_to_try_again(cli, tmp_path):
     async def ask():
-        async with store._own("new"):
+        async with store.take("new"):
             return aside(cli, "report", "new", "-o", "new.html", "--store", store.path)
 
     store = failed_run(tmp_path)

@@ -1,4 +1,0 @@
-"""Moved."""
-
-# ruff: noqa
-from teamrunner.store.sqlite import _SQLiteJournal as SQLiteJournal
