@@ -55,7 +55,7 @@ async def test_a_batch_holds_its_events_as_lines_of_json(store):
     assert "\n".join(bodies(store)) == "\n".join(event.to_json() for event in events)
 
 
-async def test_hundreds_of_flushes_share_commits_and_none_returns_early(store):
+async def test_flushes_that_wait_for_a_commit_share_the_next_and_none_returns_early(store):
     events, _ = await recorded()
 
     async def step(seq):
@@ -65,10 +65,13 @@ async def test_hundreds_of_flushes_share_commits_and_none_returns_early(store):
 
     async with store.take("job") as journal, anyio.create_task_group() as group:
         journal.append(events[:1])
-        for seq in range(2, 302):
-            group.start_soon(step, seq)
-    assert len(await store.events("job")) == 301
-    assert len(bodies(store)) < 150
+        with closing(sqlite3.connect(store.path)) as other:
+            other.execute("BEGIN IMMEDIATE")
+            for seq in range(2, 102):
+                group.start_soon(step, seq)
+            await anyio.wait_all_tasks_blocked()
+    assert len(await store.events("job")) == 101
+    assert len(bodies(store)) <= 2
 
 
 async def test_a_flush_waits_for_the_commit_and_a_cancelled_one_loses_nothing(store):
