@@ -1,12 +1,12 @@
-"""Starting, watching and stopping runs from any process."""
+"""The client: starting, watching and stopping runs from any process."""
 
 import asyncio
 import hashlib
 import secrets
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from os import PathLike
-from typing import Any, TypedDict, Unpack
+from typing import Any, TypedDict, TypeVar, Unpack
 
 from pydantic import BaseModel
 from temporalio.client import (
@@ -33,16 +33,26 @@ from teamrunner.core.plans import PlanRules, read_plan, read_tasks
 from teamrunner.core.result import TeamRunResult, result_of
 from teamrunner.core.start import another_goal, other_tasks
 from teamrunner.core.state import RunState
-from teamrunner.core.task_board import TeamTaskBoard
 from teamrunner.core.tasks import PlannedTask
+from teamrunner.core.team import TeamTaskBoard, handle_of
 from teamrunner.core.text import quote
-from teamrunner.integrations.temporal import messages
-from teamrunner.integrations.temporal.messages import Order, Outcome, Tasks, state_of
-from teamrunner.integrations.temporal.outages import patiently
+from teamrunner.integrations.temporal import format_1, messages
+from teamrunner.integrations.temporal.messages import BoardOutput, RunInput, RunOutput, state_of
 from teamrunner.integrations.temporal.payloads import PayloadBlobs, PayloadStore, with_blob_codec
-from teamrunner.runner.request import ReadyPlan, checked_budget, checked_metadata, schema_of
+from teamrunner.runner.setup import ReadyPlan, checked_budget, checked_metadata, schema_of
 from teamrunner.store.protocol import UnknownRunError
 
+T = TypeVar("T")
+
+# A connection that breaks in the middle of a request gives one of the last three.
+OUTAGE_CODES = (
+    RPCStatusCode.UNAVAILABLE,
+    RPCStatusCode.RESOURCE_EXHAUSTED,
+    RPCStatusCode.UNKNOWN,
+    RPCStatusCode.CANCELLED,
+    RPCStatusCode.DEADLINE_EXCEEDED,
+)
+_OUTAGE_PAUSE = 0.5
 _UNDER_WAY = (WorkflowExecutionStatus.RUNNING, WorkflowExecutionStatus.CONTINUED_AS_NEW)
 _OPENING_PAUSE = 0.1
 
@@ -80,31 +90,32 @@ class TeamClient:
         """Start a run, and return its id.
 
         A `run_id` that is under way or finished is left as it is, and one that stopped for
-        `budget`, `timeout`, `cancelled` or `error` goes on. Another goal or other `tasks` under
+        `budget`, `timeout`, `cancelled` or `error` is resumed. Another goal or other `tasks` under
         the same id raise `TeamConfigError`, and a plan that no team could use raises `PlanError`.
         """
-        order = _order(goal, options)
+        run = _run_input(goal, options)
         # Each is a few bytes that Temporal keeps beside the run, whatever the goal's length.
         memo = {
-            "goal": quote(order.goal),
-            "digest": _digest(order.goal),
-            "tasks": _digest(order.model_dump_json(include={"tasks"}, exclude_defaults=True)),
+            "goal": quote(run.goal),
+            "digest": _digest(run.goal),
+            "tasks": _digest(run.model_dump_json(include={"tasks"}, exclude_defaults=True)),
         }
         while True:
-            latest, chapters = await self._latest(order.run_id), []
+            latest, pages = await self._latest(run.run_id), []
+            _refuse_if_stranded(latest)
             if latest and latest.status not in _UNDER_WAY:
-                chapters = (await self._outcome(order.run_id, latest.run_id)).chapters
-            if latest and (chapters or latest.status in _UNDER_WAY):
+                pages = (await self._output(run.run_id, latest)).pages
+            if latest and (pages or latest.status in _UNDER_WAY):
                 if (known := await latest.memo())["digest"] != memo["digest"]:
-                    raise another_goal(order.run_id, known["goal"])
-                if order.tasks is not None and known["tasks"] != memo["tasks"]:
-                    raise other_tasks(order.run_id)
+                    raise another_goal(run.run_id, known["goal"])
+                if run.tasks is not None and known["tasks"] != memo["tasks"]:
+                    raise other_tasks(run.run_id)
                 memo = dict(known)
-                state = await asyncio.to_thread(state_of, chapters)
-                if state is None or not state.can_go_on:
-                    return order.run_id
-            if await self._begin(order, chapters, memo, latest):
-                return order.run_id
+                state = await asyncio.to_thread(state_of, pages)
+                if state is None or not state.can_resume:
+                    return run.run_id
+            if await self._start_workflow(run, pages, memo, latest):
+                return run.run_id
 
     async def result(self, run_id: str) -> TeamRunResult:
         """Wait for the run's end, and return all its work.
@@ -114,21 +125,22 @@ class TeamClient:
             PlanError: There is no usable plan.
             FatalError: The lead met one before there was a plan.
         """
-        state = await self._ended(run_id)
+        state = await self._final_state(run_id)
         result = result_of(state)
-        if result.stop_reason == "error" and not state.course.planned:
-            raise (FatalError if len(state.course.failures) < TRIES else PlanError)(result.error)
+        if result.stop_reason == "error" and not state.planned:
+            raise (FatalError if len(state.plan_failures) < TRIES else PlanError)(result.error)
         return result
 
     async def task_board(self, run_id: str) -> TeamTaskBoard:
         """Return a copy of the run's board as it is now. While it runs, a worker must answer."""
         board, run = TeamTaskBoard(), self._client.get_workflow_handle(_workflow_id(run_id))
-        while (await self._known(run_id)).status in _UNDER_WAY:
-            if tasks := await run.query(messages.BOARD):
-                board._board.adopt(Tasks.model_validate_json(tasks).tasks)
+        while (latest := await self._known(run_id)).status in _UNDER_WAY:
+            _refuse_if_stranded(latest)
+            if tasks := await run.query(messages.BOARD_QUERY):
+                handle_of(board).board.adopt(BoardOutput.model_validate_json(tasks).tasks)
                 return board
             await asyncio.sleep(_OPENING_PAUSE)
-        board._board.adopt((await self._ended(run_id)).board.tasks.values())
+        handle_of(board).board.adopt((await self._final_state(run_id)).board.tasks.values())
         return board
 
     async def cancel(self, run_id: str) -> None:
@@ -139,23 +151,23 @@ class TeamClient:
     def __repr__(self) -> str:
         return f"<TeamClient of {self._task_queue!r}>"
 
-    async def _begin(
+    async def _start_workflow(
         self,
-        order: Order,
-        chapters: list[str],
+        run: RunInput,
+        pages: list[str],
         memo: dict[str, str],
         after: WorkflowExecutionDescription | None,
     ) -> bool:
         """Start the workflow, unless another client has done so meanwhile."""
-        await self._blobs.write_marker(order.run_id)
-        if after and (await self._known(order.run_id)).run_id != after.run_id:
+        await self._blobs.write_marker(run.run_id)
+        if after and (await self._known(run.run_id)).run_id != after.run_id:
             return False
         reuse = WorkflowIDReusePolicy
         with suppress(WorkflowAlreadyStartedError):
             await self._client.start_workflow(
                 messages.WORKFLOW,
-                args=[order.model_dump_json(), *chapters],
-                id=_workflow_id(order.run_id),
+                args=[run.model_dump_json(), *pages],
+                id=_workflow_id(run.run_id),
                 task_queue=self._task_queue,
                 id_reuse_policy=reuse.ALLOW_DUPLICATE if after else reuse.REJECT_DUPLICATE,
                 memo=memo,
@@ -175,6 +187,10 @@ class TeamClient:
                 f"the run {quote(run_id)} belongs to the task queue {quote(latest.task_queue)}; "
                 "run ids must differ across a namespace"
             )
+        if latest.workflow_type not in (messages.WORKFLOW, format_1.WORKFLOW):
+            raise TeamConfigError(
+                f"the run {quote(run_id)} is from a later teamrunner; upgrade this client"
+            )
         return latest
 
     async def _known(self, run_id: str) -> WorkflowExecutionDescription:
@@ -182,23 +198,44 @@ class TeamClient:
             raise UnknownRunError(f"Temporal has no run {quote(run_id)}, or keeps it no longer")
         return latest
 
-    async def _outcome(self, run_id: str, execution: str) -> Outcome:
-        run = self._client.get_workflow_handle(_workflow_id(run_id), run_id=execution)
+    async def _output(self, run_id: str, latest: WorkflowExecutionDescription) -> RunOutput:
+        run = self._client.get_workflow_handle(latest.id, run_id=latest.run_id)
         try:
-            return Outcome.model_validate_json(await patiently(run.result))
+            text = await retry_in_outage(run.result)
         except WorkflowFailureError as error:
             raise TeamRunnerError(
                 f"Temporal ended the run {quote(run_id)} with no result "
                 f"({describe(error.cause)}); reset its workflow, or use a new run_id"
             ) from error
+        if latest.workflow_type == format_1.WORKFLOW:
+            return await asyncio.to_thread(format_1.upgrade_output, text)
+        return RunOutput.model_validate_json(text)
 
-    async def _ended(self, run_id: str) -> RunState:
-        outcome = await self._outcome(run_id, (await self._known(run_id)).run_id)
-        if refusal := outcome.refusal:
+    async def _final_state(self, run_id: str) -> RunState:
+        _refuse_if_stranded(latest := await self._known(run_id))
+        output = await self._output(run_id, latest)
+        if refusal := output.refusal:
             raise (PlanError if refusal.of_the_plan else TeamConfigError)(refusal.message)
-        state = await asyncio.to_thread(state_of, outcome.chapters)
+        state = await asyncio.to_thread(state_of, output.pages)
         assert state is not None
         return state
+
+
+async def retry_in_outage(request: Callable[[], Awaitable[T]]) -> T:
+    """Repeat the request while the server cannot be reached. Temporal's client does for 10 s."""
+    while True:
+        try:
+            return await request()
+        except RPCError as error:
+            if error.status not in OUTAGE_CODES:
+                raise
+        await asyncio.sleep(_OUTAGE_PAUSE)
+
+
+def _refuse_if_stranded(latest: WorkflowExecutionDescription | None) -> None:
+    """Raise for a run that today's workers cannot continue, in place of waiting for ever."""
+    if latest and latest.status in _UNDER_WAY and latest.workflow_type == format_1.WORKFLOW:
+        raise format_1.still_running(latest.id)
 
 
 def _digest(text: str) -> str:
@@ -209,11 +246,11 @@ def _workflow_id(run_id: str) -> str:
     return f"teamrunner/{checked_id('run_id', run_id)}"
 
 
-def _order(goal: str, options: StartOptions) -> Order:
+def _run_input(goal: str, options: StartOptions) -> RunInput:
     for name in options.keys() - StartOptions.__optional_keys__:
         raise TypeError(unknown("option", name, sorted(StartOptions.__optional_keys__)))
     run_id = options.get("run_id")
-    return Order(
+    return RunInput(
         version=messages.VERSION,
         run_id=secrets.token_hex(8) if run_id is None else checked_id("run_id", run_id),
         goal=checked_text("the goal", goal, MAX_GOAL_CHARS),

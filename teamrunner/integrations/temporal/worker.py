@@ -1,35 +1,76 @@
-"""Serving a runner's team on a task queue."""
+"""The worker: it serves a runner's team on a task queue, opening runs and making their calls."""
 
-from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager
-from dataclasses import replace
+import asyncio
+from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, replace
 from datetime import timedelta
+from itertools import count
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
+import anyio
+from anyio.lowlevel import checkpoint
 from pydantic import BaseModel
-from temporalio.client import Client
+from temporalio import activity
+from temporalio.client import (
+    Client,
+    WorkflowHandle,
+    WorkflowUpdateFailedError,
+    WorkflowUpdateRPCTimeoutOrCancelledError,
+)
+from temporalio.service import RPCError
 from temporalio.worker import Worker
 
 from teamrunner.calls.executor import Resources
-from teamrunner.core.errors import TeamConfigError
-from teamrunner.core.events import Notice
+from teamrunner.calls.reservations import borrowing_ledger
+from teamrunner.calls.task_group import plain_task_group
+from teamrunner.core import events as ev
+from teamrunner.core.budget import Amount, Ledger
+from teamrunner.core.errors import FatalError, PlanError, TeamConfigError, TeamRunnerError
 from teamrunner.core.limits import checked_id
+from teamrunner.core.roster import MemberInfo
+from teamrunner.core.start import check_fits_stored
+from teamrunner.core.state import RunState
 from teamrunner.core.team import handle_of
-from teamrunner.integrations.temporal.activities import HEARTBEAT_SECONDS, Activities
-from teamrunner.integrations.temporal.messages import HEARTBEAT_TIMEOUT
+from teamrunner.core.text import quote
+from teamrunner.integrations.temporal import format_1, messages
+from teamrunner.integrations.temporal.client import OUTAGE_CODES, retry_in_outage
+from teamrunner.integrations.temporal.messages import (
+    HEARTBEAT_TIMEOUT,
+    CallInput,
+    CallOutput,
+    CreditRequest,
+    OpenOutput,
+    Refusal,
+    RunInput,
+    state_of,
+)
 from teamrunner.integrations.temporal.payloads import PayloadBlobs, PayloadStore, with_blob_codec
 from teamrunner.integrations.temporal.workflow import RunWorkflow
-from teamrunner.runner.members import open_member
-from teamrunner.runner.request import ApprovePlan, RunRequest, checked_request
-from teamrunner.runner.runner import TeamRunner
+from teamrunner.runner.members import OpenMember, open_member
+from teamrunner.runner.opening import OpenRun, open_run, verification_of, workers_folder
+from teamrunner.runner.perform import Performer
+from teamrunner.runner.runner import TeamRunner, setup_of
+from teamrunner.runner.setup import (
+    ApprovePlan,
+    RunRequest,
+    check_roster,
+    checked_request,
+    schema_of,
+)
+from teamrunner.workspace.secrets import secret_values
 
 # With as many checks beside them, the calls that start at once still fit one message.
-MAX_CONCURRENCY = 400
+_MAX_CONCURRENCY = 400
 _LEAST_HEARTBEAT_TIMEOUT, _MOST_HEARTBEAT_TIMEOUT = 2, 86_400
+# A cancellation reaches an activity only in the answer to a heartbeat.
+_HEARTBEAT_SECONDS = 0.5
 _CACHED_PAYLOAD_BYTES = 64_000_000
-_DEFAULTS: dict[str, Any] = {
-    "max_heartbeat_throttle_interval": timedelta(seconds=HEARTBEAT_SECONDS * 2),
+_FIRST_CREDIT_PAUSE, _LONGEST_CREDIT_PAUSE = 0.05, 2.0
+_WORKER_DEFAULTS: dict[str, Any] = {
+    "max_heartbeat_throttle_interval": timedelta(seconds=_HEARTBEAT_SECONDS * 2),
     # How long a run waits for the worker that last drove it, which may be dead.
     "sticky_queue_schedule_to_start_timeout": timedelta(seconds=3),
     "graceful_shutdown_timeout": timedelta(seconds=25),
@@ -63,7 +104,7 @@ async def team_worker(
     Raises:
         TeamConfigError: The set-up is wrong, or has worktrees.
     """
-    request = _checked(runner, context, approve_plan)
+    request = _checked_request(runner, context, approve_plan)
     least, most = _LEAST_HEARTBEAT_TIMEOUT, _MOST_HEARTBEAT_TIMEOUT
     if not (isinstance(heartbeat_timeout, int | float) and least <= heartbeat_timeout <= most):
         raise TeamConfigError(
@@ -71,39 +112,48 @@ async def team_worker(
         )
     if not isinstance(output_types, Iterable):
         raise TeamConfigError("output_types must be a list, as in output_types=[Report]")
-    store = PayloadBlobs(payloads, _CACHED_PAYLOAD_BYTES)
-    client = with_blob_codec(client, store)
-    await store.write_marker(checked_id("task_queue", task_queue))
+    schemas = {model: schema_of(model) for model in output_types}
+    blobs = PayloadBlobs(payloads, _CACHED_PAYLOAD_BYTES)
+    client = with_blob_codec(client, blobs)
+    await blobs.write_marker(checked_id("task_queue", task_queue))
     # The first event to be written builds a serialiser, which a workflow has no time for.
-    Notice("").to_json()
+    ev.Notice("").to_json()
     async with Resources() as resources:
-        bindings = {
+        members = {
             member.id: await open_member(member, binding, resources, caps_cost=False)
             for member, binding in request.members
         }
-        activities = Activities(
-            request, bindings, resources.secrets, list(output_types), store, heartbeat_timeout
+        workspace = request.setup.workspace or workers_folder(members)
+        # A built-in agent has looked through its own workspace.
+        if workspace and all(member.workspace != workspace for member in members.values()):
+            resources.secrets |= await anyio.to_thread.run_sync(secret_values, workspace)
+        activities = _Activities(
+            request, members, workspace, resources.secrets, schemas, blobs, heartbeat_timeout
         )
         async with Worker(
             client,
             task_queue=task_queue,
-            workflows=[RunWorkflow],
-            activities=[activities.open, activities.call],
-            **_DEFAULTS | worker_options,
+            workflows=[RunWorkflow, format_1.RefusedWorkflow],
+            activities=[activities.open, activities.call, format_1.refused_call],
+            **_WORKER_DEFAULTS | worker_options,
         ):
             yield
 
 
-def _checked(runner: object, context: object, approve_plan: ApprovePlan | None) -> RunRequest:
+def _checked_request(
+    runner: object, context: object, approve_plan: ApprovePlan | None
+) -> RunRequest:
+    """Return what all the worker's runs have in common, or refuse what needs one machine."""
     if not isinstance(runner, TeamRunner):
         raise TeamConfigError(f"runner must be a TeamRunner, not {type(runner).__name__}")
-    if runner._setup.isolation:
+    setup = replace(setup_of(runner), store=None)
+    if setup.isolation:
         raise TeamConfigError(
             "copies and worktrees belong to one machine, so a Temporal worker cannot have them; "
             "leave them out, or run this team in one process with a journal"
         )
-    folders = (getattr(binding, "workspace", None) for binding in runner._bindings.values())
-    if not runner._setup.in_place and any((runner._setup.workspace, *folders)):
+    folders = (getattr(binding, "workspace", None) for binding in setup.bindings.values())
+    if not setup.in_place and any((setup.workspace, *folders)):
         raise TeamConfigError(
             "a Temporal worker makes no private copies, so rejected edits would stay in the "
             "workspace; accept that with isolation=InPlace() (in a team file, in_place: true), "
@@ -114,16 +164,177 @@ def _checked(runner: object, context: object, approve_plan: ApprovePlan | None) 
             "tasks are posted on the team's board, which no other process sees; "
             "have the client pass them as tasks="
         )
-    if runner._staffing:
-        runner._staffing.size_reviewers()
-    total = sum(member.concurrency for member in runner.team.members.values())
-    if total > MAX_CONCURRENCY:
+    request = checked_request(setup, None, {"context": context, "approve_plan": approve_plan})
+    total = sum(member.concurrency for member, _ in request.members)
+    if total > _MAX_CONCURRENCY:
         raise TeamConfigError(
             f"the members' concurrency adds up to {total:,}; on Temporal, lower it to "
-            f"{MAX_CONCURRENCY} or less, and start more runs"
+            f"{_MAX_CONCURRENCY} or less, and start more runs"
         )
-    return checked_request(
-        replace(runner._setup, store=None),
-        None,
-        {"context": context, "approve_plan": approve_plan},
-    )
+    return request
+
+
+@dataclass(frozen=True, slots=True)
+class _Activities:
+    """What a worker does for the workflow. Its members stay open for as long as it runs."""
+
+    request: RunRequest
+    members: Mapping[str, OpenMember]
+    workspace: Path | None
+    secrets: Collection[str]
+    schemas: Mapping[type[BaseModel], dict[str, Any] | None]
+    blobs: PayloadBlobs
+    heartbeat_timeout: float
+
+    @activity.defn(name=messages.OPEN_ACTIVITY)
+    async def open(self, text: str, *pages: str) -> str:
+        """Hold a new or resumed run to this worker's set-up, before anything is paid for."""
+        async with _heartbeats():
+            try:
+                opened = await self._open(RunInput.model_validate_json(text), pages)
+            except TeamRunnerError as error:
+                refusal = Refusal(message=str(error), of_the_plan=isinstance(error, PlanError))
+                opened = OpenOutput(refusal=refusal)
+        return opened.model_dump_json()
+
+    @activity.defn(name=messages.CALL_ACTIVITY)
+    async def call(self, text: str, *pages: str) -> str:
+        """Make one call.
+
+        Its reply is read here and not in the workflow, so the history holds what it meant, and a
+        later version that reads replies differently still replays that.
+        """
+        call, output = CallInput.model_validate_json(text), CallOutput()
+        async with _heartbeats():
+            try:
+                run = await self._run_for(call, pages)
+            except TeamConfigError as error:
+                output.events = [
+                    ev.RunStopping("error", f"a worker is set up differently: {error}")
+                ]
+            else:
+                await _perform(run, call, output)
+            if not activity.is_cancelled():
+                await self._wait_for_server()
+        return output.model_dump_json()
+
+    async def _open(self, run: RunInput, pages: Sequence[str]) -> OpenOutput:
+        if run.version > messages.VERSION:
+            raise TeamConfigError("the client has a later teamrunner; upgrade the workers first")
+        if run.version < messages.VERSION:
+            raise TeamConfigError(format_1.REFUSAL)
+        await self.blobs.check_marker(run.run_id)
+        request = replace(
+            self._request_for(run.run_id, run.output_schema),
+            goal=run.goal,
+            tasks=run.tasks,
+            budget=run.budget,
+            metadata=run.metadata,
+        )
+        check_roster(request.team, self.members, {"output_type": request.output_type})
+        stored = await anyio.to_thread.run_sync(state_of, pages)
+        async with Resources() as resources:
+            opened = await open_run(request, stored, resources)
+        return OpenOutput(
+            started=None if stored else opened.state.started,
+            members=opened.infos,
+            budget=opened.budget,
+            notices=list(opened.notices),
+            heartbeat_timeout=self.heartbeat_timeout,
+        )
+
+    async def _run_for(self, call: CallInput, pages: Sequence[str]) -> OpenRun:
+        """Return as much of the run as the call needs, which for one task is only its rules."""
+        member, here = call.request.member, [each.info for each in self.members.values()]
+        needed = _empty_state(call, [] if member.id == ev.ENGINE else [member])
+        check_fits_stored(needed, here, verification_of(self.request), call.output_schema)
+        request = self._request_for(call.run_id, call.output_schema)
+        state = await anyio.to_thread.run_sync(state_of, pages) if pages else None
+        state = state or _empty_state(call, here)
+        ledger = _ledger_for(call.serial, call.room) if call.room else None
+        return OpenRun(request, state, self.members, self.secrets, self.workspace, ledger)
+
+    def _request_for(self, run_id: str, schema: dict[str, Any] | None) -> RunRequest:
+        model = next((model for model, known in self.schemas.items() if known == schema), None)
+        if schema is not None and model is None:
+            raise TeamConfigError(
+                f"the worker has no output type like {quote(str(schema.get('title', 'that')))}; "
+                "pass the same model in output_types= to team_worker"
+            )
+        return replace(self.request, run_id=run_id, output_type=model, output_schema=schema)
+
+    async def _wait_for_server(self) -> None:
+        """Hold an answer, which would be dropped, for as long as the server may still take it."""
+        with suppress(RPCError, TimeoutError, asyncio.CancelledError):
+            async with asyncio.timeout(self.heartbeat_timeout):
+                await retry_in_outage(activity.client().service_client.check_health)
+
+
+def _empty_state(call: CallInput, members: Sequence[MemberInfo]) -> RunState:
+    started = ev.RunStarted("", "", call.config, tuple(members), (), call.output_schema, {})
+    started.run_id, started.verification = call.run_id, call.verification
+    return RunState(started, ())
+
+
+async def _perform(run: OpenRun, call: CallInput, output: CallOutput) -> None:
+    async def perform() -> None:
+        performer = Performer(run, lambda event, _: output.events.append(event))
+        output.ending = await performer.perform(call.request)
+
+    # A cancelled call still reports what it spent. The group makes Temporal's cancellation one of
+    # anyio's, which respects the shields around an executor's clean-up.
+    with suppress(asyncio.CancelledError):
+        async with plain_task_group() as group:
+            group.start_soon(perform, name="teamrunner call")
+    # Nobody would hear what a thread that outlives the call reports.
+    run.state.ended = ev.RunEnded("done", None)
+
+
+@asynccontextmanager
+async def _heartbeats() -> AsyncIterator[None]:
+    async def beat() -> None:
+        while True:
+            await asyncio.sleep(_HEARTBEAT_SECONDS)
+            activity.heartbeat()
+
+    # Outside any task group, so that it continues while a cancelled call cleans up.
+    beating = asyncio.create_task(beat())
+    try:
+        yield
+    finally:
+        beating.cancel()
+
+
+def _ledger_for(serial: int, room: ev.BudgetLeft) -> Ledger:
+    """Make a call's ledger, which spends only the credit that the workflow's ledger lends it."""
+    info, numbers = activity.info(), count(1)
+    run = activity.client().get_workflow_handle(info.workflow_id or "", run_id=info.workflow_run_id)
+
+    async def borrow(used: Amount, need: Amount) -> Amount:
+        asked, tries = CreditRequest(serial=serial, number=next(numbers), used=used, need=need), 1
+        while not (credit := await _ask_for_credit(run, asked)):
+            # The server lets only ten updates wait at once, so calls do their waiting here.
+            await anyio.sleep(min(_FIRST_CREDIT_PAUSE * tries, _LONGEST_CREDIT_PAUSE))
+            tries += 1
+            # A worker that replays the run hears a request ahead of the last call's end, and would
+            # refuse it for ever. Now and then one is recorded, and the next comes after it.
+            asked.recorded = tries > 2 and tries.bit_count() == 1
+        return credit
+
+    return borrowing_ledger(Amount.up_to(room.tokens, room.cost_usd, room.calls), borrow)
+
+
+async def _ask_for_credit(run: WorkflowHandle[Any, Any], asked: CreditRequest) -> Amount | None:
+    try:
+        credit = await run.execute_update(messages.CREDIT_UPDATE, asked.model_dump_json())
+    except WorkflowUpdateFailedError:
+        return None
+    except WorkflowUpdateRPCTimeoutOrCancelledError:
+        # Temporal's client turns a cancellation into this too.
+        await checkpoint()
+        return None
+    except RPCError as error:
+        if error.status in OUTAGE_CODES:
+            return None
+        raise FatalError(f"cannot draw on the run's budget: {error.message}") from None
+    return Amount(*credit) if credit else None

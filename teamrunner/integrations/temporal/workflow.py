@@ -1,16 +1,15 @@
-"""Carries out the scheduler's commands as a Temporal workflow. It decides nothing.
+"""The workflow: it makes each call that the scheduler asks for an activity, and decides nothing.
 
 Only plain asyncio may be used here: anyio cancels in an order that a replay does not repeat.
 """
 
 import asyncio
 import math
-from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Sequence
 from copy import deepcopy
-from dataclasses import astuple
+from dataclasses import astuple, dataclass
 from datetime import timedelta
-from functools import partial
 from itertools import count
 
 from temporalio import workflow
@@ -25,30 +24,30 @@ from teamrunner.core.budget import NOTHING, Amount, Budget, Ledger
 from teamrunner.core.errors import describe
 from teamrunner.core.forecast import kept_from
 from teamrunner.core.scheduler import Scheduler, Step
-from teamrunner.core.stages import CallRequest, Purpose
+from teamrunner.core.stages import CallRequest
 from teamrunner.core.state import RunState
 from teamrunner.core.text import quote
 from teamrunner.core.usage import Usage
 from teamrunner.integrations.temporal import messages
 from teamrunner.integrations.temporal.messages import (
-    Draw,
-    Job,
-    Opened,
-    Order,
-    Outcome,
+    BoardOutput,
+    CallInput,
+    CallOutput,
+    CreditRequest,
+    OpenOutput,
     Refusal,
-    Report,
-    Tasks,
-    chapters_of,
+    RunInput,
+    RunOutput,
     lines_of,
+    pages_of,
 )
 
 # A call keeps its own time-out, whose clock can stop. Temporal only has to notice a dead worker.
 _NO_LIMIT = timedelta(days=3_650)
-# A call that takes its worker down with it must not go on to take them all.
+# A call that takes its worker down with it must not take them all.
 _MAX_LOSSES = 5
-# The server allows a history 2,000 updates, and the calls in flight go on drawing to their end.
-_MAX_DRAWS = 500
+# The server allows a history 2,000 updates, and the calls in flight need some more to end.
+_MAX_UPDATES = 500
 # Their payloads are stored one by one, and the server gives a step of the workflow ten seconds.
 _MAX_STARTS_IN_A_STEP = 16
 
@@ -59,271 +58,287 @@ class RunWorkflow:
     """Opens or takes over a run, and drives it until it ends or its history is long."""
 
     def __init__(self) -> None:
-        self._scheduler: Scheduler | None = None
-        self._lines: list[str] = []
-        self._inbox: deque[Callable[[], None]] = deque()
-        self._stops: list[ev.RunStopping] = []
-        self._due: list[CallRequest] = []
-        self._running: dict[str, workflow.ActivityHandle[str]] = {}
-        self._ids = count(1)
-        self._ledger: Ledger | None = None
-        # The calls in flight, each with the number of its latest request for credit.
-        self._borrowers: dict[str, tuple[CallRequest, int]] = {}
-        self._draws = 0
-        self._warned: set[str] = set()
+        self._driver: _Driver | None = None
+        self._stops: deque[ev.RunStopping] = deque()
 
     @workflow.run
-    async def run(self, order: str, *chapters: str) -> str:
-        self._order = Order.model_validate_json(order)
-        self._lost = Counter(self._order.lost)
-        self._log = RunLog(self._order.run_id)
+    async def run(self, text: str, *pages: str) -> str:
         # Even a cancelled run must end in good order, and give back its work.
-        living = asyncio.create_task(self._live(chapters))
-        while not living.done():
+        running = asyncio.create_task(self._run(RunInput.model_validate_json(text), pages))
+        while not running.done():
             try:
-                await asyncio.shield(living)
+                await asyncio.shield(running)
             except asyncio.CancelledError:
                 self._stops.append(ev.RunStopping("cancelled", None))
-        refusal, so_far = living.result(), chapters_of(self._lines)
-        if not (refusal or self._state.ended):
-            self._order.tasks, self._order.lost = None, dict(self._lost)
-            workflow.continue_as_new(args=[self._order.model_dump_json(), *so_far])
-        return Outcome(chapters=so_far, refusal=refusal).model_dump_json()
+        if isinstance(output := running.result(), list):
+            workflow.continue_as_new(args=output)
+        return output.model_dump_json()
 
-    @workflow.query(name=messages.BOARD)
+    @workflow.query(name=messages.BOARD_QUERY)
     def board(self) -> bytes:
         """Give the tasks as JSON, or nothing while the run is being opened."""
-        if self._scheduler is None:
+        if self._driver is None:
             return b""
-        return Tasks(tasks=list(self._state.board.tasks.values())).model_dump_json().encode()
+        tasks = list(self._driver.state.board.tasks.values())
+        return BoardOutput(tasks=tasks).model_dump_json().encode()
 
-    @workflow.update(name=messages.DRAW)
-    def draw(self, draw: str) -> list[float] | None:
-        assert self._ledger is not None
-        self._draws += 1
-        asked = Draw.model_validate_json(draw)
-        id_ = asked.activity_id
-        # Its worker was taken for dead, or a later request has overtaken this one.
-        if id_ not in self._borrowers or asked.number < self._borrowers[id_][1]:
-            return list(astuple(asked.used))
-        self._borrowers[id_] = (self._borrowers[id_][0], asked.number)
-        kept, borrowers = self._kept(id_), len(self._borrowers)
-        credit = self._ledger.lend(id_, asked.used, asked.need, kept, borrowers)
+    @workflow.update(name=messages.CREDIT_UPDATE)
+    def credit(self, text: str) -> list[float] | None:
+        """Give a call's whole credit from now on, or `None` if it is to ask again later."""
+        assert self._driver is not None
+        credit = self._driver.lend(CreditRequest.model_validate_json(text))
         return list(astuple(credit)) if credit else None
 
-    @draw.validator
-    def _refuse_if_waiting(self, draw: str) -> None:
+    @credit.validator
+    def _refuse_while_waiting(self, text: str) -> None:
         # An update that is refused here leaves nothing in the history.
-        asked = Draw.model_validate_json(draw)
-        id_ = asked.activity_id
-        if self._ledger is None or (
-            not asked.insists
-            and id_ in self._borrowers
-            and self._ledger.still_waits(id_, asked.used, asked.need, self._kept(id_))
-        ):
+        asked = CreditRequest.model_validate_json(text)
+        if self._driver is None or (not asked.recorded and self._driver.still_waits(asked)):
             raise ApplicationError("the budget has no room yet")
 
-    def _kept(self, activity_id: str) -> Amount:
-        return kept_from(self._state, self._borrowers[activity_id][0])
-
-    @property
-    def _state(self) -> RunState:
-        assert self._scheduler is not None
-        return self._scheduler.state
-
-    async def _live(self, chapters: Sequence[str]) -> Refusal | None:
-        state = await self._fold(chapters)
-        if self._order.heartbeat_timeout is None:
-            opened = await self._open(chapters)
+    async def _run(self, run: RunInput, pages: Sequence[str]) -> RunOutput | list[str]:
+        """Return the workflow's result, or else the arguments to continue as new with."""
+        state, opened = await _fold(pages), None
+        if run.heartbeat_timeout is None:
+            opened = await _open(run, pages)
             if opened.refusal:
-                return opened.refusal
-            self._order.heartbeat_timeout = opened.heartbeat_timeout
-            self._begin(state, opened)
-        else:
-            assert state is not None
-            self._scheduler = Scheduler(state)
-            self._ledger = _ledger_of(state, state.budget)
-            self._obey(self._scheduler.unpause(workflow.time()))
-        await self._drive()
-        return None
-
-    async def _fold(self, chapters: Sequence[str]) -> RunState | None:
-        state = None
-        for chapter in chapters:
-            self._lines += (lines := lines_of(chapter))
-            if state is None:
-                state = RunState.fold(map(ev.parse_event, lines))
-                continue
-            # Temporal takes a workflow that computes for two seconds on end to be stuck.
-            await workflow.sleep(0.001)
-            for line in lines:
-                state.apply(ev.parse_event(line))
-        return state
-
-    async def _open(self, chapters: Sequence[str]) -> Opened:
-        try:
-            opened = await workflow.execute_activity(
-                messages.OPEN,
-                args=[self._order.model_dump_json(), *chapters],
-                activity_id="open",
-                start_to_close_timeout=_NO_LIMIT,
-                heartbeat_timeout=timedelta(seconds=messages.HEARTBEAT_TIMEOUT),
-                retry_policy=RetryPolicy(maximum_attempts=3),
-            )
-        except ActivityError as error:
-            message = f"no worker could open the run: {describe(error.cause or error)}"
-            return Opened(refusal=Refusal(message=message))
-        return Opened.model_validate_json(opened)
-
-    def _begin(self, stored: RunState | None, opened: Opened) -> None:
-        started = opened.started
-        state = RunState(started, deepcopy(started.tasks)) if started else stored
+                return RunOutput(pages=list(pages), refusal=opened.refusal)
+            run.tasks, run.heartbeat_timeout = None, opened.heartbeat_timeout
+            if started := opened.started:
+                state = RunState(started, deepcopy(started.tasks))
         assert state is not None
-        self._scheduler = scheduler = Scheduler(state)
-        self._ledger = _ledger_of(state, opened.budget)
-        remarks = [*opened.notices, *self._room()]
-        if stored:
-            self._obey(scheduler.resume(opened.members, opened.budget, remarks, workflow.time()))
-        else:
-            self._obey(scheduler.start(remarks, workflow.time()))
+        budget = opened.budget if opened else state.budget
+        self._driver = driver = _Driver(run, state, budget, lines_of(pages), self._stops)
+        await driver.drive(opened)
+        if state.ended:
+            return RunOutput(pages=pages_of(driver.lines))
+        return [run.model_dump_json(), *pages_of(driver.lines)]
 
-    async def _drive(self) -> None:
-        state, scheduler = self._state, self._scheduler
-        assert scheduler is not None
-        if state.budget and (limit := state.budget.max_seconds):
-            seconds = min(limit - state.running_seconds, _NO_LIMIT.total_seconds())
-            if seconds > 0:
-                asyncio.get_running_loop().call_later(
-                    seconds, self._stops.append, ev.RunStopping("timeout", None)
-                )
-            else:
-                self._stops.append(ev.RunStopping("timeout", None))
+
+async def _fold(pages: Sequence[str]) -> RunState | None:
+    state = messages.state_of(pages[:1])
+    for page in pages[1:]:
+        assert state is not None
+        # Temporal takes a workflow that computes for two seconds on end to be stuck.
+        await _next_step()
+        for line in lines_of([page]):
+            state.apply(ev.parse_event(line))
+    return state
+
+
+async def _open(run: RunInput, pages: Sequence[str]) -> OpenOutput:
+    try:
+        opened = await workflow.execute_activity(
+            messages.OPEN_ACTIVITY,
+            args=[run.model_dump_json(), *pages],
+            activity_id="open",
+            start_to_close_timeout=_NO_LIMIT,
+            heartbeat_timeout=timedelta(seconds=messages.HEARTBEAT_TIMEOUT),
+            retry_policy=RetryPolicy(maximum_attempts=3),
+        )
+    except ActivityError as error:
+        message = f"no worker could open the run: {describe(error.cause or error)}"
+        return OpenOutput(refusal=Refusal(message=message))
+    return OpenOutput.model_validate_json(opened)
+
+
+async def _next_step() -> None:
+    await workflow.sleep(0.001)
+
+
+@dataclass(slots=True)
+class _Call:
+    """A call in flight. `credit_number` is that of its latest request for credit."""
+
+    request: CallRequest
+    activity: "workflow.ActivityHandle[str]"
+    credit_number: int = 0
+
+
+class _Driver:
+    """Steps the scheduler and keeps the ledger, for the length of one history."""
+
+    def __init__(
+        self,
+        run: RunInput,
+        state: RunState,
+        budget: Budget | None,
+        lines: list[str],
+        stops: deque[ev.RunStopping],
+    ) -> None:
+        self.state = state
+        # All the run's events, as JSON.
+        self.lines = lines
+        self._run = run
+        self._stops = stops
+        self._scheduler = Scheduler(state)
+        spent = (*state.usage.values(), state.forfeited)
+        self._ledger = Ledger(Amount.allowed_by(budget), spent) if budget else None
+        self._log = RunLog(run.run_id)
+        # A call is due, then in flight under a serial number, and then finished.
+        self._due: deque[CallRequest] = deque()
+        self._calls: dict[int, _Call] = {}
+        self._finished: deque[int] = deque()
+        self._serials = count(1)
+        self._updates = 0
+        self._warnings: set[str] = set()
+
+    async def drive(self, opened: OpenOutput | None) -> None:
+        """Take the run to its end or, once the history is long, to where no call is in flight."""
+        scheduler = self._scheduler
+        self._obey(self._first_step(opened))
+        self._set_deadline()
         while True:
             while self._stops:
-                self._step(self._stops.pop(0))
-            while self._inbox:
-                self._inbox.popleft()()
-            starts = 0
-            while self._due and (starts < _MAX_STARTS_IN_A_STEP or not workflow.patched("batches")):
-                self._start(self._due.pop(0))
-                starts += 1
+                self._step(self._stops.popleft())
+            while self._finished:
+                self._finish(self._finished.popleft())
+            for _ in range(min(len(self._due), _MAX_STARTS_IN_A_STEP)):
+                self._start(self._due.popleft())
             if self._due:
-                await workflow.sleep(0.001)
+                await _next_step()
             elif scheduler.in_flight:
-                await workflow.wait_condition(lambda: bool(self._stops or self._inbox))
+                await workflow.wait_condition(lambda: bool(self._stops or self._finished))
             else:
-                if scheduler.outcome:
-                    self._obey(scheduler.end([], workflow.time()))
-                return
+                break
             # A new history cannot hear from this one's activities, so they must all end first.
-            if workflow.info().is_continue_as_new_suggested() or self._draws >= _MAX_DRAWS:
+            if workflow.info().is_continue_as_new_suggested() or self._updates >= _MAX_UPDATES:
                 scheduler.paused = True
+        if scheduler.outcome:
+            self._obey(scheduler.end((), workflow.time()))
 
-    def _start(self, ask: CallRequest) -> None:
-        state = self._state
-        if state.stopping:
-            self._step(requests.interrupted(ask), ask)
-            return
-        # A replay compares ids, so one that would give an answer to another call fails instead.
-        about = (next(self._ids), ask.purpose.value, ask.member.id, ask.task.id if ask.task else "")
-        if ask.task and ask.task.id in state.board.outputs and not workflow.patched("output-task"):
-            about = (about[0], Purpose.OUTPUT.value, ask.member.id, "")
-        activity_id = " ".join(str(part)[:40] for part in about).strip()
-        self._borrowers[activity_id] = (ask, 0)
-        job = Job(
-            run_id=self._order.run_id,
-            config=state.config,
-            verification=state.started.verification,
-            output_schema=state.started.output_schema,
-            ask=ask,
-            room=ev.BudgetLeft(*self._ledger.room.limits()) if self._ledger else None,
-        )
-        self._running[activity_id] = handle = workflow.start_activity(
-            messages.CALL,
-            args=[job.model_dump_json(), *(() if ask.task else chapters_of(self._lines))],
-            activity_id=activity_id,
-            start_to_close_timeout=_NO_LIMIT,
-            heartbeat_timeout=timedelta(seconds=self._order.heartbeat_timeout or 0),
-            # The server's own retry would spend the same slice again, so the core repeats calls.
-            retry_policy=RetryPolicy(maximum_attempts=1),
-            cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
-        )
-        handle.add_done_callback(lambda _: self._inbox.append(partial(self._end, activity_id, ask)))
+    def _first_step(self, opened: OpenOutput | None) -> Step:
+        if opened is None:
+            return self._scheduler.unpause(workflow.time())
+        remarks: list[ev.Remark] = [*opened.notices, *filter(None, [self._room()])]
+        if opened.started:
+            return self._scheduler.start(remarks, workflow.time())
+        return self._scheduler.resume(opened.members, opened.budget, remarks, workflow.time())
 
-    def _end(self, activity_id: str, ask: CallRequest) -> None:
-        handle = self._running.pop(activity_id)
-        del self._borrowers[activity_id]
-        held = self._ledger.release(activity_id) if self._ledger else NOTHING
-        try:
-            events = Report.model_validate_json(handle.result()).events
-        except asyncio.CancelledError:
-            events = []
-        except ActivityError as error:
-            events = [written_off(held), *self._lose(ask, error)] if error.started_event_id else []
-        end: ev.Event = requests.interrupted(ask)
-        for event in events:
-            if isinstance(event, ev.Activity):
-                self._step(event, ask)
-                if self._ledger and isinstance(event, ev.UsageReported):
-                    self._ledger.settle(event.usage, event.forfeited)
-            elif isinstance(event, ev.Notice):
-                if event.message not in self._warned:
-                    self._warned.add(event.message)
-                    self._step(event)
-            elif isinstance(event, ev.RunStopping):
-                self._step(event)
+    def _set_deadline(self) -> None:
+        if self.state.budget and (limit := self.state.budget.max_seconds):
+            seconds = min(limit - self.state.running_seconds, _NO_LIMIT.total_seconds())
+            stop = ev.RunStopping("timeout", None)
+            if seconds > 0:
+                asyncio.get_running_loop().call_later(seconds, self._stops.append, stop)
             else:
-                end = _about_its_task(event, ask)
-        for remark in self._room():
-            self._step(remark)
-        self._step(end, ask)
-
-    def _lose(self, ask: CallRequest, error: ActivityError) -> list[ev.Event]:
-        """Say what follows from a call that gave no report: it is repeated, or the run stops."""
-        call = f"the {ask.purpose.value} call" + (f" for {quote(ask.task.id)}" if ask.task else "")
-        if isinstance(error.cause, ApplicationError) and error.cause.type != "WorkerShutdown":
-            return [ev.RunStopping("error", f"a worker failed {call}: {describe(error.cause)}")]
-        if not isinstance(error.cause, ActivityTimeout):
-            return []
-        self._lost[call] += 1
-        if self._lost[call] < _MAX_LOSSES:
-            return [ev.Notice(f"the worker that had {call} went silent; it is made again")]
-        return [ev.RunStopping("error", f"{_MAX_LOSSES} workers went silent during {call}")]
-
-    def _room(self) -> list[ev.Remark]:
-        return [ev.BudgetLeft(*self._ledger.room.limits())] if self._ledger else []
+                self._stops.append(stop)
 
     def _step(self, event: ev.Event, request: CallRequest | None = None) -> None:
-        assert self._scheduler is not None
+        was_stopping = self.state.stopping
         self._obey(self._scheduler.step(event, workflow.time(), request))
+        if self.state.stopping and not was_stopping:
+            for call in self._calls.values():
+                call.activity.cancel()
 
     def _obey(self, step: Step) -> None:
         events, calls = step
-        self._lines += (event.to_json() for event in events)
+        self.lines += (event.to_json() for event in events)
         if not workflow.unsafe.is_replaying():
             self._log.write(events)
         self._due += calls
-        if any(isinstance(event, ev.RunStopping) for event in events):
-            for handle in self._running.values():
-                handle.cancel()
+
+    # Calls
+
+    def _start(self, request: CallRequest) -> None:
+        state, serial = self.state, next(self._serials)
+        if state.stopping:
+            self._step(requests.interrupted(request), request)
+            return
+        call = CallInput(
+            serial=serial,
+            request=request,
+            run_id=self._run.run_id,
+            config=state.config,
+            verification=state.started.verification,
+            output_schema=state.started.output_schema,
+            room=self._room(),
+        )
+        activity = workflow.start_activity(
+            messages.CALL_ACTIVITY,
+            args=[call.model_dump_json(), *(() if request.task else pages_of(self.lines))],
+            # A replay compares ids, so one that would give an answer to another call fails instead.
+            activity_id=f"{request.id} by {request.member.id[:40]}",
+            start_to_close_timeout=_NO_LIMIT,
+            heartbeat_timeout=timedelta(seconds=self._run.heartbeat_timeout or 0),
+            # The server's own retry would spend the same credit again, so the core repeats calls.
+            retry_policy=RetryPolicy(maximum_attempts=1),
+            cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
+        )
+        self._calls[serial] = _Call(request, activity)
+        activity.add_done_callback(lambda _: self._finished.append(serial))
+
+    def _finish(self, serial: int) -> None:
+        call, ledger = self._calls.pop(serial), self._ledger
+        credit = ledger.release(serial) if ledger else NOTHING
+        try:
+            output = CallOutput.model_validate_json(call.activity.result())
+        except asyncio.CancelledError:
+            output = CallOutput()
+        except ActivityError as error:
+            output = CallOutput(events=self._after_loss(call.request, credit, error))
+        for event in output.events:
+            if isinstance(event, ev.Notice):
+                # Each call would repeat a warning about its member.
+                if event.message in self._warnings:
+                    continue
+                self._warnings.add(event.message)
+            elif ledger and isinstance(event, ev.UsageReported):
+                ledger.settle(event.usage, event.forfeited)
+            self._step(event, call.request)
+        if room := self._room():
+            self._step(room)
+        self._step(output.ending or requests.interrupted(call.request), call.request)
+
+    def _after_loss(
+        self, request: CallRequest, credit: Amount, error: ActivityError
+    ) -> list[ev.Event]:
+        """Say what a call that gave no output has cost. It is repeated unless the run stops."""
+        cause, losses = error.cause, self._run.losses
+        call = f"the {request.purpose.value} call"
+        call += f" for {quote(request.task_id)}" if request.task_id else ""
+        if not error.started_event_id:
+            return []
+        if isinstance(cause, ApplicationError) and _is_unknown_activity(cause):
+            message = f"the worker that got {call} has another teamrunner; upgrade all workers"
+            return [ev.RunStopping("error", message)]
+        cost = _forfeit(credit)
+        if isinstance(cause, ApplicationError) and cause.type != "WorkerShutdown":
+            return [cost, ev.RunStopping("error", f"a worker failed {call}: {describe(cause)}")]
+        if not isinstance(cause, ActivityTimeout):
+            return [cost]
+        losses[request.id] = losses.get(request.id, 0) + 1
+        if losses[request.id] < _MAX_LOSSES:
+            return [cost, ev.Notice(f"the worker that had {call} went silent; it is made again")]
+        return [cost, ev.RunStopping("error", f"{_MAX_LOSSES} workers went silent during {call}")]
+
+    # The budget. A call gets no credit until it asks, or others would wait for one with no worker.
+
+    def lend(self, asked: CreditRequest) -> Amount | None:
+        self._updates += 1
+        call = self._calls.get(asked.serial)
+        # Its worker was taken for dead, or a later request has overtaken this one.
+        if not (call and self._ledger) or asked.number < call.credit_number:
+            return asked.used
+        call.credit_number, kept = asked.number, kept_from(self.state, call.request)
+        return self._ledger.lend(asked.serial, asked.used, asked.need, kept, len(self._calls))
+
+    def still_waits(self, asked: CreditRequest) -> bool:
+        if not ((call := self._calls.get(asked.serial)) and self._ledger):
+            return False
+        kept = kept_from(self.state, call.request)
+        return self._ledger.still_waits(asked.serial, asked.used, asked.need, kept)
+
+    def _room(self) -> ev.BudgetLeft | None:
+        return ev.BudgetLeft(*self._ledger.room.limits()) if self._ledger else None
 
 
-def _ledger_of(state: RunState, budget: Budget | None) -> Ledger | None:
-    spent = (*state.usage.values(), state.forfeited)
-    return Ledger(Amount.allowed_by(budget), spent) if budget else None
+def _is_unknown_activity(error: ApplicationError) -> bool:
+    return error.type == "NotFoundError" and messages.CALL_ACTIVITY in error.message
 
 
-def written_off(held: Amount) -> ev.UsageReported:
-    """Count a call whose worker died as one call of unknown cost that spent its whole credit."""
-    more_calls = max(math.floor(held.calls) - 1, 0)
-    forfeited = Usage(math.ceil(held.tokens), calls=more_calls, cost_usd=held.usd)
-    return ev.UsageReported(Usage(calls=1, cost_usd=None), forfeited if held != NOTHING else None)
-
-
-def _about_its_task(event: ev.Event, ask: CallRequest) -> ev.Event:
-    """In a history from before the patch "output-task", the lead's output belongs to no task."""
-    if ask.task and isinstance(event, ev.LeadFailed):
-        return ev.TaskFailed(event.reason, task_id=ask.task.id, member_id=event.member_id)
-    if ask.task and isinstance(event, ev.CallCut):
-        event.task_id = ask.task.id
-    return event
+def _forfeit(credit: Amount) -> ev.UsageReported:
+    """Count a lost call as one call of unknown cost that spent its whole credit."""
+    more_calls = max(math.floor(credit.calls) - 1, 0)
+    forfeited = Usage(math.ceil(credit.tokens), calls=more_calls, cost_usd=credit.usd)
+    return ev.UsageReported(Usage(calls=1, cost_usd=None), forfeited if credit != NOTHING else None)

@@ -21,14 +21,16 @@ from teamrunner import (
     AgentTeam,
     LLMResponse,
     Message,
+    TeamConfig,
     TeamMemberOptions,
     TeamRunner,
     ToolCall,
     Usage,
+    Verdict,
     current_call,
 )
 from teamrunner.integrations.temporal import TeamClient, team_worker
-from tests.support.teams import echo, runner_of, task
+from tests.support.teams import Script, echo, runner_of, task
 
 ROOT = Path(__file__).parents[3]
 
@@ -167,6 +169,29 @@ def agents_on(model, workers=4):
     runner = TeamRunner.with_agent(AgentTeam("team"), Agent(model, tools=[look]))
     runner.add_worker("worker", TeamMemberOptions(concurrency=workers))
     runner.add_reviewer("reviewer")
+    return runner
+
+
+async def not_empty(task, workspace):
+    return Verdict(bool(task.result), "It is empty")
+
+
+def recorded_team(lead, reviewer):
+    """The team of the stored histories: tool loops that draw on a budget, and a long result."""
+
+    async def note(usage):
+        pass
+
+    team, agent = AgentTeam("team", TeamConfig(synthesize=True)), Agent(Model(note), tools=[look])
+    runner = TeamRunner.with_agent(team, agent, checks=[not_empty])
+    runner.add_worker("worker", TeamMemberOptions(concurrency=2))
+    for id_, role, executor in [
+        ("lead", "lead", lead),
+        ("writer", "worker", Script("A long result. " * 400)),
+        ("reviewer", "reviewer", reviewer),
+    ]:
+        team.add_member(id_, role)
+        runner.bind_session(id_, executor)
     return runner
 
 

@@ -1,9 +1,13 @@
 """One budget for the calls on all workers."""
 
+from datetime import timedelta
+
 import anyio
 import pytest
 
 from teamrunner import Budget, Usage
+from teamrunner.core.budget import Amount
+from teamrunner.integrations.temporal.messages import CREDIT_UPDATE, CreditRequest
 from tests.integrations.temporal.site import Gate, Model, agents_on
 from tests.support.teams import runner_of, task
 
@@ -47,21 +51,21 @@ async def test_a_larger_budget_finishes_the_run_and_counts_its_whole_life(site):
     assert (result.success, result.usage.calls, len(bills)) == (True, 4, 4)
 
 
-async def test_a_long_call_gets_all_that_it_needs_in_a_few_draws(site):
+async def test_a_long_call_gets_all_that_it_needs_in_a_few_updates(site):
     bills = Bills()
     runner = agents_on(Model(bills.note, steps=30))
     result = await site.run(runner, tasks=["a"], budget=Budget(max_cost_usd=50))
     assert (result.success, len(bills)) == (True, 32)
     (history,) = await site.histories(result.run_id)
-    draws = [
+    updates = [
         e
         for e in history.events
         if e.HasField("workflow_execution_update_accepted_event_attributes")
     ]
-    assert 2 <= len(draws) <= 8
+    assert 2 <= len(updates) <= 8
 
 
-async def test_more_calls_draw_at_once_than_the_server_takes_updates(site):
+async def test_more_calls_ask_for_credit_at_once_than_the_server_takes_updates(site):
     bills = Bills()
     runner = agents_on(Model(bills.note, steps=0), workers=14)
     result = await site.run(runner, tasks=list("abcdefghijklmn"), budget=Budget(max_calls=28))
@@ -90,6 +94,27 @@ async def test_a_run_inside_a_call_draws_on_the_budget(site, threaded):
     result = await site.run(runner_of(work), tasks=["a"], budget=Budget(max_calls=10))
     assert (result.output, result.usage.calls) == ("budget 2", len(bills))
     assert len(bills) <= 10
+
+
+async def test_a_call_that_is_over_gets_no_credit_though_its_id_is_in_flight_again(site):
+    gate = Gate()
+    async with site.worker(runner_of(gate), graceful_shutdown_timeout=timedelta()):
+        run_id = await site.client.start("Go", tasks=[task("slow")], budget=Budget(1_000))
+        await gate.reached.wait()
+    gate = Gate()
+    async with site.worker(runner_of(gate)):
+        await gate.reached.wait()
+        run = site.temporal.get_workflow_handle(f"teamrunner/{run_id}")
+
+        async def ask(serial, number, need):
+            asked = CreditRequest(serial=serial, number=number, used=Amount(), need=Amount(need))
+            return (await run.execute_update(CREDIT_UPDATE, asked.model_dump_json()))[0]
+
+        assert [await ask(1, 1, 700), await ask(2, 2, 700)] == [0, 700]
+        # Nor does a request that a later one has overtaken.
+        assert await ask(2, 1, 100) == 0
+        gate.open.set()
+        assert (await site.client.result(run_id)).success
 
 
 async def test_a_team_is_a_member_within_the_workflows_budget(site):

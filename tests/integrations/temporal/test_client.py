@@ -10,19 +10,9 @@ from pydantic import BaseModel
 from temporalio.client import Client
 from temporalio.service import RetryConfig
 
-from teamrunner import (
-    FatalError,
-    TeamConfigError,
-    TeamRunnerError,
-    UnknownRunError,
-)
-from teamrunner.integrations.temporal import (
-    TeamClient,
-    activities,
-    client,
-    outages,
-    team_worker,
-)
+from teamrunner import FatalError, TeamConfigError, TeamRunnerError, UnknownRunError
+from teamrunner.integrations.temporal import TeamClient, client, team_worker, worker
+from teamrunner.integrations.temporal.client import retry_in_outage
 from tests.integrations.temporal.site import QUICK_THEN_SLOW, Gate
 from tests.support.teams import Script, ids, runner_of
 
@@ -49,7 +39,7 @@ async def test_one_run_id_is_one_run(site):
         await TeamClient(site.temporal, "other", payloads=site.payloads).start("Hi", **options)
 
 
-async def test_a_cancelled_run_keeps_its_work_and_goes_on_later(site):
+async def test_a_cancelled_run_keeps_its_work_and_is_resumed_later(site):
     gate, client = Gate(), site.client
     async with site.worker(runner_of(gate), max_cached_workflows=0):
         run_id = await client.start("The goal", tasks=QUICK_THEN_SLOW)
@@ -111,7 +101,7 @@ async def test_a_run_that_is_unknown_or_terminated_is_named(site):
         await site.client.result(run_id)
 
 
-class Line:
+class Proxy:
     """Carries connections to the test's server, unless it is down."""
 
     def __init__(self, address):
@@ -139,7 +129,7 @@ class Line:
 
 
 def watch(monkeypatch, module):
-    """Return events for the module's first patient request, and for its first that fails."""
+    """Return events for the module's first use of `retry_in_outage`, and its first failure."""
     began, failed = anyio.Event(), anyio.Event()
 
     async def watched(request):
@@ -151,17 +141,15 @@ def watch(monkeypatch, module):
                 failed.set()
                 raise
 
-        return await outages.patiently(once)
+        return await retry_in_outage(once)
 
-    monkeypatch.setattr(module, "patiently", watched)
+    monkeypatch.setattr(module, "retry_in_outage", watched)
     return began, failed
 
 
-async def test_an_answer_and_a_waiting_client_sit_out_an_outage(site, monkeypatch):
-    gate, line, results = Gate(), Line(site.address), []
-    (waits, client_failed), (_, worker_failed) = (
-        watch(monkeypatch, m) for m in (client, activities)
-    )
+async def test_an_answer_and_a_waiting_client_outlast_an_outage(site, monkeypatch):
+    gate, proxy, results = Gate(), Proxy(site.address), []
+    (waits, client_failed), (_, worker_failed) = (watch(monkeypatch, m) for m in (client, worker))
 
     async def run():
         team = TeamClient(temporal, site.queue, payloads=site.payloads)
@@ -169,20 +157,20 @@ async def test_an_answer_and_a_waiting_client_sit_out_an_outage(site, monkeypatc
 
     listener = await anyio.create_tcp_listener(local_host="127.0.0.1")
     async with listener, anyio.create_task_group() as serving:
-        serving.start_soon(listener.serve, line.carry)
+        serving.start_soon(listener.serve, proxy.carry)
         address = f"127.0.0.1:{listener.extra(SocketAttribute.local_port)}"
         temporal = await Client.connect(address, retry_config=RetryConfig(max_retries=1))
         options = {"payloads": site.payloads, "heartbeat_timeout": 120}
-        worker = team_worker(runner_of(gate), temporal, site.queue, **options)
-        async with worker, anyio.create_task_group() as running:
+        serving_team = team_worker(runner_of(gate), temporal, site.queue, **options)
+        async with serving_team, anyio.create_task_group() as running:
             running.start_soon(run)
             await gate.reached.wait()
             await waits.wait()
-            line.cut()
+            proxy.cut()
             gate.open.set()
             with anyio.fail_after(100):
                 await worker_failed.wait()
                 await client_failed.wait()
-            line.is_down = False
+            proxy.is_down = False
         serving.cancel_scope.cancel()
     assert (results[0].success, results[0].usage.calls, gate.asked) == (True, 2, ["quick", "slow"])

@@ -37,7 +37,9 @@ async def test_it_serves_a_team_file_until_it_is_stopped(site, arguments):
         env = os.environ | {"TEMPORAL_ADDRESS": site.address}
         async with await anyio.open_process(command, env=env, stdin=subprocess.DEVNULL) as worker:
             try:
-                assert b"serving the task queue" in await worker.stderr.receive()
+                said = b""
+                while b"serving the task queue" not in said:
+                    said += await worker.stderr.receive()
                 result = await site.client.run_until_done("Say hello")
             finally:
                 worker.terminate()

@@ -6,8 +6,19 @@ from datetime import timedelta
 import pytest
 from temporalio.api.enums.v1 import EventType
 
-from teamrunner import Budget, GitWorktrees, TeamConfigError, TeamRunner, Verdict
-from teamrunner.integrations.temporal import activities, messages, team_worker, workflow
+from teamrunner import (
+    Agent,
+    AgentTeam,
+    Budget,
+    GitWorktrees,
+    InPlace,
+    TeamConfigError,
+    TeamRunner,
+    Usage,
+    Verdict,
+)
+from teamrunner.integrations.temporal import messages, team_worker, worker, workflow
+from teamrunner.testing import ScriptedModel
 from tests.integrations.temporal.site import QUICK_THEN_SLOW, Gate
 from tests.support.teams import Script, ids, runner_of, task
 
@@ -38,12 +49,46 @@ async def test_a_worker_refuses_what_cannot_work(site):
 
 async def test_a_later_clients_run_is_refused_before_any_call(site, monkeypatch):
     with monkeypatch.context() as later:
-        later.setattr(messages, "VERSION", 2)
+        later.setattr(messages, "VERSION", 3)
         run_id = await site.client.start("The goal", tasks=["a"])
-    async with site.worker(runner_of(worker := Script("done"))):
+    async with site.worker(runner_of(executor := Script("done"))):
         with pytest.raises(TeamConfigError, match="upgrade the workers first"):
             await site.client.result(run_id)
-    assert worker.calls == []
+    assert executor.calls == []
+
+
+async def test_a_call_that_reaches_another_versions_worker_stops_the_run_at_no_cost(
+    site, monkeypatch
+):
+    async with site.worker(runner_of()):
+        with monkeypatch.context() as other:
+            other.setattr(messages, "CALL_ACTIVITY", "teamrunner.call.v3")
+            result = await site.client.run_until_done("The goal", tasks=["a"])
+        assert "has another teamrunner; upgrade all workers" in result.error
+        assert result.usage == Usage()
+        assert (await site.client.run_until_done("The goal", run_id=result.run_id)).success
+
+
+async def test_a_review_sees_its_workers_own_folder(site):
+    runner = TeamRunner(AgentTeam("team"), isolation=InPlace())
+    for name in ("one", "other"):
+        (site.folder / name).mkdir()
+        runner.team.add_member(name, "worker")
+        runner.bind_agent(name, Agent(ScriptedModel("did it")), site.folder / name, "worker")
+    runner.team.add_member("reviewer", "reviewer")
+    runner.bind_session("reviewer", reviewer := Script("APPROVED"))
+    assert (await site.run(runner, tasks=[task("a", assignee="other")])).success
+    assert reviewer.calls[0].workspace == site.folder / "other"
+
+
+async def test_a_secret_in_the_workspace_is_masked_with_no_built_in_member(site):
+    (folder := site.folder / "project").mkdir()
+    (folder / ".env").write_text("DATABASE_PASSWORD=correct-horse-battery-9\n")
+    agent = Agent(ScriptedModel("unused"))
+    runner = TeamRunner.with_agent(AgentTeam("team"), agent, folder, isolation=InPlace())
+    runner.team.add_member("worker", "worker")
+    runner.bind_session("worker", Script("I saw correct-horse-battery-9"))
+    assert (await site.run(runner, tasks=["a"])).output == "I saw [redacted]"
 
 
 async def test_a_worker_without_the_runs_checks_does_not_pass_work(site):
@@ -80,9 +125,9 @@ async def test_a_worker_that_shuts_down_hands_its_calls_on(site):
 
 
 async def test_a_call_that_silences_every_worker_stops_the_run(site, monkeypatch):
-    monkeypatch.setattr(activities, "HEARTBEAT_SECONDS", 3_600)
+    monkeypatch.setattr(worker, "_HEARTBEAT_SECONDS", 3_600)
     monkeypatch.setattr(workflow, "_MAX_LOSSES", 2)
-    monkeypatch.setattr(workflow, "_MAX_DRAWS", 0)
+    monkeypatch.setattr(workflow, "_MAX_UPDATES", 0)
     runner = runner_of(Gate())
     async with site.worker(runner, heartbeat_timeout=2, graceful_shutdown_timeout=timedelta()):
         result = await site.client.run_until_done("The goal", tasks=[task("slow")])

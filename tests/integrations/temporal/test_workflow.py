@@ -165,8 +165,8 @@ async def test_the_result_is_that_of_one_process(site, name):
     ["unclear verdicts", "a limit on calls"],
 )
 async def test_continue_as_new_after_every_call_changes_nothing(site, name, monkeypatch):
-    monkeypatch.setattr(workflow, "_MAX_DRAWS", 0)
-    monkeypatch.setattr(messages, "_EVENTS_IN_A_CHAPTER", 10)
+    monkeypatch.setattr(workflow, "_MAX_UPDATES", 0)
+    monkeypatch.setattr(messages, "_EVENTS_IN_A_PAGE", 10)
     _, make, options = CASES[name]
     expected = await make().run_until_done("The goal", run_id=site.queue, **options)
     assert await on_temporal(site, make(), **options) == expected
@@ -226,7 +226,7 @@ async def test_a_step_starts_few_enough_calls_to_store_their_payloads_in_time(si
 async def test_a_full_history_takes_no_more_calls_while_earlier_ones_are_still_starting(
     site, monkeypatch
 ):
-    monkeypatch.setattr(workflow, "_MAX_DRAWS", 0)
+    monkeypatch.setattr(workflow, "_MAX_UPDATES", 0)
     monkeypatch.setattr(workflow, "_MAX_STARTS_IN_A_STEP", 1)
     # The first calls end, and make room for the last two tasks, before the eighth has started.
     result = await site.run(runner_of(concurrency=8), tasks=["a"] * 10)

@@ -1,0 +1,44 @@
+"""How temporal-history.json was made, once, on a new `temporal server start-dev`.
+
+python -m tests.data.format-2.make_temporal_history ADDRESS
+"""
+
+import asyncio
+import base64
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+from temporalio.client import Client
+
+from teamrunner import Budget, current_call
+from tests.integrations.temporal.site import Site, recorded_team
+from tests.support.teams import Script, plan, task
+
+
+async def review(prompt):
+    call = current_call()
+    return "REJECTED: look again" if (call.task.id, call.attempt) == ("b", 1) else "APPROVED"
+
+
+async def record(address, folder):
+    site = Site(address, "team", folder, await Client.connect(address, identity="recorder"))
+    tasks = [task(id_, assignee="worker-1") for id_ in "ab"] + [task("c", "a", assignee="writer")]
+    lead = Script("No plan yet.", plan(*tasks), "All three are found.")
+    async with site.worker(recorded_team(lead, review)):
+        budget = Budget(max_cost_usd=100, max_seconds=3_600)
+        await site.client.run_until_done(
+            "Find three things", run_id="recorded", budget=budget, metadata={"user": "ü"}
+        )
+    (history,) = await site.histories("recorded")
+    return history.to_json_dict()["events"], site.payloads
+
+
+with tempfile.TemporaryDirectory() as folder:
+    events, store = asyncio.run(record(sys.argv[1], Path(folder)))
+    payloads = {file.name: base64.b64encode(file.read_bytes()).decode() for file in store.iterdir()}
+lines = ",\n".join(json.dumps(event, separators=(",", ":")) for event in events)
+with Path(__file__).with_name("temporal-history.json").open("x") as file:
+    file.write(f'{{"history": {{"events": [\n{lines}\n]}},\n')
+    file.write(f'"payloads": {json.dumps(payloads, indent=0, sort_keys=True)}}}\n')
