@@ -2,16 +2,15 @@
 
 import json
 
+from teamrunner.cli.output import counted, dollars, in_flags, one_line, write_output
 from teamrunner.cli.screen import Screen
-from teamrunner.cli.streams import write_output
-from teamrunner.cli.wording import counted, dollars, in_flags, one_line
 from teamrunner.core.budget import Budget
 from teamrunner.core.errors import listed
 from teamrunner.core.result import TeamRunResult
 from teamrunner.core.state import RunState
 from teamrunner.core.tasks import CheckResult, TaskStatus, TeamTask
 from teamrunner.core.usage import Usage
-from teamrunner.workspace.commands import helpful_part
+from teamrunner.workspace.process import helpful_part
 
 _MAX_FEEDBACK_CHARS = 300
 _MAX_CHECKS_SHOWN = 3

@@ -10,7 +10,7 @@ from rich.cells import cell_len
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
-from teamrunner.cli.wording import counted, dollars, duration, in_flags, one_line, readable
+from teamrunner.cli.output import counted, dollars, duration, in_flags, one_line, readable
 from teamrunner.core import events as ev
 from teamrunner.core.state import RunState
 from teamrunner.core.tasks import PlannedTask, TaskStatus, TeamTask

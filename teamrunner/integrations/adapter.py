@@ -29,11 +29,11 @@ from teamrunner.core.errors import (
 )
 from teamrunner.core.events import UsageReported
 from teamrunner.core.usage import Usage
-from teamrunner.llm.faults import Kind, refusal
 from teamrunner.llm.prices import Price, Tariff, Tokens
 from teamrunner.llm.protocol import FatalLLMError, OutageError, RefusalError
 from teamrunner.llm.providers import keys_in_environment
 from teamrunner.llm.wire.base import stop_of
+from teamrunner.llm.wire.errors import Kind, read_error
 from teamrunner.tools.redaction import redact
 
 T = TypeVar("T")
@@ -231,7 +231,7 @@ def outage(error: BaseException) -> FatalError:
     status = _status(error)
     cause = f"HTTP {status}" if status else type(error).__name__
     ours = _ModelOutage(f"the agent's model is down, overloaded or out of reach ({cause})")
-    ours.may_be_the_request = status is not None and refusal(None, status).kind is Kind.PASSING
+    ours.may_be_the_request = status is not None and read_error(None, status).kind is Kind.PASSING
     return ours
 
 
@@ -240,7 +240,7 @@ def provider_failure(error: BaseException) -> FatalError | None:
     if (status := _status(error)) is None:
         unreached = _NO_CONNECTION & {each.__name__ for each in type(error).__mro__}
         return outage(error) if unreached else None
-    kind = refusal(getattr(error, "body", None), status).kind
+    kind = read_error(getattr(error, "body", None), status).kind
     if kind is not Kind.OVERFLOW and (status in (408, 429) or status >= 500):
         return refused(kind) or outage(error)
     return refused(kind)

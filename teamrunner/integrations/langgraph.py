@@ -9,9 +9,9 @@ from teamrunner.calls.call import CURRENT
 from teamrunner.core.errors import FatalError, TeamConfigError, TeamRunnerError
 from teamrunner.extras import missing
 from teamrunner.integrations.adapter import Adapter, ModelCalls, outage, provider_failure, refused
-from teamrunner.llm.faults import Kind
 from teamrunner.llm.prices import Price, Tariff, Terms, Tokens, listed_tariff
 from teamrunner.llm.wire.base import dollars_charged, is_regional
+from teamrunner.llm.wire.errors import Kind
 
 try:
     from langchain_core.callbacks import BaseCallbackHandler

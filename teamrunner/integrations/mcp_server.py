@@ -19,12 +19,10 @@ from teamrunner.core.limits import MAX_GOAL_CHARS, check_count, checked_text
 from teamrunner.core.result import TeamRunResult
 from teamrunner.core.text import fence
 from teamrunner.extras import missing
-from teamrunner.runner.answer import UNFINISHED, answer_of
-from teamrunner.runner.inner import InnerTeam
-from teamrunner.runner.request import ToolOptions
+from teamrunner.runner.inner import GOAL_DESCRIPTION, UNFINISHED, InnerTeam, TeamTool, answer_of
 from teamrunner.runner.run import Run, TeamRun
 from teamrunner.runner.runner import TeamRunner, setup_of
-from teamrunner.runner.team_tool import _GOAL, TeamTool
+from teamrunner.runner.setup import ToolOptions
 
 try:
     from mcp import MCPError, types
@@ -51,7 +49,7 @@ _MAX_WAITING = 100
 _ARGUMENTS = {
     "type": "object",
     "properties": {
-        "goal": {"type": "string", "description": _GOAL},
+        "goal": {"type": "string", "description": GOAL_DESCRIPTION},
         "ticket": {
             "type": "string",
             "description": "Only if an answer gave you one, in place of a goal: waits for its run",

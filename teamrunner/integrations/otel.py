@@ -17,8 +17,8 @@ from teamrunner.calls.interception import (
     installed,
 )
 from teamrunner.core import events as ev
-from teamrunner.core.commands import CallRequest
 from teamrunner.core.errors import TeamConfigError, describe, leaves
+from teamrunner.core.stages import CallRequest
 from teamrunner.core.state import RunState
 from teamrunner.core.tasks import TaskStatus
 from teamrunner.core.text import clean, cut
@@ -26,8 +26,15 @@ from teamrunner.core.tool_schema import ToolSchema
 from teamrunner.core.usage import NO_USAGE, Usage
 from teamrunner.extras import missing
 from teamrunner.llm.client import HTTPModelClient
-from teamrunner.llm.intercepted import Complete, model_name
-from teamrunner.llm.protocol import LLMClient, LLMRequest, LLMResponse, Message, ToolCall
+from teamrunner.llm.protocol import (
+    Complete,
+    LLMClient,
+    LLMRequest,
+    LLMResponse,
+    Message,
+    ToolCall,
+    model_name,
+)
 from teamrunner.llm.providers import keys_in_environment
 from teamrunner.tools.redaction import redact
 from teamrunner.tools.toolbox import ToolResult

@@ -6,8 +6,8 @@ from typing import Any
 from teamrunner.core.errors import FatalError, TeamConfigError, TeamRunnerError, describe
 from teamrunner.extras import missing
 from teamrunner.integrations.adapter import Adapter, ModelCalls, checked_options, outage, refused
-from teamrunner.llm.faults import Kind
 from teamrunner.llm.prices import Price, Tokens
+from teamrunner.llm.wire.errors import Kind
 
 try:
     from pydantic_ai import DeferredToolRequests, RunContext

@@ -9,8 +9,7 @@ from itertools import islice
 from teamrunner.calls.call import CURRENT, ActiveCall
 from teamrunner.core.text import cut
 from teamrunner.core.tool_schema import ToolSchema
-from teamrunner.llm.intercepted import model_name
-from teamrunner.llm.protocol import LLMClient, LLMRequest, ToolCall
+from teamrunner.llm.protocol import LLMClient, LLMRequest, ToolCall, model_name
 from teamrunner.testing import authorship
 from teamrunner.testing.recording import Part
 

@@ -11,13 +11,13 @@ from pathlib import Path
 from teamrunner.agents import agent, definition, loop
 from teamrunner.autoteam import prompts as planning
 from teamrunner.calls.call import CURRENT
-from teamrunner.core.commands import CallRequest
 from teamrunner.core.plans import OUTPUT_ID
+from teamrunner.core.stages import CallRequest
 from teamrunner.core.tool_schema import ToolSchema
 from teamrunner.llm.protocol import Message
 from teamrunner.runner import inner
 from teamrunner.tools import toolbox
-from teamrunner.tools.rules import BUILT_IN
+from teamrunner.tools.permissions import BUILT_IN
 
 _SLOT_HEADINGS = ("Guidelines:\n", "Response style:\n")
 

@@ -12,12 +12,13 @@ from teamrunner.core.errors import (
     leaves,
     without_credentials,
 )
-from teamrunner.llm.failures import mark_billed, may_be_billed
 from teamrunner.llm.protocol import (
     BadRequestError,
     ContextOverflowError,
     FatalLLMError,
     RefusalError,
+    mark_billed,
+    may_be_billed,
 )
 from teamrunner.testing.recording import Failure
 from teamrunner.tools.toolbox import explain

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from teamrunner.calls.call import CURRENT, ActiveCall
-from teamrunner.core.commands import CallRequest, Purpose
 from teamrunner.core.errors import TeamConfigError, unknown
 from teamrunner.core.events import Activity, UsageReported
 from teamrunner.core.limits import MAX_DESCRIPTION_CHARS, check_count, checked_id, checked_text
 from teamrunner.core.roster import MemberInfo, TeamRole
+from teamrunner.core.stages import CallRequest, Purpose
 from teamrunner.core.tasks import TaskStatus, TeamTask
 from teamrunner.core.usage import NO_USAGE, Usage
 

@@ -15,7 +15,6 @@ from teamrunner.calls.interception import (
     RunInterceptor,
     installed,
 )
-from teamrunner.core.commands import CallRequest
 from teamrunner.core.errors import TeamConfigError, unknown
 from teamrunner.core.events import (
     Activity,
@@ -27,11 +26,17 @@ from teamrunner.core.events import (
     TaskFailed,
 )
 from teamrunner.core.limits import checked_id
+from teamrunner.core.stages import CallRequest
 from teamrunner.core.text import clean
 from teamrunner.core.tool_schema import ToolSchema
-from teamrunner.llm.failures import may_be_billed
-from teamrunner.llm.intercepted import Complete
-from teamrunner.llm.protocol import LLMClient, LLMRequest, LLMResponse, ToolCall
+from teamrunner.llm.protocol import (
+    Complete,
+    LLMClient,
+    LLMRequest,
+    LLMResponse,
+    ToolCall,
+    may_be_billed,
+)
 from teamrunner.llm.providers import keys_in_environment
 from teamrunner.testing import asked
 from teamrunner.testing.authorship import brief_of, fingerprint

@@ -15,14 +15,20 @@ import anyio
 
 from teamrunner.calls.call import ActiveCall, report
 from teamrunner.calls.interception import DrivenRun, Proceed, RunInterceptor, installed
-from teamrunner.core.commands import CallRequest, Purpose
 from teamrunner.core.errors import FatalError, TeamConfigError
 from teamrunner.core.events import Event, RunStopping
+from teamrunner.core.stages import CallRequest, Purpose
 from teamrunner.core.text import quote
 from teamrunner.core.tool_schema import ToolSchema
-from teamrunner.llm.failures import mark_billed
-from teamrunner.llm.intercepted import Complete
-from teamrunner.llm.protocol import LLMClient, LLMRequest, LLMResponse, Message, ToolCall
+from teamrunner.llm.protocol import (
+    Complete,
+    LLMClient,
+    LLMRequest,
+    LLMResponse,
+    Message,
+    ToolCall,
+    mark_billed,
+)
 from teamrunner.testing import asked
 from teamrunner.testing.authorship import brief_of, fingerprint, is_output
 from teamrunner.testing.failures import error_of

@@ -12,7 +12,7 @@ import anyio
 
 from teamrunner.calls.call import clock_stopped
 from teamrunner.calls.interception import DrivenRun
-from teamrunner.core.commands import CallRequest
+from teamrunner.core.stages import CallRequest
 from teamrunner.testing.recording import Job, Stop
 
 

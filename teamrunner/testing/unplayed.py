@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from operator import eq
 
-from teamrunner.core.commands import CallRequest
+from teamrunner.core.stages import CallRequest
 from teamrunner.core.text import quote
 from teamrunner.testing.asked import changed_by_user, diff
 from teamrunner.testing.recording import Calls, Kind, Part, Run, Step

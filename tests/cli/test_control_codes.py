@@ -16,9 +16,9 @@ import structlog
 from teamrunner import PlannedTask, TeamConfig, TeamRole
 from teamrunner import events as ev
 from teamrunner.cli.app import _status_of
+from teamrunner.cli.output import harmless
 from teamrunner.cli.screen import Screen
 from teamrunner.cli.view import Board, lines_for
-from teamrunner.cli.wording import harmless
 from teamrunner.core.roster import MemberInfo, Verification
 from teamrunner.core.tasks import CheckResult
 from teamrunner.core.timeline import Timeline

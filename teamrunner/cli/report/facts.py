@@ -11,9 +11,9 @@ from heapq import heappop, heappush
 from itertools import pairwise
 from typing import Any
 
-from teamrunner.cli.ending import design_usage
+from teamrunner.cli.output import counted, dollars, duration, readable
+from teamrunner.cli.settings import design_usage
 from teamrunner.cli.summary import failed_check, reserved, spending
-from teamrunner.cli.wording import counted, dollars, duration, readable
 from teamrunner.core import events as ev
 from teamrunner.core.budget import Budget
 from teamrunner.core.errors import listed

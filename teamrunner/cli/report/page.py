@@ -9,8 +9,8 @@ from importlib.resources import files
 from string import Template
 from typing import Any
 
+from teamrunner.cli.output import harmless, one_line
 from teamrunner.cli.report.facts import Facts
-from teamrunner.cli.wording import harmless, one_line
 from teamrunner.core.text import cut
 
 # How a file is known to be a report, which the next one may replace.
