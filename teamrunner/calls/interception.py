@@ -34,6 +34,10 @@ class RunInterceptor:
     def began(self, run: DrivenRun) -> None:
         """The run is set up. One that cannot be, or that has a stored result, never begins."""
 
+    def skip(self, request: CallRequest) -> Event | None:
+        """Return the event to end this call with at once, or `None` to have the call made."""
+        return None
+
     async def job(self, call: ActiveCall, proceed: Proceed[object]) -> object:
         """Go around a call, inside its time-out. It gives a member's reply or the engine's event."""
         return await proceed()

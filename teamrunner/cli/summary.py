@@ -85,8 +85,8 @@ def _mark(task: TeamTask) -> str:
 
 def _failed_checks(result: TeamRunResult, state: RunState) -> list[tuple[str, CheckResult]]:
     """Return the checks that are why the run is not done, each after what it checked."""
-    failed = [("final check", check) for check in state.course.failed_checks]
-    tasks = filter(state.pipeline.is_exhausted, result.rejected_tasks)
+    failed = [("final check", check) for check in state.failed_checks]
+    tasks = filter(state.is_exhausted, result.rejected_tasks)
     return failed + [(task.id, check) for task in tasks if (check := failed_check(task))]
 
 
@@ -112,13 +112,13 @@ def _reason(result: TeamRunResult, state: RunState) -> str:
             names = " or ".join(name for name, limit in limits.items() if limit) or "it"
             return f"the budget has no room for the next call; raise {names}"
         case "checks_failed":
-            return f"the final check {listed(c.name for c in state.course.failed_checks)} failed"
+            return f"the final check {listed(c.name for c in state.failed_checks)} failed"
         case "max_rounds" if result.rejected_tasks:
             advice = "raise --max-rounds, or choose a stronger --model"
             if "changes_tests" in (result.rejected_tasks[0].feedback or ""):
                 advice = "if those files are meant to change, say so in the goal"
             return f"{_did_not_pass(result.rejected_tasks)}; {advice}"
-        case "error" if state.may_replan and (tasks := state.pipeline.exhausted()):
+        case "error" if state.may_replan and (tasks := state.exhausted()):
             return f"{_did_not_pass(tasks)}, and then {in_flags(result.error or '')}"
     return in_flags(result.error or result.stop_reason.replace("_", " "))
 

@@ -12,6 +12,7 @@ from rich.text import Text
 
 from teamrunner.cli.output import counted, dollars, duration, in_flags, one_line, readable
 from teamrunner.core import events as ev
+from teamrunner.core.stages import Purpose
 from teamrunner.core.state import RunState
 from teamrunner.core.tasks import PlannedTask, TaskStatus, TeamTask
 from teamrunner.core.timeline import Span, Timeline
@@ -81,18 +82,18 @@ class Board:
             return [Text.assemble((_spinner(), "cyan"), " final checks  ", (checks, "dim"))]
         work = "is planning"
         if state.may_replan:
-            work = f"is replanning ({state.course.replans + 1}/{state.config.max_replans})"
-        again = f" (try {len(state.course.failures) + 1})" if state.course.failures else ""
+            work = f"is replanning ({state.replans + 1}/{state.config.max_replans})"
+        again = f" (try {len(state.plan_failures) + 1})" if state.plan_failures else ""
         line = Text.assemble((_spinner(), "cyan"), f" {one_line(call.member_id)} {work}{again}  ")
         line.append(self._latest(call, width - line.cell_len), "dim")
         return [line]
 
     def _final_checks(self) -> list[Text]:
-        course = self.timeline.state.course
-        if failed := course.failed_checks:
+        state = self.timeline.state
+        if failed := state.failed_checks:
             return [Text.assemble(("✗", "red"), f" final check failed: {one_line(failed[0].name)}")]
         passed = Text.assemble(("✓", "green"), " final checks passed")
-        return [passed] if course.final_checks else []
+        return [passed] if state.final_checks else []
 
     def _tasks(self, width: int, room: int) -> list[Text]:
         tasks = list(self.timeline.state.board.tasks.values())
@@ -253,7 +254,7 @@ def lines_for(event: ev.Event, timeline: Timeline) -> list[str]:
     state = timeline.state
     match event:
         case ev.Planned():
-            verb = "replanned" if state.course.replans else "planned"
+            verb = "replanned" if state.replans else "planned"
             return [f"{verb} {counted(len(event.tasks), 'task')}", *map(_planned, event.tasks)]
         case ev.TaskStarted() if event.task_id in state.board.outputs:
             again = f" (attempt {event.attempt})" if event.attempt > 1 else ""
@@ -277,7 +278,7 @@ def _news(event: ev.Event, state: RunState) -> str | None:
     match event:
         case ev.LeadAsked():
             again = f" (try {event.attempt})" if event.attempt > 1 else ""
-            return ("replanning" if state.course.planned else "planning") + again
+            return ("replanning" if state.planned else "planning") + again
         case ev.LeadFailed():
             return f"failed: {_short(in_flags(event.reason))}"
         case ev.TaskPosted() if event.member_id != ev.ENGINE:
@@ -290,7 +291,7 @@ def _news(event: ev.Event, state: RunState) -> str | None:
             return f"{event.member_id} calls {event.tool} {_short(event.arguments)}"
         case ev.ToolReturned(is_error=True):
             return f"{event.tool} failed: {_short(event.output)}"
-        case ev.TaskSubmitted() if event.task_id not in state.pipeline.unchecked:
+        case ev.TaskSubmitted() if event.task_id not in state.waiting[Purpose.CHECK]:
             return "in review"
         case ev.ChecksStarted() if checks := _check_names(state, event.task_id):
             return f"checking: {_short(checks)}"

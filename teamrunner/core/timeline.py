@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from teamrunner.core import events as ev
+from teamrunner.core.stages import STAGES, Purpose
 from teamrunner.core.state import RunState
 from teamrunner.core.tasks import TaskStatus, TeamTask
 from teamrunner.core.usage import Usage
@@ -24,15 +25,16 @@ _STATUSES = {
     TaskStatus.REJECTED: "rejected",
     TaskStatus.DONE: "done",
 }
-_BEGINNINGS: dict[type, Kind] = {
-    ev.LeadAsked: "plan",
-    ev.ApprovalAsked: "approval",
-    ev.TaskStarted: "work",
-    ev.ChecksStarted: "check",
-    ev.ReviewStarted: "review",
-    ev.LandingStarted: "land",
-    ev.FinalChecksStarted: "final",
+_KINDS: dict[Purpose, Kind] = {
+    Purpose.PLAN: "plan",
+    Purpose.APPROVE: "approval",
+    Purpose.WORK: "work",
+    Purpose.CHECK: "check",
+    Purpose.REVIEW: "review",
+    Purpose.LAND: "land",
+    Purpose.FINAL_CHECKS: "final",
 }
+_BEGINNINGS = {stage.begins: _KINDS[stage.purpose] for stage in STAGES}
 # The events that end a call, each with its outcome and the field that holds its text.
 _ENDINGS: dict[type, tuple[Outcome, str]] = {
     ev.LeadFailed: ("failed", "reason"),
@@ -117,7 +119,7 @@ class Timeline:
     def apply(self, event: ev.Event) -> None:
         self.state.apply(event)
         self.updated_at = event.time
-        span = self.by_call.get(event.call or event.task_id)
+        span = self.by_call.get(event.call)
         match event:
             case _ if type(event) in _BEGINNINGS:
                 self._begin(event)
@@ -160,16 +162,17 @@ class Timeline:
 
     def status(self, task: TeamTask) -> str:
         """Say where a task is, more finely than its own `status` does."""
-        pipeline = self.state.pipeline
         if task.replaced_by:
             return "replaced"
         if task.status is not TaskStatus.IN_REVIEW:
             return "redo" if task.id in self.state.board.redos else _STATUSES[task.status]
-        if task.id in pipeline.checking or task.id in pipeline.unchecked:
+        if task.id in self.state.waiting[Purpose.CHECK]:
             return "checking"
-        if pipeline.active.get(task.id) == ev.ENGINE:
-            return "landing"
-        return "approved" if task.id in pipeline.unlanded else "in review"
+        if task.id in self.state.waiting[Purpose.LAND]:
+            return "approved"
+        # Not only open spans: a task stays in its stage when the run's process dies.
+        kinds = {span.kind for span in self.by_task[task.id] if span.ended is None}
+        return "checking" if "check" in kinds else "landing" if "land" in kinds else "in review"
 
     def _begin(self, event: ev.Event) -> None:
         board, now, task_id = self.state.board, self.state.running_seconds, event.task_id
@@ -182,4 +185,4 @@ class Timeline:
         span = Span(event, kind, member_id, attempt, task_id in board.redos, now, now)
         self.spans.append(span)
         self.by_task[task_id].append(span)
-        self.by_call[event.call or task_id] = span
+        self.by_call[event.call] = span

@@ -96,8 +96,8 @@ class ModelCalls:
         """Raise, before a model call, if the budget is spent or nobody waits for the answer."""
         if self.closed:
             raise FatalError("the call is over")
-        host = self.call and self.call._host
-        if host and host.ledger and not (host.ledger.room - host.kept()).covers(ONE_CALL):
+        call = self.call
+        if call and call.ledger and not (call.ledger.room - call.kept()).covers(ONE_CALL):
             self.exhausted = BudgetExhausted("the budget has no room for another model call")
         if self.exhausted:
             raise self.exhausted
@@ -141,15 +141,15 @@ class ModelCalls:
         self._nothing_counted = False
         self._on_reply()
         if self.call:
-            if cost is None and (ledger := self.call._host.ledger) and ledger.caps_cost:
+            if cost is None and (ledger := self.call.ledger) and ledger.caps_cost:
                 self.exhausted = FatalError(_UNPRICED)
             usage = Usage(tokens.input, tokens.output, tokens.cache_read, count, cost)
-            self.call._host.report(UsageReported(usage))
+            self.call.report(UsageReported(usage))
 
     def report_nothing_spent(self) -> None:
         """Keep a failure before any reply from making the whole run's cost unknown."""
         if self.call and self._nothing_counted:
-            self.call._host.report(UsageReported(Usage()))
+            self.call.report(UsageReported(Usage()))
 
 
 class Adapter(ABC):

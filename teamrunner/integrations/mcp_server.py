@@ -22,7 +22,7 @@ from teamrunner.extras import missing
 from teamrunner.runner.inner import GOAL_DESCRIPTION, UNFINISHED, InnerTeam, TeamTool, answer_of
 from teamrunner.runner.run import Run, TeamRun
 from teamrunner.runner.runner import TeamRunner, setup_of
-from teamrunner.runner.setup import ToolOptions
+from teamrunner.runner.setup import RunnerSetup, ToolOptions
 
 try:
     from mcp import MCPError, types
@@ -94,7 +94,7 @@ def server_for(
 ) -> Server[Any]:
     """Make a server whose tool has the name and docstring of `label`. `start` opens each run."""
     if max_runs is None:
-        max_runs = 1 if _shares_a_folder(runner) else _USUAL_MAX_RUNS
+        max_runs = 1 if _shares_a_folder(setup_of(runner)) else _USUAL_MAX_RUNS
     check_count("max_runs", max_runs)
     tool = _TeamTool(start, label, max_runs, typed)
     return Server(
@@ -226,14 +226,15 @@ class _ServedRun:
             self._scope.deadline = anyio.current_time() + ABANDONED_SECONDS
 
 
-def _shares_a_folder(runner: TeamRunner) -> bool:
+def _shares_a_folder(setup: RunnerSetup) -> bool:
+    """Say whether two runs at once would edit the same files."""
     folders = {
-        each.workspace for each in runner._bindings.values() if isinstance(each, BuiltinExecutor)
+        each.workspace for each in setup.bindings.values() if isinstance(each, BuiltinExecutor)
     }
     # The runner's own folder is where command-line agents and users' executors work.
-    folders = {runner._setup.isolated_folder or runner._setup.workspace, *folders} - {None}
+    folders = {setup.isolated_folder or setup.workspace, *folders} - {None}
     # Only one folder is copied: a member with another edits that in place.
-    return len(folders) > (0 if runner._setup.in_place else 1)
+    return len(folders) > (0 if setup.in_place else 1)
 
 
 def _refusal(error: TeamRunnerError) -> types.CallToolResult:

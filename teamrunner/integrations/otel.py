@@ -18,14 +18,15 @@ from teamrunner.calls.interception import (
 )
 from teamrunner.core import events as ev
 from teamrunner.core.errors import TeamConfigError, describe, leaves
-from teamrunner.core.stages import CallRequest
+from teamrunner.core.stages import CallRequest, Purpose
 from teamrunner.core.state import RunState
 from teamrunner.core.tasks import TaskStatus
 from teamrunner.core.text import clean, cut
+from teamrunner.core.timeline import outcome_of
 from teamrunner.core.tool_schema import ToolSchema
 from teamrunner.core.usage import NO_USAGE, Usage
 from teamrunner.extras import missing
-from teamrunner.llm.client import HTTPModelClient
+from teamrunner.llm.client import target_of
 from teamrunner.llm.protocol import (
     Complete,
     LLMClient,
@@ -70,14 +71,6 @@ _HOSTS = {
     "generativelanguage.googleapis.com": "gcp.gemini",
 }
 _FINISH_REASONS = {"end": "stop", "length": "length", "refusal": "content_filter"}
-_VERDICTS: dict[type, bool] = {
-    ev.TaskApproved: True,
-    ev.ChecksPassed: True,
-    ev.TaskLanded: True,
-    ev.TaskRejected: False,
-    ev.TaskBounced: False,
-    ev.PlanReturned: False,
-}
 
 
 def tracing(
@@ -98,6 +91,8 @@ def tracing(
 
 
 class _Tracing(Interceptor):
+    """Makes the spans of runs, models and tools, and decides what text any span may hold."""
+
     def __init__(self, tracer: trace.Tracer, content: bool) -> None:
         self._tracer = tracer
         self._content = content
@@ -130,7 +125,7 @@ class _Tracing(Interceptor):
         provider, slash, name = model_name(client).partition("/")
         if not slash:
             provider, name = type(client).__name__, provider
-        url = client._target.url if isinstance(client, HTTPModelClient) else None
+        url = target.url if (target := target_of(client)) else None
         provider = _PROVIDERS.get(provider, provider)
         attributes = {
             "gen_ai.operation.name": "chat",
@@ -144,17 +139,19 @@ class _Tracing(Interceptor):
         }
         span = self.start(f"chat {name}", attributes, kind=SpanKind.CLIENT)
         with self.inside(span):
-            self.say(span, "gen_ai.input.messages", request.messages)
-            if request.system and self._shows(span):
+            self.set_messages(span, "gen_ai.input.messages", request.messages)
+            if request.system and self._holds_content(span):
                 parts = [{"type": "text", "content": self._safe(request.system)}]
                 span.set_attribute("gen_ai.system_instructions", _json(parts))
             response = await complete(request)
             reason = _FINISH_REASONS.get(response.stop, "error")
             reason = "tool_call" if response.message.tool_calls else reason
             span.set_attribute("gen_ai.response.finish_reasons", [reason])
-            self.say(span, "gen_ai.output.messages", [response.message], finish_reason=reason)
+            self.set_messages(
+                span, "gen_ai.output.messages", [response.message], finish_reason=reason
+            )
             if response.usage:
-                _count(span, response.usage)
+                _set_usage(span, response.usage)
             return response
 
     async def tool(
@@ -170,13 +167,13 @@ class _Tracing(Interceptor):
         }
         span = self.start(f"execute_tool {name}", attributes)
         with self.inside(span):
-            self.show(span, "gen_ai.tool.description", schema.description if schema else None)
-            self.show(span, "gen_ai.tool.call.arguments", tool_call.arguments)
+            self.set_text(span, "gen_ai.tool.description", schema.description if schema else None)
+            self.set_text(span, "gen_ai.tool.call.arguments", tool_call.arguments)
             result = await proceed()
             if result.is_error:
                 self.fail(span, "tool_error", result.text)
             else:
-                self.show(span, "gen_ai.tool.call.result", result.text)
+                self.set_text(span, "gen_ai.tool.call.result", result.text)
             return result
 
     def start(
@@ -192,12 +189,15 @@ class _Tracing(Interceptor):
 
     @contextmanager
     def inside(self, span: Span, *, end: bool = True) -> Iterator[None]:
+        """Make the span current, and mark it with what the block raises."""
         # The API's own record of an exception would hold its text, which may quote a prompt.
         with trace.use_span(span, end, record_exception=False, set_status_on_exception=False):
             try:
                 yield
             except anyio.get_cancelled_exc_class():
-                span.set_attribute("teamrunner.cancelled", True)
+                # Whoever ends the span later can tell a time-out from a cancellation.
+                if end:
+                    span.set_attribute("teamrunner.cancelled", True)
                 raise
             except Exception as error:
                 self.fail(span, type(next(leaves(error))).__qualname__, describe(error))
@@ -207,12 +207,12 @@ class _Tracing(Interceptor):
         span.set_attribute("error.type", kind)
         span.set_status(StatusCode.ERROR, self._safe(text) if text and self._content else None)
 
-    def show(self, span: Span, key: str, text: str | None) -> None:
-        if text and self._shows(span):
+    def set_text(self, span: Span, key: str, text: str | None) -> None:
+        if text and self._holds_content(span):
             span.set_attribute(key, self._safe(text))
 
-    def say(self, span: Span, key: str, messages: Sequence[Message], **more: str) -> None:
-        if self._shows(span):
+    def set_messages(self, span: Span, key: str, messages: Sequence[Message], **more: str) -> None:
+        if self._holds_content(span):
             shaped = [{"role": each.role, "parts": self._parts(each), **more} for each in messages]
             span.set_attribute(key, _json(shaped))
 
@@ -221,13 +221,15 @@ class _Tracing(Interceptor):
         if message.role == "tool":
             id_ = self._safe(message.tool_call_id or "")
             return [{"type": "tool_call_response", "id": id_, "response": text}]
-        parts: list[dict[str, Any]] = [{"type": "text", "content": text}] if text else []
+        # An attachment is only named: its data would be too large for a span.
+        texts = [text, *(self._safe(f"[{each}]") for each in message.attachments)]
+        parts: list[dict[str, Any]] = [{"type": "text", "content": each} for each in texts if each]
         for call in message.tool_calls:
             id_, name, arguments = map(self._safe, (call.id, call.name, call.arguments))
             parts.append({"type": "tool_call", "id": id_, "name": name, "arguments": arguments})
         return parts
 
-    def _shows(self, span: Span) -> bool:
+    def _holds_content(self, span: Span) -> bool:
         return self._content and span.is_recording()
 
     def _safe(self, text: str) -> str:
@@ -235,115 +237,114 @@ class _Tracing(Interceptor):
 
 
 @dataclass(slots=True)
-class _Job:
+class _TracedCall:
     span: Span
     usage: Usage = NO_USAGE
-    answered: bool = False
+    returned: bool = False
     timed_out: bool = False
-    landed: bool = False
 
 
 class _TracedRun(RunInterceptor):
-    """A job's span outlives its call by one step of the scheduler, which says how it went."""
+    """Makes the spans of one run's tasks and calls, and finishes the run's own."""
 
-    def __init__(self, spans: _Tracing, span: Span) -> None:
-        self._spans = spans
+    def __init__(self, tracing: _Tracing, span: Span) -> None:
+        self._tracing = tracing
         self._span = span
         self._state: RunState | None = None
         self._tasks: dict[str, Span] = {}
-        # A task has one job at a time, and so has the run itself, under `None`.
-        self._jobs: dict[str | None, _Job] = {}
+        self._calls: dict[str | None, _TracedCall] = {}
 
     def began(self, run: DrivenRun) -> None:
         self._state = run.state
-        self._spans.say(
-            self._span, "gen_ai.input.messages", [Message("user", run.state.started.goal)]
-        )
+        goal = Message("user", run.state.started.goal)
+        self._tracing.set_messages(self._span, "gen_ai.input.messages", [goal])
 
     async def job(self, call: ActiveCall, proceed: Proceed[object]) -> object:
-        ask, spans = call.request, self._spans
-        task_id = ask.task.id if ask.task else None
-        name, parent = ask.purpose.value, self._span
-        attributes = {"teamrunner.run.id": call.run_id, "teamrunner.task.id": task_id}
-        if ask.task:
-            if ask.task.id not in self._tasks:
-                self._tasks[ask.task.id] = span = spans.start("task", attributes, parent)
-                spans.show(span, "teamrunner.task.description", ask.task.description)
-            parent = self._tasks[ask.task.id]
-        own = {"teamrunner.purpose": ask.purpose.value, "teamrunner.attempt": ask.attempt}
-        if by_member := ask.member.id != ev.ENGINE:
-            name = f"invoke_agent {ask.member.id}"
-            own |= {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": ask.member.id}
-        self._jobs[task_id] = job = _Job(spans.start(name, attributes | own, parent))
-        with spans.inside(job.span, end=False):
+        request, tracing = call.request, self._tracing
+        name, parent = request.purpose.value, self._span
+        attributes: dict[str, Any] = {
+            "teamrunner.run.id": call.run_id,
+            "teamrunner.task.id": request.task_id,
+        }
+        if task := request.task:
+            if task.id not in self._tasks:
+                self._tasks[task.id] = span = tracing.start("task", attributes, parent)
+                tracing.set_text(span, "teamrunner.task.description", task.description)
+            parent = self._tasks[task.id]
+        attributes |= {
+            "teamrunner.call.id": request.id,
+            "teamrunner.attempt.id": request.attempt_id,
+            "teamrunner.purpose": request.purpose.value,
+            "teamrunner.attempt": request.attempt,
+        }
+        if by_member := call.member_id != ev.ENGINE:
+            name = f"invoke_agent {call.member_id}"
+            attributes["gen_ai.operation.name"] = "invoke_agent"
+            attributes["gen_ai.agent.name"] = call.member_id
+        self._calls[request.id] = traced = _TracedCall(tracing.start(name, attributes, parent))
+        # The span ends with the call's last event, which says how it went.
+        with tracing.inside(traced.span, end=False):
             if by_member:
-                spans.say(job.span, "gen_ai.input.messages", [Message("user", ask.prompt)])
+                tracing.set_messages(
+                    traced.span, "gen_ai.input.messages", [Message("user", request.prompt)]
+                )
             try:
-                ending = await proceed()
+                reply = await proceed()
             finally:
-                job.timed_out = bool(call.clock and call.clock.scope.cancel_called)
-        if by_member:
-            job.answered = True
-            if isinstance(ending, str):
-                reply = [Message("assistant", ending)]
-                spans.say(job.span, "gen_ai.output.messages", reply, finish_reason="stop")
-        return ending
+                traced.timed_out = bool(call.clock and call.clock.scope.cancel_called)
+        traced.returned = True
+        if isinstance(reply, str):
+            output = [Message("assistant", reply)]
+            tracing.set_messages(
+                traced.span, "gen_ai.output.messages", output, finish_reason="stop"
+            )
+        return reply
 
-    def ended(self, ask: CallRequest, event: ev.Event) -> None:
-        if job := self._jobs.get(ask.task.id if ask.task else None):
-            job.landed = True
-            if isinstance(event, ev.CallCut):
-                job.span.set_attribute("teamrunner.cancelled", True)
-            elif job.timed_out and not job.answered:
-                self._spans.fail(job.span, "timeout", None)
+    def ended(self, request: CallRequest, event: ev.Event) -> None:
+        if (traced := self._calls.pop(request.id, None)) is None:
+            return
+        span, (outcome, text) = traced.span, outcome_of(event)
+        if outcome == "cut":
+            span.set_attribute("teamrunner.cancelled", True)
+        elif outcome == "failed" and traced.returned:
+            self._tracing.fail(span, "unusable_reply", text)
+        elif outcome == "failed" and traced.timed_out:
+            self._tracing.fail(span, "timeout", None)
+        elif outcome != "failed" and request.purpose not in (Purpose.PLAN, Purpose.WORK):
+            span.set_attribute("teamrunner.passed", outcome == "ok")
+        if traced.usage is not NO_USAGE:
+            _set_usage(span, traced.usage)
+        span.end()
 
     def heard(self, events: Sequence[ev.Event]) -> None:
         for event in events:
-            if job := self._jobs.get(event.task_id):
-                if isinstance(event, ev.UsageReported):
-                    job.usage += event.usage
-                elif job.landed and not isinstance(event, ev.Remark):
-                    self._end_job(self._jobs.pop(event.task_id), event)
+            if isinstance(event, ev.UsageReported) and (traced := self._calls.get(event.call)):
+                traced.usage += event.usage
             if event.task_id in self._tasks and self._is_settled(event.task_id):
                 self._end_task(event.task_id)
 
     def close(self) -> None:
-        for job in self._jobs.values():
-            job.span.end()
+        for traced in self._calls.values():
+            traced.span.end()
         for task_id in list(self._tasks):
             self._end_task(task_id)
         if not (self._state and (ended := self._state.ended)):
             return
         span, usage = self._span, sum(self._state.usage.values(), NO_USAGE)
         span.set_attribute("teamrunner.stop_reason", ended.stop_reason)
-        _count(span, usage)
+        _set_usage(span, usage)
         if ended.stop_reason == "done":
             output = [Message("assistant", self._state.output())]
-            self._spans.say(span, "gen_ai.output.messages", output, finish_reason="stop")
+            self._tracing.set_messages(span, "gen_ai.output.messages", output, finish_reason="stop")
         elif ended.stop_reason == "cancelled":
             span.set_attribute("teamrunner.cancelled", True)
         else:
-            self._spans.fail(span, ended.stop_reason, ended.error)
-
-    def _end_job(self, job: _Job, event: ev.Event) -> None:
-        if job.answered and isinstance(event, ev.TaskFailed):
-            self._spans.fail(job.span, "unusable_reply", event.error)
-        elif job.answered and isinstance(event, ev.LeadFailed | ev.ReviewFailed):
-            self._spans.fail(job.span, "unusable_reply", event.reason)
-        elif isinstance(event, ev.FinalChecksEnded):
-            job.span.set_attribute("teamrunner.passed", all(each.passed for each in event.checks))
-        elif isinstance(event, ev.Planned) and not job.answered:
-            job.span.set_attribute("teamrunner.passed", True)
-        elif type(event) in _VERDICTS:
-            job.span.set_attribute("teamrunner.passed", _VERDICTS[type(event)])
-        if job.usage is not NO_USAGE:
-            _count(job.span, job.usage)
-        job.span.end()
+            self._tracing.fail(span, ended.stop_reason, ended.error)
 
     def _is_settled(self, task_id: str) -> bool:
         assert self._state is not None
         task = self._state.board.tasks[task_id]
-        return task.status is TaskStatus.DONE or self._state.pipeline.is_exhausted(task)
+        return task.status is TaskStatus.DONE or self._state.is_exhausted(task)
 
     def _end_task(self, task_id: str) -> None:
         assert self._state is not None
@@ -351,11 +352,11 @@ class _TracedRun(RunInterceptor):
         span.set_attribute("teamrunner.task.status", task.status.value)
         span.set_attribute("teamrunner.task.attempts", task.attempts)
         if task.status is TaskStatus.REJECTED:
-            self._spans.fail(span, "rejected", task.error or task.feedback)
+            self._tracing.fail(span, "rejected", task.error or task.feedback)
         span.end()
 
 
-def _count(span: Span, usage: Usage) -> None:
+def _set_usage(span: Span, usage: Usage) -> None:
     if usage.total_tokens:
         span.set_attribute("gen_ai.usage.input_tokens", usage.input_tokens)
         span.set_attribute("gen_ai.usage.output_tokens", usage.output_tokens)

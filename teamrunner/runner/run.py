@@ -269,7 +269,10 @@ class Driver:
             # Whatever this call builds on, and the answer that made room for it, come first.
             await self._flush()
             if not (self.state.stopping or self._calls.cancel_scope.cancel_called):
-                self._end_call(request, await self._performer.perform(request))
+                skipped = None
+                for interceptor in self._interceptors:
+                    skipped = skipped or interceptor.skip(request)
+                self._end_call(request, skipped or await self._performer.perform(request))
         except anyio.get_cancelled_exc_class():
             # A task that ends cancelled leaves its frames, and so the run, in a reference cycle.
             if not self._calls.cancel_scope.cancel_called:

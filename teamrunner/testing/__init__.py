@@ -1,10 +1,9 @@
 """Test a team, an executor or a tool with no model, key or server."""
 
-from teamrunner.testing.fake import FakeCall, fake_call
+from teamrunner.testing.fakes import FakeCall, ScriptedExecutor, ScriptedModel, fake_call, tool_call
 from teamrunner.testing.recorder import record
 from teamrunner.testing.recording import RecordingError
 from teamrunner.testing.replayer import ReplayMismatch, ReplayWarning, replay
-from teamrunner.testing.scripted import ScriptedExecutor, ScriptedModel, tool_call
 
 __all__ = [
     "FakeCall",

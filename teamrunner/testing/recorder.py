@@ -1,4 +1,4 @@
-"""Writing down what models and executors answer."""
+"""`record`: saving what models, executors and tools answer."""
 
 import os
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -16,18 +16,11 @@ from teamrunner.calls.interception import (
     installed,
 )
 from teamrunner.core.errors import TeamConfigError, unknown
-from teamrunner.core.events import (
-    Activity,
-    CallCut,
-    Event,
-    LeadFailed,
-    ReviewFailed,
-    RunStopping,
-    TaskFailed,
-)
+from teamrunner.core.events import Activity, Event, RunStopping
 from teamrunner.core.limits import checked_id
 from teamrunner.core.stages import CallRequest
 from teamrunner.core.text import clean
+from teamrunner.core.timeline import outcome_of
 from teamrunner.core.tool_schema import ToolSchema
 from teamrunner.llm.protocol import (
     Complete,
@@ -38,23 +31,22 @@ from teamrunner.llm.protocol import (
     may_be_billed,
 )
 from teamrunner.llm.providers import keys_in_environment
-from teamrunner.testing import asked
-from teamrunner.testing.authorship import brief_of, fingerprint
-from teamrunner.testing.failures import failure_of
+from teamrunner.testing import prompts
 from teamrunner.testing.recording import (
-    Calls,
+    CallRecord,
     Failure,
-    Job,
+    File,
     Kind,
     Part,
     Recording,
     RecordingError,
     Reply,
     Report,
-    Run,
+    RunRecord,
+    ScopeRecord,
     Step,
     Stop,
-    make_room,
+    check_writable,
     save,
 )
 from teamrunner.tools.redaction import redact
@@ -77,17 +69,17 @@ def record(
     """
     file = file_path("a recording", path).absolute()
     recording = Recording(
-        made_by=fingerprint(),
+        made_by=prompts.fingerprint(),
         live_members=_names("live_members", live_members),
         recorded_tools=_names("recorded_tools", recorded_tools),
     )
-    make_room(file)
+    check_writable(file)
     recorder = _Recorder(recording)
     try:
         with installed(recorder):
             yield
     finally:
-        if called := bool(recording.steps or any(run.jobs for run in recording.runs)):
+        if called := bool(recording.steps or any(run.calls for run in recording.runs)):
             recorder.look_for_keys()
             save(recording, file, recorder.scrub)
     if not called:
@@ -100,9 +92,16 @@ def record(
             raise TeamConfigError(f"recorded, but there was {unknown(kind, name, sorted(known))}")
 
 
-class Taping(Interceptor):
-    """What recording and replay must agree on. One inside the other takes its place."""
+def _names(option: str, given: Iterable[str]) -> list[str]:
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        raise TeamConfigError(f"{option} must be a list of names, not {given!r:.80}")
+    return sorted({checked_id(f"each of {option}", name) for name in given})
 
+
+class RecordingInterceptor(Interceptor):
+    """The base of the recorder and the replayer, which must take the same keys out of a text."""
+
+    # So that tracing sees what is played, and a block inside another takes its place.
     depth = 1
 
     def __init__(self, recording: Recording) -> None:
@@ -121,36 +120,37 @@ class Taping(Interceptor):
 
 
 @dataclass(slots=True)
-class _Place:
-    calls: Calls
+class _Scope:
+    """Where steps are added. `brief` is the user's share of the call's prompt."""
+
+    record: ScopeRecord
     brief: str = ""
     last_asked: list[Part] = field(default_factory=list)
 
 
-class _Recorder(Taping):
+class _Recorder(RecordingInterceptor):
     def __init__(self, recording: Recording) -> None:
         super().__init__(recording)
         self.clock = count()
         self.members: set[str] = set()
         self.tools: set[str] = set()
-        self._outside = _Place(recording)
+        outside = _Scope(recording)
         # None inside a step: a replay never gets there, so nothing there is recorded.
-        self.place: ContextVar[_Place | None] = ContextVar("teamrunner.recording")
+        self.scope = ContextVar[_Scope | None]("teamrunner.recording", default=outside)
 
     @contextmanager
     def run(self, team: str, run_id: str, goal: str | None) -> Iterator[RunInterceptor]:
         self.look_for_keys()
-        if place := self._here():
-            place.calls.runs.append(run := Run(team, run_id, goal))
-            yield _RecordedRun(self, run, place.brief)
+        if scope := self.scope.get():
+            scope.record.runs.append(run := RunRecord(team, run_id, goal))
+            yield _RecordedRun(self, run, scope.brief)
         else:
             yield RunInterceptor()
 
     async def executor(self, call: ActiveCall, proceed: Proceed[str]) -> str:
-        if not (place := self._here()) or call.member_id in self.recording.live_members:
+        if not (scope := self.scope.get()) or call.member_id in self.recording.live_members:
             return await proceed()
-        parts = asked.of_executor(call, place.brief)
-        with self._step(place, "executor", parts) as step, _tapped(step):
+        with self._step(scope, "executor", prompts.of_executor(call, scope.brief)) as step:
             reply = await proceed()
             if isinstance(reply, str):
                 step.reply = Reply(reply)
@@ -163,10 +163,9 @@ class _Recorder(Taping):
         self, client: LLMClient, complete: Complete, request: LLMRequest
     ) -> LLMResponse:
         self.tools.update(tool.name for tool in request.tools)
-        if not (place := self._here()):
+        if not (scope := self.scope.get()):
             return await complete(request)
-        parts = asked.of_model(client, request, place.brief)
-        with self._step(place, "model", parts) as step, _tapped(step):
+        with self._step(scope, "model", prompts.of_model(client, request, scope.brief)) as step:
             if restart := request.on_restart:
 
                 async def counted() -> int | None:
@@ -182,112 +181,84 @@ class _Recorder(Taping):
     async def tool(
         self, tool_call: ToolCall, schema: ToolSchema | None, proceed: Proceed[ToolResult]
     ) -> ToolResult:
-        if not (place := self._here()) or tool_call.name not in self.recording.recorded_tools:
+        if not (scope := self.scope.get()) or tool_call.name not in self.recording.recorded_tools:
             return await proceed()
-        with self._step(place, "tool", asked.of_tool(tool_call)) as step, _tapped(step):
+        with self._step(scope, "tool", prompts.of_tool(tool_call)) as step:
             result = await proceed()
-            step.reply = Reply(result.text, is_error=result.is_error)
+            files = [File.of(each) for each in result.attachments]
+            step.reply = Reply(result.text, is_error=result.is_error, attachments=files)
             return result
 
-    def _here(self) -> _Place | None:
-        return self.place.get(self._outside)
-
     @contextmanager
-    def _step(self, place: _Place, kind: Kind, parts: list[Part]) -> Iterator[Step]:
-        kept, place.last_asked = asked.shared(place.last_asked, parts), parts
+    def _step(self, scope: _Scope, kind: Kind, parts: list[Part]) -> Iterator[Step]:
+        """Add a step, and note in it what the block reports or raises."""
+        kept, scope.last_asked = prompts.common_prefix(scope.last_asked, parts), parts
         step = Step(kind=kind, at=next(self.clock), kept=kept, asked=parts[kept:])
-        place.calls.steps.append(step)
-        token = self.place.set(None)
+        scope.record.steps.append(step)
+        call = CURRENT.get()
+
+        def report(activity: Activity) -> None:
+            if isinstance(activity, Report):
+                # A copy, as the run is about to stamp the event.
+                step.reports.append(replace(activity))
+            assert call is not None
+            call.report(activity)
+
+        scope_token = self.scope.set(None)
+        call_token = CURRENT.set(call and call.variant(report=report))
         try:
             yield step
         except Exception as error:
-            step.failure = failure_of(error)
+            step.failure = Failure.of(error)
             raise
         except BaseException as cancellation:
             step.unsent = kind == "model" and not may_be_billed(cancellation)
             raise
         finally:
-            self.place.reset(token)
+            CURRENT.reset(call_token)
+            self.scope.reset(scope_token)
             if step.reply or step.failure:
                 step.at = next(self.clock)
 
 
 class _RecordedRun(RunInterceptor):
-    def __init__(self, recorder: _Recorder, run: Run, outer_brief: str) -> None:
+    def __init__(self, recorder: _Recorder, run: RunRecord, outer_brief: str) -> None:
         self._recorder = recorder
         self._run = run
         self._outer_brief = outer_brief
-        self._begun: dict[CallRequest, Job] = {}
+        self._in_flight: dict[str, CallRecord] = {}
 
     def began(self, run: DrivenRun) -> None:
-        self._recorder.members.update(seat.id for seat in run.state.members)
+        self._recorder.members.update(member.id for member in run.state.members)
 
     async def job(self, call: ActiveCall, proceed: Proceed[object]) -> object:
-        self._begun[call._ask] = job = _job_for(call._ask)
-        brief = brief_of(self._run.goal, call._ask, self._outer_brief)
-        self._recorder.place.set(_Place(job, brief))
+        self._in_flight[call.id] = record = CallRecord(id=call.id, member=call.member_id, at=0)
+        brief = self._outer_brief or prompts.brief_of(self._run.goal, call.request)
+        self._recorder.scope.set(_Scope(record, brief))
         try:
             return await proceed()
         except BaseException:
             if call.clock and call.clock.scope.cancel_called:
-                job.ending = "timeout"
+                record.ending = "timeout"
             raise
 
-    def ended(self, ask: CallRequest, event: Event) -> None:
-        job = self._begun.pop(ask, None) or _job_for(ask)
-        job.at = next(self._recorder.clock)
-        job.ending = "cut" if isinstance(event, CallCut) else job.ending
-        if job.ending != "ended":
-            # A call may turn its cancellation into an error of its own, which nobody heard.
-            for step in job.steps[-1:]:
-                if step.kind == "executor" and step.failure and step.failure.kind == "error":
-                    step.failure = None
-        elif isinstance(event, TaskFailed | ReviewFailed | LeadFailed) and job.steps:
-            # Or it may raise a cancellation that nobody asked for, and that is a failure.
-            last = job.steps[-1]
-            if last.kind == "executor" and not (last.reply or last.failure):
-                last.failure = Failure(
-                    "error", event.error if isinstance(event, TaskFailed) else event.reason
-                )
-        self._run.jobs.append(job)
+    def ended(self, request: CallRequest, event: Event) -> None:
+        never_begun = CallRecord(id=request.id, member=request.member.id, at=0)
+        record = self._in_flight.pop(request.id, never_begun)
+        outcome, error = outcome_of(event)
+        record.at = next(self._recorder.clock)
+        record.ending = "cut" if outcome == "cut" else record.ending
+        if record.steps and (last := record.steps[-1]).kind == "executor":
+            if record.ending != "ended":
+                # An executor may turn its cancellation into an error, which the run ignores.
+                if last.failure and last.failure.kind == "error":
+                    last.failure = None
+            elif outcome == "failed" and not (last.reply or last.failure):
+                # Or it may raise a cancellation that nobody asked for, and that is a failure.
+                last.failure = Failure("error", error)
+        self._run.calls.append(record)
 
     def heard(self, events: Sequence[Event]) -> None:
         for event in events:
             if isinstance(event, RunStopping) and event.reason in ("timeout", "cancelled", "error"):
                 self._run.stop = Stop(next(self._recorder.clock), event.reason)
-
-
-@contextmanager
-def _tapped(step: Step) -> Iterator[None]:
-    if (call := CURRENT.get()) is None:
-        yield
-        return
-
-    def report(activity: Activity) -> None:
-        if isinstance(activity, Report):
-            # A copy, as the run is about to stamp the event.
-            step.reports.append(replace(activity))
-        call.report(activity)
-
-    token = CURRENT.set(call.variant(report=report))
-    try:
-        yield
-    finally:
-        CURRENT.reset(token)
-
-
-def _job_for(ask: CallRequest) -> Job:
-    return Job(
-        member=ask.member.id,
-        purpose=ask.purpose.value,
-        task=ask.task.id if ask.task else None,
-        attempt=ask.attempt,
-        repeat=ask.repeat,
-        at=0,
-    )
-
-
-def _names(option: str, given: Iterable[str]) -> list[str]:
-    if isinstance(given, str) or not isinstance(given, Iterable):
-        raise TeamConfigError(f"{option} must be a list of names, not {given!r:.80}")
-    return sorted({checked_id(f"each of {option}", name) for name in given})

@@ -1,35 +1,72 @@
-"""A recording, and its file. A change that an older version would misread needs a new `FORMAT`."""
+"""What a recording holds, and reading and writing its file.
 
+A recording has runs, a run has calls by id, and a call has steps and the runs inside it. A step is
+one request to a model, an executor or a tool. A change that an older version would misread needs a
+new `FORMAT`.
+"""
+
+import base64
 import codecs
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import Field, TypeAdapter, ValidationError
 from pydantic_core import from_json
 
-from teamrunner.core.errors import TeamRunnerError
+from teamrunner.core.content import Attachment
+from teamrunner.core.errors import (
+    BudgetExhausted,
+    FatalError,
+    LLMError,
+    TeamConfigError,
+    TeamRunnerError,
+    UnfinishedError,
+    describe,
+    leaves,
+    without_credentials,
+)
 from teamrunner.core.events import ToolCalled, ToolReturned, UsageReported
 from teamrunner.core.usage import Usage
+from teamrunner.llm.protocol import (
+    BadRequestError,
+    ContextOverflowError,
+    FatalLLMError,
+    RefusalError,
+    ToolCall,
+    mark_billed,
+    may_be_billed,
+)
 from teamrunner.llm.protocol import Stop as ReplyStop
-from teamrunner.llm.protocol import ToolCall
+from teamrunner.testing.migration import migrate
+from teamrunner.tools.toolbox import explain
 from teamrunner.workspace.saving import draft_beside, replace_file
 
-FORMAT = 1
+FORMAT = 2
 MAX_BYTES = 100_000_000
 # Of all prompts together, counting again what a step keeps of the one before.
 MAX_PARTS = 10_000_000
 _MAX_RESTARTS = 1_000
 _MARK = "teamrunner_recording"
 _HEAD_BYTES = 1_000
+# An exception is stored as the first of these that it is. No other class is made from a file.
+_ERRORS: dict[Any, type[Exception]] = {
+    "budget": BudgetExhausted,
+    "fatal_llm": FatalLLMError,
+    "overflow": ContextOverflowError,
+    "refusal": RefusalError,
+    "bad_request": BadRequestError,
+    "fatal": FatalError,
+    "llm": LLMError,
+}
 
 T = TypeVar("T")
 Many = Annotated[list[T], Field(fail_fast=True)]
 Count = Annotated[int, Field(ge=0)]
-# A piece of what was asked: what it is, its text and, unless that is all theirs, the user's share.
+# A part of a prompt: its label, its text and, unless the user wrote it all, the user's share.
 Part = tuple[str, str] | tuple[str, str, str]
 Kind = Literal["model", "executor", "tool"]
 Report = UsageReported | ToolCalled | ToolReturned
@@ -40,16 +77,43 @@ class RecordingError(TeamRunnerError):
 
 
 @dataclass(slots=True)
+class File:
+    """An attachment. Text is kept as text, so that keys are taken out of it like any other."""
+
+    media_type: str
+    name: str = ""
+    text: str = ""
+    base64: str = ""
+
+    @classmethod
+    def of(cls, attachment: Attachment) -> Self:
+        data, about = attachment.data, (attachment.media_type, attachment.name)
+        try:
+            return cls(*about, text=data.decode())
+        except UnicodeDecodeError:
+            return cls(*about, base64=base64.b64encode(data).decode())
+
+    def attachment(self) -> Attachment:
+        data = base64.b64decode(self.base64, validate=True) or self.text.encode()
+        return Attachment(data, self.media_type, self.name)
+
+
+@dataclass(slots=True)
 class Reply:
+    """What a model, an executor or a tool answered."""
+
     text: str
     tool_calls: Many[ToolCall] = field(default_factory=list)
     stop: ReplyStop = "end"
     usage: Usage | None = None
     is_error: bool = False
+    attachments: Many[File] = field(default_factory=list)
 
 
 @dataclass(slots=True)
 class Failure:
+    """An exception, with all that a run would look at."""
+
     kind: Literal[
         "budget", "fatal_llm", "overflow", "refusal", "bad_request", "llm", "fatal", "error"
     ]
@@ -57,13 +121,34 @@ class Failure:
     billed: bool = True
     notes: str = ""
 
+    @classmethod
+    def of(cls, error: Exception) -> Self:
+        errors = list(leaves(error))
+        cause = next((each for each in errors if isinstance(each, FatalError)), error)
+        kinds = (name for name, type_ in _ERRORS.items() if isinstance(cause, type_))
+        kind: Any = next(kinds, "error")
+        try:
+            # Uncut, so that a key is found whole, and the engine cuts it only once.
+            message = "; ".join(map(explain, leaves(cause)))
+        except Exception:  # Its own __str__ is broken.
+            message = describe(cause)
+        notes = next((each.notes for each in errors if isinstance(each, UnfinishedError)), "")
+        return cls(kind, without_credentials(message), may_be_billed(error), notes)
+
+    def exception(self) -> Exception:
+        error = _ERRORS.get(self.kind, TeamRunnerError)(self.message)
+        if self.notes:
+            error = UnfinishedError(self.message, self.notes)
+        mark_billed(error, self.billed)
+        return error
+
 
 @dataclass(slots=True, kw_only=True)
 class Step:
-    """One call. With neither a `reply` nor a `failure`, it was cancelled.
+    """One request. With neither a `reply` nor a `failure`, it was cancelled.
 
     It was asked the first `kept` parts of what the step before was, and then `asked`. `at` is its
-    place among all that happened in the run.
+    moment: a count of all that had happened before in the recording.
     """
 
     kind: Kind
@@ -79,46 +164,63 @@ class Step:
 
 
 @dataclass(slots=True, kw_only=True)
-class Calls:
-    """The calls that were made, and the runs that were started, in one place."""
+class ScopeRecord:
+    """The steps that were taken and the runs that were started in one call, or outside any."""
 
     steps: Many[Step] = field(default_factory=list)
-    runs: Many["Run"] = field(default_factory=list)
+    runs: Many["RunRecord"] = field(default_factory=list)
+
+    def steps_in_full(self) -> Iterator[tuple[Step, list[Part]]]:
+        """Yield each step with all that it was asked."""
+        parts: list[Part] = []
+        for step in self.steps:
+            parts = parts[: step.kept] + step.asked
+            yield step, parts
+
+    def scopes(self) -> Iterator["ScopeRecord"]:
+        """Yield this, and each call at any depth inside it."""
+        yield self
+        for run in self.runs:
+            for call in run.calls:
+                yield from call.scopes()
 
 
 @dataclass(slots=True, kw_only=True)
-class Job(Calls):
-    """One thing that the scheduler asked for."""
+class CallRecord(ScopeRecord):
+    """A call of a run, with the `id` that its events have. `at` is the moment of its end.
 
+    Work that is `unjudged` was accepted with no check or review, so a replay makes none.
+    """
+
+    id: str
     member: str
-    purpose: str
-    task: str | None = None
-    attempt: int
-    repeat: int = 0
     at: Count
     ending: Literal["ended", "timeout", "cut"] = "ended"
+    unjudged: bool = False
 
 
 @dataclass(slots=True)
 class Stop:
-    """Where a run was stopped before its work ended."""
+    """When a run was stopped before its work ended."""
 
     at: Count
     reason: Literal["timeout", "cancelled", "error"]
 
 
 @dataclass(slots=True)
-class Run:
+class RunRecord:
+    """A run, with its calls in the order of their ends. A resumed one has no `goal`."""
+
     team: str
     run_id: str
     goal: str | None
     stop: Stop | None = None
-    jobs: Many[Job] = field(default_factory=list)
+    calls: Many[CallRecord] = field(default_factory=list)
 
 
 @dataclass(slots=True, kw_only=True)
-class Recording(Calls):
-    """`made_by` is the fingerprint of the teamrunner that worded its prompts."""
+class Recording(ScopeRecord):
+    """A whole file. `made_by` is the fingerprint of the teamrunner that worded its prompts."""
 
     made_by: str = ""
     live_members: Many[str] = field(default_factory=list)
@@ -146,7 +248,7 @@ def load(path: Path) -> Recording:
             "upgrade it, or record again"
         )
     try:
-        recording = _adapter().validate_python(data)
+        recording = _adapter().validate_python(migrate(data) if version == 1 else data)
     except ValidationError as error:
         first = error.errors(include_input=False)[0]
         raise _damaged(path, f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
@@ -155,10 +257,10 @@ def load(path: Path) -> Recording:
     return recording
 
 
-def make_room(path: Path) -> None:
+def check_writable(path: Path) -> None:
     """Raise `RecordingError` now, before any call is paid for, if saving here would fail."""
     try:
-        if path.exists() and not (path.is_file() and _may_be_replaced(path)):
+        if path.exists() and not (path.is_file() and _is_replaceable(path)):
             raise RecordingError(f"{path} is there and is not a recording; choose another path")
         path.parent.mkdir(parents=True, exist_ok=True)
         (probe := draft_beside(path)).touch()
@@ -181,14 +283,6 @@ def save(recording: Recording, path: Path, scrub: Callable[[str], str]) -> None:
         raise RecordingError(f"cannot write {path}: {error.strerror}") from None
 
 
-def places(calls: Calls) -> Iterator[Calls]:
-    """Yield this place, and each job at any depth inside it."""
-    yield calls
-    for run in calls.runs:
-        for job in run.jobs:
-            yield from places(job)
-
-
 @cache
 def _adapter() -> TypeAdapter[Recording]:
     return TypeAdapter(Recording)
@@ -196,13 +290,18 @@ def _adapter() -> TypeAdapter[Recording]:
 
 def _problem(recording: Recording) -> str | None:
     total = 0
-    for place in places(recording):
+    for scope in recording.scopes():
         parts = 0
-        for step in place.steps:
+        for step in scope.steps:
             if step.kept > parts:
-                return "a step goes on from a prompt that is not there"
+                return "a step continues a prompt that is not there"
             parts = step.kept + len(step.asked)
             total += parts
+            try:
+                for file in step.reply.attachments if step.reply else ():
+                    file.attachment()
+            except (TeamConfigError, ValueError) as error:
+                return f"an attachment cannot be read: {error}"
     return f"its prompts have over {MAX_PARTS:,} parts" if total > MAX_PARTS else None
 
 
@@ -210,7 +309,7 @@ def _damaged(path: Path, problem: str) -> RecordingError:
     return RecordingError(f"{path} is damaged ({problem:.300}); restore it, or record again")
 
 
-def _may_be_replaced(path: Path) -> bool:
+def _is_replaceable(path: Path) -> bool:
     with path.open("rb") as file:
         head = file.read(_HEAD_BYTES)
     return not head.strip() or f'"{_MARK}"'.encode() in head

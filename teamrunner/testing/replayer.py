@@ -1,22 +1,30 @@
-"""Answering calls from a recording."""
+"""`replay`: answering calls from a recording.
+
+A run's call is found by its id, and a step inside it by what it is asked. Who gets the next task
+depends on who answered first, so answers are also held back until they are due: the same order
+gives each member the same tasks, however long the parts that really run take.
+"""
 
 import os
 import re
+import threading
 import warnings
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
+from functools import cache
+from operator import eq
 from pathlib import Path
 from typing import NoReturn
 
 import anyio
 
-from teamrunner.calls.call import ActiveCall, report
+from teamrunner.calls.call import ActiveCall, CallClock, clock_stopped, report
 from teamrunner.calls.interception import DrivenRun, Proceed, RunInterceptor, installed
+from teamrunner.core import events as ev
 from teamrunner.core.errors import FatalError, TeamConfigError
-from teamrunner.core.events import Event, RunStopping
 from teamrunner.core.stages import CallRequest, Purpose
 from teamrunner.core.text import quote
 from teamrunner.core.tool_schema import ToolSchema
@@ -29,22 +37,19 @@ from teamrunner.llm.protocol import (
     ToolCall,
     mark_billed,
 )
-from teamrunner.testing import asked
-from teamrunner.testing.authorship import brief_of, fingerprint, is_output
-from teamrunner.testing.failures import error_of
-from teamrunner.testing.recorder import Taping
+from teamrunner.testing import prompts
+from teamrunner.testing.prompts import diff, fingerprint, users_changes
+from teamrunner.testing.recorder import RecordingInterceptor
 from teamrunner.testing.recording import (
-    Calls,
-    Job,
+    CallRecord,
     Kind,
     Part,
     Reply,
-    Run,
+    RunRecord,
+    ScopeRecord,
     Step,
     load,
 )
-from teamrunner.testing.turns import Turns
-from teamrunner.testing.unplayed import Unplayed, key_of, label_of
 from teamrunner.tools.toolbox import ToolResult
 from teamrunner.workspace.saving import file_path
 
@@ -80,282 +85,15 @@ def replay(
             raise replayer.mismatch from None
         raise
     replayer.raise_mismatch()
-    if left := replayer.outside.unplayed.leftover():
-        replayer.differ(left)
+    if left := replayer.outside.leftover():
+        replayer.fail(left)
     if replayer.rewording:
+        message = (
+            f"another version of teamrunner made {replayer.path}, and its prompts differ; "
+            f"record it again to have all of them checked. The first is {replayer.rewording}"
+        )
         # The frames are this one, contextlib's and the user's.
-        warnings.warn(replayer.rewording, ReplayWarning, stacklevel=3)
-
-
-class _Place:
-    """Where calls are made: outside any run, or as a subclass, in one job."""
-
-    def __init__(self, unplayed: Unplayed) -> None:
-        self.unplayed = unplayed
-        self.brief = ""
-        self.cut_short = False
-
-    async def wait(self, at: int | None) -> None:
-        """Wait for a recorded moment, or with `None` for the recorded end."""
-
-    def passed(self, at: int) -> None: ...
-
-    async def hang(self) -> NoReturn:
-        """Stand in for a call that was cancelled before it answered."""
-        await anyio.sleep_forever()
-        raise AssertionError
-
-
-class _Replayer(Taping):
-    offline = True
-
-    def __init__(self, path: Path, ignored: Sequence[re.Pattern[str]]) -> None:
-        super().__init__(load(path))
-        self._path = path
-        self._ignored = ignored
-        self.mismatch: ReplayMismatch | None = None
-        self.rewording: str | None = None
-        self._same_code = self.recording.made_by == fingerprint()
-        self.outside = _Place(self.unplayed(self.recording, "outside a run"))
-        self.place: ContextVar[_Place] = ContextVar("teamrunner.replaying")
-
-    def unplayed(self, calls: Calls | None, label: str) -> Unplayed:
-        return Unplayed(calls, label, self._comparable, None if self._same_code else self._reworded)
-
-    def _reworded(self, difference: Callable[[], str]) -> None:
-        self.rewording = self.rewording or (
-            f"another version of teamrunner made {self._path}, and its prompts differ; "
-            f"record it again to have all of them checked. The first is {difference()}"
-        )
-
-    def _comparable(self, text: str) -> str:
-        text = self.scrub(text)
-        for pattern in self._ignored:
-            text = pattern.sub(lambda found: found[0] and "[ignored]", text)
-        return text
-
-    def differ(self, problem: str) -> NoReturn:
-        """Raise the first mismatch, of which any later one is only an effect."""
-        self.mismatch = self.mismatch or ReplayMismatch(
-            f"{problem}\nIf the change is meant, record {self._path} again."
-        )
-        raise self.mismatch
-
-    def raise_mismatch(self) -> None:
-        if self.mismatch:
-            raise self.mismatch
-
-    @contextmanager
-    def run(self, team: str, run_id: str, goal: str | None) -> Iterator[RunInterceptor]:
-        self.look_for_keys()
-        place = self._here()
-        recorded = place.unplayed.take_run(team, run_id, goal)
-        if recorded is None:
-            self.differ(f"{place.unplayed.label}: no run of the team {quote(team)} is left to play")
-        replayed = _ReplayedRun(self, recorded, place, goal)
-        yield replayed
-        self.raise_mismatch()
-        replayed.check_all_played()
-
-    async def executor(self, call: ActiveCall, proceed: Proceed[str]) -> str:
-        if call.member_id in self.recording.live_members:
-            return await proceed()
-        return (await self._answer("executor", asked.of_executor(call, self._here().brief))).text
-
-    async def model_due(self, client: LLMClient, request: LLMRequest) -> None:
-        place = self._here()
-        if step := place.unplayed.find("model", asked.of_model(client, request, place.brief)):
-            await place.wait(step.at)
-        elif place.cut_short and not place.unplayed.steps:
-            # The budget may have refused it, and must then be as spent as it was.
-            await place.wait(None)
-
-    async def model(
-        self, client: LLMClient, complete: Complete, request: LLMRequest
-    ) -> LLMResponse:
-        parts = asked.of_model(client, request, self._here().brief)
-        reply = await self._answer("model", parts, request)
-        if reply.text and request.on_text:
-            request.on_text(reply.text)
-        message = Message("assistant", reply.text, tuple(reply.tool_calls))
-        return LLMResponse(message, reply.usage, reply.stop)
-
-    async def tool(
-        self, tool_call: ToolCall, schema: ToolSchema | None, proceed: Proceed[ToolResult]
-    ) -> ToolResult:
-        if tool_call.name not in self.recording.recorded_tools:
-            return await proceed()
-        reply = await self._answer("tool", asked.of_tool(tool_call))
-        return ToolResult(reply.text, reply.is_error)
-
-    def _here(self) -> _Place:
-        return self.place.get(self.outside)
-
-    async def _answer(
-        self, kind: Kind, parts: list[Part], request: LLMRequest | None = None
-    ) -> Reply:
-        self.raise_mismatch()
-        place = self._here()
-        if (step := place.unplayed.take(kind, parts)) is None:
-            if place.cut_short and not place.unplayed.steps:
-                await place.hang()
-            self.differ(place.unplayed.why_not(kind, parts))
-        try:
-            return await _play(step, place, request)
-        except BaseException as error:
-            if step.unsent:
-                mark_billed(error, False)
-            raise
-
-
-async def _play(step: Step, place: _Place, request: LLMRequest | None) -> Reply:
-    try:
-        await place.wait(step.at)
-        if request and request.on_restart:
-            for _ in range(step.restarts):
-                await request.on_restart()
-        for activity in step.reports:
-            report(replace(activity))
-    finally:
-        place.passed(step.at)
-    if step.failure:
-        raise error_of(step.failure)
-    return step.reply or await place.hang()
-
-
-class _ReplayedRun(RunInterceptor):
-    turns: Turns
-
-    def __init__(
-        self, replayer: _Replayer, recorded: Run, around: _Place, goal: str | None
-    ) -> None:
-        self.replayer = replayer
-        self._recorded = recorded
-        self._around = around
-        self._goal = goal
-        self._run: DrivenRun | None = None
-        self._unasked: defaultdict[object, deque[Job]] = defaultdict(deque)
-        for job in recorded.jobs:
-            key = (job.purpose, job.task, job.attempt, job.repeat)
-            self._unasked[Purpose.OUTPUT if job.purpose == "output" else key].append(job)
-        self._jobs: dict[CallRequest, Job | None] = {}
-        self._begun: dict[int, Unplayed] = {}
-        self._landing: CallRequest | None = None
-
-    def began(self, run: DrivenRun) -> None:
-        self._run = run
-        self.turns = Turns(run, self._recorded.stop, self._job_of)
-
-    async def job(self, call: ActiveCall, proceed: Proceed[object]) -> object:
-        ask, replayer = call._ask, self.replayer
-        job = self._job_of(ask)
-        label = label_of(ask.member.id, *key_of(ask))
-        if job and job.purpose == "output":
-            # It was recorded when nobody judged an output, so there is no verdict to play.
-            ask.purpose = Purpose.OUTPUT
-        if job and job.member != ask.member.id:
-            replayer.differ(f"{label}: in the recording this fell to {quote(job.member)}")
-        self._begun[id(job)] = unplayed = replayer.unplayed(job, label)
-        replayer.place.set(place := _InJob(unplayed, self, call, job))
-        place.brief = brief_of(self._goal, ask, self._around.brief)
-        try:
-            ending = await proceed()
-        except Exception:
-            await place.end()
-            raise
-        await place.end()
-        return ending
-
-    def ended(self, ask: CallRequest, event: Event) -> None:
-        self._landing = ask
-
-    def heard(self, events: Sequence[Event]) -> None:
-        assert self._run is not None
-        if self._landing and self._landing not in self._run.in_flight:
-            self._landing = None
-            self.turns.advance()
-        elif any(isinstance(event, RunStopping) for event in events):
-            self.turns.advance()
-
-    @property
-    def stopping(self) -> bool:
-        return self._run is not None and self._run.state.stopping is not None
-
-    async def stop_if_before(self, at: int) -> None:
-        """Stop the run where a clock or its caller did, without waiting for either."""
-        stop = self._recorded.stop
-        if stop and stop.reason != "error" and stop.at < at and not self.stopping:
-            assert self._run is not None
-            if stop.reason == "cancelled" and self._around.cut_short:
-                await self._around.hang()
-            budget = self._run.state.budget
-            if stop.reason == "timeout" and not (budget and budget.max_seconds is not None):
-                self.replayer.differ(
-                    "the recorded run ran out of time, and this has no max_seconds"
-                )
-            self._run.stop(stop.reason)
-
-    def check_all_played(self) -> None:
-        ended = self._run.state.ended if self._run else None
-        if ended and ended.stop_reason == "cancelled":
-            return
-        stop = self._recorded.stop
-        for job in self._recorded.jobs:
-            # What was in flight at a stop got as far as chance let it.
-            if stop and stop.at < job.at and ended and ended.stop_reason == stop.reason:
-                continue
-            label = label_of(job.member, job.purpose, job.task, job.attempt, job.repeat)
-            unplayed = self._begun.get(id(job)) or Unplayed(job, label)
-            if left := unplayed.leftover():
-                how = (ended.error or ended.stop_reason) if ended else "its stored result"
-                self.replayer.differ(f"{left}; the run ended with: {how}")
-
-    def _job_of(self, ask: CallRequest) -> Job | None:
-        if ask not in self._jobs:
-            jobs = self._unasked.get(key_of(ask))
-            if not jobs and ask.purpose is Purpose.WORK and is_output(ask):
-                jobs = self._unasked.get(Purpose.OUTPUT)
-            self._jobs[ask] = jobs.popleft() if jobs else None
-        return self._jobs[ask]
-
-
-class _InJob(_Place):
-    def __init__(
-        self, unplayed: Unplayed, run: _ReplayedRun, call: ActiveCall, job: Job | None
-    ) -> None:
-        super().__init__(unplayed)
-        self.cut_short = job is not None and job.ending != "ended"
-        # Cancelled to play a time-out.
-        assert call.clock is not None
-        self.scope = call.clock.scope
-        self._run = run
-        self._ask = call.request
-        self._job = job
-
-    async def wait(self, at: int | None) -> None:
-        if self._job:
-            at = self._job.at if at is None else at
-            await self._run.turns.wait(self._ask, at)
-            await self._run.stop_if_before(at)
-            if self._run.stopping and self.cut_short and at == self._job.at:
-                await anyio.sleep_forever()
-
-    def passed(self, at: int) -> None:
-        self._run.turns.passed(self._ask, at)
-
-    async def end(self) -> None:
-        # Code that catches everything may have swallowed it.
-        self._run.replayer.raise_mismatch()
-        await self.wait(None)
-
-    async def hang(self) -> NoReturn:
-        if self._job and self.cut_short:
-            await self.wait(None)
-            if self._job.ending != "timeout" or self._ask.member.timeout is None:
-                problem = "this was cut short in the recording, and nothing cuts it short now"
-                self._run.replayer.differ(f"{self.unplayed.label}: {problem}")
-            self.scope.cancel()
-        await super().hang()
+        warnings.warn(message, ReplayWarning, stacklevel=3)
 
 
 def _patterns(given: Iterable[str | re.Pattern[str]]) -> list[re.Pattern[str]]:
@@ -371,3 +109,362 @@ def _patterns(given: Iterable[str | re.Pattern[str]]) -> list[re.Pattern[str]]:
                 f"ignore holds {each!r:.80}, which is no pattern: {error}"
             ) from None
     return patterns
+
+
+class _Replayer(RecordingInterceptor):
+    """Answers each model, executor and recorded tool from the scope that it is called in."""
+
+    offline = True
+
+    def __init__(self, path: Path, ignored: Sequence[re.Pattern[str]]) -> None:
+        super().__init__(load(path))
+        self.path = path
+        self._ignored = ignored
+        self.same_version = self.recording.made_by == fingerprint()
+        self.mismatch: ReplayMismatch | None = None
+        # The first difference in another version's wording.
+        self.rewording: str | None = None
+        self.outside = _Scope(self, self.recording, "outside a run")
+        self.scope = ContextVar("teamrunner.replaying", default=self.outside)
+
+    def comparable(self, text: str) -> str:
+        text = self.scrub(text)
+        for pattern in self._ignored:
+            text = pattern.sub(lambda found: found[0] and "[ignored]", text)
+        return text
+
+    def fail(self, problem: str) -> NoReturn:
+        """Raise the first mismatch, of which any later one is only an effect."""
+        self.mismatch = self.mismatch or ReplayMismatch(
+            f"{problem}\nIf the change is meant, record {self.path} again."
+        )
+        raise self.mismatch
+
+    def raise_mismatch(self) -> None:
+        if self.mismatch:
+            raise self.mismatch
+
+    @contextmanager
+    def run(self, team: str, run_id: str, goal: str | None) -> Iterator[RunInterceptor]:
+        self.look_for_keys()
+        outer = self.scope.get()
+        run = _ReplayedRun(self, outer.take_run(team, run_id, goal), outer, goal)
+        yield run
+        self.raise_mismatch()
+        run.check_all_played()
+
+    async def executor(self, call: ActiveCall, proceed: Proceed[str]) -> str:
+        if call.member_id in self.recording.live_members:
+            return await proceed()
+        scope = self.scope.get()
+        return (await scope.play("executor", prompts.of_executor(call, scope.brief))).text
+
+    async def model_due(self, client: LLMClient, request: LLMRequest) -> None:
+        scope = self.scope.get()
+        if number := scope.find("model", prompts.of_model(client, request, scope.brief)):
+            await scope.wait(scope.steps[number][0].at)
+        elif scope.interrupted and not scope.steps:
+            # The budget may have refused it, and must then be as spent as it was.
+            await scope.wait(None)
+
+    async def model(
+        self, client: LLMClient, complete: Complete, request: LLMRequest
+    ) -> LLMResponse:
+        scope = self.scope.get()
+        reply = await scope.play("model", prompts.of_model(client, request, scope.brief), request)
+        if reply.text and request.on_text:
+            request.on_text(reply.text)
+        message = Message("assistant", reply.text, tuple(reply.tool_calls))
+        return LLMResponse(message, reply.usage, reply.stop)
+
+    async def tool(
+        self, tool_call: ToolCall, schema: ToolSchema | None, proceed: Proceed[ToolResult]
+    ) -> ToolResult:
+        if tool_call.name not in self.recording.recorded_tools:
+            return await proceed()
+        reply = await self.scope.get().play("tool", prompts.of_tool(tool_call))
+        attachments = tuple(file.attachment() for file in reply.attachments)
+        return ToolResult(reply.text, reply.is_error, attachments)
+
+
+class _Scope:
+    """The steps and runs that are left to play outside any run or, as a subclass, in one call."""
+
+    # Whether the recorded call was cancelled or timed out.
+    interrupted = False
+    # The user's share of the call's prompt.
+    brief = ""
+
+    def __init__(self, replayer: _Replayer, record: ScopeRecord, label: str) -> None:
+        self.replayer = replayer
+        self.label = label
+        # By number, each with all that it was asked.
+        self.steps = dict(enumerate(record.steps_in_full(), 1))
+        self._step_count = len(self.steps)
+        self._runs = list(record.runs)
+        # A conversation repeats all its earlier turns at each step.
+        self._comparable = cache(replayer.comparable)
+
+    def find(self, kind: Kind, parts: Sequence[Part]) -> int | None:
+        """Return the number of the earliest step that was asked this. Steps may overlap."""
+        new = self._plain(parts)
+        left = {number: old for number, (step, old) in self.steps.items() if step.kind == kind}
+        for number, old in left.items():
+            if len(old) == len(new) and prompts.same(self._plain(old), new):
+                return number
+        if not self.replayer.same_version:
+            for number, old in left.items():
+                if eq(*users_changes(self._plain(old), new)):
+                    return number
+        return None
+
+    async def play(
+        self, kind: Kind, parts: Sequence[Part], request: LLMRequest | None = None
+    ) -> Reply:
+        """Wait until the step that was asked this is due, and return or raise what it did."""
+        replayer = self.replayer
+        replayer.raise_mismatch()
+        if (number := self.find(kind, parts)) is None:
+            if self.interrupted and not self.steps:
+                await self.hang()
+            replayer.fail(self._why_not_found(kind, parts))
+        step, recorded = self.steps.pop(number)
+        old, new = self._plain(recorded), self._plain(parts)
+        if not (replayer.rewording or prompts.same(old, new)):
+            replayer.rewording = f"{self.label}, step {number}\n{diff(old, new)}"
+        try:
+            return await self._outcome_of(step, request)
+        except BaseException as error:
+            if step.unsent:
+                mark_billed(error, False)
+            raise
+
+    def take_run(self, team: str, run_id: str, goal: str | None) -> RunRecord:
+        """Return the team's likeliest run. One with another goal will show that in a diff."""
+        goal = goal and self._comparable(goal)
+
+        def unlikeness(run: RunRecord) -> tuple[bool, bool]:
+            return run.run_id != run_id, (run.goal and self._comparable(run.goal)) != goal
+
+        found = min((run for run in self._runs if run.team == team), key=unlikeness, default=None)
+        if found is None:
+            self.replayer.fail(f"{self.label}: no run of the team {quote(team)} is left to play")
+        self._runs = [run for run in self._runs if run is not found]
+        return found
+
+    def leftover(self) -> str | None:
+        """Name something that was recorded here and not played, if there is any."""
+        for number, (step, _) in self.steps.items():
+            return f"{self.label}, step {number}: the recorded {step.kind} call was not made"
+        for run in self._runs:
+            return f"{self.label}: the recorded run of the team {quote(run.team)} was not started"
+        return None
+
+    async def wait(self, at: int | None) -> None:
+        """Wait for a recorded moment, or with `None` for the call's end."""
+
+    def passed(self, at: int) -> None:
+        """Note that a step's moment is over."""
+
+    async def hang(self) -> NoReturn:
+        """Stand in for a step that was cancelled before it answered."""
+        await anyio.sleep_forever()
+        raise AssertionError
+
+    async def _outcome_of(self, step: Step, request: LLMRequest | None) -> Reply:
+        try:
+            await self.wait(step.at)
+            if request and request.on_restart:
+                for _ in range(step.restarts):
+                    await request.on_restart()
+            for activity in step.reports:
+                report(replace(activity))
+        finally:
+            self.passed(step.at)
+        if step.failure:
+            raise step.failure.exception()
+        return step.reply or await self.hang()
+
+    def _why_not_found(self, kind: Kind, parts: Sequence[Part]) -> str:
+        for number, (step, recorded) in self.steps.items():
+            if step.kind == kind:
+                sides = self._plain(recorded), self._plain(parts)
+                changes = diff(*(sides if self.replayer.same_version else users_changes(*sides)))
+                return f"{self.label}, step {number}: the prompt has changed\n{changes}"
+        number, changes = self._step_count - len(self.steps) + 1, diff([], self._plain(parts[-1:]))
+        return f"{self.label}, step {number}: this {kind} call is not in the recording\n{changes}"
+
+    def _plain(self, parts: Sequence[Part]) -> list[Part]:
+        return [(part[0], self._comparable(part[1]), self._comparable(part[-1])) for part in parts]
+
+
+class _ReplayedCall(_Scope):
+    """One call of a run, and the recorded moments that it has yet to pass."""
+
+    # Set once the run asks for it.
+    request: CallRequest
+    clock: CallClock | None = None
+
+    def __init__(self, run: "_ReplayedRun", record: CallRecord) -> None:
+        super().__init__(run.replayer, record, f"{quote(record.member)}, call {quote(record.id)}")
+        self.record = record
+        self.interrupted = record.ending != "ended"
+        self.waiting: dict[anyio.Event, int] = {}
+        self._run = run
+        # The last is the call's end.
+        self._ahead = [*sorted(step.at for step in record.steps), record.at]
+
+    def next_moment(self) -> int:
+        # One that waits counts as being there, so the earliest call can always move.
+        if self.waiting:
+            return min(self.waiting.values())
+        # An answer can slip in just after a stop, so the stop waits until it has been asked for.
+        if (stop := self._run.record.stop) and (len(self._ahead) > 1 or not self.interrupted):
+            return min(self._ahead[0], stop.at)
+        return self._ahead[0]
+
+    async def wait(self, at: int | None) -> None:
+        if self.record.at < 0:
+            return
+        run, at = self._run, self.record.at if at is None else at
+        if run.is_running(self.request):
+            self.waiting[due := anyio.Event()] = at
+            try:
+                run.release_due()
+                if not due.is_set():
+                    with clock_stopped():
+                        await due.wait()
+            finally:
+                del self.waiting[due]
+        await run.stop_if_before(at)
+        if run.driver.state.stopping and self.interrupted and at == self.record.at:
+            await anyio.sleep_forever()
+
+    def passed(self, at: int) -> None:
+        if self._run.is_running(self.request):
+            self._ahead.remove(at)
+            self._run.release_due()
+
+    async def hang(self) -> NoReturn:
+        if self.interrupted:
+            await self.wait(None)
+            if self.record.ending != "timeout" or self.request.member.timeout is None:
+                problem = "this was interrupted in the recording, and nothing interrupts it now"
+                self.replayer.fail(f"{self.label}: {problem}")
+            assert self.clock is not None
+            self.clock.scope.cancel()
+        await super().hang()
+
+    async def end(self) -> None:
+        # Code that catches everything may have swallowed it.
+        self.replayer.raise_mismatch()
+        await self.wait(None)
+
+
+class _ReplayedRun(RunInterceptor):
+    """Gives each of a run's calls its record, and keeps them all to the recorded order."""
+
+    driver: DrivenRun
+
+    def __init__(
+        self, replayer: _Replayer, record: RunRecord, outer: _Scope, goal: str | None
+    ) -> None:
+        self.replayer = replayer
+        self.record = record
+        self._outer = outer
+        self._goal = goal
+        self._thread = threading.get_ident()
+        self._recorded = [_ReplayedCall(self, call) for call in record.calls]
+        # A call that the budget refused may have been made again, with the same id.
+        self._by_id: defaultdict[str, deque[_ReplayedCall]] = defaultdict(deque)
+        for call in self._recorded:
+            self._by_id[call.record.id].append(call)
+        self._by_request: dict[CallRequest, _ReplayedCall] = {}
+        self._unjudged_attempts: set[str | None] = set()
+
+    def began(self, run: DrivenRun) -> None:
+        self.driver = run
+
+    def skip(self, request: CallRequest) -> ev.Event | None:
+        if request.task_id is None or request.attempt_id not in self._unjudged_attempts:
+            return None
+        passes: dict[Purpose, ev.Event] = {
+            Purpose.CHECK: ev.ChecksPassed((), None, task_id=request.task_id),
+            Purpose.REVIEW: ev.TaskApproved("", task_id=request.task_id),
+            Purpose.LAND: ev.TaskLanded(None, task_id=request.task_id),
+        }
+        return passes.get(request.purpose)
+
+    async def job(self, call: ActiveCall, proceed: Proceed[object]) -> object:
+        request, replayed = call.request, self._call_for(call.request)
+        if (member_id := replayed.record.member) != call.member_id:
+            fell_to = f"this fell to {quote(call.member_id)}, and not to {quote(member_id)}"
+            self.replayer.fail(f"call {quote(call.id)}: {fell_to} as in the recording")
+        if replayed.record.unjudged and request.task:
+            self._unjudged_attempts.add(request.attempt_id)
+            # Or, with no reviewer, the scheduler itself would hold it to the results it combines.
+            request.task.combines = False
+        replayed.clock = call.clock
+        replayed.brief = self._outer.brief or prompts.brief_of(self._goal, request)
+        self.replayer.scope.set(replayed)
+        try:
+            outcome = await proceed()
+        except Exception:
+            await replayed.end()
+            raise
+        await replayed.end()
+        return outcome
+
+    def heard(self, events: Sequence[ev.Event]) -> None:
+        self.release_due()
+
+    def is_running(self, request: CallRequest) -> bool:
+        # A step may outlive its call, or come from an event loop in a tool's thread.
+        return threading.get_ident() == self._thread and request in self.driver.in_flight
+
+    def release_due(self) -> None:
+        """Wake whoever waits for a moment, unless a call in flight has an earlier one to come."""
+        calls = [self._call_for(request) for request in self.driver.in_flight]
+        now, stop = min((call.next_moment() for call in calls), default=0), self.record.stop
+        # An error stops the run by itself. Any other stop is for whoever wakes first to make.
+        stops = self.driver.state.stopping or (stop and stop.reason != "error" and stop.at < now)
+        for call in calls:
+            for due, at in call.waiting.items():
+                if at <= now or stops:
+                    due.set()
+
+    async def stop_if_before(self, at: int) -> None:
+        """Stop the run where a clock or its caller did, without waiting for either."""
+        stop, state = self.record.stop, self.driver.state
+        if stop and stop.reason != "error" and stop.at < at and not state.stopping:
+            if stop.reason == "cancelled" and self._outer.interrupted:
+                await self._outer.hang()
+            if stop.reason == "timeout" and (not state.budget or state.budget.max_seconds is None):
+                self.replayer.fail("the recorded run ran out of time, and this has no max_seconds")
+            self.driver.stop(stop.reason)
+
+    def check_all_played(self) -> None:
+        # A run whose result was stored never begins.
+        ended = self.driver.state.ended if hasattr(self, "driver") else None
+        if ended and ended.stop_reason == "cancelled":
+            return
+        stop = self.record.stop
+        for call in self._recorded:
+            # What was in flight at a stop got as far as chance let it.
+            if stop and stop.at < call.record.at and ended and ended.stop_reason == stop.reason:
+                continue
+            if left := call.leftover():
+                how = (ended.error or ended.stop_reason) if ended else "its stored result"
+                self.replayer.fail(f"{left}; the run ended with: {how}")
+
+    def _call_for(self, request: CallRequest) -> _ReplayedCall:
+        if request not in self._by_request:
+            if recorded := self._by_id.get(self.replayer.scrub(request.id)):
+                call = recorded.popleft()
+            else:
+                # It goes first, and is a mismatch only if it asks a model or an executor.
+                new = CallRecord(id=request.id, member=request.member.id, at=-1)
+                call = _ReplayedCall(self, new)
+            call.request = request
+            self._by_request[request] = call
+        return self._by_request[request]

@@ -109,7 +109,7 @@ def test_every_event_as_a_board_and_as_lines(in_terminal):
     assert not in_terminal(function=show).lacks(f"{names} feedback conflict final failed posted")
 
 
-@pytest.mark.parametrize("kind", ["xterm", "dumb"])
+@pytest.mark.parametrize("kind", ["xterm", pytest.param("dumb", marks=pytest.mark.slow)])
 def test_a_run_that_is_done_and_each_command_that_reads_it(in_terminal, model, monkeypatch, kind):
     monkeypatch.setenv("TERM", kind)
     model.tasks, model.output = [coded("task")], coded("output")
@@ -125,6 +125,7 @@ def test_a_run_that_is_done_and_each_command_that_reads_it(in_terminal, model, m
         assert re.search(r"(goal|output)\\+(u00|x)1b", terminal.getvalue())
 
 
+@pytest.mark.slow
 def test_the_last_words_on_a_run_that_is_not_done(in_terminal, model):
     model.tasks, model.work = ["job"], coded("result")
     model.review = json.dumps({"approved": False, "feedback": coded("feedback")})
@@ -144,6 +145,7 @@ def test_a_providers_error(in_terminal, model, when):
     assert "denied" in terminal.getvalue()
 
 
+@pytest.mark.slow
 def test_the_names_of_changed_files(in_terminal, model, repo):
     model.tasks = ["job"]
     write = Reply(tool_calls=[("write", {"path": "file\x1b[2J\x9b\u202e", "content": "x"})])
@@ -153,6 +155,7 @@ def test_the_names_of_changed_files(in_terminal, model, repo):
     assert re.search(r"file.* \| 1 \+", terminal.getvalue())
 
 
+@pytest.mark.slow
 def test_a_designed_team_and_an_agents_file(in_terminal, model, tmp_path):
     member = agent(
         "a", role=coded("role"), capabilities=[f"skill{CODES[-3:]}"], system_prompt="Work."

@@ -46,7 +46,10 @@ def drawn(timeline, width, height):
     return console.file.getvalue().splitlines()
 
 
-@pytest.mark.parametrize(("tasks", "working"), [(3, 3), (12, 6), (300, 3), (300, 200)])
+@pytest.mark.parametrize(
+    ("tasks", "working"),
+    [(3, 3), (12, 6), *(pytest.param(300, n, marks=pytest.mark.slow) for n in (3, 200))],
+)
 def test_the_board_fits_any_terminal(tasks, working):
     timeline = busy_run(tasks, working)
     for width in (5, 20, 50, 72, 96, 200):

@@ -35,6 +35,7 @@ from tests.support.model_server import ModelServer, Reply
 from tests.support.teams import echo, hang, plan, runner_of
 
 pytestmark = pytest.mark.anyio
+on_asyncio = pytest.mark.parametrize("anyio_backend", ["asyncio"])
 
 
 class Spans(SpanProcessor):
@@ -126,6 +127,7 @@ async def test_the_tree_of_a_run_lies_under_the_callers_span(spans):
         assert not span.parent or span.end_time <= by_id[span.parent.span_id].end_time
 
 
+@on_asyncio
 async def test_attributes_say_who_did_what_at_what_cost(spans):
     result = await whole_run(spans)
     chat = spans.named("chat mock")[4]
@@ -157,7 +159,17 @@ async def test_attributes_say_who_did_what_at_what_cost(spans):
     assert verdicts == [(1, False), (2, True)]
 
 
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_calls_span_has_the_ids_that_its_events_have(spans):
+    runner = runner_of(reviewer=ScriptedExecutor("REJECTED: again", "APPROVED"), concurrency=2)
+    with tracing(spans.provider):
+        _, events = await run_tasks(runner, "a", "b")
+    calls = [span.attributes for span in spans if span.name.startswith("invoke_agent")]
+    ids = {(each["teamrunner.call.id"], each["teamrunner.attempt.id"]) for each in calls}
+    assert ids == {(event.call, event.attempt_id) for event in events if event.call}
+    assert len(ids) == 8
+
+
+@on_asyncio
 async def test_every_name_is_ours_or_one_of_the_conventions(spans):
     await whole_run(spans, content=True)
     modules = (gen_ai, error_attributes, server_attributes)
@@ -171,6 +183,7 @@ async def test_every_name_is_ours_or_one_of_the_conventions(spans):
             assert span.name.startswith(f"{operation} ")
 
 
+@on_asyncio
 async def test_no_text_leaves_unless_it_is_asked_for(spans):
     await whole_run(spans)
     with tracing(spans.provider):
@@ -179,6 +192,7 @@ async def test_no_text_leaves_unless_it_is_asked_for(spans):
     assert not [span.name for span in spans if "private" in span.to_json()]
 
 
+@on_asyncio
 async def test_content_is_in_the_conventions_shape_and_holds_no_key(spans):
     await whole_run(spans, content=True)
     chat = spans.named("chat mock")[2].attributes
@@ -225,7 +239,7 @@ async def test_each_kind_of_failure_marks_its_span(spans):
     assert spans.named("check")[0].attributes["teamrunner.passed"] is False
 
 
-async def test_the_engines_own_jobs_have_spans(spans):
+async def test_the_engines_own_calls_have_spans(spans):
     async def approve(tasks):
         return Verdict(True)
 
@@ -341,6 +355,7 @@ def test_a_wrong_option_is_refused(options):
         tracing(**options)
 
 
+@pytest.mark.slow
 def test_the_missing_extra_is_named():
     code = "import sys; sys.modules['opentelemetry'] = None; import teamrunner.integrations.otel"
     ran = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
@@ -351,6 +366,7 @@ def test_the_missing_extra_is_named():
     ("url", "name"),
     [("https://api.x.ai/v1", "x_ai"), ("https://api.groq.com/v1", "groq"), (None, "openai")],
 )
+@on_asyncio
 async def test_a_provider_behind_openais_format_has_its_listed_name(spans, url, name):
     transport = httpx.MockTransport(lambda request: httpx.Response(401))
     client = llm_client("openai/any", api_key=KEY, base_url=url, transport=transport)

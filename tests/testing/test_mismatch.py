@@ -19,6 +19,11 @@ from tests.support.teams import echo, hang, plan, runner_of, task
 pytestmark = pytest.mark.anyio
 
 
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
 async def mismatch(tape, recorded, replayed, **options):
     """Return what the replay is told. Both are called, and awaited, inside their blocks."""
     with record(tape):
@@ -44,8 +49,7 @@ def looking_up(answer, description="Look it up.", **options):
 async def test_a_changed_prompt_is_shown_as_a_diff(tape):
     message = await mismatch(tape, doing("Paint it red"), doing("Paint it blue"))
     assert message.startswith(
-        '"worker", work of "task-1", attempt 1, step 1: the prompt has changed\n'
-        "--- recorded\n+++ now\n"
+        '"worker", call "task-1#1/work", step 1: the prompt has changed\n--- recorded\n+++ now\n'
     )
     assert "\n <task>\n-Paint it red\n+Paint it blue\n </task>\n" in message
     assert message.endswith(f"record {tape} again.")
@@ -80,7 +84,7 @@ async def test_a_changed_goal_fails_at_the_lead(tape):
         return lambda: runner_of(lead=ScriptedExecutor(plan("a"))).run_until_done(goal)
 
     message = await mismatch(tape, aiming("Old"), aiming("New"))
-    assert message.startswith('"lead", plan, attempt 1, step 1')
+    assert message.startswith('"lead", call "plan", step 1')
     assert "\n-Old\n+New\n" in message
 
 
@@ -125,15 +129,15 @@ async def two_runs():
 @pytest.mark.parametrize(
     ("recorded", "replayed", "words"),
     [
-        (doing("a"), doing("a", "b"), '"task-2", attempt 1, step 1: this executor call is not in'),
-        (doing("a", "b"), doing("a"), '"task-2", attempt 1, step 1: the recorded executor call'),
-        (doing("a"), doing("a", worker={"new": echo}), 'in the recording this fell to "worker"'),
+        (doing("a"), doing("a", "b"), '"task-2#1/work", step 1: this executor call is not in'),
+        (doing("a", "b"), doing("a"), '"task-2#1/work", step 1: the recorded executor call'),
+        (doing("a"), doing("a", worker={"new": echo}), 'fell to "new", and not to "worker"'),
         (doing("a"), no_run, 'the recorded run of the team "team" was not started'),
         (doing("a"), two_runs, 'no run of the team "team" is left'),
         (
             doing("a", worker=hang, call_timeout=0.01, max_rounds=1),
             doing("a", call_timeout=None),
-            "nothing cuts it short now",
+            "nothing interrupts it now",
         ),
         (out_of_time, doing("a"), "this has no max_seconds"),
     ],

@@ -21,13 +21,15 @@ from teamrunner.testing import (
     replayer,
     tool_call,
 )
-from teamrunner.testing.authorship import fingerprint
+from teamrunner.testing.prompts import fingerprint
 from teamrunner.tools import toolbox
 from teamrunner.tools.builtin import files
 from tests.support.agent_runs import run_tasks, runner_for
+from tests.testing import stored_format_2, stored_outputs
 from tests.testing.stored import Program
 
 FORMAT_1 = Path(__file__).parents[1] / "data" / "format-1" / "recording.json"
+FORMAT_2 = Path(__file__).parents[1] / "data" / "format-2" / "recording.json"
 pytestmark = pytest.mark.anyio
 
 
@@ -92,14 +94,51 @@ def check(greeting, led, cut, metered, designed):
 
 
 @pytest.mark.filterwarnings("ignore::teamrunner.testing.ReplayWarning")
+async def test_format_2_still_replays(later):
+    with replay(FORMAT_2):
+        result = await stored_format_2.run()
+    assert (result.output, result.done_tasks[0].result) == ("Sales rose by 3", "Rose")
+
+
+def test_nothing_in_format_2_is_lost_in_reading_it(tape):
+    recording.save(recording.load(FORMAT_2), tape, str)
+    assert json.loads(tape.read_bytes()) == json.loads(FORMAT_2.read_bytes())
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::teamrunner.testing.ReplayWarning")
 async def test_format_1_still_replays(tmp_path, later):
     with replay(FORMAT_1):
         check(*await Program().run(tmp_path))
 
 
-def test_nothing_in_format_1_is_lost_in_reading_it(tape):
-    recording.save(recording.load(FORMAT_1), tape, str)
-    assert json.loads(tape.read_bytes()) == json.loads(FORMAT_1.read_bytes())
+def test_the_migration_loses_nothing_and_leaves_the_file_alone(tape):
+    def without_names(scope):
+        for run in scope.get("runs", ()):
+            run["jobs"] = [without_names(call) for call in run.pop("calls", None) or run["jobs"]]
+        names = ("teamrunner_recording", "id", "unjudged", "purpose", "task", "attempt", "repeat")
+        return {name: value for name, value in scope.items() if name not in names}
+
+    tape.write_bytes(old := FORMAT_1.read_bytes())
+    migrated = recording.load(tape)
+    assert tape.read_bytes() == old
+    recording.save(migrated, tape, str)
+    assert without_names(json.loads(tape.read_bytes())) == without_names(json.loads(old))
+
+
+@pytest.mark.filterwarnings("ignore::teamrunner.testing.ReplayWarning")
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_outputs_that_nobody_judged_replay_to_the_results_that_they_had(tmp_path):
+    with replay(FORMAT_1.with_name("recording-outputs.json")):
+        assert await stored_outputs.run(tmp_path) == [
+            ("done", '{"bees":3}', 6),
+            ("done", "Fails the check", 4),
+            ("done", "It is hollow", 3),
+            ("done", "Second", 9),
+            ("error", "Bees live in hi", 6),
+            ("error", "Bees live in hi", 5),
+            ("done", "Late", 6),
+        ]
 
 
 @pytest.mark.parametrize(
@@ -117,6 +156,8 @@ def test_the_values_that_format_1_allows_and_its_file_lacks_are_read(tape, key, 
         assert f"{key}={other!r}" in repr(recording.load(tape))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_it_replays_under_new_wording_with_one_warning(tmp_path, later, reword):
     reword()
     with pytest.warns(ReplayWarning, match="record it again") as warned, replay(FORMAT_1):
@@ -125,6 +166,7 @@ async def test_it_replays_under_new_wording_with_one_warning(tmp_path, later, re
     assert "\n+++ now\n" in str(warned[0].message)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 @pytest.mark.parametrize(
     "change",

@@ -61,7 +61,11 @@ async def test_a_conversation_is_stored_once_however_many_steps_it_has(tape):
 
 def with_step(**step):
     step = {"kind": "model", "at": 0, "asked": [], **step}
-    return json.dumps({"teamrunner_recording": 1, "steps": [step]})
+    return json.dumps({"teamrunner_recording": 2, "steps": [step]})
+
+
+def with_file(**content):
+    return with_step(reply={"text": "", "attachments": [{"media_type": "image/png", **content}]})
 
 
 @pytest.mark.parametrize(
@@ -73,13 +77,17 @@ def with_step(**step):
         ("\udcff\udcfe", "damaged"),
         ("[]", "not a recording"),
         ('{"teamrunner_recording": "1"}', "not a recording"),
-        ('{"teamrunner_recording": 2, "steps": 3}', "format 2.* up to 1; upgrade"),
+        ('{"teamrunner_recording": 3, "steps": 3}', "format 3.* up to 2; upgrade"),
         (with_step(kind="dance"), r"damaged \(steps.0.kind"),
         (with_step(failure={"kind": "os.system", "message": ""}), "damaged"),
         (with_step(restarts=10**9), "damaged"),
         (with_step(kept=1), "damaged .*prompt that is not there"),
+        (with_file(base64="?"), "damaged .*attachment"),
+        (with_file(text="No image"), "damaged .*data of another type"),
+        ('{"teamrunner_recording": 1, "runs": [{"run_id": "r", "jobs": [{}]}]}', "jobs.0.purpose"),
+        ('{"teamrunner_recording": 1, "runs": 3}', r"damaged \(runs"),
     ],
-    ids=range(11),
+    ids=range(15),
 )
 def test_a_file_that_cannot_be_used_is_refused_by_name(tape, text, words):
     tape.write_bytes(text.encode(errors="surrogateescape"))

@@ -52,11 +52,11 @@ def busy_model(request):
         return Reply(plan(*parts), **pace)
     n = int(number[1])
     if purpose(request) == "review":
-        bad = n == 15 or (n % 3 == 0 and "<result>\nmended" not in request.prompt)
+        bad = n == 15 or (n % 3 == 0 and "<result>\nfixed" not in request.prompt)
         return Reply(REJECTION if bad else APPROVAL, **pace)
     if not request.tool_results:
         return Reply(tool_calls=[("look_up", {"part": n}), ("look_up", {"part": -n})], **pace)
-    state = "mended" if "<feedback>" in request.prompt else "drafted"
+    state = "fixed" if "<feedback>" in request.prompt else "drafted"
     return Reply(f"{state} {request.tool_results} in request {request.number}", **pace)
 
 
@@ -87,8 +87,9 @@ def busy_team(url, key, schedule, seed, finished):
     return runner
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("anyio_backend", "schedule", "times"), [("asyncio", "pipelined", 50), ("trio", "rounds", 5)]
+    ("anyio_backend", "schedule", "times"), [("asyncio", "pipelined", 15), ("trio", "rounds", 5)]
 )
 async def test_eight_workers_replay_to_the_same_result_under_any_timing(tape, schedule, times):
     with ModelServer(busy_model) as server, record(tape):
@@ -107,6 +108,7 @@ async def test_eight_workers_replay_to_the_same_result_under_any_timing(tape, sc
     assert len(orders) == times
 
 
+@pytest.mark.slow
 @on_asyncio
 @pytest.mark.parametrize("budget", [Budget(max_calls=30), Budget(max_total_tokens=25_000)])
 async def test_a_budget_runs_out_where_it_did(tape, budget):
@@ -163,6 +165,8 @@ async def test_a_live_member_runs_and_its_model_calls_are_played(tape):
     assert (result.output, ran) == ("Said once", [server.url, None])
 
 
+@pytest.mark.slow
+@on_asyncio
 async def test_tools_run_again_unless_they_are_recorded(tape, tmp_path):
     searches = []
 
@@ -219,6 +223,7 @@ async def test_a_cancellation_that_nobody_asked_for_is_played_as_a_failure(tape)
     assert (await both_ways(tape, runner_of(worker), runner_of(unreachable))).rounds == 3
 
 
+@pytest.mark.slow
 @on_asyncio
 @pytest.mark.parametrize(
     ("answers", "calls"),

@@ -28,7 +28,8 @@ def anyio_backend():
     return "asyncio"
 
 
-async def test_a_conflict_is_met_and_mended_again_in_another_repository(tmp_path, monkeypatch):
+@pytest.mark.slow
+async def test_a_conflict_is_met_and_fixed_again_in_another_repository(tmp_path, monkeypatch):
     async def run(folder, model):
         files = {"a.txt": "old\n", f"{folder}.txt": "So that no commit has the same hash.\n"}
         repo = await anyio.to_thread.run_sync(make_repository, tmp_path / folder, files)
@@ -45,8 +46,8 @@ async def test_a_conflict_is_met_and_mended_again_in_another_repository(tmp_path
 
     isolate(monkeypatch, tmp_path)
     write = partial(tool_call, "write", path="a.txt")
-    mend = [write(content="both\n"), "Mended"]
-    tasks = {f"task-{n}": [write(content=f"{n}\n"), "Done", *mend] for n in (1, 2)}
+    fix = [write(content="both\n"), "Mended"]
+    tasks = {f"task-{n}": [write(content=f"{n}\n"), "Done", *fix] for n in (1, 2)}
     with record(tmp_path / "run.json"):
         assert await run("first", ScriptedModel(tasks=tasks, reviewer="APPROVED")) == "both"
     with replay(tmp_path / "run.json"):

@@ -1,9 +1,10 @@
-"""Replaying calls and runs that were cut short."""
+"""Replaying calls and runs that were interrupted."""
 
 import anyio
 import httpx
 import pytest
 from anyio.lowlevel import checkpoint
+from trio.testing import MockClock
 
 from teamrunner import (
     Agent,
@@ -87,13 +88,14 @@ async def test_a_model_call_that_failed_unsent_is_played_as_free(tape):
     assert first.usage.calls == second.usage.calls == 0
 
 
-async def test_a_fatal_error_cuts_the_other_calls_again(tape):
+async def test_a_fatal_error_interrupts_the_other_calls_again(tape):
     worker = ScriptedExecutor(hang, tasks={"task-2": "Fine", "task-3": FatalError("no credit")})
     runners = [runner_of(each, concurrency=2) for each in (worker, unreachable)]
     result = await both_ways(tape, *runners, "a", "b", "c")
     assert (result.error, result.output) == ('"worker": no credit', "Fine")
 
 
+@pytest.mark.parametrize("anyio_backend", [("trio", {"clock": MockClock(autojump_threshold=0)})])
 async def test_a_call_that_is_held_back_does_not_time_out(tape):
     async def check(task, workspace):
         if task.id == "task-1":
@@ -114,9 +116,9 @@ async def test_a_call_that_is_held_back_does_not_time_out(tape):
     checked, pause = anyio.Event(), checkpoint
     with record(tape):
         await run_tasks(runner(ScriptedExecutor("A", tasks={"task-2": second}), None), "a", "b")
-    pause = lambda: anyio.sleep(0.3)  # noqa: E731
+    pause = lambda: anyio.sleep(30)  # noqa: E731
     with replay(tape):
-        result, _ = await run_tasks(runner(unreachable, 0.2), "a", "b")
+        result, _ = await run_tasks(runner(unreachable, 20), "a", "b")
     assert (result.output, result.rounds) == ("A\n\nB", 1)
 
 

@@ -92,7 +92,7 @@ def _headline(timeline: Timeline) -> tuple[str, str]:
         return "Interrupted", "The run's process ended before the run did. It can be resumed."
     if state.ended.stop_reason == "done":
         return "Done", _success(state)
-    resumable = " It can be resumed." if state.can_go_on else ""
+    resumable = " It can be resumed." if state.can_resume else ""
     return "Not done", _failure(state, state.ended.stop_reason) + resumable
 
 
@@ -100,7 +100,7 @@ def _success(state: RunState) -> str:
     done = state.done_tasks()
     few = {1: "The task is done", 2: "Both tasks are done"}
     text = few.get(len(done), f"All {len(done):,} tasks are done")
-    text += ", and the final checks passed." if state.course.final_checks else "."
+    text += ", and the final checks passed." if state.final_checks else "."
     if retried := sum(task.attempts > 1 for task in done):
         text += f" {counted(retried, 'task')} took more than one attempt."
     if state.board.replaced:
@@ -111,14 +111,14 @@ def _success(state: RunState) -> str:
 def _failure(state: RunState, stop_reason: ev.StopReason) -> str:
     match stop_reason:
         case "max_rounds":
-            failed = [task.id for task in filter(state.pipeline.is_exhausted, state.tasks())]
+            failed = [task.id for task in filter(state.is_exhausted, state.tasks())]
             few = 0 < len(failed) <= 2
             who = " and ".join(map(quote, failed)) if few else counted(len(failed), "task")
             blocked = len(_blocked(state))
             behind = f", which blocked {counted(blocked, 'other task')}" if blocked else ""
             return f"{who} did not pass in {counted(state.config.max_rounds, 'attempt')}{behind}."
         case "checks_failed":
-            names = listed(check.name for check in state.course.failed_checks)
+            names = listed(check.name for check in state.failed_checks)
             return f"Every task is done, but the final check {names} failed."
         case "budget":
             limits = _limits(state.budget)
@@ -138,9 +138,9 @@ def _causes(timeline: Timeline) -> Iterator[tuple[str, str, str]]:
     if ended and ended.error and ended.stop_reason != "checks_failed":
         refused = ended.stop_reason == "plan_refused"
         yield "The reason given" if refused else "The error", ended.error, ""
-    for check in state.course.failed_checks:
+    for check in state.failed_checks:
         yield f"The final check {quote(check.name)} failed", check.output, ""
-    for task in filter(state.pipeline.is_exhausted, state.tasks()):
+    for task in filter(state.is_exhausted, state.tasks()):
         spans, when = timeline.by_task[task.id], f"on attempt {task.attempts}"
         if task.error or not spans:
             yield f"failed {when}", task.error or task.feedback or "", task.id
@@ -161,7 +161,7 @@ def _settings(state: RunState) -> list[list[str]]:
     settings = {
         "Stop reason": state.ended and state.ended.stop_reason,
         "Schedule": f"{config.schedule}, with {counted(config.max_rounds, 'attempt')} for a task",
-        "Replans": config.max_replans and f"{state.course.replans} of {config.max_replans}",
+        "Replans": config.max_replans and f"{state.replans} of {config.max_replans}",
         "Budget": _limits(state.budget),
         "Checks": "\n".join(verification.checks),
         "Final checks": "\n".join(verification.final_checks),
@@ -224,7 +224,7 @@ def _activities(
             share = sum(clock[span.end] - clock[span.start] for span in spans)
             activities.append({"name": name, "seconds": share, "spend": _spend_in(spans)})
     idle = max(seconds - sum(each["seconds"] for each in activities), 0)
-    stray = [e.usage for e in reports if (e.call or e.task_id) not in timeline.by_call]
+    stray = [e.usage for e in reports if e.call not in timeline.by_call]
     return [*activities, {"name": "other", "seconds": idle, "spend": _spend(stray)}]
 
 
@@ -311,7 +311,7 @@ def _blocked(state: RunState) -> set[str]:
         for needed in task.depends_on:
             dependents[needed].append(task.id)
     found: set[str] = set()
-    pending = [task.id for task in state.pipeline.exhausted()]
+    pending = [task.id for task in state.exhausted()]
     while pending:
         fresh = [id_ for id_ in dependents[pending.pop()] if id_ not in found]
         found.update(fresh)

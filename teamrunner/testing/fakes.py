@@ -1,28 +1,41 @@
-"""An executor and a model that say what they were told to."""
+"""Stand-ins for tests: a scripted executor, a scripted model, and a call with no run."""
 
 import inspect
+import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from anyio.lowlevel import checkpoint
 from pydantic import BaseModel
 from pydantic_core import to_json
 
-from teamrunner.calls.call import CURRENT
-from teamrunner.core.errors import FatalError, TeamConfigError
-from teamrunner.core.roster import TeamRole
-from teamrunner.core.tasks import Verdict
+from teamrunner.calls.call import CURRENT, ActiveCall
+from teamrunner.core.errors import FatalError, TeamConfigError, unknown
+from teamrunner.core.events import Activity, UsageReported
+from teamrunner.core.limits import MAX_DESCRIPTION_CHARS, check_count, checked_id, checked_text
+from teamrunner.core.roster import MemberInfo, TeamRole
+from teamrunner.core.stages import CallRequest, Purpose
+from teamrunner.core.tasks import TaskStatus, TeamTask, Verdict
 from teamrunner.core.text import quote
-from teamrunner.core.usage import Usage
+from teamrunner.core.usage import NO_USAGE, Usage
 from teamrunner.llm.protocol import LLMRequest, LLMResponse, Message, ToolCall
+
+_REPLIES = "text, a dict, a Verdict, a pydantic model, an exception or a function"
+_PURPOSES = {
+    TeamRole.LEAD: Purpose.PLAN,
+    TeamRole.WORKER: Purpose.WORK,
+    TeamRole.REVIEWER: Purpose.REVIEW,
+}
 
 
 class _Scripted:
     """Each task goes through its script from the start, so the order of calls does not matter."""
 
-    _KINDS = "text, a dict, a Verdict, a pydantic model, an exception or a function"
+    _KINDS = _REPLIES
 
     def __init__(
         self,
@@ -48,10 +61,10 @@ class _Scripted:
             raise TeamConfigError("a script is empty; give it at least one reply")
         for reply in script:
             if not (callable(reply) or isinstance(reply, Exception)):
-                self._shaped(reply, TeamConfigError)
+                self._converted(reply, TeamConfigError)
         return script
 
-    def _shaped(self, reply: object, error: type[Exception]) -> object:
+    def _converted(self, reply: object, error: type[Exception]) -> object:
         if isinstance(reply, str):
             return reply
         if not isinstance(reply, dict | Verdict | BaseModel):
@@ -83,7 +96,7 @@ class _Scripted:
             reply = await reply if inspect.isawaitable(reply) else reply
         if isinstance(reply, Exception):
             raise reply.with_traceback(None)
-        return self._shaped(reply, FatalError)
+        return self._converted(reply, FatalError)
 
 
 class ScriptedExecutor(_Scripted):
@@ -114,7 +127,7 @@ class ScriptedModel(_Scripted):
         model: The name that it goes by in recordings and traces.
     """
 
-    _KINDS = f"a tool_call(), a list of them, an LLMResponse, {_Scripted._KINDS}"
+    _KINDS = f"a tool_call(), a list of them, an LLMResponse, {_REPLIES}"
     model: str = "scripted"
 
     @property
@@ -139,14 +152,14 @@ class ScriptedModel(_Scripted):
         )
         return replace(response, message=replace(message, tool_calls=calls))
 
-    def _shaped(self, reply: object, error: type[Exception]) -> LLMResponse:
+    def _converted(self, reply: object, error: type[Exception]) -> LLMResponse:
         if isinstance(reply, LLMResponse):
             return reply
         calls = tuple(reply) if isinstance(reply, list | tuple) else (reply,)
         if calls and all(isinstance(call, ToolCall) for call in calls):
             message = Message("assistant", "", calls)
         else:
-            message = Message("assistant", str(super()._shaped(reply, error)))
+            message = Message("assistant", str(super()._converted(reply, error)))
         return LLMResponse(message, Usage(calls=1))
 
 
@@ -161,3 +174,63 @@ def tool_call(name: str, /, **arguments: object) -> ToolCall:
         return ToolCall("", name, to_json(arguments).decode())
     except ValueError as why:
         raise TeamConfigError(f"the arguments for {quote(name)} are not JSON: {why}") from None
+
+
+class FakeCall(ActiveCall):
+    """What `current_call()` gives inside `fake_call`."""
+
+    def __init__(
+        self, run_id: str, request: CallRequest, workspace: Path | None, context: Any
+    ) -> None:
+        self._reports: list[Activity] = []
+        super().__init__(run_id, request, workspace, context, self._reports.append)
+
+    @property
+    def usage(self) -> Usage:
+        """All that was reported in the call."""
+        usages = (each.usage for each in self._reports if isinstance(each, UsageReported))
+        return sum(usages, NO_USAGE)
+
+
+@contextmanager
+def fake_call(
+    task: str | TeamTask | None = None,
+    *,
+    role: TeamRole | str = TeamRole.WORKER,
+    member_id: str | None = None,
+    attempt: int = 1,
+    workspace: str | os.PathLike[str] | None = None,
+    context: Any = None,
+    output_schema: dict[str, Any] | None = None,
+    run_id: str = "test",
+) -> Iterator[FakeCall]:
+    """Make `current_call()` work in this `with` block. `task` is a task or its description.
+
+    The options are what `current_call()` then holds. Raises `TeamConfigError` for a call that no
+    run would make.
+    """
+    if role not in list(TeamRole):
+        raise TeamConfigError(unknown("role", str(role), TeamRole))
+    role = TeamRole(role)
+    member_id = checked_id("member_id", role.value if member_id is None else member_id)
+    check_count("attempt", attempt)
+    if role is TeamRole.LEAD and task is not None:
+        raise TeamConfigError("a lead's call for a plan has no task; leave it out")
+    if role is not TeamRole.LEAD and not isinstance(task, TeamTask):
+        text = checked_text("task", "A task" if task is None else task, MAX_DESCRIPTION_CHARS)
+        status = TaskStatus.IN_PROGRESS if role is TeamRole.WORKER else TaskStatus.IN_REVIEW
+        task = TeamTask("task-1", text, status=status, attempts=attempt)
+    assert not isinstance(task, str)
+    if not isinstance(workspace, str | os.PathLike | None):
+        raise TeamConfigError(f"workspace must be a path, not {type(workspace).__name__}")
+    folder = None if workspace is None else Path(workspace).absolute()
+    request = CallRequest(
+        _PURPOSES[role], MemberInfo(member_id, role), task, attempt, "", output_schema
+    )
+    call, before = FakeCall(checked_id("run_id", run_id), request, folder, context), CURRENT.get()
+    CURRENT.set(call)
+    try:
+        yield call
+    finally:
+        # Not a reset, which fails if a fixture ends in another context than it began in.
+        CURRENT.set(before)
