@@ -1,4 +1,4 @@
-"""The workflow: it makes each call that the scheduler asks for an activity, and decides nothing.
+"""The workflow: it starts an activity for each call that the scheduler asks for.
 
 Only plain asyncio may be used here: anyio cancels in an order that a replay does not repeat.
 """
