@@ -76,19 +76,16 @@ async def call_model(
     """
     if (call := CURRENT.get()) is None:
         return _checked(await intercepted(client, request, client.complete))
-    complete = client.complete if isinstance(client, HTTPModelClient) else partial(_foreign, client)
-    if call.streams and secrets:
-        complete = partial(_masking_stream, complete, secrets)
+    sender = _Sender(call, client, request, counted, secrets)
     if request.max_output_tokens:
-        return await _billed(call, client, complete, request, counted)
+        return await sender.send(request.max_output_tokens)
     learnt = learnt or OutputCap()
     cap, highest = learnt.tokens or _usual_cap(call, client), learnt.highest
     cut: LLMResponse | None = None
     cut_at, crowded = 0, False
     while True:
-        capped = replace(request, max_output_tokens=cap) if cap else request
         try:
-            response = await _billed(call, client, complete, capped, counted, cut_at)
+            response = await sender.send(cap, cut_at)
         except (BadRequestError, ContextOverflowError) as error:
             if not (cap and re.search(rf"max_\w*tokens|\b{cap}\b|Requested \d", str(error))):
                 raise
@@ -128,33 +125,100 @@ def _is_cut_by(cap: int | None, response: LLMResponse) -> bool:
     return written > cap * 0.9 if cap else written == MESSAGES_CAP
 
 
-async def _billed(
-    call: ActiveCall,
-    client: LLMClient,
-    complete: Complete,
-    request: LLMRequest,
-    counted: Counted | None,
-    cut_at: int = 0,
-) -> LLMResponse:
-    """Reserve, call and settle. `cut_at` is a cap that is known to be too low."""
-    for interceptor in INTERCEPTORS.get():
-        await interceptor.model_due(client, request)
-    bill = _Bill(call, client, request, counted or Counted())
-    if (cap := await bill.open()) is not None and cap <= cut_at:
-        bill.close(None, billed=False)
-        raise BudgetExhausted(_TOO_FEW_TOKENS)
-    try:
-        sent = replace(request, max_output_tokens=cap, on_text=bill.stream, on_restart=bill.reopen)
-        response = _checked(await intercepted(client, sent, complete))
-    except BaseException as error:
-        bill.close(None, billed=may_be_billed(error))
-        raise
-    bill.close(response.usage)
-    if counted and response.usage:
-        counted.messages, counted.tokens = len(request.messages), response.usage.total_tokens
-    if response.stop == "length" and bill.lowered:
-        raise BudgetExhausted(_TOO_FEW_TOKENS)
-    return response
+class _Sender:
+    """Sends one request. Each try that may be billed is reserved and settled by itself."""
+
+    def __init__(
+        self,
+        call: ActiveCall,
+        client: LLMClient,
+        request: LLMRequest,
+        counted: Counted | None,
+        secrets: Collection[str],
+    ) -> None:
+        self._call = call
+        self._client = client
+        self._request = request
+        self._counted = counted
+        self._complete: Complete = client.complete
+        if not isinstance(client, HTTPModelClient):
+            self._complete = partial(_foreign, client)
+        if call.streams and secrets:
+            self._complete = partial(_masking_stream, self._complete, secrets)
+        # Of the try that is under way.
+        self._cap: int | None = None
+        self._input = 0
+        self._open = self._lowered = False
+        self._reservation: Reservation | None = None
+
+    async def send(self, cap: int | None, cut_at: int = 0) -> LLMResponse:
+        """Reserve, call and settle. `cut_at` is a cap that is known to be too low."""
+        request, counted = self._request, self._counted or Counted()
+        for interceptor in INTERCEPTORS.get():
+            await interceptor.model_due(self._client, replace(request, max_output_tokens=cap))
+        self._cap, self._input = cap, _most_input(request, counted) if self._call.ledger else 0
+        if (cap := await self._reserve()) is not None and cap <= cut_at:
+            self._settle(None, billed=False)
+            raise BudgetExhausted(_TOO_FEW_TOKENS)
+        try:
+            sent = replace(
+                request, max_output_tokens=cap, on_text=self._stream, on_restart=self._restart
+            )
+            response = _checked(await intercepted(self._client, sent, self._complete))
+        except BaseException as error:
+            self._settle(None, billed=may_be_billed(error))
+            raise
+        self._settle(response.usage)
+        if response.usage:
+            counted.messages, counted.tokens = len(request.messages), response.usage.total_tokens
+        if response.stop == "length" and self._lowered:
+            raise BudgetExhausted(_TOO_FEW_TOKENS)
+        return response
+
+    async def _reserve(self) -> int | None:
+        """Wait for room, and return the output cap."""
+        if ledger := self._call.ledger:
+            if ledger.caps_cost and _cost(self._client, 0, 0) is None:
+                raise FatalError("the budget caps cost, but this model's price is unknown")
+            cap = self._cap or DEFAULT_OUTPUT_CAP
+            with clock_stopped():
+                self._reservation = await reserve(ledger, self._most, cap, self._call.kept)
+            self._lowered = self._reservation.cap < cap
+        self._open = True
+        return self._reservation.cap if self._reservation else self._cap
+
+    def _settle(self, usage: Usage | None, *, billed: bool = True) -> None:
+        """Settle the try. One that nobody counted keeps all that it reserved."""
+        held, was_open = self._reservation, self._open
+        self._reservation, self._open = None, False
+        if usage:
+            # A user's client may count only tokens, and `Usage` takes the rest for 0.
+            if usage.total_tokens and not usage.calls:
+                usage = replace(usage, calls=1)
+            unpriced = None
+            if held and held.amount.usd and usage.total_tokens and not usage.cost_usd:
+                unpriced = Usage(
+                    cost_usd=_cost(self._client, usage.input_tokens, usage.output_tokens)
+                )
+            self._call.report(UsageReported(usage, unpriced))
+        elif billed and was_open:
+            uncounted = Usage(calls=1, cost_usd=None if _cost(self._client, 0, 0) is None else 0.0)
+            forfeited = Usage(self._input, held.cap, cost_usd=held.amount.usd) if held else None
+            self._call.report(UsageReported(uncounted, forfeited))
+        if held:
+            held.release()
+
+    async def _restart(self) -> int | None:
+        self._settle(None)
+        self._call.report(TextDelta("", restart=True))
+        return await self._reserve()
+
+    def _stream(self, text: str) -> None:
+        if self._call.streams:
+            self._call.report(TextDelta(clean(text)))
+
+    def _most(self, cap: int) -> Amount:
+        return Amount(self._input + cap, _cost(self._client, self._input, cap) or 0, 1)
 
 
 async def _masking_stream(
@@ -201,66 +265,6 @@ def _checked(response: LLMResponse) -> LLMResponse:
     if not all(isinstance(count, int) for count in counts):
         raise FatalError(f"the model client must count in whole numbers, and returned {usage}")
     return response
-
-
-class _Bill:
-    """The account of one call. Each try that may be billed is reserved and settled by itself."""
-
-    def __init__(
-        self, call: ActiveCall, client: LLMClient, request: LLMRequest, counted: Counted
-    ) -> None:
-        self.lowered = False
-        self._call = call
-        self._client = client
-        self._cap = request.max_output_tokens
-        self._input = _most_input(request, counted) if call.ledger else 0
-        self._open = False
-        self._reservation: Reservation | None = None
-
-    async def open(self) -> int | None:
-        """Wait for room, and return the output cap."""
-        if ledger := self._call.ledger:
-            if ledger.caps_cost and _cost(self._client, 0, 0) is None:
-                raise FatalError("the budget caps cost, but this model's price is unknown")
-            cap = self._cap or DEFAULT_OUTPUT_CAP
-            with clock_stopped():
-                self._reservation = await reserve(ledger, self._most, cap, self._call.kept)
-            self.lowered = self._reservation.cap < cap
-        self._open = True
-        return self._reservation.cap if self._reservation else self._cap
-
-    def close(self, usage: Usage | None, *, billed: bool = True) -> None:
-        """Settle the try. One that nobody counted keeps all that it reserved."""
-        held, was_open = self._reservation, self._open
-        self._reservation, self._open = None, False
-        if usage:
-            # A user's client may count only tokens, and `Usage` takes the rest for 0.
-            if usage.total_tokens and not usage.calls:
-                usage = replace(usage, calls=1)
-            unpriced = None
-            if held and held.amount.usd and usage.total_tokens and not usage.cost_usd:
-                unpriced = Usage(
-                    cost_usd=_cost(self._client, usage.input_tokens, usage.output_tokens)
-                )
-            self._call.report(UsageReported(usage, unpriced))
-        elif billed and was_open:
-            uncounted = Usage(calls=1, cost_usd=None if _cost(self._client, 0, 0) is None else 0.0)
-            forfeited = Usage(self._input, held.cap, cost_usd=held.amount.usd) if held else None
-            self._call.report(UsageReported(uncounted, forfeited))
-        if held:
-            held.release()
-
-    async def reopen(self) -> int | None:
-        self.close(None)
-        self._call.report(TextDelta("", restart=True))
-        return await self.open()
-
-    def stream(self, text: str) -> None:
-        if self._call.streams:
-            self._call.report(TextDelta(clean(text)))
-
-    def _most(self, cap: int) -> Amount:
-        return Amount(self._input + cap, _cost(self._client, self._input, cap) or 0, 1)
 
 
 def _cost(client: LLMClient, input_tokens: int, output_tokens: int) -> float | None:

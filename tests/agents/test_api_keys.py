@@ -64,6 +64,7 @@ async def test_keys_in_a_file_reach_neither_the_model_nor_the_record(run, tmp_pa
         Reply("a", error=Failure(400, KEY, "invalid_request_error")),
     ],
 )
+@pytest.mark.slow
 async def test_a_key_that_the_server_echoes_is_taken_out(run, tmp_path, reply):
     with ModelServer([reply, "done"]) as server:
         _, _, seen = await run(runner_for(agent_for(server), tmp_path))

@@ -544,6 +544,7 @@ async def test_a_session_says_that_it_cannot_write_only_if_that_is_sure(
         ("false || echo handled", True),
     ],
 )
+@pytest.mark.slow
 async def test_a_command_of_which_a_part_fails_is_recorded_as_failed(tmp_path, command, succeeded):
     model = ScriptedModel(tool_call("bash", command=command), "done")
     result, _ = await run_tasks(runner_for(Agent(model, permissions=BASH), tmp_path))
@@ -772,6 +773,7 @@ async def test_the_end_of_the_budget_passes_through_tools_and_approvers(asks, be
         ("permissionMode: bypassPermissions\npermission: allow", {"only": ["write(docs/**)"]}),
     ],
 )
+@pytest.mark.slow
 async def test_neither_a_file_nor_an_approver_widens_what_is_denied(tmp_path, header, operator):
     async def always(request):
         return True

@@ -127,6 +127,7 @@ async def test_an_interrupted_tool_is_reported_and_its_finished_sibling_kept(sto
     assert (kept, sorted(looked), len(server.requests)) == ("saw a", ["a", "hang"], 2)
 
 
+@pytest.mark.slow
 async def test_calls_in_order_that_were_never_reached_are_reported_as_not_run(store, tmp_path):
     async def crash() -> None:
         raise FatalError("gone")

@@ -50,6 +50,7 @@ def unnumbered(shown):
 
 
 @pytest.mark.parametrize("name", FILES)
+@pytest.mark.slow
 async def test_no_file_tool_reaches_a_secret_file_or_a_link_to_it(tmp_path, name):
     fill(tmp_path, FILES)
     (tmp_path / "link").symlink_to(name)
@@ -159,6 +160,7 @@ async def test_git_shows_no_password_from_its_settings_or_its_history(tmp_path, 
         *((rule, False) for rule in ("read", "*", "read(**)", "read(.*)", "read(*.pem)")),
     ],
 )
+@pytest.mark.slow
 async def test_only_a_rule_that_names_it_opens_it(tmp_path, sandboxed, rule, opens):
     fill(tmp_path, {".env": f"{ENV}API_KEY={KEY}\n", "id_rsa": "private"})
     *shown, other = await work(
@@ -195,6 +197,7 @@ async def test_what_read_is_denied_is_hidden_from_commands(tmp_path, sandboxed):
     assert ("near-south" in shown, "far-north" in shown) == (True, False)
 
 
+@pytest.mark.slow
 async def test_a_leads_check_sees_what_the_worker_does_and_the_callers_sees_all(
     tmp_path, sandboxed
 ):
@@ -305,6 +308,7 @@ async def test_a_private_key_is_masked_whatever_its_file_is_called(tmp_path):
     assert (tmp_path / "shop-41.json").read_text() == account.replace("north", "south")
 
 
+@pytest.mark.slow
 async def test_a_mask_in_a_command_agents_answer_is_not_written_by_the_next_worker(tmp_path):
     code = "import os; print('use', os.environ['MY_TOKEN'], os.environ['MY_KEY'])"
     env = {"MY_TOKEN": PASSWORD, "MY_KEY": "not-needed"}
@@ -344,6 +348,7 @@ async def test_a_dummy_key_garbles_nothing(tmp_path, dummy):
     assert await work(tmp_path, read("a"), api_key=dummy) == [f"1\t{dummy}"]
 
 
+@pytest.mark.slow
 async def test_a_shared_folder_can_be_read_but_not_its_secrets_and_not_written(tmp_path, sandboxed):
     fill(tmp_path, {".gitignore": ".venv\n", ".venv/.gitignore": "*\n", ".venv/lib/.env": ENV})
     fill(tmp_path, {".venv/lib/a.py": "near-south\n"})

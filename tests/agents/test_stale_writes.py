@@ -91,6 +91,7 @@ async def test_what_was_read_goes_with_the_call_to_its_copy(tmp_path):
     assert [(tmp_path / name).read_text() for name in "ab"] == ["3", "2"]
 
 
+@pytest.mark.slow
 async def test_after_a_resume_what_was_read_before_must_be_read_again(tmp_path):
     def stop() -> None:
         raise FatalError("stopped")

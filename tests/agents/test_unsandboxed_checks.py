@@ -65,6 +65,7 @@ async def test_with_no_yes_nothing_runs_or_is_paid_for(run, server, tmp_path, wh
     assert (server.requests, (tmp_path / "ran").exists()) == ([], False)
 
 
+@pytest.mark.slow
 async def test_the_approver_is_asked_once_before_any_call(run, server):
     asked = []
 
@@ -85,5 +86,6 @@ async def test_the_approver_is_asked_once_before_any_call(run, server):
         {"tools": ["read", "grep"]},
     ],
 )
+@pytest.mark.slow
 async def test_a_rule_is_a_yes_and_an_agent_that_cannot_write_needs_none(run, options):
     assert (await run(**options)).success

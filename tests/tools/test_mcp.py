@@ -22,7 +22,7 @@ from tests.support.agent_runs import agent_for, calling, run_tasks, runner_for
 from tests.support.model_server import ModelServer
 from tests.tools import mcp_server
 
-pytestmark = [pytest.mark.anyio, pytest.mark.slow]
+pytestmark = pytest.mark.anyio
 
 ARGV = [sys.executable, mcp_server.__file__]
 HEADERS = {"Authorization": f"Bearer {mcp_server.TOKEN}\n"}
@@ -52,7 +52,7 @@ def web():
         server.shutdown()
 
 
-@pytest.fixture(params=["stdio", "http"])
+@pytest.fixture(params=[pytest.param("stdio", marks=pytest.mark.slow), "http"])
 def server(request):
     if request.param == "stdio":
         return MCPServer.stdio(ARGV)
@@ -125,6 +125,7 @@ async def test_images_and_files_become_attachments_if_a_model_can_read_them(web)
     assert (failed.is_error, failed.attachments) == (True, ())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("texts", "data", "added"),
     [
@@ -143,6 +144,7 @@ async def test_structured_content_is_shown_unless_the_text_has_it(texts, data, a
     assert result.text.splitlines() == texts + [json.dumps(data)] * added
 
 
+@pytest.mark.slow
 async def test_odd_schemas_are_made_to_fit_and_one_that_cannot_be_fails_alone():
     async with MCPServer.stdio([*ARGV, "--odd"]).connect() as tools:
         schemas = {each.name: each.schema.parameters for each in tools}
@@ -159,6 +161,7 @@ async def test_odd_schemas_are_made_to_fit_and_one_that_cannot_be_fails_alone():
     assert schemas["bare_array"]["properties"]["rows"]["items"] == {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("status", [404, 400])
 async def test_calls_in_a_session_that_expired_share_one_new_session(web, status):
     web.lost_status, answers = status, []
@@ -184,6 +187,7 @@ def proxies(monkeypatch):
     return monkeypatch.setenv
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("variable", "scheme"), [("HTTP_PROXY", "http"), ("ALL_PROXY", "socks5")])
 async def test_a_server_on_loopback_is_reached_past_any_proxy(web, proxies, variable, scheme):
     with socket.socket() as deaf:
@@ -193,6 +197,7 @@ async def test_a_server_on_loopback_is_reached_past_any_proxy(web, proxies, vari
             assert (await call(tools, "echo", text="x")).text == "x"
 
 
+@pytest.mark.slow
 async def test_any_other_server_is_reached_through_the_proxy(web, proxies):
     server = MCPServer.http("http://wiki.invalid/mcp", headers=HEADERS)
     proxies("HTTP_PROXY", f"127.0.0.1:{web.server_port}")
@@ -202,6 +207,7 @@ async def test_any_other_server_is_reached_through_the_proxy(web, proxies):
     assert "must be a URL like" in await failure(server)
 
 
+@pytest.mark.slow
 @JUMPING
 @pytest.mark.parametrize("reports", [False, True])
 async def test_a_call_fails_after_its_timeout_unless_it_reports_progress(reports):
@@ -242,6 +248,7 @@ async def test_an_error_in_the_block_comes_out_as_itself(server):
     assert "is closed" in (await call(tools, "echo", text="late")).text
 
 
+@pytest.mark.slow
 async def test_each_connection_has_its_own_child_and_leaves_none():
     server = MCPServer.stdio(ARGV)
     async with server.connect() as first, server.connect() as second:
@@ -251,6 +258,7 @@ async def test_each_connection_has_its_own_child_and_leaves_none():
         assert_gone(pid)
 
 
+@pytest.mark.slow
 async def test_the_child_gets_its_env_and_no_provider_key(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-of-the-parent")
     async with MCPServer.stdio(ARGV, env={"GIVEN": "yes"}).connect() as tools:
@@ -259,6 +267,7 @@ async def test_the_child_gets_its_env_and_no_provider_key(monkeypatch):
     assert "OPENAI_API_KEY" not in environment
 
 
+@pytest.mark.slow
 async def test_a_server_that_dies_fails_its_calls_and_nothing_else():
     async with MCPServer.stdio(ARGV).connect() as tools:
         results = [await call(tools, "die"), await call(tools, "echo", text="x")]
@@ -274,6 +283,7 @@ async def test_an_http_server_that_goes_away_fails_its_calls_and_nothing_else(we
     assert "MCP server" in result.text
 
 
+@pytest.mark.slow
 async def test_cancelling_ends_a_server_that_is_stuck_in_a_call(tmp_path):
     async def run():
         async with MCPServer.stdio(ARGV).connect() as tools:
@@ -286,6 +296,7 @@ async def test_cancelling_ends_a_server_that_is_stuck_in_a_call(tmp_path):
     assert_gone(pid)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 @pytest.mark.parametrize("starts", [True, False])
 async def test_cancelling_an_asyncio_task_leaves_no_child(tmp_path, starts):
@@ -304,6 +315,7 @@ async def test_cancelling_an_asyncio_task_leaves_no_child(tmp_path, starts):
     assert_gone(pid)
 
 
+@pytest.mark.slow
 @JUMPING
 async def test_a_server_that_never_answers_is_given_up_and_ended(tmp_path):
     async def jump():
@@ -316,6 +328,7 @@ async def test_a_server_that_never_answers_is_given_up_and_ended(tmp_path):
     assert_gone(await pid_in(tmp_path / "pid"))
 
 
+@pytest.mark.slow
 async def test_a_failed_start_shows_stderr_without_secrets_and_prints_nothing(capfd):
     code = "import os, sys; sys.exit('bad token ' + os.environ['TOKEN'] + chr(27))"
     server = MCPServer.stdio([sys.executable, "-c", code], env={"TOKEN": "very-secret-1"})
@@ -323,6 +336,7 @@ async def test_a_failed_start_shows_stderr_without_secrets_and_prints_nothing(ca
     assert capfd.readouterr() == ("", "")
 
 
+@pytest.mark.slow
 def test_a_noisy_server_prints_nothing_in_a_program_with_no_logging():
     code = (
         "import anyio; from teamrunner.tools.mcp import MCPServer\n"
@@ -338,6 +352,7 @@ async def test_a_missing_program_is_named(tmp_path):
     assert "no such program" in await failure(MCPServer.stdio([tmp_path / "absent"]))
 
 
+@pytest.mark.slow
 async def test_a_list_that_never_ends_is_refused():
     assert "more than 1,000" in await failure(MCPServer.stdio([*ARGV, "--endless"]))
 
@@ -355,6 +370,7 @@ async def test_a_server_that_is_not_listening_fails_at_the_start():
         assert f'"{url}" did not start' in await failure(MCPServer.http(url + "/mcp"))
 
 
+@pytest.mark.slow
 async def test_a_missing_extra_says_how_to_install_it(monkeypatch):
     monkeypatch.delitem(sys.modules, "teamrunner.tools.mcp_connection", raising=False)
     monkeypatch.setitem(sys.modules, "mcp", None)
@@ -386,6 +402,7 @@ def test_a_wrong_server_is_refused_when_it_is_made(make, cause):
         make()
 
 
+@pytest.mark.slow
 async def test_a_pool_joins_local_tools_and_a_servers_behind_one_gate():
     def local() -> str:
         return "here"
@@ -397,6 +414,7 @@ async def test_a_pool_joins_local_tools_and_a_servers_behind_one_gate():
         assert (await box.run("echo", '{"text": "x"}')).text.startswith("Refused")
 
 
+@pytest.mark.slow
 async def test_tools_of_one_name_are_told_apart_by_their_servers():
     def echo() -> str:
         return "ours"
@@ -408,6 +426,7 @@ async def test_tools_of_one_name_are_told_apart_by_their_servers():
     assert len(set(map(int, pids))) == 2
 
 
+@pytest.mark.slow
 async def test_the_tools_of_connections_that_the_user_holds_are_told_apart_too():
     first, second = (MCPServer.stdio(ARGV, name=name) for name in "ab")
     async with first.connect() as a, second.connect() as b:
@@ -415,6 +434,7 @@ async def test_the_tools_of_connections_that_the_user_holds_are_told_apart_too()
         assert (await call(tools, "mcp__b__pid")) == await call(b, "pid") != await call(a, "pid")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("whose", ["operator", "definition"])
 async def test_rules_hold_for_a_tool_under_both_of_its_names(whose):
     async def passing(tools, **rules):
@@ -432,6 +452,7 @@ async def test_rules_hold_for_a_tool_under_both_of_its_names(whose):
         assert await passing(tools, deny=["mcp__a__echo"]) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("header", "offered"),
     [
@@ -476,12 +497,14 @@ def sdk_url():
             child.kill()
 
 
+@pytest.mark.slow
 async def test_the_sdks_own_http_server_is_understood(sdk_url):
     async with MCPServer.http(sdk_url).connect() as tools:
         assert await call(tools, "add", a=1, b=2) == ToolResult("3")
         assert (await call(tools, "add", a="one", b=2)).is_error
 
 
+@pytest.mark.slow
 async def test_the_real_git_server_reports_on_a_repository_and_is_ended(require, tmp_path):
     require(shutil.which("mcp-server-git"), "mcp-server-git")
     await anyio.run_process(["git", "init", "-q", tmp_path / "repo"])
@@ -494,6 +517,7 @@ async def test_the_real_git_server_reports_on_a_repository_and_is_ended(require,
     assert_gone(await pid_in(tmp_path / "pid"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_real_servers_with_tools_of_one_name_work_in_one_agent(require, tmp_path):
     for program in ("mcp-server-git", "mcp-server-filesystem"):

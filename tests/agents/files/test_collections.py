@@ -85,6 +85,7 @@ def meant(written, definition, registry):
 
 
 @pytest.mark.parametrize("save", SAVED.values(), ids=list(SAVED))
+@pytest.mark.slow
 def test_a_copy_saved_another_way_reads_the_same(folder, tmp_path, save):
     for path in folder.rglob("*.md"):
         copy = tmp_path / "copy" / path.relative_to(folder)
