@@ -72,9 +72,9 @@ def test_no_character_that_a_terminal_obeys_is_left():
 
 
 def test_every_event_as_a_board_and_as_lines(in_terminal):
-    seats = [MemberInfo(role.value, role) for role in TeamRole]
+    members = [MemberInfo(role.value, role) for role in TeamRole]
     checks = Verification((coded("check"),), (coded("final"),), "branch")
-    started = ev.RunStarted("Go", "", TeamConfig(), seats, (), None, {}, None, None, checks)
+    started = ev.RunStarted("Go", "", TeamConfig(), members, (), None, {}, None, None, checks)
     lead, task = {"member_id": "lead"}, {"task_id": "t"}
     work, judge = task | {"member_id": "worker"}, task | {"member_id": "reviewer"}
     submit = [ev.TaskSubmitted("x", **work), ev.ChecksStarted(**task)]

@@ -46,7 +46,7 @@ async def test_a_conflict_is_met_and_fixed_again_in_another_repository(tmp_path,
 
     isolate(monkeypatch, tmp_path)
     write = partial(tool_call, "write", path="a.txt")
-    fix = [write(content="both\n"), "Mended"]
+    fix = [write(content="both\n"), "Fixed"]
     tasks = {f"task-{n}": [write(content=f"{n}\n"), "Done", *fix] for n in (1, 2)}
     with record(tmp_path / "run.json"):
         assert await run("first", ScriptedModel(tasks=tasks, reviewer="APPROVED")) == "both"
