@@ -231,7 +231,7 @@ def outage(error: BaseException) -> FatalError:
     status = _status(error)
     cause = f"HTTP {status}" if status else type(error).__name__
     ours = _ModelOutage(f"the agent's model is down, overloaded or out of reach ({cause})")
-    ours.may_be_the_request = status is not None and read_error(None, status).kind is Kind.PASSING
+    ours.may_be_the_request = status is not None and read_error(None, status).kind is Kind.TRANSIENT
     return ours
 
 
