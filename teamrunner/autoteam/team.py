@@ -29,7 +29,7 @@ from teamrunner.core.limits import (
 from teamrunner.core.result import TeamRunResult
 from teamrunner.core.roster import TeamConfig, TeamRole
 from teamrunner.core.tasks import CheckResult
-from teamrunner.core.team import TeamTaskBoard, _role
+from teamrunner.core.team import TeamTaskBoard, checked_role
 from teamrunner.core.text import cut, quote
 from teamrunner.core.usage import Usage
 from teamrunner.runner.checks import Checker
@@ -138,7 +138,7 @@ class TeamBuilder:
         self._members[id] = MemberSpec(
             id=id,
             executor=executor,
-            role=_role(role),
+            role=checked_role(role),
             description=description,
             concurrency=concurrency,
         )

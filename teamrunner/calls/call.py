@@ -126,7 +126,7 @@ class StepJournal(Protocol):
 
 
 class ActiveCall(Call):
-    """A call as our own executors and tools see it. The defaults are those of a call with no run."""
+    """A call as our own executors and tools see it. The defaults are for a call with no run."""
 
     # None if no budget applies.
     ledger: Ledger | None = None
@@ -167,10 +167,6 @@ class ActiveCall(Call):
         twin = copy(self)
         vars(twin).update(_report=report or self._report, _tool_key=tool_key)
         return twin
-
-    # TEMPORARY, until their users have switched.
-    _host: Any = property(lambda self: self)
-    _ask: Any = property(lambda self: self._request)
 
 
 class HomeLoop:

@@ -39,7 +39,7 @@ class RunInterceptor:
         return None
 
     async def job(self, call: ActiveCall, proceed: Proceed[object]) -> object:
-        """Go around a call, inside its time-out. It gives a member's reply or the engine's event."""
+        """Go around a call, inside its time-out. It gives a reply, or the engine's event."""
         return await proceed()
 
     def ended(self, request: CallRequest, event: Event) -> None:

@@ -185,8 +185,6 @@ def answered(request: CallRequest, reply: object, state: RunState, rules: ReplyR
         if not reply or reply.isspace():
             raise UnusableReply("the reply was empty")
         reply = clean(reply)
-        if request.purpose is Purpose.OUTPUT:
-            return ev.OutputWritten(_output(reply, rules), member_id=member_id)
         if task is None:
             tasks = _plan(reply, state, rules)
             asks_first = state.started.verification.approves_plans and tasks

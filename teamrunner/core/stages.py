@@ -25,8 +25,6 @@ class Purpose(StrEnum):
     PLAN = "plan"
     APPROVE = "approve"
     FINAL_CHECKS = "final checks"
-    # Only in older recordings and Temporal histories: the lead's output, which stands unjudged.
-    OUTPUT = "output"
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,7 +74,7 @@ RUN_STAGES = (
         Purpose.PLAN,
         TeamRole.LEAD,
         ev.LeadAsked,
-        # A stored run may have the lead write the output in such a call.
+        # A migrated run may have the lead write the output in such a call.
         (ev.PlanProposed, ev.Planned, ev.OutputWritten),
         (ev.LeadFailed,),
     ),
@@ -118,6 +116,9 @@ class CallRequest:
 
 
 def call_id(purpose: Purpose, attempt_id: str | None, repeat: int) -> str:
-    """Name a call by its place in the run, so that it has the same name after a crash."""
+    """Name a call by its place in the run, so that it has the same name after a crash.
+
+    Journals and recordings hold these names, so to change them needs a new format of each.
+    """
     name = f"{purpose}-{repeat + 1}" if repeat else f"{purpose}"
     return f"{attempt_id}/{name}" if attempt_id else name

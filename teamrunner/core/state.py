@@ -555,15 +555,10 @@ class RunState:
     # The output and the final checks, which do not cover a task that was posted meanwhile
 
     def _output_written(self, event: ev.OutputWritten) -> None:
+        # In a migrated run, the lead may have written it in a call of no task.
         if None in self.calls:
             self.plan_replies += 1
             self.plan_failures = []
-        # An older recording or Temporal history has an output that nobody judged.
-        for task in self.board.outputs.values():
-            if task.status is TaskStatus.IN_PROGRESS:
-                self._end_call(task.id)
-                self.board.complete(task, event.output)
-                self.board.approve(task)
         self.written_output = event.output if self.board.all_done else None
 
     def _final_checks_ended(self, event: ev.FinalChecksEnded) -> None:
@@ -776,25 +771,3 @@ class RunState:
 
     def output(self) -> str:
         return self.written_output or "\n\n".join(task.result or "" for task in self.board.parts())
-
-    # TEMPORARY, until their users have switched.
-    can_go_on = can_resume
-    pipeline: Any = property(lambda self: _Old(self, False))
-    course: Any = property(lambda self: _Old(self, True))
-
-
-class _Old:
-    def __init__(self, state: RunState, of_run: bool) -> None:
-        self._state = state
-        active = {id_: call.member_id for id_, call in state.calls.items()}
-        own = active.pop(None, None)
-        self.active = own if of_run else active
-        self.failures, self.output = state.plan_failures, state.written_output
-        self.returned = state.returned_plans
-        self.unchecked = state.waiting[Purpose.CHECK].tickets
-        self.unlanded = state.waiting[Purpose.LAND].tickets
-        self.unreviewed = state.waiting[Purpose.REVIEW]
-        self.checking = {i for i, call in state.calls.items() if call.purpose is Purpose.CHECK}
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._state, name)

@@ -218,7 +218,7 @@ class AgentTeam:
         The lead reads a worker's `description` to assign tasks. `timeout` is seconds for one
         call, or `None` for no limit; left out, it is the team's `call_timeout`.
         """
-        id, role = checked_id("a member's id", id), _role(role)
+        id, role = checked_id("a member's id", id), checked_role(role)
         if id == ENGINE:
             raise TeamConfigError(f"{quote(id)} stands for the run's checks; choose another id")
         if id in self._members:
@@ -240,14 +240,11 @@ class AgentTeam:
 
     def members_by_role(self, role: TeamRole | str) -> list[TeamMember]:
         """Return the members in that role, or raise `TeamConfigError` for an unknown role."""
-        wanted = _role(role)
+        wanted = checked_role(role)
         return [member for member in self._members.values() if member.role is wanted]
 
     def __repr__(self) -> str:
         return f"<AgentTeam {self._name!r}: {', '.join(self._members) or 'no members'}>"
-
-    def _resize(self, id: str, concurrency: int) -> None:  # TEMPORARY
-        set_concurrency(self, id, concurrency)
 
 
 def member_of(team: AgentTeam, id: str) -> TeamMember:
@@ -261,7 +258,7 @@ def set_concurrency(team: AgentTeam, id: str, concurrency: int) -> None:
     team._members[id] = replace(team.members[id], concurrency=concurrency)
 
 
-def _role(role: TeamRole | str) -> TeamRole:
+def checked_role(role: TeamRole | str) -> TeamRole:
     if role not in list(TeamRole):
         raise TeamConfigError(unknown("role", str(role), TeamRole))
     return TeamRole(role)

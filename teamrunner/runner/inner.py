@@ -70,7 +70,7 @@ _REASONS: dict[StopReason, str] = {
 
 
 class InnerTeam(BuiltinExecutor):
-    """A runner's set-up and the options for its runs. As an executor it gives only finished work."""
+    """A runner's set-up and its runs' options. As an executor it gives only finished work."""
 
     def __init__(self, setup: RunnerSetup, options: RunOptions) -> None:
         self.setup = setup

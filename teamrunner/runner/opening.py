@@ -3,8 +3,8 @@
 import os
 import secrets
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, suppress
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -22,7 +22,7 @@ from teamrunner.core.events import Event, Notice, RunEnded, RunStarted
 from teamrunner.core.roster import Copies, MemberInfo, TeamRole, Verification
 from teamrunner.core.start import check_fits_stored, check_same_work, first_plan, passed_over
 from teamrunner.core.state import RunState
-from teamrunner.core.tasks import Attempt, PlannedTask, TaskStatus, TeamTask
+from teamrunner.core.tasks import PlannedTask, TaskStatus, TeamTask
 from teamrunner.core.team import TeamTaskBoard, handle_of
 from teamrunner.core.text import clean, quote
 from teamrunner.runner.checks import name_of
@@ -119,23 +119,7 @@ async def open_run(
     journal_files = await anyio.to_thread.run_sync(setup.store.local_files) if setup.store else []
     repository = None
     if isolation:
-        from teamrunner.tools.toolbox import CHANGE_FILES
-        from teamrunner.workspace.git import open_repository
-
-        opening = open_repository(
-            isolation,
-            verification.copies.key if verification.copies else request.run_id,
-            resume=stored is not None,
-            owned=setup.store is not None,
-            landed=[task.commit for task in state.board.tasks.values() if task.commit],
-            wrote=any(
-                use.succeeded and use.tool in CHANGE_FILES
-                for attempt in _unfinished_attempts(state)
-                for use in attempt.tool_calls
-            ),
-            mask=mask,
-            hidden=journal_files,
-        )
+        opening = _open_repository(request, isolation, state, mask, journal_files)
         repository = await resources.enter_async_context(opening)
     try:
         warnings = await _prepare_checks(request, state, repository, workspace, resources)
@@ -214,11 +198,31 @@ async def _isolation(
     return PrivateCopies(folder), folder
 
 
-def _unfinished_attempts(state: RunState) -> list[Attempt]:
-    tasks = (task for task in state.board.tasks.values() if task.status is not TaskStatus.DONE)
-    attempts = [*state.board.interrupted.values(), *(a for task in tasks for a in task.history)]
+def _open_repository(
+    request: RunRequest,
+    isolation: "Isolation",
+    state: RunState,
+    mask: Callable[[str], str],
+    hidden: list[Path],
+) -> "AbstractAsyncContextManager[RunRepository]":
+    from teamrunner.tools.toolbox import CHANGE_FILES
+    from teamrunner.workspace.git import open_repository
+
+    board, copies = state.board, state.started.verification.copies
+    unfinished = (task for task in board.tasks.values() if task.status is not TaskStatus.DONE)
+    attempts = [*board.interrupted.values(), *(a for task in unfinished for a in task.history)]
     in_place = {info.id for info in state.members if info.own_workspace}
-    return [attempt for attempt in attempts if attempt.member_id not in in_place]
+    uses = (use for a in attempts if a.member_id not in in_place for use in a.tool_calls)
+    return open_repository(
+        isolation,
+        copies.key if copies else request.run_id,
+        resume=state.seq > 0,
+        owned=request.setup.store is not None,
+        landed=[task.commit for task in board.tasks.values() if task.commit],
+        wrote=any(use.succeeded and use.tool in CHANGE_FILES for use in uses),
+        mask=mask,
+        hidden=hidden,
+    )
 
 
 def verification_of(
@@ -268,9 +272,7 @@ def _member_infos(
             f"{quote(id_)} has a workspace of its own, {workspace}, but with worktrees "
             f"every member works in copies of {folder}; give it that folder"
         )
-    limit = request.setup.role_concurrency or getattr(
-        request.team, "_role_concurrency", None
-    )  # TEMPORARY
+    limit = request.setup.role_concurrency
     return tuple(
         replace(each.info, own_workspace=id_ in apart, role_concurrency=limit)
         for id_, each in members.items()
@@ -352,9 +354,9 @@ def _new_state(
 
 
 def workers_folder(members: Mapping[str, OpenMember]) -> Path | None:
-    folders = {each.workspace for each in members.values() if each.info.role is TeamRole.WORKER} - {
-        None
-    }
+    """Return the folder that the workers have, if they have just one between them."""
+    workers = (each for each in members.values() if each.info.role is TeamRole.WORKER)
+    folders = {each.workspace for each in workers if each.workspace}
     return folders.pop() if len(folders) == 1 else None
 
 

@@ -184,7 +184,7 @@ class Performer:
     def _read(self, request: CallRequest, outcome: object) -> ev.Event:
         if request.member.id == ev.ENGINE:
             return cast(ev.Event, outcome)
-        # Any executor can read secret files. One with our tools has masked what was not opened to it.
+        # Any executor can read secret files. One with our tools masks for itself.
         if isinstance(outcome, str) and not request.member.tools:
             outcome = self._redact(outcome)
         return requests.answered(request, outcome, self._state, self._rules)

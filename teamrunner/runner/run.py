@@ -60,8 +60,6 @@ class TeamRun:
             raise TeamRunnerError("the run has not ended; read all its events or leave the block")
         return self._run.result
 
-    _result = property(lambda self: self._run.result)  # TEMPORARY
-
     def __aiter__(self) -> "TeamRun":
         return self
 

@@ -249,9 +249,6 @@ class TeamRunner:
         )
         return f"<TeamRunner {self.team.name!r}: {members or 'no members'}>"
 
-    _bindings = property(lambda self: self._setup.bindings)  # TEMPORARY
-    _staffing = property(lambda self: self._factory)  # TEMPORARY
-
     def _add(self, role: TeamRole, agent_name: str, opts: TeamMemberOptions | None) -> str:
         if self._factory is None:
             raise TeamConfigError(

@@ -33,7 +33,6 @@ class Kind(Enum):
     QUOTA = auto()  # the account is out of credit or quota
     MODEL = auto()  # no such model at this address
     FINAL = auto()  # any other failure that a retry cannot fix
-    PASSING = TRANSIENT  # TEMPORARY
 
 
 class Fault(Exception):
