@@ -8,7 +8,9 @@ from scripts.surface.names import public_names
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(COMMAND, description=__doc__)
-    parser.add_argument("--break", dest="breaking", action="store_true", help="accept removals and changes")
+    parser.add_argument(
+        "--break", dest="breaking", action="store_true", help="accept removals and changes"
+    )
     options = parser.parse_args()
     names = public_names(ROOT)
     REFERENCE.write_text(reference.page_of(names), encoding="utf-8")

@@ -140,7 +140,11 @@ class _Walk:
         bases += dict.fromkeys(re.split(r"[.]", str(base).split("[")[0])[-1] for base in outside)
         found = {name: member for each in reversed(line) for name, member in each.members.items()}
         for base in line:
-            for name in filter(_INTERNAL[base.name].fullmatch, base.members) if base.name in _INTERNAL else ():
+            for name in (
+                filter(_INTERNAL[base.name].fullmatch, base.members)
+                if base.name in _INTERNAL
+                else ()
+            ):
                 found.pop(name, None)
         kind = "class"
         if any(base.endswith("Enum") for base in bases):
