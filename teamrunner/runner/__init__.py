@@ -1,1 +1,1 @@
-"""TeamRunner, and the driver that carries out the commands of the core."""
+"""`TeamRunner`, and the driver that makes the calls that the scheduler asks for."""
