@@ -6,10 +6,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self, TypeAlias, Unpack
 
-from teamrunner.agents.agent import Agent, offered_tools, parts_of, with_tools
+from teamrunner.agents.agent import Agent, AgentSession, offered_tools, parts_of, with_tools
 from teamrunner.agents.definition import AgentDefinition
 from teamrunner.agents.options import Model, TeamMemberOptions, Workspace, checked_workspace
-from teamrunner.agents.session import AgentSession
 from teamrunner.autoteam.documents import MAX_AGENTS
 from teamrunner.autoteam.plan import (
     GeneratedAgentConfig,
@@ -239,13 +238,15 @@ class AutoTeamBuilder:
             plan, usage = _logged(within_offer(task, offer)), NO_USAGE
         else:
             plan, usage = await self._planned(task)
-        # Copies, as the caller may go on editing the plan.
+        # Copies, as the caller may still edit the plan.
         configs = {config.id: config.model_copy(deep=True) for config in plan.agents}
-        graph, members, agents = graph_of(plan), members_of(plan), []
-        for index, member in enumerate(members[: len(configs)]):
-            session = self._session(agent, member.definition)
-            agents.append(GeneratedAgent(session, Origin(configs[member.id], graph)))
-            members[index] = replace(member, executor=agents[-1], definition=session.definition)
+        graph, members, agents = graph_of(plan), [], []
+        for member in members_of(plan):
+            if member.definition and member.id in configs:
+                session = self._session(agent, member.definition)
+                agents.append(GeneratedAgent(session, Origin(configs[member.id], graph)))
+                member = replace(member, executor=agents[-1], definition=session.definition)
+            members.append(member)
         spec = TeamSpec(
             name=plan.team_name, members=members, agent=agent, workspace=self._workspace
         )
@@ -287,7 +288,7 @@ class AutoTeamBuilder:
         models = tuple(self._models_by_name(agent))
         return Offer(await offered_tools(agent, self._workspace), models, max_agents)
 
-    def _session(self, agent: Agent, planned: Any) -> AgentSession:
+    def _session(self, agent: Agent, planned: AgentDefinition) -> AgentSession:
         definition = self._customizer(planned)
         if not isinstance(definition, AgentDefinition):
             raise TeamConfigError(

@@ -12,8 +12,7 @@ from typing import Any, Self, Unpack
 
 from pydantic import BaseModel, ConfigDict
 
-from teamrunner.agents.agent import parts_of
-from teamrunner.agents.session import AgentSession
+from teamrunner.agents.agent import AgentSession, parts_of
 from teamrunner.autoteam.builder import GeneratedAgent, origin_of
 from teamrunner.autoteam.plan import Graph, TeamFormation, subgraph
 from teamrunner.calls.executor import AgentExecutor, Execute

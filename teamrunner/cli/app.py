@@ -120,7 +120,7 @@ def run(
     store: Store = None,
     run_id: Annotated[
         str | None,
-        Option(metavar="ID", help="Name the run. The same command again then goes on with it."),
+        Option(metavar="ID", help="Name the run. The same command again then resumes it."),
     ] = None,
     as_json: AsJson = False,
     **_: object,
@@ -152,7 +152,7 @@ def resume(
     as_json: AsJson = False,
     **_: object,
 ) -> Status:
-    """Go on with a run that was stopped or killed.
+    """Resume a run that was stopped or killed.
 
     No flag needs repeating, and one that is given replaces the run's. A limit counts all that the
     run has spent so far.

@@ -1,9 +1,11 @@
 """The flags that describe a team, declared once for every command that takes them."""
 
-import inspect
+# ruff: noqa: RUF009 (`_repeated` returns a `field`)
+
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import MISSING, dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, replace
+from inspect import Parameter, Signature, signature
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 from typer import Context, Option
@@ -37,116 +39,91 @@ _CLASHES = {
 _NEEDS = {"trust": "team", "max_agents": "auto", "host": "http", "port": "http"}
 
 
+def _flag(default: Any, metavar: str | None, help: str, *, shown: Any = None, **more: Any) -> Any:
+    """`shown` is the default that --help gives, for a flag that is stored as None until typed."""
+    option = {"metavar": metavar, "help": help, **more}
+    return field(default=default, metadata={"option": option, "shown": shown or default})
+
+
+def _switch(help: str) -> Any:
+    return _flag(False, None, help)
+
+
 def _repeated(metavar: str, help: str) -> Any:
-    return Option(help=f"{help} May be repeated.", metavar=metavar)
+    option = {"metavar": metavar, "help": f"{help} May be repeated."}
+    return field(default_factory=list, metadata={"option": option, "shown": None})
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TeamFlags:
     """Each field is a flag of `run`. A run stores them under these names, for `resume`."""
 
-    model: Annotated[
-        str | None,
-        Option(
-            envvar="TEAMRUNNER_MODEL",
-            metavar="PROVIDER/NAME",
-            help=f"Such as {EXAMPLE_MODEL}, ollama/NAME or local/small.",
-        ),
-    ] = None
-    base_url: Annotated[
-        str | None, Option(metavar="URL", help="The provider's endpoint, if not its usual one.")
-    ] = None
-    workers: Annotated[
-        int, Option(min=1, metavar="N", help="The most tasks that are worked on at once.")
-    ] = 4
-    schedule: Annotated[
-        Literal["rounds", "pipelined"] | None,
-        Option(help="Review when no worker is busy, or as soon as each result is in."),
-    ] = None
-    max_rounds: Annotated[
-        int | None, Option(min=1, metavar="N", help="The most attempts that one task gets.")
-    ] = None
-    max_replans: Annotated[
-        int | None,
-        Option(min=0, metavar="N", help="How often the lead may plan again after a failure."),
-    ] = None
-    synthesize: Annotated[
-        bool, Option("--synthesize", help="Have the lead write one text from all the results.")
-    ] = False
-    workspace: Annotated[
-        str | None,
-        Option(metavar="DIR", help="Let agents read, change and run things in this folder."),
-    ] = None
-    worktrees: Annotated[
-        bool,
-        Option(
-            "--worktrees",
-            help="Give each task a git worktree of --workspace, or else of the current folder, "
-            "and land done work on a new branch.",
-        ),
-    ] = False
-    in_place: Annotated[
-        bool,
-        Option(
-            "--in-place",
-            help="Let tasks edit the workspace itself, with no copies. Rejected edits then stay.",
-        ),
-    ] = False
-    protect: Annotated[
-        list[str], _repeated("GLOB", "Paths that no task may change, as in 'tests/**'.")
-    ] = field(default_factory=list)
-    check: Annotated[
-        list[str], _repeated("COMMAND", "What each task must pass before its review.")
-    ] = field(default_factory=list)
-    final_check: Annotated[list[str], _repeated("COMMAND", "What the whole goal must pass.")] = (
-        field(default_factory=list)
+    model: str | None = _flag(
+        None,
+        "PROVIDER/NAME",
+        f"Such as {EXAMPLE_MODEL}, ollama/NAME or local/small.",
+        envvar="TEAMRUNNER_MODEL",
     )
-    agents: Annotated[list[str], _repeated("DIR", "Agent files to staff the team from.")] = field(
-        default_factory=list
+    base_url: str | None = _flag(None, "URL", "The provider's endpoint, if not its usual one.")
+    workers: int = _flag(4, "N", "The most tasks that are worked on at once.", min=1)
+    schedule: Literal["rounds", "pipelined"] | None = _flag(
+        None,
+        None,
+        "Review when no worker is busy, or as soon as each result is in.",
+        shown="pipelined",
     )
-    auto: Annotated[
-        bool, Option("--auto", help="Have the model design a team for the goal first.")
-    ] = False
-    team: Annotated[
-        str | None, Option(metavar="FILE", help="Run the team in this file. Flags override it.")
-    ] = None
-    trust: Annotated[
-        bool,
-        Option("--trust", help="Let the team file run commands, and name servers and folders."),
-    ] = False
-    allow: Annotated[
-        list[str], _repeated("RULE", "Say yes beforehand, as in 'bash(pytest *)'.")
-    ] = field(default_factory=list)
-    deny: Annotated[list[str], _repeated("RULE", "Refuse these calls, as in 'read(data/**)'.")] = (
-        field(default_factory=list)
+    max_rounds: int | None = _flag(
+        None, "N", "The most attempts that one task gets.", shown=3, min=1
     )
+    max_replans: int | None = _flag(
+        None, "N", "How often the lead may plan again after a failure.", shown=1, min=0
+    )
+    synthesize: bool = _switch("Have the lead write one text from all the results.")
+    workspace: str | None = _flag(
+        None, "DIR", "Let agents read, change and run things in this folder."
+    )
+    worktrees: bool = _switch(
+        "Give each task a git worktree of --workspace, or else of the current folder, "
+        "and land done work on a new branch."
+    )
+    in_place: bool = _switch(
+        "Let tasks edit the workspace itself, with no copies. Rejected edits then stay."
+    )
+    protect: list[str] = _repeated("GLOB", "Paths that no task may change, as in 'tests/**'.")
+    check: list[str] = _repeated("COMMAND", "What each task must pass before its review.")
+    final_check: list[str] = _repeated("COMMAND", "What the whole goal must pass.")
+    agents: list[str] = _repeated("DIR", "Agent files to staff the team from.")
+    auto: bool = _switch("Have the model design a team for the goal first.")
+    team: str | None = _flag(None, "FILE", "Run the team in this file. Flags override it.")
+    trust: bool = _switch("Let the team file run commands, and name servers and folders.")
+    allow: list[str] = _repeated("RULE", "Say yes beforehand, as in 'bash(pytest *)'.")
+    deny: list[str] = _repeated("RULE", "Refuse these calls, as in 'read(data/**)'.")
 
 
 TEAM_FLAGS = tuple(each.name for each in fields(TeamFlags))
-# These flags are stored as None unless they are typed, so that a team file's `config` holds.
-_DEFAULTS_IN_HELP = {"schedule": "pipelined", "max_rounds": 3, "max_replans": 1}
 
 
 def takes(*names: str) -> Callable[[Command], Command]:
-    """Add these of the `TeamFlags` to a command, which reads them with `typed_flags`."""
+    """Add these of the `TeamFlags` to a command, which reads them with `typed_flags`.
+
+    Typer reads a command's signature, so they go into that, before its keyword-only parameters.
+    """
+    shared = [
+        Parameter(
+            each.name,
+            Parameter.KEYWORD_ONLY,
+            default=each.metadata["shown"],
+            annotation=Annotated[each.type, Option(flag(each.name), **each.metadata["option"])],
+        )
+        for each in fields(TeamFlags)
+        if each.name in names
+    ]
 
     def add(command: Command) -> Command:
-        own = inspect.signature(command).parameters.values()
-        shared = [
-            inspect.Parameter(
-                each.name,
-                inspect.Parameter.KEYWORD_ONLY,
-                default=_DEFAULTS_IN_HELP.get(
-                    each.name, None if each.default is MISSING else each.default
-                ),
-                annotation=each.type,
-            )
-            for each in fields(TeamFlags)
-            if each.name in names
-        ]
+        own = signature(command).parameters.values()
         before = [each for each in own if each.kind is each.POSITIONAL_OR_KEYWORD]
         after = [each for each in own if each.kind is each.KEYWORD_ONLY]
-        vars(command)["__signature__"] = inspect.Signature([*before, *shared, *after])
+        vars(command)["__signature__"] = Signature([*before, *shared, *after])
         return command
 
     return add

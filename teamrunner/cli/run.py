@@ -37,7 +37,7 @@ def start(goal: str, typed: Typed) -> Status:
         if other:
             raise TeamConfigError(
                 f"the run {quote(run_id)} began with another {' and '.join(other)}; "
-                f"choose a new --run-id, or go on as it began with: {run.command('resume')}"
+                f"choose a new --run-id, or resume it as it began with: {run.command('resume')}"
             )
         return resume(stored, typed, run)
 

@@ -17,7 +17,7 @@ from teamrunner.core.errors import describe
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        # Rich would exit, but paid work should go on though nobody reads its progress.
+        # Rich would exit, but paid work should continue though nobody reads its progress.
         self.quiet = True
         silence(sys.stderr)
 

@@ -83,7 +83,7 @@ class Settings(TeamFlags):
         if not isinstance(kept, dict):
             raise TeamConfigError(
                 f"{run} was started from Python, so only that program can make its team; "
-                f"go on there with runner.resume({quote(run_id)})"
+                f"resume it there with runner.resume({quote(run_id)})"
             )
         if (version := kept.get("version", 1)) not in (1, VERSION):
             raise TeamConfigError(

@@ -23,7 +23,7 @@ from teamrunner.cli.screen import Screen
 from teamrunner.cli.settings import DesignedMember, Settings, provider_of
 from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.prompts import MAX_LISTED
-from teamrunner.core.roster import TeamConfig, TeamRole
+from teamrunner.core.roster import TeamConfig
 from teamrunner.core.text import quote
 from teamrunner.runner.checks import Checker
 from teamrunner.runner.runner import TeamRunner, build_runner
@@ -42,7 +42,7 @@ def team_of(
 ) -> tuple[TeamSpec, Settings]:
     """Return the team, and the settings with what only the team could tell.
 
-    With no `store` its runs are not this command's, so it has no approver either.
+    `store` is None for a command that starts no run itself. The team then has no approver either.
     """
     options: dict[str, Any] = {"store": store}
     for name, lines in ("checks", settings.check), ("final_checks", settings.final_check):
@@ -174,7 +174,7 @@ def _warn_of_default_journal(spec: TeamSpec, store: SQLiteStore, screen: Screen)
 
 def _load_agents(paths: Sequence[str], screen: Screen) -> list[AgentDefinition]:
     """Return the definitions in the files and folders of --agents."""
-    registry, loaded = AgentRegistry(), {}
+    registry, loaded = AgentRegistry(), dict[str, AgentDefinition]()
     for path in paths:
         report = registry.load(path)
         details = f"`teamrunner agents {shlex.quote(path)}`"
@@ -205,21 +205,19 @@ def _with_usable_models(
 
 def _with_definitions(spec: TeamSpec, definitions: Iterable[AgentDefinition]) -> TeamSpec:
     """Put these in place of built-in members: as the lead or reviewer if so named, else workers."""
-    by_role = {member.role: [member] for member in spec.members}
-    workers = []
-    for definition in definitions:
-        name = definition.name.casefold()
-        role = TeamRole(name) if name in ("lead", "reviewer") else TeamRole.WORKER
-        member = MemberSpec(id=definition.name, role=role, definition=definition)
-        if role is TeamRole.WORKER:
-            workers.append(member)
-        by_role[role] = workers if role is TeamRole.WORKER else [member]
+    lead, reviewer, any_worker = spec.members
+    named, workers = {"lead": lead, "reviewer": reviewer}, []
+    for each in definitions:
+        if (name := each.name.casefold()) in named:
+            named[name] = replace(named[name], id=each.name, definition=each)
+        else:
+            workers.append(replace(any_worker, id=each.name, definition=each))
     if len(workers) > MAX_LISTED:
         raise TeamConfigError(
             f"--agents holds {len(workers):,} workers, and the lead can choose among {MAX_LISTED}; "
             "give --agents once for each subfolder or file that the goal needs"
         )
-    return replace(spec, members=[member for members in by_role.values() for member in members])
+    return replace(spec, members=[*named.values(), *(workers or [any_worker])])
 
 
 def with_roster(spec: TeamSpec, roster: Sequence[DesignedMember]) -> TeamSpec:

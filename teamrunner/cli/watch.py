@@ -130,7 +130,7 @@ class RunDisplay:
         for event in past:
             timeline.apply(event)
         done = len(timeline.state.done_tasks())
-        self._screen.say(f"run {run.run_id} goes on, with {counted(done, 'task')} done", "dim")
+        self._screen.say(f"resuming run {run.run_id}, with {counted(done, 'task')} done", "dim")
         return timeline
 
     def _show(self, event: ev.Event, timeline: Timeline) -> None:

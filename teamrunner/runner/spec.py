@@ -21,11 +21,10 @@ if TYPE_CHECKING:
     from collections.abc import Container, Mapping, Sequence
     from pathlib import Path
 
-    from teamrunner.agents.agent import Agent
+    from teamrunner.agents.agent import Agent, AgentSession
     from teamrunner.agents.definition import AgentDefinition
     from teamrunner.agents.options import Model, TeamMemberOptions, Workspace
     from teamrunner.agents.registry import AgentRegistry
-    from teamrunner.agents.session import AgentSession
 
 # How the default team's config differs from `TeamConfig()`.
 DEFAULT_CONFIG: dict[str, Any] = {"schedule": "pipelined", "max_replans": 1}
@@ -127,9 +126,8 @@ def default_team(
     options: Mapping[str, Any],
 ) -> TeamSpec:
     """Describe the team of `TeamRunner.create` and of the command line."""
-    from teamrunner.agents.agent import Agent
+    from teamrunner.agents.agent import Agent, AgentSession
     from teamrunner.agents.options import checked_workspace
-    from teamrunner.agents.session import AgentSession
 
     if isinstance(agent, AgentSession):
         raise TeamConfigError(

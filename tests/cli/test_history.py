@@ -73,7 +73,7 @@ def test_a_run_that_is_going_on_is_not_deleted(cli):
 @pytest.mark.parametrize(
     ("metadata", "arguments", "advice"),
     [
-        (None, ["resume", "job"], 'go on there with runner.resume("job")'),
+        (None, ["resume", "job"], 'resume it there with runner.resume("job")'),
         (None, ["run", "Go", "--run-id", "job"], "was started from Python"),
         ({"command_line": {"version": 3}}, ["resume", "job"], "upgrade teamrunner"),
         ({"command_line": {"version": 1}}, ["resume", "job"], "has damaged flags"),

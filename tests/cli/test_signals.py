@@ -154,6 +154,6 @@ def test_a_killed_run_resumes_with_its_whole_board(teamrunner, cli, model, repo)
     gate.set()
     terminal = teamrunner.in_terminal("resume", "job")
     assert terminal.finish() == 0
-    assert "run job goes on, with 1 task done" in terminal.text
+    assert "resuming run job, with 1 task done" in terminal.text
     assert "✓ task-1  done" in terminal.text
     assert "2/2 done" in terminal.text
