@@ -121,7 +121,7 @@ def _from_file(settings: Settings, options: dict[str, Any], screen: Screen) -> t
     for variable in sorted(file.withheld_keys):
         screen.warn(f"{withheld(variable)}, add --trust")
     spec = file.spec(agent, folder, options)
-    if folder and not settings.workspace:
+    if folder and not settings.workspace and options["store"]:
         where = "worktrees of " if keys.worktrees else "" if keys.in_place else "copies of "
         screen.say(f"agents work in {where}{folder}", "dim")
     return spec, file.digest

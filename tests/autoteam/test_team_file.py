@@ -13,6 +13,7 @@ from teamrunner import (
     Budget,
     CommandCheck,
     GitWorktrees,
+    InPlace,
     Message,
     Permissions,
     Price,
@@ -99,14 +100,24 @@ def test_format_1_is_read_whole_with_paths_relative_to_the_file(write):
     assert "openai/main" in shown
 
 
-def test_format_1_gives_each_model_its_endpoint_key_and_price(write):
-    sessions = setup_of(load_team(path := write(TEXT), trust=True)).bindings
-    main, strong = sessions["writer"]._first, sessions["finder"]._later
-    assert [(each.model, each._target.url.host, each._target.key) for each in (main, strong)] == [
-        ("openai/main", "127.0.0.1", "the-named-key"),
-        ("anthropic/strong", "localhost", "another-key"),
-    ]
-    assert strong.max_cost(1_000_000, 1_000_000) == 18
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_format_1_gives_each_model_its_endpoint_key_and_price(write):
+    """The finder's first attempt is rejected, so its second goes to the strong model."""
+    verdicts = iter(["REJECTED: too short", "APPROVED"])
+    with ModelServer(lambda _: next(verdicts)) as main, ModelServer("found") as others:
+        text = TEXT.replace("http://127.0.0.1:9/v1", main.url)
+        text = text.replace("http://localhost:9", others.url)
+        fast = {"model": "openai/fast", "base_url": others.url, "price": {"input": 0, "output": 0}}
+        path = write(text.replace("ollama/fast", json.dumps(fast)))
+        runner = load_team(path, trust=True, config=TeamConfig(), isolation=InPlace())
+        result = await runner.run_until_done(
+            "Go", tasks=[{"description": "a", "assignee": "finder"}]
+        )
+    _, strong = others.requests
+    assert (strong.body["model"], strong.headers["x-api-key"]) == ("strong", "another-key")
+    assert {each.headers["authorization"] for each in main.requests} == {"Bearer the-named-key"}
+    assert result.usage_by_member["finder"].cost_usd == pytest.approx((10 * 3 + 5 * 15) / 1e6)
     price = Price(input=0.5, output=2, cache_read=0.1, cache_write=0.6, per_call=0.01)
     assert TeamFileReader(path, trust=False).keys.price == price
 

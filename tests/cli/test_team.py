@@ -126,7 +126,7 @@ def test_trust_lets_a_file_name_a_folder_elsewhere(cli, tmp_path, tmp_path_facto
 def run(cli, model, repo, tmp_path):
     """Run tasks that write a.txt, which is approved, and b.txt, which is rejected."""
     approve = model.review
-    model.review = lambda r: "REJECTED: no" if "b.txt" in model.task_of(r) else approve(r)
+    model.review = lambda r: "REJECTED: too short" if "b.txt" in model.task_of(r) else approve(r)
 
     def run(keys, *flags):
         (tmp_path / "team.yaml").write_text(f"members: [{{id: w}}, {{role: reviewer}}]\n{keys}")
