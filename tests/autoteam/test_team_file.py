@@ -104,7 +104,7 @@ def test_format_1_is_read_whole_with_paths_relative_to_the_file(write):
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_format_1_gives_each_model_its_endpoint_key_and_price(write):
     """The finder's first attempt is rejected, so its second goes to the strong model."""
-    verdicts = iter(["REJECTED: too short", "APPROVED"])
+    verdicts = (json.dumps({"feedback": "so", "approved": each}) for each in (False, True))
     with ModelServer(lambda _: next(verdicts)) as main, ModelServer("found") as others:
         text = TEXT.replace("http://127.0.0.1:9/v1", main.url)
         text = text.replace("http://localhost:9", others.url)
