@@ -12,15 +12,15 @@ if TYPE_CHECKING:
     from teamrunner.agents.registry import AgentRegistry as AgentRegistry
     from teamrunner.agents.registry import LoadReport as LoadReport
     from teamrunner.agents.session import AgentSession as AgentSession
+    from teamrunner.autoteam.builder import AgentGroup as AgentGroup
     from teamrunner.autoteam.builder import AutoTeamBuilder as AutoTeamBuilder
-    from teamrunner.autoteam.built import AgentGroup as AgentGroup
-    from teamrunner.autoteam.files.load import load_team as load_team
     from teamrunner.autoteam.plan import GeneratedAgentConfig as GeneratedAgentConfig
     from teamrunner.autoteam.plan import TeamFormation as TeamFormation
     from teamrunner.autoteam.plan import TeamPlan as TeamPlan
+    from teamrunner.autoteam.plan import TopologySelector as TopologySelector
     from teamrunner.autoteam.team import Team as Team
     from teamrunner.autoteam.team import TeamResult as TeamResult
-    from teamrunner.autoteam.topology import TopologySelector as TopologySelector
+    from teamrunner.autoteam.team_file import load_team as load_team
     from teamrunner.calls.call import Call as Call
     from teamrunner.calls.call import current_call as current_call
     from teamrunner.calls.executor import AgentExecutor as AgentExecutor
@@ -97,14 +97,14 @@ _HOMES = {
     "LoadReport": "agents.registry",
     "AgentSession": "agents.session",
     "AutoTeamBuilder": "autoteam.builder",
-    "AgentGroup": "autoteam.built",
-    "load_team": "autoteam.files.load",
+    "AgentGroup": "autoteam.builder",
+    "load_team": "autoteam.team_file",
     "GeneratedAgentConfig": "autoteam.plan",
     "TeamFormation": "autoteam.plan",
     "TeamPlan": "autoteam.plan",
     "Team": "autoteam.team",
     "TeamResult": "autoteam.team",
-    "TopologySelector": "autoteam.topology",
+    "TopologySelector": "autoteam.plan",
     "Call": "calls.call",
     "current_call": "calls.call",
     "AgentExecutor": "calls.executor",

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 import httpx
 import pytest
 
-from teamrunner.cli.commands.flags import EXAMPLE_MODEL
+from teamrunner.cli.flags import EXAMPLE_MODEL
 from teamrunner.llm import client
 from tests.support.manual import to_run
 from tests.support.model_server import ModelServer

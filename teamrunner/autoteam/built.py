@@ -1,4 +1,0 @@
-"""Moved."""
-
-# ruff: noqa
-from teamrunner.autoteam.builder import AgentGroup as AgentGroup

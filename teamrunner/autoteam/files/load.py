@@ -1,4 +1,0 @@
-"""Moved."""
-
-# ruff: noqa
-from teamrunner.autoteam.team_file import load_team as load_team

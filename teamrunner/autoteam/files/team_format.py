@@ -1,4 +1,0 @@
-"""Moved."""
-
-# ruff: noqa
-from teamrunner.autoteam.team_file import team_file_schema as team_file_schema

@@ -1,4 +1,0 @@
-"""Moved."""
-
-# ruff: noqa
-from teamrunner.autoteam.plan import TopologySelector as TopologySelector
