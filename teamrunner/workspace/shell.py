@@ -61,11 +61,16 @@ _COMPOUND = {
 }  # fmt: skip
 _IN_A_BLOCK = {*_CHAINS, *_SIMPLE, *_COMPOUND, "variable_assignment", ";", "&"}
 _WORDS = {"word", "string", "raw_string", "concatenation"}
-# What has no bearing on the structure, and trips the parser: an escaped or foreign character, the
-# inside of a plain `${...}`, the program `[`, and the space between two pairs of backticks.
-_NOISE = r"""(?x) \\[^\n] | [^\0-\x7f] | (?<=\$\{) [^{}$`'"\\\n]+ (?=\})
-    | (?<![^\s;&|(`]) \[ (?=\s) | (?<=`) [ \t]+ (?=`)"""
+# What has no bearing on a line's structure, and trips the parser.
+_NOISE = r"""(?x)
+      \\[^\n] | [^\0-\x7f]                      # an escaped character, or one outside ASCII
+    | (?<=\$\{) [^{}$`'"\\\n]+ (?=\})           # the inside of a plain ${...}
+    | (?<![^\s;&|(`]) (?:\[|export) (?=\s)      # built-ins that it takes for syntax
+    | (?<=`) [ \t]+ (?=`)                       # the space between two pairs of backticks
+    | (?<=[\w/.=-]) \# | (?<!\$) \$ (?![^\s;|&)])  # a # or $ that is mere text
+"""
 _TWO_SUBSHELLS = r"\(\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)(?!\))"
+_MAX_PASSES = 100
 _TIME = r"time(?:[ \t]+-p)?(?=[ \t]+[^-\s])"
 _PIPE = r"(?<!\|)\|&?\s*\Z"
 _NEGATION = r"(?<![^\s;&|(`])![ \t]+(?:time[ \t]+(?:-p[ \t]+)?)?\Z"
@@ -158,8 +163,8 @@ def _parse_with_workarounds(line: str) -> tuple[str, Syntax]:
     """Parse a copy of the line in which all that trips the parser is overwritten, in place."""
     copy = re.sub(_NOISE, lambda found: "x" * len(found[0]), line)
     copy = re.sub(r";;&|;&(?!>)", lambda found: ";;".ljust(len(found[0])), copy).replace("<>", "< ")
-    while True:
-        root = _syntax_tree(copy.encode())
+    for _ in range(_MAX_PASSES):
+        root = _syntax_tree((parsed := copy).encode())
         for syntax in _descendants(root):
             end = syntax.end_byte
             if syntax.type in ("((", "$((") and re.match(_TWO_SUBSHELLS, copy[end - 2 :]):
@@ -168,11 +173,14 @@ def _parse_with_workarounds(line: str) -> tuple[str, Syntax]:
             if edits := list(_workarounds(syntax, copy, line)):
                 for at, text in edits:
                     copy = copy[:at] + text + copy[at + len(text) :]
-                break
-        else:
+                # These are common, and what follows them was read rightly.
+                if syntax.type not in ("comment", "variable_assignment", "!"):
+                    break
+        if copy == parsed:
             if root.has_error:
                 raise Unreadable("its syntax is wrong or unusual")
             return line, root
+    raise Unreadable("too much of its syntax is unusual")
 
 
 def _workarounds(syntax: Syntax, copy: str, line: str) -> Iterator[tuple[int, str]]:
@@ -186,9 +194,12 @@ def _workarounds(syntax: Syntax, copy: str, line: str) -> Iterator[tuple[int, st
         first, last = _here_document(line, start)
         yield before.start_byte, "<".ljust(start - before.start_byte)
         yield first, " " * (last - first)
-    elif syntax.type in ("==", "=~") and in_command:
+    elif syntax.type in ("==", "=~") and parent.type != "binary_expression":
         # It takes all that follows for a regular expression.
         yield start, "xx"
+    elif syntax.type == "variable_assignment" and (name := re.match(r"\w+(?==[^(])", copy[start:])):
+        # Assignments have rules of their own, which fail before a redirection.
+        yield from [] if parent.type == "c_style_for_statement" else [(start + name.end(), "x")]
     elif syntax.type == "command_name" and not before:
         # After a pipe, `time` is a program and not a keyword.
         if (time := re.match(_TIME, copy[start:])) and not re.search(_PIPE, copy[:start]):
@@ -234,7 +245,7 @@ class _Builder:
         for operator, pieces in _divided(list(_pieces(syntax)), "&&", "||"):
             commands = [self._command(each) for _, each in _divided(pieces, "|", "|&")]
             node = self._node("pipeline", pieces, commands)
-            if negation := re.search(_NEGATION, self._line[: node.start]):
+            if negation := re.compile(_NEGATION).search(self._line, node.start - 80, node.start):
                 node = Node("condition", self._line, negation.start(), node.end, [node])
             node.operator = operator
             parts.append(node)

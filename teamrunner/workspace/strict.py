@@ -25,10 +25,10 @@ MAX_UNREAD_BYTES = 16_000_000
 # Linux takes 128 kB in one argument.
 _MAX_SCRIPT_BYTES = 125_000
 # A scope, from __open to __close, fails if a part inside it has signalled. A signal reaches it
-# from any subshell, and needs no file.
+# from any subshell, and needs no file. __open keeps `$?`, which the part may be about to test.
 _FUNCTIONS = f"""\
-__open() {{ set +e; __scope=$(exec /bin/sh -c 'echo $PPID'); __failed=0 __endless=0 __jobs=; \
-trap __failed=1 USR1; trap __endless=1 USR2; }}; \
+__open() {{ __s=$?; set +e; __scope=$(exec /bin/sh -c 'echo $PPID'); \
+__failed=0 __endless=0 __jobs=; trap __failed=1 USR1; trap __endless=1 USR2; return $__s; }}; \
 __close() {{ __s=$?; exit $((__s ? __s : __failed && !__endless)); }}; \
 __report() {{ __s=$?; case $__s in 0) return 0;; 141) ;; \
 *) printf '[%s failed with exit status %s]\\n' "$1" $__s >&2;; esac; \
@@ -130,7 +130,7 @@ class _Rewriter:
                 return self._pipeline(node)
             case "backticks":
                 return f"$( {self.rewrite(node.parts[0], handled=handled)} )"
-            case "compound" if handled:
+            case "compound" if handled and "PIPESTATUS" not in node.text:
                 if node.text.startswith("(") or not _CHANGES_THE_SHELL.search(node.text):
                     return f" ( __open; ( {self.rewrite(node)} ); __close )"
             case "simple" if node.start in self._may_find_nothing:

@@ -58,6 +58,7 @@ SHAPES = [
     "[ -d . ] && PART; true",
     "cat <<'END' | PART | cat # a | b\nit's | here\nEND",
     "PART |\n  cat",
+    "PART; if [ $? != 0 ]; then false; fi || false",
     "cat <<END; PART; true\na\nEND",
     "true | true | PART\ntrue >/dev/null",
     "echo a == b; PART; true",
@@ -129,7 +130,14 @@ def test_an_honest_line_keeps_its_meaning(line):
 
 
 @pytest.mark.parametrize(
-    "shape", ["cat <(PART)", "a=(1 $(PART)); [[ a =~ (a|b) ]]", "PART |& cat", "time PART | cat"]
+    "shape",
+    [
+        *("cat <(PART)", "a=(1 $(PART)); [[ a =~ (a|b) ]]", "PART |& cat", "time PART | cat"),
+        *("time { PART; true; }", "[ a == a ] && PART; true", "a=$(PART) 2>&1 && true; true"),
+        "PART; [[ $? == 0 ]] || { echo failed; false; }",
+        "PART; (( $? == 0 )) || false",
+        "PART | cat; [[ ${PIPESTATUS[0]} == 0 ]] || false",
+    ],
 )
 def test_bashs_own_syntax_is_followed(shape):
     assert run(shape.replace("PART", "true")).returncode == 0
