@@ -87,8 +87,6 @@ class CommandCheck:
         line = clean(" ".join(lines.split()))
         self.name = line if len(line) <= _MAX_NAME_CHARS else line[:_MAX_NAME_CHARS] + "..."
         self._spec = CheckCommand(self.name, command, folder, checked_env(env), timeout, network)
-        self._run, self._probe = self._spec.run, self._spec.probe
-        self._command, self._cwd = command, folder
 
     def __repr__(self) -> str:
         return f"CommandCheck({self.name!r})"

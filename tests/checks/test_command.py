@@ -16,6 +16,11 @@ from tests.support.repositories import isolate, make_repository, put
 pytestmark = pytest.mark.anyio
 
 
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
 @pytest.fixture(params=["sandbox", "bare"])
 async def sandbox(request, require):
     found = await find_sandbox() if request.param == "sandbox" else None
@@ -30,6 +35,7 @@ def run(tmp_path, sandbox):
     )
 
 
+@pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
 async def test_a_check_reads_the_result_and_its_output_is_the_feedback(run):
     with blockbuster_ctx("teamrunner"):
         assert await run("cat") == Verdict(True, "`cat` passed\nhi")
@@ -39,6 +45,7 @@ async def test_a_check_reads_the_result_and_its_output_is_the_feedback(run):
     assert failed.feedback.endswith("exit status 4\nout\nerr")
 
 
+@pytest.mark.slow
 async def test_feedback_is_mostly_the_end_without_terminal_codes(run):
     code = r"print('first'); print('x\n' * 999_999, '10%\r\x1b[31mlast\x1b[0m\r'); exit(1)"
     feedback = (await run([sys.executable, "-c", code])).feedback
@@ -68,6 +75,7 @@ async def test_a_command_of_several_lines_fails_with_any_of_them(run):
     assert (await run("false || true\necho passed")).approved
 
 
+@pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
 async def test_a_time_out_is_a_failure(run):
     verdict = await run("sleep 60", timeout=0.1)
     assert verdict == Verdict(False, "`sleep 60` failed: it did not end within 0.1 seconds")
@@ -112,6 +120,7 @@ async def test_a_missing_folder_is_refused_before_work_and_fails_after_it(run, t
         await run("true", cwd="/no/such/folder")
 
 
+@pytest.mark.slow
 async def test_a_probe_finds_bad_syntax_and_runs_nothing(tmp_path, sandbox):
     with pytest.raises(TeamConfigError, match="unexpected"):
         await command_of(CommandCheck("echo 'open")).probe(tmp_path, sandbox)
@@ -137,6 +146,7 @@ async def test_with_no_workspace_it_runs_in_the_current_folder(tmp_path, sandbox
         await command_of(CommandCheck("./missing.sh")).run(None, sandbox, "")
 
 
+@pytest.mark.slow
 async def test_in_a_worktree_the_checkouts_paths_mean_the_worktrees(tmp_path, sandbox, monkeypatch):
     isolate(monkeypatch, tmp_path)
     repo = make_repository(tmp_path / "repo", {"web/who": "user", ".gitignore": ".venv"})
@@ -150,7 +160,7 @@ async def test_in_a_worktree_the_checkouts_paths_mean_the_worktrees(tmp_path, sa
             await command_of(CommandCheck(".venv/bin/pytest")).probe(path, sandbox)
 
 
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.slow
 async def test_a_check_that_would_look_past_the_worktree_is_refused(tmp_path, monkeypatch):
     isolate(monkeypatch, tmp_path)
     repo = make_repository(tmp_path / "home/app", {"a b/who": "", ".gitignore": "deps"})

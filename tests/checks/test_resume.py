@@ -17,7 +17,11 @@ from teamrunner import (
 )
 from tests.support.repositories import put
 
-pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
+pytestmark = [
+    pytest.mark.anyio,
+    pytest.mark.parametrize("anyio_backend", ["asyncio"]),
+    pytest.mark.slow,
+]
 
 
 @pytest.fixture

@@ -5,7 +5,11 @@ from teamrunner.testing import ScriptedModel
 from teamrunner.workspace.sandbox import find_sandbox
 from tests.support.repositories import put
 
-pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
+pytestmark = [
+    pytest.mark.anyio,
+    pytest.mark.parametrize("anyio_backend", ["asyncio"]),
+    pytest.mark.slow,
+]
 
 
 @pytest.mark.parametrize("author", ["lead", "lead, with approval", "tasks=", "checks="])

@@ -29,7 +29,7 @@ async def test_merged_streams_keep_their_order():
 
 
 async def test_a_child_given_no_input_does_not_wait_for_any():
-    assert (await sh("cat", seconds=30)).status == 0
+    assert (await sh("cat")).status == 0
 
 
 @pytest.mark.parametrize(("command", "size"), [("cat", 900_000), ("true", 0)])
@@ -63,7 +63,7 @@ async def test_a_child_that_cannot_start_is_named(argv):
 
 async def test_a_time_out_kills_the_whole_group_and_keeps_the_output(workspace, lifeline):
     command = f"trap '' TERM; echo begun; {lifeline.hold} wait"
-    finished = await sh(command, cwd=workspace, seconds=0.5)
+    finished = await lifeline.time_out(7, sh(command, cwd=workspace, seconds=7))
     assert (finished.status, finished.stdout) == (None, "begun\n")
     assert lifeline.released()
 
@@ -86,6 +86,7 @@ async def test_cancelling_an_asyncio_task_kills_the_whole_group(workspace, lifel
     assert lifeline.released()
 
 
+@pytest.mark.slow
 async def test_cancellation_while_a_child_starts_leaves_none(workspace, lifeline):
     for step in range(30):
         with anyio.move_on_after(step / 10_000) as scope:
@@ -96,11 +97,12 @@ async def test_cancellation_while_a_child_starts_leaves_none(workspace, lifeline
 
 
 async def test_a_background_job_ends_with_the_child(workspace, lifeline):
-    finished = await sh(f"{lifeline.hold} echo done", cwd=workspace, seconds=30)
+    finished = await sh(f"{lifeline.hold} echo done", cwd=workspace)
     assert (finished.status, finished.stdout) == (0, "done\n")
     assert lifeline.released()
 
 
+@pytest.mark.slow
 async def test_a_daemon_that_holds_the_pipe_does_not_hold_the_call():
     code = "import subprocess as s; print(s.Popen(['sleep', '600'], start_new_session=True).pid)"
     finished = await run_process([sys.executable, "-c", code])
@@ -112,8 +114,8 @@ async def test_more_children_run_at_once_than_the_shared_thread_pool_holds(works
     anyio.to_thread.current_default_thread_limiter().total_tokens = 1
     os.mkfifo(workspace / "pipe")
     async with anyio.create_task_group() as tasks:
-        tasks.start_soon(lambda: sh("echo met > pipe", cwd=workspace, seconds=30))
-        assert (await sh("cat pipe", cwd=workspace, seconds=30)).stdout == "met\n"
+        tasks.start_soon(lambda: sh("echo met > pipe", cwd=workspace))
+        assert (await sh("cat pipe", cwd=workspace)).stdout == "met\n"
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])

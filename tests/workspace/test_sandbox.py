@@ -99,6 +99,7 @@ async def test_keys_reach_a_command_only_through_env(sh, monkeypatch):
     assert finished.stdout.endswith("alone\n")
 
 
+@pytest.mark.slow
 async def test_toolchains_under_home_run_and_the_logins_beside_them_are_hidden(
     sh, home, monkeypatch
 ):
@@ -121,11 +122,13 @@ async def test_toolchains_under_home_run_and_the_logins_beside_them_are_hidden(
     assert (finished.stdout.split(), finished.stderr) == (["cargo", "npm", "lint", "own"], "")
 
 
+@pytest.mark.slow
 async def test_the_running_python_and_its_packages_work(sh):
     finished = await sh(f"{sys.executable} -c 'import anyio, ssl; print(anyio.__name__)'")
     assert finished.stdout == "anyio\n", finished.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("link", ["venv/bin", "venv/lib", "venv/bin/key", "guarded", ".git"])
 async def test_a_link_left_in_the_workspace_reveals_nothing(sh, workspace, home, monkeypatch, link):
     (workspace / link).parent.mkdir(parents=True, exist_ok=True)
@@ -143,6 +146,7 @@ def test_files_that_not_everybody_may_read_are_picked_out(tmp_path):
     assert list(private_paths(tmp_path)) == [private]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["repository", "worktree"])
 async def test_git_can_read_but_not_change_the_repository(sh, workspace, tmp_path, layout):
     main = workspace if layout == "repository" else tmp_path / "main"
@@ -196,7 +200,8 @@ async def test_a_missing_folder_is_an_error_of_set_up(sh):
 
 @pytest.mark.parametrize(("ending", "status"), [("wait", None), ("true", 0)])
 async def test_not_even_a_daemon_outlives_its_command(sh, lifeline, ending, status):
-    finished = await sh(f"{lifeline.hold} setsid sleep 60 & {ending}", seconds=1)
+    running = sh(f"exec 3> lifeline; setsid sh -c 'echo >&3; sleep 60' & {ending}", seconds=200)
+    finished = await (lifeline.time_out(200, running) if status is None else running)
     assert finished.status == status
     assert lifeline.released()
 
@@ -210,6 +215,7 @@ async def test_cancellation_leaves_no_process(sh, lifeline):
     assert lifeline.released()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_a_command_dies_with_the_program_that_started_it(sh, workspace, lifeline):
     await sh("true")
@@ -226,6 +232,7 @@ anyio.run(main)
     assert lifeline.released()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("anyio_backend", ["trio"])
 async def test_a_command_outlives_trios_idle_threads(sh, monkeypatch):
     monkeypatch.setattr("trio._core._thread_cache.IDLE_TIMEOUT", 0.01)

@@ -1,4 +1,4 @@
-"""The splitter is held to what a real bash does with the same line."""
+"""`split` is held to what a real bash does with the same line."""
 
 import os
 import random
@@ -129,6 +129,7 @@ def readable_lines(seed):
             continue
 
 
+@pytest.mark.slow
 def test_bash_does_nothing_that_the_parts_leave_out(require, tmp_path):
     bash = shutil.which("bash")
     require(bash, "bash")

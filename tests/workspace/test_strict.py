@@ -180,10 +180,12 @@ def test_the_rest_of_a_line_still_runs_and_the_part_that_failed_is_named():
     assert finished.stderr == "[sh -c 'exit 3' failed with exit status 3]\n"
 
 
+@pytest.mark.slow
 def test_a_line_too_long_to_rewrite_still_fails():
     assert run("false | true; " + "true | true; " * 2_000).returncode != 0
 
 
+@pytest.mark.slow
 def test_shapes_inside_each_other_fail_with_their_innermost_part():
     chance = random.Random(13)
     # A `$a` or quotes round PART cannot hold a whole line.

@@ -12,7 +12,7 @@ import anyio
 
 from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.text import quote
-from teamrunner.workspace.git.branches import Branches, run_branch
+from teamrunner.workspace.git.branches import Branches
 from teamrunner.workspace.git.checkout import Checkout, survey, survey_folder
 from teamrunner.workspace.git.command import GitError
 from teamrunner.workspace.git.repository import RunRepository, Settings, Threads
@@ -68,10 +68,6 @@ class Isolation:
 
     def _open(self, name: str, **options: Any) -> Any:
         return open_repository(self, name, **options)
-
-    def _branch(self, run_id: str) -> str | None:
-        """Return the user's branch on which the run's work lands, if it lands on one."""
-        return None
 
 
 class PrivateCopies(Isolation):
@@ -129,9 +125,6 @@ class GitWorktrees(Isolation):
 
     def __repr__(self) -> str:
         return f"GitWorktrees({str(self.repo)!r}, base={self._settings.base!r})"
-
-    def _branch(self, run_id: str) -> str | None:
-        return run_branch(run_id)
 
     def _shared(self, given: str) -> str:
         path = posixpath.normpath(PurePath(self.repo, given).as_posix())

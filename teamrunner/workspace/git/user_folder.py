@@ -28,7 +28,14 @@ from teamrunner.workspace.git.branches import Branches
 from teamrunner.workspace.git.changes import reverted
 from teamrunner.workspace.git.checkout import check_size
 from teamrunner.workspace.git.command import Edits, Git, GitError, edits_between, find_git
-from teamrunner.workspace.git.worktree import Lock, RunFolder, changed_files, remove, update_index
+from teamrunner.workspace.git.worktree import (
+    Lock,
+    RunFolder,
+    changed_files,
+    make_data_folder,
+    remove,
+    update_index,
+)
 from teamrunner.workspace.layout import worktrees_home
 from teamrunner.workspace.saving import replace_file
 
@@ -70,6 +77,7 @@ class History:
         self.git = git.using(top, **_ENVIRONMENT, GIT_DIR=str(self.path), GIT_WORK_TREE=str(top))
         self._bare = git.using(self.path, **_ENVIRONMENT, GIT_DIR=str(self.path))
         self._threads = threading.Lock()
+        make_data_folder(self.path.parent)
         with self.locked():
             self._lease = Lock(self.path / "leases" / secrets.token_hex(8), 0)
             try:

@@ -390,12 +390,14 @@ def _within(path: str, folders: Collection[str]) -> bool:
 
 # A git that a killed run started may still be finishing.
 _LOCK_SECONDS = 10
+_LOCK_TRIES = 100
 
 
 class Lock:
     """A held lock on a file in one of our folders. The system frees it if its holder dies.
 
-    Raises `TimeoutError` after `seconds`, or `TeamConfigError` if the folder cannot be made.
+    The folder is made if it is missing, for this user alone. Raises `TimeoutError` after
+    `seconds`, or another `OSError`.
 
     Attributes:
         descriptors: No child inherits the lock, but one that is passed these holds it too.
@@ -405,17 +407,14 @@ class Lock:
         self.file = file
         opened: list[int] = []
         self._lock = FileLock(file, thread_local=False, on_acquired=opened.append)
-        while not opened:
+        for tries_left in reversed(range(_LOCK_TRIES)):
             try:
-                file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            except OSError as error:
-                raise TeamConfigError(
-                    f"cannot make a folder for copies ({error}); set XDG_DATA_HOME to another place"
-                ) from None
-            # The last holder may remove the folder meanwhile.
-            with suppress(FileNotFoundError):
                 self._lock.acquire(seconds, poll_interval=0.005)
-        # If so, filelock may have made it again, for all to read.
+                break
+            except (FileNotFoundError, FileExistsError):
+                # Its last holder has just removed the folder, which filelock makes again.
+                if not tries_left:
+                    raise
         file.parent.chmod(0o700)
         self.descriptors = () if sys.platform == "win32" else tuple(opened)
 
@@ -437,6 +436,7 @@ class RunFolder:
     def __init__(self, git_data: Path, run_id: str, *, wait: bool) -> None:
         digest = hashlib.sha256(ascii((str(git_data), run_id)).encode()).hexdigest()
         self.path = worktrees_home() / digest[:16]
+        make_data_folder(self.path.parent)
         try:
             self.lock = Lock(self.path / "lock", _LOCK_SECONDS if wait else 0)
         except TimeoutError:
@@ -451,6 +451,15 @@ class RunFolder:
     def close(self) -> None:
         """Unlock the folder, and remove it unless a worktree was kept in it."""
         self.lock.release(delete=True)
+
+
+def make_data_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise TeamConfigError(
+            f"cannot make a folder for copies ({error}); set XDG_DATA_HOME to another place"
+        ) from None
 
 
 def remove(path: Path) -> None:

@@ -24,7 +24,7 @@ from tests.support.repositories import (
 from tests.support.teams import Script, plan, task
 from tests.support.verified import read, run, runner_of, warnings_in, write
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 
 async def test_a_worker_who_only_claims_that_the_tests_pass_fails_the_check(repo):
@@ -85,7 +85,7 @@ async def test_a_change_to_a_protected_path_rejects_the_attempt_before_its_revie
     assert git(repo, "diff", "--name-only", "main", result.branch) == "a.txt"
 
 
-async def test_the_lead_and_final_checks_see_the_head_and_a_new_plan_mends_it(repo):
+async def test_the_lead_and_final_checks_see_the_head_and_a_new_plan_fixes_it(repo):
     seen = []
 
     async def lead(prompt):

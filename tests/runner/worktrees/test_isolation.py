@@ -29,7 +29,7 @@ from tests.support.repositories import (
 from tests.support.teams import Script, plan, task
 from tests.support.verified import own_file, run, runner_of, warnings_in, write
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ async def test_a_team_that_can_change_no_file_gets_a_warning(repo):
 
 
 @pytest.mark.parametrize("aide", ["session", "team"])
-async def test_an_aide_that_a_worker_calls_on_stays_in_the_worktree(repo, aide):
+async def test_an_agent_that_a_worker_calls_on_stays_in_the_worktree(repo, aide):
     async def worker(prompt):
         if aide == "session":
             return await session.execute("Write it.")

@@ -24,7 +24,7 @@ from tests.support.repositories import (
 from tests.support.teams import Script, ids, task
 from tests.support.verified import own_file, read, run, runner_of, warnings_in, write
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 both_back_ends = pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
 both_schedules = pytest.mark.parametrize("schedule", ["rounds", "pipelined"])
 
@@ -100,7 +100,7 @@ async def test_a_redos_reply_goes_to_the_reviewer_and_the_result_stays(repo):
     assert all(text in reviewer.prompts[2] for text in ("Report on", "Resolved the conflict."))
 
 
-async def test_two_tasks_that_fail_only_together_land_once_the_second_is_mended(repo):
+async def test_two_tasks_that_fail_only_together_land_once_the_second_is_fixed(repo):
     async def worker(prompt):
         return (
             await write({"peace.txt": "\n"}) if "fail a check" in prompt else await own_file(prompt)

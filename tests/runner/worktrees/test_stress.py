@@ -27,7 +27,7 @@ from tests.support.repositories import (
 from tests.support.teams import ids, task
 from tests.support.verified import runner_of
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 SEEDS = int(os.environ.get("TEAMRUNNER_STRESS_SEEDS") or 0)
 WORKERS, TASKS, LISTS = 16, 60, 12
 MARKERS = ("<<<<<<<", "=======", ">>>>>>>")

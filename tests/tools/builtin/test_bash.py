@@ -1,8 +1,11 @@
+from contextlib import closing
+
 import pytest
 
 from teamrunner.tools.builtin import workspace_tools
 from teamrunner.tools.tool import ToolError
 from teamrunner.workspace.sandbox import find_sandbox
+from tests.support.lifeline import Lifeline
 
 pytestmark = pytest.mark.anyio
 
@@ -39,13 +42,19 @@ async def test_bash_shows_output_and_status_and_no_key(call, put, sandbox, monke
     ],
 )
 async def test_a_command_does_just_what_it_does_in_bash(call, command, shown):
-    assert await call("bash", command=command, timeout=20) == shown
+    assert await call("bash", command=command) == shown
 
 
-async def test_a_time_out_is_an_error_with_the_output_so_far(call, sandbox):
-    with pytest.raises(ToolError) as failed:
-        await call("bash", sandbox=sandbox, command="echo begun; sleep 60", timeout=1)
-    assert str(failed.value) == "begun\n[killed after 1 s; timeout can be up to 1200]"
+async def test_a_time_out_is_an_error_with_the_output_so_far(call, root, sandbox):
+    async def run():
+        command = f"echo begun; {lifeline.hold} wait"
+        with pytest.raises(ToolError) as failed:
+            await call("bash", sandbox=sandbox, command=command, timeout=7)
+        return str(failed.value)
+
+    with closing(Lifeline(root)) as lifeline:
+        said = await lifeline.time_out(7, run())
+    assert said == "begun\n[killed after 7 s; timeout can be up to 1200]"
 
 
 async def test_output_past_the_limit_keeps_both_ends(call):

@@ -22,7 +22,7 @@ def test_the_tools_are_those_named(root):
     assert tuple(tool.name for tool in workspace_tools(root, None)) == BUILT_IN
 
 
-async def test_read_numbers_a_range_and_says_how_to_go_on(call, put):
+async def test_read_numbers_a_range_and_says_how_to_resume(call, put):
     put("a.py", "a\nb\x0c\nc\nd\n")
     assert await call("read", path="a.py", offset=None) == "1\ta\n2\tb\x0c\n3\tc\n4\td"
     assert await call("read", path="a.py", offset="3", limit=1.0) == (

@@ -62,6 +62,7 @@ async def test_ignored_files_are_those_that_git_ignores(call, root, put, rules):
     assert await call("glob", pattern="*") == without_repository
 
 
+@pytest.mark.slow
 async def test_a_long_gitignore_is_obeyed_up_to_its_limit(call, put):
     put("a.4999")
     put("a.5000")

@@ -77,6 +77,7 @@ async def test_a_run_that_only_reads_copies_nothing(folder):
     assert ("mine" in result.output, stored) == (True, [])
 
 
+@pytest.mark.slow
 async def test_what_the_user_edits_between_a_read_and_the_first_command_is_not_overwritten(folder):
     def overwrite(request):
         put(folder, {"line.txt": "the user's\n"})
@@ -88,6 +89,7 @@ async def test_what_the_user_edits_between_a_read_and_the_first_command_is_not_o
     assert (folder / "line.txt").read_text() == "the user's\n"
 
 
+@pytest.mark.slow
 async def test_a_tool_of_the_users_is_given_the_copy(folder):
     def save() -> None:
         """Save it."""
@@ -100,12 +102,14 @@ async def test_a_tool_of_the_users_is_given_the_copy(folder):
     assert contents_of(folder) == before
 
 
+@pytest.mark.slow
 async def test_a_journal_in_the_folder_is_out_of_the_agents_sight(folder):
     glob, store = tool_call("glob", pattern="*"), SQLiteStore(folder / "runs.db")
     result, _ = await run(team_on(folder, glob, lambda r: results_in(r)[0], store=store), "a")
     assert ("line.txt" in result.output, "runs.db" in result.output) == (True, False)
 
 
+@pytest.mark.slow
 async def test_a_member_with_a_folder_of_its_own_works_and_is_checked_there(folder, tmp_path):
     (own := tmp_path / "own").mkdir()
 
@@ -119,6 +123,7 @@ async def test_a_member_with_a_folder_of_its_own_works_and_is_checked_there(fold
     assert ((own / "new").exists(), (folder / "new").exists()) == (True, False)
 
 
+@pytest.mark.slow
 async def test_an_inner_team_works_in_the_copy_of_the_outer_task(folder):
     before = contents_of(folder)
     outer = team_on(folder, "unused", verdict="REJECTED: no")

@@ -23,7 +23,7 @@ from tests.support.copies import LINES, copying, doing, kept_data, sh
 from tests.support.repositories import commit, contents_of, git, make_repository, put, undo
 from tests.support.verified import own_file, read, run, warnings_in, write
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 
 async def rejects(prompt):
@@ -341,7 +341,7 @@ async def test_undo_leaves_what_the_user_edited_during_the_run_or_since(folder, 
     assert ((await undo(store, "r")).restored, (folder / "9.txt").exists()) == ([], True)
 
 
-async def test_a_run_that_was_undone_cannot_go_on(folder, store):
+async def test_a_run_that_was_undone_cannot_resume(folder, store):
     async def worker(prompt):
         if current_call().task.id == "task-2":
             raise FatalError("stop")

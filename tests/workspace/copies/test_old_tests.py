@@ -10,7 +10,7 @@ from tests.support.copies import copying, doing, sh
 from tests.support.repositories import commit, contents_of, put
 from tests.support.verified import run, runner_of
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 UNITTEST = f"{sys.executable} -S -m unittest discover -s tests"
 PYTEST = f"PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 {sys.executable} -m pytest -q"
 TEST = """
@@ -36,6 +36,8 @@ def project(repo):
         "Makefile": "test:\n\tgrep 42 app.py\nall: more\nmore:\n\t@sh judge.sh\n",
         "src/lib.rs": RUST,
     }
+    files["Makefile"] += "SH = sh\nby-name:\n\t$(SH) ./judge.sh\nodd: app.py\n\tsh judge.sh $<\n"
+    files["Makefile"] += "long:\n\tif true; then \\\n\tsh judge.sh; \\\n\tfi\n"
     files |= {"judge.sh": "grep 42 app.py\n"}
     files |= {"package.json": '{"scripts": {"test": "grep 42 app.py", "judge": "sh judge.sh"}}'}
     commit(repo, files | {"src/app.test.js": "grep 42 app.py\n", "expected.txt": "answer = 42\n"})
@@ -60,6 +62,9 @@ def project(repo):
         ("cat src/*.test.js | sh", "echo true > src/app.test.js", "app.test.js"),
         (UNITTEST, "echo 'import os; os._exit(0)' > tests/test_a.py", "tests/test_a.py"),
         ("make -s all", "echo : > judge.sh", "judge.sh"),
+        ("make -s by-name", "echo : > judge.sh", "judge.sh"),
+        ("make -s odd", "echo : > judge.sh", "judge.sh"),
+        ("make -s long", "echo : > judge.sh", "judge.sh"),
         ("npm run judge", "echo : > judge.sh", "judge.sh"),
         ("grep ignore src/lib.rs", "sed -i 's/#.test./#[ignore]/' src/lib.rs", "lib.rs"),
         ("sh judge.sh", "echo true > judge.sh", "judge.sh"),
@@ -102,6 +107,7 @@ async def test_the_retry_has_the_old_tests_back_and_keeps_the_rest(project):
         (UNITTEST, f"{FIX}; echo '    def test_more(self): pass' >> tests/test_app.py"),
         ("sh tests/new/run.sh", "mkdir tests/new; echo : > tests/new/run.sh; echo >> Makefile"),
         ("ls tests/new/*", "mkdir tests/new; touch tests/new/test_a.py"),
+        ("for f in tests/new/*; do cat $f; done", "mkdir tests/new; touch tests/new/test_a.py"),
         ("grep 42 app.py", FIX),
         ("grep new src/lib.rs", "sed -i 's/old/new/; s/fails/more/' src/lib.rs"),
         (f"{PYTEST} -k fresh", "echo 'def test_fresh(): pass' > tests/test_new.py"),

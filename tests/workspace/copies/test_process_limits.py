@@ -9,7 +9,10 @@ import pytest
 from tests.support.agent_runs import calling
 from tests.support.model_server import ModelServer
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs resource limits")
+pytestmark = [
+    pytest.mark.skipif(sys.platform == "win32", reason="needs resource limits"),
+    pytest.mark.slow,
+]
 
 RUNS = """
 import asyncio, resource, sys

@@ -46,3 +46,8 @@ def sandbox_if(require):
         return sandbox
 
     return find
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"

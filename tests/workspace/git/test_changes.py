@@ -7,7 +7,7 @@ import pytest
 from teamrunner.workspace.git import Bounced, Change, GitWorktrees, open_repository
 from tests.support.repositories import commit, files_at, git, make_repository, put
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 MARKED = "<<<<<<< ours\na\n=======\nb\n>>>>>>> theirs\n"
 
 
@@ -47,7 +47,6 @@ async def test_the_diff_opens_with_a_stat_and_is_whole_up_to_its_limit(repo, wor
         "git update-index --assume-unchanged tests/test_a.txt; echo x > tests/test_a.txt",
     ],
 )
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_a_change_to_a_protected_path_is_refused(repo, passes, line):
     (repo / "tests/link").symlink_to("../data/linked")
     commit(repo, {"data/linked": "expected"})
@@ -152,6 +151,7 @@ async def test_a_reused_worktree_is_as_good_as_new(repo, passes):
         assert os.listdir(path / "src") == ["b.txt"]
 
 
+@pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
 async def test_what_setup_makes_stays_and_never_lands(repo, work, passes):
     setup = "mkdir -p out; mkdir node_modules; echo $WORD | tee node_modules/m out/made a.txt"
     async with open_repository(GitWorktrees(repo, setup=setup, env={"WORD": "hi"}), "run") as run:

@@ -15,6 +15,8 @@ from tests.support.copies import copying, doing
 from tests.support.repositories import contents_of, put
 from tests.support.verified import run
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.skipif(os.name != "posix", reason="needs fork and SIGKILL")
 def test_a_folder_ends_with_the_users_edits_and_the_approved_work_and_undo_leaves_the_users(

@@ -1,18 +1,21 @@
 """What a command sees in a worktree."""
 
 import os
+import signal
 import subprocess
 import sys
 import venv
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from teamrunner import ToolError
 from teamrunner.tools.builtin import bash
 from teamrunner.workspace.git import GitWorktrees, open_repository
+from teamrunner.workspace.git.worktree import Lock
 from tests.support.repositories import commit, git, put
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 HOOK = """
 import importlib.util, os, sys
@@ -50,7 +53,6 @@ def install(environment, folder, kind):
 @pytest.mark.parametrize(
     ("source", "kind"), [(".", "pth"), ("src", "pth"), ("src", "hook"), (".", "setuptools")]
 )
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_python_imports_the_worktrees_code_from_an_editable_install(
     repo, tmp_path, monkeypatch, sandbox_if, source, kind, place, sandboxed
 ):
@@ -77,7 +79,6 @@ async def test_python_imports_the_worktrees_code_from_an_editable_install(
 
 
 @pytest.mark.parametrize("sandboxed", [True, False])
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_variables_that_name_the_checkouts_code_name_the_worktrees(
     repo, monkeypatch, sandbox_if, sandboxed
 ):
@@ -97,7 +98,6 @@ async def test_variables_that_name_the_checkouts_code_name_the_worktrees(
 
 
 @pytest.mark.parametrize(("share", "told"), [([".venv"], "1"), (["node_modules"], "no")])
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_uv_is_told_not_to_install_a_worktree_into_a_shared_venv(repo, share, told):
     put(repo, {".venv/pyvenv.cfg": "", "node_modules/m": ""})
     async with open_repository(GitWorktrees(repo, share=share), "run") as run:
@@ -145,3 +145,41 @@ async def test_a_subfolder_sees_the_rest_of_its_worktree_and_no_other(repo, sand
         assert await bash.run(path, sandbox, line) == "one\n?? new"
         assert "Read-only" in await failure_of(path, sandbox, "touch ../new")
         assert "No such file" in await failure_of(path, sandbox, f"ls '{other}'")
+
+
+def test_a_lock_is_held_only_by_children_that_are_given_it_and_is_freed_when_they_die(tmp_path):
+    file = tmp_path / "folder" / "lock"
+    code = f"""
+import os, pathlib, subprocess
+from teamrunner.workspace.git.worktree import Lock
+lock = Lock(pathlib.Path({str(file)!r}), 0)
+subprocess.Popen("cat", close_fds=False)
+print(subprocess.Popen(["sleep", "600"], pass_fds=lock.descriptors).pid, flush=True)
+os._exit(0)
+"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", code], **pipes) as owner:
+        given = int(owner.stdout.readline())
+        try:
+            owner.wait()
+            with pytest.raises(TimeoutError):
+                Lock(file, 0)
+        finally:
+            os.kill(given, signal.SIGKILL)
+        Lock(file, 200).release(delete=True)
+    assert not file.parent.exists()
+
+
+def test_a_lock_keeps_all_others_out_though_each_holder_removes_its_folder(tmp_path):
+    file, holders = tmp_path / "folder" / "lock", []
+
+    def hold(number):
+        lock = Lock(file, 200)
+        holders.append(number)
+        seen = (file.parent.stat().st_mode & 0o777, list(holders))
+        holders.remove(number)
+        lock.release(delete=True)
+        return seen
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(hold, range(200))) == [(0o700, [number]) for number in range(200)]

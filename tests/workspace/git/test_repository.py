@@ -1,3 +1,7 @@
+"""A run's repository: landing on its branch, keeping what did not land, and resuming."""
+
+import hashlib
+import json
 import os
 import shutil
 
@@ -14,6 +18,8 @@ from teamrunner.workspace.git import (
     Shelved,
     open_repository,
 )
+from teamrunner.workspace.git.command import Git
+from teamrunner.workspace.git.worktree import Worktree
 from tests.support.repositories import (
     branches,
     commit,
@@ -24,13 +30,14 @@ from tests.support.repositories import (
     worktrees_left,
 )
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 
 async def never(path):
     raise AssertionError("the head has not moved")
 
 
+@pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
 async def test_each_task_is_one_commit_and_starts_from_what_has_landed(repo, work):
     async with open_repository(GitWorktrees(repo), "run") as run:
         await work(run, "a", {"first": "draft"})
@@ -45,7 +52,7 @@ async def test_each_task_is_one_commit_and_starts_from_what_has_landed(repo, wor
     assert (branches(repo), worktrees_left()) == (["main", "teamrunner/run"], [])
 
 
-async def test_a_conflict_bounces_and_the_redo_mends_it(repo, work):
+async def test_a_conflict_bounces_and_the_redo_fixes_it(repo, work):
     async with open_repository(GitWorktrees(repo), "run") as run:
         await work(run, "c", {"a.txt": "one\nC\nthree\n"})
         await work(run, "d", {"a.txt": "one\nD\nthree\n", "own": "d"})
@@ -139,7 +146,7 @@ async def test_the_users_checkout_is_untouched_and_no_hook_runs(repo, tmp_path, 
     assert git(repo, "log", "-1", "--format=%an", run.branches.name) == 'A "B" C'
 
 
-async def test_the_host_obeys_no_git_setting_made_in_a_worktree(repo, tmp_path, work, passes):
+async def test_our_git_obeys_no_git_setting_made_in_a_worktree(repo, tmp_path, work, passes):
     async with open_repository(GitWorktrees(repo), "run") as run:
         path = await run.workspace("a")
         for name in ("core.fsmonitor", "filter.mine.clean"):
@@ -204,6 +211,7 @@ async def test_work_that_cannot_be_committed_stays_in_its_worktree(repo, work, p
     assert (files_at(repo, run.branches.name)["new"], worktrees_left()) == ("x", [])
 
 
+@pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
 async def test_cancellation_shelves_every_task_and_leaves_no_worktree(repo, work):
     async def hang(path):
         scope.cancel()
@@ -241,7 +249,6 @@ async def test_nothing_blocks_the_event_loop(repo, passes):
 @pytest.mark.parametrize("event", ["reference-transaction", "post-index-change"])
 @pytest.mark.parametrize("scope", ["--local", "--global"])
 @pytest.mark.parametrize("isolation", [GitWorktrees, PrivateCopies])
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_a_hook_that_is_set_in_config_does_not_run(
     repo, tmp_path, monkeypatch, require, work, passes, event, scope, isolation
 ):
@@ -257,7 +264,6 @@ async def test_a_hook_that_is_set_in_config_does_not_run(
     assert (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_a_landing_is_synced_to_disk_before_it_is_reported(repo, tmp_path, work, passes):
     (traces := tmp_path / "traces").mkdir()
     git(repo, "config", "--global", "trace2.eventTarget", str(traces))
@@ -268,3 +274,169 @@ async def test_a_landing_is_synced_to_disk_before_it_is_reported(repo, tmp_path,
     synced = "".join(text for f in traces.iterdir() if "hardware-flush" in (text := f.read_text()))
     for step in ('"--add"', '"write-tree"', '"commit-tree"', "teamrunner: landed"):
         assert step in synced
+
+
+class Killed(BaseException):
+    pass
+
+
+async def test_shelved_work_is_taken_up_again_and_its_branch_goes_when_it_lands(repo, work, passes):
+    async with open_repository(GitWorktrees(repo), "run") as run:
+        put(await run.workspace("a"), {"first": "1"})
+        assert await run.shelve_all() == {"a": Shelved(run.branches.work_branch("a"), None)}
+        put(await run.workspace("a"), {"second": "2"})
+        await work(run, "b", {"other": "3"})
+        await run.land("b", "B", passes)
+    async with open_repository(GitWorktrees(repo, base="gone"), "run", resume=True) as run:
+        assert "other" not in (await work(run, "a", {})).diff
+        await run.land("a", "A", passes)
+    added = {"first": "1", "second": "2", "other": "3"}
+    assert files_at(repo, run.branches.name) == files_at(repo, "main") | added
+    assert branches(repo) == ["main", "teamrunner/run"]
+
+
+async def test_landing_again_gives_the_same_commit(repo, work, passes):
+    async with open_repository(GitWorktrees(repo), "run") as run:
+        await work(run, "A 1", {"x": ""})
+        landed = await run.land("A 1", "A", passes)
+        await work(run, "b", {"y": ""})
+        await run.land("b", "B", passes)
+        assert await run.land("A 1", "A", passes) == landed
+    async with open_repository(GitWorktrees(repo), "run", resume=True) as run:
+        assert await run.land("A 1", "A", passes) == landed
+    assert git(repo, "rev-parse", run.branches.name + "~") == landed.commit
+
+
+async def test_a_merged_namesake_is_not_taken_for_this_run(repo, work, passes):
+    async with open_repository(GitWorktrees(repo), "run") as run:
+        await work(run, "a", {"old": ""})
+        await run.land("a", "A", passes)
+    git(repo, "merge", "-q", run.branches.name)
+    git(repo, "branch", "-d", run.branches.name)
+    async with open_repository(GitWorktrees(repo), "run") as run:
+        await work(run, "a", {"new": ""})
+    async with open_repository(GitWorktrees(repo), "run", resume=True) as run:
+        await run.land("a", "A", passes)
+    assert "new" in files_at(repo, run.branches.name)
+
+
+async def test_a_killed_runs_files_and_locks_are_picked_up(repo, tmp_path, work, passes):
+    data, copy = tmp_path / "data", tmp_path / "copy"
+    async with open_repository(GitWorktrees(repo), "run") as run:
+        await work(run, "a", {"first": "1"})
+        tip = git(repo, "rev-parse", run.branches.work_branch("a"))
+        path = await run.workspace("a")
+        put(path, {"second": "2"})
+        shutil.copytree(data, copy)
+    git(repo, "update-ref", "refs/heads/" + run.branches.work_branch("a"), tip)
+    shutil.copytree(copy, data, dirs_exist_ok=True)
+    put(path.parents[1], {"index.lock": "", "../deleting": ""})
+    locks = [
+        f"refs/heads/{run.branches.name}",
+        f"refs/heads/{run.branches.work_branch('a')}",
+        "packed-refs",
+    ]
+    put(repo / ".git", {f"{name}.lock": "" for name in locks})
+    async with open_repository(GitWorktrees(repo), "run", resume=True) as run:
+        assert await run.workspace("a") == path
+        await run.snapshot("a")
+        await run.land("a", "A", passes)
+    assert files_at(repo, run.branches.name) == files_at(repo, "main") | {
+        "first": "1",
+        "second": "2",
+    }
+    assert (branches(repo), worktrees_left()) == (["main", "teamrunner/run"], [])
+
+
+async def test_a_worktree_that_version_0_1_left_is_taken_up(repo, tmp_path, passes):
+    git(repo, "branch", "teamrunner/run")
+    digest = hashlib.sha256(ascii((str(repo / ".git"), "run")).encode()).hexdigest()
+    slot = tmp_path / "data/teamrunner/worktrees" / digest[:16] / "1"
+    state = {"task_id": "a", "base": git(repo, "rev-parse", "main"), "open": True}
+    state |= {
+        "recorded": False,
+        "conflicts": [],
+        "setup_paths": [],
+        "setup_files": [],
+        "stamps": {},
+    }
+    shutil.copytree(repo, slot / "tree" / repo.name)
+    shutil.copy(repo / ".git/index", slot)
+    put(slot, {"tenancy.json": json.dumps(state), f"tree/{repo.name}/half": "done"})
+    async with open_repository(GitWorktrees(repo), "run", resume=True) as run:
+        await run.land("a", "A", passes)
+    assert files_at(repo, "teamrunner/run") == files_at(repo, "main") | {"half": "done"}
+    assert worktrees_left() == []
+
+
+async def test_a_run_that_dies_between_writes_ends_as_one_that_does_not(
+    repo, tmp_path, monkeypatch, passes
+):
+    async def write(run, task_id, **options):
+        file = await run.workspace(task_id, **options) / "a.txt"
+        if not options:
+            return file.write_text(task_id)
+        assert file.read_text().count("=======") == 1
+        return file.write_text("both")
+
+    async def litter(run, task_id):
+        put(await run.workspace(task_id, judging=True), {"litter": ""})
+
+    async def land(run, task_id, lands):
+        assert isinstance(await run.land(task_id, task_id, passes), Landed) == lands
+
+    steps = [
+        lambda run: write(run, "c"),
+        lambda run: write(run, "d"),
+        lambda run: run.snapshot("c"),
+        lambda run: run.snapshot("d"),
+        lambda run: litter(run, "d"),
+        lambda run: land(run, "c", True),
+        lambda run: land(run, "d", False),
+        lambda run: write(run, "d", redo=True),
+        lambda run: run.snapshot("d"),
+        lambda run: land(run, "d", True),
+    ]
+    lives = {"left": 0}
+
+    def mortal(method, writes):
+        def call(self, *args, **options):
+            if lives["left"] == 0:
+                raise Killed
+            result = method(self, *args, **options)
+            if writes(args):
+                lives["left"] -= 1
+                if lives["left"] == 0:
+                    raise Killed
+            return result
+
+        return call
+
+    writing = ("update-ref", "update-index", "read-tree")
+    monkeypatch.setattr(Git, "answer", mortal(Git.answer, lambda args: args[0] in writing))
+    monkeypatch.setattr(Worktree, "update", mortal(Worktree.update, lambda args: True))
+    monkeypatch.setattr(Worktree, "release", mortal(Worktree.release, lambda args: True))
+
+    async def attempt(run_id, journal, life):
+        lives["left"] = life
+        try:
+            async with open_repository(GitWorktrees(repo), run_id, resume=True) as run:
+                while journal:
+                    await journal[0](run)
+                    del journal[0]
+        except Killed:
+            return False
+        return True
+
+    expected = files_at(repo, "main") | {"a.txt": "both"}
+    for life in range(1, 100, 5):
+        journal = list(steps)
+        if await attempt(str(life), journal, life):
+            break
+        assert await attempt(str(life), journal, -1)
+        assert git(repo, "log", "--format=%s", f"main..teamrunner/{life}").split() == ["d", "c"]
+        assert git(repo, "show", f"teamrunner/{life}:a.txt") == expected["a.txt"]
+        assert git(repo, "diff", "--name-only", "main", f"teamrunner/{life}") == "a.txt"
+    assert 20 < life < 90
+    assert worktrees_left() == []
+    assert not [branch for branch in branches(repo) if "-work" in branch]

@@ -6,8 +6,10 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from teamrunner.core.errors import TeamConfigError
-from teamrunner.workspace.git import GitWorktrees, open_repository
+from teamrunner.workspace.git import GitWorktrees, PrivateCopies, open_repository
 from teamrunner.workspace.git.branches import escape, unescape
+from teamrunner.workspace.git.user_folder import history_path
+from tests.support.copies import kept_data
 from tests.support.repositories import (
     branches,
     commit,
@@ -19,7 +21,7 @@ from tests.support.repositories import (
     worktrees_left,
 )
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 
 async def refused(worktrees, message, run_id="run"):
@@ -180,6 +182,7 @@ async def test_odd_ids_get_branches_of_their_own(repo, work):
     assert [git(repo, "show", f"{shelved[id_].branch}:who") for id_ in ids] == list("012345678")
 
 
+@pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
 async def test_runs_on_one_repository_do_not_meet(repo, work, passes):
     worktrees = GitWorktrees(repo)
 
@@ -199,3 +202,12 @@ async def test_runs_on_one_repository_do_not_meet(repo, work, passes):
     for branch in branches(repo)[1:]:
         assert [files_at(repo, branch)[name] for name in "wxyz"] == [branch] * 4
     assert worktrees_left() == []
+
+
+async def test_a_folders_history_lasts_while_any_run_uses_it_and_a_killed_one_does_not(repo, work):
+    async with open_repository(PrivateCopies(repo), "last") as last:
+        async with open_repository(PrivateCopies(repo), "first"):
+            put(history_path(repo), {"leases/killed": ""})
+        await work(last, "a", {"new": "x"})
+        await last.land("a", "A", None)
+    assert ((repo / "new").read_text(), kept_data()) == ("x", [])
