@@ -25,7 +25,7 @@ def redact(text: str, secrets: Iterable[str]) -> str:
 
 
 def split_unsettled(text: str, secrets: Iterable[str]) -> tuple[str, str]:
-    """Part a text that will go on into what is safe to show, and an end that may begin a secret."""
+    """Split a streamed text into what is safe to show, and an end that may begin a secret."""
     safe = len(text)
     for secret in tuple(secrets):
         if len(secret) >= MIN_SECRET_CHARS:

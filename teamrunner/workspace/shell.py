@@ -61,19 +61,19 @@ _COMPOUND = {
 }  # fmt: skip
 _IN_A_BLOCK = {*_CHAINS, *_SIMPLE, *_COMPOUND, "variable_assignment", ";", "&"}
 _WORDS = {"word", "string", "raw_string", "concatenation"}
+_MAX_PASSES = 100
 # What has no bearing on a line's structure, and trips the parser.
 _NOISE = r"""(?x)
       \\[^\n] | [^\0-\x7f]                      # an escaped character, or one outside ASCII
     | (?<=\$\{) [^{}$`'"\\\n]+ (?=\})           # the inside of a plain ${...}
     | (?<![^\s;&|(`]) (?:\[|export) (?=\s)      # built-ins that it takes for syntax
     | (?<=`) [ \t]+ (?=`)                       # the space between two pairs of backticks
-    | (?<=[\w/.=-]) \# | (?<!\$) \$ (?![^\s;|&)])  # a # or $ that is mere text
+    | (?<!\$) \$ (?![^\s;|&)])                  # a $ that is mere text
 """
 _TWO_SUBSHELLS = r"\(\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)(?!\))"
-_MAX_PASSES = 100
 _TIME = r"time(?:[ \t]+-p)?(?=[ \t]+[^-\s])"
 _PIPE = r"(?<!\|)\|&?\s*\Z"
-_NEGATION = r"(?<![^\s;&|(`])![ \t]+(?:time[ \t]+(?:-p[ \t]+)?)?\Z"
+_NEGATION = r"(?<![^\s;&|(`])![ \t](?:[ \t]|\\\n|time|-p)*\Z"
 _SHELL = r"(?:.*/)?(?:ba|da|a|k|z)?sh"
 # These only print or look for their arguments, so an `sh -c` among them is text.
 _PRINTS = ("echo", "printf", "grep", "rg")
@@ -116,7 +116,10 @@ def parse(line: str) -> Node:
 
 
 def commands_in(line: str) -> Iterator[list[str]]:
-    """Yield each command's words, unquoted, and then the files that it is redirected to or from."""
+    """Yield each command's words, unquoted, and then the files that it is redirected to or from.
+
+    What a loop goes over, or a group is redirected to, follows the word "for".
+    """
 
     def under(node: Node) -> Iterator[list[str]]:
         files = [word for part in node.parts if part.kind == "redirect" for word in part.words]
@@ -128,7 +131,7 @@ def commands_in(line: str) -> Iterator[list[str]]:
     try:
         return under(parse(line))
     except Unreadable:
-        # As is a recipe in make's own syntax. Words that may be commands are better than none.
+        # Such as a recipe in make's own syntax. Words that may be commands are better than none.
         return (list(map(_unquoted, piece.split())) for piece in re.split(r"[;&|()`\n]", line))
 
 
@@ -188,7 +191,9 @@ def _workarounds(syntax: Syntax, copy: str, line: str) -> Iterator[tuple[int, st
     (start, end), before, parent = syntax.byte_range, syntax.prev_sibling, syntax.parent
     assert parent
     in_command = parent.type in _SIMPLE or parent.type.endswith("_redirect")
-    if syntax.type == "comment" or (syntax.type == "!" and parent.type == "negated_command"):
+    if syntax.type == "comment" and copy[start - 1 : start] not in " \t\n;&|()`":
+        yield start, "x"
+    elif syntax.type == "comment" or (syntax.type == "!" and parent.type == "negated_command"):
         yield start, " " * (end - start)
     elif syntax.type == "heredoc_start" and before:
         first, last = _here_document(line, start)

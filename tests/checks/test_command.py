@@ -103,6 +103,7 @@ async def test_a_missing_program_is_an_error_of_set_up(run, tmp_path, sandbox, c
         await run(command)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command", ["./unwritten.sh", ["./unwritten.sh"], ["./broken.sh"], "sh broken.sh", "exit 127"]
 )

@@ -5,6 +5,7 @@ import pytest
 
 from teamrunner import FatalError, GitWorktrees, SQLiteStore, TeamConfigError, current_call
 from teamrunner.store.sqlite import _SQLiteJournal
+from teamrunner.workspace.git import open_repository
 from teamrunner.workspace.layout import DRAFTS
 from tests.store.recording import stored_runner
 from tests.support.repositories import (
@@ -85,7 +86,7 @@ async def test_the_draft_that_a_killed_write_leaves_does_not_land(run, repo):
 
 @pytest.mark.parametrize("later", [{}, {"later": ""}], ids=["at its base", "the base has moved"])
 async def test_the_branch_of_a_run_that_died_before_its_first_commit_is_adopted(run, repo, later):
-    async with GitWorktrees(repo)._open("job"):
+    async with open_repository(GitWorktrees(repo), "job"):
         pass
     if later:
         commit(repo, later)

@@ -64,6 +64,7 @@ SHAPES = [
     "echo a == b; PART; true",
     "! { true; false; }; PART; true",
     "echo `true` `PART`",
+    "a=1; echo ${a#$a} a#b; PART; true",
     "echo é \\) ${A:-a;b}; PART; true",
     "sh -c 'PART | cat'",
     "env A=1 bash -euo nounset -c 'PART && true; true' name",

@@ -19,7 +19,7 @@ from teamrunner.workspace.sandbox import inside, toolchain_paths
 
 _SEEN = ("refs/heads", "refs/tags", "refs/remotes")
 _NOBODY = {"name": "teamrunner", "email": "teamrunner@localhost"}
-# What git in a worktree needs in order to see its files as the host's git does.
+# What git in a worktree needs in order to see its files as our git does.
 _COPIED = re.compile(
     r"core\.(filemode|ignorecase|symlinks|autocrlf|eol|precomposeunicode)|user\.(name|email)"
 )

@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mappi
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
-from typing import Any
 
 import anyio
 
@@ -65,9 +64,6 @@ class Isolation:
                 f"the braces in {quote(pattern)} give over {MAX_PATHS} patterns; use a * instead"
             ) from None
         return pattern
-
-    def _open(self, name: str, **options: Any) -> Any:
-        return open_repository(self, name, **options)
 
 
 class PrivateCopies(Isolation):

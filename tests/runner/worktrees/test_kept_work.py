@@ -23,7 +23,7 @@ from tests.support.repositories import (
 from tests.support.teams import Script, ids, plan, task
 from tests.support.verified import own_file, read, run, runner_of, warnings_in
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 both_back_ends = pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
 
 
