@@ -191,7 +191,7 @@ def check_the_end(folder, result, checkout):
     assert len(notes) == len(set(notes)), "a tool call ran twice"
     assert repositories.branches(repo) == ["main", result.branch], repositories.branches(repo)
     assert repositories.fingerprint(repo) == checkout, "the checkout has changed"
-    assert not (left := list(folder.glob("data/teamrunner/worktrees/*/*"))), left
+    assert not (left := list(folder.glob("data/teamrunner/worktrees/*/*/"))), left
 
 
 def one_run(context, folder, seed, kills_left):

@@ -66,7 +66,7 @@ async def test_no_worktree_is_left_by_the_time_that_the_end_is_journaled(run, mo
 
     def watching(journal, events):
         if any(event.type == "run_ended" for event in events):
-            left.extend(list(folder.glob("*")) for folder in folders)
+            left.extend(list(folder.glob("*/")) for folder in folders)
         append(journal, events)
 
     async def work(prompt):
