@@ -499,7 +499,9 @@ class Gate:
         """Whether some call of the tool could pass, by the rules or by the approver's yes."""
         default = tool.default if isinstance(tool, GuardedTool) else "allow"
         asks = any(self.asks_all(name, default=default) for name in rule_names(tool))
-        return not ((asks and self._approver is None) or any(map(self.denies_all, rule_names(tool))))
+        return not (
+            (asks and self._approver is None) or any(map(self.denies_all, rule_names(tool)))
+        )
 
     def readable(self, path: str) -> bool:
         """Whether a search may show this file, given by its workspace-relative POSIX path."""
