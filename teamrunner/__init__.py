@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from teamrunner.agents.agent import Agent as Agent
+    from teamrunner.agents.agent import AgentSession as AgentSession
     from teamrunner.agents.command import CommandExecutor as CommandExecutor
     from teamrunner.agents.definition import AgentDefinition as AgentDefinition
     from teamrunner.agents.options import PromptSlots as PromptSlots
     from teamrunner.agents.options import TeamMemberOptions as TeamMemberOptions
     from teamrunner.agents.registry import AgentRegistry as AgentRegistry
     from teamrunner.agents.registry import LoadReport as LoadReport
-    from teamrunner.agents.session import AgentSession as AgentSession
     from teamrunner.autoteam.builder import AgentGroup as AgentGroup
     from teamrunner.autoteam.builder import AutoTeamBuilder as AutoTeamBuilder
     from teamrunner.autoteam.plan import GeneratedAgentConfig as GeneratedAgentConfig
@@ -41,7 +41,6 @@ if TYPE_CHECKING:
     from teamrunner.core.roster import TeamConfig as TeamConfig
     from teamrunner.core.roster import TeamMember as TeamMember
     from teamrunner.core.roster import TeamRole as TeamRole
-    from teamrunner.core.task_board import TeamTaskBoard as TeamTaskBoard
     from teamrunner.core.tasks import Attempt as Attempt
     from teamrunner.core.tasks import CheckResult as CheckResult
     from teamrunner.core.tasks import PlannedTask as PlannedTask
@@ -50,6 +49,7 @@ if TYPE_CHECKING:
     from teamrunner.core.tasks import ToolUse as ToolUse
     from teamrunner.core.tasks import Verdict as Verdict
     from teamrunner.core.team import AgentTeam as AgentTeam
+    from teamrunner.core.team import TeamTaskBoard as TeamTaskBoard
     from teamrunner.core.tool_schema import ToolSchema as ToolSchema
     from teamrunner.core.usage import Usage as Usage
     from teamrunner.llm.client import llm_client as llm_client
@@ -76,8 +76,8 @@ if TYPE_CHECKING:
     from teamrunner.store.protocol import StoreError as StoreError
     from teamrunner.store.protocol import UnknownRunError as UnknownRunError
     from teamrunner.store.sqlite import SQLiteStore as SQLiteStore
-    from teamrunner.tools.gate import ApprovalRequest as ApprovalRequest
     from teamrunner.tools.mcp import MCPServer as MCPServer
+    from teamrunner.tools.permissions import ApprovalRequest as ApprovalRequest
     from teamrunner.tools.permissions import Permissions as Permissions
     from teamrunner.tools.tool import Tool as Tool
     from teamrunner.tools.tool import ToolError as ToolError
@@ -89,22 +89,22 @@ if TYPE_CHECKING:
 # Each name is imported when it is first used, so that the engine alone stays light.
 _HOMES = {
     "Agent": "agents.agent",
+    "AgentSession": "agents.agent",
     "CommandExecutor": "agents.command",
     "AgentDefinition": "agents.definition",
     "PromptSlots": "agents.options",
     "TeamMemberOptions": "agents.options",
     "AgentRegistry": "agents.registry",
     "LoadReport": "agents.registry",
-    "AgentSession": "agents.session",
-    "AutoTeamBuilder": "autoteam.builder",
     "AgentGroup": "autoteam.builder",
-    "load_team": "autoteam.team_file",
+    "AutoTeamBuilder": "autoteam.builder",
     "GeneratedAgentConfig": "autoteam.plan",
     "TeamFormation": "autoteam.plan",
     "TeamPlan": "autoteam.plan",
+    "TopologySelector": "autoteam.plan",
     "Team": "autoteam.team",
     "TeamResult": "autoteam.team",
-    "TopologySelector": "autoteam.plan",
+    "load_team": "autoteam.team_file",
     "Call": "calls.call",
     "current_call": "calls.call",
     "AgentExecutor": "calls.executor",
@@ -125,7 +125,6 @@ _HOMES = {
     "TeamConfig": "core.roster",
     "TeamMember": "core.roster",
     "TeamRole": "core.roster",
-    "TeamTaskBoard": "core.task_board",
     "Attempt": "core.tasks",
     "CheckResult": "core.tasks",
     "PlannedTask": "core.tasks",
@@ -134,10 +133,12 @@ _HOMES = {
     "ToolUse": "core.tasks",
     "Verdict": "core.tasks",
     "AgentTeam": "core.team",
+    "TeamTaskBoard": "core.team",
     "ToolSchema": "core.tool_schema",
     "Usage": "core.usage",
     "llm_client": "llm.client",
     "Price": "llm.prices",
+    "BadRequestError": "llm.protocol",
     "ContextOverflowError": "llm.protocol",
     "FatalLLMError": "llm.protocol",
     "LLMClient": "llm.protocol",
@@ -146,7 +147,6 @@ _HOMES = {
     "Message": "llm.protocol",
     "OutageError": "llm.protocol",
     "RefusalError": "llm.protocol",
-    "BadRequestError": "llm.protocol",
     "ToolCall": "llm.protocol",
     "TeamRun": "runner.run",
     "TeamRunner": "runner.runner",
@@ -160,8 +160,8 @@ _HOMES = {
     "StoreError": "store.protocol",
     "UnknownRunError": "store.protocol",
     "SQLiteStore": "store.sqlite",
-    "ApprovalRequest": "tools.gate",
     "MCPServer": "tools.mcp",
+    "ApprovalRequest": "tools.permissions",
     "Permissions": "tools.permissions",
     "Tool": "tools.tool",
     "ToolError": "tools.tool",

@@ -22,7 +22,7 @@ def pytest_collection_finish():
     gc.freeze()
 
 
-@pytest.fixture(params=["asyncio", "trio"])
+@pytest.fixture(params=["asyncio", pytest.param("trio", marks=pytest.mark.slow)])
 def anyio_backend(request):
     return request.param
 

@@ -13,6 +13,8 @@ import pytest
 from tests.support.model_server import ModelServer
 from tests.support.obliging_model import TEXT, oblige
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parent.parent
 
 

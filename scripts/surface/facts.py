@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Collection, Iterator
-from typing import Any, get_args, get_type_hints
+from inspect import signature
+from typing import Annotated, Any, get_args, get_origin
 
 import typer
 from griffe import ParameterKind
@@ -50,10 +51,12 @@ def command_facts(app: typer.Typer) -> Facts:
     for path, command in {"teamrunner": group, **commands}.items():
         yield path, "command"
         arguments = [each for each in command.params if each.param_type_name == "argument"]
-        hints = get_type_hints(command.callback)
+        declared = signature(command.callback, eval_str=True).parameters
         for parameter in command.params:
-            hint = hints[parameter.name]
-            words = [each for each in get_args(hint) if isinstance(each, str)]
+            hint = declared[parameter.name].annotation
+            hint = get_args(hint)[0] if get_origin(hint) is Annotated else hint
+            inner = [each for part in (hint, *get_args(hint)) for each in get_args(part)]
+            words = [each for each in inner if isinstance(each, str)]
             traits = [
                 next(
                     (kind for of, kind in _VALUES.items() if of in (hint, *get_args(hint))), "text"

@@ -269,13 +269,13 @@ def _schema_for(prompt: str, asked: CallRequest | None) -> dict[str, Any] | None
 
 
 def parts_of(owner: Agent | AgentSession) -> AgentParts:
-    return owner._parts
+    return owner._parts  # noqa: SLF001
 
 
 def with_tools(agent: Agent, tools: Iterable[object], workspace: Path | None) -> Agent:
     """Return an agent with the same clients and permissions, and these tools as well."""
     parts, extended = parts_of(agent), copy(agent)
-    extended._parts = parts = replace(parts, tools=parts.tools.extended(tools))
+    extended._parts = parts = replace(parts, tools=parts.tools.extended(tools))  # noqa: SLF001
     if workspace:
         parts.tools.check_room_for_workspace_tools()
     return extended

@@ -70,7 +70,7 @@ class GeneratedAgent(AgentSession):
 
 
 def origin_of(executor: object) -> Origin | None:
-    return executor._origin if isinstance(executor, GeneratedAgent) else None
+    return executor._origin if isinstance(executor, GeneratedAgent) else None  # noqa: SLF001
 
 
 class AgentGroup:

@@ -145,7 +145,7 @@ def checked_plan(given: object) -> TeamPlan:
 
 
 def add_warnings(plan: TeamPlan, *warnings: str) -> None:
-    plan._warnings += warnings
+    plan._warnings += warnings  # noqa: SLF001
 
 
 def description_of(agent: GeneratedAgentConfig) -> str:

@@ -93,7 +93,7 @@ class CommandCheck:
 
 
 def command_of(check: CommandCheck) -> "CheckCommand":
-    return check._spec
+    return check._spec  # noqa: SLF001
 
 
 @dataclass(frozen=True, slots=True, repr=False)

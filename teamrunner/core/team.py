@@ -167,7 +167,7 @@ class TeamTaskBoard:
 
 
 def handle_of(task_board: TeamTaskBoard) -> BoardHandle:
-    return task_board._handle
+    return task_board._handle  # noqa: SLF001
 
 
 class AgentTeam:
@@ -255,7 +255,7 @@ def member_of(team: AgentTeam, id: str) -> TeamMember:
 
 def set_concurrency(team: AgentTeam, id: str, concurrency: int) -> None:
     """Change a member in place, so that it keeps its position on the team."""
-    team._members[id] = replace(team.members[id], concurrency=concurrency)
+    team._members[id] = replace(team.members[id], concurrency=concurrency)  # noqa: SLF001
 
 
 def checked_role(role: TeamRole | str) -> TeamRole:

@@ -137,7 +137,7 @@ def _keep_raw_replies(model_class: Any) -> None:
             hooks.raw = response
         return response
 
-    model_class._fetch_response = reporting
+    model_class._fetch_response = reporting  # noqa: SLF001
 
 
 def _tokens(usage: Usage) -> Tokens:

@@ -189,7 +189,7 @@ class HTTPModelClient:
 
 def target_of(client: object) -> Target | None:
     """Return a built-in client's address and keys, or `None` for a user's own client."""
-    return client._target if isinstance(client, HTTPModelClient) else None
+    return client._target if isinstance(client, HTTPModelClient) else None  # noqa: SLF001
 
 
 # A thread that waits for another's import gets half a module if that fails, as with no file free.

@@ -377,7 +377,7 @@ async def _prepare_checks(
         return []
     commands = (*checker.commands(final=False), *checker.commands(final=True))
     if resources.check_gates and (commands or lines):
-        from teamrunner.workspace.commands import shown
+        from teamrunner.workspace.process import shown
 
         for admit in resources.check_gates:
             await admit([*(shown(each.command) for each in commands), *lines])

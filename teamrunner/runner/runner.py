@@ -287,4 +287,4 @@ def build_runner(spec: TeamSpec, runner_class: type[TeamRunner] = TeamRunner) ->
 
 def setup_of(runner: TeamRunner) -> RunnerSetup:
     """Give the layers above what they build on, without making it public."""
-    return runner._setup
+    return runner._setup  # noqa: SLF001

@@ -13,6 +13,8 @@ from benchmarks.compare.parts import call_over_http
 from benchmarks.mock_model import Model, OtherWork, check_work
 from benchmarks.samples.loopback import loopback_only
 
+pytestmark = pytest.mark.slow
+
 
 def counts_of(contestant):
     model = Model()

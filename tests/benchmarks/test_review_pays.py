@@ -8,7 +8,7 @@ from teamrunner import Agent, FatalError, LLMResponse, Message, Usage, Verdict
 from teamrunner.testing import ScriptedModel
 from teamrunner.workspace.sandbox import find_sandbox
 
-pytestmark = pytest.mark.asyncio
+pytestmark = [pytest.mark.asyncio, pytest.mark.slow]
 
 DOUBLE = Problem(
     "own/0",

@@ -13,6 +13,8 @@ from benchmarks.compare.tables import blocks
 from benchmarks.compare.targets import targets
 from benchmarks.samples import idling
 
+pytestmark = pytest.mark.slow
+
 
 def sample(engine, folder, shape="flat"):
     # Enough tasks for a second layer. A sample raises unless it made the workload's calls.

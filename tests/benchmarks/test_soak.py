@@ -10,6 +10,8 @@ from benchmarks.soak_ledger import Ledger, wanted
 from teamrunner import PlanError, current_call
 from tests.support.teams import runner_of
 
+pytestmark = pytest.mark.slow
+
 STEADY = Reading(mb=60, objects=300_000, sockets=4, files=7, threads=2)
 
 

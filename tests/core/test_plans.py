@@ -130,6 +130,7 @@ def test_no_beginning_of_a_plan_is_a_plan(tasks, bare):
 
 
 @given(st.lists(st.from_regex(r"[a-c]( [a-c,]){0,2}", fullmatch=True), min_size=2, max_size=4))
+@pytest.mark.slow
 def test_a_lost_or_doubled_mark_never_changes_the_number_of_tasks(tasks):
     whole = plan(*tasks)
     for at in (at for at, char in enumerate(whole) if char in '",:[]{}'):

@@ -46,6 +46,7 @@ scraps = st.sampled_from(
 
 @settings(max_examples=300)
 @given(st.lists(scraps | values.map(json.dumps), max_size=12).map("".join))
+@pytest.mark.slow
 def test_no_reply_crashes_a_reader(reply):
     for read in READERS:
         with suppress(PlanError, UnusableReply):

@@ -2,6 +2,7 @@
 
 from random import Random
 
+import pytest
 from hypothesis import HealthCheck, given, settings
 
 from teamrunner.core import events as ev
@@ -10,6 +11,8 @@ from teamrunner.core.scheduler import Scheduler
 from teamrunner.core.stages import Purpose
 from teamrunner.core.state import RunState
 from tests.core.simulation import MAX_STEPS, answer, begin, cases
+
+pytestmark = pytest.mark.slow
 
 
 def finish(case, scheduler, step, order):

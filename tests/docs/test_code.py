@@ -17,6 +17,8 @@ from tests.support.model_server import Reply
 from tests.support.obliging_model import oblige
 from tests.support.repositories import commit, git, make_repository, put
 
+pytestmark = pytest.mark.slow
+
 # What needs a server or a framework runs beside the other tests that have one.
 ELSEWHERE = {
     "docs/temporal.md": "integrations/temporal/test_command.py::test_the_manuals_example_runs",

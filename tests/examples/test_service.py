@@ -20,7 +20,7 @@ from teamrunner import SQLiteStore
 from tests.support.model_server import Failure, ModelServer, Reply
 from tests.support.obliging_model import oblige, purpose
 
-pytestmark = pytest.mark.asyncio
+pytestmark = [pytest.mark.asyncio, pytest.mark.slow]
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "service"
 # And how many of the 200 runs each has.

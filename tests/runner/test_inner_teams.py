@@ -236,6 +236,7 @@ async def test_a_resumed_run_goes_on_with_its_inner_run_and_a_retry_starts_anew(
     assert result.usage_by_member["worker"] == Usage(600, 0, 0, 6, 1.5)
 
 
+@pytest.mark.slow
 async def test_an_inner_run_that_ended_before_the_outer_one_heard_is_not_paid_again(tmp_path):
     store, worker = SQLiteStore(tmp_path / "runs.db"), Script(paid)
 

@@ -105,6 +105,7 @@ async def test_a_session_gets_a_prompt_that_fits_its_model_and_can_read_the_rest
     assert f"t0 {100:>11}" not in prompt
 
 
+@pytest.mark.slow
 def test_any_prompt_fits_and_each_quote_is_shown_whole_or_kept_whole():
     for seed in range(200):
         rng = Random(seed)

@@ -19,7 +19,7 @@ from tests.support.repositories import (
 )
 from tests.support.teams import Script, task
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 
 @pytest.fixture

@@ -70,15 +70,15 @@ async def test_after_a_rejection_any_free_worker_takes_the_retry():
 
 async def test_a_retry_stays_with_a_worker_that_has_its_own_workspace(tmp_path):
     class Housed(BuiltinExecutor):
-        workspace = tmp_path
+        def __init__(self, folder, execute):
+            self.workspace, self.answer = tmp_path / folder, execute
 
         async def open(self, resources):
-            return Opened(Script(OSError(), "draft", "final").execute)
+            return Opened(self.answer)
 
-    runner = runner_of(
-        {"housed": Housed(), "free": echo},
-        reviewer=Script("REJECTED", "APPROVED"),
-    )
+    housed = Housed("one", Script(OSError(), "draft", "final").execute)
+    workers = {"housed": housed, "other": Housed("two", echo)}
+    runner = runner_of(workers, reviewer=Script("REJECTED", "APPROVED"))
     result = await runner.run_until_done("goal", tasks=["A"])
     assert [attempt.member_id for attempt in result.done_tasks[0].history] == ["housed"] * 3
 

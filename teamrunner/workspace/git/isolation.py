@@ -183,7 +183,7 @@ async def open_repository(
     Every diff passes through `mask`, and no copy holds a `hidden` path.
     Raises `TeamConfigError`, having changed nothing. Leaving shelves all unlanded work.
     """
-    settings = isolation._settings
+    settings = isolation._settings  # noqa: SLF001
     run = _Run(isolation.repo, settings, name, resume, owned, landed, wrote, mask, hidden)
     begin = _open_on_branch if isinstance(isolation, GitWorktrees) else _open_on_folder
     repository = None

@@ -1,4 +1,0 @@
-"""Moved."""
-
-# ruff: noqa
-from teamrunner.core.team import TeamTaskBoard as TeamTaskBoard
