@@ -90,8 +90,9 @@ def additions(pinned: Listing, now: Listing) -> list[str]:
     """Return what is not pinned yet, or raise `Broken`."""
     if found := breaks(pinned, now):
         raise Broken(
-            "These break programs that follow the manual. If users gain by it, give the upgrade "
-            f"step in CHANGELOG.md, and run `{COMMAND} --break`:\n  " + "\n  ".join(found)
+            "These break programs that follow the manual. If they were never released, run "
+            f"`{COMMAND} --break`. Else do so only if users gain by it, with the upgrade step in "
+            "CHANGELOG.md:\n  " + "\n  ".join(found)
         )
     return [key for key in now if key not in pinned]
 
