@@ -102,8 +102,6 @@ class SQLiteStore(Store):
         if not journal.reported:
             await journal.flush()
 
-    _own = take  # TEMPORARY
-
     async def read(self, run_id: str, cursor: int = 0) -> EventPage:
         return await _in_thread(self._database, "read", self._read, checked_id(run_id), cursor)
 

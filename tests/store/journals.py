@@ -6,7 +6,7 @@ import zlib
 from contextlib import closing
 from pathlib import Path
 
-FIXTURE = Path(__file__).parents[1] / "data" / "format-1" / "journal" / "runs.db"
+FIXTURES = {n: Path(__file__).parents[1] / f"data/format-{n}/journal/runs.db" for n in (1, 2)}
 _SCHEMA = """
 PRAGMA application_id = 0x546D526E;
 PRAGMA user_version = 1;
@@ -82,4 +82,4 @@ def events_as_documented(path, run_id):
     statement = "SELECT number, checksum, body FROM batches WHERE run_id = ? ORDER BY number"
     for number, stored, body in query(path, statement, run_id):
         assert checksum(run_id, number, body) == stored
-        yield from map(json.loads, body.split("\n"))
+        yield from map(json.loads, filter(None, body.split("\n")))

@@ -23,6 +23,10 @@ async def work(prompt):
     return f"línea\n\u2028\0'; DROP TABLE runs; -- 🙂 {current_call().task.id}"
 
 
+async def look(at: str) -> str:
+    return "looked again"
+
+
 def stored_runner(
     store, worker=echo, *, lead=None, reviewer=None, concurrency=1, options=None, **config
 ):

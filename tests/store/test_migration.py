@@ -30,7 +30,7 @@ from teamrunner.store import migration
 from teamrunner.store.migration import upgrade_events
 from tests.core.simulation import Simulation, answer, cases
 from tests.store.journals import (
-    FIXTURE,
+    FIXTURES,
     append_batch,
     checksum,
     dump,
@@ -40,7 +40,16 @@ from tests.store.journals import (
     without_ids,
     write_format_1,
 )
-from tests.store.recording import Count, files_of, fill_disk, keep, notice, recorded, stored_runner
+from tests.store.recording import (
+    Count,
+    files_of,
+    fill_disk,
+    keep,
+    look,
+    notice,
+    recorded,
+    stored_runner,
+)
 from tests.support.repositories import files_at, isolate, make_repository
 from tests.support.stored_fields import only_like
 from tests.support.teams import Script, task
@@ -57,7 +66,7 @@ def anyio_backend():
 
 @pytest.fixture
 def store(tmp_path):
-    return SQLiteStore(shutil.copy(FIXTURE, tmp_path))
+    return SQLiteStore(shutil.copy(FIXTURES[1], tmp_path))
 
 
 async def migrate(store):
@@ -153,18 +162,17 @@ async def test_it_is_read_without_a_change_and_the_same_is_read_after_its_migrat
 
 
 @pytest.mark.parametrize("run_id", RUN_IDS)
-async def test_every_stored_field_is_kept_and_still_read(store, run_id):
-    """A reader passes over unknown fields, so a renamed one would else be lost in silence."""
+async def test_the_migration_keeps_every_stored_field_and_writes_the_ids(store, run_id):
     stored = list(events_as_documented(store.path, run_id))
+    calls = [event.call for event in await store.events(run_id)]
     await migrate(store)
     migrated = list(events_as_documented(store.path, run_id))
-    read = [json.loads(event.to_json()) for event in await store.events(run_id)]
-    assert only_like(stored, migrated) == only_like(stored, read) == stored != []
-    assert [event["call"] for event in migrated] == [event["call"] for event in read]
+    assert only_like(stored, migrated) == stored != []
+    assert [event["call"] for event in migrated] == calls
 
 
 async def test_a_message_or_a_blob_can_be_its_first_write(store, tmp_path):
-    other = SQLiteStore(shutil.copy(FIXTURE, tmp_path / "other.db"))
+    other = SQLiteStore(shutil.copy(FIXTURES[1], tmp_path / "other.db"))
     await store.post("killed", {"a": 1})
     await other.blobs("killed").put("key", b"data")
     assert (await store.messages("killed"))[0].body == {"a": 1}
@@ -306,10 +314,6 @@ async def test_an_older_version_that_has_the_file_open_can_add_no_event(store):
 # Resuming
 
 
-async def look(at: str) -> str:
-    return "looked again"
-
-
 @pytest.mark.slow
 async def test_an_interrupted_run_with_worktrees_resumes(tmp_path, monkeypatch):
     async def write(prompt):
@@ -330,46 +334,6 @@ async def test_an_interrupted_run_with_worktrees_resumes(tmp_path, monkeypatch):
     result = await stored_runner(old, write, options=options).resume("job")
     assert set(files_at(repo, result.branch)) == {"old", "a-0", "b-1", "b-2"}
     assert calls[1].id == calls[2].id
-
-
-async def test_its_replanned_run_needs_only_its_output(store):
-    worker, lead = Script("unused"), Script('{"number": 3}')
-    runner = stored_runner(store, worker, lead=lead, max_rounds=1, max_replans=1)
-    stopped = await runner.resume("replanned", output_type=Count)
-    assert (stopped.stop_reason, lead.calls) == ("budget", [])
-    result = await runner.resume("replanned", output_type=Count, budget=Budget(max_calls=5))
-    assert (result.parsed(Count).number, worker.calls) == (3, [])
-    assert [task.result for task in result.done_tasks] == ["did early", "did last", "did easy"]
-    assert [(task.id, task.replaced_by) for task in result.replaced_tasks] == [("hard", ("easy",))]
-
-
-async def test_its_finished_run_gives_its_result(store):
-    result = await stored_runner(store).run_until_done("Write both", run_id="merged")
-    assert (result.success, result.output) == (True, "Both are written.")
-    assert (result.branch, result.metadata) == ("teamrunner/merged", {"ü": [1]})
-    assert [(task.id, task.attempts) for task in result.done_tasks] == [("a", 3), ("b", 1)]
-    assert all(task.commit for task in result.done_tasks)
-    assert result.usage_by_member["worker"].cached_tokens == 160
-
-
-async def test_its_killed_run_resumes_from_the_last_step(store):
-    requests = []
-
-    class Model:
-        async def complete(self, request):
-            requests.append(request)
-            return LLMResponse(Message("assistant", "did c"))
-
-    statuses = {run.run_id: run.status for run in await store.runs()}
-    assert (statuses["killed"], statuses["merged"]) == ("interrupted", "ended")
-    runner = stored_runner(store, reviewer=(reviewer := Script("APPROVED")))
-    runner.bind_agent("worker", Agent(Model(), tools=[look]), None, "worker")
-    assert (await runner.resume("killed")).output == "did a\n\ndid b\n\ndid c"
-    assert [call.task.id for call in reviewer.calls] == ["b", "c"]
-    ((prompt, reply, ended, interrupted),) = (request.messages for request in requests)
-    assert "my notes" in prompt.text
-    assert (reply.raw, ended.text) == ({"sealed": "this"}, "saw this")
-    assert (interrupted.tool_call_id, interrupted.is_error) == ("call-never", True)
 
 
 async def test_a_run_that_was_killed_in_its_output_resumes_from_the_last_step(store):
