@@ -132,6 +132,8 @@ class ActiveCall(Call):
     ledger: Ledger | None = None
     # Gives the part of the budget that this call must leave for others.
     kept: Callable[[], Amount] = staticmethod(lambda: NOTHING)
+    # Takes the run's secrets out of a text.
+    mask: Callable[[str], str] = staticmethod(lambda text: text)
     clock: "CallClock | None" = None
     journal: StepJournal | None = None
     # Whether anybody reads text deltas.

@@ -13,7 +13,7 @@ from teamrunner.core.state import RunState
 
 T = TypeVar("T")
 Link = TypeVar("Link")
-# Goes on to the next interceptor, or to the real thing.
+# Calls the next interceptor, or the real thing.
 Proceed = Callable[[], Awaitable[T]]
 
 

@@ -11,8 +11,8 @@ from teamrunner.core.text import quote
 
 _MAX_VALUES = 100
 _MAX_REASONING_BLOCKS = 100
-# Mending goes token by token, on the event loop.
-_MAX_MENDED_CHARS = 100_000
+# Repair goes token by token, on the event loop.
+_MAX_REPAIRED_CHARS = 100_000
 
 _TAG = r"(?:\w{1,20}:)?(?:think|thinking|thought|reasoning)"
 # The openings of reasoning that are not tags, each with its end.
@@ -114,7 +114,7 @@ def find_json(text: str) -> list[Found]:
         except ValueError:
             pass
     found: list[Found] = []
-    mendable = _MAX_MENDED_CHARS
+    repairable = _MAX_REPAIRED_CHARS
     for start, end in _spans(text):
         if len(found) == _MAX_VALUES:
             raise UnusableReply(f"the reply holds more than {_MAX_VALUES} JSON values")
@@ -126,8 +126,8 @@ def find_json(text: str) -> list[Found]:
         try:
             item.value = _DECODER.decode(item.source)
         except (ValueError, RecursionError) as error:
-            mendable -= len(item.source)
-            item.value = _mended(item.source) if mendable >= 0 else None
+            repairable -= len(item.source)
+            item.value = _repaired(item.source) if repairable >= 0 else None
             if item.value is None:
                 item.broken = f"the JSON is not valid: {error}"
         found.append(item)
@@ -157,7 +157,7 @@ def _end_of_value(text: str, start: int) -> int:
     raise UnusableReply("the JSON was cut off, or a quote or bracket in it is not closed")
 
 
-def _mended(source: str) -> Any:
+def _repaired(source: str) -> Any:
     """Read JSON whose slips have one reading, or give `None`. No string is split, joined or cut.
 
     The slips are comments, commas, quotes, bare keys, stray backslashes and Python's constants.

@@ -80,11 +80,10 @@ class Scheduler:
             if isinstance(event, ev.RunStopping):
                 if self.state.stopping is None:
                     self._record(event)
-            elif request:
-                del self.in_flight[request]
-                self._record(event, request)
             else:
-                self._record(event)
+                if request:
+                    del self.in_flight[request]
+                self._record(event, request)
             self._decide()
         return self._flush()
 

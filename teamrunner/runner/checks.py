@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import anyio
 
+from teamrunner.calls.call import CURRENT
 from teamrunner.core.errors import FatalError, TeamConfigError, describe, leaves
 from teamrunner.core.tasks import CheckResult, TeamTask, Verdict
 from teamrunner.core.text import clean, cut, quote
@@ -182,7 +183,8 @@ async def _call(
     except Exception as error:
         if any(isinstance(leaf, FatalError) for leaf in leaves(error)):
             raise
-        return Verdict(False, f"`{name}` failed with {describe(error)}")
+        mask = call.mask if (call := CURRENT.get()) else str
+        return Verdict(False, f"`{name}` failed with {describe(error, mask)}")
     return Verdict(False, f"`{name}` failed: it did not end within {seconds:g} seconds")
 
 

@@ -144,7 +144,8 @@ class InnerTeam(BuiltinExecutor):
             call.report_usage(cost_usd=0)
         if result.success:
             return self._words(result)
-        if result.stop_reason == "error" and isinstance(cause := run.cause, FatalError):
+        cause = run.driver and run.driver.cause
+        if result.stop_reason == "error" and isinstance(cause, FatalError):
             raise FatalError(f"{self._name}: {result.error or describe(cause)}") from cause
         own = request.budget or self.setup.budget
         if result.stop_reason == "budget" and call and _outer_is_tighter(call, own, result):
@@ -214,7 +215,7 @@ def tool_of(
         description = _description_of(setup.team)
 
     async def ask_team(goal: Annotated[str, Field(description=GOAL_DESCRIPTION)]) -> str:
-        # Some frameworks end their whole run at a tool's exception, where a model could go on.
+        # Some frameworks end their whole run at a tool's exception, where a model could continue.
         try:
             checked_text("the goal", goal, MAX_GOAL_CHARS)
         except TeamConfigError as error:

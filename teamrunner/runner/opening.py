@@ -55,6 +55,9 @@ class OpenRun:
     notices: Sequence[Notice] = ()
     task_board: TeamTaskBoard = field(default_factory=TeamTaskBoard)
 
+    def mask(self, text: str) -> str:
+        return redact(text, self.secrets) if self.secrets else text
+
 
 async def take_run(
     request: RunRequest, resources: Resources
@@ -104,9 +107,11 @@ async def open_run(
         for member, binding in request.members
     }
     workspace = setup.workspace or workers_folder(members)
-    isolation, folder = await _isolation(request, stored, members, workspace)
+    shared = setup.isolated_folder or workspace or _most_shared_folder(members)
+    isolation = await _isolation(request, stored, members, shared)
+    folder = shared if isolation else None
     verification = verification_of(request, stored, isolation, folder)
-    infos = _member_infos(request, members, verification, folder)
+    infos = _member_infos(request, members, verification, shared)
     if stored:
         check_fits_stored(stored, infos, verification, request.output_schema)
     # Made now to find its mistakes early, from copies, so that a refusal leaves the board alone.
@@ -166,20 +171,17 @@ async def _isolation(
     request: RunRequest,
     stored: RunState | None,
     members: Mapping[str, OpenMember],
-    workspace: Path | None,
-) -> "tuple[Isolation | None, Path | None]":
-    """Return what keeps the run's tasks apart, if anything does, and the folder that it is of."""
+    folder: Path | None,
+) -> "Isolation | None":
+    """Return what gives each task its own copy of the folder, if anything does."""
     setup = request.setup
-    workers = [each.workspace for each in members.values() if each.info.role is TeamRole.WORKER]
-    if workspace is None and (most := Counter(filter(None, workers)).most_common(1)):
-        workspace = most[0][0] if most[0][1] > 1 else None
-    if setup.in_place or not (folder := setup.isolated_folder or workspace):
-        return None, None
+    if setup.in_place or not folder:
+        return None
     from teamrunner.workspace.git import GitWorktrees, PrivateCopies
     from teamrunner.workspace.layout import layout_of, stand_in
 
     if isinstance(setup.isolation, GitWorktrees):
-        return setup.isolation, folder
+        return setup.isolation
     # A run inside a task works in that task's copy, which is judged and lands as a whole.
     enclosing = call.workspace if (call := CURRENT.get()) else None
     inside = await anyio.to_thread.run_sync(
@@ -191,11 +193,11 @@ async def _isolation(
             "give isolation= to the outer runner alone"
         )
     if setup.isolation:
-        return setup.isolation, folder
+        return setup.isolation
     began_in_place = stored and not stored.started.verification.isolated
-    if inside or began_in_place or not {None, folder} & set(workers):
-        return None, None
-    return PrivateCopies(folder), folder
+    if inside or began_in_place or not {None, folder} & set(_workers_folders(members)):
+        return None
+    return PrivateCopies(folder)
 
 
 def _open_repository(
@@ -231,16 +233,16 @@ def verification_of(
     isolation: "Isolation | None" = None,
     folder: Path | None = None,
 ) -> Verification:
-    setup, copies = request.setup, None
-    branch = None
+    setup, branch, copies = request.setup, None, None
     if isolation:
         from teamrunner.workspace.git import GitWorktrees, run_branch
 
-        branch = run_branch(request.run_id) if isinstance(isolation, GitWorktrees) else None
-    if isolation and not branch:
-        # Not the run's id, which another journal may have too.
-        kept = stored.started.verification.copies if stored else None
-        copies = Copies(str(folder), kept.key if kept else secrets.token_hex(8))
+        if isinstance(isolation, GitWorktrees):
+            branch = run_branch(request.run_id)
+        else:
+            # Not the run's id, which another journal may have too.
+            kept = stored.started.verification.copies if stored else None
+            copies = Copies(str(folder), kept.key if kept else secrets.token_hex(8))
     return Verification(
         tuple(map(name_of, setup.checker.checks)),
         tuple(map(name_of, setup.checker.final_checks)),
@@ -264,8 +266,8 @@ def _member_infos(
     verification: Verification,
     folder: Path | None,
 ) -> tuple[MemberInfo, ...]:
-    """Describe the members to the scheduler. `folder` is the one that tasks get copies of."""
-    shared = (None, folder or request.setup.workspace)
+    """Describe the members to the scheduler. `folder` is the one that the team shares."""
+    shared = (None, folder)
     apart = {id_: each.workspace for id_, each in members.items() if each.workspace not in shared}
     for id_, workspace in apart.items() if verification.branch else ():
         raise TeamConfigError(
@@ -355,9 +357,17 @@ def _new_state(
 
 def workers_folder(members: Mapping[str, OpenMember]) -> Path | None:
     """Return the folder that the workers have, if they have just one between them."""
-    workers = (each for each in members.values() if each.info.role is TeamRole.WORKER)
-    folders = {each.workspace for each in workers if each.workspace}
+    folders = set(_workers_folders(members)) - {None}
     return folders.pop() if len(folders) == 1 else None
+
+
+def _most_shared_folder(members: Mapping[str, OpenMember]) -> Path | None:
+    counts = Counter(filter(None, _workers_folders(members)))
+    return next((folder for folder, count in counts.most_common(1) if count > 1), None)
+
+
+def _workers_folders(members: Mapping[str, OpenMember]) -> list[Path | None]:
+    return [each.workspace for each in members.values() if each.info.role is TeamRole.WORKER]
 
 
 async def _prepare_checks(

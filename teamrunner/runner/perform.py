@@ -40,7 +40,6 @@ from teamrunner.runner.members import OpenMember
 from teamrunner.runner.opening import OpenRun
 from teamrunner.store.blobs import BlobStore, get_blob, put_blob
 from teamrunner.store.protocol import Journal, StoreError
-from teamrunner.tools.redaction import redact
 
 if TYPE_CHECKING:
     from teamrunner.workspace.git import Change
@@ -87,7 +86,16 @@ class Performer:
         self._journal = None
         if run.journal and (store := run.request.setup.store):
             self._journal = _StepJournal(run.journal, store.blobs(run.request.run_id))
-        self._redact = partial(redact, secrets=run.secrets)
+        self._mask = run.mask
+        self._folders: dict[str | None, Path | None] = {
+            id_: member.workspace for id_, member in run.members.items()
+        }
+        # The members who keep to a folder of their own, in a run where the others work on copies.
+        self._in_place: set[str | None] = set()
+        if run.state.started.verification.copies:
+            self._in_place = {
+                id_ for id_, own in self._folders.items() if own not in (None, run.workspace)
+            }
         # Why each check that the lead wrote cannot start, or None if it can.
         self._obstacles: dict[str, str | None] = {}
         self._rules = requests.ReplyRules(
@@ -111,20 +119,16 @@ class Performer:
             call.clock = clock = CallClock(request.member.timeout, self._loop, self._outer_clock)
             with clock.scope:
                 CURRENT.set(call)
-                outcome = (
-                    await self._intercepted(call)
-                    if self._run_interceptors
-                    else await self._do(call)
-                )
-                return self._read(request, outcome)
+                doing = self._intercepted(call) if self._run_interceptors else self._do(call)
+                return self._read(request, await doing)
             return _timed_out(request)
         except (Exception, asyncio.CancelledError) as error:
-            # An executor that awaits a cancelled future raises this though nobody cancelled us.
-            if isinstance(error, asyncio.CancelledError) and _is_cancelled():
+            timed_out = bool(clock and clock.scope.cancel_called)
+            # An executor that awaits a cancelled future raises this though nobody cancelled us,
+            # and a time-out comes out of its scope if the executor has caught a cancellation.
+            if isinstance(error, asyncio.CancelledError) and not timed_out and _is_cancelled():
                 raise
-            return self._read_error(
-                request, error, timed_out=bool(clock and clock.scope.cancel_called)
-            )
+            return self._read_error(request, error, timed_out=timed_out)
         finally:
             if usage := self._uncounted.pop(request, None):
                 self._record(request, ev.UsageReported(usage))
@@ -136,22 +140,18 @@ class Performer:
             self.cause = next(leaves(error))
         # A store's error names its file, and is no fault of the call that met it.
         prefix = "" if isinstance(error, StoreError) else f"{source}: "
-        self._emit(ev.RunStopping("error", prefix + describe(error, self._redact)), None)
+        self._emit(ev.RunStopping("error", prefix + describe(error, self._mask)), None)
 
     async def _begin(self, request: CallRequest) -> ActiveCall:
-        run, repository, member = self._run, self._repository, request.member
-        # A call that resumes from its steps must find the files as it left them.
-        resumes = repository and request.steps and request.purpose is Purpose.WORK
-        files_kept = bool(resumes and repository and repository.has_work(request.task_id or ""))
-        workspace = await self._workspace_for(request)
-        report = partial(self._report, request)
-        call = ActiveCall(run.request.run_id, request, workspace, run.request.context, report)
-        call.journal, call.streams, call.began = (
-            self._journal,
-            self._streams,
-            run.state.started.time,
-        )
-        call.files_kept = files_kept and not self._works_in_place(member.id)
+        run, member, report = self._run, request.member, partial(self._report, request)
+        call = ActiveCall(run.request.run_id, request, None, run.request.context, report)
+        call.journal, call.streams, call.mask = self._journal, self._streams, self._mask
+        call.began = run.state.started.time
+        # Asked before the copy is made, or made anew.
+        if request.steps and run.repository and request.purpose is Purpose.WORK:
+            has_work = run.repository.has_work(request.task_id or "")
+            call.files_kept = has_work and member.id not in self._in_place
+        call.workspace = await self._workspace_for(request)
         if run.ledger:
             call.ledger, call.kept = run.ledger, partial(kept_from, run.state, request)
         if member.usd_per_token is None:
@@ -186,7 +186,7 @@ class Performer:
             return cast(ev.Event, outcome)
         # Any executor can read secret files. One with our tools masks for itself.
         if isinstance(outcome, str) and not request.member.tools:
-            outcome = self._redact(outcome)
+            outcome = self._mask(outcome)
         return requests.answered(request, outcome, self._state, self._rules)
 
     def _read_error(
@@ -207,12 +207,12 @@ class Performer:
                 notes = next((str(c.notes) for c in causes if isinstance(c, UnfinishedError)), "")
                 return requests.failed(
                     request,
-                    describe(error, self._redact),
-                    notes=clean(cut(self._redact(notes), MAX_REPLY_CHARS)),
+                    describe(error, self._mask),
+                    notes=clean(cut(self._mask(notes), MAX_REPLY_CHARS)),
                     refused=any(isinstance(cause, RefusalError) for cause in causes),
                 )
         if request.purpose is Purpose.APPROVE and isinstance(causes[0], PlanRefused):
-            reason = describe(causes[0], self._redact) if causes[0].args else None
+            reason = describe(causes[0], self._mask) if causes[0].args else None
             self._emit(ev.RunStopping("plan_refused", reason), None)
         else:
             self.fail(fatal or causes[0], _SOURCES.get(request.purpose) or quote(request.member.id))
@@ -252,10 +252,9 @@ class Performer:
         """Return the folder that the call is about. Checks and reviews see the worker's."""
         task, purpose, repository = request.task, request.purpose, self._repository
         judged = self._worker_of(task) if purpose is not Purpose.WORK else None
-        if repository is None or self._works_in_place(judged or request.member.id):
-            folder = (
-                self._folder_of(judged) or self._folder_of(request.member.id) or self._run.workspace
-            )
+        if repository is None or (judged or request.member.id) in self._in_place:
+            folders = self._folders
+            folder = folders.get(judged) or folders.get(request.member.id) or self._run.workspace
             if folder and self._outer_workspace:
                 from teamrunner.workspace.layout import stand_in
 
@@ -280,7 +279,7 @@ class Performer:
     def _needs_no_copy(self, request: CallRequest) -> bool:
         """Say whether a call can do with the user's folder: it only reads, or asks before more."""
         repository, task = self._repository, request.task
-        if not (repository and repository.copies_all) or self._works_in_place(request.member.id):
+        if not (repository and repository.copies_all) or request.member.id in self._in_place:
             return False
         member = self._members.get(request.member.id)
         asks = member and member.asks_for_copy and request.purpose is Purpose.WORK
@@ -291,14 +290,6 @@ class Performer:
         """Return who did the task's last attempt, unless that was the lead."""
         member_id = task.history[-1].member_id if task else None
         return member_id if member_id in self._state.workers.members else None
-
-    def _works_in_place(self, member_id: str | None) -> bool:
-        copies = self._state.started.verification.copies
-        return bool(copies) and self._folder_of(member_id) not in (None, self._run.workspace)
-
-    def _folder_of(self, member_id: str | None) -> Path | None:
-        member = self._members.get(member_id or "")
-        return member.workspace if member else None
 
     # The stages
 
@@ -326,7 +317,7 @@ class Performer:
     async def _check_task(self, call: ActiveCall, task: TeamTask) -> ev.Event:
         change = self._changes.pop(task.id, None)
         if change and change.refusal:
-            results: Results = (CheckResult("the change", False, self._redact(change.refusal)),)
+            results: Results = (CheckResult("the change", False, self._mask(change.refusal)),)
             forbidden = change.protected
         else:
             results, forbidden = await self._check(task, call.workspace)
@@ -334,7 +325,7 @@ class Performer:
             return requests.checked(call.request, results)
         if forbidden:
             await self._repository.put_back(task.id, forbidden)
-        results = with_note(results, self._redact(change.left_out))
+        results = with_note(results, self._mask(change.left_out))
         return requests.checked(call.request, results, change.diff)
 
     async def _land(self, call: ActiveCall, task: TeamTask) -> ev.Event:
@@ -346,13 +337,13 @@ class Performer:
             return None if all(result.passed for result in results) else feedback_of(results)
 
         assert self._repository is not None
-        if self._works_in_place(self._worker_of(task)):
+        if self._worker_of(task) in self._in_place:
             return ev.TaskLanded(None, task_id=task.id)
         checking, diff = verify if self._has_checks(task) else None, task.history[-1].diff
         outcome = await self._repository.land(task.id, call.request.prompt, checking, diff)
         if isinstance(outcome, Landed):
             return ev.TaskLanded(outcome.commit, outcome.files, task_id=task.id)
-        return requests.not_landed(call.request, self._redact(outcome.reason))
+        return requests.not_landed(call.request, self._mask(outcome.reason))
 
     async def _check(
         self, task: TeamTask | None, workspace: Path | None
@@ -362,7 +353,7 @@ class Performer:
         If only the old tests fail, the paths to put back are returned with the results.
         """
         results = await self._run_checks(task, workspace)
-        in_place = self._works_in_place(self._worker_of(task))
+        in_place = self._worker_of(task) in self._in_place
         if not (self._repository and results and results[-1].passed) or in_place:
             return results, []
         from teamrunner.workspace.git.old_tests import is_all_test, without_new_tests
@@ -383,7 +374,7 @@ class Performer:
             'accepted unless the plan gives the task "changes_tests". Make the code pass the '
             f"tests as they were.\n{output}"
         )
-        return (replace(old, output=why.rstrip()),), list(filter(is_all_test, changed))
+        return (replace(old, output=self._mask(why.rstrip())),), list(filter(is_all_test, changed))
 
     def _judge_of(self, task: TeamTask | None) -> "Judge":
         from teamrunner.workspace.git.old_tests import Judge
@@ -409,7 +400,7 @@ class Performer:
                 task, workspace, seconds, worker.hidden if worker else None
             )
         # The caller's checks can read secret files, and what they print goes to models.
-        return tuple(replace(each, output=self._redact(each.output)) for each in results)
+        return tuple(replace(each, output=self._mask(each.output)) for each in results)
 
     def _has_checks(self, task: TeamTask) -> bool:
         return bool(self._checker.checks or task.check)
@@ -431,7 +422,7 @@ class Performer:
             # Before the end is journaled, since nothing comes back to a run that has ended.
             await self._repository.clear()
         except Exception as error:
-            events.append(ev.Notice(f"worktrees were left in place: {describe(error)}"))
+            events.append(ev.Notice(f"worktrees were left in place: {describe(error, self._mask)}"))
         if outcome.stop_reason == "error" and not self._state.planned:
             # The caller gets an exception, and so never hears of the branch.
             await self._repository.withdraw()

@@ -6,11 +6,11 @@ import time
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from contextlib import asynccontextmanager
 from contextvars import copy_context
-from functools import partial
 from typing import Any
 
 import anyio
 from anyio.abc import TaskStatus
+from anyio.lowlevel import checkpoint_if_cancelled
 
 from teamrunner.calls.call import HomeLoop
 from teamrunner.calls.executor import Resources
@@ -31,7 +31,6 @@ from teamrunner.runner.feed import Feed
 from teamrunner.runner.opening import OpenRun, open_run, take_run
 from teamrunner.runner.perform import Performer
 from teamrunner.runner.setup import OnEvent, RunRequest
-from teamrunner.store.protocol import StoreError
 
 
 class TeamRun:
@@ -85,8 +84,6 @@ class Run:
         # There is none for a run whose result was stored.
         self.driver: Driver | None = None
         self.result: TeamRunResult | None = None
-        # The exception behind the run's stop or the lead's last failure, if there was one.
-        self.cause: BaseException | None = None
         self._failure: BaseException | None = None
         self._callback = Feed() if request.on_event else None
         self._over = anyio.Event()
@@ -131,7 +128,7 @@ class Run:
                 journal, stored = await take_run(request, resources)
                 if stored and stored.ended and not stored.can_resume:
                     handle_of(self.task_board).lend(stored.board, None)
-                    self._end(stored)
+                    self._end(stored, None)
                     for feed in feeds:
                         feed.put([stored.ended])
                     task_status.started()
@@ -144,22 +141,21 @@ class Run:
                     await driver.drive(task_status.started)
                 finally:
                     handle_of(self.task_board).take_back(used=state.planned)
-                    self.cause = driver.cause
-                    self._end(state)
+                    self._end(state, driver.cause)
         finally:
             # Only now is the run free, for a reader that wants to resume it.
             for feed in feeds:
                 feed.close()
             self._over.set()
 
-    def _end(self, state: RunState) -> None:
+    def _end(self, state: RunState, cause: BaseException | None) -> None:
         self.result = result_of(state)
         if self.result.stop_reason == "error" and not state.planned:
-            if self.cause and len(state.plan_failures) < TRIES:
-                self._failure = self.cause
+            if cause and len(state.plan_failures) < TRIES:
+                self._failure = cause
             else:
                 self._failure = PlanError(self.result.error)
-                self._failure.__cause__ = self.cause
+                self._failure.__cause__ = cause
 
     async def _call_back(self, feed: Feed, on_event: OnEvent) -> None:
         try:
@@ -169,7 +165,8 @@ class Run:
             if self.driver:
                 self.driver.fail(error, "on_event")
             if log := logger(logging.ERROR, run_id=self.request.run_id):
-                log.error("on_event_failed", error=describe(error))
+                mask = self.driver.mask if self.driver else str
+                log.error("on_event_failed", error=describe(error, mask))
 
 
 class Driver:
@@ -181,14 +178,15 @@ class Driver:
     def __init__(
         self, run: OpenRun, feeds: Sequence[Feed], interceptors: Sequence[RunInterceptor]
     ) -> None:
-        self.state = run.state
+        self.state, self.mask = run.state, run.mask
+        # The exception behind the run's stop or the lead's last failure, once the run has ended.
         self.cause: BaseException | None = None
         self._run = run
         self._feeds = feeds
         self._interceptors = interceptors
         self._scheduler = Scheduler(run.state)
         self._performer = Performer(run, self._step, streams=bool(feeds), interceptors=interceptors)
-        # Each call gets a copy, so that what it sets, such as a span, never reaches the next.
+        # Each call's task gets a copy, so that what it sets, such as a span, reaches no other.
         self._variables = copy_context()
         self._log = RunLog(run.request.run_id)
         self._loop = HomeLoop()
@@ -250,8 +248,8 @@ class Driver:
         if self.state.stopping or self._scheduler.outcome:
             self._calls.cancel_scope.cancel()
         for request in calls:
-            start = partial(self._calls.start_soon, self._call, request, name="teamrunner call")
-            self._variables.copy().run(start)
+            call = self._call(request)
+            self._calls.create_task(call, name="teamrunner call", context=self._variables)
 
     def _publish(self, events: list[ev.Event]) -> None:
         self._log.write(events)
@@ -265,23 +263,20 @@ class Driver:
             for feed in self._feeds:
                 await feed.room()
             # Whatever this call builds on, and the answer that made room for it, come first.
-            await self._flush()
-            if not (self.state.stopping or self._calls.cancel_scope.cancel_called):
-                skipped = None
-                for interceptor in self._interceptors:
-                    skipped = skipped or interceptor.skip(request)
-                self._end_call(request, skipped or await self._performer.perform(request))
+            try:
+                if self._run.journal:
+                    await self._run.journal.flush()
+            except Exception as error:
+                self._performer.fail(error, "the store")
+            await checkpoint_if_cancelled()
+            skipped = None
+            for interceptor in self._interceptors:
+                skipped = skipped or interceptor.skip(request)
+            self._end_call(request, skipped or await self._performer.perform(request))
         except anyio.get_cancelled_exc_class():
             # A task that ends cancelled leaves its frames, and so the run, in a reference cycle.
             if not self._calls.cancel_scope.cancel_called:
                 raise
-
-    async def _flush(self) -> None:
-        try:
-            if self._run.journal:
-                await self._run.journal.flush()
-        except Exception as error:
-            self._performer.fail(error, "the store")
 
     def _end_call(self, request: CallRequest, event: ev.Event) -> None:
         for interceptor in self._interceptors:
@@ -309,9 +304,9 @@ class Driver:
             if journal:
                 journal.append(events)
                 await journal.flush()
-        except StoreError as error:
+        except Exception as error:
             self.cause = self.cause or error
-            ended.stop_reason, ended.error = "error", describe(error)
+            ended.stop_reason, ended.error = "error", describe(error, self.mask)
         self._publish([ended])
         # These refer back to us, which would leave all the run's work to the garbage collector.
         del self._performer

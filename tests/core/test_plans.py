@@ -57,7 +57,7 @@ def test_what_surrounds_a_good_plan_and_small_slips_in_it_are_passed_over(reply)
         (r'"\ud800 alone"', "? alone"),
     ],
 )
-def test_a_mended_description_is_the_one_that_was_meant(written, meant):
+def test_a_repaired_description_is_the_one_that_was_meant(written, meant):
     assert read(f'{{"tasks": [{written}, "B",]}}') == [meant, "B"]
 
 
@@ -117,7 +117,7 @@ def test_a_dependency_is_kept_however_it_is_spelled(key, value):
 
 
 @given(descriptions, st.sampled_from([json.dumps, repr]), st.sampled_from(["", ",", " // end\n"]))
-def test_mending_keeps_every_task_whole(tasks, write, slip):
+def test_repair_keeps_every_task_whole(tasks, write, slip):
     assert read(f"Plan:\n{{tasks: [{', '.join(map(write, tasks))}{slip}]}}") == tasks
 
 

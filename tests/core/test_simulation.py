@@ -24,7 +24,12 @@ def simulate(examples, **options):
     return endings
 
 
-def test_every_run_ends_and_keeps_the_rules():
+def test_some_runs_end_and_keep_the_rules():
+    assert "done" in simulate(200)
+
+
+@pytest.mark.slow
+def test_every_kind_of_run_ends_and_keeps_the_rules():
     assert simulate(1_000) == {
         "done",
         "max_rounds",

@@ -55,7 +55,7 @@ async def test_plan_refused_ends_the_run_at_once(why):
 
 
 @pytest.mark.parametrize(("lead", "reason"), [(None, "plan_refused"), (plan("b"), "done")])
-async def test_a_ready_plan_needs_approval_too_and_only_a_lead_can_mend_it(lead, reason):
+async def test_a_ready_plan_needs_approval_too_and_only_a_lead_can_fix_it(lead, reason):
     approve, seen = person(Verdict(False, "No."), YES)
     result, _ = await run(
         runner_of(echo, lead=lead and Script(lead)), task("a"), approve_plan=approve

@@ -1,4 +1,5 @@
 import asyncio
+from contextlib import suppress
 
 import anyio
 import anyio.lowlevel
@@ -196,6 +197,36 @@ async def test_asyncios_cancellations_inside_an_executor_fail_that_attempt_only(
     result = await runner_of(worker, max_rounds=4).run_until_done("goal", tasks=["A"])
     errors = [attempt.error for attempt in result.done_tasks[0].history]
     assert errors == ["TimeoutError", "OSError", "CancelledError", None]
+
+
+@pytest.mark.asyncio
+async def test_a_time_out_after_a_cancellation_that_the_executor_caught_fails_that_attempt_only():
+    async def catches_and_hangs(prompt):
+        # So do older time-out libraries, and asyncio's own task group in Python 3.11.
+        asyncio.current_task().cancel()
+        with suppress(asyncio.CancelledError):
+            await hang(prompt)
+        await hang(prompt)
+
+    runner = runner_of(catches_and_hangs, call_timeout=0.01, max_rounds=1)
+    result = await runner.run_until_done("goal", tasks=["A"])
+    assert result.stop_reason == "max_rounds"
+    assert result.rejected_tasks[0].error == "no answer within 0.01 seconds"
+
+
+@pytest.mark.anyio
+async def test_no_call_begins_once_the_run_is_cancelled():
+    async def cancels(prompt):
+        prompts.append(prompt)
+        scope.cancel()
+        return "done"
+
+    # Trio runs tasks in a random order.
+    for _ in range(20):
+        prompts = []
+        with anyio.CancelScope() as scope:
+            await runner_of(cancels).run_until_done("goal", tasks=["A", "B"])
+        assert len(prompts) == 1
 
 
 @pytest.mark.anyio

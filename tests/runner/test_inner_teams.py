@@ -222,7 +222,7 @@ async def test_the_members_timeout_covers_the_inner_run():
     assert "no answer within" in result.rejected_tasks[0].error
 
 
-async def test_a_resumed_run_goes_on_with_its_inner_run_and_a_retry_starts_anew(tmp_path):
+async def test_a_resumed_run_continues_its_inner_run_and_a_retry_starts_anew(tmp_path):
     store, worker = SQLiteStore(tmp_path / "runs.db"), Script(paid)
     outer = team_of(team_of(worker, store=store).as_tool(tasks=[*"xyz"]), store=store)
     outer.team.add_member("reviewer", "reviewer")

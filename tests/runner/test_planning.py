@@ -101,7 +101,7 @@ async def test_the_lead_sees_posted_tasks_and_can_build_on_them():
     assert "dig the hole" in lead.prompts[0]
 
 
-async def test_posted_tasks_go_on_from_where_they_are():
+async def test_posted_tasks_continue_from_where_they_are():
     runner = runner_of(reviewer=(reviewer := Script("APPROVED")))
     board = runner.task_board
     for name in "abcd":

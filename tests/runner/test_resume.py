@@ -22,6 +22,7 @@ from teamrunner import (
     current_call,
 )
 from tests.store.recording import fill_disk, followed, stored_runner
+from tests.support.memory_store import MemoryJournal, MemoryStore
 from tests.support.teams import Script, echo, hang, ids, plan, task
 
 pytestmark = pytest.mark.anyio
@@ -115,7 +116,7 @@ async def test_resume_needs_a_store_and_a_stored_run(store, tmp_path):
 
 @pytest.mark.parametrize("by_id", [False, True], ids=["run_until_done", "resume"])
 @pytest.mark.parametrize("reason", ["budget", "cancelled", "error"])
-async def test_a_stopped_run_goes_on_with_what_is_left(store, reason, by_id):
+async def test_a_stopped_run_resumes_with_what_is_left(store, reason, by_id):
     def cancel(prompt):
         scope.cancel()
         return hang(prompt)
@@ -274,7 +275,7 @@ async def test_runs_at_once_on_one_runner_are_stored_apart(store):
 
 
 @pytest.mark.parametrize(("large", "redone"), [(2, ["b", "c"]), (3, ["c"])])
-async def test_a_full_disk_stops_the_run_and_it_goes_on_later(store, monkeypatch, large, redone):
+async def test_a_full_disk_stops_the_run_and_it_resumes_later(store, monkeypatch, large, redone):
     make_room = fill_disk(monkeypatch)
     worker = Script(*["small"] * (large - 1), "x" * 200_000)
     result = await run(stored_runner(store, worker))
@@ -287,6 +288,17 @@ async def test_a_full_disk_stops_the_run_and_it_goes_on_later(store, monkeypatch
     worker = Script("again")
     assert (await run(stored_runner(store, worker))).success
     assert asked(worker) == redone
+
+
+async def test_any_error_of_a_users_store_stops_the_run_and_keeps_its_result(monkeypatch):
+    async def flush(journal):
+        if any(event.type == "task_submitted" for event in journal.run.events):
+            raise OSError("postgresql://app:hunter2@db is gone")
+
+    monkeypatch.setattr(MemoryJournal, "flush", flush)
+    result = await run(stored_runner(MemoryStore()))
+    assert (result.stop_reason, ids(result.done_tasks)) == ("error", ["a"])
+    assert result.error == "OSError: postgresql://app:[redacted]@db is gone"
 
 
 async def test_no_call_is_made_for_a_run_whose_start_cannot_be_stored(store, monkeypatch):

@@ -53,7 +53,7 @@ def writing(files, then="written"):
     return write
 
 
-async def test_the_files_of_a_cut_call_are_there_when_it_goes_on(run, repo):
+async def test_the_files_of_an_interrupted_call_are_there_when_it_resumes(run, repo):
     stopped = await run(writing({"half": "1"}, FatalError("no credit")))
     assert stopped.unfinished_tasks[0].branch == "teamrunner-work/job/a"
     result = await run(writing({"rest": "2"}))
@@ -101,7 +101,7 @@ async def test_a_branch_with_work_that_the_journal_does_not_know_is_refused(run,
         await run(writing({"other": ""}))
 
 
-async def test_a_run_does_not_go_on_without_the_work_that_it_landed(run, repo):
+async def test_a_run_does_not_resume_without_the_work_that_it_landed(run, repo):
     worker = Script(writing({"a": ""}), FatalError("no credit"), writing({"b": ""}))
     tasks = task("a"), task("b", "a")
     (done,) = (await run(worker, *tasks)).done_tasks

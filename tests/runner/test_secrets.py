@@ -2,7 +2,7 @@
 
 import pytest
 
-from teamrunner import Agent, AgentTeam, CommandCheck, FatalError, TeamRunner
+from teamrunner import Agent, AgentTeam, CommandCheck, FatalError, InPlace, TeamRunner
 from teamrunner.testing import ScriptedModel
 from tests.support.teams import Script, echo
 from tests.support.verified import run, runner_of
@@ -71,3 +71,29 @@ async def test_a_value_from_a_secret_file_is_masked_in_errors_and_in_what_checks
     assert "DB_PASSWORD=[redacted]" in stored
     assert "[redacted] was refused" in stored
     assert SECRET not in stored + repr(model.requests)
+
+
+async def test_an_error_in_on_event_is_logged_without_the_runs_secrets(tmp_path, caplog):
+    def on_event(event):
+        raise OSError(f"{SECRET} was refused")
+
+    (tmp_path / ".env").write_text(f"DB_PASSWORD={SECRET}\n")
+    agent = Agent(ScriptedModel("Done."))
+    runner = TeamRunner.with_agent(AgentTeam("team"), agent, tmp_path, isolation=InPlace())
+    runner.add_worker("worker")
+    await runner.run_until_done("goal", tasks=["A"], on_event=on_event)
+    assert "on_event_failed" in caplog.text
+    assert SECRET not in caplog.text
+
+
+async def test_a_checks_long_error_is_masked_before_it_is_cut(tmp_path):
+    async def check(task, workspace):
+        raise OSError(SECRET * 500)
+
+    (tmp_path / ".env").write_text(f"DB_PASSWORD={SECRET}\n")
+    agent, options = Agent(ScriptedModel("Done.")), {"isolation": InPlace(), "checks": [check]}
+    runner = TeamRunner.with_agent(AgentTeam("team"), agent, tmp_path, **options)
+    runner.add_worker("worker")
+    stored = told(*await run(runner, "a"))
+    assert "failed with OSError: [redacted]" in stored
+    assert "hunter" not in stored

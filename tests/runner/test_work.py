@@ -2,8 +2,8 @@ import anyio
 import anyio.lowlevel
 import pytest
 
-from teamrunner import FatalError, current_call
-from teamrunner.calls.executor import BuiltinExecutor, Opened
+from teamrunner import Agent, AgentTeam, FatalError, InPlace, TeamRunner, current_call
+from teamrunner.testing import ScriptedModel
 from tests.support.teams import Script, echo, hang, ids, runner_of, task
 
 pytestmark = pytest.mark.anyio
@@ -68,19 +68,18 @@ async def test_after_a_rejection_any_free_worker_takes_the_retry():
     assert [attempt.member_id for attempt in run.result.done_tasks[0].history] == ["a", "b"]
 
 
-async def test_a_retry_stays_with_a_worker_that_has_its_own_workspace(tmp_path):
-    class Housed(BuiltinExecutor):
-        def __init__(self, folder, execute):
-            self.workspace, self.answer = tmp_path / folder, execute
-
-        async def open(self, resources):
-            return Opened(self.answer)
-
-    housed = Housed("one", Script(OSError(), "draft", "final").execute)
-    workers = {"housed": housed, "other": Housed("two", echo)}
-    runner = runner_of(workers, reviewer=Script("REJECTED", "APPROVED"))
+@pytest.mark.parametrize(("folders", "tried_by"), [("xy", "aa"), ("xx", "ab"), ("xxy", "ab")])
+async def test_a_retry_stays_with_a_worker_only_if_its_folder_is_its_own(
+    tmp_path, folders, tried_by
+):
+    runner = TeamRunner(AgentTeam("team"), isolation=InPlace())
+    for member_id, folder in zip("abc", folders, strict=False):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        model = ScriptedModel(OSError(), "Done.") if member_id == "a" else ScriptedModel("Done.")
+        runner.team.add_member(member_id, "worker")
+        runner.bind_agent(member_id, Agent(model), tmp_path / folder, "worker")
     result = await runner.run_until_done("goal", tasks=["A"])
-    assert [attempt.member_id for attempt in result.done_tasks[0].history] == ["housed"] * 3
+    assert [attempt.member_id for attempt in result.done_tasks[0].history] == list(tried_by)
 
 
 async def test_pipelined_a_dependent_starts_with_its_input_while_a_slow_task_runs():
