@@ -19,13 +19,14 @@ from teamrunner.calls.interception import INTERCEPTORS, through
 from teamrunner.calls.log import logger
 from teamrunner.calls.task_group import plain_task_group
 from teamrunner.core.content import Attachment
-from teamrunner.core.errors import LLMError, unknown
+from teamrunner.core.errors import BudgetExhausted, LLMError, unknown
 from teamrunner.core.events import ToolCalled, ToolReturned
 from teamrunner.core.text import clean, cut, fence, quote
 from teamrunner.core.tool_schema import ToolSchema
 from teamrunner.llm.protocol import (
     BadRequestError,
     ContextOverflowError,
+    FatalLLMError,
     LLMClient,
     LLMRequest,
     Message,
@@ -252,34 +253,34 @@ class Conversation:
                 allow_tool_calls=not last,
                 output_schema=schema,
             )
+            # A schema is input that no earlier turn has counted.
+            counted = Counted() if schema else self._counted
             grown = len(self._messages) > 1
             try:
-                # A schema is input that no earlier turn has counted.
-                reply = await self._ask(request, None if schema else self._counted)
-            except ContextOverflowError:
-                if not grown:
-                    raise
-                tries = _SUMMARY_TRIES
-            except BadRequestError as error:
-                if any(message.attachments for message in self._messages):
-                    # Many models read only text, and can often do the work all the same.
+                reply = await self._ask(request, counted)
+            except (LLMError, BudgetExhausted) as error:
+                if _may_be_due_to_attachments(error, self._messages, counted):
+                    # The model can often do the work without them.
                     if log := logger(logging.WARNING):
                         log.warning("attachments left out", error=self._toolbox.redact(str(error)))
                     self._drop_attachments()
                     self._steps.attachments_dropped = True
-                    continue
-                if any(message.raw for message in self._messages):
+                elif isinstance(error, ContextOverflowError) and grown:
+                    await self._summarise(_SUMMARY_TRIES)
+                elif not isinstance(error, BadRequestError):
+                    raise
+                elif any(message.raw for message in self._messages):
                     # Signed reasoning may be bound to the prompt and tools from before a resume.
                     self._messages = [replace(message, raw=None) for message in self._messages]
-                    continue
-                # Providers have too many ways of saying "too long" to know them all.
-                if not (grown and self._length_may_matter):
+                elif grown and self._length_may_matter:
+                    # Providers have too many ways of saying "too long" to know them all.
+                    self._length_may_matter = False
+                    await self._summarise(_GUESSED_SUMMARY_TRIES)
+                else:
                     raise
-                tries, self._length_may_matter = _GUESSED_SUMMARY_TRIES, False
             else:
                 self._length_may_matter |= grown
                 return reply
-            await self._summarise(tries)
 
     async def _ask_once(self, prompt: str, schema: dict[str, Any] | None) -> str:
         """Ask with no history and no tools."""
@@ -461,6 +462,18 @@ def context_tokens(client: LLMClient) -> int | None:
     """Return the size of the model's context window, if its client knows it."""
     tokens = getattr(client, "context_tokens", None)
     return tokens if isinstance(tokens, int) and tokens > 0 else None
+
+
+def _may_be_due_to_attachments(
+    error: Exception, messages: Sequence[Message], counted: Counted
+) -> bool:
+    """Whether a request that failed so might pass without its images and PDFs."""
+    if isinstance(error, BadRequestError | ContextOverflowError):
+        return any(message.attachments for message in messages)
+    if isinstance(error, FatalLLMError | RefusalError):
+        return False
+    # A budget reserves much for one that is not yet counted, and a server may crash on it.
+    return any(message.attachments for message in messages[counted.messages :])
 
 
 def _run_in_order(calls: Sequence[ToolCall]) -> bool:

@@ -11,7 +11,9 @@ from teamrunner import (
     Attachment,
     BadRequestError,
     Budget,
+    ContextOverflowError,
     FatalError,
+    LLMError,
     SQLiteStore,
     TeamRunner,
 )
@@ -73,11 +75,26 @@ async def test_a_model_that_rejects_images_is_told_and_is_not_sent_them_after_a_
     assert (again.messages[2].attachments, "not shown" in again.messages[2].text) == ((), True)
 
 
-@pytest.mark.parametrize(("tokens", "stop_reason"), [(40_000, "budget"), (80_000, "done")])
-async def test_a_budget_must_have_room_for_the_dearest_image(tokens, stop_reason):
-    runner = runner_for(Agent(ScriptedModel(tool_call("plot"), "done"), tools=[plot]))
+@pytest.mark.parametrize(("tokens", "sent"), [(40_000, ()), (80_000, (CHART,))])
+async def test_an_image_is_left_out_if_the_budget_has_no_room_for_the_dearest_one(tokens, sent):
+    model = ScriptedModel(tool_call("plot"), "done")
+    runner = runner_for(Agent(model, tools=[plot]))
     result, _ = await run_tasks(runner, budget=Budget(max_total_tokens=tokens))
-    assert result.stop_reason == stop_reason
+    assert (result.stop_reason, model.requests[-1].messages[-1].attachments) == ("done", sent)
+
+
+@pytest.mark.parametrize("error", [ContextOverflowError("HTTP 413"), LLMError("HTTP 500")])
+async def test_an_image_that_fails_a_request_in_any_way_is_left_out(error):
+    model = ScriptedModel(tool_call("plot"), error, "done")
+    result, _ = await run_tasks(runner_for(Agent(model, tools=[plot])))
+    last = model.requests[-1].messages[-1]
+    assert (result.output, last.attachments, "not shown" in last.text) == ("done", (), True)
+
+
+async def test_an_image_that_the_model_has_read_is_not_blamed_for_a_later_failure():
+    model = ScriptedModel(tool_call("plot"), tool_call("x"), LLMError("HTTP 500"), "done")
+    await run_tasks(runner_for(Agent(model, tools=[plot])))
+    assert not any("not shown" in m.text for request in model.requests for m in request.messages)
 
 
 async def test_a_key_in_a_text_file_or_in_a_name_is_masked():

@@ -81,8 +81,8 @@ _KIND_BY_PHRASE = {
     Kind.REFUSED: r"requires moderation|(usage|content \w+) polic(y|ies)|content exists risk",
     Kind.BAD_CALL: r"(error parsing|failed to parse) tool call",
     Kind.RATE_LIMITED: r"in-flight requests",
-    # For a model without vision, llama.cpp answers 500 and OpenRouter 404.
-    Kind.INVALID: r"image input is not supported|support image input",
+    # For a model without vision, llama.cpp and Ollama answer 500, and OpenRouter 404.
+    Kind.INVALID: r"image input is not supported|(support|required for) image input",
 }
 # In any wording, a 400 for overflow names the prompt as a whole, a size and an excess.
 _SIGNS_OF_OVERFLOW = (

@@ -127,6 +127,7 @@ async def test_a_large_image_does_not_make_a_bare_400_an_overflow():
     "failure",
     [
         Failure(500, "image input is not supported - hint: provide the mmproj"),
+        Failure(500, "this model is missing data required for image input"),
         Failure(404, "No endpoints found that support image input"),
     ],
 )
