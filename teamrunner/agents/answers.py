@@ -36,7 +36,7 @@ _NAME_KEYS = re.compile(r"(\w+_)?name|tool|function|action")
 _ARGUMENT_KEYS = re.compile(r"(\w+_)?(arguments|args|parameters|params|input)")
 
 
-def spoken(text: str, prompt: str) -> str:
+def strip_reasoning(text: str, prompt: str) -> str:
     """Return a reply without the reasoning that opens it, or raise `LLMError` if that is cut."""
     try:
         rest = without_reasoning(text, unopened="</think>" not in prompt)
@@ -46,14 +46,14 @@ def spoken(text: str, prompt: str) -> str:
     return text if rest == text.strip() else rest
 
 
-def with_reports(answer: str, asides: Iterable[str]) -> str:
+def prepend_reports(answer: str, remarks: Iterable[str]) -> str:
     """Put before a short answer the reports that the model wrote beside its last tool calls."""
     # A figure or JSON is an answer in itself, and a line before it may be a guess that it corrects.
     stands_alone = bool(_FIGURE_OR_JSON.fullmatch(answer.strip()))
     reports = []
-    for aside in asides:
+    for remark in remarks:
         with suppress(UnusableReply):
-            text = without_reasoning(aside, unopened=True)
+            text = without_reasoning(remark, unopened=True)
             if text.endswith(_LEAD_IN):
                 text = text.rpartition("\n")[0].rstrip()
             size = len(text.encode(errors="replace"))
@@ -75,7 +75,8 @@ def has_required_keys(text: str, schema: dict[str, Any]) -> bool:
 def is_written_call(text: str, tools: Sequence[ToolSchema], prompt: str) -> bool:
     """Say whether a reply ends in, or mostly is, a call of a tool, in any syntax."""
     named = [tool for tool in tools if tool.name in text]
-    if _has_marked_call(text, named, prompt):
+    # All markup has one of these, which are quicker to look for.
+    if ("<" in text or "[" in text) and _has_marked_call(text, named, prompt):
         return True
     if not named or not _ends_at(text, end := _last_bracket(text)):
         return False

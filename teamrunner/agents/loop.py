@@ -12,8 +12,13 @@ from itertools import count
 from time import monotonic
 from typing import Any
 
-from teamrunner.agents.answers import has_required_keys, is_written_call, spoken, with_reports
-from teamrunner.agents.model_call import Counted, OutputCap, call_model
+from teamrunner.agents.answers import (
+    has_required_keys,
+    is_written_call,
+    prepend_reports,
+    strip_reasoning,
+)
+from teamrunner.agents.model_call import CountedTokens, OutputCap, call_model
 from teamrunner.calls.call import CURRENT, ActiveCall, in_tool_call, report, tool_key
 from teamrunner.calls.interception import INTERCEPTORS, through
 from teamrunner.calls.log import logger
@@ -42,12 +47,13 @@ MAX_CALLS_IN_A_TURN = 64
 SHOWN_CHARS = 30_000
 _LEAST_SHOWN_CHARS = 2_000
 _MOST_SHOWN_CHARS = 100_000
+_CHARS_PER_TOKEN = 4
 _MAX_EVENT_CHARS = 4_000
 _SUMMARY_TRIES = 6
 # After a rejection that only may be about length.
 _GUESSED_SUMMARY_TRIES = 2
 # The turns whose words beside their tool calls may be the real answer.
-_LAST_ASIDES = 3
+_LAST_REMARKS = 3
 
 # What the loop itself says to the model. testing/ must be able to tell it from the user's words.
 LAST_TURN = "You have no tool calls left. Give your final answer now, and say what is unfinished."
@@ -150,14 +156,22 @@ class Conversation:
         while any(tool.name == self._reader.name for tool in toolbox.schemas):
             self._reader = replace(READ_CUT, name=f"{self._reader.name}_")
         self._tools = (*toolbox.schemas, self._reader) if toolbox.schemas or cuts else ()
-        # About an eighth of the context.
-        shown = context // 2 if (context := context_tokens(client)) else SHOWN_CHARS
+        # One output may take an eighth of the context.
+        context = context_tokens(client)
+        shown = context * _CHARS_PER_TOKEN // 8 if context else SHOWN_CHARS
         self._shown = min(max(shown, _LEAST_SHOWN_CHARS), _MOST_SHOWN_CHARS)
 
         self._messages = [Message("user", prompt)]
-        self._counted = Counted()
+        self._turns = 0
+        # What the model wrote beside its last tool calls.
+        self._remarks: deque[str] = deque(maxlen=_LAST_REMARKS)
+        # How much of the history the provider has counted, so that the budget reserves less.
+        self._counted = CountedTokens()
         self._cap = OutputCap()
-        self._length_may_matter = True
+        # Whether the last turn was neither a call nor an answer.
+        self._reminded = False
+        # Whether a rejection was taken to mean "too long", and no history has passed since.
+        self._guessed_too_long = False
         self._repeats = _Repeats()
         basis = (getattr(client, "model", None), request.system, self._tools, prompt)
         self._steps = _Steps(durable if self._tools else None, toolbox, basis)
@@ -177,61 +191,68 @@ class Conversation:
         return self._toolbox.redact(text)
 
     async def _loop(self, max_steps: int) -> str:
-        schema = self._schema
-        earlier = await self._steps.load()
-        asides: deque[str] = deque(maxlen=_LAST_ASIDES)
-        reminded = False
-        for step in count(1):
-            # A resumed call takes its saved turns through the same code, and pays for none again.
-            saved = self._next_saved(earlier)
-            if not saved and (step >= max_steps or self._repeats.stuck):
-                break
-            reply = saved.reply if saved else await self._next_reply()
+        if (text := await self._resume()) and self._fits_schema(text):
+            return self._final(text)
+        while not text:
+            if self._turns + 1 >= max_steps or self._repeats.stuck:
+                return await self._force_answer(max_steps)
+            reply = await self._next_reply()
             self.begun = True
-            text = "" if reply.tool_calls else spoken(reply.text, self._prompt)
-            final = bool(text.strip()) and not self._is_written_call(text)
-            if final and (schema is None or has_required_keys(text, schema)):
+            text = self._answer_in(reply)
+            if text and self._fits_schema(text):
                 # This needs no step: nothing is awaited before the run journals it as the answer.
-                return text if schema else with_reports(text, asides)
-            if not saved:
-                await self._steps.save_reply(reply, self._counted)
-
-            if final:
-                # Some servers call no tool while they are held to a schema, so that comes last.
-                said = fence("answer", with_reports(text, asides))
-                return await self._ask_once(f"{self._prompt}\n\n{RESTATE}\n\n{said}", schema)
+                return self._final(text)
+            await self._steps.save_reply(reply, self._counted)
+            if not text:
+                self._add_reply(reply)
             if reply.tool_calls:
-                asides.append(reply.text)
-                self._messages.append(reply)
-                if saved:
-                    self._restore_results(saved)
-                else:
-                    await self._run_tools(reply.tool_calls)
-            else:
-                self._remind(reply, text, again=reminded)
-            reminded = not reply.tool_calls
+                await self._run_tools(reply.tool_calls)
 
-        self.stopped = f"the model gave no answer in {max_steps} steps; raise max_steps"
-        if self._repeats.stuck:
-            self.stopped = "the model kept repeating its tool calls, with the same results"
-        reply = await self._next_reply(last=True)
-        text = "" if reply.tool_calls else spoken(reply.text, self._prompt)
-        if not text.strip() or self._is_written_call(text):
-            raise LLMError(self.stopped)
-        return text if schema else with_reports(text, asides)
+        # The answer is not yet the JSON that is wanted. Some servers call no tool while they are
+        # held to a schema, so that comes last.
+        said = fence("answer", prepend_reports(text, self._remarks))
+        return await self._ask_once(f"{self._prompt}\n\n{RESTATE}\n\n{said}", self._schema)
 
-    def _remind(self, reply: Message, text: str, *, again: bool) -> None:
-        """Give one more turn for a reply that is neither a call nor an answer."""
+    def _answer_in(self, reply: Message) -> str:
+        """Return the reply's text without its reasoning if it is a final answer, or else ""."""
+        text = "" if reply.tool_calls else strip_reasoning(reply.text, self._prompt)
+        return text if text.strip() and not self._is_written_call(text) else ""
+
+    def _fits_schema(self, text: str) -> bool:
+        return self._schema is None or has_required_keys(text, self._schema)
+
+    def _final(self, text: str) -> str:
+        # Some models give their report beside their last tool calls, and then only say "Done".
+        return text if self._schema else prepend_reports(text, self._remarks)
+
+    def _add_reply(self, reply: Message) -> None:
+        """Add a turn that is no answer to the history. One with no call gets one reminder."""
+        self._turns += 1
+        if reply.tool_calls:
+            self._remarks.append(reply.text)
+            self._messages.append(reply)
+            self._reminded = False
+            return
         # Providers refuse an empty turn, so only one with text joins the history.
-        if text.strip():
+        if strip_reasoning(reply.text, self._prompt).strip():
             said, reminder, failure = [reply], CALL_PROPERLY, _WRITTEN_CALL
         elif reply is _UNREADABLE:
             said, reminder, failure = [], CALL_AGAIN, _BAD_CALL
         else:
             said, reminder, failure = [], SAY_SOMETHING, _EMPTY
-        if again:
+        if self._reminded:
             raise LLMError(failure)
         self._messages += [*said, Message("user", reminder)]
+        self._reminded = True
+
+    async def _force_answer(self, max_steps: int) -> str:
+        """Give the model a last turn, with no tool calls."""
+        self.stopped = f"the model gave no answer in {max_steps} steps; raise max_steps"
+        if self._repeats.stuck:
+            self.stopped = "the model kept repeating its tool calls, with the same results"
+        if not (text := self._answer_in(await self._next_reply(last=True))):
+            raise LLMError(self.stopped)
+        return self._final(text)
 
     def _is_written_call(self, text: str) -> bool:
         schema = self._schema
@@ -243,7 +264,7 @@ class Conversation:
     # Asking the model
 
     async def _next_reply(self, *, last: bool = False) -> Message:
-        """Get the next turn, with less of the history if the provider will not take it all."""
+        """Get the next turn, with less of the history if the request fails as it is."""
         schema = self._schema if last else None
         while True:
             request = replace(
@@ -254,40 +275,23 @@ class Conversation:
                 output_schema=schema,
             )
             # A schema is input that no earlier turn has counted.
-            counted = Counted() if schema else self._counted
-            grown = len(self._messages) > 1
+            counted = CountedTokens() if schema else self._counted
             try:
                 reply = await self._ask(request, counted)
             except (LLMError, BudgetExhausted) as error:
-                if _may_be_due_to_attachments(error, self._messages, counted):
-                    # The model can often do the work without them.
-                    if log := logger(logging.WARNING):
-                        log.warning("attachments left out", error=self._toolbox.redact(str(error)))
-                    self._drop_attachments()
-                    self._steps.attachments_dropped = True
-                elif isinstance(error, ContextOverflowError) and grown:
-                    await self._summarise(_SUMMARY_TRIES)
-                elif not isinstance(error, BadRequestError):
-                    raise
-                elif any(message.raw for message in self._messages):
-                    # Signed reasoning may be bound to the prompt and tools from before a resume.
-                    self._messages = [replace(message, raw=None) for message in self._messages]
-                elif grown and self._length_may_matter:
-                    # Providers have too many ways of saying "too long" to know them all.
-                    self._length_may_matter = False
-                    await self._summarise(_GUESSED_SUMMARY_TRIES)
-                else:
+                if not await self._shrink_history(error, counted):
                     raise
             else:
-                self._length_may_matter |= grown
+                if len(self._messages) > 1:
+                    self._guessed_too_long = False
                 return reply
 
     async def _ask_once(self, prompt: str, schema: dict[str, Any] | None) -> str:
         """Ask with no history and no tools."""
         request = replace(self._request, messages=[Message("user", prompt)], output_schema=schema)
-        return spoken((await self._ask(request, None)).text, self._prompt)
+        return strip_reasoning((await self._ask(request, None)).text, self._prompt)
 
-    async def _ask(self, request: LLMRequest, counted: Counted | None) -> Message:
+    async def _ask(self, request: LLMRequest, counted: CountedTokens | None) -> Message:
         response = await call_model(self._client, request, counted, self._cap, self._secrets)
         match response.stop:
             case "end":
@@ -302,6 +306,29 @@ class Conversation:
         raise LLMError(_UNFINISHED.get(response.stop, _UNFINISHED["other"]))
 
     # Shrinking the history
+
+    async def _shrink_history(self, error: Exception, counted: CountedTokens) -> bool:
+        """Take out of the history what may have caused the error. Return whether anything was."""
+        messages, rejected = self._messages, isinstance(error, BadRequestError)
+        has_turns = len(messages) > 1
+        if _may_be_due_to_attachments(error, messages, counted):
+            # The model can often do the work without them.
+            if log := logger(logging.WARNING):
+                log.warning("attachments left out", error=self._toolbox.redact(str(error)))
+            self._drop_attachments()
+            self._steps.attachments_dropped = True
+        elif isinstance(error, ContextOverflowError) and has_turns:
+            await self._summarise(_SUMMARY_TRIES)
+        elif rejected and any(message.raw for message in messages):
+            # Signed reasoning may be bound to the prompt and tools from before a resume.
+            self._messages = [replace(message, raw=None) for message in messages]
+        elif rejected and has_turns and not self._guessed_too_long:
+            # Providers have too many ways of saying "too long" to know them all.
+            self._guessed_too_long = True
+            await self._summarise(_GUESSED_SUMMARY_TRIES)
+        else:
+            return False
+        return True
 
     def _drop_attachments(self) -> None:
         self._messages = [
@@ -329,7 +356,7 @@ class Conversation:
         whole = f"The whole record: {self._keep_cut('record', _transcript(self._messages))}"
         parts = [self._prompt, FROM_NOTES, fence("notes", notes), whole]
         self._messages = [Message("user", "\n\n".join(parts))]
-        self._counted = Counted()
+        self._counted = CountedTokens()
 
     # Running tools
 
@@ -431,17 +458,24 @@ class Conversation:
 
     # Resuming
 
-    def _next_saved(self, earlier: "deque[_SavedTurn | str]") -> "_SavedTurn | None":
-        """Return the next saved turn, if one is left, with the history as it was for that turn."""
-        while earlier:
-            if isinstance(step := earlier.popleft(), str):
+    async def _resume(self) -> str:
+        """Rebuild the history from the saved steps, if any, and return the answer if one is there.
+
+        No model is asked and no tool is run.
+        """
+        for step in await self._steps.load():
+            if isinstance(step, str):
                 self._restart_from(step)
                 continue
             if step.attachments_dropped:
                 self._drop_attachments()
-            self._counted = step.counted
-            return step
-        return None
+            self.begun, self._counted = True, step.counted
+            if text := self._answer_in(step.reply):
+                return text
+            self._add_reply(step.reply)
+            if step.reply.tool_calls:
+                self._restore_results(step)
+        return ""
 
     def _restore_results(self, turn: "_SavedTurn") -> None:
         """Answer a saved turn's calls. None runs again: only the model knows if that is safe."""
@@ -465,7 +499,7 @@ def context_tokens(client: LLMClient) -> int | None:
 
 
 def _may_be_due_to_attachments(
-    error: Exception, messages: Sequence[Message], counted: Counted
+    error: Exception, messages: Sequence[Message], counted: CountedTokens
 ) -> bool:
     """Whether a request that failed so might pass without its images and PDFs."""
     if isinstance(error, BadRequestError | ContextOverflowError):
@@ -535,7 +569,7 @@ class _SavedTurn:
     """A reply, and the results of those of its tool calls that ended, by their place in it."""
 
     reply: Message
-    counted: Counted
+    counted: CountedTokens
     attachments_dropped: bool
     results: dict[int, ToolResult] = field(default_factory=dict)
 
@@ -555,7 +589,7 @@ class _Steps:
         self._redact = toolbox.redact
         self._basis = zlib.crc32(ascii(basis).encode()) if self._call else 0
 
-    async def save_reply(self, reply: Message, counted: Counted) -> None:
+    async def save_reply(self, reply: Message, counted: CountedTokens) -> None:
         if not self._call:
             return
         calls = [(call.id, call.name, call.arguments) for call in reply.tool_calls]
@@ -585,9 +619,9 @@ class _Steps:
         if self._call:
             await self._call.save({"kind": "notes", "text": self._safe(notes)})
 
-    async def load(self) -> deque[_SavedTurn | str]:
+    async def load(self) -> list[_SavedTurn | str]:
         """Return the turns that were saved earlier, and as text the notes of each summary."""
-        earlier: deque[_SavedTurn | str] = deque()
+        earlier: list[_SavedTurn | str] = []
         if not (self._call and self._call.journal):
             return earlier
         for step in self._call.request.steps:
@@ -596,7 +630,9 @@ class _Steps:
                 raw = step["raw"] and json.loads(step["raw"])
                 messages, tokens, basis = step["counted"]
                 # A count made under another prompt or model would let a reservation fall short.
-                counted = Counted(messages, tokens) if basis == self._basis else Counted()
+                counted = (
+                    CountedTokens(messages, tokens) if basis == self._basis else CountedTokens()
+                )
                 reply = Message("assistant", step["text"], calls, raw=raw)
                 turn = _SavedTurn(reply, counted, step.get("attachments_dropped", False))
                 earlier.append(turn)

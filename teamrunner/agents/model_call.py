@@ -46,7 +46,7 @@ _TOO_FEW_TOKENS = "the budget left too few tokens for the whole reply"
 
 
 @dataclass(slots=True)
-class Counted:
+class CountedTokens:
     """How many tokens a provider counted for a conversation's first `messages` and the reply."""
 
     messages: int = 0
@@ -64,7 +64,7 @@ class OutputCap:
 async def call_model(
     client: LLMClient,
     request: LLMRequest,
-    counted: Counted | None = None,
+    counted: CountedTokens | None = None,
     learnt: OutputCap | None = None,
     secrets: Collection[str] = (),
 ) -> LLMResponse:
@@ -133,7 +133,7 @@ class _Sender:
         call: ActiveCall,
         client: LLMClient,
         request: LLMRequest,
-        counted: Counted | None,
+        counted: CountedTokens | None,
         secrets: Collection[str],
     ) -> None:
         self._call = call
@@ -142,7 +142,7 @@ class _Sender:
         self._counted = counted
         self._complete: Complete = client.complete
         if not isinstance(client, HTTPModelClient):
-            self._complete = partial(_foreign, client)
+            self._complete = partial(_call_users_client, client)
         if call.streams and secrets:
             self._complete = partial(_masking_stream, self._complete, secrets)
         # Of the try that is under way.
@@ -153,7 +153,7 @@ class _Sender:
 
     async def send(self, cap: int | None, cut_at: int = 0) -> LLMResponse:
         """Reserve, call and settle. `cut_at` is a cap that is known to be too low."""
-        request, counted = self._request, self._counted or Counted()
+        request, counted = self._request, self._counted or CountedTokens()
         for interceptor in INTERCEPTORS.get():
             await interceptor.model_due(self._client, replace(request, max_output_tokens=cap))
         self._cap, self._input = cap, _most_input(request, counted) if self._call.ledger else 0
@@ -246,7 +246,7 @@ async def _masking_stream(
     return reply
 
 
-async def _foreign(client: LLMClient, request: LLMRequest) -> LLMResponse:
+async def _call_users_client(client: LLMClient, request: LLMRequest) -> LLMResponse:
     """Call a user's client, which may have paid for other requests before one of ours failed."""
     try:
         return await client.complete(request)
@@ -273,7 +273,7 @@ def _cost(client: LLMClient, input_tokens: int, output_tokens: int) -> float | N
     return cost
 
 
-def _most_input(request: LLMRequest, counted: Counted) -> int:
+def _most_input(request: LLMRequest, counted: CountedTokens) -> int:
     """Take what no provider has counted at one token a byte, which no tokenizer exceeds."""
     new = request.messages[counted.messages :]
     # Reasoning that is sent back is input too. That of the counted reply was counted as its output.

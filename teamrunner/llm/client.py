@@ -6,9 +6,10 @@ In the order of this file:
 - `_Call` is one `complete`. It tries until there is a reply, or `_Retries` says to give up.
 - `_Body` writes the request, and writes it again without what the server refuses.
 - `_Exchange` is one try: one HTTP request, and its response read within limits of time and size.
-- `_Pool` holds one event loop's connections, and `_RateLimiter` says when a try may go.
+- `_Pool` holds one event loop's connections.
 
-What the JSON of a request, a reply or an error means is in `wire/`.
+What the JSON of a request, a reply or an error means is in `wire/`, and when a try may go is in
+`rate_limits.py`.
 """
 
 import errno
@@ -20,8 +21,8 @@ import re
 import socket
 import ssl
 import threading
-from collections import OrderedDict, deque
-from collections.abc import AsyncIterator, Callable
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -54,6 +55,7 @@ from teamrunner.llm.protocol import (
     mark_billed,
 )
 from teamrunner.llm.providers import Target, WireFormat, resolve
+from teamrunner.llm.rate_limits import RateLimiter, Semaphore
 from teamrunner.llm.wire import WIRES
 from teamrunner.llm.wire.base import MALFORMED, Json, Reader, Turn, Wire, decode, encode
 from teamrunner.llm.wire.errors import MAX_WAIT_SECONDS, Fault, Kind, read_error
@@ -119,8 +121,8 @@ def llm_client(
     slots = (target.url and max_concurrency) or target.provider.concurrency
     endpoint = _Endpoint(
         target,
-        slots=_Semaphore(slots),
-        rate=_RateLimiter(requests_per_minute, tokens_per_minute),
+        slots=Semaphore(slots),
+        rate=RateLimiter(requests_per_minute, tokens_per_minute),
         max_retries=max_retries,
         timeout=timeout or target.provider.timeout,
         price=price,
@@ -201,8 +203,8 @@ class _Endpoint:
     """What one client's calls share: its settings, limits and prices, and a pool for each loop."""
 
     target: Target
-    slots: "_Semaphore"
-    rate: "_RateLimiter"
+    slots: Semaphore
+    rate: RateLimiter
     max_retries: int
     timeout: float
     price: Price | None
@@ -273,19 +275,17 @@ class _Endpoint:
         """Remove a user of this event loop's pool, and close the pool if it was the last."""
         if (pool := self._pools.get(loop)) is None:
             return
-        if pool.users == 1 and (resources := pool.resources):
-            pool.resources = None
-            try:
+        try:
+            if pool.users == 1 and (resources := pool.resources):
+                pool.resources = None
                 # A new user waits, so that a local model is never loaded twice at once.
                 async with pool.lock:
                     with anyio.CancelScope(shield=True):
                         await resources.aclose()
-            finally:
-                await self.leave(loop)
-            return
-        pool.users -= 1
-        if not pool.users:
-            del self._pools[loop]
+        finally:
+            pool.users -= 1
+            if not pool.users:
+                del self._pools[loop]
 
     async def _open(self, pool: "_Pool") -> AsyncExitStack | None:
         """Return what is to be closed later, or `None` in a replay, which sends nothing."""
@@ -341,7 +341,8 @@ class _Call:
     async def run(self) -> LLMResponse:
         endpoint, request = self._endpoint, self._request
         body = _Body(endpoint.dialect, request, endpoint.local)
-        retries, chat_said = None, ""
+        retries: _Retries | None = None
+        switched_to_responses, why_switched = False, ""
         with ExitStack() as stack:
             while True:
                 if self._cap is not None and self._cap < body.dialect.wire.least_cap:
@@ -350,7 +351,7 @@ class _Call:
                 outcome = await self._try(body, self._cap, request.on_text, endpoint.timeout)
                 if isinstance(outcome, Turn):
                     body.remember_refusals()
-                    if chat_said:
+                    if switched_to_responses:
                         endpoint.dialect = body.dialect
                     return self._response(body.dialect.wire, outcome)
 
@@ -358,7 +359,8 @@ class _Call:
                 if fault.kind is Kind.BAD_CALL:
                     return LLMResponse(Message("assistant", fault.output), None, "bad_tool_call")
                 if responses := _responses_if_asked(fault, body.dialect.wire.target):
-                    body, chat_said = _Body(responses, request, endpoint.local), reason
+                    body, switched_to_responses = _Body(responses, request, endpoint.local), True
+                    why_switched = f"; Responses was tried because Chat Completions said {reason}"
                     self._log(logging.INFO, "model needs the Responses format", reason=reason)
                 elif fault.kind is Kind.INVALID and (name := body.drop_refused(fault.body)):
                     event = "model refused a parameter"
@@ -373,9 +375,7 @@ class _Call:
                     window = endpoint.context_tokens
                     if fault.kind is Kind.INVALID and window and body.tokens > window:
                         fault.kind = Kind.OVERFLOW
-                    if chat_said:
-                        reason += f"; Responses was tried because Chat Completions said {chat_said}"
-                    raise _error(fault.kind, reason, endpoint)
+                    raise _error(fault.kind, reason + why_switched, endpoint)
                 await self._settle()
 
     async def _try(
@@ -425,11 +425,7 @@ class _Call:
             self._log(level, "model call retried", reason=reason, wait=round(wait, 3))
             if fault.kind is not Kind.RATE_LIMITED:
                 await anyio.sleep(wait)
-        if retries.probe_due and CURRENT.get():
-            retries.provider_is_up = await self._probe(dialect)
-        elif retries.probe_due and fault.kind is Kind.TRANSIENT:
-            # Outside a run no attempt is at stake, so the kind of error decides.
-            retries.provider_is_up = True
+        await retries.probe_if_due(fault, lambda: self._probe(dialect))
         if not retries.exhausted:
             return
 
@@ -514,13 +510,16 @@ class _Retries:
     """Counts one call's failed tries, and says whether there is to be another.
 
     An outage must end a run and use no attempt. An error that one request provokes must use one,
-    or it would end every resume too. They look alike, so when `probe_due`, a run's call sends a
-    tiny request, and sets `provider_is_up` if that is answered. Then one more try decides.
+    or it would end every resume too. They look alike, so a run's call sends a tiny request, the
+    probe. If that is answered, the provider is up, and one more try decides.
+
+    Attributes:
+        provider_is_up: What the last probe found, or `None` before the first.
     """
 
     def __init__(self, limit: int) -> None:
         self.failures = 0
-        self.probe_due = False
+        self._probe_due = False
         self.provider_is_up: bool | None = None
         self._limit = self._left = limit
         self._deadline = anyio.current_time() + _MAX_OUTAGE_SECONDS
@@ -528,7 +527,8 @@ class _Retries:
     @property
     def exhausted(self) -> bool:
         # A probe that failed takes the place of the last try.
-        return self._left <= (self.provider_is_up is False and self.probe_due)
+        failed_probe = self._probe_due and self.provider_is_up is False
+        return self._left <= (1 if failed_probe else 0)
 
     def count(self, fault: Fault, has_answered: bool) -> float:
         """Count a failure, and return the seconds to wait before the next try."""
@@ -544,11 +544,18 @@ class _Retries:
             limit = min(limit, 1 if fault.kind is Kind.UNREACHABLE else _FEW_RETRIES)
         hopeless = self.provider_is_up or wait > MAX_WAIT_SECONDS
         self._left = 0 if hopeless else limit + 1 - self.failures
-        self.probe_due = fault.kind in _AMBIGUOUS and self._left == 1
+        self._probe_due = fault.kind in _AMBIGUOUS and self._left == 1
         if fault.kind is Kind.TRANSIENT and not self.provider_is_up:
             # This kind is the likeliest to be the request's doing, and each try may be billed.
-            self.probe_due |= self._left <= 0 or self.failures == _PROBE_AFTER_FAILURES
+            self._probe_due |= self._left <= 0 or self.failures == _PROBE_AFTER_FAILURES
         return wait
+
+    async def probe_if_due(self, fault: Fault, probe: Callable[[], Awaitable[bool]]) -> None:
+        if self._probe_due and CURRENT.get():
+            self.provider_is_up = await probe()
+        elif self._probe_due and fault.kind is Kind.TRANSIENT:
+            # Outside a run no attempt is at stake, so the kind of error decides.
+            self.provider_is_up = True
 
 
 def backoff(failures: int) -> float:
@@ -758,7 +765,7 @@ class _Exchange:
     ) -> None:
         self.upload = _Upload(content)
         self.status = 0
-        self.reusable = self._free = False
+        self.reusable = self._unbilled = False
         self._reader = reader
         self._on_text = on_text
         self._timeout = timeout
@@ -771,7 +778,7 @@ class _Exchange:
     @property
     def billed(self) -> bool:
         """Whether the model may have begun to work, so that the provider may bill for it."""
-        return not self._free and (self.status < 300 if self.status else self.upload.sent)
+        return not self._unbilled and (self.status < 300 if self.status else self.upload.sent)
 
     async def run(
         self, transport: httpx.AsyncBaseTransport, request: httpx.Request, reused: bool
@@ -797,7 +804,7 @@ class _Exchange:
         except Fault as fault:
             # Gateways send their 200 early, and then the provider's error inside the stream.
             refused = bool(fault.body) and not self._reader.size
-            self._free = refused or fault.kind in (Kind.UNREACHABLE, Kind.NO_FILES, Kind.STALE)
+            self._unbilled = refused or fault.kind in (Kind.UNREACHABLE, Kind.NO_FILES, Kind.STALE)
             raise
 
     async def _read(self, response: httpx.Response, scope: anyio.CancelScope) -> None:
@@ -1019,7 +1026,7 @@ class _Pool:
         self.target = target
         self.users = 0
         self.resources: AsyncExitStack | None = None
-        self.lock = _Semaphore(1)
+        self.lock = Semaphore(1)
         self.prepared: dict[Wire, tuple[httpx.URL, list[tuple[bytes, bytes]]]] = {}
         # Each with the time of its last use, the oldest first.
         self._idle: deque[tuple[float, httpx.AsyncBaseTransport]] = deque()
@@ -1080,122 +1087,3 @@ class _Pool:
 async def _close(transport: httpx.AsyncBaseTransport) -> None:
     with anyio.CancelScope(shield=True):
         await transport.aclose()
-
-
-# Limits, which all calls on a client share, on any thread
-
-_MINUTE = 60
-
-
-class _Semaphore:
-    """A fair semaphore for any number of event loops. Waiting for it stops the call's clock."""
-
-    def __init__(self, size: int) -> None:
-        self._free = size
-        self._waiting: OrderedDict[anyio.Event, EventLoopToken] = OrderedDict()
-        self._lock = threading.Lock()
-
-    async def __aenter__(self) -> None:
-        with self._lock:
-            if self._free:
-                self._free -= 1
-                return
-            self._waiting[turn := anyio.Event()] = current_token()
-        try:
-            with clock_stopped():
-                await turn.wait()
-        except BaseException:
-            with self._lock:
-                handed_over = self._waiting.pop(turn, None) is None
-            if handed_over:
-                self._release()
-            raise
-
-    async def __aexit__(self, *_: object) -> None:
-        self._release()
-
-    def _release(self) -> None:
-        with self._lock:
-            if not self._waiting:
-                self._free += 1
-                return
-            turn, loop = self._waiting.popitem(last=False)
-        # If its loop has ended, the waiter was cancelled and has passed its turn on.
-        with suppress(anyio.RunFinishedError):
-            loop.try_run_sync_soon(turn.set)
-
-
-class _Window:
-    """A sliding window: how many requests or tokens were used in the last minute."""
-
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
-        self._uses: deque[tuple[float, int]] = deque()
-        self._total = 0
-
-    def add(self, amount: int) -> None:
-        self._uses.append((monotonic() + _MINUTE, amount))
-        self._total += amount
-
-    def delay(self, amount: int) -> float:
-        """Return the seconds until a use expires, or 0 if `amount` fits or nothing was used."""
-        now = monotonic()
-        while self._uses and self._uses[0][0] <= now:
-            self._total -= self._uses.popleft()[1]
-        return self._uses[0][0] - now if self._uses and self._total + amount > self._limit else 0
-
-
-class _RateLimiter:
-    """Holds requests to the rates for a minute, and back altogether after a 429."""
-
-    def __init__(self, requests_per_minute: int | None, tokens_per_minute: int | None) -> None:
-        self._requests = _Window(requests_per_minute) if requests_per_minute else None
-        self._tokens = _Window(tokens_per_minute) if tokens_per_minute else None
-        self._paused_until = 0.0
-        self._spread = 0.0
-        self._queue = _Semaphore(1)
-        # Only the head of the queue reads the windows, but any reply may add to one.
-        self._lock = threading.Lock()
-
-    async def admit(self, tokens: int) -> None:
-        """Wait until a request with a prompt of about `tokens` may go, and count it."""
-        if self._requests is None and self._tokens is None:
-            if monotonic() < self._paused_until:
-                with clock_stopped():
-                    await self._wait_out_pause()
-            return
-        with clock_stopped():
-            while True:
-                await self._wait_out_pause()
-                # In turn, so that small requests cannot starve a large one.
-                async with self._queue:
-                    while delay := self._delay(tokens):  # noqa: ASYNC110 (only time makes room)
-                        await anyio.sleep(delay)
-                    if monotonic() >= self._paused_until:
-                        if self._requests:
-                            self._requests.add(1)
-                        self.count(tokens)
-                        return
-
-    def count(self, tokens: int) -> None:
-        """Count tokens that a request used beyond those it was admitted with."""
-        if self._tokens and tokens > 0:
-            with self._lock:
-                self._tokens.add(tokens)
-
-    def pause(self, seconds: float) -> None:
-        """Hold every request back for so long."""
-        if (until := monotonic() + seconds) > self._paused_until:
-            self._paused_until, self._spread = until, seconds / 4
-
-    async def _wait_out_pause(self) -> None:
-        # Each call wakes at its own moment, so that they don't all meet the limit again at once.
-        while (left := self._paused_until - monotonic()) > 0:  # noqa: ASYNC110
-            await anyio.sleep(left + random.uniform(0, self._spread))
-
-    def _delay(self, tokens: int) -> float:
-        with self._lock:
-            return max(
-                self._requests.delay(1) if self._requests else 0,
-                self._tokens.delay(tokens) if self._tokens else 0,
-            )

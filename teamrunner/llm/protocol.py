@@ -166,11 +166,15 @@ Complete = Callable[[LLMRequest], Awaitable[LLMResponse]]
 INTERCEPTED: ContextVar[bool] = ContextVar("teamrunner.intercepted", default=False)
 
 
-async def intercepted(client: LLMClient, request: LLMRequest, complete: Complete) -> LLMResponse:
+def intercepted(
+    client: LLMClient, request: LLMRequest, complete: Complete
+) -> Awaitable[LLMResponse]:
     """Call `complete` through the interceptors that trace, record or replay model calls."""
-    if not (interceptors := INTERCEPTORS.get()):
-        return await complete(request)
-    for interceptor in reversed(interceptors):
+    return _intercept(client, request, complete) if INTERCEPTORS.get() else complete(request)
+
+
+async def _intercept(client: LLMClient, request: LLMRequest, complete: Complete) -> LLMResponse:
+    for interceptor in reversed(INTERCEPTORS.get()):
         complete = partial(interceptor.model, client, complete)
     token = INTERCEPTED.set(True)
     try:

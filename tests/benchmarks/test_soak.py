@@ -19,7 +19,7 @@ STEADY = Reading(mb=60, objects=300_000, sockets=4, files=7, threads=2)
 def soaked(monkeypatch, capsys):
     """Run a tiny soak with no waits. Other tests share this process, so its gauges mean nothing."""
     monkeypatch.setattr("teamrunner.llm.client.backoff", lambda failures: 0)
-    monkeypatch.setattr("teamrunner.llm.client._RateLimiter.pause", lambda rate, seconds: None)
+    monkeypatch.setattr("teamrunner.llm.client.RateLimiter.pause", lambda rate, seconds: None)
     monkeypatch.setattr(soak_gauges, "read", lambda: STEADY)
 
     def run(*options):

@@ -16,6 +16,7 @@ def however_slow_the_machine(monkeypatch):
 def virtually(monkeypatch):
     """Run a coroutine function on a clock that jumps, and return its result and the seconds."""
     monkeypatch.setattr("teamrunner.llm.client.monotonic", anyio.current_time)
+    monkeypatch.setattr("teamrunner.llm.rate_limits.monotonic", anyio.current_time)
     clock = trio.testing.MockClock(autojump_threshold=0)
     in_thread, working = anyio.to_thread.run_sync, []
 

@@ -74,10 +74,11 @@ WATCH = ContextVar("watch")
 @pytest.fixture
 def simulate(monkeypatch):
     """Start calls at the given seconds of virtual time, and return how long their clocks stood."""
-    monkeypatch.setattr("teamrunner.llm.client.monotonic", anyio.current_time)
-    monkeypatch.setattr(
-        "teamrunner.llm.client.clock_stopped", lambda: WATCH.get(Stopwatch()).stopped()
-    )
+    monkeypatch.setattr("teamrunner.llm.rate_limits.monotonic", anyio.current_time)
+    for module in ("client", "rate_limits"):
+        monkeypatch.setattr(
+            f"teamrunner.llm.{module}.clock_stopped", lambda: WATCH.get(Stopwatch()).stopped()
+        )
 
     def run(transport, starts, prompt="hi", **options):
         client, watches = llm_client("ollama/m", transport=transport, **options), []
