@@ -982,7 +982,11 @@ class Route:
     tls: ssl.SSLContext
     proxy: httpx.Proxy | None
 
-    def transport(self) -> httpx.AsyncHTTPTransport:
+    def transport(self) -> httpx.AsyncBaseTransport:
+        from teamrunner.llm.connection import DirectTransport
+
+        if self.proxy is None:
+            return DirectTransport(self.tls)
         return httpx.AsyncHTTPTransport(verify=self.tls, proxy=self.proxy, limits=_ONE_CONNECTION)
 
 

@@ -106,6 +106,15 @@ async def test_a_connection_that_the_server_dropped_is_replaced_at_no_cost():
             assert (await client.complete(ask(on_restart=restart))).message.text == "second"
 
 
+async def test_a_connection_that_the_server_said_it_would_close_is_not_used_again():
+    reply = b'{"choices": [{"message": {"content": "ok"}, "finish_reason": "stop"}]}'
+    headers = {"connection": "close", "content-type": "application/json"}
+    with ModelServer(Raw(reply, 200, headers)) as server:
+        async with client_for(server, max_retries=0) as client:
+            texts = [(await client.complete(ask())).message.text for _ in range(2)]
+    assert (texts, server.connections) == (["ok", "ok"], 2)
+
+
 async def test_the_connections_of_a_burst_are_closed_once_they_have_long_been_idle(monkeypatch):
     together, now = asyncio.Barrier(4), 0
 
