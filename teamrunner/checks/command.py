@@ -118,7 +118,7 @@ class CheckCommand:
             if workspace is None or not folder.is_relative_to(workspace):
                 raise CheckSetupError(self._cannot_start(f"there is no folder {folder}"))
             return Verdict(False, f"`{self.name}` failed: there is no folder {self.cwd}")
-        argv = await anyio.to_thread.run_sync(strict_argv, self.command)
+        argv = await self._strict_argv(CheckSetupError)
         try:
             finished = await self._start(argv, workspace, sandbox, text, self.timeout)
         except StartError as error:
@@ -149,6 +149,13 @@ class CheckCommand:
             parsed = await run_process(argv, seconds=_PROBE_SECONDS)
             if parsed.status:
                 raise TeamConfigError(self._cannot_start(helpful_part(parsed.stderr, 500)))
+        await self._strict_argv(TeamConfigError)
+
+    async def _strict_argv(self, refusal: type[Exception]) -> list[str]:
+        try:
+            return await anyio.to_thread.run_sync(strict_argv, self.command)
+        except Unreadable as error:
+            raise refusal(self._cannot_start(str(error))) from None
 
     def _folder(self, workspace: Path | None) -> Path:
         root, cwd = workspace or Path.cwd(), self.cwd
@@ -288,16 +295,8 @@ _ABSOLUTE = re.compile(r"""(?<![^\s'"=:<>(])~?/(?!/)[^\s'";:&|<>()]*""")
 _PYTHON = re.compile(r"python[\d.]*")
 # Any other module may be one that a worker is to write.
 _PYTHON_TOOLS = {
-    "pytest",
-    "mypy",
-    "ruff",
-    "black",
-    "flake8",
-    "pylint",
-    "pyright",
-    "coverage",
-    "tox",
-}
+    "pytest", "mypy", "ruff", "black", "flake8", "pylint", "pyright", "coverage", "tox",
+}  # fmt: skip
 _SETS_ITS_OWN_PATH = re.compile(r"\bactivate\b|\bnvm\s|\bPATH=")
 # A script, a build tool or a variable starts programs that the line does not name.
 _INDIRECT = re.compile(r"(?<![\w.-])(?:make|just|npm|npx|yarn|pnpm|\./\S+)(?![\w.-])|\.sh\b|\$")

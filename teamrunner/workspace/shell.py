@@ -44,12 +44,12 @@ def _syntax_tree(source: bytes) -> Syntax:
 
 Kind = Literal[
     "block", "dropped", "condition", "job", "statement", "pipeline",
-    "simple", "compound", "function", "word", "redirect", "backticks",
+    "simple", "compound", "function", "word", "redirect",
 ]  # fmt: skip
 # The token before some statements says what becomes of their status.
 _BLOCK_AFTER: dict[str, Kind] = {
     **dict.fromkeys(("(", "{", ")", "then", "else"), "block"),
-    **dict.fromkeys(("do", "$(", "<(", ">(", "`"), "dropped"),
+    **dict.fromkeys(("do", "$(", "<(", ">("), "dropped"),
     **dict.fromkeys(("if", "elif", "while", "until"), "condition"),
 }
 # The parser nests these otherwise than bash does, so only the order of their pieces is used.
@@ -64,16 +64,16 @@ _WORDS = {"word", "string", "raw_string", "concatenation"}
 _MAX_PASSES = 100
 # What has no bearing on a line's structure, and trips the parser.
 _NOISE = r"""(?x)
-      \\[^\n] | [^\0-\x7f]                      # an escaped character, or one outside ASCII
+      \\[^\n'] | [^\0-\x7f]                     # an escaped character, or one outside ASCII
     | (?<=\$\{) [^{}$`'"\\\n]+ (?=\})           # the inside of a plain ${...}
-    | (?<![^\s;&|(`]) (?:\[|export) (?=\s)      # built-ins that it takes for syntax
-    | (?<=`) [ \t]+ (?=`)                       # the space between two pairs of backticks
+    | (?<![^\s;&|(]) (?:\[|export) (?=\s)       # built-ins that it takes for syntax
     | (?<!\$) \$ (?![^\s;|&)])                  # a $ that is mere text
 """
+_PLAIN_TEST = r"""\[\[\s((?:[^'"`$]|\$(?!\()|"[^"`(]*"|'[^']*')+?)\s\]\]"""
 _TWO_SUBSHELLS = r"\(\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)(?!\))"
 _TIME = r"time(?:[ \t]+-p)?(?=[ \t]+[^-\s])"
 _PIPE = r"(?<!\|)\|&?\s*\Z"
-_NEGATION = r"(?<![^\s;&|(`])![ \t](?:[ \t]|\\\n|time|-p)*\Z"
+_NEGATION = r"(?<![^\s;&|(])![ \t](?:[ \t]|\\\n|time|-p)*\Z"
 _SHELL = r"(?:.*/)?(?:ba|da|a|k|z)?sh"
 # These only print or look for their arguments, so an `sh -c` among them is text.
 _PRINTS = ("echo", "printf", "grep", "rg")
@@ -107,7 +107,10 @@ class Node:
 
 
 def parse(line: str) -> Node:
-    """Return the line as a block, or raise `Unreadable`. A space may be added between brackets."""
+    """Return the line as a block, or raise `Unreadable`.
+
+    The nodes' line means the same, but has `$(...)` for backticks, and may have more spaces.
+    """
     try:
         line, root = _parse_with_workarounds(line)
         return _Builder(line).block("block", 0, len(line), root.children)
@@ -164,14 +167,14 @@ def _unquoted(word: str) -> str:
 
 def _parse_with_workarounds(line: str) -> tuple[str, Syntax]:
     """Parse a copy of the line in which all that trips the parser is overwritten, in place."""
-    copy = re.sub(_NOISE, lambda found: "x" * len(found[0]), line)
-    copy = re.sub(r";;&|;&(?!>)", lambda found: ";;".ljust(len(found[0])), copy).replace("<>", "< ")
+    copy = _without_noise(line)
     for _ in range(_MAX_PASSES):
         root = _syntax_tree((parsed := copy).encode())
         for syntax in _descendants(root):
-            end = syntax.end_byte
-            if syntax.type in ("((", "$((") and re.match(_TWO_SUBSHELLS, copy[end - 2 :]):
-                line, copy = (f"{text[: end - 1]} {text[end - 1 :]}" for text in (line, copy))
+            if respelling := _respelling(syntax, copy, line):
+                start, end, text = respelling
+                line = line[:start] + text + line[end:]
+                copy = copy[:start] + _without_noise(text) + copy[end:]
                 break
             if edits := list(_workarounds(syntax, copy, line)):
                 for at, text in edits:
@@ -180,10 +183,39 @@ def _parse_with_workarounds(line: str) -> tuple[str, Syntax]:
                 if syntax.type not in ("comment", "variable_assignment", "!"):
                     break
         if copy == parsed:
-            if root.has_error:
+            if root.has_error or any("$(" in _bare(each, copy) for each in _descendants(root)):
                 raise Unreadable("its syntax is wrong or unusual")
             return line, root
     raise Unreadable("too much of its syntax is unusual")
+
+
+def _without_noise(text: str) -> str:
+    text = re.sub(_NOISE, lambda found: "x" * len(found[0]), text)
+    # It finds the commands in `${a:-$(b)}`, but not those in `${a#$(b)}`.
+    text = re.sub(r"(?<=\$\{)\w+[#%/^,]", lambda found: "-".rjust(len(found[0]), "x"), text)
+    return re.sub(r";;&|;&(?!>)", lambda found: ";;".ljust(len(found[0])), text).replace("<>", "< ")
+
+
+def _bare(syntax: Syntax, copy: str) -> str:
+    """Return the text that the parser took for one word, if the shell would expand it."""
+    inert = ("raw_string", "ansi_c_string", "comment", "$(", "$((")
+    return "" if syntax.child_count or syntax.type in inert else copy[slice(*syntax.byte_range)]
+
+
+def _respelling(syntax: Syntax, copy: str, line: str) -> tuple[int, int, str] | None:
+    """Return a span of the line, and text that means the same and that the parser can read."""
+    start, end = syntax.byte_range
+    if syntax.type in ("((", "$((") and re.match(_TWO_SUBSHELLS, copy[end - 2 :]):
+        return end - 1, end - 1, " "
+    if "`" not in _bare(syntax, copy):
+        return None
+    if not (found := re.compile(r"(?s)`((?:[^`\\]|\\.)*)`").match(line, copy.index("`", start))):
+        raise Unreadable("a backtick has no partner")
+    # Bash strips these backslashes before it reads the command.
+    holders = (syntax.parent, syntax.parent and syntax.parent.parent)
+    in_string = any(each and each.children[0].type == '"' for each in holders)
+    command = re.sub(r'\\([$`\\"])' if in_string else r"\\([$`\\])", r"\1", found[1])
+    return *found.span(), f"$( {command}\n)" if "#" in command else f"$( {command} )"
 
 
 def _workarounds(syntax: Syntax, copy: str, line: str) -> Iterator[tuple[int, str]]:
@@ -191,7 +223,7 @@ def _workarounds(syntax: Syntax, copy: str, line: str) -> Iterator[tuple[int, st
     (start, end), before, parent = syntax.byte_range, syntax.prev_sibling, syntax.parent
     assert parent
     in_command = parent.type in _SIMPLE or parent.type.endswith("_redirect")
-    if syntax.type == "comment" and copy[start - 1 : start] not in " \t\n;&|()`":
+    if syntax.type == "comment" and copy[start - 1 : start] not in " \t\n;&|()":
         yield start, "x"
     elif syntax.type == "comment" or (syntax.type == "!" and parent.type == "negated_command"):
         yield start, " " * (end - start)
@@ -199,6 +231,9 @@ def _workarounds(syntax: Syntax, copy: str, line: str) -> Iterator[tuple[int, st
         first, last = _here_document(line, start)
         yield before.start_byte, "<".ljust(start - before.start_byte)
         yield first, " " * (last - first)
+    elif syntax.type == "[[" and parent.has_error:
+        if (test := re.compile(_PLAIN_TEST).match(copy, start)) and test[1].strip("x"):
+            yield test.start(1), "x" * len(test[1])
     elif syntax.type in ("==", "=~") and parent.type != "binary_expression":
         # It takes all that follows for a regular expression.
         yield start, "xx"
@@ -270,17 +305,7 @@ class _Builder:
 
     def _word(self, syntax: Syntax) -> Node:
         kind: Kind = "redirect" if syntax.type.endswith("_redirect") else "word"
-        return self._node(kind, [syntax], self._within(syntax))
-
-    def _within(self, syntax: Syntax) -> list[Node]:
-        """Do as `_inside` does, for what may itself be a command in backticks."""
-        if syntax.type != "command_substitution" or syntax.children[0].type != "`":
-            return self._inside(syntax)
-        start, end = syntax.children[0].end_byte - 1, syntax.end_byte
-        # Bash strips backslashes between backticks, so such a command is not what it seems.
-        if not re.fullmatch(r"`[^`\\]*`", self._line[start:end]):
-            return []
-        return [Node("backticks", self._line, start, end, self._inside(syntax))]
+        return self._node(kind, [syntax], self._inside(syntax))
 
     def _inside(self, syntax: Syntax) -> list[Node]:
         """Return the blocks in a piece of syntax, and the words that a loop or redirection has."""
@@ -295,7 +320,7 @@ class _Builder:
             for opener in children:
                 has_words = syntax.type in ("for_statement", "file_redirect")
                 is_word = has_words and opener.type in _WORDS
-                found += [self._word(opener)] if is_word else self._within(opener)
+                found += [self._word(opener)] if is_word else self._inside(opener)
         return found
 
     def _node(self, kind: Kind, pieces: Sequence[Syntax], parts: list[Node]) -> Node:

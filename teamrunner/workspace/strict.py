@@ -17,7 +17,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from itertools import pairwise, zip_longest
 
-from teamrunner.workspace.process import Command
+from teamrunner.workspace.process import Command, shown
 from teamrunner.workspace.shell import Node, Unreadable, gives_up, parse, script_index
 
 # A program that writes this much after its reader has left is taken to be endless.
@@ -59,9 +59,18 @@ _TO_STATUS = r"[^;\n]*\$(?:\?|\{?PIPESTATUS)"
 _SEARCHES = re.compile(r"(?:[ef]?grep|rg|git\s+grep)\s")
 _SETS_UP = re.compile(r"(?:source|\.|export|continue|break)(?:\s|\Z)")
 _CHANGES_THE_SHELL = re.compile(r"\w=|\b(?:cd|exit|return|break|continue|source|read)\b|\s\.\s")
-_EXPANSION = r"\$(?:\w+|[@*?$!#]|\{[^{}]*\}|\([^()]*\))"
+_EXPANSION = r"\$(?:\w+|[@*?$!#]|\{[^{}]*\}|\([^()]*\)|\(\([^()]*\)\))"
 # Holds the place of an expansion that belongs to an outer shell.
 _HOLE = "\ue000"
+# Holds the place of the commands in such an expansion.
+_COMMANDS = "\ue001"
+_QUOTED_PIECE = rf"""(?sx)
+      '([^']*)'
+    | "((?:{_EXPANSION} | \\. | \$(?![({{]) | [^"\\$])*+)"
+    | ({_EXPANSION} | \\. | [\w./=:,+@%-])
+"""
+# Without one of these, a script is one command, and has its status.
+_SEVERAL_PARTS = re.compile(r"[;&|\n`]|[$<>]\(|\$'")
 
 
 def find_shell() -> str:
@@ -71,11 +80,23 @@ def find_shell() -> str:
 
 
 def strict_argv(command: Command) -> list[str]:
-    """Return what to start, so that it fails if any part of it fails. This reads the disk."""
-    if isinstance(command, str):
-        return [find_shell(), "-c", "--", _strict_script(command, stop_early="\n" in command)]
-    at = script_index(command)
-    return [_strict_script(word) if index == at else word for index, word in enumerate(command)]
+    """Return what to start, so that it fails if any part of it fails. This reads the disk.
+
+    Raises `Unreadable` if that cannot be promised. The message says what to do instead.
+    """
+    try:
+        if _COMMANDS in shown(command):
+            raise Unreadable("it holds the character U+E001")
+        if isinstance(command, str):
+            return [find_shell(), "-c", "--", _strict_script(command, stop_early="\n" in command)]
+        at = script_index(command)
+        return [_strict_script(word) if n == at else word for n, word in enumerate(command)]
+    except (Unreadable, RecursionError) as error:
+        why = error if isinstance(error, Unreadable) else "it is nested too deeply"
+        raise Unreadable(
+            f"{why}, so a part of it could fail unnoticed; write it more simply, "
+            "or put it in a script that exits with the right status"
+        ) from None
 
 
 def _strict_script(script: str, *, stop_early: bool = False) -> str:
@@ -85,21 +106,17 @@ def _strict_script(script: str, *, stop_early: bool = False) -> str:
     fail, and so may a `grep` whose output it tests. `stop_early` ends it at the first failure,
     as `set -e` does.
     """
-    options = "set -e; " if stop_early else ""
-    try:
-        tree = parse(script)
-        body = _Rewriter().rewrite(tree)
-    except (Unreadable, RecursionError):
-        body = None
-    if body == script:
+    if not _SEVERAL_PARTS.search(script):
+        return script
+    options, tree = "set -e; " if stop_early else "", parse(script)
+    if (body := _Rewriter().rewrite(tree)) == tree.text:
         return options + script
-    if body is not None:
-        # Nothing can be using a job that the script ends with, so it is work to wait for.
-        wait = "wait; " if tree.parts[-1].kind == "job" else ""
-        strict = f"{_FUNCTIONS}__open; ( {options}{body}\n{wait}__linger ); __close"
-        if len(strict.encode(errors="replace")) <= _MAX_SCRIPT_BYTES:
-            return strict
-    return f"set -e; (set -o pipefail) 2>/dev/null && set -o pipefail; {script}"
+    # Nothing can be using a job that the script ends with, so it is work to wait for.
+    wait = "wait; " if tree.parts[-1].kind == "job" else ""
+    strict = f"{_FUNCTIONS}__open; ( {options}{body}\n{wait}__linger ); __close"
+    if len(strict.encode(errors="replace")) > _MAX_SCRIPT_BYTES:
+        raise Unreadable("it has too many parts")
+    return strict
 
 
 def watched(line: str) -> str:
@@ -128,8 +145,6 @@ class _Rewriter:
                 return _with_parts(node, list(self._operands(node, handled)))
             case "pipeline" if len(node.parts) > 1:
                 return self._pipeline(node)
-            case "backticks":
-                return f"$( {self.rewrite(node.parts[0], handled=handled)} )"
             case "compound" if handled and "PIPESTATUS" not in node.text:
                 if node.text.startswith("(") or not _CHANGES_THE_SHELL.search(node.text):
                     return f" ( __open; ( {self.rewrite(node)} ); __close )"
@@ -139,10 +154,18 @@ class _Rewriter:
                 return f"{{ {search}; __s=$?; (exit $((__s == 1 ? 0 : __s))); }}"
         if re.match(_TEST, node.text) or (node.kind == "simple" and _sets_tested_variable(node)):
             self._may_find_nothing.update(_searches(node))
-        parts = [self.rewrite(part, handled=handled) for part in node.parts]
-        if node.kind == "simple" and (at := script_index([part.strip("\"'") for part in parts])):
-            parts[at] = _strict_word(node.parts[at].text) or parts[at]
+        at = node.kind == "simple" and script_index([part.text.strip("\"'") for part in node.parts])
+        parts = [
+            self._script(part, handled) if at and n == at else self.rewrite(part, handled=handled)
+            for n, part in enumerate(node.parts)
+        ]
         return _with_parts(node, parts)
+
+    def _script(self, word: Node, handled: bool) -> str:
+        """Rewrite the script of an `sh -c`, and the commands that the outer shell runs in it."""
+        strict = _strict_word(_with_parts(word, [_COMMANDS] * len(word.parts)))
+        parts = (self.rewrite(part, handled=handled) for part in word.parts)
+        return re.sub(_COMMANDS, lambda _: next(parts), strict)
 
     def _statements(self, block: Node, handled: bool) -> Iterator[str]:
         for part, after in zip_longest(block.parts, block.parts[1:]):
@@ -191,7 +214,7 @@ class _Rewriter:
 def _searches(node: Node) -> Iterator[int]:
     """Yield the start of each `grep` in a command's `$(...)`, if its status decides nothing."""
     for part in node.parts:
-        if part.kind in ("word", "backticks"):
+        if part.kind == "word":
             yield from _searches(part)
         elif part.kind == "dropped" and not re.search(r"&&|\|\||<<", part.text):
             yield from (part.start + found.start() for found in _SEARCHES.finditer(part.text))
@@ -237,22 +260,26 @@ def _label(text: str) -> str:
     return shlex.quote(" ".join(text.replace(_HOLE, "...").split())[:80])
 
 
-def _strict_word(word: str) -> str | None:
+def _strict_word(word: str) -> str:
     """Rewrite a quoted script. What the outer shell expands in it stays that shell's to expand."""
     expansions: list[str] = []
 
-    def unquoted(found: re.Match[str]) -> str:
+    def unescaped(found: re.Match[str]) -> str:
         if found[0].startswith("$"):
             expansions.append(found[0])
             return _HOLE
         return found[0][1:].strip("\n")
 
-    if inside := re.fullmatch(r'"((?:[^"\\`]|\\.)*)"', word, re.DOTALL):
-        script = re.sub(rf'\\["\\$`\n]|{_EXPANSION}', unquoted, inside[1])
-    elif re.fullmatch(r"""(?:'[^']*'|\\'|"'")+""", word):
-        script = shlex.split(word)[0]
-    else:
-        return None
-    if _HOLE in word or (strict := _strict_script(script)) == script:
-        return None
+    def unquoted(piece: re.Match[str]) -> str:
+        single, double, bare = piece.groups("")
+        quoted = re.sub(rf'\\["\\$`\n]|{_EXPANSION}', unescaped, double)
+        return single + quoted + re.sub(rf"(?s)\\.|{_EXPANSION}", unescaped, bare)
+
+    script = re.sub(_QUOTED_PIECE, unquoted, word)
+    if re.sub(_QUOTED_PIECE, "", word) or _HOLE in word or _COMMANDS in script:
+        if _SEVERAL_PARTS.search(word):
+            raise Unreadable("the quotes round the script of an `sh -c` are unusual")
+        return word
+    if (strict := _strict_script(script)) == script:
+        return word
     return re.sub(_HOLE, lambda _: f"'\"{expansions.pop(0)}\"'", shlex.quote(strict))

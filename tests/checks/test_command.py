@@ -223,3 +223,11 @@ def test_only_programs_that_are_plainly_needed_are_looked_for(line, needed):
 def test_a_wrong_argument_is_refused(options):
     with pytest.raises(TeamConfigError):
         CommandCheck(**{"command": "true", **options})
+
+
+async def test_a_line_that_cannot_be_followed_neither_starts_a_run_nor_passes(tmp_path):
+    check = command_of(CommandCheck("coproc true; false && true; true"))
+    with pytest.raises(TeamConfigError, match="could fail unnoticed"):
+        await check.probe(tmp_path, None)
+    with pytest.raises(CheckSetupError, match="could fail unnoticed"):
+        await check.run(tmp_path, None, "")

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from teamrunner.workspace.shell import Unreadable
 from teamrunner.workspace.strict import strict_argv
 
 PYTHON = shlex.quote(sys.executable)
@@ -66,7 +67,18 @@ SHAPES = [
     "echo `true` `PART`",
     "a=1; echo ${a#$a} a#b; PART; true",
     "echo é \\) ${A:-a;b}; PART; true",
+    r"echo '\'; PART; echo '\'",
+    r"echo a | tr '\' / | PART | tr -d '\'",
+    "echo `true``PART`",
+    r'echo `echo \`PART\`` "`echo \"a\"`"',
+    r'test -z "`PART -name \*.orig # why`"',
+    "a=1; echo ${a#$(PART)}",
+    "echo ${A=${B-`PART`}}",
     "sh -c 'PART | cat'",
+    """sh -c 'PART '"$PWD"' | cat'""",
+    """sh -c "PART $(echo "a b") `true` | cat" """,
+    'sh -c "echo $(PART) | cat"',
+    r"sh -c PART\;true",
     "env A=1 bash -euo nounset -c 'PART && true; true' name",
     'A=true; sh -c "PART | $A; echo \\"\\$0\\""',
 ]
@@ -101,6 +113,9 @@ HONEST = [
     "sh -c 'echo $0 $1 | cat' a b",
     "trap 'echo end' EXIT; echo a; echo b",
     "set -eu; echo a | cat; echo b",
+    """a=1; sh -c "echo $((a + 1)) ${a:-"b"} | cat" """,
+    r"""echo "`echo \"a  b\"`" `echo \"c\" \\$A '\*'` 'd\' \'; echo e""",
+    r"""a='b  c'; sh -c 'echo "'"$a"'" | cat; echo '\''$a'\'" $(echo "d")" """,
 ]
 
 
@@ -137,6 +152,7 @@ def test_an_honest_line_keeps_its_meaning(line):
         *("time { PART; true; }", "[ a == a ] && PART; true", "a=$(PART) 2>&1 && true; true"),
         "PART; [[ $? == 0 ]] || { echo failed; false; }",
         "PART; (( $? == 0 )) || false",
+        "[[ ! -e x && ( -d . || -d / ) ]] && PART; true",
         "PART | cat; [[ ${PIPESTATUS[0]} == 0 ]] || false",
     ],
 )
@@ -181,16 +197,29 @@ def test_the_rest_of_a_line_still_runs_and_the_part_that_failed_is_named():
     assert finished.stderr == "[sh -c 'exit 3' failed with exit status 3]\n"
 
 
-@pytest.mark.slow
-def test_a_line_too_long_to_rewrite_still_fails():
-    assert run("false | true; " + "true | true; " * 2_000).returncode != 0
+@pytest.mark.parametrize(
+    "line",
+    [
+        "coproc true; false && true; true",
+        "case a in a) false && true; true;; esac|cat",
+        r"bash -c $'false\ntrue'",
+        "bash -c 'coproc true; false && true; true'",
+        pytest.param(
+            "false && true; " + "true | true; " * 2_000, marks=pytest.mark.slow, id="long"
+        ),
+    ],
+)
+def test_a_line_that_cannot_be_followed_is_refused(line):
+    for command in forms(line):
+        with pytest.raises(Unreadable, match="put it in a script"):
+            strict_argv(command)
 
 
 @pytest.mark.slow
 def test_shapes_inside_each_other_fail_with_their_innermost_part():
     chance = random.Random(13)
     # A `$a` or quotes round PART cannot hold a whole line.
-    plain = [shape for shape in SHAPES if not re.search(r"""['"`\n]|in PART|&$""", shape)]
+    plain = [shape for shape in SHAPES if not re.search(r"""['"`\\\n]|in PART|&$""", shape)]
     for _ in range(40):
         outer, inner = chance.choices(plain, k=2)
         shape = outer.replace("PART", f" ( {inner} )")

@@ -32,6 +32,7 @@ from teamrunner.workspace.git.user_folder import LandingBlocked, UserFolder
 from teamrunner.workspace.git.worktree import RunFolder, Worktree
 from teamrunner.workspace.layout import worktrees_home
 from teamrunner.workspace.process import Command, StartError, helpful_part, run_process, shown
+from teamrunner.workspace.shell import Unreadable
 from teamrunner.workspace.strict import strict_argv
 
 T = TypeVar("T")
@@ -320,16 +321,16 @@ class RunRepository:
     async def _run_setup(self, tree: Worktree, commit: str) -> None:
         if (setup := self._settings.setup) is None:
             return
-        argv, name = await self._in_thread(strict_argv, setup), quote(shown(setup))
+        name = quote(shown(setup))
         try:
             finished = await run_process(
-                argv,
+                await self._in_thread(strict_argv, setup),
                 cwd=tree.path,
                 env=self._settings.env,
                 seconds=SETUP_SECONDS,
                 merge_stderr=True,
             )
-        except StartError as error:
+        except (StartError, Unreadable) as error:
             raise GitError(f"setup {name} failed: {error}") from None
         if finished.status != 0:
             late = f"did not end within {SETUP_SECONDS:,} seconds"
