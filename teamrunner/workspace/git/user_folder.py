@@ -24,7 +24,7 @@ from teamrunner.core.errors import TeamConfigError, listed
 from teamrunner.core.roster import Copies
 from teamrunner.core.text import clean
 from teamrunner.workspace.git import swap
-from teamrunner.workspace.git.branches import Branches
+from teamrunner.workspace.git.branches import Branches, unescape
 from teamrunner.workspace.git.changes import reverted
 from teamrunner.workspace.git.checkout import check_size
 from teamrunner.workspace.git.command import Edits, Git, GitError, edits_between, find_git
@@ -34,6 +34,7 @@ from teamrunner.workspace.git.worktree import (
     changed_files,
     make_data_folder,
     remove,
+    run_path,
     update_index,
 )
 from teamrunner.workspace.layout import worktrees_home
@@ -120,8 +121,14 @@ class History:
                     if path != lock.file:
                         remove(path)
                 lock.release(delete=True)
-            elif forget:
+            elif forget and not self._has_interrupted_run():
                 self._bare("prune")
+
+    def _has_interrupted_run(self) -> bool:
+        """Whether a run has left its folder, whose indexes need objects that no branch holds."""
+        heads = self.path / "refs/heads/teamrunner"
+        keys = (unescape(ref.relative_to(heads).as_posix()) for ref in heads.rglob("*"))
+        return any(run_path(self.path, key).exists() for key in keys)
 
 
 class UserFolder:
@@ -182,6 +189,9 @@ class UserFolder:
     def recover(self) -> None:
         """Record a landing that a killed run finished, or take back one that it had only begun."""
         remove(self._index.with_suffix(".lock"))
+        if not self._branches.head:
+            # With no branch, nothing has kept the objects that it names.
+            remove(self._index)
         with self._history.locked() as lock:
             self._settle(lock)
 

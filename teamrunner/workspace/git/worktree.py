@@ -434,8 +434,7 @@ class RunFolder:
     """
 
     def __init__(self, git_data: Path, run_id: str, *, wait: bool) -> None:
-        digest = hashlib.sha256(ascii((str(git_data), run_id)).encode()).hexdigest()
-        self.path = worktrees_home() / digest[:16]
+        self.path = run_path(git_data, run_id)
         make_data_folder(self.path.parent)
         try:
             self.lock = Lock(self.path / "lock", _LOCK_SECONDS if wait else 0)
@@ -451,6 +450,11 @@ class RunFolder:
     def close(self) -> None:
         """Unlock the folder, and remove it unless a worktree was kept in it."""
         self.lock.release(delete=True)
+
+
+def run_path(git_data: Path, run_id: str) -> Path:
+    digest = hashlib.sha256(ascii((str(git_data), run_id)).encode()).hexdigest()
+    return worktrees_home() / digest[:16]
 
 
 def make_data_folder(path: Path) -> None:

@@ -1,4 +1,5 @@
 import re
+import sys
 
 import anyio
 import pytest
@@ -211,3 +212,35 @@ async def test_a_folders_history_lasts_while_any_run_uses_it_and_a_killed_one_do
         await work(last, "a", {"new": "x"})
         await last.land("a", "A", None)
     assert ((repo / "new").read_text(), kept_data()) == ("x", [])
+
+
+KILLED_AT = """
+import os, sys, anyio
+from teamrunner.workspace.git import PrivateCopies, open_repository
+from teamrunner.workspace.git.branches import Branches
+
+async def main():
+    async with open_repository(PrivateCopies(sys.argv[1]), "Killed", owned=True) as run:
+        (await run.workspace("a") / "mine").write_text("only here")
+        await run.snapshot("a")
+        await run.land("a", "Land", None)
+
+setattr(Branches, sys.argv[2], lambda *_: os._exit(9))
+anyio.run(main)
+"""
+
+
+@pytest.mark.parametrize("step", ["advance", "keep", "land"])
+async def test_another_run_on_the_folder_does_not_delete_what_a_killed_one_needs(repo, work, step):
+    killed = await anyio.run_process([sys.executable, "-c", KILLED_AT, repo, step], check=False)
+    assert killed.returncode == 9, killed.stderr
+    async with open_repository(PrivateCopies(repo), "other") as other:
+        await work(other, "b", {"theirs": "b"})
+        await other.land("b", "Land", None)
+    async with open_repository(PrivateCopies(repo), "Killed", resume=True, owned=True) as run:
+        if step == "advance":
+            await work(run, "a", {"mine": "only here"})
+        elif step == "keep":
+            await run.snapshot("a")
+        assert (await run.land("a", "Land", None)).files == ("mine",)
+    assert [(repo / name).read_text() for name in ("mine", "theirs")] == ["only here", "b"]
