@@ -77,6 +77,7 @@ class SQLiteStore(Store):
         self._mutex = threading.Lock()
         self._writer: _Writer | None = None
         self._owners: Counter[_Writer] = Counter()
+        self._journals: dict[str, _SQLiteJournal] = {}
 
     @property
     def path(self) -> Path:
@@ -103,7 +104,10 @@ class SQLiteStore(Store):
             await journal.flush()
 
     async def read(self, run_id: str, cursor: int = 0) -> EventPage:
-        return await _in_thread(self._database, "read", self._read, checked_id(run_id), cursor)
+        # Each new run reads itself once it is taken, which is not worth a connection.
+        if (journal := self._journals.get(run_id := checked_id(run_id))) and journal.is_empty:
+            return EventPage(owned=True)
+        return await _in_thread(self._database, "read", self._read, run_id, cursor)
 
     async def runs(self) -> list[RunInfo]:
         """Return every run, the latest to start first. It reads none of their events."""
@@ -131,12 +135,12 @@ class SQLiteStore(Store):
     ) -> "_SQLiteJournal":
         database = self._database
         with database.explaining("open"):
-            # Before any migration, so that an older version's run is busy like any other.
-            if database.exists() and database.locks.owned([run_id]):
-                raise busy(run_id)
             with self._mutex:
                 # Runs that still write to a journal that was removed must not doom new ones.
                 if self._writer is None or self._writer.file != database.identity():
+                    # Before any migration, so that an older version's run is busy like any other.
+                    if database.exists() and database.locks.owned([run_id]):
+                        raise busy(run_id)
                     self._writer = _Writer(database, _connect(database))
                 writer = self._writer
                 self._owners[writer] += 1
@@ -145,6 +149,8 @@ class SQLiteStore(Store):
             with database.reading() as connection:
                 run = db.find_run(connection, run_id)
         journal = _SQLiteJournal(writer, run_id, parent, run.head if run else Head(), call_soon)
+        self._journals[run_id] = journal
+        held.callback(self._journals.pop, run_id, None)
         held.callback(journal.close)
         # Each retry on a disk that is still full would pay for the same answers, and lose them.
         if run:
@@ -293,6 +299,10 @@ class _SQLiteJournal:
         self._last = _QueuedBatch(run_id, head, None, [], self, taken=True, settled=True)
         self._received = head.acknowledged
         self._closed = False
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._last.head.batches
 
     def append(self, events: Sequence[Event], acknowledge: int = 0) -> None:
         kept = [event for event in events if type(event) is not TextDelta]
