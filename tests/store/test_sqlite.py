@@ -11,6 +11,7 @@ from contextlib import AsyncExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import anyio
 import pytest
@@ -24,6 +25,7 @@ from teamrunner import (
     UnknownRunError,
 )
 from teamrunner.store.blobs import put_blob
+from teamrunner.store.protocol import own
 from tests.store.recording import files_of, followed, keep, notice, recorded, stored_runner
 from tests.support.teams import Script
 
@@ -346,3 +348,11 @@ async def test_rows_that_have_moved_between_pages_leave_no_copy(store):
     for name in dice.sample(names, len(names)):
         await store.delete(name)
         assert f"<{name}>".encode() not in store.path.read_bytes(), name
+
+
+async def test_a_new_run_opens_one_connection_beside_the_writers(store, monkeypatch):
+    async with own(store, "first"):
+        connect = Mock(wraps=sqlite3.connect)
+        monkeypatch.setattr(sqlite3, "connect", connect)
+        async with own(store, "second") as (_, stored):
+            assert (stored, connect.call_count) == ([], 1)

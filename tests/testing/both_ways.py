@@ -1,8 +1,6 @@
 """Recording a run and playing it back."""
 
-from teamrunner import (
-    FatalError,
-)
+from teamrunner import FatalError
 from teamrunner.testing import record, replay
 from tests.support.agent_runs import run_tasks
 

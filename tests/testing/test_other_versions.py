@@ -1,4 +1,4 @@
-"""A recording goes on working when a later teamrunner words its prompts anew."""
+"""A recording still replays when a later teamrunner words its prompts anew."""
 
 import json
 from dataclasses import replace
