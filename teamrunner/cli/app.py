@@ -14,7 +14,7 @@ import typer
 from typer import Argument, Context, Option
 
 from teamrunner.cli.flags import (
-    MAX_AGENTS,
+    DEFAULT_MAX_AGENTS,
     TEAM_FLAGS,
     TEMPORAL_ADDRESS,
     checked_flags,
@@ -114,7 +114,7 @@ def run(
         str, Argument(metavar="GOAL", help="What the team should achieve, or - to read stdin.")
     ],
     *,
-    max_agents: MaxAgents = MAX_AGENTS,
+    max_agents: MaxAgents = DEFAULT_MAX_AGENTS,
     max_cost: MaxCost = None,
     max_total_tokens: MaxTotalTokens = None,
     store: Store = None,
@@ -269,7 +269,7 @@ def plan(
         str | None,
         Option(metavar="DIR", help="Offer agents the file and shell tools, for this folder."),
     ] = None,
-    max_agents: MaxAgents = MAX_AGENTS,
+    max_agents: MaxAgents = DEFAULT_MAX_AGENTS,
     max_cost: MaxCost = None,
     max_total_tokens: MaxTotalTokens = None,
     output: Annotated[

@@ -7,7 +7,7 @@ from pathlib import Path
 from teamrunner.autoteam.builder import AutoTeamBuilder, members_of
 from teamrunner.autoteam.plan import TeamPlan, choose_formation, graph_of, in_order, workers_of
 from teamrunner.autoteam.team_file import write_team_file
-from teamrunner.cli.flags import MAX_AGENTS, Typed, budget_of, text_of
+from teamrunner.cli.flags import DEFAULT_MAX_AGENTS, Typed, budget_of, text_of
 from teamrunner.cli.journal import RunRef, command_line, output_file
 from teamrunner.cli.output import Status, counted, one_line, write_output
 from teamrunner.cli.screen import Screen
@@ -58,7 +58,7 @@ async def _design(
 ) -> tuple[TeamPlan, Usage]:
     assert spec.agent
     builder = AutoTeamBuilder().llm(spec.agent).workspace(spec.workspace)
-    builder.max_agents(typed.get("max_agents", MAX_AGENTS)).budget(budget_of(typed))
+    builder.max_agents(typed.get("max_agents", DEFAULT_MAX_AGENTS)).budget(budget_of(typed))
     screen.say("designing a team", "dim")
     try:
         return await builder.plan(task), builder.usage

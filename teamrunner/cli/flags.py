@@ -25,7 +25,7 @@ _NO_MODEL = (
     f"choose a model with --model or TEAMRUNNER_MODEL: {EXAMPLE_MODEL} or "
     "openai/gpt-5.4-mini (with an API key), ollama/NAME, or local/small (a 3.4 GB download)"
 )
-MAX_AGENTS = 10
+DEFAULT_MAX_AGENTS = 10
 TEMPORAL_ADDRESS = "localhost:7233"
 _MAX_GOAL_BYTES = MAX_GOAL_CHARS * 4
 _CLASHES = {
@@ -92,7 +92,7 @@ class TeamFlags:
     protect: list[str] = _repeated("GLOB", "Paths that no task may change, as in 'tests/**'.")
     check: list[str] = _repeated("COMMAND", "What each task must pass before its review.")
     final_check: list[str] = _repeated("COMMAND", "What the whole goal must pass.")
-    agents: list[str] = _repeated("DIR", "Agent files to staff the team from.")
+    agents: list[str] = _repeated("DIR", "Agent files to take the members from.")
     auto: bool = _switch("Have the model design a team for the goal first.")
     team: str | None = _flag(None, "FILE", "Run the team in this file. Flags override it.")
     trust: bool = _switch("Let the team file run commands, and name servers and folders.")

@@ -144,7 +144,7 @@ class Address:
                 f"on any address but {_LOOPBACK}, set {TOKEN_VARIABLE} to a token that callers "
                 f"must send; {_MAKE_ONE}"
             )
-        # An empty one is a slip in a script, and must not pass for a wish to have none.
+        # An empty one is a mistake in a script, and must not turn the token off.
         if token is not None and not _TOKEN.fullmatch(token):
             raise TeamConfigError(
                 f"{TOKEN_VARIABLE} must be 16 to 1,000 ASCII characters with no space; {_MAKE_ONE}"

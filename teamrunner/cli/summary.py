@@ -23,7 +23,7 @@ def write_result(result: TeamRunResult, *, as_json: bool) -> None:
     write_output(json.dumps(result.model_dump(mode="json"), indent=2) if as_json else _work(result))
 
 
-def sum_up(result: TeamRunResult, state: RunState, screen: Screen) -> None:
+def write_summary(result: TeamRunResult, state: RunState, screen: Screen) -> None:
     """Say why the run is not done, if it is not, and what it cost."""
     if not result.success:
         for subject, check in _failed_checks(result, state)[:_MAX_CHECKS_SHOWN]:

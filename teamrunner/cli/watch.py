@@ -13,7 +13,7 @@ from teamrunner.cli.output import Status, counted, in_flags, write_error
 from teamrunner.cli.screen import Screen
 from teamrunner.cli.settings import Settings, design_usage
 from teamrunner.cli.signals import cancelled_by_signals, exit_soon, run_until_signal
-from teamrunner.cli.summary import spending, sum_up, write_result
+from teamrunner.cli.summary import spending, write_summary, write_result
 from teamrunner.cli.view import Board, lines_for
 from teamrunner.core import events as ev
 from teamrunner.core.errors import FatalError, PlanError, TeamConfigError
@@ -144,7 +144,7 @@ class RunDisplay:
     def print_result(self, result: TeamRunResult, state: RunState) -> Status:
         """Print the output, the outcome, what changed and what to type next. It may run git."""
         write_result(result, as_json=self._as_json)
-        sum_up(result, state, self._screen)
+        write_summary(result, state, self._screen)
         if result.branch:
             self._print_branches(result.branch, result, state)
         elif copies := state.started.verification.copies:
@@ -159,7 +159,7 @@ class RunDisplay:
         if settings.url_withheld and not {"--base-url", "--model"} & set(self.changed_flags):
             options += ["--base-url", "URL"]
         options += ["--json"] if self._as_json else []
-        self._screen.show(f"to go on: {self._run.command('resume', *options)}", "bold")
+        self._screen.show(f"to resume: {self._run.command('resume', *options)}", "bold")
 
     def _print_files(self, result: TeamRunResult, copies: Copies) -> None:
         screen, command = self._screen, self._run.command

@@ -151,7 +151,7 @@ class Ran(NamedTuple):
 
     @property
     def resume_command(self):
-        words = self.after("to go on")
+        words = self.after("to resume")
         return words[words.index("resume") :]
 
 

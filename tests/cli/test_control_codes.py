@@ -172,7 +172,7 @@ def test_what_any_package_logs(in_terminal, monkeypatch):
         Screen()
         structlog.get_logger().warning(coded("ours"), detail=coded("detail"))
         # With no parent, pytest's handlers do not take the record.
-        forged = coded("theirs") + "\nto go on: a command of theirs"
+        forged = coded("theirs") + "\nto resume: a command of theirs"
         logging.Logger("other").error(forged, exc_info=OSError(coded("raised")))
 
     terminal = in_terminal(function=log)

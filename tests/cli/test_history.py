@@ -105,7 +105,7 @@ def test_what_cannot_be_done_gets_one_line(cli, model, tmp_path, metadata, argum
 def test_a_run_from_python_is_shown_with_no_offer_to_resume_it(cli):
     run_in_python()
     ran = cli("show", "job")
-    assert (ran.returncode, "not done" in ran.stderr, "to go on" in ran.stderr) == (1, True, False)
+    assert (ran.returncode, "not done" in ran.stderr, "to resume" in ran.stderr) == (1, True, False)
 
 
 @pytest.fixture

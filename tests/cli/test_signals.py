@@ -119,7 +119,7 @@ def test_after_many_ctrl_cs_the_work_is_kept_and_the_printed_command_finishes_it
     assert cli("runs", "--store", "my  runs.db").stdout.split()[1] == "cancelled"
 
     gate.set()
-    command = lines[-1].removeprefix("to go on: ")
+    command = lines[-1].removeprefix("to resume: ")
     env = os.environ | {"TEAMRUNNER_MODEL": ""}
     assert subprocess.run(command, shell=True, cwd=repo, env=env, timeout=60).returncode == 0
     assert files_at(repo, "teamrunner/-it%27s").keys() == {"README", "a.txt", "b.txt"}

@@ -63,7 +63,7 @@ def test_a_failed_check_is_shown_with_the_branch_of_its_unlanded_work(cli, repo)
     assert "failed with exit status 3\n  | no  b\n  | please\nnot done (1 of 2" in ran.stderr
     assert ran.stderr.endswith("on task-2 is on the branch teamrunner-work/job/task-2\n")
     assert ran.after("to merge it as it is")[-1] == "teamrunner/job"
-    assert "to go on" not in ran.stderr
+    assert "to resume" not in ran.stderr
 
 
 @pytest.mark.slow

@@ -162,7 +162,7 @@ def test_the_end_of_a_run_with_worktrees(shown, server, capsys):
     assert shown in capsys.readouterr().err
 
 
-@shows("cli.md", "to go on: ")
+@shows("cli.md", "to resume: ")
 def test_the_end_of_a_run_that_spent_its_budget(shown, server, capsys):
     server.answer = lambda request: Reply(oblige(request), output_tokens=100_000)
     assert teamrunner(*RUN, "--max-cost", "2") == 1

@@ -292,7 +292,7 @@ def _tasks(timeline: Timeline) -> Iterator[Facts]:
             "attempts": task.attempts,
             "depth": depths[task.id],
             "needs": [positions[id_] for id_ in task.depends_on],
-            "heirs": [positions[id_] for id_ in task.replaced_by],
+            "replacedBy": [positions[id_] for id_ in task.replaced_by],
             "spend": _spend_in(spans),
         } | _not_empty(
             member=task.assigned_to,

@@ -131,7 +131,7 @@ def test_a_replaced_task_leads_to_its_replacement_and_is_no_cause_of_failure(tmp
     facts = facts_of(store)
     assert facts["headline"] == "Both tasks are done. The lead replaced 1 failed task."
     assert column(facts["tasks"], "depth") == {"bad": 0, "new": 1, "z": 2}
-    assert (facts["tasks"][0]["status"], facts["tasks"][0]["heirs"]) == ("replaced", [2])
+    assert (facts["tasks"][0]["status"], facts["tasks"][0]["replacedBy"]) == ("replaced", [2])
 
 
 def test_a_running_run_has_its_open_calls_go_on_to_now(tmp_path):

@@ -200,7 +200,7 @@ def test_markup_in_any_text_stays_text(page, tmp_path, monkeypatch):
     assert words(page.locator(".diff .added")) == f"+{marked('content')}"
     page.locator("dialog a").first.click()
     assert "No file was changed." in words(panel_on(page, "__proto__"))
-    page.goto(f"{file.as_uri()}#course")
+    page.goto(f"{file.as_uri()}#run")
     panel_on(page, "Plans and final checks")
     assert not lacking(text_of("dialog"), "lead reply id described returned final")
 
@@ -337,7 +337,7 @@ def test_a_call_that_was_killed_as_it_began_has_a_bar_in_view(page, tmp_path, ki
 
     page.goto(report_of(retimed(store, time_of)).as_uri())
     page.locator(".bar.is-cut").click()
-    assert "cut short" in words(panel_on(page, killed_at))
+    assert "interrupted" in words(panel_on(page, killed_at))
     assert page.locator("#timeline .scroller").evaluate("(e) => e.scrollWidth === e.clientWidth")
 
 

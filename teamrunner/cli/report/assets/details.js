@@ -7,7 +7,7 @@ let wanted = null;
 
 function openSpan(span) {
   wanted = span;
-  location.hash = span.task ? addressOf(span.task) : "#course";
+  location.hash = span.task ? addressOf(span.task) : "#run";
 }
 
 function diffOf(text) {
@@ -76,7 +76,7 @@ function taskDetails(task) {
         ["Needs", links(task.needs)],
         ["Needed by", links(task.dependents)],
         ["Replaces", links(task.replaces)],
-        ["Replaced by", links(task.heirs)],
+        ["Replaced by", links(task.replacedBy)],
         ["Branch", task.branch],
         ["Commit", task.commit?.slice(0, 12)],
         ["Took", task.spans.length > 0 && joined(duration(task.seconds), spent(task))],
@@ -93,11 +93,11 @@ function taskDetails(task) {
 
 function followAddress() {
   const task = location.hash.startsWith("#task=") && run.tasks.find((each) => addressOf(each) === location.hash);
-  const course = () => ({
+  const runDetails = () => ({
     title: "Plans and final checks",
     content: h("ol.steps", run.spans.filter((span) => !span.task).map(step)),
   });
-  const details = task ? taskDetails(task) : location.hash === "#course" && course();
+  const details = task ? taskDetails(task) : location.hash === "#run" && runDetails();
   if (!details) return panel.close();
   const close = h("button", { click: () => panel.close(), "aria-label": "Close" }, MARKS.bad);
   const body = h("div.body", { tabindex: -1 }, details.content);

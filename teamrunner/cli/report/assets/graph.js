@@ -67,8 +67,8 @@ function edge(route, size, look = "") {
     const [x, middle] = [from.x + size.width, (from.x + size.width + to.x) / 2];
     d += `${n > 1 ? "L" : "M"}${x},${from.y}C${middle},${from.y} ${middle},${to.y} ${to.x},${to.y}`;
   }
-  const heir = route[0].task.heirs.includes(route.at(-1).task);
-  return svg(`path.edge${heir ? ".heir" : isStuck(route) ? ".stuck" : ""}${look}`, { d });
+  const replacement = route[0].task.replacedBy.includes(route.at(-1).task);
+  return svg(`path.edge${replacement ? ".replacement" : isStuck(route) ? ".stuck" : ""}${look}`, { d });
 }
 
 function graphNode({ task, x, y }, size) {
@@ -77,7 +77,7 @@ function graphNode({ task, x, y }, size) {
   return h(
     `div.node.${size.look}.${tone}`,
     { role: "button", "aria-label": `${task.id}: ${task.status}`, style },
-    size.look !== "cell" && [h("b", h("i", MARKS[tone]), task.heirs.length ? [h("s", task.id), " replaced"] : task.id), h("span", brief(task.description, 60))],
+    size.look !== "cell" && [h("b", h("i", MARKS[tone]), task.replacedBy.length ? [h("s", task.id), " replaced"] : task.id), h("span", brief(task.description, 60))],
   );
 }
 

@@ -84,7 +84,7 @@ function closing() {
     section(
       "run",
       "The run",
-      own.length > 0 && h("a", { href: "#course" }, "Plans and final checks"),
+      own.length > 0 && h("a", { href: "#run" }, "Plans and final checks"),
       pairs([...run.settings, ["Long texts are cut to", cut]]),
     ),
   ];

@@ -11,9 +11,9 @@ for (const span of run.spans) {
 }
 for (const task of run.tasks) {
   task.needs = task.needs.map((place) => run.tasks[place]);
-  task.heirs = task.heirs.map((place) => run.tasks[place]);
+  task.replacedBy = task.replacedBy.map((place) => run.tasks[place]);
   for (const needed of task.needs) needed.dependents.push(task);
-  for (const heir of task.heirs) (heir.replaces ??= []).push(task);
+  for (const replacement of task.replacedBy) (replacement.replaces ??= []).push(task);
 }
 for (const owner of [...run.tasks, ...run.members]) {
   owner.seconds = sum(owner.spans, (span) => span.seconds);
@@ -54,7 +54,7 @@ const NONE = "\u2013";
 const toneOf = (word) => TONES[word] ?? "busy";
 const wentBadly = (span) => span.outcome === "rejected" || span.outcome === "failed";
 const outcomeOf = (span) =>
-  OUTCOMES[span.kind][span.outcome] ?? { cut: "cut short", open: "in flight" }[span.outcome] ?? span.outcome;
+  OUTCOMES[span.kind][span.outcome] ?? { cut: "interrupted", open: "in flight" }[span.outcome] ?? span.outcome;
 
 const WHOLE = new Intl.NumberFormat("en");
 const COMPACT = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
