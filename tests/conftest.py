@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+import re
 import sys
 from pathlib import Path
 from uuid import uuid4
@@ -15,6 +16,15 @@ settings.load_profile("seeded")
 
 # At the usual 700, the collector goes over the imported frameworks again and again.
 gc.set_threshold(20_000)
+
+
+def pytest_ignore_collect(collection_path, config):
+    """The quick tier does not import a file that is all slow, nor the libraries that it needs."""
+    if config.option.markexpr == "not slow" and collection_path.match("test_*.py"):
+        source = collection_path.read_text(encoding="utf-8")
+        if re.search(r"^pytestmark = .*\bpytest\.mark\.slow\b", source, re.MULTILINE):
+            return True
+    return None
 
 
 def pytest_collection_finish():

@@ -130,7 +130,10 @@ class BuiltTeam:
         A lone agent always works. The built-in reviewer is added, and the built-in lead if the plan
         has none. `options` are `TeamRunner`'s, and a wrong one raises `TeamConfigError`.
         """
-        return build_runner(replace(self._spec, config=config, options=options))
+        runner = build_runner(replace(self._spec, config=config, options=options))
+        # Added so, it keeps up with any workers that the caller adds later.
+        runner.add_reviewer("reviewer")
+        return runner
 
 
 class AutoTeamBuilder:
@@ -246,7 +249,8 @@ class AutoTeamBuilder:
                 session = self._session(agent, member.definition)
                 agents.append(GeneratedAgent(session, Origin(configs[member.id], graph)))
                 member = replace(member, executor=agents[-1], definition=session.definition)
-            members.append(member)
+            if member.role is not TeamRole.REVIEWER:
+                members.append(member)
         spec = TeamSpec(
             name=plan.team_name, members=members, agent=agent, workspace=self._workspace
         )

@@ -1,6 +1,6 @@
 """`TeamPlan`: the roster that a model proposes, and that a person can read, change and save.
 
-Below it come its dependency graph, the choice of its formation, and its limit to what is on offer.
+Also here: its dependency graph, the choice of its formation, and dropping what is not on offer.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -126,7 +126,7 @@ class TeamPlan(StrictModel):
             return checked_plan(keys)
 
     def __eq__(self, other: object) -> bool:
-        """Compare what is saved, and not how it came about."""
+        """Compare the fields, and not the warnings."""
         return isinstance(other, TeamPlan) and vars(self) == vars(other)
 
 

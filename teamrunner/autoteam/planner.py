@@ -120,7 +120,7 @@ class Planner(BuiltinExecutor):
         raise PlanError(f"the model gave no usable roster in {TRIES} tries: {reason}")
 
     async def _ask_for_prompt(self, agent: GeneratedAgentConfig) -> None:
-        """The roster is paid for, so only a failure that would stop the team as well is raised."""
+        """Write the agent's system prompt. Only a `FatalError` is raised, to keep the roster."""
         try:
             response = await self._ask(prompts.system_prompt(agent), None)
             agent.system_prompt = read_system_prompt(_whole(response))
@@ -340,7 +340,7 @@ class _Directory:
         return next((self._entries[key] for key in keys if key[1] and key in self._entries), [])
 
     def ids(self, name: str) -> list[str]:
-        """A name that several agents bear means them all, and one that none bears stays."""
+        """Return the ids of all the agents with this name, or the name if there is none."""
         return [entry.agent.id for entry in self.find(name)] or [name]
 
 

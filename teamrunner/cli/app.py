@@ -177,7 +177,7 @@ def runs(
 
 @app.command()
 def show(run_id: RunId, store: Store = None, as_json: AsJson = False) -> Status:
-    """Show a run and its result. One that is going on is followed to its end.
+    """Show a run and its result. One that is running is followed to its end.
 
     No model is called, and Ctrl-C does not stop the run. The exit status is the run's.
     """
@@ -246,7 +246,7 @@ def delete(
 ) -> Status:
     """Remove runs from the journal, for good.
 
-    What `undo` needs goes too, and git branches stay. If one is unknown or still going on,
+    What `undo` needs goes too, and git branches stay. If one is unknown or still running,
     none is removed.
     """
     from teamrunner.cli import history, journal
@@ -405,7 +405,7 @@ def _run_in(store: str | None, run_id: str) -> "RunRef":
 
 
 def _import_extra(integration: str) -> None:
-    """The integration's own error says what to install."""
+    """Import an integration, or raise `TeamConfigError` with what to install."""
     try:
         import_module(f"teamrunner.integrations.{integration}")
     except ImportError as error:

@@ -40,7 +40,7 @@ def plan(task: str, typed: Typed, output: str | None, *, force: bool) -> Status:
 def design_roster(
     goal: str, spec: TeamSpec, typed: Typed, run: RunRef, screen: Screen
 ) -> tuple[list[DesignedMember], Usage]:
-    """Return a run's members, and what designing them cost. What can fail for free fails first."""
+    """Check the set-up, design a run's members, and return them with what that cost."""
 
     async def as_owner() -> tuple[TeamPlan, Usage]:
         await check_can_run(spec)

@@ -65,7 +65,7 @@ def diff(run: RunRef, task_id: str | None) -> Status:
     branches = branches_of(copies) if copies else None
 
     def exact(task: TeamTask) -> bytes:
-        """The journal has a change only as text, with no secrets in it."""
+        """Return the patch from git, since the journal's is only text, with secrets masked."""
         return branches.patch_of(task.id) if branches else b""
 
     if task_id is not None:

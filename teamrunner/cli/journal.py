@@ -67,7 +67,7 @@ class RunRef:
                 yield
         except RunBusyError:
             raise TeamConfigError(
-                f"the run {quote(self.run_id)} is going on in another process; "
+                f"the run {quote(self.run_id)} is running in another process; "
                 f"stop it there, or follow it with: {self.command('show')}"
             ) from None
         except UnknownRunError as error:

@@ -40,7 +40,7 @@ _CONFIG_DEFAULTS: dict[int, dict[str, Any]] = {1: {"synthesize": True}, 2: DEFAU
 def team_of(
     settings: Settings, store: SQLiteStore | None, screen: Screen
 ) -> tuple[TeamSpec, Settings]:
-    """Return the team, and the settings with what only the team could tell.
+    """Return the team, and the settings with its file's digest and its repository filled in.
 
     `store` is None for a command that starts no run itself. The team then has no approver either.
     """
@@ -159,7 +159,7 @@ def _permissions(
 
 
 def _warn_of_default_journal(spec: TeamSpec, store: SQLiteStore, screen: Screen) -> None:
-    """The run itself warns of its own journal, and copies hold neither."""
+    """Warn if commands can reach the default journal. The run warns of its own."""
     edited = set(map(spec.folder_of, spec.members))
     if not isinstance(spec.options.get("isolation"), InPlace):
         edited.discard(spec.workspace)
@@ -190,7 +190,7 @@ def _load_agents(paths: Sequence[str], screen: Screen) -> list[AgentDefinition]:
 def _with_usable_models(
     definitions: Sequence[AgentDefinition], agent: Agent, screen: Screen
 ) -> Iterator[AgentDefinition]:
-    """One file in a collection must neither stop the run nor start a download."""
+    """Drop each model that is local or cannot be used, so that one file cannot stop the run."""
     unusable = set()
     for model in dict.fromkeys(each.model for each in definitions if each.model):
         try:

@@ -1,4 +1,4 @@
-"""A run as it is shown while it goes on: a live board in a terminal, or else plain lines."""
+"""A run's progress: a live board in a terminal, or else plain lines."""
 
 import time
 from collections import Counter
@@ -98,7 +98,7 @@ class Board:
     def _tasks(self, width: int, room: int) -> list[Text]:
         tasks = list(self.timeline.state.board.tasks.values())
         ranked = sorted(tasks, key=self._rank)
-        # Tasks with news get a second line before idle ones get a first.
+        # Busy and rejected tasks get a second line before idle ones get a first.
         in_flight = sum(map(self._is_busy, tasks))
         rejected = sum(task.status is TaskStatus.REJECTED for task in tasks)
         # One place goes to the count of those that are left out.
@@ -264,8 +264,8 @@ def lines_for(event: ev.Event, timeline: Timeline) -> list[str]:
         case ev.FinalChecksEnded():
             failed = [check.name for check in event.checks if not check.passed]
             return [f"final check failed: {_short(failed[0])}" if failed else "final checks passed"]
-    news = _news(event, state)
-    return [f"{event.task_id or event.member_id}: {news}"] if news else []
+    step = _step(event, state)
+    return [f"{event.task_id or event.member_id}: {step}"] if step else []
 
 
 def _planned(task: PlannedTask) -> str:
@@ -274,7 +274,7 @@ def _planned(task: PlannedTask) -> str:
     return f"{task.id}{replaces}{tests}: {_short(task.description)}"
 
 
-def _news(event: ev.Event, state: RunState) -> str | None:
+def _step(event: ev.Event, state: RunState) -> str | None:
     match event:
         case ev.LeadAsked():
             again = f" (try {event.attempt})" if event.attempt > 1 else ""

@@ -13,7 +13,7 @@ from teamrunner.cli.output import Status, counted, in_flags, write_error
 from teamrunner.cli.screen import Screen
 from teamrunner.cli.settings import Settings, design_usage
 from teamrunner.cli.signals import cancelled_by_signals, exit_soon, run_until_signal
-from teamrunner.cli.summary import spending, write_summary, write_result
+from teamrunner.cli.summary import spending, write_result, write_summary
 from teamrunner.cli.view import Board, lines_for
 from teamrunner.core import events as ev
 from teamrunner.core.errors import FatalError, PlanError, TeamConfigError
@@ -200,7 +200,7 @@ def _settings_of(state: RunState) -> Settings | None:
 
 
 def _doubled_limits(state: RunState) -> Iterator[str]:
-    """Under the same limits, a run that stopped for its budget would only stop again."""
+    """Yield flags that double the limits of a run that stopped for its budget."""
     if state.budget and state.ended and state.ended.stop_reason == "budget":
         design = design_usage(state.started.metadata)
         if cost := state.budget.max_cost_usd:

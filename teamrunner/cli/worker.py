@@ -47,7 +47,7 @@ async def _serve(runner: TeamRunner, typed: Typed, screen: Screen) -> None:
 
 
 def _log_runs(screen: Screen) -> None:
-    """Other commands show a run's events in place of its log, but a worker has only the log."""
+    """Send the log to stderr, since a worker does not show its runs' events."""
 
     def show(_logger: object, _level: str, line: Any) -> NoReturn:
         screen.say(line)

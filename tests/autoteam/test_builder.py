@@ -96,6 +96,12 @@ async def test_the_plans_lead_leads_and_built_in_agents_fill_empty_roles(graph, 
     assert (await runner.run_until_done("a goal")).success
 
 
+async def test_the_reviewer_keeps_up_with_a_worker_that_is_added_later():
+    runner = (await builder(Model()).build(plan_of({"a": "", "b": ""}))).runner()
+    runner.add_worker("worker")
+    assert runner.team.members["reviewer"].concurrency == 3
+
+
 async def test_the_lead_sees_the_order_that_runs_through_it():
     built = await builder(Model()).build(plan_of({"a": "", "b": "a", "c": "b"}, lead="b"))
     assert built.runner().team.members["c"].description.startswith("Needs the results of a.")

@@ -65,7 +65,7 @@ def test_a_run_that_is_going_on_is_not_deleted(cli):
     with start_blocking_portal() as portal:
         with portal.wrap_async_context_manager(SQLiteStore(default_path()).take("job")):
             ran = cli("delete", "job")
-        assert (ran.returncode, "is going on in another process" in ran.stderr) == (2, True)
+        assert (ran.returncode, "is running in another process" in ran.stderr) == (2, True)
     assert cli("runs").stdout.startswith("job ")
 
 

@@ -22,6 +22,8 @@ from teamrunner.cli.journal import default_path
 from teamrunner.cli.serve import Address
 from tests.support.model_server import Reply
 
+pytestmark = pytest.mark.slow
+
 VARIABLE, TOKEN = "TEAMRUNNER_MCP_TOKEN", "a-token-for-the-test"
 HTTP = ("--http", "--port", "0")
 # The SDK's two generations of the protocol cancel, and answer over HTTP, in different ways.
@@ -116,7 +118,6 @@ async def runs_a_goal_and_cancels_another(client, model):
     assert "shorten it" in (await ask(client, "x" * 100_001)).content[0].text
 
 
-@pytest.mark.slow
 @pytest.mark.anyio
 async def test_a_goal_is_run_and_another_cancelled_on_stdio(on_stdio, model, tmp_path):
     async with on_stdio() as client:
@@ -126,7 +127,6 @@ async def test_a_goal_is_run_and_another_cancelled_on_stdio(on_stdio, model, tmp
     assert "warning" not in log
 
 
-@pytest.mark.slow
 @pytest.mark.anyio
 async def test_http_serves_programs_and_no_web_page_until_a_signal(teamrunner, model):
     url = url_of(process := teamrunner.start("serve", *HTTP))
@@ -160,7 +160,6 @@ async def test_http_serves_programs_and_no_web_page_until_a_signal(teamrunner, m
     assert [run.stop_reason for run in stored[:2]] == ["cancelled"] * 2
 
 
-@pytest.mark.slow
 @pytest.mark.anyio
 async def test_only_the_tokens_bearer_is_served_and_within_the_budget(teamrunner, model):
     flags = (*HTTP, "--max-total-tokens", "30000")
@@ -198,7 +197,6 @@ def call_by_hand():
     return "".join(f"{json.dumps(message)}\n" for message in messages)
 
 
-@pytest.mark.slow
 def test_stdout_has_only_messages_and_a_run_that_a_signal_stopped_resumes(teamrunner, cli, model):
     model.review = Reply(stall=True)
     process = teamrunner.start("serve", stdin=subprocess.PIPE)
@@ -229,7 +227,6 @@ def test_the_end_of_stdin_stops_a_run(cli, model, monkeypatch):
     assert [run.stop_reason for run in anyio.run(SQLiteStore(default_path()).runs)] == ["cancelled"]
 
 
-@pytest.mark.slow
 @pytest.mark.anyio
 async def test_a_team_files_permissions_and_worktrees_hold(on_stdio, repo, model, tmp_path):
     team = {
@@ -248,7 +245,6 @@ async def test_a_team_files_permissions_and_worktrees_hold(on_stdio, repo, model
     assert "add --allow 'write(/b.txt)'" in (tmp_path / "stderr").read_text()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "token", "complaint"),
     [
@@ -285,7 +281,6 @@ def test_any_other_address_needs_a_token(host):
     assert TOKEN not in repr(Address.checked(host, 0, TOKEN))
 
 
-@pytest.mark.slow
 def test_an_endless_message_ends_the_server(cli, monkeypatch, tmp_path):
     (tmp_path / "stdin").write_text(f"{'x' * 32 * 1024 * 1024}\n{json.dumps(HELLO)}\n")
     with (tmp_path / "stdin").open() as stdin:

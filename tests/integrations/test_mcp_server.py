@@ -22,7 +22,7 @@ from teamrunner.integrations import mcp_server
 from teamrunner.integrations.mcp_server import team_server
 from tests.support.model_server import ModelServer, Reply
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 
 async def echo(prompt):
@@ -262,7 +262,6 @@ async def test_a_run_that_no_call_waits_for_ends_with_the_server(hasty):
     assert worker.left.is_set()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("folder", "at_once"),
     [(None, 4), ("an agent's", 1), ("the runner's", 1), ("a member's own", 1)],
