@@ -6,6 +6,7 @@ python -m tests.data.format-2.make_temporal_history ADDRESS
 import asyncio
 import base64
 import json
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -35,6 +36,8 @@ async def record(address, folder):
     return history.to_json_dict()["events"], site.payloads
 
 
+# A run stores it.
+os.environ["PATH"] = "/usr/bin:/bin"
 with tempfile.TemporaryDirectory() as folder:
     events, store = asyncio.run(record(sys.argv[1], Path(folder)))
     payloads = {file.name: base64.b64encode(file.read_bytes()).decode() for file in store.iterdir()}
