@@ -206,7 +206,7 @@ def test_a_team_file_protects_paths_and_has_failed_work_replanned(cli, model, re
         ("run", "Go", "--auto"),
         ("run", "Go", "--team", "t.yaml"),
         ("plan", "Go", "-o", "new.yaml"),
-        ("serve",),
+        pytest.param(("serve",), marks=pytest.mark.slow),
     ],
     ids=" ".join,
 )
