@@ -256,7 +256,7 @@ def lines_for(event: ev.Event, timeline: Timeline) -> list[str]:
         case ev.Planned():
             verb = "replanned" if state.replans else "planned"
             return [f"{verb} {counted(len(event.tasks), 'task')}", *map(_planned, event.tasks)]
-        case ev.TaskStarted() if event.task_id in state.board.outputs:
+        case ev.TaskStarted() if event.task_id in state.board.output_tasks:
             again = f" (attempt {event.attempt})" if event.attempt > 1 else ""
             return [f"{event.member_id}: writing the output{again}"]
         case ev.FinalChecksStarted():

@@ -24,7 +24,7 @@ def affords(state: RunState, purpose: Purpose, member: MemberInfo) -> bool:
     """Say whether the budget has room for one more call of this stage, beside those in flight."""
     if state.out_of_budget and purpose in (Purpose.PLAN, Purpose.WORK):
         return False
-    if (room := state.room) is None:
+    if (room := state.budget_left) is None:
         return True
     if purpose is Purpose.WORK:
         return _affords_work(state, room, member)
@@ -35,7 +35,7 @@ def affords(state: RunState, purpose: Purpose, member: MemberInfo) -> bool:
 
 def kept_from(state: RunState, request: CallRequest) -> Amount:
     """Return what a call must leave unspent, so that every task that has started can be judged."""
-    if state.room is None or request.purpose is not Purpose.WORK:
+    if state.budget_left is None or request.purpose is not Purpose.WORK:
         return NOTHING
     # Reviews that are under way have, on average, been half paid for.
     unpaid = _unjudged(state) - state.reviewers.busy // 2

@@ -85,7 +85,7 @@ class Pool:
 
     def match(self, queue: TaskQueue) -> tuple[MemberInfo, str] | None:
         """Find a member with room and a waiting task that it may take."""
-        if queue.tickets and self.busy < self.capacity:
+        if self.busy < self.capacity:
             for member in self._free.values():
                 if task_id := queue.first_for(member.id):
                     return member, task_id

@@ -69,7 +69,7 @@ def final_checks(state: RunState) -> Start:
 
 
 def output_task(state: RunState, lead: MemberInfo) -> ev.TaskPosted:
-    earlier = len(state.board.outputs)
+    earlier = len(state.board.output_tasks)
     task = PlannedTask(
         f"{OUTPUT_ID}-{earlier + 1}" if earlier else OUTPUT_ID,
         prompts.output_task(typed=state.started.output_schema is not None),
@@ -143,7 +143,7 @@ def _needed_by(state: RunState, task: TeamTask) -> list[TeamTask]:
 
 
 def _is_typed_output(state: RunState, task: TeamTask) -> bool:
-    return task.id in state.board.outputs and state.started.output_schema is not None
+    return task.id in state.board.output_tasks and state.started.output_schema is not None
 
 
 def _commit_message(task: TeamTask, run_id: str) -> str:

@@ -109,7 +109,11 @@ class Scheduler:
         if not state.reviewers.members:
             for task_id in list(state.waiting[Purpose.REVIEW].tickets):
                 self._record(requests.unreviewed(state, state.board.tasks[task_id]))
-        if (task := state.board.output) and task.status is TaskStatus.DONE and state.lacks_output:
+        if (
+            (task := state.board.output_task)
+            and task.status is TaskStatus.DONE
+            and state.lacks_output
+        ):
             self._record(ev.OutputWritten(task.result or "", member_id=task.assignee or ""))
         if self.paused and state.stopping is None:
             return
@@ -146,7 +150,9 @@ class Scheduler:
         """Start calls of a stage while a task waits, a member is free and the budget has room."""
         state = self.state
         pool, waiting = state.pools[purpose], state.waiting[purpose]
-        while (match := pool.match(waiting)) and affords(state, purpose, match[0]):
+        while (
+            waiting.tickets and (match := pool.match(waiting)) and affords(state, purpose, match[0])
+        ):
             self._start(*requests.FOR_TASK[purpose](state, match[0], state.board.tasks[match[1]]))
 
     def _move_merge_queue(self) -> None:
@@ -161,7 +167,7 @@ class Scheduler:
         elif task_id in state.waiting[Purpose.REVIEW]:
             self._offer(Purpose.REVIEW, task_id, state.reviewers, state.reviewers_for(task_id))
         elif task_id in redos:
-            pool = state.leads if task_id in state.board.outputs else state.workers
+            pool = state.leads if task_id in state.board.output_tasks else state.workers
             self._offer(Purpose.WORK, task_id, pool, state.redoers_for(task_id))
 
     def _offer(self, purpose: Purpose, task_id: str, pool: Pool, takers: Takers) -> None:
@@ -185,10 +191,10 @@ class Scheduler:
                 self._start(*requests.plan(state, lead))
         elif state.lacks_output:
             if lead and state.output_is_due:
-                if state.board.output is None:
+                if state.board.output_task is None:
                     self._record(requests.output_task(state, lead))
-                assert state.board.output is not None
-                self._start(*requests.FOR_TASK[Purpose.WORK](state, lead, state.board.output))
+                assert state.board.output_task is not None
+                self._start(*requests.FOR_TASK[Purpose.WORK](state, lead, state.board.output_task))
         elif state.board.all_done and state.lacks_final_checks and not state.out_of_budget:
             self._start(*requests.final_checks(state))
 
@@ -202,7 +208,7 @@ class Scheduler:
         if len(state.plan_failures) == TRIES:
             reason = state.plan_failures[-1].reason
             return "error", f"the lead gave no usable plan in {TRIES} tries: {reason}"
-        if (output := state.board.output) and output.error and state.is_exhausted(output):
+        if (output := state.board.output_task) and output.error and state.is_exhausted(output):
             return "error", f"the lead gave no usable output in {TRIES} tries: {output.error}"
         # Only the budget can be what holds back a call that is due.
         planning = not state.planned or state.may_replan

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any
 
 from teamrunner.core import events as ev
 from teamrunner.core.budget import NOTHING, ONE_CALL, Amount
@@ -63,12 +63,13 @@ class Board:
         self.counts = dict.fromkeys(TaskStatus, 0)
         self.ready = TaskQueue()
         self.replaced = 0
-        # The tasks whose attempt is being done again, and attempts that were interrupted.
+        # The ids of the tasks whose approved attempt is being done again, in order.
         self.redos: dict[str, None] = {}
-        self.interrupted: dict[str, Attempt] = {}
+        # By task id. Such an attempt is out of the task's history until it is claimed again.
+        self.interrupted_attempts: dict[str, Attempt] = {}
         # The lead's tasks to write the output, and the one of them that covers all other tasks.
-        self.outputs: dict[str, TeamTask] = {}
-        self.output: TeamTask | None = None
+        self.output_tasks: dict[str, TeamTask] = {}
+        self.output_task: TeamTask | None = None
         self._takers = takers
         self._unmet: dict[str, int] = {}
         self._dependents: defaultdict[str, list[TeamTask]] = defaultdict(list)
@@ -76,15 +77,15 @@ class Board:
     @property
     def all_done(self) -> bool:
         """Whether every task but the lead's is done or replaced."""
-        unwritten = sum(task.status is not TaskStatus.DONE for task in self.outputs.values())
+        unwritten = sum(task.status is not TaskStatus.DONE for task in self.output_tasks.values())
         return self.counts[TaskStatus.DONE] + self.replaced + unwritten == len(self.tasks)
 
     @property
     def work(self) -> Mapping[str, TeamTask]:
         """The tasks for workers."""
-        if not self.outputs:
+        if not self.output_tasks:
             return self.tasks
-        return {id_: task for id_, task in self.tasks.items() if id_ not in self.outputs}
+        return {id_: task for id_, task in self.tasks.items() if id_ not in self.output_tasks}
 
     def parts(self) -> list[TeamTask]:
         """Return the workers' done tasks, less those that another of them has combined."""
@@ -94,10 +95,10 @@ class Board:
 
     def add_output(self, planned: PlannedTask) -> None:
         self.add([planned])
-        self.output = self.outputs[planned.id] = self.tasks[planned.id]
+        self.output_task = self.output_tasks[planned.id] = self.tasks[planned.id]
 
     def add(self, planned: Sequence[PlannedTask]) -> None:
-        self.output = None
+        self.output_task = None
         self.adopt(
             TeamTask(
                 task.id,
@@ -147,7 +148,7 @@ class Board:
         task.assigned_to = member_id
         if task.id not in self.redos:
             task.attempts += 1
-            interrupted = self.interrupted.pop(task.id, None)
+            interrupted = self.interrupted_attempts.pop(task.id, None)
             id_ = attempt_id(task.id, task.attempts)
             task.history.append(interrupted or Attempt(task.attempts, member_id, id=id_))
         task.history[-1].member_id = member_id
@@ -172,7 +173,7 @@ class Board:
         self._move(task, "release")
         if task.id in self.redos:
             return
-        self.interrupted[task.id] = task.history.pop()
+        self.interrupted_attempts[task.id] = task.history.pop()
         task.attempts -= 1
         task.assigned_to = task.history[-1].member_id if task.history else task.assignee
         self._offer(task)
@@ -270,7 +271,8 @@ _STAGES_AFTER = {
 class RunState:
     """What has happened in a run so far. Only `apply` changes it.
 
-    `tasks` are the tasks of `started` as objects that the run may change.
+    The attributes are in groups: the run's life, calls, plans, reviews, landing, the ending,
+    spending and queues. `tasks` are the tasks of `started` as objects that the run may change.
     """
 
     def __init__(self, started: ev.RunStarted, tasks: Iterable[TeamTask]) -> None:
@@ -288,19 +290,22 @@ class RunState:
         self.calls: dict[str | None, CallInFlight] = {}
         # What each unfinished call has saved, by its id.
         self.steps: dict[str | None, list[ev.StepSaved]] = {}
-        # The member whose review or redo was interrupted. Only it has the steps to resume from.
-        self._interrupted: dict[str, str] = {}
+        # By task id, who must resume an interrupted review or redo, as only it has the steps.
+        self._resumers: dict[str, str] = {}
         # The tasks whose call the budget refused, each with its stage, until the run resumes.
         self._unaffordable: dict[str, Purpose] = {}
 
         # A plan that is not on the board yet, and those that a person has sent back.
         self.proposal: tuple[PlannedTask, ...] | None = started.plan
         self.returned_plans: list[tuple[tuple[PlannedTask, ...], str]] = []
+        # The lead's failed tries at the plan that is due, and a count that numbers its calls.
         self.plan_failures: list[ev.LeadFailed] = []
         self.plan_replies = 0
         self.planned = False
         self.replans = 0
+        # Whether the lead has answered a failure with no new task.
         self._given_up = False
+        # Any other check on a task is a model's command.
         given: list[PlannedTask | TeamTask] = [*(started.plan or ()), *started.tasks]
         self._callers_checks = {None, *(task.check for task in given)}
 
@@ -309,11 +314,14 @@ class RunState:
         self.reviews_failed: Counter[str] = Counter()
         # Whether the latest call to start was a review: the phase, under the rounds schedule.
         self.reviewing = False
+
         # The task that holds the merge queue, from its landing to the end of any redo.
         self.merging: str | None = None
         # The ids of the tasks that have landed, in that order, and the files that they changed.
         self.landed: list[str] = []
         self.changed_files: set[str] = set()
+
+        # What the lead wrote and how the final checks went, until more tasks are added.
         self.written_output: str | None = None
         self.final_checks: tuple[CheckResult, ...] | None = None
 
@@ -321,7 +329,8 @@ class RunState:
         self.forfeited = NO_USAGE
         self.out_of_budget = False
         # What the budget had left when the driver last said so, if there is one.
-        self.room: Amount | None = None
+        self.budget_left: Amount | None = None
+        # What `forecast.py` goes by.
         self.work_cost, self.review_cost = MeanCost(), MeanCost()
         self.longest_result = 0
 
@@ -347,15 +356,15 @@ class RunState:
         return state
 
     def apply(self, event: ev.Event) -> None:
-        """Make the changes that the table of stages gives for the event, and its own."""
+        """Begin or end a call, as the table of stages says, around the event's `_on_<type>`."""
         self.seq, kind = event.seq, type(event)
         if self._time is not None and event.time > self._time:
             self.running_seconds += event.time - self._time
         self._time = event.time
         if stage := _BEGUN_BY.get(kind):
             self._begin_call(stage, event)
-        if change := self._CHANGES.get(kind):
-            change(self, event)
+        if handler := _HANDLERS.get(event.type):
+            handler(self, event)
         if kind in _ENDINGS:
             self._end_call(event.task_id)
             self.steps.pop(event.call, None)
@@ -371,7 +380,7 @@ class RunState:
         self.calls[event.task_id] = CallInFlight(stage.purpose, member_id, event, pool)
         if event.task_id:
             self.waiting[stage.purpose].discard(event.task_id)
-            self._interrupted.pop(event.task_id, None)
+            self._resumers.pop(event.task_id, None)
 
     def _end_call(self, task_id: str | None) -> CallInFlight | None:
         if call := self.calls.pop(task_id, None):
@@ -392,7 +401,7 @@ class RunState:
         else:
             self.waiting[purpose].append(task_id)
 
-    def _call_cut(self, event: ev.CallCut) -> None:
+    def _on_call_cut(self, event: ev.CallCut) -> None:
         """The task waits for the same stage again, and has used no attempt."""
         self.out_of_budget |= event.out_of_budget
         call, task_id = self._end_call(event.task_id), event.task_id
@@ -401,7 +410,7 @@ class RunState:
         if call.member_id != ev.ENGINE and (
             call.purpose is Purpose.REVIEW or task_id in self.board.redos
         ):
-            self._interrupted[task_id] = call.member_id
+            self._resumers[task_id] = call.member_id
         if call.purpose is Purpose.WORK:
             self.board.release(self.board.tasks[task_id])
         elif event.out_of_budget:
@@ -409,7 +418,7 @@ class RunState:
         else:
             self._enqueue(task_id, call.purpose)
 
-    def _step_saved(self, event: ev.StepSaved) -> None:
+    def _on_step_saved(self, event: ev.StepSaved) -> None:
         steps = self.steps.setdefault(event.call, [])
         if steps and steps[0].member_id != event.member_id:
             steps.clear()
@@ -417,19 +426,19 @@ class RunState:
 
     # Plans
 
-    def _lead_failed(self, event: ev.LeadFailed) -> None:
+    def _on_lead_failed(self, event: ev.LeadFailed) -> None:
         self.plan_replies += 1
         self.plan_failures.append(event)
 
-    def _plan_proposed(self, event: ev.PlanProposed) -> None:
+    def _on_plan_proposed(self, event: ev.PlanProposed) -> None:
         self.plan_replies += 1
         self.plan_failures, self.proposal = [], event.tasks
 
-    def _plan_returned(self, event: ev.PlanReturned) -> None:
+    def _on_plan_returned(self, event: ev.PlanReturned) -> None:
         self.returned_plans.append((self.proposal or (), event.feedback))
         self.proposal = None
 
-    def _planned(self, event: ev.Planned) -> None:
+    def _on_planned(self, event: ev.Planned) -> None:
         self.plan_replies += 1
         if self.planned:
             self.replans += 1
@@ -437,7 +446,7 @@ class RunState:
         self.planned, self.proposal, self.returned_plans, self.plan_failures = True, None, [], []
         self._add(event.tasks)
 
-    def _task_posted(self, event: ev.TaskPosted) -> None:
+    def _on_task_posted(self, event: ev.TaskPosted) -> None:
         if event.member_id == ev.ENGINE:
             self.board.add_output(event.task)
         else:
@@ -453,29 +462,29 @@ class RunState:
 
     # Work
 
-    def _task_started(self, event: ev.TaskStarted) -> None:
+    def _on_task_started(self, event: ev.TaskStarted) -> None:
         if event.task_id in self.board.redos:
             self.merging = event.task_id
         else:
             self.reviewing = False
         self.board.claim(self.board.tasks[event.task_id], event.member_id)
 
-    def _tool_called(self, event: ev.ToolCalled) -> None:
+    def _on_tool_called(self, event: ev.ToolCalled) -> None:
         if event.task_id and self._does_work(event.member_id):
             use = ToolUse(event.call_id, event.tool, event.arguments)
             self.board.tasks[event.task_id].history[-1].tool_calls += (use,)
 
-    def _tool_returned(self, event: ev.ToolReturned) -> None:
+    def _on_tool_returned(self, event: ev.ToolReturned) -> None:
         if event.task_id and self._does_work(event.member_id):
             for use in reversed(self.board.tasks[event.task_id].history[-1].tool_calls):
                 if use.call_id == event.call_id and use.succeeded is None:
                     use.succeeded, use.output = not event.is_error, event.output
                     break
 
-    def _task_submitted(self, event: ev.TaskSubmitted) -> None:
+    def _on_task_submitted(self, event: ev.TaskSubmitted) -> None:
         task = self.board.tasks[event.task_id]
         self.board.complete(task, event.result)
-        if self.room is not None:
+        if self.budget_left is not None:
             attempt = task.history[-1]
             self.work_cost.add(attempt.usage)
             # The reviewer reads what the tools returned too.
@@ -483,7 +492,7 @@ class RunState:
             size = len(event.result) + min(evidence, _MOST_EVIDENCE_CHARS)
             self.longest_result = max(self.longest_result, size)
 
-    def _task_failed(self, event: ev.TaskFailed) -> None:
+    def _on_task_failed(self, event: ev.TaskFailed) -> None:
         task = self.board.tasks[event.task_id]
         task.history[-1].notes, task.history[-1].refused = event.notes, event.refused
         self.board.fail(task, event.error)
@@ -491,14 +500,14 @@ class RunState:
 
     # Checks and review
 
-    def _checks_passed(self, event: ev.ChecksPassed) -> None:
+    def _on_checks_passed(self, event: ev.ChecksPassed) -> None:
         attempt = self.board.tasks[event.task_id].history[-1]
         attempt.checks, attempt.diff = event.checks, event.diff
 
-    def _review_started(self, event: ev.ReviewStarted) -> None:
+    def _on_review_started(self, event: ev.ReviewStarted) -> None:
         self.reviewing |= event.task_id not in self.board.redos
 
-    def _review_failed(self, event: ev.ReviewFailed) -> None:
+    def _on_review_failed(self, event: ev.ReviewFailed) -> None:
         task = self.board.tasks[event.task_id]
         self.reviews_failed[task.id] += 1
         failures = self.review_failures.setdefault(task.id, [])
@@ -508,10 +517,10 @@ class RunState:
             self._leave_merge_queue(task.id)
         self._enqueue(task.id, Purpose.REVIEW)
 
-    def _task_approved(self, event: ev.TaskApproved) -> None:
+    def _on_task_approved(self, event: ev.TaskApproved) -> None:
         self._judge(event, Verdict(True, event.feedback))
 
-    def _task_rejected(self, event: ev.TaskRejected) -> None:
+    def _on_task_rejected(self, event: ev.TaskRejected) -> None:
         task = self._judge(event, Verdict(False, event.feedback))
         if event.checks:
             task.history[-1].checks, task.history[-1].diff = event.checks, event.diff
@@ -520,7 +529,7 @@ class RunState:
 
     def _judge(self, event: ev.TaskEvent, verdict: Verdict) -> TeamTask:
         task = self.board.tasks[event.task_id]
-        if self.room is not None and event.member_id:
+        if self.budget_left is not None and event.member_id:
             self.review_cost.add(task.history[-1].review_usage)
         # With no reviewer, the verdict comes with no call.
         self.waiting[Purpose.REVIEW].discard(task.id)
@@ -530,22 +539,22 @@ class RunState:
 
     # Landing
 
-    def _landing_started(self, event: ev.LandingStarted) -> None:
+    def _on_landing_started(self, event: ev.LandingStarted) -> None:
         self.merging = event.task_id
 
-    def _task_landed(self, event: ev.TaskLanded) -> None:
+    def _on_task_landed(self, event: ev.TaskLanded) -> None:
         task = self.board.tasks[event.task_id]
         task.branch, task.commit = self.started.verification.branch, event.commit
         self.landed.append(task.id)
         self.changed_files.update(event.files)
 
-    def _task_bounced(self, event: ev.TaskBounced) -> None:
+    def _on_task_bounced(self, event: ev.TaskBounced) -> None:
         task = self.board.tasks[event.task_id]
         self.board.redo(task, event.reason)
         # Should the redo fail with an error, this is what the next attempt has to fix.
         task.feedback = event.reason
 
-    def _work_kept(self, event: ev.WorkKept) -> None:
+    def _on_work_kept(self, event: ev.WorkKept) -> None:
         self.board.tasks[event.task_id].branch = event.branch
 
     def _leave_merge_queue(self, task_id: str) -> None:
@@ -554,19 +563,19 @@ class RunState:
 
     # The output and the final checks, which do not cover a task that was posted meanwhile
 
-    def _output_written(self, event: ev.OutputWritten) -> None:
+    def _on_output_written(self, event: ev.OutputWritten) -> None:
         # In a migrated run, the lead may have written it in a call of no task.
         if None in self.calls:
             self.plan_replies += 1
             self.plan_failures = []
         self.written_output = event.output if self.board.all_done else None
 
-    def _final_checks_ended(self, event: ev.FinalChecksEnded) -> None:
+    def _on_final_checks_ended(self, event: ev.FinalChecksEnded) -> None:
         self.final_checks = event.checks if self.board.all_done else None
 
     # Spending
 
-    def _usage_reported(self, event: ev.UsageReported) -> None:
+    def _on_usage(self, event: ev.UsageReported) -> None:
         self.usage[event.member_id] = self.usage.get(event.member_id, NO_USAGE) + event.usage
         if event.forfeited:
             self.forfeited += event.forfeited
@@ -577,33 +586,33 @@ class RunState:
             else:
                 attempt.review_usage += event.usage
 
-    def _budget_left(self, event: ev.BudgetLeft) -> None:
-        self.room = Amount.up_to(event.tokens, event.cost_usd, event.calls)
+    def _on_budget_left(self, event: ev.BudgetLeft) -> None:
+        self.budget_left = Amount.up_to(event.tokens, event.cost_usd, event.calls)
 
     # The run's life
 
-    def _run_resumed(self, event: ev.RunResumed) -> None:
+    def _on_run_resumed(self, event: ev.RunResumed) -> None:
         self.running_seconds = event.running_seconds
         self._set_members(event.members)
         self.budget, self.out_of_budget, self.ended = event.budget, False, None
-        if self.room is not None:
-            self.room = Amount.up_to(None, None, None)
+        if self.budget_left is not None:
+            self.budget_left = Amount.up_to(None, None, None)
         if self.stopping and self.stopping.reason != "plan_refused":
             self.stopping = None
         # The lead and the reviewers get their tries afresh.
         self.plan_failures = []
-        if (output := self.board.output) and output.error and self.is_exhausted(output):
-            self.board.output = None
+        if (output := self.board.output_task) and output.error and self.is_exhausted(output):
+            self.board.output_task = None
         again = dict.fromkeys(self.review_failures, Purpose.REVIEW) | self._unaffordable
         self.review_failures, self._unaffordable = {}, {}
         for task_id, purpose in again.items():
             self.board.tasks[task_id].error = None
             self._enqueue(task_id, purpose)
 
-    def _run_stopping(self, event: ev.RunStopping) -> None:
+    def _on_run_stopping(self, event: ev.RunStopping) -> None:
         self.stopping = event
 
-    def _run_ended(self, event: ev.RunEnded) -> None:
+    def _on_run_ended(self, event: ev.RunEnded) -> None:
         self.ended = event
 
     def _set_members(self, members: tuple[MemberInfo, ...]) -> None:
@@ -625,67 +634,41 @@ class RunState:
         writers = tuple(worker.id for worker in workers if worker.writes)
         self._writers = writers if self.has_files and 0 < len(writers) < len(workers) else None
 
-    _CHANGES: ClassVar[dict[type, Callable[["RunState", Any], None]]] = {
-        ev.CallCut: _call_cut,
-        ev.StepSaved: _step_saved,
-        ev.LeadFailed: _lead_failed,
-        ev.PlanProposed: _plan_proposed,
-        ev.PlanReturned: _plan_returned,
-        ev.Planned: _planned,
-        ev.TaskPosted: _task_posted,
-        ev.TaskStarted: _task_started,
-        ev.ToolCalled: _tool_called,
-        ev.ToolReturned: _tool_returned,
-        ev.TaskSubmitted: _task_submitted,
-        ev.TaskFailed: _task_failed,
-        ev.ChecksPassed: _checks_passed,
-        ev.ReviewStarted: _review_started,
-        ev.ReviewFailed: _review_failed,
-        ev.TaskApproved: _task_approved,
-        ev.TaskRejected: _task_rejected,
-        ev.LandingStarted: _landing_started,
-        ev.TaskLanded: _task_landed,
-        ev.TaskBounced: _task_bounced,
-        ev.WorkKept: _work_kept,
-        ev.OutputWritten: _output_written,
-        ev.FinalChecksEnded: _final_checks_ended,
-        ev.UsageReported: _usage_reported,
-        ev.BudgetLeft: _budget_left,
-        ev.RunResumed: _run_resumed,
-        ev.RunStopping: _run_stopping,
-        ev.RunEnded: _run_ended,
-    }
-
     # Who may take a task
 
     def _workers_for(self, task: TeamTask) -> Takers:
         if task.attempts >= self.config.max_rounds or task.assignee in self.leads.members:
             return ()
-        interrupted = self.board.interrupted.get(task.id)
-        if task.assignee is not None or not (task.history or interrupted):
-            return _assignee_of(task) or self._writers
-        # An interrupted call resumes from its last step, which only its own member has.
-        last, workers = interrupted or task.history[-1], self.workers.members
-        worker = workers.get(last.member_id)
+        if task.assignee is not None:
+            return (task.assignee,)
+        interrupted = self.board.interrupted_attempts.get(task.id)
+        if not (last := interrupted or (task.history[-1] if task.history else None)):
+            return self._writers
+        # Only the last worker has an interrupted call's steps, or the files in a folder of its own.
+        worker = self.workers.members.get(last.member_id)
         if worker and (interrupted or worker.own_workspace):
             return (worker.id,)
+        return self._workers_to_retry(task.history, after_error=last.error is not None)
+
+    def _workers_to_retry(self, history: list[Attempt], *, after_error: bool) -> Takers:
+        """Prefer workers that have met no error on the task, then those with an untried tool."""
+        workers = self.workers.members
         able = self._writers or tuple(workers)
-        if last.error is not None:
-            failed = {attempt.member_id for attempt in task.history if attempt.error is not None}
+        if after_error:
+            failed = {attempt.member_id for attempt in history if attempt.error is not None}
             able = tuple(id_ for id_ in able if id_ not in failed) or able
-        # The task may need a tool that nobody who has tried it has.
-        tried = (workers[each.member_id] for each in task.history if each.member_id in workers)
+        tried = (workers[each.member_id] for each in history if each.member_id in workers)
         tools = {tool for worker in tried for tool in worker.tools}
         able = tuple(id_ for id_ in able if not tools.issuperset(workers[id_].tools)) or able
         return able if len(able) < len(workers) else None
 
     def redoers_for(self, task_id: str) -> Takers:
-        if member_id := self._interrupted.get(task_id):
+        if member_id := self._resumers.get(task_id):
             return (member_id,)
         return _assignee_of(self.board.tasks[task_id]) or self._writers
 
     def reviewers_for(self, task_id: str) -> Takers:
-        if member_id := self._interrupted.get(task_id):
+        if member_id := self._resumers.get(task_id):
             return (member_id,)
         if not (failures := self.review_failures.get(task_id)):
             return None
@@ -699,8 +682,8 @@ class RunState:
 
     @property
     def plan_rules(self) -> PlanRules:
-        room = self.config.max_tasks + self.board.replaced
-        return PlanRules(self.board.work, self.workers.members, room)
+        max_tasks = self.config.max_tasks + self.board.replaced
+        return PlanRules(self.board.work, self.workers.members, max_tasks)
 
     @property
     def has_work_waiting(self) -> bool:
@@ -713,7 +696,7 @@ class RunState:
     def is_exhausted(self, task: TeamTask) -> bool:
         if task.status is not TaskStatus.REJECTED or task.replaced_by:
             return False
-        if task.id not in self.board.outputs:
+        if task.id not in self.board.output_tasks:
             return task.attempts >= self.config.max_rounds
         # As with a plan, a lead's replies that cannot be used at all have tries of their own.
         unusable = sum(attempt.error is not None for attempt in task.history)
@@ -729,7 +712,7 @@ class RunState:
         """Whether all that is missing is the lead's output, and it has an attempt to make."""
         if not (self.board.all_done and self.lacks_output):
             return False
-        task = self.board.output
+        task = self.board.output_task
         return task is None or (task.status in MOVES["claim"][0] and not self.is_exhausted(task))
 
     @property
@@ -762,7 +745,7 @@ class RunState:
 
     def tasks(self) -> list[TeamTask]:
         """Return the tasks that a result lists. The lead's is among them only until it is done."""
-        output = self.board.output
+        output = self.board.output_task
         unwritten = [output] if output and output.status is not TaskStatus.DONE else []
         return [*self.board.work.values(), *unwritten]
 
@@ -770,4 +753,12 @@ class RunState:
         return [task for task in self.board.work.values() if task.status is TaskStatus.DONE]
 
     def output(self) -> str:
+        """Return the run's output: what the lead wrote, or else the done results."""
         return self.written_output or "\n\n".join(task.result or "" for task in self.board.parts())
+
+
+_HANDLERS: dict[str, Callable[[RunState, Any], None]] = {
+    name.removeprefix("_on_"): method
+    for name, method in vars(RunState).items()
+    if name.startswith("_on_")
+}

@@ -179,7 +179,7 @@ class Timeline:
         kind, attempt = _BEGINNINGS[type(event)], board.tasks[task_id].attempts if task_id else 1
         if isinstance(event, ev.LeadAsked):
             kind, attempt = event.purpose, event.attempt
-        elif kind == "work" and task_id in board.outputs:
+        elif kind == "work" and task_id in board.output_tasks:
             kind = "output"
         member_id = event.member_id or ev.ENGINE
         span = Span(event, kind, member_id, attempt, task_id in board.redos, now, now)

@@ -212,7 +212,10 @@ def _open_repository(
 
     board, copies = state.board, state.started.verification.copies
     unfinished = (task for task in board.tasks.values() if task.status is not TaskStatus.DONE)
-    attempts = [*board.interrupted.values(), *(a for task in unfinished for a in task.history)]
+    attempts = [
+        *board.interrupted_attempts.values(),
+        *(a for task in unfinished for a in task.history),
+    ]
     in_place = {info.id for info in state.members if info.own_workspace}
     uses = (use for a in attempts if a.member_id not in in_place for use in a.tool_calls)
     return open_repository(

@@ -163,11 +163,13 @@ class Performer:
             self._run_interceptors, lambda each, on: each.job(call, on), lambda: self._do(call)
         )
 
-    async def _do(self, call: ActiveCall) -> object:
-        """Return a member's reply, or the event that ends one of the engine's own calls."""
+    def _do(self, call: ActiveCall) -> Awaitable[object]:
+        """Give a member's reply, or the event that ends one of the engine's own calls."""
+        member = self._members.get(call.member_id)
+        return self._call_member(call, member) if member else self._call_engine(call)
+
+    async def _call_engine(self, call: ActiveCall) -> ev.Event:
         request, task = call.request, call.task
-        if member := self._members.get(request.member.id):
-            return await self._call_member(call, member)
         if request.purpose is Purpose.APPROVE:
             approve_plan = self._run.request.approve_plan
             assert approve_plan is not None
@@ -294,7 +296,8 @@ class Performer:
     # The stages
 
     async def _call_member(self, call: ActiveCall, member: OpenMember) -> object:
-        request, repository, prompt = call.request, self._repository, call.request.prompt
+        request, repository = call.request, self._repository
+        prompt = request.prompt
         if repository and request.task_id and request.purpose is Purpose.WORK:
             if self._needs_no_copy(request):
                 call.make_copy = partial(repository.workspace, request.task_id)

@@ -53,6 +53,7 @@ def test_no_reply_crashes_a_reader(reply):
             assert read(reply)
 
 
+@pytest.mark.slow
 @given(values, st.sampled_from([None, 1]), st.booleans())
 def test_valid_json_in_prose_is_read_as_it_is(value, indent, ascii_only):
     text = json.dumps({"value": value}, indent=indent, ensure_ascii=ascii_only)
