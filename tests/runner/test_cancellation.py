@@ -5,7 +5,7 @@ import anyio
 import anyio.lowlevel
 import pytest
 
-from teamrunner import Agent, AgentTeam, TeamRunner
+from teamrunner import Agent, AgentTeam, TeamRunner, current_call
 from teamrunner.runner import feed
 from tests.support.model_server import ModelServer, Reply
 from tests.support.teams import Script, hang, plan, runner_of
@@ -68,6 +68,8 @@ async def cancel_busy_workers(cancel):
     cleaned = []
 
     async def busy(prompt):
+        if current_call().task.description == "A":
+            return "kept"
         try:
             await anyio.sleep_forever()
         finally:
@@ -75,7 +77,7 @@ async def cancel_busy_workers(cancel):
                 await anyio.sleep(0.001)
             cleaned.append(prompt)
 
-    runner, before = runner_of(Script("kept", busy), concurrency=2), running()
+    runner, before = runner_of(busy, concurrency=2), running()
     await cancel(
         lambda: runner.run_until_done("goal", tasks=list("ABCD")), anyio.wait_all_tasks_blocked
     )
