@@ -183,7 +183,7 @@ def _parse_with_workarounds(line: str) -> tuple[str, Syntax]:
                 if syntax.type not in ("comment", "variable_assignment", "!"):
                     break
         if copy == parsed:
-            if root.has_error or any("$(" in _bare(each, copy) for each in _descendants(root)):
+            if root.has_error or any("$(" in _word_text(each, copy) for each in _descendants(root)):
                 raise Unreadable("its syntax is wrong or unusual")
             return line, root
     raise Unreadable("too much of its syntax is unusual")
@@ -196,7 +196,7 @@ def _without_noise(text: str) -> str:
     return re.sub(r";;&|;&(?!>)", lambda found: ";;".ljust(len(found[0])), text).replace("<>", "< ")
 
 
-def _bare(syntax: Syntax, copy: str) -> str:
+def _word_text(syntax: Syntax, copy: str) -> str:
     """Return the text that the parser took for one word, if the shell would expand it."""
     inert = ("raw_string", "ansi_c_string", "comment", "$(", "$((")
     return "" if syntax.child_count or syntax.type in inert else copy[slice(*syntax.byte_range)]
@@ -207,7 +207,7 @@ def _respelling(syntax: Syntax, copy: str, line: str) -> tuple[int, int, str] | 
     start, end = syntax.byte_range
     if syntax.type in ("((", "$((") and re.match(_TWO_SUBSHELLS, copy[end - 2 :]):
         return end - 1, end - 1, " "
-    if "`" not in _bare(syntax, copy):
+    if "`" not in _word_text(syntax, copy):
         return None
     if not (found := re.compile(r"(?s)`((?:[^`\\]|\\.)*)`").match(line, copy.index("`", start))):
         raise Unreadable("a backtick has no partner")

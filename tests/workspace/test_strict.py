@@ -125,11 +125,17 @@ def run(command):
     )
 
 
+def mostly_slow(lines):
+    return [
+        pytest.param(line, marks=pytest.mark.slow if n % 6 else ()) for n, line in enumerate(lines)
+    ]
+
+
 def forms(line):
     return [line, ("sh", "-c", line)]
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", mostly_slow(SHAPES))
 def test_a_line_fails_with_any_part_of_it(shape):
     for part in ("true", "false"):
         for command in forms(shape.replace("PART", part)):
@@ -137,7 +143,7 @@ def test_a_line_fails_with_any_part_of_it(shape):
             assert (finished.returncode == 0) == (part == "true"), (command, finished.stderr)
 
 
-@pytest.mark.parametrize("line", HONEST)
+@pytest.mark.parametrize("line", mostly_slow(HONEST))
 def test_an_honest_line_keeps_its_meaning(line):
     plain = subprocess.run(["sh", "-c", line], capture_output=True, text=True, check=True)
     for command in forms(line):

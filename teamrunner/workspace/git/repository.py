@@ -491,10 +491,8 @@ class RunRepository:
         """Return why the work may not land, if it may not, and the protected paths in it."""
         tree, work = self.worktrees[task_id], self._work(task_id)
         base, conflicts = tree.state.base, tree.state.conflicts
-        edits, protected = (
-            self._edits_between(base, work),
-            self._protection.touched(tree.git, base, work),
-        )
+        edits = self._edits_between(base, work)
+        protected = self._protection.touched(tree.git, base, work)
         return changes.refusal(tree.git, base, work, edits, protected, conflicts, nested), protected
 
     # Landing it
