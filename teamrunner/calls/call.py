@@ -140,6 +140,8 @@ class ActiveCall(Call):
     streams = False
     # When the run first started, which tells it from a deleted one of the same id.
     began = 0.0
+    # Whether it was begun before, and stopped or killed.
+    was_interrupted = False
     # Whether a call that is resumed finds the files just as it left them.
     files_kept = False
     # Set while `workspace` is the user's own folder, which must then only be read.

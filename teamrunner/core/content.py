@@ -25,7 +25,6 @@ _TEXT_TYPE = r"text/.*|application/(.*\+)?(json|xml|yaml|toml)|image/svg\+xml"
 
 # For an image or a PDF's page. The dearest known is gpt-4o-mini's largest image, at 48,169.
 _MAX_PAGE_TOKENS = 50_000
-_USUAL_PAGE_TOKENS = 2_000
 # The most that a provider takes, which stands for a number that cannot be read.
 _MAX_PDF_PAGES = 600
 
@@ -92,12 +91,6 @@ def max_tokens(attachment: Attachment) -> int:
     """Return the most input tokens that a provider may bill for it. Budgets reserve this."""
     part = as_part(attachment)
     return len(part.encode()) if isinstance(part, str) else _pages(part) * _MAX_PAGE_TOKENS
-
-
-def usual_tokens(attachment: Attachment) -> int:
-    """Return about how much of a model's context it takes."""
-    part = as_part(attachment)
-    return len(part) // 4 if isinstance(part, str) else _pages(part) * _USUAL_PAGE_TOKENS
 
 
 def _pages(attachment: Attachment) -> int:

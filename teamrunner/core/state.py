@@ -288,6 +288,7 @@ class RunState:
 
         # The call that each task is in, and on None the run as a whole.
         self.calls: dict[str | None, CallInFlight] = {}
+        self.interrupted_calls: set[str | None] = set()
         # What each unfinished call has saved, by its id.
         self.steps: dict[str | None, list[ev.StepSaved]] = {}
         # By task id, who must resume an interrupted review or redo, as only it has the steps.
@@ -404,6 +405,7 @@ class RunState:
     def _on_call_cut(self, event: ev.CallCut) -> None:
         """The task waits for the same stage again, and has used no attempt."""
         self.out_of_budget |= event.out_of_budget
+        self.interrupted_calls.add(event.call)
         call, task_id = self._end_call(event.task_id), event.task_id
         if call is None or task_id is None:
             return

@@ -39,6 +39,7 @@ from teamrunner.runner.setup import (
     ToolOptions,
     checked_request,
 )
+from teamrunner.store.protocol import Store
 
 TeamTool = Callable[[str], Coroutine[Any, Any, str]]
 
@@ -127,6 +128,8 @@ class InnerTeam(BuiltinExecutor):
     async def _finish(self, prompt: str) -> str:
         call = CURRENT.get()
         try:
+            if call and call.was_interrupted and self.setup.store:
+                prompt = await _first_prompt(self.setup.store, call) or prompt
             # A prompt holds a goal and more, so the limit on goals does not apply to it.
             request = self.request(prompt, call)
             if call and call.journal and self.setup.store:
@@ -180,6 +183,12 @@ def _run_id(call: ActiveCall, prompt: str) -> str:
     """Name the inner run so that a resumed outer run resumes it, and a retry does not."""
     digest = hashlib.sha256(ascii((call.key, call.began, call.member_id, prompt)).encode())
     return f"{call.run_id[:100]}.{digest.hexdigest()[:16]}"
+
+
+async def _first_prompt(store: Store, call: ActiveCall) -> str | None:
+    """Return the prompt that the call's inner run began with, which may be worded anew by now."""
+    runs = (run for run in await store.runs() if run.run_id.startswith(call.run_id[:100]))
+    return next((run.goal for run in runs if run.run_id == _run_id(call, run.goal)), None)
 
 
 def _outer_is_tighter(call: ActiveCall, own: Budget | None, result: TeamRunResult) -> bool:

@@ -147,6 +147,7 @@ class Performer:
         call = ActiveCall(run.request.run_id, request, None, run.request.context, report)
         call.journal, call.streams, call.mask = self._journal, self._streams, self._mask
         call.began = run.state.started.time
+        call.was_interrupted = request.id in run.state.interrupted_calls
         # Asked before the copy is made, or made anew.
         if request.steps and run.repository and request.purpose is Purpose.WORK:
             has_work = run.repository.has_work(request.task_id or "")

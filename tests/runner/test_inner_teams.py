@@ -236,6 +236,28 @@ async def test_a_resumed_run_continues_its_inner_run_and_a_retry_starts_anew(tmp
     assert result.usage_by_member["worker"] == Usage(600, 0, 0, 6, 1.5)
 
 
+async def test_an_inner_run_is_resumed_though_its_prompt_is_now_worded_differently(tmp_path):
+    store, worker = SQLiteStore(tmp_path / "runs.db"), Script(paid)
+    replies = Script("no plan", plan("a"))
+
+    async def lead(prompt):
+        await worker.execute(prompt)
+        return await replies.execute(prompt)
+
+    async def stop_in_the_second_try(event):
+        if event.type == "run_ended" and len(worker.calls) == 2 and not scope.cancel_called:
+            scope.cancel()
+            await anyio.sleep_forever()
+
+    outer = team_of(echo, store=store)
+    outer.team.add_member("lead", "lead")
+    outer.bind_session("lead", team_of(lead, store=store).as_tool(on_event=stop_in_the_second_try))
+    with anyio.CancelScope() as scope:
+        await outer.run_until_done("goal", run_id="job")
+    # The lead's tries start afresh, so its prompt no longer tells of the first.
+    assert ((await outer.resume("job")).success, len(worker.calls)) == (True, 2)
+
+
 @pytest.mark.slow
 async def test_an_inner_run_that_ended_before_the_outer_one_heard_is_not_paid_again(tmp_path):
     store, worker = SQLiteStore(tmp_path / "runs.db"), Script(paid)
