@@ -27,7 +27,7 @@ from contextlib import AsyncExitStack, ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from time import monotonic
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Self, cast
 
 import anyio
 import httpx
@@ -63,6 +63,8 @@ from teamrunner.llm.wire.sse import EventSplitter, check_size
 from teamrunner.workspace.environment import is_loopback, proxy_for
 
 if TYPE_CHECKING:
+    import httpcore
+
     from teamrunner.llm.local.model import LocalModel
 
 _OUT_OF_FILES = (errno.EMFILE, errno.ENFILE)
@@ -982,12 +984,42 @@ class Route:
     tls: ssl.SSLContext
     proxy: httpx.Proxy | None
 
-    def transport(self) -> httpx.AsyncBaseTransport:
-        from teamrunner.llm.connection import DirectTransport
-
+    def transport(self) -> httpx.AsyncHTTPTransport:
         if self.proxy is None:
-            return DirectTransport(self.tls)
+            return _DirectTransport(self.tls)
         return httpx.AsyncHTTPTransport(verify=self.tls, proxy=self.proxy, limits=_ONE_CONNECTION)
+
+
+class _DirectTransport(httpx.AsyncHTTPTransport):
+    """httpx's transport without its pool of one, which took a tenth of a call's processor time.
+
+    It stays that class, so that a test which mocks httpx never reaches the real provider.
+    """
+
+    def __init__(self, tls: ssl.SSLContext) -> None:
+        super().__init__(verify=tls)
+        self._pool = cast("httpcore.AsyncConnectionPool", _Connection(tls))
+
+
+class _Connection:
+    """Takes one request at a time, and connects again if the server has hung up since the last."""
+
+    def __init__(self, tls: ssl.SSLContext) -> None:
+        self._tls = tls
+        self._open: httpcore.AsyncHTTPConnection | None = None
+
+    async def handle_async_request(self, request: "httpcore.Request") -> "httpcore.Response":
+        if self._open is None or not self._open.is_available() or self._open.has_expired():
+            from httpcore import AsyncHTTPConnection
+
+            await self.aclose()
+            self._open = AsyncHTTPConnection(request.url.origin, self._tls)
+        return await self._open.handle_async_request(request)
+
+    async def aclose(self) -> None:
+        if self._open:
+            with anyio.CancelScope(shield=True):
+                await self._open.aclose()
 
 
 def find_route(url: httpx.URL | None) -> Route:

@@ -165,7 +165,12 @@ def with_note(results: Iterable[CheckResult], note: str) -> tuple[CheckResult, .
 def checked_verdict(verdict: object, source: str) -> Verdict:
     if not isinstance(verdict, Verdict):
         raise FatalError(f"{source} must return Verdict(approved, feedback), not {verdict!r:.80}")
-    return Verdict(verdict.approved, clean(cut(verdict.feedback, _MAX_FEEDBACK_CHARS)))
+    # Masked first, as the cut could leave half of a secret.
+    return Verdict(verdict.approved, clean(cut(_mask(verdict.feedback), _MAX_FEEDBACK_CHARS)))
+
+
+def _mask(text: str) -> str:
+    return call.mask(text) if (call := CURRENT.get()) else text
 
 
 async def _call(
@@ -183,8 +188,7 @@ async def _call(
     except Exception as error:
         if any(isinstance(leaf, FatalError) for leaf in leaves(error)):
             raise
-        mask = call.mask if (call := CURRENT.get()) else str
-        return Verdict(False, f"`{name}` failed with {describe(error, mask)}")
+        return Verdict(False, f"`{name}` failed with {describe(error, _mask)}")
     return Verdict(False, f"`{name}` failed: it did not end within {seconds:g} seconds")
 
 

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
 import anyio
+import httpx
 import pytest
 
 from teamrunner.core.content import Attachment
@@ -104,6 +105,19 @@ async def test_a_connection_that_the_server_dropped_is_replaced_at_no_cost():
         async with client_for(server, max_retries=0) as client:
             await client.complete(ask())
             assert (await client.complete(ask(on_restart=restart))).message.text == "second"
+
+
+async def test_a_test_that_mocks_httpx_does_not_reach_the_server(monkeypatch):
+    async def mocked(transport, request):
+        return httpx.Response(
+            200, json={"choices": [{"message": {"content": "mocked"}, "finish_reason": "stop"}]}
+        )
+
+    monkeypatch.setattr(httpx.AsyncHTTPTransport, "handle_async_request", mocked)
+    with ModelServer("real") as server:
+        async with client_for(server) as client:
+            assert (await client.complete(ask())).message.text == "mocked"
+    assert server.connections == 0
 
 
 async def test_a_connection_that_the_server_said_it_would_close_is_not_used_again():
