@@ -2,7 +2,7 @@
 
 import pytest
 
-from teamrunner import Agent, AgentTeam, CommandCheck, FatalError, InPlace, TeamRunner
+from teamrunner import Agent, AgentTeam, CommandCheck, FatalError, InPlace, TeamRunner, Verdict
 from teamrunner.testing import ScriptedModel
 from tests.support.teams import Script, echo
 from tests.support.verified import run, runner_of
@@ -86,14 +86,17 @@ async def test_an_error_in_on_event_is_logged_without_the_runs_secrets(tmp_path,
     assert SECRET not in caplog.text
 
 
-async def test_a_checks_long_error_is_masked_before_it_is_cut(tmp_path):
+@pytest.mark.parametrize("raises", [True, False])
+async def test_what_a_check_says_is_masked_before_it_is_cut(tmp_path, raises):
     async def check(task, workspace):
-        raise OSError(SECRET * 500)
+        if raises:
+            raise OSError(SECRET * 500)
+        return Verdict(False, f"{SECRET} " * 100_000)
 
     (tmp_path / ".env").write_text(f"DB_PASSWORD={SECRET}\n")
     agent, options = Agent(ScriptedModel("Done.")), {"isolation": InPlace(), "checks": [check]}
     runner = TeamRunner.with_agent(AgentTeam("team"), agent, tmp_path, **options)
     runner.add_worker("worker")
     stored = told(*await run(runner, "a"))
-    assert "failed with OSError: [redacted]" in stored
+    assert ("failed with OSError: [redacted]" if raises else "[redacted] [redacted]") in stored
     assert "hunter" not in stored
