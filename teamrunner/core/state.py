@@ -688,6 +688,11 @@ class RunState:
         return PlanRules(self.board.work, self.workers.members, max_tasks)
 
     @property
+    def spent(self) -> tuple[Usage, ...]:
+        """All that counts against the budget: each member's usage, and what was forfeited."""
+        return (*self.usage.values(), self.forfeited)
+
+    @property
     def has_work_waiting(self) -> bool:
         return bool(self.board.ready or self.board.waiting_redos() or self.waiting[Purpose.REVIEW])
 

@@ -48,7 +48,7 @@ _DEPTH = ContextVar("teamrunner.depth", default=0)
 _WHOLE_GOAL = "Do all that the goal asks."
 # Stands in for the spending of a run that could not afford its first call.
 _A_SMALL_CALL = Amount(tokens=2_000, usd=0.005, calls=1)
-MAX_DESCRIPTION_CHARS = 10_000
+_MAX_TOOL_DESCRIPTION_CHARS = 10_000
 # Some providers refuse a description of over 1,024 characters.
 _MAX_SKILLS_CHARS = 500
 GOAL_DESCRIPTION = (
@@ -235,7 +235,9 @@ def tool_of(
             return f"{UNFINISHED} (error): it got no plan.\n\n{fence('error', describe(error))}"
 
     ask_team.__name__ = ask_team.__qualname__ = name
-    ask_team.__doc__ = checked_text("the tool's description", description, MAX_DESCRIPTION_CHARS)
+    ask_team.__doc__ = checked_text(
+        "the tool's description", description, _MAX_TOOL_DESCRIPTION_CHARS
+    )
     setattr(ask_team, _TEAM_MARK, (ask_team, inner))
     return ask_team
 

@@ -257,7 +257,7 @@ def verification_of(
 
 
 def _ledger(budget: Budget | None, stored: RunState | None) -> Ledger | None:
-    spent = (*stored.usage.values(), stored.forfeited) if stored else ()
+    spent = stored.spent if stored else ()
     if (call := CURRENT.get()) and call.ledger:
         return Ledger(Amount.allowed_by(budget), spent, call.ledger, call.kept)
     return None if budget is None else Ledger(Amount.allowed_by(budget), spent)

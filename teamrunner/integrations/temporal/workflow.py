@@ -172,8 +172,7 @@ class _Driver:
         self._run = run
         self._stops = stops
         self._scheduler = Scheduler(state)
-        spent = (*state.usage.values(), state.forfeited)
-        self._ledger = Ledger(Amount.allowed_by(budget), spent) if budget else None
+        self._ledger = Ledger(Amount.allowed_by(budget), state.spent) if budget else None
         self._log = RunLog(run.run_id)
         # A call is due, then in flight under a serial number, and then finished.
         self._due: deque[CallRequest] = deque()
