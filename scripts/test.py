@@ -8,7 +8,10 @@ import sys
 
 from environment import ROOT, launch
 
-EXTRAS = ["dev", "langgraph", "local", "mcp", "openai-agents", "otel", "pydantic-ai", "temporal"]
+EXTRAS = [
+    *("dev", "langgraph", "local", "mcp", "openai-agents"),
+    *("otel", "postgres", "pydantic-ai", "temporal"),
+]
 
 if __name__ == "__main__":
     # Tests start many Python processes, and each would compile every module that it imports.
