@@ -24,11 +24,13 @@ if TYPE_CHECKING:
     from teamrunner.calls.call import Call as Call
     from teamrunner.calls.call import current_call as current_call
     from teamrunner.calls.executor import AgentExecutor as AgentExecutor
+    from teamrunner.calls.questions import ask_later as ask_later
     from teamrunner.checks.command import CommandCheck as CommandCheck
     from teamrunner.core.budget import Budget as Budget
     from teamrunner.core.content import Attachment as Attachment
     from teamrunner.core.errors import BoardError as BoardError
     from teamrunner.core.errors import FatalError as FatalError
+    from teamrunner.core.errors import InboxError as InboxError
     from teamrunner.core.errors import LLMError as LLMError
     from teamrunner.core.errors import OutputError as OutputError
     from teamrunner.core.errors import PlanError as PlanError
@@ -37,6 +39,7 @@ if TYPE_CHECKING:
     from teamrunner.core.errors import TeamRunnerError as TeamRunnerError
     from teamrunner.core.errors import UnfinishedError as UnfinishedError
     from teamrunner.core.events import Event as Event
+    from teamrunner.core.questions import Question as Question
     from teamrunner.core.result import TeamRunResult as TeamRunResult
     from teamrunner.core.roster import TeamConfig as TeamConfig
     from teamrunner.core.roster import TeamMember as TeamMember
@@ -107,6 +110,7 @@ _HOMES = {
     "load_team": "autoteam.team_file",
     "Call": "calls.call",
     "current_call": "calls.call",
+    "ask_later": "calls.questions",
     "AgentExecutor": "calls.executor",
     "CommandCheck": "checks.command",
     "Budget": "core.budget",
@@ -117,6 +121,8 @@ _HOMES = {
     "OutputError": "core.errors",
     "PlanError": "core.errors",
     "PlanRefused": "core.errors",
+    "InboxError": "core.errors",
+    "Question": "core.questions",
     "TeamConfigError": "core.errors",
     "TeamRunnerError": "core.errors",
     "UnfinishedError": "core.errors",

@@ -19,7 +19,14 @@ from teamrunner.agents.answers import (
     strip_reasoning,
 )
 from teamrunner.agents.model_call import CountedTokens, OutputCap, call_model
-from teamrunner.calls.call import CURRENT, ActiveCall, in_tool_call, report, tool_key
+from teamrunner.calls.call import (
+    CURRENT,
+    ActiveCall,
+    in_tool_call,
+    report,
+    stopped_at_a_question,
+    tool_key,
+)
 from teamrunner.calls.interception import INTERCEPTORS, through
 from teamrunner.calls.log import logger
 from teamrunner.calls.task_group import plain_task_group
@@ -361,46 +368,59 @@ class Conversation:
     # Running tools
 
     async def _run_tools(self, calls: Sequence[ToolCall]) -> None:
-        """Run a turn's calls, at once unless one changes files, and add their results."""
+        """Run a turn's calls and add their results."""
         results, began = [_TOO_MANY] * len(calls), monotonic()
+        names = [self._name_call(call) for call in calls[:MAX_CALLS_IN_A_TURN]]
+        await self._run_some(calls, dict(enumerate(names)), results)
+        self._add_results(calls, results, seconds=monotonic() - began)
+
+    async def _run_some(
+        self,
+        calls: Sequence[ToolCall],
+        names: Mapping[int, str],
+        results: list[ToolResult],
+        announced: Collection[int] = (),
+    ) -> None:
+        """Run the calls that `names` has the places of, at once unless one changes files."""
 
         def shown(text: str) -> str:
             return clean(cut(self._toolbox.redact(text), _MAX_EVENT_CHARS))
 
-        def announce(call: ToolCall) -> ToolCalled:
-            report(called := ToolCalled(shown(call.id), shown(call.name), shown(call.arguments)))
+        def announce(index: int) -> ToolCalled:
+            call = calls[index]
+            called = ToolCalled(shown(call.id), shown(call.name), shown(call.arguments))
+            if index not in announced:
+                report(called)
             return called
 
         async def run(index: int, called: ToolCalled) -> None:
-            results[index] = result = await self._run_tool(calls[index], names[index])
-            report(ToolReturned(called.call_id, called.tool, result.text, result.is_error))
-            await self._steps.save_result(index, result)
+            # Until its result is saved: a call whose other tools all wait may be stopped.
+            with in_tool_call(names[index]):
+                results[index] = result = await self._run_tool(calls[index])
+                report(ToolReturned(called.call_id, called.tool, result.text, result.is_error))
+                await self._steps.save_result(index, result)
 
-        admitted = calls[:MAX_CALLS_IN_A_TURN]
-        names = [self._name_call(call) for call in admitted]
         if _run_in_order(calls):
-            for index, call in enumerate(admitted):
-                await run(index, announce(call))
+            for index in names:
+                await run(index, announce(index))
         else:
             async with plain_task_group() as group:
-                for index, call in enumerate(admitted):
+                for index in names:
                     # Announced here: tasks start in any order, and the reviewer is shown this one.
-                    group.start_soon(run, index, announce(call))
-        self._add_results(calls, results, seconds=monotonic() - began)
+                    group.start_soon(run, index, announce(index))
 
-    async def _run_tool(self, call: ToolCall, name: str) -> ToolResult:
+    async def _run_tool(self, call: ToolCall) -> ToolResult:
         toolbox, reader = self._toolbox, self._reader
         if call.name == reader.name:
             # No rule applies to it: it shows only what the model has been given already.
             tool = Tool(reader.name, reader.description, reader.parameters, self._read_cut)
             toolbox = Toolbox([tool], Gate())
         schema = next((tool for tool in self._tools if tool.name == call.name), None)
-        with in_tool_call(name):
-            return await through(
-                INTERCEPTORS.get(),
-                lambda interceptor, proceed: interceptor.tool(call, schema, proceed),
-                lambda: toolbox.run(call.name, call.arguments),
-            )
+        return await through(
+            INTERCEPTORS.get(),
+            lambda interceptor, proceed: interceptor.tool(call, schema, proceed),
+            lambda: toolbox.run(call.name, call.arguments),
+        )
 
     def _name_call(self, call: ToolCall) -> str:
         """Name a tool call, for its idempotency key, by what it does and how often that was done.
@@ -461,9 +481,9 @@ class Conversation:
     async def _resume(self) -> str:
         """Rebuild the history from the saved steps, if any, and return the answer if one is there.
 
-        No model is asked and no tool is run.
+        No model is asked, and no tool is run but one that was stopped at a question.
         """
-        for step in await self._steps.load():
+        for step in (steps := await self._steps.load()):
             if isinstance(step, str):
                 self._restart_from(step)
                 continue
@@ -474,21 +494,33 @@ class Conversation:
                 return text
             self._add_reply(step.reply)
             if step.reply.tool_calls:
-                self._restore_results(step)
+                await self._restore_results(step, is_last=step is steps[-1])
         return ""
 
-    def _restore_results(self, turn: "_SavedTurn") -> None:
-        """Answer a saved turn's calls. None runs again: only the model knows if that is safe."""
+    async def _restore_results(self, turn: "_SavedTurn", *, is_last: bool) -> None:
+        """Answer a saved turn's calls. Only the model knows if it is safe to run one again.
+
+        But one that stopped at a question has done nothing yet, nor have those in line behind it.
+        """
         calls, missing = turn.reply.tool_calls, _INTERRUPTED
-        results = [_TOO_MANY] * len(calls)
+        results, in_order = [_TOO_MANY] * len(calls), _run_in_order(calls)
         names = [self._name_call(call) for call in calls[:MAX_CALLS_IN_A_TURN]]
+        stopped: set[int] = set()
+        due: dict[int, str] = {}
         for index, name in enumerate(names):
-            results[index] = turn.results.get(index, missing)
-            if index not in turn.results:
-                missing = _NOT_REACHED if _run_in_order(calls) else _INTERRUPTED
-                # If the model repeats this call, it gets the same key.
-                if served := CURRENT.get():
-                    served.tool_calls.discard(name)
+            if index in turn.results:
+                results[index] = turn.results[index]
+                continue
+            if is_last and missing is _INTERRUPTED and stopped_at_a_question(name):
+                stopped.add(index)
+            if index in stopped or (in_order and stopped):
+                due[index] = name
+                continue
+            results[index], missing = missing, _NOT_REACHED if in_order else _INTERRUPTED
+            # If the model repeats this call, it gets the same key.
+            if served := CURRENT.get():
+                served.tool_calls.discard(name)
+        await self._run_some(calls, due, results, announced=stopped)
         self._add_results(calls, results, seconds=_Repeats.POLL_SECONDS)
 
 

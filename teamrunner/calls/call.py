@@ -3,11 +3,12 @@
 import hashlib
 import math
 import threading
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from copy import copy
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Protocol, Self, TypeVar
 
@@ -15,8 +16,11 @@ import anyio
 from anyio.lowlevel import current_token
 
 from teamrunner.core.budget import NOTHING, Amount, Ledger
-from teamrunner.core.events import Activity, StepSaved, UsageReported
-from teamrunner.core.limits import MAX_NUMBER
+from teamrunner.core.errors import FatalError, InboxError
+from teamrunner.core.events import Activity, GuidanceGiven, StepSaved, UsageReported
+from teamrunner.core.inbox import guidance_message
+from teamrunner.core.limits import MAX_NUMBER, MAX_QUESTION_CHARS, checked_text
+from teamrunner.core.questions import Answer, Question
 from teamrunner.core.roster import TeamRole
 from teamrunner.core.stages import CallRequest
 from teamrunner.core.tasks import TeamTask
@@ -24,6 +28,8 @@ from teamrunner.core.usage import Usage
 
 T = TypeVar("T")
 Report = Callable[[Activity], None]
+# Answers a question in this process.
+Decide = Callable[[], Awaitable[Answer]]
 
 
 class Call:
@@ -109,6 +115,30 @@ class Call:
         cost = None if cost_usd is None else float(cost_usd)
         self._report(UsageReported(Usage(*tokens, calls=0, cost_usd=cost)))
 
+    async def ask(self, text: str) -> str:
+        """Ask a person, and return the answer. Meanwhile the call holds no slot and no clock.
+
+        If the run stops to wait, the executor or tool that asks starts again once there is an
+        answer, and the same question then returns it. So ask before any side effect.
+
+        Raises `InboxError` for a text that is empty, or has over 100,000 characters.
+        """
+        assert isinstance(self, ActiveCall)
+        text = self.mask(checked_text("the question", text, MAX_QUESTION_CHARS, InboxError))
+        return str(await self.put(Question(id="", kind="text", text=text)))
+
+    async def tell(self, text: str, task_id: str | None = None) -> None:
+        """Leave a note for one task, or for all. Its readers are told that it is this member's.
+
+        Raises `InboxError` for a task that is unknown or done, or past a limit.
+        """
+        assert isinstance(self, ActiveCall)
+        note = guidance_message(text, task_id)
+        note.text, note.member_id = self.mask(note.text), self.member_id
+        if self.messenger is None:
+            raise InboxError("this call has no run to take a note")
+        await self.messenger.tell(self, note)
+
     def __repr__(self) -> str:
         return (
             f"<Call of {self.member_id!r}, task {self._request.task_id!r}, attempt {self.attempt}>"
@@ -125,6 +155,23 @@ class StepJournal(Protocol):
     async def get_blob(self, key: str) -> bytes: ...
 
 
+class Messenger(Protocol):
+    """What a call needs of its run, to ask a person and to leave notes. Any thread may use it."""
+
+    async def ask(
+        self, call: "ActiveCall", question: Question, keys: tuple[str, ...], decide: Decide | None
+    ) -> Answer: ...
+
+    async def tell(self, call: "ActiveCall", note: GuidanceGiven) -> None: ...
+
+    def tool_began(self, call_id: str, keys: tuple[str, ...]) -> None: ...
+
+    def tool_ended(self, call_id: str, keys: tuple[str, ...]) -> None: ...
+
+    def stopped_in(self, call_id: str, tool_key: str) -> bool:
+        """Say whether a tool call got no further than a question, and so may start again."""
+
+
 class ActiveCall(Call):
     """A call as our own executors and tools see it. The defaults are for a call with no run."""
 
@@ -136,6 +183,7 @@ class ActiveCall(Call):
     mask: Callable[[str], str] = staticmethod(lambda text: text)
     clock: "CallClock | None" = None
     journal: StepJournal | None = None
+    messenger: Messenger | None = None
     # Whether anybody reads text deltas.
     streams = False
     # When the run first started, which tells it from a deleted one of the same id.
@@ -166,6 +214,17 @@ class ActiveCall(Call):
             self._report(StepSaved(step))
             await self.journal.flush()
 
+    async def put(self, question: Question, decide: Decide | None = None) -> Answer:
+        """Put any kind of question, which gets its ids here, and wait for its answer."""
+        task_id, member_id = self._request.task_id, question.member_id or self.member_id
+        question = replace(question, task_id=task_id, member_id=member_id)
+        if self.messenger:
+            return await self.messenger.ask(self, question, _tool_keys(self), decide)
+        if decide is None:
+            raise FatalError("this call has no run in which a person could answer")
+        with clock_stopped(self):
+            return await decide()
+
     def variant(self, *, report: Report | None = None, tool_key: str | None = None) -> Self:
         """Return a copy that reports elsewhere, or that has a tool call's key."""
         twin = copy(self)
@@ -184,6 +243,12 @@ class HomeLoop:
         if threading.get_ident() == self._thread:
             return function(*args)
         return anyio.from_thread.run_sync(function, *args, token=self._token)
+
+    async def wait_for(self, function: Callable[..., Coroutine[Any, Any, T]], *args: object) -> T:
+        if threading.get_ident() == self._thread:
+            return await function(*args)
+        there = partial(anyio.from_thread.run, function, *args, token=self._token)
+        return await anyio.to_thread.run_sync(there, abandon_on_cancel=True)
 
 
 class CallClock:
@@ -215,8 +280,9 @@ class CallClock:
 
 
 CURRENT: ContextVar[ActiveCall | None] = ContextVar("teamrunner.call", default=None)
-# The call that the running tool is of, and that tool call's key.
-_TOOL: ContextVar[tuple[CallRequest, str] | None] = ContextVar("teamrunner.tool", default=None)
+# The call that the running tool is of, and the keys of the tool calls it is in, its own last.
+_InTool = tuple[CallRequest, tuple[str, ...]]
+_TOOL: ContextVar[_InTool | None] = ContextVar("teamrunner.tool", default=None)
 
 
 def current_call() -> Call:
@@ -228,19 +294,43 @@ def current_call() -> Call:
 
 def tool_key() -> str | None:
     """Return the key of the current call's tool call that is running here, if one is."""
-    tool, call = _TOOL.get(), CURRENT.get()
-    return tool[1] if tool and call and tool[0] is call.request else None
+    call = CURRENT.get()
+    return keys[-1] if call and (keys := _tool_keys(call)) else None
+
+
+def _tool_keys(call: ActiveCall) -> tuple[str, ...]:
+    tool = _TOOL.get()
+    return tool[1] if tool and tool[0] is call.request else ()
 
 
 @contextmanager
 def in_tool_call(place: object) -> Iterator[None]:
     """Give the block a key of its own. `place` tells it from the call's other tool calls."""
-    call = CURRENT.get()
-    token = _TOOL.set((call.request, _digest((tool_key() or call.key, place))) if call else None)
+    if (call := CURRENT.get()) is None:
+        yield
+        return
+    keys = (*_tool_keys(call), _key_at(call, place))
+    token = _TOOL.set((call.request, keys))
+    if call.messenger:
+        call.messenger.tool_began(call.id, keys)
     try:
         yield
     finally:
         _TOOL.reset(token)
+        if call.messenger:
+            call.messenger.tool_ended(call.id, keys)
+
+
+def stopped_at_a_question(place: object) -> bool:
+    """Say whether the tool call at this place was interrupted as it waited for an answer."""
+    call = CURRENT.get()
+    return bool(
+        call and call.messenger and call.messenger.stopped_in(call.id, _key_at(call, place))
+    )
+
+
+def _key_at(call: ActiveCall, place: object) -> str:
+    return _digest((tool_key() or call.key, place))
 
 
 def report(activity: Activity) -> None:
@@ -250,9 +340,9 @@ def report(activity: Activity) -> None:
 
 
 @contextmanager
-def clock_stopped() -> Iterator[None]:
+def clock_stopped(call: ActiveCall | None = None) -> Iterator[None]:
     """Keep a wait that is not the executor's fault from counting towards its time-out."""
-    call = CURRENT.get()
+    call = call or CURRENT.get()
     if not (call and call.clock):
         yield
         return

@@ -1,4 +1,4 @@
-"""A task group for code whose callers should never meet an `ExceptionGroup`."""
+"""Two additions to anyio: a task group that raises no `ExceptionGroup`, and a reusable event."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -20,3 +20,20 @@ async def plain_task_group() -> AsyncIterator[TaskGroup]:
         return
     # Raised out here, so that the group does not become the error's context.
     raise first
+
+
+class Bell:
+    """Wakes whoever is waiting now, and costs next to nothing when nobody is."""
+
+    def __init__(self) -> None:
+        self._event: anyio.Event | None = None
+
+    def ring(self) -> None:
+        if self._event is not None:
+            self._event.set()
+            self._event = None
+
+    async def wait(self) -> None:
+        if self._event is None:
+            self._event = anyio.Event()
+        await self._event.wait()

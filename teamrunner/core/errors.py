@@ -39,6 +39,10 @@ class BoardError(TeamRunnerError):
     """A move on a task board is not allowed, or names a task that is not there."""
 
 
+class InboxError(TeamRunnerError):
+    """A run cannot take an answer or guidance: it is too late, too long, or for nothing there."""
+
+
 class OutputError(TeamRunnerError):
     """A run's output does not fit the model that `TeamRunResult.parsed` was given."""
 

@@ -7,12 +7,21 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, TypeAdapter
 
 from teamrunner.core.budget import Budget
+from teamrunner.core.questions import Answer, Question
 from teamrunner.core.roster import MemberInfo, TeamConfig, Verification
 from teamrunner.core.tasks import CheckResult, PlannedTask, TeamTask
 from teamrunner.core.usage import Usage
 
 StopReason = Literal[
-    "done", "max_rounds", "checks_failed", "plan_refused", "budget", "timeout", "cancelled", "error"
+    "done",
+    "waiting",
+    "max_rounds",
+    "checks_failed",
+    "plan_refused",
+    "budget",
+    "timeout",
+    "cancelled",
+    "error",
 ]
 
 # The `member_id` of what happens inside checks and the engine's other jobs.
@@ -117,7 +126,7 @@ class PlanProposed(BaseEvent):
 
 @dataclass(slots=True)
 class ApprovalAsked(BaseEvent):
-    """`approve_plan` was called with these tasks."""
+    """The plan went to approval. The `question_asked` that follows has the id to answer by."""
 
     tasks: tuple[PlannedTask, ...]
     type: Literal["approval_asked"] = "approval_asked"
@@ -125,7 +134,7 @@ class ApprovalAsked(BaseEvent):
 
 @dataclass(slots=True)
 class PlanReturned(BaseEvent):
-    """`approve_plan` sent the plan back to the lead."""
+    """The plan was sent back to the lead."""
 
     feedback: str
     type: Literal["plan_returned"] = "plan_returned"
@@ -336,6 +345,54 @@ class StepSaved(MemberEvent):
 
 
 @dataclass(slots=True)
+class QuestionAsked(MemberEvent):
+    """A call needs a person's answer. `tool_keys` are the tool calls that it was asked inside."""
+
+    question: Question
+    tool_keys: tuple[str, ...] = ()
+    type: Literal["question_asked"] = "question_asked"
+
+
+@dataclass(slots=True)
+class QuestionAnswered(BaseEvent):
+    """A question got its one answer, from an approver or through the inbox."""
+
+    question_id: str
+    answer: Answer
+    type: Literal["question_answered"] = "question_answered"
+
+
+@dataclass(slots=True)
+class CallWaiting(MemberEvent):
+    """A call does nothing but wait for answers, and gave up its slot.
+
+    `attended`: an approver is deciding one of them. If none is, only the inbox can answer.
+    """
+
+    question_ids: tuple[str, ...]
+    attended: bool
+    type: Literal["call_waiting"] = "call_waiting"
+
+
+@dataclass(slots=True)
+class CallContinued(MemberEvent):
+    """A call has a slot, and went on with an answer or, unless `answered`, gave up on one."""
+
+    question_id: str
+    answered: bool = True
+    type: Literal["call_continued"] = "call_continued"
+
+
+@dataclass(slots=True)
+class GuidanceGiven(BaseEvent):
+    """The user's guidance or, with a `member_id`, that member's note: for one task, or for all."""
+
+    text: str
+    for_task: str | None = None
+    type: Literal["guidance_given"] = "guidance_given"
+
+
+@dataclass(slots=True)
 class BudgetLeft(BaseEvent):
     """What the run may still spend. `None` is no limit, and below 0 a limit that was passed."""
 
@@ -355,24 +412,28 @@ class Notice(BaseEvent):
 
 @dataclass(slots=True)
 class RunStopping(BaseEvent):
-    """No more calls will start."""
+    """No more calls will start. `interrupted`: the run's host stopped, and nobody meant it to."""
 
     reason: StopReason
     error: str | None
+    interrupted: bool = False
     type: Literal["run_stopping"] = "run_stopping"
 
 
 @dataclass(slots=True)
 class RunEnded(BaseEvent):
-    """The last event."""
+    """The last event, until the run is resumed. `interrupted` is as in `run_stopping`."""
 
     stop_reason: StopReason
     error: str | None
+    interrupted: bool = False
     type: Literal["run_ended"] = "run_ended"
 
 
 # What an executor reports from inside a call.
 Activity = UsageReported | TextDelta | ToolCalled | ToolReturned | StepSaved
+# What a call that asks a person, or leaves a note, reports.
+Asking = QuestionAsked | CallWaiting | CallContinued | GuidanceGiven
 # What a driver reports about the run as a whole.
 Remark = BudgetLeft | Notice
 
@@ -383,7 +444,9 @@ _Landing = LandingStarted | TaskLanded | TaskBounced | WorkKept
 _Finishing = OutputWritten | FinalChecksStarted | FinalChecksEnded
 _Lifetime = RunStarted | RunResumed | CallCut | RunStopping | RunEnded
 
-Event = _Lifetime | _Planning | _Working | _Judging | _Landing | _Finishing | Activity | Remark
+_Stages = _Planning | _Working | _Judging | _Landing | _Finishing
+
+Event = _Lifetime | _Stages | Activity | Asking | QuestionAnswered | Remark
 
 
 @cache

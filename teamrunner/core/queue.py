@@ -81,7 +81,9 @@ class Pool:
     def release(self, member_id: str) -> None:
         self.busy -= 1
         self._load[member_id] -= 1
-        self._free[member_id] = self.members[member_id]
+        # A call that stops waiting for an answer takes its slot back, whether or not it is free.
+        if self._load[member_id] < self.members[member_id].concurrency:
+            self._free[member_id] = self.members[member_id]
 
     def match(self, queue: TaskQueue) -> tuple[MemberInfo, str] | None:
         """Find a member with room and a waiting task that it may take."""

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict
 from teamrunner.core.errors import OutputError
 from teamrunner.core.events import RunEnded, StopReason
 from teamrunner.core.outputs import Model, read_output
+from teamrunner.core.questions import Question
 from teamrunner.core.replies import UnusableReply
 from teamrunner.core.state import RunState
 from teamrunner.core.tasks import TaskStatus, TeamTask
@@ -18,8 +19,9 @@ class TeamRunResult(BaseModel):
 
     Attributes:
         success: Whether every task is done, any output is written and the final checks pass.
-        stop_reason: `done`, `max_rounds`, `checks_failed`, `plan_refused`, `budget`, `timeout`,
-            `cancelled` or `error`.
+        stop_reason: `done`, `waiting`, `max_rounds`, `checks_failed`, `plan_refused`, `budget`,
+            `timeout`, `cancelled` or `error`.
+        questions: Those that are open. With `waiting`, answer any of them and resume the run.
         error: What went wrong, which final check failed, or why the plan was refused.
         output: What the lead wrote, or else the done results that no task has combined, with a
             blank line between them.
@@ -52,6 +54,7 @@ class TeamRunResult(BaseModel):
     metadata: dict[str, Any]
     changed_files: list[str] = []
     forfeited: Usage = NO_USAGE
+    questions: list[Question] = []
 
     def parsed(self, model: type[Model]) -> Model:
         """Return the output as a `model`, or raise `OutputError` if it is not one."""
@@ -87,4 +90,5 @@ def result_of(state: RunState) -> TeamRunResult:
         metadata=state.started.metadata,
         changed_files=sorted(state.changed_files),
         forfeited=state.forfeited,
+        questions=state.open_questions(),
     )

@@ -7,6 +7,7 @@ from teamrunner.core import requests
 from teamrunner.core.budget import Budget
 from teamrunner.core.errors import listed
 from teamrunner.core.forecast import affords
+from teamrunner.core.inbox import Message, takes
 from teamrunner.core.limits import MAX_PLANS_RETURNED, TRIES
 from teamrunner.core.queue import Pool, Takers
 from teamrunner.core.roster import MemberInfo
@@ -23,7 +24,8 @@ class Scheduler:
     """Takes what happened and the time, and gives back events to publish and calls to make.
 
     A driver answers each call with one event. It cancels all calls once `state.stopping` is set,
-    and calls `end` once `outcome` is. The scheduler changes the state only by applying events.
+    and calls `end` once `outcome` is. While the run is `idle`, the driver either keeps it open for
+    messages or stops it with `waiting`. The scheduler changes the state only by applying events.
     """
 
     def __init__(self, state: RunState) -> None:
@@ -34,6 +36,12 @@ class Scheduler:
         self.paused = False
         # How the run ends, once it has nothing in flight and nothing that it may start.
         self.outcome: ev.RunEnded | None = None
+        # Whether only an answer from the inbox can move the run on.
+        self.idle = False
+        # By question id, the call that is waiting for it now.
+        self._askers: dict[str, CallRequest] = {}
+        # By member, the calls that have an answer and need a slot, each with those questions.
+        self._answered: dict[tuple[Purpose, str], dict[CallRequest, list[str]]] = {}
         self._now = 0.0
         self._events: list[ev.Event] = []
         self._requests: list[CallRequest] = []
@@ -48,8 +56,9 @@ class Scheduler:
         budget: Budget | None,
         remarks: Sequence[ev.Remark],
         now: float,
+        unread: Sequence[Message] = (),
     ) -> Step:
-        """Resume a run whose state was folded from its journal."""
+        """Resume a run whose state was folded from its journal, with what was sent meanwhile."""
         lost = [
             ev.CallCut(
                 task_id=task_id,
@@ -60,7 +69,9 @@ class Scheduler:
             for task_id, call in self.state.calls.items()
         ]
         resumed = ev.RunResumed(members, budget, self.state.running_seconds)
-        return self._open([*lost, resumed, *remarks], now)
+        # A cancel that came too late for the run's last life is not meant for this one.
+        unread = [m for m in unread if not isinstance(m, ev.RunStopping) or takes(self.state, m)]
+        return self._open([*lost, resumed, *remarks], now, unread)
 
     def unpause(self, now: float) -> Step:
         """Continue a run that was paused until no call was in flight. Its tries still count."""
@@ -77,15 +88,24 @@ class Scheduler:
         elif isinstance(event, ev.Remark):
             self._record(event)
         elif self.outcome is None:
-            if isinstance(event, ev.RunStopping):
+            if isinstance(event, ev.Asking):
+                if request in self.in_flight:
+                    self._hear(event, request)
+            elif isinstance(event, ev.RunStopping):
                 if self.state.stopping is None:
                     self._record(event)
             else:
                 if request:
                     del self.in_flight[request]
+                    if self._askers:
+                        self._forget_questions(request)
                 self._record(event, request)
             self._decide()
         return self._flush()
+
+    def receive(self, message: Message, now: float) -> Step:
+        """Take a message from the inbox, in a run that is not ending. A stale one is dropped."""
+        return self._open([], now, [message])
 
     def end(self, cleanup: Sequence[ev.WorkKept | ev.Notice], now: float) -> Step:
         """Record what became of the work that did not land, and then the outcome."""
@@ -95,10 +115,15 @@ class Scheduler:
             self._record(event)
         return self._flush()
 
-    def _open(self, events: Sequence[ev.Event], now: float) -> Step:
+    def _open(
+        self, events: Sequence[ev.Event], now: float, messages: Sequence[Message] = ()
+    ) -> Step:
         self._now = now
         for event in events:
             self._record(event)
+        for message in messages:
+            if takes(self.state, message):
+                self._take(message)
         self._decide()
         return self._flush()
 
@@ -115,15 +140,22 @@ class Scheduler:
             and state.lacks_output
         ):
             self._record(ev.OutputWritten(task.result or "", member_id=task.assignee or ""))
-        if self.paused and state.stopping is None:
-            return
-        if state.stopping is None and None not in state.calls:
-            if state.planned and state.proposal is None:
-                self._start_task_calls()
-            if not self.in_flight:
-                self._start_run_call()
-        if not self.in_flight:
+        self.idle = False
+        if state.stopping is None:
+            if self._answered:
+                self._continue_calls()
+            if self.paused:
+                return
+            if None not in state.calls and None not in state.parked:
+                if state.planned and state.proposal is None:
+                    self._start_task_calls()
+                if not (self.in_flight or state.parked):
+                    self._start_run_call()
+            self.idle = bool(state.questions) and state.is_idle
+        if not (self.in_flight or self.idle):
             self.outcome = ev.RunEnded(*self._stop_reason())
+            if state.stopping and self.outcome.stop_reason == "cancelled":
+                self.outcome.interrupted = state.stopping.interrupted
             # Putting the copies away takes time, in which nothing else may happen.
             if state.started.verification.isolated and state.stopping is None:
                 self._record(ev.RunStopping(self.outcome.stop_reason, self.outcome.error))
@@ -157,8 +189,8 @@ class Scheduler:
 
     def _move_merge_queue(self) -> None:
         """Move on the one task that holds the merge queue, ahead of all others and in any phase."""
-        state, redos = self.state, self.state.board.waiting_redos()
-        approved = state.waiting[Purpose.LAND]
+        state, approved = self.state, self.state.waiting[Purpose.LAND]
+        redos = [id_ for id_ in state.board.waiting_redos() if id_ not in state.parked]
         task_id = state.merging or (redos[0] if redos else approved.first_for(ev.ENGINE))
         if task_id is None:
             return
@@ -197,6 +229,76 @@ class Scheduler:
                 self._start(*requests.FOR_TASK[Purpose.WORK](state, lead, state.board.output_task))
         elif state.board.all_done and state.lacks_final_checks and not state.out_of_budget:
             self._start(*requests.final_checks(state))
+
+    # Questions and guidance
+
+    def _hear(self, event: ev.Asking, request: CallRequest) -> None:
+        state = self.state
+        event.task_id, event.member_id = request.task_id, request.member.id
+        match event:
+            case ev.QuestionAsked(question=question):
+                if question.id not in state.questions:
+                    self._record(event, request)
+                self._askers[question.id] = request
+                self._hand_over(question.id)
+            case ev.CallWaiting():
+                # An answer may have overtaken this.
+                if all(id_ in self._askers for id_ in event.question_ids):
+                    self._record(event, request)
+            case ev.CallContinued():
+                if self._askers.pop(event.question_id, None) and state.stopping is None:
+                    self._record(event, request)
+            case ev.GuidanceGiven():
+                # A call that starts again leaves its notes again.
+                note = (request.id, event.text, event.for_task)
+                said = ((each.call, each.text, each.for_task) for each in state.guidance)
+                if note not in said and takes(state, event):
+                    self._record(event, request)
+
+    def _take(self, message: Message) -> None:
+        if isinstance(message, ev.QuestionAnswered):
+            asked = self.state.questions[message.question_id]
+            message.task_id, message.call = asked.task_id, asked.call
+            self._record(message)
+            self._hand_over(message.question_id)
+        else:
+            self._record(message)
+
+    def _hand_over(self, question_id: str) -> None:
+        """If a call waits for this question and it has an answer, have the call continue."""
+        request = self._askers.get(question_id)
+        if request is None or self.state.questions[question_id].answer is None:
+            return
+        if self.state.calls[request.task_id].waits:
+            calls = self._answered.setdefault((request.purpose, request.member.id), {})
+            calls.setdefault(request, []).append(question_id)
+        elif self.state.stopping is None:
+            self._continue(request, question_id)
+
+    def _continue_calls(self) -> None:
+        """Give free slots to calls that have their answers, before any new call."""
+        for key, calls in list(self._answered.items()):
+            while calls:
+                call = self.state.calls[(request := next(iter(calls))).task_id]
+                if call.waits and not call.pool.first_free((call.member_id,)):
+                    break
+                for question_id in calls.pop(request):
+                    self._continue(request, question_id)
+            else:
+                del self._answered[key]
+
+    def _continue(self, request: CallRequest, question_id: str) -> None:
+        if self._askers.pop(question_id, None):
+            member_id = request.member.id
+            event = ev.CallContinued(question_id, task_id=request.task_id, member_id=member_id)
+            self._record(event, request)
+
+    def _forget_questions(self, request: CallRequest) -> None:
+        self._answered.get((request.purpose, request.member.id), {}).pop(request, None)
+        for asked in self.state.asked_in.get(request.id, ()):
+            self._askers.pop(asked.question.id, None)
+
+    # The end, and the books
 
     def _stop_reason(self) -> tuple[ev.StopReason, str | None]:
         """Say why the run ends, and what went wrong if that needs words."""

@@ -124,8 +124,9 @@ def check_fits_stored(
             f"it ran on private copies of {then_in}" if then_in else "it ran without private copies"
         )
     may_plan = not stored.planned or stored.replans < stored.config.max_replans
-    if may_plan and was.approves_plans != verification.approves_plans:
-        differences.append(f"it ran {'with' if was.approves_plans else 'without'} approve_plan")
+    # The other way round, its plans wait for an answer through the inbox.
+    if may_plan and verification.approves_plans and not was.approves_plans:
+        differences.append("it ran without approve_plan")
     schema = stored.started.output_schema
     # As a journal writes them, which knows no infinity.
     if to_json(schema, inf_nan_mode="null") != to_json(output_schema, inf_nan_mode="null"):

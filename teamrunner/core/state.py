@@ -15,6 +15,7 @@ from teamrunner.core.budget import NOTHING, ONE_CALL, Amount
 from teamrunner.core.errors import BoardError
 from teamrunner.core.limits import TRIES
 from teamrunner.core.plans import PlanRules
+from teamrunner.core.questions import AskedQuestion, Question
 from teamrunner.core.queue import Pool, Takers, TaskQueue
 from teamrunner.core.roster import MemberInfo, TeamRole
 from teamrunner.core.stages import STAGES, TASK_STAGES, Purpose, Stage
@@ -133,7 +134,7 @@ class Board:
                     self._unmet[task.id] = self._unmet.get(task.id, 0) + 1
                     self._dependents[needed].append(task)
             if task.id not in self._unmet and task.status in MOVES["claim"][0]:
-                self._offer(task)
+                self.offer(task)
 
     def disown(self) -> None:
         """Let go of the run that chose the takers, so that no cycle keeps its work alive."""
@@ -166,7 +167,7 @@ class Board:
         self._move(task, "fail")
         task.error = task.history[-1].error = error
         self.redos.pop(task.id, None)
-        self._offer(task)
+        self.offer(task)
 
     def release(self, task: TeamTask) -> None:
         """Undo the claim, so that it uses no attempt."""
@@ -176,7 +177,7 @@ class Board:
         self.interrupted_attempts[task.id] = task.history.pop()
         task.attempts -= 1
         task.assigned_to = task.history[-1].member_id if task.history else task.assignee
-        self._offer(task)
+        self.offer(task)
 
     def note_verdict(self, task: TeamTask, verdict: Verdict, reviewer_id: str | None) -> None:
         self._check_move(task, "approve" if verdict.approved else "reject")
@@ -194,7 +195,7 @@ class Board:
     def reject(self, task: TeamTask) -> None:
         self._move(task, "reject")
         self.redos.pop(task.id, None)
-        self._offer(task)
+        self.offer(task)
 
     def approve(self, task: TeamTask) -> None:
         self._move(task, "approve")
@@ -203,7 +204,7 @@ class Board:
             self._unmet[dependent.id] -= 1
             if not self._unmet[dependent.id]:
                 del self._unmet[dependent.id]
-                self._offer(dependent)
+                self.offer(dependent)
 
     def _replace(self, task: TeamTask, heirs: list[str]) -> None:
         """Have the task's dependents wait for all its replacements."""
@@ -216,7 +217,7 @@ class Board:
             for id_ in added:
                 self._dependents[id_].append(dependent)
 
-    def _offer(self, task: TeamTask) -> None:
+    def offer(self, task: TeamTask) -> None:
         self.ready.put(task.id, self.positions[task.id], self._takers(task))
 
     def _move(self, task: TeamTask, move: str) -> None:
@@ -237,12 +238,19 @@ class Board:
 
 @dataclass(slots=True)
 class CallInFlight:
-    """A call that has begun and not ended."""
+    """A call that has begun and not ended.
+
+    Attributes:
+        waits: Its latest `call_waiting`, while it holds no slot.
+        left_open: Whether it has waited for the inbox, and had no answer since.
+    """
 
     purpose: Purpose
     member_id: str
     began: ev.Event
     pool: Pool
+    waits: ev.CallWaiting | None = None
+    left_open: bool = False
 
 
 class MeanCost:
@@ -271,8 +279,8 @@ _STAGES_AFTER = {
 class RunState:
     """What has happened in a run so far. Only `apply` changes it.
 
-    The attributes are in groups: the run's life, calls, plans, reviews, landing, the ending,
-    spending and queues. `tasks` are the tasks of `started` as objects that the run may change.
+    The attributes are in groups: the run's life, calls, questions, plans, reviews, landing, the
+    ending, spending and queues. `tasks` are those of `started`, as objects that the run may change.
     """
 
     def __init__(self, started: ev.RunStarted, tasks: Iterable[TeamTask]) -> None:
@@ -295,6 +303,16 @@ class RunState:
         self._resumers: dict[str, str] = {}
         # The tasks whose call the budget refused, each with its stage, until the run resumes.
         self._unaffordable: dict[str, Purpose] = {}
+
+        # The questions of calls that have not ended, and the ids of all that ever had an answer.
+        self.questions: dict[str, AskedQuestion] = {}
+        self.answered: set[str] = set()
+        self.asked_in: dict[str | None, list[AskedQuestion]] = {}
+        # How many calls in flight wait for the inbox alone.
+        self._unattended = 0
+        # Like `calls`: those that were interrupted as they waited. An answer starts one again.
+        self.parked: dict[str | None, CallInFlight] = {}
+        self.guidance: list[ev.GuidanceGiven] = []
 
         # A plan that is not on the board yet, and those that a person has sent back.
         self.proposal: tuple[PlannedTask, ...] | None = started.plan
@@ -359,7 +377,8 @@ class RunState:
     def apply(self, event: ev.Event) -> None:
         """Begin or end a call, as the table of stages says, around the event's `_on_<type>`."""
         self.seq, kind = event.seq, type(event)
-        if self._time is not None and event.time > self._time:
+        idle = self.questions and self.is_idle
+        if self._time is not None and event.time > self._time and not idle:
             self.running_seconds += event.time - self._time
         self._time = event.time
         if stage := _BEGUN_BY.get(kind):
@@ -369,6 +388,8 @@ class RunState:
         if kind in _ENDINGS:
             self._end_call(event.task_id)
             self.steps.pop(event.call, None)
+            for asked in self.asked_in.pop(event.call, ()):
+                del self.questions[asked.question.id]
             if event.task_id and kind in _STAGES_AFTER:
                 self._advance(self.board.tasks[event.task_id], _STAGES_AFTER[kind])
 
@@ -385,7 +406,10 @@ class RunState:
 
     def _end_call(self, task_id: str | None) -> CallInFlight | None:
         if call := self.calls.pop(task_id, None):
-            call.pool.release(call.member_id)
+            if call.waits:
+                self._unattended -= not call.waits.attended
+            else:
+                call.pool.release(call.member_id)
         return call
 
     def _advance(self, task: TeamTask, stages: Sequence[Stage]) -> None:
@@ -407,7 +431,13 @@ class RunState:
         self.out_of_budget |= event.out_of_budget
         self.interrupted_calls.add(event.call)
         call, task_id = self._end_call(event.task_id), event.task_id
-        if call is None or task_id is None:
+        if call is None:
+            return
+        # To start it again with no answer would pay for the way to its question a second time.
+        asked = self.asked_in.get(event.call, ())
+        if parks := call.left_open and not any(q.answer is not None and not q.taken for q in asked):
+            self.parked[task_id] = call
+        if task_id is None:
             return
         if call.member_id != ev.ENGINE and (
             call.purpose is Purpose.REVIEW or task_id in self.board.redos
@@ -415,6 +445,10 @@ class RunState:
             self._resumers[task_id] = call.member_id
         if call.purpose is Purpose.WORK:
             self.board.release(self.board.tasks[task_id])
+            if parks:
+                self.board.ready.discard(task_id)
+        elif parks:
+            pass
         elif event.out_of_budget:
             self._unaffordable[task_id] = call.purpose
         else:
@@ -425,6 +459,61 @@ class RunState:
         if steps and steps[0].member_id != event.member_id:
             steps.clear()
         steps.append(event)
+
+    # Questions and guidance
+
+    def _on_question_asked(self, event: ev.QuestionAsked) -> None:
+        asked = AskedQuestion(event.question, event.call, event.task_id, event.tool_keys)
+        self.questions[event.question.id] = asked
+        self.asked_in.setdefault(event.call, []).append(asked)
+
+    def _on_question_answered(self, event: ev.QuestionAnswered) -> None:
+        asked = self.questions[event.question_id]
+        asked.answer = event.answer
+        self.answered.add(event.question_id)
+        self._unpark(asked.task_id)
+
+    def _on_call_waiting(self, event: ev.CallWaiting) -> None:
+        call = self.calls[event.task_id]
+        self._take_slot_back(call)
+        call.pool.release(call.member_id)
+        call.waits, call.left_open = event, not event.attended
+        self._unattended += call.left_open
+        for asked in self.asked_in[event.call]:
+            asked.awaited = asked.question.id in event.question_ids
+        # Other approved work must not wait days for this. A landing has the repository in hand.
+        if call.left_open and event.task_id and call.purpose is not Purpose.LAND:
+            self._leave_merge_queue(event.task_id)
+
+    def _on_call_continued(self, event: ev.CallContinued) -> None:
+        self._take_slot_back(call := self.calls[event.task_id])
+        if event.answered:
+            self.questions[event.question_id].taken += 1
+            call.left_open = False
+
+    def _take_slot_back(self, call: CallInFlight) -> None:
+        if call.waits:
+            self._unattended -= not call.waits.attended
+            call.pool.take(call.member_id)
+            call.waits = None
+
+    def _unpark(self, task_id: str | None) -> None:
+        if not ((call := self.parked.pop(task_id, None)) and task_id):
+            return
+        if call.purpose is not Purpose.WORK:
+            self._enqueue(task_id, call.purpose)
+        elif task_id not in self.board.redos:
+            self.board.offer(self.board.tasks[task_id])
+
+    def _restarts_for_free(self, call: CallInFlight) -> bool:
+        """Say whether a call gets back to its question at no cost, to meet any new approver."""
+        asked = self.asked_in[call.began.call]
+        in_a_tool = any(each.question.kind == "text" and each.answer is None for each in asked)
+        saved = call.began.call in self.steps and all(len(each.tool_keys) == 1 for each in asked)
+        return call.purpose is Purpose.APPROVE or (saved and not in_a_tool)
+
+    def _on_guidance_given(self, event: ev.GuidanceGiven) -> None:
+        self.guidance.append(event)
 
     # Plans
 
@@ -609,7 +698,10 @@ class RunState:
         self.review_failures, self._unaffordable = {}, {}
         for task_id, purpose in again.items():
             self.board.tasks[task_id].error = None
-            self._enqueue(task_id, purpose)
+            if task_id not in self.parked:
+                self._enqueue(task_id, purpose)
+        for key in [key for key, call in self.parked.items() if self._restarts_for_free(call)]:
+            self._unpark(key)
 
     def _on_run_stopping(self, event: ev.RunStopping) -> None:
         self.stopping = event
@@ -696,6 +788,27 @@ class RunState:
     def has_work_waiting(self) -> bool:
         return bool(self.board.ready or self.board.waiting_redos() or self.waiting[Purpose.REVIEW])
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether there are calls, and each waits for the inbox. The run's clock is stopped."""
+        return self._unattended == len(self.calls) and bool(self.calls or self.parked)
+
+    @property
+    def is_cancelled(self) -> bool:
+        """Whether somebody has stopped the run on purpose, and nobody has resumed it since."""
+        stop = self.stopping
+        return stop is not None and stop.reason == "cancelled" and not stop.interrupted
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the run has ended, and neither for an answer nor by its host's stop."""
+        ended = self.ended
+        return ended is not None and ended.stop_reason != "waiting" and not ended.interrupted
+
+    def open_questions(self) -> list[Question]:
+        asked = () if self.is_cancelled else self.questions.values()
+        return [each.question for each in asked if each.answer is None and each.awaited]
+
     def exhausted(self) -> list[TeamTask]:
         """Return the workers' tasks that have used up their attempts and are not replaced."""
         return [task for task in self.board.work.values() if self.is_exhausted(task)]
@@ -747,7 +860,7 @@ class RunState:
     @property
     def can_resume(self) -> bool:
         """Whether resuming could change anything."""
-        stops = ("budget", "timeout", "cancelled", "error")
+        stops = ("waiting", "budget", "timeout", "cancelled", "error")
         return self.ended is None or self.ended.stop_reason in stops
 
     def tasks(self) -> list[TeamTask]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 import anyio
 from anyio.lowlevel import checkpoint
 
-from teamrunner.calls.task_group import plain_task_group
+from teamrunner.calls.task_group import Bell, plain_task_group
 from teamrunner.core.events import Event, TextDelta
 
 # For a reader this many events behind, text deltas are dropped; then no more calls start.
@@ -24,8 +24,9 @@ class Feed:
     def __init__(self) -> None:
         self._events: deque[Event] = deque()
         self._closed = False
-        self._filled = _Bell()
-        self._drained = _Bell()
+        self._filled = Bell()
+        self._drained = Bell()
+        self._starved = False
 
     def put(self, events: Iterable[Event]) -> None:
         if self._closed:
@@ -38,6 +39,11 @@ class Feed:
 
     async def room(self) -> None:
         while len(self._events) >= HOLD_CALLS_AT and not self._closed:
+            await self._drained.wait()
+
+    async def caught_up(self) -> None:
+        """Return once the reader has dealt with every event, and asks for another."""
+        while (self._events or not self._starved) and not self._closed:
             await self._drained.wait()
 
     def close(self) -> None:
@@ -89,24 +95,10 @@ class Feed:
         while not self._events:
             if self._closed:
                 raise StopAsyncIteration
+            self._starved = True
+            self._drained.ring()
             await self._filled.wait()
+        self._starved = False
         if len(self._events) <= DROP_DELTAS_AT:
             self._drained.ring()
         return self._events.popleft()
-
-
-class _Bell:
-    """Wakes whoever is waiting now, and costs next to nothing when nobody is."""
-
-    def __init__(self) -> None:
-        self._event: anyio.Event | None = None
-
-    def ring(self) -> None:
-        if self._event is not None:
-            self._event.set()
-            self._event = None
-
-    async def wait(self) -> None:
-        if self._event is None:
-            self._event = anyio.Event()
-        await self._event.wait()

@@ -60,6 +60,7 @@ UNFINISHED = "The team did not finish"
 _MAX_TASKS_LISTED = 20
 _MAX_REASON_CHARS = 500
 _REASONS: dict[StopReason, str] = {
+    "waiting": "it needs a person's answer",
     "max_rounds": "a task used up its attempts",
     "checks_failed": "the final checks failed",
     "plan_refused": "its plan was refused",

@@ -28,7 +28,7 @@ from teamrunner.core.text import clean, quote
 from teamrunner.runner.checks import name_of
 from teamrunner.runner.members import OpenMember, open_member
 from teamrunner.runner.setup import RunRequest
-from teamrunner.store.protocol import Journal, RunBusyError, UnknownRunError, own
+from teamrunner.store.protocol import InboxMessage, Journal, RunBusyError, UnknownRunError, own
 from teamrunner.tools.redaction import redact
 from teamrunner.workspace.secrets import learn_secrets
 
@@ -53,6 +53,7 @@ class OpenRun:
     infos: tuple[MemberInfo, ...] = ()
     budget: Budget | None = None
     notices: Sequence[Notice] = ()
+    unread: Sequence[InboxMessage] = ()
     task_board: TeamTaskBoard = field(default_factory=TeamTaskBoard)
 
     def mask(self, text: str) -> str:
@@ -141,6 +142,7 @@ async def open_run(
     if journal_files:
         in_place = [each for each in members.values() if each.workspace != folder]
         warnings += await _journal_in_reach(journal_files[0], in_place)
+    unread = await setup.store.unread(request.run_id) if setup.store and stored else ()
     board = _free_board(request, stored)
     warnings += _posted_too_late(request.team.task_board)
     if stored:
@@ -163,6 +165,7 @@ async def open_run(
         infos,
         budget,
         notices,
+        unread,
         board,
     )
 

@@ -16,6 +16,7 @@ import anyio
 
 from teamrunner.calls.call import CURRENT, ActiveCall, CallClock, HomeLoop
 from teamrunner.calls.interception import INTERCEPTORS, RunInterceptor, through
+from teamrunner.calls.questions import RunMessenger, ask_later
 from teamrunner.core import events as ev
 from teamrunner.core import requests
 from teamrunner.core.errors import (
@@ -30,8 +31,9 @@ from teamrunner.core.errors import (
 from teamrunner.core.forecast import kept_from
 from teamrunner.core.limits import MAX_REPLY_CHARS
 from teamrunner.core.prompts import checks_are_of_use
+from teamrunner.core.questions import Question
 from teamrunner.core.stages import CallRequest, Purpose
-from teamrunner.core.tasks import CheckResult, TeamTask, feedback_of
+from teamrunner.core.tasks import CheckResult, TeamTask, Verdict, feedback_of
 from teamrunner.core.text import clean, cut, quote
 from teamrunner.core.usage import Usage
 from teamrunner.llm.protocol import RefusalError
@@ -67,6 +69,7 @@ class Performer:
         self,
         run: OpenRun,
         emit: Emit,
+        messenger: RunMessenger | None = None,
         *,
         streams: bool = False,
         interceptors: Sequence[RunInterceptor] = (),
@@ -76,6 +79,7 @@ class Performer:
         self._run, self._state, self._members = run, run.state, run.members
         self._repository, self._checker = run.repository, run.request.setup.checker
         self._emit = emit
+        self._messenger = messenger
         self._streams = streams
         self._run_interceptors, self._interceptors = interceptors, INTERCEPTORS.get()
         self._loop = HomeLoop()
@@ -130,6 +134,8 @@ class Performer:
                 raise
             return self._read_error(request, error, timed_out=timed_out)
         finally:
+            if self._messenger:
+                self._messenger.end(request.id)
             if usage := self._uncounted.pop(request, None):
                 self._record(request, ev.UsageReported(usage))
 
@@ -146,7 +152,7 @@ class Performer:
         run, member, report = self._run, request.member, partial(self._report, request)
         call = ActiveCall(run.request.run_id, request, None, run.request.context, report)
         call.journal, call.streams, call.mask = self._journal, self._streams, self._mask
-        call.began = run.state.started.time
+        call.began, call.messenger = run.state.started.time, self._messenger
         call.was_interrupted = request.id in run.state.interrupted_calls
         # Asked before the copy is made, or made anew.
         if request.steps and run.repository and request.purpose is Purpose.WORK:
@@ -172,10 +178,7 @@ class Performer:
     async def _call_engine(self, call: ActiveCall) -> ev.Event:
         request, task = call.request, call.task
         if request.purpose is Purpose.APPROVE:
-            approve_plan = self._run.request.approve_plan
-            assert approve_plan is not None
-            verdict = await approve_plan(list(deepcopy(self._state.proposal or ())))
-            return requests.plan_judged(checked_verdict(verdict, "approve_plan"), self._state)
+            return await self._approve_plan(call)
         if task is None:
             return requests.checked(request, (await self._check(None, call.workspace))[0])
         if request.purpose is Purpose.LAND:
@@ -317,6 +320,18 @@ class Performer:
             for line in requests.checks_in(reply, self._state):
                 self._obstacles[line] = await self._checker.obstacle(line, call.workspace)
         return reply
+
+    async def _approve_plan(self, call: ActiveCall) -> ev.Event:
+        state, approve_plan = self._state, self._run.request.approve_plan or ask_later
+
+        async def decide() -> Verdict:
+            verdict = await approve_plan(list(deepcopy(state.proposal or ())))
+            return checked_verdict(verdict, "approve_plan")
+
+        author = state.lead.id if state.lead else None
+        text = "May the team work on this plan?"
+        question = Question(id="", kind="plan", text=text, member_id=author, plan=state.proposal)
+        return requests.plan_judged(cast(Verdict, await call.put(question, decide)), state)
 
     async def _check_task(self, call: ActiveCall, task: TeamTask) -> ev.Event:
         change = self._changes.pop(task.id, None)

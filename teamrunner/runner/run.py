@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from contextlib import asynccontextmanager
 from contextvars import copy_context
 from typing import Any
@@ -16,21 +16,31 @@ from teamrunner.calls.call import HomeLoop
 from teamrunner.calls.executor import Resources
 from teamrunner.calls.interception import INTERCEPTORS, RunInterceptor
 from teamrunner.calls.log import RunLog, logger
-from teamrunner.calls.task_group import plain_task_group
+from teamrunner.calls.questions import RunMessenger
+from teamrunner.calls.task_group import Bell, plain_task_group
 from teamrunner.core import events as ev
 from teamrunner.core import requests
 from teamrunner.core.errors import BoardError, PlanError, TeamRunnerError, describe
+from teamrunner.core.inbox import Message, answer_message, cancel_message, guidance_message
 from teamrunner.core.limits import TRIES
 from teamrunner.core.plans import read_tasks
+from teamrunner.core.questions import Question
 from teamrunner.core.result import TeamRunResult, result_of
 from teamrunner.core.scheduler import Scheduler, Step
 from teamrunner.core.stages import CallRequest
 from teamrunner.core.state import RunState
+from teamrunner.core.tasks import Verdict
 from teamrunner.core.team import TeamTaskBoard, handle_of
 from teamrunner.runner.feed import Feed
+from teamrunner.runner.inbox import Inbox, run_has_ended
 from teamrunner.runner.opening import OpenRun, open_run, take_run
 from teamrunner.runner.perform import Performer
 from teamrunner.runner.setup import OnEvent, RunRequest
+from teamrunner.store.protocol import send
+
+# Runs while only an answer can move the run on, and is cancelled once one has. If it returns
+# first, the run stops with `waiting`.
+WhileWaiting = Callable[["TeamRun"], Awaitable[object]]
 
 
 class TeamRun:
@@ -59,6 +69,26 @@ class TeamRun:
             raise TeamRunnerError("the run has not ended; read all its events or leave the block")
         return self._run.result
 
+    @property
+    def questions(self) -> list[Question]:
+        """The questions that are open now."""
+        return self._run.driver.state.open_questions() if self._run.driver else []
+
+    async def answer(self, question_id: str, value: str | Verdict) -> None:
+        """Answer a question: an approval with a `Verdict`, and any other with text.
+
+        Raises `InboxError` for an unknown question, a second answer or one of the wrong kind.
+        """
+        await self._run.send(answer_message(question_id, value))
+
+    async def tell(self, text: str, task_id: str | None = None) -> None:
+        """Give guidance to one task, or to all. Raises `InboxError` if nobody would read it."""
+        await self._run.send(guidance_message(text, task_id))
+
+    async def cancel(self) -> None:
+        """Stop the run with `cancelled`. Its last events can still be read."""
+        await self._run.send(cancel_message())
+
     def __aiter__(self) -> "TeamRun":
         return self
 
@@ -77,7 +107,13 @@ class TeamRun:
 class Run:
     """Opens a run, has a driver take it to its end, and keeps the result."""
 
-    def __init__(self, request: RunRequest, *, streamed: bool = False) -> None:
+    def __init__(
+        self,
+        request: RunRequest,
+        *,
+        streamed: bool = False,
+        while_waiting: WhileWaiting | None = None,
+    ) -> None:
         self.request = request
         self.stream = Feed() if streamed else None
         self.task_board = TeamTaskBoard()
@@ -87,6 +123,7 @@ class Run:
         self._failure: BaseException | None = None
         self._callback = Feed() if request.on_event else None
         self._over = anyio.Event()
+        self._while_waiting = while_waiting
 
     async def to_the_end(self) -> TeamRunResult:
         async with self.started() as run:
@@ -107,6 +144,14 @@ class Run:
             if self.driver:
                 self.driver.stop("cancelled")
         self.raise_failure()
+
+    async def send(self, message: Message) -> None:
+        if self.driver and not self.driver.is_ending:
+            await self.driver.inbox.send(message)
+        elif store := self.request.setup.store:
+            await send(store, self.request.run_id, message)
+        elif not isinstance(message, ev.RunStopping):
+            raise run_has_ended()
 
     def raise_failure(self) -> None:
         """Raise, once, what kept the run from getting a plan."""
@@ -138,7 +183,7 @@ class Run:
                 self.task_board, state = opened.task_board, opened.state
                 handle_of(self.task_board).lend(state.board, driver.post)
                 try:
-                    await driver.drive(task_status.started)
+                    await driver.drive(task_status.started, self._wait)
                 finally:
                     handle_of(self.task_board).take_back(used=state.planned)
                     self._end(state, driver.cause)
@@ -147,6 +192,13 @@ class Run:
             for feed in feeds:
                 feed.close()
             self._over.set()
+
+    async def _wait(self) -> None:
+        if self._while_waiting:
+            await self._while_waiting(TeamRun(self))
+        # With no store, the stream's reader is the only one who can ever answer.
+        elif self.stream and not self.request.setup.store:
+            await anyio.sleep_forever()
 
     def _end(self, state: RunState, cause: BaseException | None) -> None:
         self.result = result_of(state)
@@ -185,7 +237,13 @@ class Driver:
         self._feeds = feeds
         self._interceptors = interceptors
         self._scheduler = Scheduler(run.state)
-        self._performer = Performer(run, self._step, streams=bool(feeds), interceptors=interceptors)
+        self.inbox = Inbox(run, self._receive)
+        self._messenger = RunMessenger(run.state, self._step, self._flush, self.inbox.send)
+        self._performer = Performer(
+            run, self._step, self._messenger, streams=bool(feeds), interceptors=interceptors
+        )
+        # How often the run has become idle or moved again, so that it is odd while idle.
+        self._idle_changes, self._idle_changed = 0, Bell()
         # Each call's task gets a copy, so that what it sets, such as a span, reaches no other.
         self._variables = copy_context()
         self._log = RunLog(run.request.run_id)
@@ -197,24 +255,81 @@ class Driver:
     def in_flight(self) -> Collection[CallRequest]:
         return self._scheduler.in_flight
 
-    async def drive(self, started: Callable[[], None]) -> None:
+    @property
+    def is_ending(self) -> bool:
+        return bool(self.state.stopping or self._scheduler.outcome)
+
+    async def drive(self, started: Callable[[], None], wait: Callable[[], Awaitable[None]]) -> None:
         """Take the run to its end, which it reaches even if this is cancelled."""
         run, state = self._run, self.state
         try:
             async with plain_task_group() as self._calls:
                 remarks = [*run.notices, *self._budget_left()]
                 if state.seq:
-                    self._obey(self._scheduler.resume(run.infos, run.budget, remarks, time.time()))
+                    unread, now = [each.message for each in run.unread], time.time()
+                    step = self._scheduler.resume(run.infos, run.budget, remarks, now, unread)
+                    self._obey(step, run.unread[-1].number if unread else 0)
                 else:
                     self._obey(self._scheduler.start(remarks, time.time()))
                 started()
+                if run.journal:
+                    self._calls.start_soon(self._listen, name="teamrunner inbox")
                 limit = state.budget.max_seconds if state.budget else None
-                if (seconds := math.inf if limit is None else limit - state.running_seconds) > 0:
-                    await anyio.sleep(seconds)
+                await self._watch(
+                    math.inf if limit is None else limit - state.running_seconds, wait
+                )
                 self.stop("timeout")
         finally:
             with anyio.CancelScope(shield=True):
                 await self._finish()
+
+    async def _watch(self, seconds: float, wait: Callable[[], Awaitable[None]]) -> None:
+        """Return after this many seconds of work. Whenever the run is idle, `wait` or stop it."""
+
+        async def give_up(change: int) -> None:
+            try:
+                # A reader that answers each question as it hears of it must not be too late.
+                for feed in self._feeds:
+                    await feed.caught_up()
+                await wait()
+                await self.inbox.read()
+            except Exception as error:
+                self.fail(error, "waiting for an answer")
+            if change == self._idle_changes:
+                self.stop("waiting")
+
+        while seconds > 0:
+            deadline = anyio.current_time() + seconds
+            with anyio.CancelScope(deadline=deadline) as working:
+                while not self._scheduler.idle:
+                    await self._idle_changed.wait()
+            if working.cancelled_caught:
+                return
+            seconds, change = deadline - anyio.current_time(), self._idle_changes
+            async with plain_task_group() as group:
+                group.start_soon(give_up, change)
+                while change == self._idle_changes:
+                    await self._idle_changed.wait()
+                group.cancel_scope.cancel()
+
+    async def _listen(self) -> None:
+        try:
+            await self.inbox.listen()
+        except Exception as error:
+            self.fail(error, "the store")
+        except anyio.get_cancelled_exc_class():
+            if not self._calls.cancel_scope.cancel_called:
+                raise
+
+    def _receive(self, message: Message, number: int) -> bool:
+        if self.is_ending:
+            return False
+        self._obey(self._scheduler.receive(message, time.time()), number)
+        return True
+
+    async def _flush(self) -> None:
+        if self._run.journal:
+            await self._run.journal.flush()
 
     def stop(self, reason: ev.StopReason, error: str | None = None) -> None:
         self._step(ev.RunStopping(reason, error))
@@ -240,11 +355,18 @@ class Driver:
         if not self.state.ended:
             self._obey(self._scheduler.step(event, time.time(), request))
 
-    def _obey(self, step: Step) -> None:
+    def _obey(self, step: Step, acknowledge: int = 0) -> None:
         events, calls = step
         if self._run.journal:
-            self._run.journal.append(events)
+            self._run.journal.append(events, acknowledge)
         self._publish(events)
+        if self.state.questions:
+            for event in events:
+                if isinstance(event, ev.CallContinued):
+                    self._messenger.wake(event.call)
+        if self._scheduler.idle != self._idle_changes % 2:
+            self._idle_changes += 1
+            self._idle_changed.ring()
         if self.state.stopping or self._scheduler.outcome:
             self._calls.cancel_scope.cancel()
         for request in calls:
@@ -291,7 +413,7 @@ class Driver:
 
     async def _finish(self) -> None:
         scheduler, journal = self._scheduler, self._run.journal
-        self.stop("cancelled")
+        self._step(ev.RunStopping("cancelled", None, interrupted=True))
         for request in list(scheduler.in_flight):
             self._end_call(request, requests.interrupted(request))
         ended = scheduler.outcome
@@ -309,5 +431,5 @@ class Driver:
             ended.stop_reason, ended.error = "error", describe(error, self.mask)
         self._publish([ended])
         # These refer back to us, which would leave all the run's work to the garbage collector.
-        del self._performer
+        del self._performer, self._messenger, self.inbox
         self._interceptors = ()

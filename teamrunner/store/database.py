@@ -26,6 +26,7 @@ from pydantic_core import to_json
 
 from teamrunner.core.errors import describe
 from teamrunner.core.events import Event, StopReason, parse_event
+from teamrunner.core.inbox import Message
 from teamrunner.core.text import quote
 from teamrunner.store.locks import Locks
 from teamrunner.store.protocol import InboxMessage, StoreError
@@ -60,8 +61,8 @@ TABLES = {
         "PRIMARY KEY (run_id, number)"
     ),
     "inbox": (
-        f"id INTEGER PRIMARY KEY AUTOINCREMENT, run_id TEXT, number INTEGER, {_CHECKED_BODY}, "
-        "UNIQUE (run_id, number)"
+        f"id INTEGER PRIMARY KEY AUTOINCREMENT, run_id TEXT, number INTEGER, key TEXT, "
+        f"{_CHECKED_BODY}, UNIQUE (run_id, number), UNIQUE (run_id, key)"
     ),
     "blobs": "run_id TEXT, key TEXT, data BLOB NOT NULL, PRIMARY KEY (run_id, key)",
 }
@@ -413,17 +414,23 @@ def unreadable_event() -> Refusal:
     return Refusal("holds an event that this version cannot read; upgrade teamrunner")
 
 
-def write_message(connection: Connection, run_id: str, body: dict[str, Any]) -> int:
-    """Add to a run's inbox, in the caller's transaction, and return the message's number."""
-    number, text = _message_count(connection, run_id) + 1, to_json(body)
-    row = run_id, number, checksum(run_id, number, text), text
-    _insert(connection, "inbox (run_id, number, checksum, body)", [row])
-    return number
+def write_message(connection: Connection, run_id: str, message: Message, key: str | None) -> bool:
+    """Add to a run's inbox, in the caller's transaction, unless it has the key already."""
+    query = "SELECT 1 FROM inbox WHERE run_id = ? AND key = ?"
+    if connection.execute(query, (run_id, key)).fetchone():
+        return False
+    number, text = _message_count(connection, run_id) + 1, message.to_json().encode()
+    row = run_id, number, key, checksum(run_id, number, text), text
+    _insert(connection, "inbox (run_id, number, key, checksum, body)", [row])
+    return True
 
 
 def read_messages(connection: Connection, run_id: str, after: int = 0) -> Iterator[InboxMessage]:
     for number in range(after + 1, _message_count(connection, run_id) + 1):
-        yield InboxMessage(number, json.loads(_numbered(connection, "inbox", run_id, number)))
+        (message,) = parse_events([_numbered(connection, "inbox", run_id, number)])
+        if not isinstance(message, Message):
+            raise unreadable_event()
+        yield InboxMessage(number, message)
 
 
 def latest_messages(connection: Connection, after: int) -> dict[bytes, int]:

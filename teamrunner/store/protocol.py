@@ -1,9 +1,8 @@
 """`Store`: the few methods that each store implements, and all that is built on them."""
 
-import json
 from abc import ABC, abstractmethod
 from collections import defaultdict, deque
-from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from itertools import chain
@@ -13,15 +12,25 @@ from typing import Any, Literal, Protocol, Self
 import anyio
 
 from teamrunner.core.errors import FatalError, TeamConfigError, TeamRunnerError
-from teamrunner.core.events import Event, RunEnded, RunStarted, StopReason
+from teamrunner.core.events import Event, QuestionAnswered, RunEnded, RunStarted, StopReason
+from teamrunner.core.inbox import (
+    Message,
+    already_answered,
+    answer_message,
+    cancel_message,
+    check_before_sending,
+    guidance_message,
+    takes,
+)
 from teamrunner.core.limits import check_count
+from teamrunner.core.questions import Question
 from teamrunner.core.result import TeamRunResult, result_of
 from teamrunner.core.state import RunState
+from teamrunner.core.tasks import Verdict
 from teamrunner.core.text import clean, quote
 from teamrunner.store.blobs import BlobStore
 
 RunStatus = Literal["running", "interrupted", "ended"]
-MAX_MESSAGE_BYTES = 1_000_000
 # A follower's pause grows while its run is quiet, as it may be for days, awaiting a person.
 _FIRST_PAUSE_SECONDS = 0.05
 _LONGEST_PAUSE_SECONDS = 0.5
@@ -108,10 +117,10 @@ class EventPage:
 
 @dataclass(frozen=True, slots=True)
 class InboxMessage:
-    """A JSON object that was posted to a run. A run's messages are numbered from 1, in order."""
+    """An answer, guidance or a cancel, as the event it becomes. A run's are numbered from 1."""
 
     number: int
-    body: dict[str, Any]
+    message: Message
 
 
 class Journal(Protocol):
@@ -142,7 +151,7 @@ class Journal(Protocol):
 class Store(ABC):
     """Where runs are kept, so that they outlive their process. Subclass it to write a store.
 
-    A subclass implements `take`, `read`, `runs`, `remove`, `add_message`, `messages` and `blobs`,
+    A subclass implements `take`, `read`, `runs`, `remove`, `add_message`, `unread` and `blobs`,
     and gets the rest. Any method raises `StoreError` if the store cannot be used, and each that is
     about one stored run raises `UnknownRunError` if it is not there.
     """
@@ -168,12 +177,12 @@ class Store(ABC):
         """Erase the events, messages and blobs of runs that the caller has taken, all or none."""
 
     @abstractmethod
-    async def add_message(self, run_id: str, body: dict[str, Any]) -> int:
-        """Put what `post` has checked into a stored run's inbox, durably, and return its number."""
+    async def add_message(self, run_id: str, message: Message, key: str | None) -> bool:
+        """Add to a stored run's inbox, durably; or return False if it has ever had this `key`."""
 
     @abstractmethod
-    async def messages(self, run_id: str) -> list[InboxMessage]:
-        """Return every message that was posted to a stored run, acknowledged or not."""
+    async def unread(self, run_id: str) -> list[InboxMessage]:
+        """Return a stored run's messages that no owner has acknowledged, in order."""
 
     @abstractmethod
     def blobs(self, run_id: str) -> BlobStore:
@@ -202,20 +211,25 @@ class Store(ABC):
         check_count("after", after, least=0)
         return _Follower(self, checked_id(run_id), after)
 
-    async def post(self, run_id: str, body: Mapping[str, Any]) -> int:
-        """Send a run's owner, present or next, a JSON object, and return the message's number.
+    async def questions(self, run_id: str) -> list[Question]:
+        """Return a run's open questions, whether or not it is running."""
+        return (await _state_with_unread(self, run_id)).open_questions()
 
-        Raises `TeamConfigError` for anything else, or for over 1,000,000 bytes.
+    async def answer(self, run_id: str, question_id: str, value: str | Verdict) -> None:
+        """Answer a question: an approval with a `Verdict`, and any other with text.
+
+        A running run acts within a second, and a stopped one when it is resumed. Raises
+        `InboxError` for an unknown question, a second answer or one of the wrong kind.
         """
-        try:
-            text = json.dumps({**body}, allow_nan=False, ensure_ascii=False).encode()
-        except (TypeError, ValueError, RecursionError) as error:
-            raise TeamConfigError(f"a message must be a JSON object: {error}") from error
-        if len(text) > MAX_MESSAGE_BYTES:
-            raise TeamConfigError(
-                f"the message has {len(text):,} bytes, and may have {MAX_MESSAGE_BYTES:,}"
-            )
-        return await self.add_message(checked_id(run_id), json.loads(text))
+        await send(self, run_id, answer_message(question_id, value))
+
+    async def tell(self, run_id: str, text: str, task_id: str | None = None) -> None:
+        """Give guidance to one task, or to all. Raises `InboxError` if nobody would read it."""
+        await send(self, run_id, guidance_message(text, task_id))
+
+    async def cancel(self, run_id: str) -> None:
+        """Stop a run with `cancelled`, keeping its work. For one that has ended it does nothing."""
+        await send(self, run_id, cancel_message())
 
     async def delete(self, run_id: str, *more: str) -> None:
         """Remove runs, all or none, and erase their events, messages and blobs.
@@ -260,6 +274,31 @@ async def own(
         if not (stored or create):
             raise unknown_run(run_id)
         yield journal, stored
+
+
+async def post(store: Store, run_id: str, message: Message) -> None:
+    """Add a message that has been checked. Of two answers, the first in the store counts."""
+    key = message.question_id if isinstance(message, QuestionAnswered) else None
+    if not await store.add_message(run_id, message, key):
+        raise already_answered(key or "")
+
+
+async def send(store: Store, run_id: str, message: Message) -> None:
+    """Hold a message to the stored run, and add it if it has an effect. Raises `InboxError`."""
+    state = await _state_with_unread(store, run_id)
+    check_before_sending(state, message)
+    if takes(state, message):
+        await post(store, checked_id(run_id), message)
+
+
+async def _state_with_unread(store: Store, run_id: str) -> RunState:
+    # In this order, a message that the owner takes meanwhile is seen twice, and never missed.
+    unread = await store.unread(run_id := checked_id(run_id))
+    state = await anyio.to_thread.run_sync(RunState.fold, await store.events(run_id))
+    for each in unread:
+        if takes(state, each.message):
+            state.apply(each.message)
+    return state
 
 
 def checked_id(run_id: object) -> str:

@@ -23,7 +23,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 from sqlite3 import Connection
-from typing import Any, TypeVar, get_args
+from typing import TypeVar, get_args
 
 import anyio
 import sniffio
@@ -32,6 +32,7 @@ from pydantic_core import to_json
 
 from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.events import Event, RunEnded, RunStarted, TextDelta
+from teamrunner.core.inbox import Message
 from teamrunner.core.text import quote
 from teamrunner.store import database as db
 from teamrunner.store import migration
@@ -116,11 +117,11 @@ class SQLiteStore(Store):
     async def remove(self, run_ids: Collection[str]) -> None:
         await _run_to_completion(partial(self._remove, run_ids))
 
-    async def add_message(self, run_id: str, body: dict[str, Any]) -> int:
-        return await _in_thread(self._database, "write", self._add_message, run_id, body)
+    async def add_message(self, run_id: str, message: Message, key: str | None) -> bool:
+        return await _in_thread(self._database, "write", self._add_message, run_id, message, key)
 
-    async def messages(self, run_id: str) -> list[InboxMessage]:
-        return await _in_thread(self._database, "read", self._messages, checked_id(run_id))
+    async def unread(self, run_id: str) -> list[InboxMessage]:
+        return await _in_thread(self._database, "read", self._unread, checked_id(run_id))
 
     def blobs(self, run_id: str) -> BlobStore:
         return _Blobs(self._database, checked_id(run_id))
@@ -218,18 +219,20 @@ class SQLiteStore(Store):
             db.delete_runs(connection, run_ids, database.locks)
             database.erase(connection)
 
-    def _add_message(self, run_id: str, body: dict[str, Any]) -> int:
+    def _add_message(self, run_id: str, message: Message, key: str | None) -> bool:
         # An unknown run must neither create the file nor migrate it.
         with self._reading(run_id) as connection:
             _require_run(connection, run_id)
         with closing(_connect(self._database)) as connection, db.transaction(connection):
             _require_run(connection, run_id)
-            return db.write_message(connection, run_id, body)
+            return db.write_message(connection, run_id, message, key)
 
-    def _messages(self, run_id: str) -> list[InboxMessage]:
+    def _unread(self, run_id: str) -> list[InboxMessage]:
         with self._reading(run_id) as connection:
-            _require_run(connection, run_id)
-            return [] if migration.is_due(connection) else [*db.read_messages(connection, run_id)]
+            read = _require_run(connection, run_id).head.acknowledged
+            if migration.is_due(connection):
+                return []
+            return list(db.read_messages(connection, run_id, read))
 
     def _reading(self, run_id: str) -> AbstractContextManager[Connection]:
         if not self._database.exists():
@@ -237,9 +240,10 @@ class SQLiteStore(Store):
         return self._database.reading()
 
 
-def _require_run(connection: Connection, run_id: str) -> None:
-    if not db.find_run(connection, run_id):
+def _require_run(connection: Connection, run_id: str) -> db.StoredRun:
+    if not (run := db.find_run(connection, run_id)):
         raise unknown_run(run_id)
+    return run
 
 
 def _connect(database: Database) -> Connection:

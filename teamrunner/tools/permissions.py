@@ -10,7 +10,7 @@ import unicodedata
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import product, takewhile
 from typing import Any, Literal
 
@@ -18,7 +18,9 @@ from teamrunner.calls.call import CURRENT, clock_stopped
 from teamrunner.calls.log import logger
 from teamrunner.core.errors import FatalError, TeamConfigError, leaves, listed, unknown
 from teamrunner.core.limits import checked_text
-from teamrunner.core.text import quote
+from teamrunner.core.questions import Question
+from teamrunner.core.tasks import Verdict
+from teamrunner.core.text import fence, quote
 from teamrunner.tools.tool import GuardedTool, Tool, ToolError, in_thread, rule_names
 from teamrunner.workspace.secrets import HiddenFiles, is_secret
 from teamrunner.workspace.shell import UNKNOWN, Part, Unreadable, split
@@ -408,7 +410,7 @@ class ApprovalRequest:
     task_id: str | None = None
 
 
-Approver = Callable[[ApprovalRequest], Awaitable[bool]]
+Approver = Callable[[ApprovalRequest], Awaitable[bool | Verdict]]
 
 
 class RuleApprover:
@@ -513,8 +515,8 @@ class Gate:
         """Whether `bash`, with this default, would run the line without asking."""
         return self._decide("bash", [line], "command", default).outcome == "allow"
 
-    async def admit(self, tool: Tool, arguments: dict[str, Any]) -> None:
-        """Return if the call may go ahead, and otherwise raise `ToolError`, saying why not."""
+    async def admit(self, tool: Tool, arguments: dict[str, Any]) -> str:
+        """Return any words that came with the call's approval, or raise `ToolError` if refused."""
         if isinstance(tool, GuardedTool):
             decision = await in_thread(
                 lambda: self._decide(tool.name, tool.subject(arguments), tool.kind, tool.default)
@@ -523,10 +525,9 @@ class Gate:
             decision = strictest(self._decide(name, (), None, "allow") for name in rule_names(tool))
         if decision.outcome == "deny":
             raise ToolError(f"Refused: {decision.reason}.")
-        if decision.outcome == "ask":
-            await self._ask(tool.name, arguments, decision)
+        return await self._ask(tool.name, arguments, decision) if decision.outcome == "ask" else ""
 
-    async def _ask(self, tool: str, arguments: dict[str, Any], decision: Decision) -> None:
+    async def _ask(self, tool: str, arguments: dict[str, Any], decision: Decision) -> str:
         if self._approver is None:
             raise ToolError(
                 f"Refused: {decision.reason}, and there is no approver to ask. "
@@ -541,21 +542,20 @@ class Gate:
             member_id=call.member_id if call else None,
             task_id=call.task.id if call and call.task else None,
         )
-        try:
+        decide = partial(_verdict_of, self._approver, request)
+        if call and call.messenger:
+            text = f"May {quote(tool)} be called? It needs approval: {call.mask(decision.reason)}."
+            shown = _masked(arguments, call.mask)
+            question = Question(id="", kind="tool", text=text, tool=tool, arguments=shown)
+            verdict = await call.put(question, decide)
+        else:
             with clock_stopped():
-                pending = self._approver(request)
-                if not inspect.isawaitable(pending):
-                    raise FatalError("the approver must be an async function; use `async def`")
-                answer = await pending
-        except Exception as error:
-            # An approver that asks a model can meet the end of the budget.
-            if any(isinstance(leaf, FatalError) for leaf in leaves(error)):
-                raise
-            if log := logger(logging.WARNING, tool=tool):
-                log.warning("approver failed", error=type(error).__name__)
-            raise ToolError(f"Refused: the approver failed with {type(error).__name__}.") from error
-        if answer is not True:
-            raise ToolError("Refused: the approver did not allow this call.")
+                verdict = await _outside_a_run(decide, tool)
+        assert isinstance(verdict, Verdict)
+        if not verdict.approved:
+            said = f"\n{fence('feedback', verdict.feedback)}" if verdict.feedback else ""
+            raise ToolError(f"Refused: the approver did not allow this call.{said}")
+        return verdict.feedback
 
     def _decide(
         self, tool: str, subjects: Sequence[str], kind: Kind | None, default: Outcome
@@ -572,6 +572,35 @@ class Gate:
         if tool not in self._rules_by_tool:
             self._rules_by_tool[tool] = [ToolRules(each, tool) for each in self._permissions]
         return self._rules_by_tool[tool]
+
+
+async def _verdict_of(approver: Approver, request: ApprovalRequest) -> Verdict:
+    pending = approver(request)
+    if not inspect.isawaitable(pending):
+        raise FatalError("the approver must be an async function; use `async def`")
+    answer = await pending
+    return answer if isinstance(answer, Verdict) else Verdict(answer is True)
+
+
+async def _outside_a_run(decide: Callable[[], Awaitable[Verdict]], tool: str) -> Verdict:
+    """With no run to keep a question open, an approver that gives no answer refuses the call."""
+    try:
+        return await decide()
+    except Exception as error:
+        # An approver that asks a model can meet the end of the budget.
+        if any(isinstance(leaf, FatalError) for leaf in leaves(error)):
+            raise
+        if log := logger(logging.WARNING, tool=tool):
+            log.warning("approver failed", error=type(error).__name__)
+        raise ToolError(f"Refused: the approver failed with {type(error).__name__}.") from error
+
+
+def _masked(value: Any, mask: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {mask(key): _masked(each, mask) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_masked(each, mask) for each in value]
+    return mask(value) if isinstance(value, str) else value
 
 
 def _allows(rule: str, line: str) -> bool:

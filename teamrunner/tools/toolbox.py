@@ -20,7 +20,7 @@ from teamrunner.core.content import (
 )
 from teamrunner.core.errors import FatalError, TeamConfigError, TeamRunnerError, leaves, unknown
 from teamrunner.core.limits import MAX_ID_CHARS, MAX_JSON_CHARS, MAX_NESTING, too_deep
-from teamrunner.core.text import clean, cut
+from teamrunner.core.text import clean, cut, fence
 from teamrunner.tools.mcp import MCPServer
 from teamrunner.tools.permissions import BUILT_IN, Gate
 from teamrunner.tools.redaction import Mask
@@ -160,8 +160,11 @@ class Toolbox:
     async def run(self, name: str, arguments_json: str) -> ToolResult:
         """Make the call. Only `FatalError` and cancellation are raised; all else is a result."""
         attachments: list[Attachment] = []
+        feedback = ""
         try:
-            result = await self._call(name, arguments_json)
+            tool, arguments, keywords = self._read(name, arguments_json)
+            feedback = await self._gate.admit(tool, arguments)
+            result = await call_tool(tool, keywords)
             text, failed = _as_text(_take_attachments(result, attachments)), False
         # A tool that wraps a command-line program's main() may well call sys.exit().
         except (Exception, SystemExit) as error:
@@ -172,6 +175,8 @@ class Toolbox:
                     raise FatalError(said) from None
                 raise leaf from leaf.__cause__
             text, failed = "; ".join(self._error_text(name, leaf) for leaf in leaves(error)), True
+        if feedback:
+            text = f"The call was approved, with this:\n{fence('feedback', feedback)}\n\n{text}"
         # Redacted first, since a cut through a secret would leave half of it.
         text = clean(cut(self.redact(text), MAX_OUTPUT_CHARS))
         # A file's name goes to the provider and the journal too.
@@ -191,7 +196,8 @@ class Toolbox:
             )
         return f"the tool failed with {type(error).__name__}"
 
-    async def _call(self, name: str, arguments_json: str) -> Any:
+    def _read(self, name: str, arguments_json: str) -> tuple[Tool, dict[str, Any], dict[str, Any]]:
+        """Return the tool, the arguments as the model gave them, and as the tool takes them."""
         if (tool := self._tools.get(name)) is None:
             raise ToolError(unknown("tool", name, (schema.name for schema in self.schemas)))
         if not isinstance(tool, GuardedTool):
@@ -202,8 +208,7 @@ class Toolbox:
             keywords = keywords_for(tool, arguments)
         except ToolError as error:
             raise ToolError(f'Bad arguments for "{name}": {error}') from None
-        await self._gate.admit(tool, arguments)
-        return await call_tool(tool, keywords)
+        return tool, arguments, keywords
 
 
 def _parse(text: str) -> dict[str, Any]:

@@ -48,7 +48,7 @@ def ignore_dependencies(monkeypatch):
         adopt(board, tasks)
         for task in board.tasks.values():
             if not task.attempts:
-                board._offer(task)
+                board.offer(task)
 
     monkeypatch.setattr(Board, "adopt", eager)
 

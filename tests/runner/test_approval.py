@@ -70,17 +70,10 @@ async def test_a_new_plan_needs_approval_and_refusing_it_keeps_the_done_work():
     assert (seen, result.stop_reason, result.output) == ([["a"], ["b"]], "plan_refused", "did a")
 
 
-@pytest.mark.parametrize(
-    ("answer", "raised", "said"),
-    [
-        (True, TeamRunnerError, "approve_plan must return Verdict"),
-        (EOFError("gone"), EOFError, "gone"),
-    ],
-)
-async def test_what_is_no_verdict_starts_no_work(answer, raised, said):
+async def test_what_is_no_verdict_starts_no_work():
     worker = Script("done")
-    with pytest.raises(raised, match=said):
-        await run(runner_of(worker), "a", approve_plan=person(answer)[0])
+    with pytest.raises(TeamRunnerError, match="approve_plan must return Verdict"):
+        await run(runner_of(worker), "a", approve_plan=person(True)[0])
     assert not worker.prompts
 
 

@@ -214,8 +214,8 @@ async def test_a_plan_that_waited_for_approval_is_not_written_again_nor_approved
 
     lead = Script(plan(*TASKS))
     runner = stored_runner(store, Script(FatalError("no"), "done"), lead=lead)
-    with pytest.raises(RuntimeError):
-        await run(runner, tasks=None, approve_plan=approve)
+    await run(runner, tasks=None, approve_plan=approve)
+    assert (await store.result("job")).stop_reason == "waiting"
     assert (await runner.resume("job", approve_plan=approve)).stop_reason == "error"
     assert (await runner.resume("job", approve_plan=approve)).success
     assert len(lead.calls) == 1

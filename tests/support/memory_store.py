@@ -19,7 +19,7 @@ class Run:
     """All that is kept of one run. It is also the run's `BlobStore`."""
 
     def __init__(self):
-        self.events, self.inbox, self.blobs = [], [], {}
+        self.events, self.inbox, self.keys, self.blobs = [], [], set(), {}
         self.owner = self.parent = None
         self.acknowledged = 0
 
@@ -48,7 +48,7 @@ class MemoryJournal:
             await self.flush()
             await anyio.sleep(0.05)
         self.received += 1
-        return self.run.inbox[self.received - 1]
+        return deepcopy(self.run.inbox[self.received - 1])
 
 
 class MemoryStore(Store):
@@ -87,15 +87,22 @@ class MemoryStore(Store):
         for run_id in run_ids:
             del self.by_id[run_id]
 
-    async def add_message(self, run_id, body):
-        message = InboxMessage(len(await self.messages(run_id)) + 1, body)
-        self.by_id[run_id].inbox.append(message)
-        return message.number
+    async def add_message(self, run_id, message, key):
+        run = self.stored(run_id)
+        if key is not None and key in run.keys:
+            return False
+        run.keys.add(key)
+        run.inbox.append(InboxMessage(len(run.inbox) + 1, deepcopy(message)))
+        return True
 
-    async def messages(self, run_id):
+    async def unread(self, run_id):
+        run = self.stored(run_id)
+        return deepcopy(run.inbox[run.acknowledged :])
+
+    def stored(self, run_id):
         if not self.by_id[run_id].events:
             raise UnknownRunError(f"no run {run_id}")
-        return list(self.by_id[run_id].inbox)
+        return self.by_id[run_id]
 
     def blobs(self, run_id):
         return self.by_id[run_id]

@@ -1,0 +1,250 @@
+"""Asking a person from inside a call, about a plan, a tool call or anything else alike.
+
+The call reports the question, and waits until the scheduler lets it continue with the answer.
+"""
+
+import hashlib
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import count
+from typing import NoReturn
+
+import anyio
+
+from teamrunner.calls.call import ActiveCall, Decide, HomeLoop, clock_stopped
+from teamrunner.calls.log import logger
+from teamrunner.calls.task_group import Bell, plain_task_group
+from teamrunner.core import events as ev
+from teamrunner.core.errors import FatalError, InboxError, PlanRefused, leaves
+from teamrunner.core.inbox import answer_message, check_message
+from teamrunner.core.questions import Answer, Question
+from teamrunner.core.stages import CallRequest
+from teamrunner.core.state import RunState
+from teamrunner.core.tasks import PlannedTask
+from teamrunner.core.text import quote
+
+_Keys = tuple[str, ...]
+# An approver that takes longer is taken to be a person, and its call gives up its slot.
+_PATIENCE_SECONDS = 0.2
+
+
+class LeftOpen(Exception):
+    """An approver leaves its question for the inbox."""
+
+
+async def ask_later(request: object) -> NoReturn:
+    """Give this as `approver` or `approve_plan`, to leave each question open for `answer`.
+
+    An approver of your own may `return await ask_later(request)` for those that it cannot decide.
+    """
+    raise LeftOpen("ask_later needs a run, in which the question can be answered")
+
+
+@dataclass(slots=True)
+class _Wait:
+    """One question that a call waits for, and whether an approver is at it, and for how long."""
+
+    keys: _Keys
+    deciding: bool
+    slow: bool = False
+
+
+@dataclass(slots=True)
+class _Caller:
+    """One call: its tool calls under way, its questions, and what it last said of waiting."""
+
+    running: set[_Keys] = field(default_factory=set)
+    waits: dict[str, _Wait] = field(default_factory=dict)
+    asked: dict[str, int] = field(default_factory=Counter)
+    announced: tuple[tuple[str, ...], bool] | None = None
+    changed: Bell = field(default_factory=Bell)
+
+
+class RunMessenger:
+    """The `Messenger` of one run's calls.
+
+    Args:
+        state: The run's, which its driver keeps up to date. It calls `wake` for `call_continued`.
+        emit: Takes an event to the scheduler.
+        flush: Returns once all that was emitted is durable.
+        send: Takes an approver's answer the way that any other comes, so that only one counts.
+    """
+
+    def __init__(
+        self,
+        state: RunState,
+        emit: Callable[[ev.Event, CallRequest | None], None],
+        flush: Callable[[], Awaitable[None]],
+        send: Callable[[ev.QuestionAnswered], Awaitable[None]],
+    ) -> None:
+        self._state = state
+        self._emit, self._flush, self._send = emit, flush, send
+        self._loop = HomeLoop()
+        # By the id of the call.
+        self._callers: defaultdict[str | None, _Caller] = defaultdict(_Caller)
+
+    def wake(self, call_id: str | None) -> None:
+        if caller := self._callers.get(call_id):
+            caller.changed.ring()
+
+    def end(self, call_id: str) -> None:
+        """Let go of what a call that has ended still waits for, in a thread or a stray task."""
+        if caller := self._callers.pop(call_id, None):
+            caller.changed.ring()
+
+    def tool_began(self, call_id: str, keys: _Keys) -> None:
+        self._callers[call_id].running.add(keys)
+
+    def tool_ended(self, call_id: str, keys: _Keys) -> None:
+        if caller := self._callers.get(call_id):
+            caller.running.discard(keys)
+            if caller.waits:
+                self._loop.run(caller.changed.ring)
+
+    def stopped_in(self, call_id: str, tool_key: str) -> bool:
+        asked = self._state.asked_in.get(call_id, ())
+        return any(tool_key in each.tool_keys and not each.taken for each in asked)
+
+    async def tell(self, call: ActiveCall, note: ev.GuidanceGiven) -> None:
+        await self._loop.wait_for(self._tell, call, note)
+
+    async def _tell(self, call: ActiveCall, note: ev.GuidanceGiven) -> None:
+        check_message(self._state, note)
+        self._emit(note, call.request)
+        await self._flush()
+
+    async def ask(
+        self, call: ActiveCall, question: Question, keys: _Keys, decide: Decide | None
+    ) -> Answer:
+        """Return the answer: the stored one, the approver's or the inbox's, whichever is first."""
+
+        async def off_the_clock() -> Answer:
+            with clock_stopped(call):
+                return await self._ask(call, question, keys, decide)
+
+        return await self._loop.wait_for(off_the_clock)
+
+    async def _ask(
+        self, call: ActiveCall, question: Question, keys: _Keys, decide: Decide | None
+    ) -> Answer:
+        request, questions = call.request, self._state.questions
+        caller = self._callers[request.id]
+        question = replace(question, id=(id_ := self._name(call, question, keys, caller)))
+        stored = questions.get(id_)
+        taken = stored.taken if stored else 0
+        if stored and stored.answer is not None:
+            decide = None
+        caller.waits[id_] = wait = _Wait(keys, deciding=decide is not None)
+        answer = None
+        try:
+            self._emit(ev.QuestionAsked(question, keys), request)
+            await self._flush()
+            async with plain_task_group() as group:
+                if decide:
+                    group.start_soon(self._decide, question, decide, wait, caller)
+                # The call's other tool calls, which start with this one, must count as running.
+                await anyio.lowlevel.checkpoint()
+                while not ((asked := questions.get(id_)) and asked.taken > taken):
+                    if asked is None or self._callers.get(request.id) is not caller:
+                        raise FatalError("the call ended before its question was answered")
+                    if not self._announce(request, caller):
+                        await caller.changed.wait()
+                answer = asked.answer
+                group.cancel_scope.cancel()
+        finally:
+            del caller.waits[id_]
+            caller.announced = None
+            if answer is None:
+                self._emit(ev.CallContinued(id_, answered=False), request)
+            # What is left may be all that the call now does.
+            if not keys:
+                caller.changed.ring()
+        # Whatever is killed from here on, an approval is not used a second time.
+        await self._flush()
+        assert answer is not None
+        return answer
+
+    def _name(self, call: ActiveCall, question: Question, keys: _Keys, caller: _Caller) -> str:
+        """Give a question the id that it has whenever its call starts again."""
+        subject = question.text if question.kind == "text" else question.plan or question.arguments
+        place = (call.run_id, call.began, call.id, keys, question.tool, _plain(subject))
+        base = hashlib.sha256(ascii(place).encode()).hexdigest()
+        for number in count(caller.asked[base]):
+            id_ = hashlib.sha256(f"{base}{number}".encode()).hexdigest()[:12]
+            earlier = self._state.questions.get(id_)
+            used_up = earlier and earlier.taken and question.kind == "tool"
+            # A tool that was approved, and then asked something itself, starts again on that yes.
+            if not used_up or (keys and self._waits_itself(call.id, keys)):
+                break
+        caller.asked[base] = number + 1
+        return id_
+
+    def _waits_itself(self, call_id: str, keys: _Keys) -> bool:
+        return any(
+            not each.taken
+            and each.tool_keys[: len(keys)] == keys
+            and (each.question.kind == "text" or each.tool_keys != keys)
+            for each in self._state.asked_in.get(call_id, ())
+        )
+
+    def _announce(self, request: CallRequest, caller: _Caller) -> bool:
+        """Tell the scheduler if the call now does nothing but wait. Return whether it was told."""
+        waits = caller.waits.values()
+        if any(wait.deciding and not wait.slow for wait in waits):
+            return False
+        now = tuple(caller.waits), any(wait.deciding for wait in waits)
+        if now == caller.announced or not _with_outer(w.keys for w in waits) >= caller.running:
+            return False
+        caller.announced = now
+        self._emit(ev.CallWaiting(*now), request)
+        return True
+
+    async def _decide(
+        self, question: Question, decide: Decide, wait: _Wait, caller: _Caller
+    ) -> None:
+        async def lose_patience() -> None:
+            await anyio.sleep(_PATIENCE_SECONDS)
+            wait.slow = True
+            caller.changed.ring()
+
+        try:
+            async with plain_task_group() as group:
+                group.start_soon(lose_patience)
+                message = answer_message(question.id, await decide())
+                group.cancel_scope.cancel()
+        except Exception as error:
+            # An approver that asks a model can meet the end of the budget.
+            stops = (FatalError, PlanRefused) if question.kind == "plan" else FatalError
+            if any(isinstance(leaf, stops) for leaf in leaves(error)):
+                raise
+            if not all(isinstance(leaf, LeftOpen) for leaf in leaves(error)):
+                self._warn(question, error)
+        else:
+            # The inbox may have had an answer first.
+            with suppress(InboxError):
+                await self._send(message)
+        wait.deciding = False
+        caller.changed.ring()
+
+    def _warn(self, question: Question, error: Exception) -> None:
+        name = type(next(leaves(error))).__name__
+        if log := logger(logging.WARNING, question_id=question.id):
+            log.warning("approver failed", error=name)
+        message = f"the approver failed with {name}, so question {quote(question.id)} is still open"
+        self._emit(ev.Notice(message, task_id=question.task_id), None)
+
+
+def _with_outer(tool_calls: Iterable[_Keys]) -> set[_Keys]:
+    return {keys[:depth] for keys in tool_calls for depth in range(len(keys) + 1)}
+
+
+def _plain(subject: object) -> object:
+    """Leave out what a later version may change: the order of keys, a plan's new fields."""
+    if isinstance(subject, dict):
+        return sorted((key, _plain(value)) for key, value in subject.items())
+    if isinstance(subject, list | tuple):
+        return list(map(_plain, subject))
+    return (subject.id, subject.description) if isinstance(subject, PlannedTask) else subject

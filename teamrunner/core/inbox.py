@@ -1,0 +1,109 @@
+"""The messages that a run takes from outside: answers, guidance, and the word to stop.
+
+A message is the event that it becomes. Its sender holds it to the run's state, to get a clear
+error, and the scheduler does so again, since the run may have moved on meanwhile.
+"""
+
+from teamrunner.core.errors import InboxError, listed, unknown
+from teamrunner.core.events import GuidanceGiven, QuestionAnswered, RunStopping
+from teamrunner.core.limits import (
+    MAX_ANSWER_CHARS,
+    MAX_GUIDANCE,
+    MAX_GUIDANCE_CHARS,
+    checked_id,
+    checked_text,
+)
+from teamrunner.core.state import RunState
+from teamrunner.core.tasks import TaskStatus, Verdict
+from teamrunner.core.text import quote
+
+Message = QuestionAnswered | GuidanceGiven | RunStopping
+
+
+def answer_message(question_id: object, value: object) -> QuestionAnswered:
+    id_ = checked_id("question_id", question_id, InboxError)
+    if isinstance(value, Verdict):
+        said = value.feedback.strip() and _text("the feedback", value.feedback, MAX_ANSWER_CHARS)
+        return QuestionAnswered(id_, Verdict(value.approved, said))
+    if not isinstance(value, str):
+        raise InboxError(f"an answer must be text or a Verdict, not {type(value).__name__}")
+    return QuestionAnswered(id_, _text("the answer", value, MAX_ANSWER_CHARS))
+
+
+def guidance_message(text: object, task_id: object) -> GuidanceGiven:
+    for_task = None if task_id is None else checked_id("task_id", task_id, InboxError)
+    return GuidanceGiven(_text("the guidance", text, MAX_GUIDANCE_CHARS), for_task)
+
+
+def cancel_message() -> RunStopping:
+    return RunStopping("cancelled", None)
+
+
+def check_message(state: RunState, message: Message) -> None:
+    """Raise `InboxError` unless the run, as it is now, can take the message."""
+    if isinstance(message, QuestionAnswered):
+        _check_answer(state, message)
+    elif isinstance(message, GuidanceGiven):
+        _check_guidance(state, message)
+
+
+def check_before_sending(state: RunState, message: Message) -> None:
+    """Also refuse to answer a cancelled run. An answer that only races the cancel is kept."""
+    if isinstance(message, QuestionAnswered) and state.is_cancelled:
+        raise InboxError("the run was cancelled; resume it to have its questions asked again")
+    check_message(state, message)
+
+
+def takes(state: RunState, message: Message) -> bool:
+    """Say whether a message that was posted earlier still has an effect."""
+    if isinstance(message, RunStopping):
+        return not (state.is_over or state.is_cancelled)
+    try:
+        check_message(state, message)
+    except InboxError:
+        return False
+    return True
+
+
+def already_answered(question_id: str) -> InboxError:
+    return InboxError(f"question {quote(question_id)} has been answered already")
+
+
+def _check_answer(state: RunState, message: QuestionAnswered) -> None:
+    id_ = message.question_id
+    if id_ in state.answered:
+        raise already_answered(id_)
+    if id_ not in state.questions:
+        # Never the nearest id, which would invite a yes to something else.
+        ids = [question.id for question in state.open_questions()]
+        known = f"the open ones are {listed(ids)}" if ids else "the run has none open"
+        raise InboxError(f"no question {quote(id_)}; {known}")
+    kind = state.questions[id_].question.kind
+    if kind == "text" and not isinstance(message.answer, str):
+        raise InboxError(f"question {quote(id_)} takes text, not a Verdict")
+    if kind != "text" and not isinstance(message.answer, Verdict):
+        raise InboxError(
+            f"question {quote(id_)} asks for approval; "
+            "answer with Verdict(True), or Verdict(False, feedback)"
+        )
+
+
+def _check_guidance(state: RunState, message: GuidanceGiven) -> None:
+    by_member = message.member_id is not None
+    if (task_id := message.for_task) is not None:
+        if (task := state.board.tasks.get(task_id)) is None:
+            raise InboxError(unknown("task", task_id, state.board.work))
+        if task.status is TaskStatus.DONE or task.replaced_by:
+            more = "" if by_member else "; to ask for more, resume the run with a message"
+            was = "replaced" if task.replaced_by else "done"
+            raise InboxError(f"task {quote(task_id)} is {was}, so nobody would read this{more}")
+    if state.ended and state.finished:
+        raise InboxError("the run is done; to ask for more, resume it with a message")
+    # Counted apart, so that members cannot use up the user's room.
+    if sum((each.member_id is not None) == by_member for each in state.guidance) >= MAX_GUIDANCE:
+        whose = "notes from its members" if by_member else "pieces of guidance"
+        raise InboxError(f"the run has had {MAX_GUIDANCE} {whose}, which is the most")
+
+
+def _text(name: str, value: object, limit: int) -> str:
+    return checked_text(name, value, limit, InboxError)

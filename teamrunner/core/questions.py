@@ -1,0 +1,55 @@
+"""What a run asks a person, and what it is told."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from teamrunner.core.tasks import PlannedTask, Verdict
+
+QuestionKind = Literal["plan", "tool", "text"]
+# A `Verdict` for a plan or a tool call, and else text.
+Answer = Verdict | str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Question:
+    """Something that a run needs a person to answer. The run's secrets are masked in it.
+
+    Attributes:
+        id: What to answer it by. It stands for just this plan, tool call or text.
+        kind: `plan` and `tool` take a `Verdict`, and `text` takes text.
+        text: The question, in words.
+        task_id: The task that waits, if it is one.
+        member_id: Who asks, or whose plan it is.
+        plan: The tasks to approve.
+        tool: The tool that is to be called, with `arguments`.
+    """
+
+    id: str
+    kind: QuestionKind
+    text: str
+    task_id: str | None = None
+    member_id: str | None = None
+    plan: tuple[PlannedTask, ...] | None = None
+    tool: str | None = None
+    arguments: dict[str, Any] | None = None
+
+
+@dataclass(slots=True)
+class AskedQuestion:
+    """A question of a call that has not ended.
+
+    Attributes:
+        call: The call's id.
+        task_id: The call's task.
+        tool_keys: The keys of the tool calls that it was asked in, the outermost first.
+        taken: How often the call has continued with the answer. An approval is then used up.
+        awaited: False once the call has waited for others and not for this one.
+    """
+
+    question: Question
+    call: str | None
+    task_id: str | None
+    tool_keys: tuple[str, ...]
+    answer: Answer | None = None
+    taken: int = 0
+    awaited: bool = True
