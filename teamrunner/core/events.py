@@ -99,6 +99,14 @@ class RunResumed(BaseEvent):
 
 
 @dataclass(slots=True)
+class FollowedUp(BaseEvent):
+    """The run was resumed with a message, which asks for more than its goal did."""
+
+    message: str
+    type: Literal["followed_up"] = "followed_up"
+
+
+@dataclass(slots=True)
 class LeadAsked(MemberEvent):
     """The lead began to write a plan. Only a stored run can have the `purpose` "output"."""
 
@@ -442,7 +450,7 @@ _Working = TaskPosted | TaskStarted | TaskSubmitted | TaskFailed
 _Judging = ChecksStarted | ChecksPassed | ReviewStarted | ReviewFailed | TaskApproved | TaskRejected
 _Landing = LandingStarted | TaskLanded | TaskBounced | WorkKept
 _Finishing = OutputWritten | FinalChecksStarted | FinalChecksEnded
-_Lifetime = RunStarted | RunResumed | CallCut | RunStopping | RunEnded
+_Lifetime = RunStarted | RunResumed | FollowedUp | CallCut | RunStopping | RunEnded
 
 _Stages = _Planning | _Working | _Judging | _Landing | _Finishing
 

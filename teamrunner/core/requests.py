@@ -17,7 +17,7 @@ from teamrunner.core.roster import MemberInfo, TeamRole
 from teamrunner.core.stages import CallRequest, Purpose
 from teamrunner.core.state import ENGINE_MEMBER, RunState
 from teamrunner.core.tasks import CheckResult, PlannedTask, TeamTask, Verdict, feedback_of
-from teamrunner.core.text import clean, cut, quote
+from teamrunner.core.text import clean, cut, fence, quote
 from teamrunner.core.verdicts import read_verdict
 from teamrunner.core.window import Window
 
@@ -44,6 +44,7 @@ def plan(state: RunState, lead: MemberInfo) -> Start:
     if checked and state.has_files and not state.planned:
         flags.append("changes_tests")
     notes = prompts.why_plan_again(failed, state.failed_checks, state.returned_plans)
+    notes += [fence("follow-up", message) for message in state.follow_ups]
     window, attempt = Window(lead), len(state.plan_failures) + 1
     failure = state.plan_failures[-1] if state.plan_failures else None
     prompt = prompts.plan(window, state.started.goal, workers, posted, room, flags, failure, notes)

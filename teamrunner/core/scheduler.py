@@ -57,6 +57,7 @@ class Scheduler:
         remarks: Sequence[ev.Remark],
         now: float,
         unread: Sequence[Message] = (),
+        follow_up: str | None = None,
     ) -> Step:
         """Resume a run whose state was folded from its journal, with what was sent meanwhile."""
         lost = [
@@ -71,7 +72,8 @@ class Scheduler:
         resumed = ev.RunResumed(members, budget, self.state.running_seconds)
         # A cancel that came too late for the run's last life is not meant for this one.
         unread = [m for m in unread if not isinstance(m, ev.RunStopping) or takes(self.state, m)]
-        return self._open([*lost, resumed, *remarks], now, unread)
+        more = [] if follow_up is None else [ev.FollowedUp(follow_up)]
+        return self._open([*lost, resumed, *more, *remarks], now, unread)
 
     def unpause(self, now: float) -> Step:
         """Continue a run that was paused until no call was in flight. Its tries still count."""
@@ -147,7 +149,7 @@ class Scheduler:
             if self.paused:
                 return
             if None not in state.calls and None not in state.parked:
-                if state.planned and state.proposal is None:
+                if state.planned and state.proposal is None and not state.follow_up_is_due:
                     self._start_task_calls()
                 if not (self.in_flight or state.parked):
                     self._start_run_call()
@@ -218,7 +220,11 @@ class Scheduler:
                 self._start(*requests.approval(state))
         elif returned and (len(returned) == MAX_PLANS_RETURNED or not state.lead):
             self._record(ev.RunStopping("plan_refused", returned[-1][1] or None))
-        elif not state.planned or (state.may_replan and not state.has_work_waiting):
+        elif (
+            not state.planned
+            or state.follow_up_is_due
+            or (state.may_replan and not state.has_work_waiting)
+        ):
             if lead:
                 self._start(*requests.plan(state, lead))
         elif state.lacks_output:
@@ -325,6 +331,7 @@ class Scheduler:
 
     def _start(self, event: ev.Event, request: CallRequest) -> None:
         self._record(event, request)
+        request.guidance_read = len(self.state.guidance)
         if saved := self.state.steps.get(request.id):
             request.steps = tuple(s.step for s in saved if s.member_id == request.member.id)
         if request.cuts and not request.member.reads_cuts:

@@ -94,6 +94,7 @@ class CallRequest:
         repeat: How many calls of this stage and attempt came before. For work, 1 is a redo.
         steps: What this call saved before it was interrupted.
         cuts: The whole of each text that was cut in the prompt, by the name in its mark.
+        guidance_read: How much of the run's guidance there was when the prompt was written.
     """
 
     purpose: Purpose
@@ -105,6 +106,7 @@ class CallRequest:
     repeat: int = 0
     steps: tuple[Any, ...] = ()
     cuts: Mapping[str, str] = field(default_factory=dict)
+    guidance_read: int = 0
     task_id: str | None = field(init=False)
     attempt_id: str | None = field(init=False)
     id: str = field(init=False)

@@ -321,6 +321,9 @@ class RunState:
         self.plan_failures: list[ev.LeadFailed] = []
         self.plan_replies = 0
         self.planned = False
+        # The messages that it was resumed with, and whether the latest still needs its plan.
+        self.follow_ups: list[str] = []
+        self.follow_up_is_due = False
         self.replans = 0
         # Whether the lead has answered a failure with no new task.
         self._given_up = False
@@ -531,11 +534,16 @@ class RunState:
 
     def _on_planned(self, event: ev.Planned) -> None:
         self.plan_replies += 1
-        if self.planned:
+        if self.planned and not self.follow_up_is_due:
             self.replans += 1
             self._given_up = not event.tasks
+        self.follow_up_is_due = False
         self.planned, self.proposal, self.returned_plans, self.plan_failures = True, None, [], []
         self._add(event.tasks)
+
+    def _on_followed_up(self, event: ev.FollowedUp) -> None:
+        self.follow_ups.append(event.message)
+        self.follow_up_is_due, self.stopping = True, None
 
     def _on_task_posted(self, event: ev.TaskPosted) -> None:
         if event.member_id == ev.ENGINE:
@@ -788,6 +796,10 @@ class RunState:
     def has_work_waiting(self) -> bool:
         return bool(self.board.ready or self.board.waiting_redos() or self.waiting[Purpose.REVIEW])
 
+    def guidance_for(self, task_id: str | None, start: int = 0) -> list[ev.GuidanceGiven]:
+        """Return what a task's calls, or the lead's, are to read, from this place in `guidance`."""
+        return [each for each in self.guidance[start:] if each.for_task in (None, task_id)]
+
     @property
     def is_idle(self) -> bool:
         """Whether there are calls, and each waits for the inbox. The run's clock is stopped."""
@@ -846,7 +858,7 @@ class RunState:
     @property
     def finished(self) -> bool:
         """Whether all that the run was to do is done and has passed."""
-        if not (self.planned and self.board.all_done):
+        if self.follow_up_is_due or not (self.planned and self.board.all_done):
             return False
         return not (self.lacks_output or self.lacks_final_checks or self.failed_checks)
 

@@ -73,7 +73,7 @@ async def take_run(
         # The owner of a finished run is only reading its result, as any number of callers may.
         with suppress(UnknownRunError):
             events = await store.events(request.run_id)
-            ended = events and isinstance(events[-1], RunEnded)
+            ended = events and isinstance(events[-1], RunEnded) and not request.message
             if ended and not (state := await _fold(request, events)).can_resume:
                 return None, state
         raise
@@ -83,7 +83,7 @@ async def take_run(
 async def _fold(request: RunRequest, events: list[Event]) -> RunState:
     state = await anyio.to_thread.run_sync(RunState.fold, events)
     await anyio.to_thread.run_sync(check_same_work, state.started, request.goal, request.tasks)
-    if not state.can_resume:
+    if not (state.can_resume or request.message):
         # Nothing more is opened for a finished run, and it has no more events to warn in.
         RunLog(request.run_id).write(map(Notice, _not_taken(request, state)))
         board = _free_board(request, state)

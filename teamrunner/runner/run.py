@@ -171,7 +171,7 @@ class Run:
                     for each in INTERCEPTORS.get()
                 ]
                 journal, stored = await take_run(request, resources)
-                if stored and stored.ended and not stored.can_resume:
+                if stored and stored.ended and not (stored.can_resume or request.message):
                     handle_of(self.task_board).lend(stored.board, None)
                     self._end(stored, None)
                     for feed in feeds:
@@ -267,7 +267,9 @@ class Driver:
                 remarks = [*run.notices, *self._budget_left()]
                 if state.seq:
                     unread, now = [each.message for each in run.unread], time.time()
-                    step = self._scheduler.resume(run.infos, run.budget, remarks, now, unread)
+                    step = self._scheduler.resume(
+                        run.infos, run.budget, remarks, now, unread, run.request.message
+                    )
                     self._obey(step, run.unread[-1].number if unread else 0)
                 else:
                     self._obey(self._scheduler.start(remarks, time.time()))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import AbstractAsyncContextManager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Self, cast
 
 from teamrunner.core.errors import TeamConfigError
@@ -203,11 +204,14 @@ class TeamRunner:
         goal = checked_text("the goal", goal, MAX_GOAL_CHARS)
         return await Run(checked_request(self._setup, goal, options)).to_the_end()
 
-    async def resume(self, run_id: str, **options: Unpack[ResumeOptions]) -> TeamRunResult:
+    async def resume(
+        self, run_id: str, *, message: str | None = None, **options: Unpack[ResumeOptions]
+    ) -> TeamRunResult:
         """Resume a stored run that was killed or stopped, or return its stored result.
 
         Only the calls that were in flight are made again. A `budget` replaces the stored one and
-        counts the run's whole life. It raises as `run_until_done` does, and `UnknownRunError`.
+        counts the run's whole life. A `message` asks for more, of a finished run too: the lead
+        plans it on top of the done work. It raises as `run_until_done` does, and `UnknownRunError`.
         """
         if self._setup.store is None:
             raise TeamConfigError(
@@ -216,7 +220,10 @@ class TeamRunner:
         if "tasks" in options:
             raise TypeError("resume takes no tasks: a stored run has its own")
         stored: RunOptions = {**options, "tasks": None, "run_id": checked_id("run_id", run_id)}
-        return await Run(checked_request(self._setup, None, stored)).to_the_end()
+        request = checked_request(self._setup, None, stored)
+        if message is not None:
+            request = replace(request, message=checked_text("the message", message, MAX_GOAL_CHARS))
+        return await Run(request).to_the_end()
 
     def stream(
         self, goal: str, **options: Unpack[RunOptions]

@@ -104,6 +104,8 @@ class RunRequest:
     approve_plan: ApprovePlan | None
     # The id and the start time of the run that makes this one, through a team that is its member.
     outer: tuple[str, float] | None = None
+    # The follow-up that a stored run is resumed with.
+    message: str | None = None
 
     @property
     def team(self) -> AgentTeam:
