@@ -53,7 +53,7 @@ _SPARE_DESCRIPTORS = 32
 _ROWS_PER_STATEMENT = 200
 
 _CHECKED_BODY = "checksum INTEGER NOT NULL, body TEXT NOT NULL"
-TABLES = {
+_RUN_TABLES = {
     "runs": f"run_id TEXT PRIMARY KEY, {_CHECKED_BODY}",
     "heads": f"run_id TEXT PRIMARY KEY, {_CHECKED_BODY}",
     "batches": (
@@ -65,6 +65,9 @@ TABLES = {
         f"{_CHECKED_BODY}, UNIQUE (run_id, number), UNIQUE (run_id, key)"
     ),
     "blobs": "run_id TEXT, key TEXT, data BLOB NOT NULL, PRIMARY KEY (run_id, key)",
+}
+TABLES = _RUN_TABLES | {
+    "accounts": "name TEXT PRIMARY KEY, version INTEGER, checksum INTEGER, data BLOB NOT NULL"
 }
 
 
@@ -449,13 +452,32 @@ def read_blob(connection: Connection, run_id: str, key: str) -> bytes | None:
     return row[0] if row else None
 
 
+def read_account(connection: Connection, name: str) -> tuple[int, bytes] | None:
+    query = "SELECT CAST(version AS INTEGER), checksum, CAST(data AS BLOB) FROM accounts"
+    if not (row := connection.execute(f"{query} WHERE name = ?", (name,)).fetchone()):
+        return None
+    version, stored, data = row
+    if version is None or data is None or stored != checksum(name, version, data):
+        raise damaged(f"the row of account {quote(name)} has been altered")
+    return version, data
+
+
+def write_account(connection: Connection, name: str, data: bytes, version: int) -> bool:
+    with transaction(connection):
+        if (read_account(connection, name) or (0,))[0] != version:
+            return False
+        row = name, version + 1, checksum(name, version + 1, data), data
+        connection.execute("REPLACE INTO accounts VALUES (?, ?, ?, ?)", row)
+    return True
+
+
 def delete_runs(connection: Connection, run_ids: Collection[str], locks: Locks) -> None:
     """Delete the runs, and the blobs of any whose owner died before it stored an event."""
     query = "SELECT DISTINCT run_id FROM blobs WHERE run_id NOT IN (SELECT run_id FROM runs)"
     with transaction(connection):
         unstarted = {name.decode() for (name,) in connection.execute(query)}
         gone = [(run_id,) for run_id in (*run_ids, *unstarted - locks.owned(unstarted))]
-        for table in TABLES:
+        for table in _RUN_TABLES:
             connection.executemany(f"DELETE FROM {table} WHERE run_id = ?", gone)
 
 

@@ -188,6 +188,17 @@ class Store(ABC):
     def blobs(self, run_id: str) -> BlobStore:
         """Return a run's own blobs. Its owner puts each before the event that holds its key."""
 
+    @abstractmethod
+    async def read_account(self, name: str) -> tuple[int, bytes] | None:
+        """Return an account's version and data, or `None` if it was never written."""
+
+    @abstractmethod
+    async def write_account(self, name: str, data: bytes, version: int) -> bool:
+        """Durably replace the data of this version, which rises by 1; or else return False.
+
+        An account that does not exist has version 0.
+        """
+
     def local_files(self) -> list[Path]:
         """Return the store's files on this machine, to keep out of workspaces. It may block."""
         return []

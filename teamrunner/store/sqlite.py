@@ -33,7 +33,7 @@ from pydantic_core import to_json
 from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.events import Event, RunEnded, RunStarted, TextDelta
 from teamrunner.core.inbox import Message
-from teamrunner.core.text import quote
+from teamrunner.core.text import clean, quote
 from teamrunner.store import database as db
 from teamrunner.store import migration
 from teamrunner.store.blobs import BlobStore
@@ -125,6 +125,16 @@ class SQLiteStore(Store):
 
     def blobs(self, run_id: str) -> BlobStore:
         return _Blobs(self._database, checked_id(run_id))
+
+    async def read_account(self, name: str) -> tuple[int, bytes] | None:
+        return await _in_thread(self._database, "read", self._read_account, clean(name))
+
+    async def write_account(self, name: str, data: bytes, version: int) -> bool:
+        def write() -> bool:
+            with closing(_connect(self._database)) as connection:
+                return db.write_account(connection, clean(name), data, version)
+
+        return await _in_thread(self._database, "write", write)
 
     def local_files(self) -> list[Path]:
         return self._database.files()
@@ -233,6 +243,12 @@ class SQLiteStore(Store):
             if migration.is_due(connection):
                 return []
             return list(db.read_messages(connection, run_id, read))
+
+    def _read_account(self, name: str) -> tuple[int, bytes] | None:
+        if not self._database.exists():
+            return None
+        with self._database.reading() as connection:
+            return None if migration.is_due(connection) else db.read_account(connection, name)
 
     def _reading(self, run_id: str) -> AbstractContextManager[Connection]:
         if not self._database.exists():

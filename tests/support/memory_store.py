@@ -53,7 +53,7 @@ class MemoryJournal:
 
 class MemoryStore(Store):
     def __init__(self):
-        self.by_id = defaultdict(Run)
+        self.by_id, self.accounts = defaultdict(Run), {}
 
     @asynccontextmanager
     async def take(self, run_id, parent=None):
@@ -106,3 +106,12 @@ class MemoryStore(Store):
 
     def blobs(self, run_id):
         return self.by_id[run_id]
+
+    async def read_account(self, name):
+        return self.accounts.get(name)
+
+    async def write_account(self, name, data, version):
+        if self.accounts.get(name, (0,))[0] != version:
+            return False
+        self.accounts[name] = version + 1, data
+        return True
