@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from teamrunner.core.errors import TeamConfigError, unknown
 from teamrunner.core.limits import check_count, check_seconds
@@ -104,10 +104,22 @@ class Verification:
     branch: str | None = None
     approves_plans: bool = False
     copies: Copies | None = None
-    # The PATH that the run began with, so that a resumed run's checks are the same programs.
+    # The PATH that it last ran with, to warn if a resumed run's checks are other programs.
     search_path: str | None = None
+    # Names the machine and folder that it last ran in, which alone have its latest copies.
+    site: str | None = None
 
     @property
     def isolated(self) -> bool:
         """Whether each task works apart, and its work has to land."""
         return self.branch is not None or self.copies is not None
+
+
+@dataclass(frozen=True, slots=True)
+class Revision:
+    """What a resumed run has from now on, in place of the same fields of its `run_started`."""
+
+    verification: Verification
+    output_schema: dict[str, Any] | None
+    account: str | None
+    workspace: str | None

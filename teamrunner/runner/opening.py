@@ -19,7 +19,7 @@ from teamrunner.calls.log import RunLog
 from teamrunner.core.budget import Amount, Budget, Ledger
 from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.events import Event, Notice, RunEnded, RunStarted
-from teamrunner.core.roster import Copies, MemberInfo, TeamRole, Verification
+from teamrunner.core.roster import Copies, MemberInfo, Revision, TeamRole, Verification
 from teamrunner.core.start import check_fits_stored, check_same_work, first_plan, passed_over
 from teamrunner.core.state import RunState
 from teamrunner.core.tasks import PlannedTask, TaskStatus, TeamTask
@@ -55,6 +55,7 @@ class OpenRun:
     notices: Sequence[Notice] = ()
     unread: Sequence[InboxMessage] = ()
     task_board: TeamTaskBoard = field(default_factory=TeamTaskBoard)
+    revision: Revision | None = None
 
     def mask(self, text: str) -> str:
         return redact(text, self.secrets) if self.secrets else text
@@ -73,8 +74,10 @@ async def take_run(
         # The owner of a finished run is only reading its result, as any number of callers may.
         with suppress(UnknownRunError):
             events = await store.events(request.run_id)
-            ended = events and isinstance(events[-1], RunEnded) and not request.message
-            if ended and not (state := await _fold(request, events)).can_resume:
+            if events and isinstance(first := events[0], RunStarted):
+                await anyio.to_thread.run_sync(check_same_work, first, request.goal, request.tasks)
+            ended = events and isinstance(events[-1], RunEnded)
+            if ended and request.only_reads(state := await _fold(request, events)):
                 return None, state
         raise
     return journal, await _fold(request, stored) if stored else None
@@ -83,7 +86,7 @@ async def take_run(
 async def _fold(request: RunRequest, events: list[Event]) -> RunState:
     state = await anyio.to_thread.run_sync(RunState.fold, events)
     await anyio.to_thread.run_sync(check_same_work, state.started, request.goal, request.tasks)
-    if not (state.can_resume or request.message):
+    if request.only_reads(state):
         # Nothing more is opened for a finished run, and it has no more events to warn in.
         RunLog(request.run_id).write(map(Notice, _not_taken(request, state)))
         board = _free_board(request, state)

@@ -193,6 +193,8 @@ class TeamRunner:
             on_event: A function, sync or async, that gets each event in order.
             approve_plan: An async function from each plan's tasks to a `Verdict`. It may raise
                 `PlanRefused`.
+            reopen: If false, a stored run that was cancelled, failed or ran out of budget or time
+                is not resumed, and its result is returned.
 
         Raises:
             TeamConfigError: The set-up is wrong. No call was made.

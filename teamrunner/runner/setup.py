@@ -16,6 +16,7 @@ from teamrunner.core.events import Event
 from teamrunner.core.limits import MAX_METADATA_CHARS, checked_id, checked_text
 from teamrunner.core.replies import UnusableReply, find_json
 from teamrunner.core.roster import TeamMember, TeamRole
+from teamrunner.core.state import RunState
 from teamrunner.core.tasks import PlannedTask, Verdict
 from teamrunner.core.team import AgentTeam
 from teamrunner.core.text import clean, quote
@@ -50,6 +51,7 @@ class ResumeOptions(TypedDict, total=False):
     metadata: Mapping[str, Any] | None
     on_event: OnEvent | None
     approve_plan: ApprovePlan | None
+    reopen: bool
 
 
 class ToolOptions(ResumeOptions, total=False):
@@ -106,10 +108,17 @@ class RunRequest:
     outer: tuple[str, float] | None = None
     # The follow-up that a stored run is resumed with.
     message: str | None = None
+    reopen: bool = True
 
     @property
     def team(self) -> AgentTeam:
         return self.setup.team
+
+    def only_reads(self, stored: RunState) -> bool:
+        """Say whether the stored run is left as it is, and its result returned."""
+        if self.message:
+            return False
+        return not stored.can_resume or (stored.is_over and not self.reopen)
 
 
 def checked_setup(
@@ -159,6 +168,8 @@ def checked_request(setup: RunnerSetup, goal: str | None, options: RunOptions) -
     approve_plan = options.get("approve_plan")
     if approve_plan is not None and (not callable(approve_plan) or is_sync(approve_plan)):
         raise TeamConfigError("approve_plan must be an async function from tasks to a Verdict")
+    if not isinstance(reopen := options.get("reopen", True), bool):
+        raise TeamConfigError(f"reopen must be True or False, not {reopen!r:.80}")
     return RunRequest(
         setup=setup,
         members=[(member, bindings[member.id]) for member in team.members.values()],
@@ -172,6 +183,7 @@ def checked_request(setup: RunnerSetup, goal: str | None, options: RunOptions) -
         metadata=checked_metadata(options.get("metadata")),
         on_event=on_event,
         approve_plan=approve_plan,
+        reopen=reopen,
     )
 
 
