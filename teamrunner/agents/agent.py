@@ -18,6 +18,7 @@ from teamrunner.agents.options import (
     checked_workspace,
     system_prompt,
 )
+from teamrunner.agents.talk import ASK_USER
 from teamrunner.agents.toolset import AgentTools, SessionTools
 from teamrunner.calls.call import CURRENT, ActiveCall, tool_key
 from teamrunner.calls.executor import BuiltinExecutor, Opened, Resources
@@ -41,6 +42,7 @@ class AgentParts:
     clients: Clients
     tools: AgentTools
     request: LLMRequest
+    ask_user: bool
 
 
 class Agent:
@@ -55,6 +57,7 @@ class Agent:
         tools: Functions, `Tool`s, objects with `@tool` methods, and `MCPServer`s.
         permissions: The ceiling. A definition can only narrow it.
         approver: An async function that answers the calls which the permissions `ask` about.
+        ask_user: Whether, in a run, each member's model gets a tool to ask a person a question.
         model_aliases: What names such as "sonnet" in agent files stand for.
         price: The price of `model`, in place of the listed one.
         max_output_tokens: The cap on each reply.
@@ -73,6 +76,7 @@ class Agent:
         tools: Iterable[object] = (),
         permissions: Permissions | None = None,
         approver: Approver | None = None,
+        ask_user: bool = False,
         model_aliases: Mapping[str, Model] | None = None,
         price: Price | None = None,
         max_output_tokens: int | None = None,
@@ -81,10 +85,13 @@ class Agent:
         if max_output_tokens is not None:
             check_count("max_output_tokens", max_output_tokens)
         check_temperature(temperature)
+        if not isinstance(ask_user, bool):
+            raise TeamConfigError(f"ask_user must be True or False, not {ask_user!r:.80}")
         self._parts = AgentParts(
             Clients(model, base_url, api_key, price, model_aliases),
             AgentTools(tools, permissions, approver),
             LLMRequest(messages=(), max_output_tokens=max_output_tokens, temperature=temperature),
+            ask_user,
         )
 
     def session_for_agent(
@@ -178,8 +185,12 @@ class AgentSession(BuiltinExecutor):
         if workspace and not set(names).isdisjoint(BUILT_IN):
             system = f"{system}\n\n{IN_A_WORKSPACE}".lstrip("\n")
         request = replace(parts.request, system=system)
+        asks = parts.ask_user and tools.may_have(ASK_USER.name)
+        session = _OpenSession(
+            models, request, tools, workspace, self._max_steps, saves_steps, asks
+        )
         return Opened(
-            _OpenSession(models, request, tools, workspace, self._max_steps, saves_steps).execute,
+            session.execute,
             names,
             models,
             tools.command_test() if workspace and "bash" in names else None,
@@ -205,6 +216,7 @@ class _OpenSession:
     workspace: Path | None
     max_steps: int
     saves_steps: bool
+    asks_user: bool
     # By model and subject, why it refused. Nobody pays to be refused twice.
     refusals: dict[object, str] = field(default_factory=dict)
 
@@ -221,6 +233,7 @@ class _OpenSession:
             self.request,
             self.tools.toolbox(await self._folder(call, prompt), call),
             prompt,
+            talk=[ASK_USER] if self.asks_user and call and call.messenger else [],
             schema=_schema_for(prompt, asked),
             cuts={name: cut for name, cut in asked.cuts.items() if name in prompt} if asked else {},
             secrets=self.tools.secrets,

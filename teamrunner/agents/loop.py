@@ -45,7 +45,6 @@ from teamrunner.llm.protocol import (
     RefusalError,
     ToolCall,
 )
-from teamrunner.tools.permissions import Gate
 from teamrunner.tools.tool import Tool, ToolError
 from teamrunner.tools.toolbox import CHANGE_FILES, Toolbox, ToolResult
 
@@ -127,6 +126,7 @@ class Conversation:
 
     Args:
         request: The system prompt and the settings for every model call.
+        talk: Tools beside the toolbox's, which pass no gate and are safe to run again.
         schema: The JSON schema that the answer must fit, if any.
         cuts: By name, the whole of each text that was cut in the prompt.
         secrets: What is kept out of streamed text.
@@ -144,6 +144,7 @@ class Conversation:
         toolbox: Toolbox,
         prompt: str,
         *,
+        talk: Sequence[Tool],
         schema: dict[str, Any] | None,
         cuts: Mapping[str, str],
         secrets: Collection[str],
@@ -162,7 +163,10 @@ class Conversation:
         self._reader = READ_CUT
         while any(tool.name == self._reader.name for tool in toolbox.schemas):
             self._reader = replace(READ_CUT, name=f"{self._reader.name}_")
-        self._tools = (*toolbox.schemas, self._reader) if toolbox.schemas or cuts else ()
+        self._talk = {tool.name: tool for tool in talk}
+        self._tools: tuple[ToolSchema, ...] = ()
+        if toolbox.schemas or cuts or talk:
+            self._tools = (*toolbox.schemas, self._reader, *(tool.schema for tool in talk))
         # One output may take an eighth of the context.
         context = context_tokens(client)
         shown = context * _CHARS_PER_TOKEN // 8 if context else SHOWN_CHARS
@@ -414,7 +418,9 @@ class Conversation:
         if call.name == reader.name:
             # No rule applies to it: it shows only what the model has been given already.
             tool = Tool(reader.name, reader.description, reader.parameters, self._read_cut)
-            toolbox = Toolbox([tool], Gate())
+            toolbox = toolbox.ungated(tool)
+        elif call.name in self._talk:
+            toolbox = toolbox.ungated(self._talk[call.name])
         schema = next((tool for tool in self._tools if tool.name == call.name), None)
         return await through(
             INTERCEPTORS.get(),
@@ -511,7 +517,8 @@ class Conversation:
             if index in turn.results:
                 results[index] = turn.results[index]
                 continue
-            if is_last and missing is _INTERRUPTED and stopped_at_a_question(name):
+            may_repeat = calls[index].name in self._talk or stopped_at_a_question(name)
+            if is_last and missing is _INTERRUPTED and may_repeat:
                 stopped.add(index)
             if index in stopped or (in_order and stopped):
                 due[index] = name

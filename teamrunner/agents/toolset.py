@@ -117,6 +117,10 @@ class SessionTools:
     secrets: Collection[str]
     opened: Collection[str]
 
+    def may_have(self, name: str) -> bool:
+        """Whether a tool of ours may join these: no rule denies it, and none has its name."""
+        return not (self.gate.denies_all(name) or any(tool.name == name for tool in self.tools))
+
     def command_test(self) -> Callable[[str], bool] | None:
         """Return a test of whether `bash` would run a line unasked, or `None` if it never would."""
         from teamrunner.tools.builtin import bash_default

@@ -149,6 +149,12 @@ class Toolbox:
             if not any(map(gate.denies_all, rule_names(tool)))
         )
 
+    def ungated(self, tool: Tool) -> "Toolbox":
+        """Return a toolbox with the same secrets and only this tool, to which no rule applies."""
+        alone = Toolbox([tool], Gate())
+        alone.redact = self.redact
+        return alone
+
     def may_write(self) -> bool:
         """Whether a call could change a file. Of a user's tool nobody can say that it cannot."""
         return any(
