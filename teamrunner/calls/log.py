@@ -15,6 +15,7 @@ _NAME = "teamrunner"
 _LINES: dict[type, tuple[int, tuple[str, ...]]] = {
     ev.RunStarted: (logging.INFO, ("team",)),
     ev.RunResumed: (logging.INFO, ()),
+    ev.FollowedUp: (logging.INFO, ()),
     ev.PlanReturned: (logging.INFO, ()),
     ev.LeadAsked: (logging.DEBUG, ("purpose", "attempt")),
     ev.LeadFailed: (logging.WARNING, ("reason",)),
@@ -25,6 +26,7 @@ _LINES: dict[type, tuple[int, tuple[str, ...]]] = {
     ev.TaskFailed: (logging.WARNING, ("error",)),
     ev.ReviewStarted: (logging.DEBUG, ()),
     ev.ReviewFailed: (logging.WARNING, ("reason",)),
+    ev.ReviewOutdated: (logging.INFO, ()),
     ev.TaskApproved: (logging.INFO, ()),
     ev.TaskRejected: (logging.INFO, ()),
     ev.TaskLanded: (logging.INFO, ("commit",)),

@@ -225,6 +225,13 @@ class ReviewFailed(MemberTaskEvent):
 
 
 @dataclass(slots=True)
+class ReviewOutdated(MemberTaskEvent):
+    """A reviewer gave a verdict without the user's latest guidance, so the review is made again."""
+
+    type: Literal["review_outdated"] = "review_outdated"
+
+
+@dataclass(slots=True)
 class TaskApproved(TaskEvent):
     """The task is done or, if it is isolated, may land. `member_id` is the reviewer, if any."""
 
@@ -401,6 +408,14 @@ class GuidanceGiven(BaseEvent):
 
 
 @dataclass(slots=True)
+class GuidanceRead(MemberEvent):
+    """In mid-call, a session read what is for it among the run's first `count` pieces."""
+
+    count: int
+    type: Literal["guidance_read"] = "guidance_read"
+
+
+@dataclass(slots=True)
 class BudgetLeft(BaseEvent):
     """What the run may still spend. `None` is no limit, and below 0 a limit that was passed."""
 
@@ -439,7 +454,7 @@ class RunEnded(BaseEvent):
 
 
 # What an executor reports from inside a call.
-Activity = UsageReported | TextDelta | ToolCalled | ToolReturned | StepSaved
+Activity = UsageReported | TextDelta | ToolCalled | ToolReturned | StepSaved | GuidanceRead
 # What a call that asks a person, or leaves a note, reports.
 Asking = QuestionAsked | CallWaiting | CallContinued | GuidanceGiven
 # What a driver reports about the run as a whole.
@@ -447,12 +462,13 @@ Remark = BudgetLeft | Notice
 
 _Planning = LeadAsked | LeadFailed | PlanProposed | ApprovalAsked | PlanReturned | Planned
 _Working = TaskPosted | TaskStarted | TaskSubmitted | TaskFailed
-_Judging = ChecksStarted | ChecksPassed | ReviewStarted | ReviewFailed | TaskApproved | TaskRejected
+_Checking = ChecksStarted | ChecksPassed
+_Judging = ReviewStarted | ReviewFailed | ReviewOutdated | TaskApproved | TaskRejected
 _Landing = LandingStarted | TaskLanded | TaskBounced | WorkKept
 _Finishing = OutputWritten | FinalChecksStarted | FinalChecksEnded
 _Lifetime = RunStarted | RunResumed | FollowedUp | CallCut | RunStopping | RunEnded
 
-_Stages = _Planning | _Working | _Judging | _Landing | _Finishing
+_Stages = _Planning | _Working | _Checking | _Judging | _Landing | _Finishing
 
 Event = _Lifetime | _Stages | Activity | Asking | QuestionAnswered | Remark
 

@@ -4,17 +4,19 @@ A message is the event that it becomes. Its sender holds it to the run's state, 
 error, and the scheduler does so again, since the run may have moved on meanwhile.
 """
 
-from teamrunner.core.errors import InboxError, listed, unknown
-from teamrunner.core.events import GuidanceGiven, QuestionAnswered, RunStopping
+from teamrunner.core.errors import InboxError, TeamConfigError, listed, unknown
+from teamrunner.core.events import GuidanceGiven, Notice, QuestionAnswered, RunStopping
 from teamrunner.core.limits import (
     MAX_ANSWER_CHARS,
+    MAX_FOLLOW_UPS,
     MAX_GUIDANCE,
     MAX_GUIDANCE_CHARS,
     checked_id,
     checked_text,
 )
+from teamrunner.core.stages import Purpose
 from teamrunner.core.state import RunState
-from teamrunner.core.tasks import TaskStatus, Verdict
+from teamrunner.core.tasks import TaskStatus, TeamTask, Verdict
 from teamrunner.core.text import quote
 
 Message = QuestionAnswered | GuidanceGiven | RunStopping
@@ -65,6 +67,21 @@ def takes(state: RunState, message: Message) -> bool:
     return True
 
 
+def check_follow_up(state: RunState, message: str) -> None:
+    """Raise `TeamConfigError` if the run cannot be resumed with this message."""
+    if message != state.open_follow_up and len(state.follow_ups) >= MAX_FOLLOW_UPS:
+        raise TeamConfigError(
+            f"the run has had {MAX_FOLLOW_UPS} follow-ups, which is the most; start a new run"
+        )
+
+
+def reached_nobody(guidance: GuidanceGiven) -> Notice:
+    return Notice(
+        f"the guidance {quote(guidance.text)} came too late, and nobody has read it; "
+        "to have it followed, resume the run with it as a message"
+    )
+
+
 def already_answered(question_id: str) -> InboxError:
     return InboxError(f"question {quote(question_id)} has been answered already")
 
@@ -93,16 +110,30 @@ def _check_guidance(state: RunState, message: GuidanceGiven) -> None:
     if (task_id := message.for_task) is not None:
         if (task := state.board.tasks.get(task_id)) is None:
             raise InboxError(unknown("task", task_id, state.board.work))
-        if task.status is TaskStatus.DONE or task.replaced_by:
+        if why := _why_settled(state, task):
             more = "" if by_member else "; to ask for more, resume the run with a message"
-            was = "replaced" if task.replaced_by else "done"
-            raise InboxError(f"task {quote(task_id)} is {was}, so nobody would read this{more}")
-    if state.ended and state.finished:
-        raise InboxError("the run is done; to ask for more, resume it with a message")
+            raise InboxError(f"task {quote(task_id)} {why}, so nobody would read this{more}")
+    if not state.can_resume:
+        how = "is done" if state.finished else "has ended"
+        raise InboxError(f"the run {how}; to ask for more, resume it with a message")
     # Counted apart, so that members cannot use up the user's room.
     if sum((each.member_id is not None) == by_member for each in state.guidance) >= MAX_GUIDANCE:
         whose = "notes from its members" if by_member else "pieces of guidance"
         raise InboxError(f"the run has had {MAX_GUIDANCE} {whose}, which is the most")
+
+
+def _why_settled(state: RunState, task: TeamTask) -> str | None:
+    """Say why no more calls will be made for a task, or in its place."""
+    if task.replaced_by:
+        return f"is replaced by {listed(task.replaced_by)}"
+    if task.status is TaskStatus.DONE:
+        return "is done"
+    call = state.calls.get(task.id) or state.parked.get(task.id)
+    if task.id in state.waiting[Purpose.LAND] or (call and call.purpose is Purpose.LAND):
+        return "is approved"
+    if state.is_exhausted(task) and not (state.may_replan or state.unplanned):
+        return "has used up its attempts"
+    return None
 
 
 def _text(name: str, value: object, limit: int) -> str:

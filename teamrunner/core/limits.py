@@ -13,6 +13,7 @@ MAX_ANSWER_CHARS = 100_000
 MAX_GUIDANCE_CHARS = 10_000
 # For a run's whole life, since each piece is in every later prompt. Members have as many again.
 MAX_GUIDANCE = 200
+MAX_FOLLOW_UPS = 100
 MAX_REPLY_CHARS = 16_000_000
 # A plan, a verdict or a typed output. A plan gets more for each task that it may hold.
 MAX_JSON_CHARS = 1_000_000

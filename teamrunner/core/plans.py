@@ -247,7 +247,18 @@ def _check_no_cycle(needs: Mapping[str, Sequence[str]]) -> None:
         raise PlanError(f"the dependencies form a cycle through {cycle}") from None
 
 
-# Plans after the first: for tasks that used up their attempts, or after failed final checks
+# Plans after the first: for tasks that used up their attempts, failed checks or a follow-up
+
+
+def infer_replacements(tasks: Sequence[PlannedTask], failed: Sequence[TeamTask]) -> None:
+    """Have tasks that name none replace the one task that failed, or raise `PlanError`."""
+    if any(task.replaces for task in tasks):
+        return
+    if len(failed) > 1:
+        ids = listed(task.id for task in failed)
+        raise PlanError(f'no task says under "replaces" which of {ids} it is for')
+    for task in tasks:
+        task.replaces = (failed[0].id,)
 
 
 def link_replacements(
@@ -255,13 +266,6 @@ def link_replacements(
 ) -> None:
     """Tie new tasks to those that they replace, or raise `PlanError`."""
     failed_ids = [task.id for task in failed]
-    if tasks and failed and not any(task.replaces for task in tasks):
-        if len(failed) > 1:
-            raise PlanError(
-                f'no task says under "replaces" which of {listed(failed_ids)} it is for'
-            )
-        for task in tasks:
-            task.replaces = (failed[0].id,)
     heirs: dict[str, list[PlannedTask]] = {}
     for task in tasks:
         for old_id in task.replaces:

@@ -2,22 +2,37 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import count
 from textwrap import fill, shorten
 
 from pydantic import BaseModel
 
 from teamrunner.core import events as ev
 from teamrunner.core import prompts
-from teamrunner.core.errors import PlanError
+from teamrunner.core.errors import PlanError, listed
 from teamrunner.core.limits import MAX_REPLY_CHARS
 from teamrunner.core.outputs import is_hollow, read_output
-from teamrunner.core.plans import OUTPUT_ID, hand_down_changes_tests, link_replacements, read_plan
+from teamrunner.core.plans import (
+    OUTPUT_ID,
+    hand_down_changes_tests,
+    infer_replacements,
+    link_replacements,
+    read_plan,
+)
 from teamrunner.core.replies import UnusableReply, check_size, without_reasoning
 from teamrunner.core.roster import MemberInfo, TeamRole
-from teamrunner.core.stages import CallRequest, Purpose
+from teamrunner.core.stages import CallRequest, Purpose, call_id
 from teamrunner.core.state import ENGINE_MEMBER, RunState
-from teamrunner.core.tasks import CheckResult, PlannedTask, TeamTask, Verdict, feedback_of
-from teamrunner.core.text import clean, cut, fence, quote
+from teamrunner.core.tasks import (
+    CheckResult,
+    PlannedTask,
+    TaskStatus,
+    TeamTask,
+    Verdict,
+    attempt_id,
+    feedback_of,
+)
+from teamrunner.core.text import clean, cut, quote
 from teamrunner.core.verdicts import read_verdict
 from teamrunner.core.window import Window
 
@@ -32,27 +47,58 @@ _HOLLOW = CheckResult(
     "the result holds nothing from the results that it stands for\n"
     "The user sees none of them, so give the answer itself, in their words.",
 )
+_OVERTAKEN = "This result was begun before the user's guidance came. Follow that guidance."
 
 
 def plan(state: RunState, lead: MemberInfo) -> Start:
     workers, verification = state.workers.members.values(), state.started.verification
     failed = state.exhausted() if state.planned else []
     posted = [task for task in state.board.work.values() if not task.replaced_by]
-    room = max(state.config.max_tasks - len(posted) + len(failed), 0)
+    room = max((state.plan_rules.max_tasks or 0) - len(state.board.work) + len(failed), 0)
     flags = ["combines"] if room + len(posted) > 1 else []
     checked = verification.checks or verification.final_checks or prompts.checks_are_of_use(workers)
-    if checked and state.has_files and not state.planned:
+    if checked and state.has_files and not _is_replan(state):
         flags.append("changes_tests")
-    notes = prompts.why_plan_again(failed, state.failed_checks, state.returned_plans)
-    notes += [fence("follow-up", message) for message in state.follow_ups]
+    follows_up = state.planned and bool(state.unplanned)
+    notes = prompts.results_so_far(state.board.parts(), state.written_output) if follows_up else []
+    notes += prompts.why_plan_again(
+        failed, state.failed_checks, state.returned_plans, follows_up=follows_up
+    )
     window, attempt = Window(lead), len(state.plan_failures) + 1
     failure = state.plan_failures[-1] if state.plan_failures else None
-    prompt = prompts.plan(window, state.started.goal, workers, posted, room, flags, failure, notes)
+    updates = _updates(state, None, Purpose.PLAN, state.plan_replies)
+    prompt = prompts.plan(
+        window, state.started.goal, workers, posted, room, flags, failure, notes, updates
+    )
     schema = prompts.plan_schema(workers, room, flags, [task.id for task in failed])
     request = CallRequest(
         Purpose.PLAN, lead, None, attempt, prompt, schema, state.plan_replies, cuts=window.cuts
     )
     return ev.LeadAsked("plan", attempt, member_id=lead.id), request
+
+
+def plan_without_a_lead(state: RunState) -> ev.Event:
+    """Make a task of each follow-up, behind all others, and try failed tasks again beside it."""
+    board, failed = state.board, state.exhausted()
+    ids = (id_ for n in count(1) if (id_ := f"follow-up-{n}") not in board.tasks)
+    tasks = [
+        PlannedTask(
+            next(ids),
+            old.description,
+            assignee=old.assignee,
+            replaces=(old.id,),
+            changes_tests=old.changes_tests,
+        )
+        for old in failed
+    ]
+    unfinished = (task for task in board.work.values() if task.status is not TaskStatus.DONE)
+    needs = tuple(task.id for task in (*board.parts(), *unfinished) if not task.replaced_by)
+    for message in state.unplanned:
+        tasks.append(PlannedTask(next(ids), message, depends_on=needs))
+        needs += (tasks[-1].id,)
+    link_replacements(tasks, board.work, failed)
+    asks_first = state.started.verification.approves_plans
+    return (ev.PlanProposed if asks_first else ev.Planned)(tuple(tasks))
 
 
 def approval(state: RunState) -> Start:
@@ -84,17 +130,27 @@ def output_task(state: RunState, lead: MemberInfo) -> ev.TaskPosted:
 def _work(state: RunState, member: MemberInfo, task: TeamTask) -> Start:
     started, window = state.started, Window(member)
     redo, needed, schema = task.id in state.board.redos, _needed_by(state, task), None
+    attempt = task.attempts if redo else task.attempts + 1
+    updates = _updates(state, task, Purpose.WORK, int(redo), attempt)
     if member.role is TeamRole.LEAD:
         schema = started.output_schema
-        prompt = prompts.output(window, started.goal, task, needed, schema, redo=redo)
+        prompt = prompts.output(
+            window, started.goal, task, needed, schema, redo=redo, updates=updates
+        )
     else:
         checks = started.verification.checks + ((task.check,) if task.check else ())
         judged = bool(checks or started.verification.final_checks) and state.has_files
         judged &= not task.changes_tests
         prompt = prompts.work(
-            window, started.goal, task, needed, checks, old_tests_judge=judged, redo=redo
+            window,
+            started.goal,
+            task,
+            needed,
+            checks,
+            old_tests_judge=judged,
+            redo=redo,
+            updates=updates,
         )
-    attempt = task.attempts if redo else task.attempts + 1
     request = CallRequest(
         Purpose.WORK, member, task, attempt, prompt, schema, int(redo), cuts=window.cuts
     )
@@ -114,10 +170,11 @@ def _review(state: RunState, member: MemberInfo, task: TeamTask) -> Start:
     if _is_typed_output(state, task):
         recorded.append("The result is known to fit the schema, so judge only what it says.")
     failure = failures[-1].reason if (failures := state.review_failures.get(task.id)) else None
+    repeat = 2 * state.reviews_repeated.get(task.id, 0) + (attempt.redo is not None)
+    updates = _updates(state, task, Purpose.REVIEW, repeat, task.attempts)
     prompt = prompts.review(
-        window, state.started.goal, task, _needed_by(state, task), failure, recorded
+        window, state.started.goal, task, _needed_by(state, task), failure, recorded, updates
     )
-    repeat = 2 * state.reviews_failed.get(task.id, 0) + (attempt.redo is not None)
     schema = prompts.VERDICT_SCHEMA
     request = CallRequest(
         Purpose.REVIEW, member, task, task.attempts, prompt, schema, repeat, cuts=window.cuts
@@ -137,6 +194,26 @@ FOR_TASK: dict[Purpose, Callable[[RunState, MemberInfo, TeamTask], Start]] = {
     Purpose.REVIEW: _review,
     Purpose.LAND: _land,
 }
+
+
+def _updates(
+    state: RunState, task: TeamTask | None, purpose: Purpose, repeat: int, attempt: int = 1
+) -> prompts.Updates:
+    if not (state.guidance or state.answered or state.follow_ups):
+        return prompts.NO_UPDATES
+    task_id = task.id if task else None
+    # A call that starts again is not shown its own words, so that it takes the same way again.
+    own = call_id(purpose, task_id and attempt_id(task_id, attempt), repeat)
+    return prompts.Updates(
+        state.follow_ups,
+        [each for each in state.answers_for(task_id) if each.call != own],
+        [each for each in state.guidance_for(task_id) if each.call != own],
+    )
+
+
+def _is_replan(state: RunState) -> bool:
+    """Say whether the plan that is due answers a failure, and no word of the user's."""
+    return state.planned and not state.unplanned
 
 
 def _needed_by(state: RunState, task: TeamTask) -> list[TeamTask]:
@@ -252,18 +329,39 @@ def plan_judged(verdict: Verdict, state: RunState) -> ev.Event:
     return ev.PlanReturned(verdict.feedback)
 
 
-def unreviewed(state: RunState, task: TeamTask) -> ev.Event:
-    """With no reviewer, accept a result unless it would put nothing in the place of paid work."""
+def with_latest_guidance(verdict: ev.TaskApproved | ev.TaskRejected, state: RunState) -> ev.Event:
+    """Void a review that would be the last word on a task, but has not read what the user said."""
+    task = state.board.tasks[verdict.task_id]
+    is_last = isinstance(verdict, ev.TaskApproved) or task.attempts >= state.config.max_rounds
+    if verdict.member_id and is_last and state.missed_guidance(task.id):
+        return ev.ReviewOutdated(task_id=task.id, member_id=verdict.member_id)
+    return verdict
+
+
+def unreviewed(state: RunState, task: TeamTask) -> list[ev.Event]:
+    """With no reviewer, accept a result, unless it is hollow or was overtaken by guidance."""
     attempt = task.history[-1]
     # A result may be short because the work went into files.
     if task.combines and not (attempt.diff or _is_typed_output(state, task)):
         results = [each.result or "" for each in _needed_by(state, task)]
-        if is_hollow(task.result or "", results, state.started.goal):
+        if is_hollow(task.result or "", results, " ".join([state.started.goal, *state.follow_ups])):
             checks = (*attempt.checks, _HOLLOW)
-            return ev.TaskRejected(
-                _HOLLOW.output, checks, attempt.diff, task_id=task.id, attempt_id=attempt.id
-            )
-    return ev.TaskApproved("", task_id=task.id, attempt_id=attempt.id)
+            return [
+                ev.TaskRejected(
+                    _HOLLOW.output, checks, attempt.diff, task_id=task.id, attempt_id=attempt.id
+                )
+            ]
+    approved = ev.TaskApproved("", task_id=task.id, attempt_id=attempt.id)
+    if not (state.guidance and (missed := state.missed_guidance(task.id))):
+        return [approved]
+    # A word to all is no reason to pay for every call in flight, and its side effects, again.
+    if any(each.for_task == task.id for each in missed) and task.attempts < state.config.max_rounds:
+        return [ev.TaskRejected(_OVERTAKEN, task_id=task.id, attempt_id=attempt.id)]
+    message = (
+        f"the guidance {listed(each.text for each in missed)} came too late for the work on "
+        f"{quote(task.id)}, and there is no reviewer to hold the result to it"
+    )
+    return [ev.Notice(message, task_id=task.id), approved]
 
 
 def checks_in(reply: object, state: RunState) -> set[str]:
@@ -295,9 +393,17 @@ def _plan(reply: str, state: RunState, rules: ReplyRules) -> tuple[PlannedTask, 
                 )
         if task.check and (obstacle := rules.obstacle(task.check)):
             raise PlanError(f'task {quote(task.id)}: {obstacle}. Or leave "check" out')
+    if state.unplanned and not (tasks or state.has_open_work):
+        raise PlanError(
+            "with no new task, nobody would act on the follow-up; give at least one, "
+            "if only to answer it"
+        )
+    # A follow-up may be about something else, so there only the lead's word replaces a task.
+    if tasks and exhausted and _is_replan(state):
+        infer_replacements(tasks, exhausted)
     if exhausted or any(task.replaces for task in tasks) or state.board.replaced:
         link_replacements(tasks, state.board.work, exhausted)
-    if state.planned:
+    if _is_replan(state):
         hand_down_changes_tests(tasks, state.board.tasks)
     return tasks
 

@@ -1,5 +1,6 @@
 """Every decision of a run: what is started, when, and when the run is over."""
 
+from collections import OrderedDict
 from collections.abc import Sequence
 
 from teamrunner.core import events as ev
@@ -7,12 +8,12 @@ from teamrunner.core import requests
 from teamrunner.core.budget import Budget
 from teamrunner.core.errors import listed
 from teamrunner.core.forecast import affords
-from teamrunner.core.inbox import Message, takes
+from teamrunner.core.inbox import Message, reached_nobody, takes
 from teamrunner.core.limits import MAX_PLANS_RETURNED, TRIES
 from teamrunner.core.queue import Pool, Takers
 from teamrunner.core.roster import MemberInfo
 from teamrunner.core.stages import CallRequest, Purpose
-from teamrunner.core.state import RunState
+from teamrunner.core.state import RESUMABLE, RunState
 from teamrunner.core.tasks import TaskStatus, feedback_of
 from teamrunner.core.text import quote
 
@@ -41,7 +42,7 @@ class Scheduler:
         # By question id, the call that is waiting for it now.
         self._askers: dict[str, CallRequest] = {}
         # By member, the calls that have an answer and need a slot, each with those questions.
-        self._answered: dict[tuple[Purpose, str], dict[CallRequest, list[str]]] = {}
+        self._answered: dict[tuple[Purpose, str], OrderedDict[CallRequest, list[str]]] = {}
         self._now = 0.0
         self._events: list[ev.Event] = []
         self._requests: list[CallRequest] = []
@@ -59,7 +60,10 @@ class Scheduler:
         unread: Sequence[Message] = (),
         follow_up: str | None = None,
     ) -> Step:
-        """Resume a run whose state was folded from its journal, with what was sent meanwhile."""
+        """Resume a run whose state was folded from its journal, with what was sent meanwhile.
+
+        A `follow_up` that the run is still at work on counts once.
+        """
         lost = [
             ev.CallCut(
                 task_id=task_id,
@@ -70,10 +74,19 @@ class Scheduler:
             for task_id, call in self.state.calls.items()
         ]
         resumed = ev.RunResumed(members, budget, self.state.running_seconds)
-        # A cancel that came too late for the run's last life is not meant for this one.
-        unread = [m for m in unread if not isinstance(m, ev.RunStopping) or takes(self.state, m)]
-        more = [] if follow_up is None else [ev.FollowedUp(follow_up)]
-        return self._open([*lost, resumed, *more, *remarks], now, unread)
+        # A cancel is not meant for this life if it came too late for the last, or before a message.
+        is_new = follow_up not in (None, self.state.open_follow_up)
+        if is_new or self.state.is_over or self.state.is_cancelled:
+            unread = [each for each in unread if not isinstance(each, ev.RunStopping)]
+        self._now = now
+        for event in (*lost, resumed, *remarks):
+            self._record(event)
+        if not (follow_up and is_new):
+            return self._open([], now, unread)
+        # A plan that was approved before the follow-up came stays approved.
+        self._take_all([each for each in unread if isinstance(each, ev.QuestionAnswered)])
+        guidance = [each for each in unread if isinstance(each, ev.GuidanceGiven)]
+        return self._open([ev.FollowedUp(follow_up)], now, guidance)
 
     def unpause(self, now: float) -> Step:
         """Continue a run that was paused until no call was in flight. Its tries still count."""
@@ -101,6 +114,8 @@ class Scheduler:
                     del self.in_flight[request]
                     if self._askers:
                         self._forget_questions(request)
+                if self.state.guidance and isinstance(event, ev.TaskApproved | ev.TaskRejected):
+                    event = requests.with_latest_guidance(event, self.state)
                 self._record(event, request)
             self._decide()
         return self._flush()
@@ -109,11 +124,17 @@ class Scheduler:
         """Take a message from the inbox, in a run that is not ending. A stale one is dropped."""
         return self._open([], now, [message])
 
-    def end(self, cleanup: Sequence[ev.WorkKept | ev.Notice], now: float) -> Step:
-        """Record what became of the work that did not land, and then the outcome."""
-        assert self.outcome is not None
+    def end(
+        self, cleanup: Sequence[ev.WorkKept | ev.Notice], now: float, unread: Sequence[Message] = ()
+    ) -> Step:
+        """Record what became of unlanded work and of unread guidance, and then the outcome."""
+        state, outcome = self.state, self.outcome
+        assert outcome is not None
         self._now = now
-        for event in (*cleanup, self.outcome):
+        late = [state.guidance[place] for place in sorted(state.unread_guidance)]
+        late += [each for each in unread if isinstance(each, ev.GuidanceGiven)]
+        warnings = () if outcome.stop_reason in RESUMABLE else map(reached_nobody, late)
+        for event in (*cleanup, *warnings, outcome):
             self._record(event)
         return self._flush()
 
@@ -123,9 +144,7 @@ class Scheduler:
         self._now = now
         for event in events:
             self._record(event)
-        for message in messages:
-            if takes(self.state, message):
-                self._take(message)
+        self._take_all(messages)
         self._decide()
         return self._flush()
 
@@ -133,9 +152,12 @@ class Scheduler:
         state = self.state
         if state.proposal is not None and not state.started.verification.approves_plans:
             self._record(ev.Planned(state.proposal))
+        if state.unplanned and not (state.lead or state.returned_plans) and state.proposal is None:
+            self._record(requests.plan_without_a_lead(state))
         if not state.reviewers.members:
             for task_id in list(state.waiting[Purpose.REVIEW].tickets):
-                self._record(requests.unreviewed(state, state.board.tasks[task_id]))
+                for event in requests.unreviewed(state, state.board.tasks[task_id]):
+                    self._record(event)
         if (
             (task := state.board.output_task)
             and task.status is TaskStatus.DONE
@@ -149,11 +171,15 @@ class Scheduler:
             if self.paused:
                 return
             if None not in state.calls and None not in state.parked:
-                if state.planned and state.proposal is None and not state.follow_up_is_due:
+                if state.planned and state.proposal is None and not state.unplanned:
                     self._start_task_calls()
-                if not (self.in_flight or state.parked):
+                    if not (self.in_flight or state.parked):
+                        self._start_run_call()
+                elif not self.in_flight:
                     self._start_run_call()
-            self.idle = bool(state.questions) and state.is_idle
+            # No answer to a task's question would help a run that cannot get its plan.
+            lacks_plan = state.unplanned and not (self.in_flight or None in state.parked)
+            self.idle = bool(state.questions) and state.is_idle and not lacks_plan
         if not (self.in_flight or self.idle):
             self.outcome = ev.RunEnded(*self._stop_reason())
             if state.stopping and self.outcome.stop_reason == "cancelled":
@@ -218,11 +244,11 @@ class Scheduler:
         if state.proposal is not None:
             if not state.out_of_budget:
                 self._start(*requests.approval(state))
-        elif returned and (len(returned) == MAX_PLANS_RETURNED or not state.lead):
+        elif returned and (state.plans_returned == MAX_PLANS_RETURNED or not state.lead):
             self._record(ev.RunStopping("plan_refused", returned[-1][1] or None))
         elif (
             not state.planned
-            or state.follow_up_is_due
+            or state.unplanned
             or (state.may_replan and not state.has_work_waiting)
         ):
             if lead:
@@ -261,6 +287,13 @@ class Scheduler:
                 if note not in said and takes(state, event):
                     self._record(event, request)
 
+    def _take_all(self, messages: Sequence[Message]) -> None:
+        for message in messages:
+            if takes(self.state, message):
+                self._take(message)
+            elif isinstance(message, ev.GuidanceGiven):
+                self._record(reached_nobody(message))
+
     def _take(self, message: Message) -> None:
         if isinstance(message, ev.QuestionAnswered):
             asked = self.state.questions[message.question_id]
@@ -276,7 +309,7 @@ class Scheduler:
         if request is None or self.state.questions[question_id].answer is None:
             return
         if self.state.calls[request.task_id].waits:
-            calls = self._answered.setdefault((request.purpose, request.member.id), {})
+            calls = self._answered.setdefault((request.purpose, request.member.id), OrderedDict())
             calls.setdefault(request, []).append(question_id)
         elif self.state.stopping is None:
             self._continue(request, question_id)
@@ -300,7 +333,8 @@ class Scheduler:
             self._record(event, request)
 
     def _forget_questions(self, request: CallRequest) -> None:
-        self._answered.get((request.purpose, request.member.id), {}).pop(request, None)
+        if calls := self._answered.get((request.purpose, request.member.id)):
+            calls.pop(request, None)
         for asked in self.state.asked_in.get(request.id, ()):
             self._askers.pop(asked.question.id, None)
 
@@ -319,7 +353,7 @@ class Scheduler:
         if (output := state.board.output_task) and output.error and state.is_exhausted(output):
             return "error", f"the lead gave no usable output in {TRIES} tries: {output.error}"
         # Only the budget can be what holds back a call that is due.
-        planning = not state.planned or state.may_replan
+        planning = not state.planned or state.unplanned or state.may_replan
         if state.out_of_budget or planning or state.output_is_due or state.has_work_waiting:
             return "budget", None
         if stuck := state.review_failures:

@@ -57,7 +57,7 @@ TASK_STAGES = (
         TeamRole.REVIEWER,
         ev.ReviewStarted,
         (ev.TaskApproved,),
-        (ev.TaskRejected, ev.ReviewFailed),
+        (ev.TaskRejected, ev.ReviewFailed, ev.ReviewOutdated),
     ),
     Stage(
         Purpose.LAND,

@@ -49,6 +49,8 @@ ENGINE_MEMBER = MemberInfo(ev.ENGINE, TeamRole.REVIEWER, usd_per_token=(0, 0))
 # By these, a run that is not isolated shows that its workers have files.
 _FILE_TOOLS = frozenset({"read", "write", "edit", "bash"})
 _MOST_EVIDENCE_CHARS = 100_000
+# After any other ending, only a follow-up gives a run more to do.
+RESUMABLE = ("waiting", "budget", "timeout", "cancelled", "error")
 
 
 def _assignee_of(task: TeamTask) -> Takers:
@@ -64,6 +66,8 @@ class Board:
         self.counts = dict.fromkeys(TaskStatus, 0)
         self.ready = TaskQueue()
         self.replaced = 0
+        # By task id, all the tasks that it stands in for, at any remove.
+        self.replaces: dict[str, set[str]] = {}
         # The ids of the tasks whose approved attempt is being done again, in order.
         self.redos: dict[str, None] = {}
         # By task id. Such an attempt is out of the task's history until it is claimed again.
@@ -210,6 +214,8 @@ class Board:
         """Have the task's dependents wait for all its replacements."""
         task.replaced_by = tuple(heirs)
         self.replaced += 1
+        for id_ in heirs:
+            self.replaces.setdefault(id_, set()).update((task.id, *self.replaces.get(task.id, ())))
         for dependent in self._dependents.pop(task.id, ()):
             added = [id_ for id_ in heirs if id_ not in dependent.depends_on]
             dependent.depends_on = [id_ for id_ in dependent.depends_on if id_ != task.id] + added
@@ -241,16 +247,20 @@ class CallInFlight:
     """A call that has begun and not ended.
 
     Attributes:
+        guidance_read: How much of the run's guidance there was when it last read any.
         waits: Its latest `call_waiting`, while it holds no slot.
-        left_open: Whether it has waited for the inbox, and had no answer since.
+        left_open: The questions for which it has waited for the inbox, with no answer since.
+        abandoned: The questions that it has stopped waiting for.
     """
 
     purpose: Purpose
     member_id: str
     began: ev.Event
     pool: Pool
+    guidance_read: int
     waits: ev.CallWaiting | None = None
-    left_open: bool = False
+    left_open: tuple[str, ...] = ()
+    abandoned: tuple[str, ...] = ()
 
 
 class MeanCost:
@@ -313,6 +323,12 @@ class RunState:
         # Like `calls`: those that were interrupted as they waited. An answer starts one again.
         self.parked: dict[str | None, CallInFlight] = {}
         self.guidance: list[ev.GuidanceGiven] = []
+        # The places there of the user's guidance that no member has been shown.
+        self.unread_guidance: set[int] = set()
+        # By task id, and on None the lead's: free questions that have an answer, for later calls.
+        self._text_answers: dict[str | None, list[AskedQuestion]] = {}
+        # By task id, how much guidance there was when its latest work last read any.
+        self._worked_with: dict[str, int] = {}
 
         # A plan that is not on the board yet, and those that a person has sent back.
         self.proposal: tuple[PlannedTask, ...] | None = started.plan
@@ -320,10 +336,18 @@ class RunState:
         # The lead's failed tries at the plan that is due, and a count that numbers its calls.
         self.plan_failures: list[ev.LeadFailed] = []
         self.plan_replies = 0
+        # How many were sent back since the last that was approved, or the last follow-up.
+        self.plans_returned = 0
         self.planned = False
-        # The messages that it was resumed with, and whether the latest still needs its plan.
+        # The messages that it was resumed with, and the last of them that still need a plan.
         self.follow_ups: list[str] = []
-        self.follow_up_is_due = False
+        self.unplanned: list[str] = []
+        # How many of those the proposal is for.
+        self._proposed_for = 0
+        # The latest message, until the run has come to an end that only a new one can change.
+        self.open_follow_up: str | None = None
+        # The tasks from before that message, which do not count against `max_tasks`.
+        self._earlier_tasks = 0
         self.replans = 0
         # Whether the lead has answered a failure with no new task.
         self._given_up = False
@@ -331,9 +355,9 @@ class RunState:
         given: list[PlannedTask | TeamTask] = [*(started.plan or ()), *started.tasks]
         self._callers_checks = {None, *(task.check for task in given)}
 
-        # Each task's failed reviews since its last verdict or the resume, and their count in all.
+        # Each task's failed reviews since its last verdict or the resume; and all with no verdict.
         self.review_failures: dict[str, list[ev.ReviewFailed]] = {}
-        self.reviews_failed: Counter[str] = Counter()
+        self.reviews_repeated: Counter[str] = Counter()
         # Whether the latest call to start was a review: the phase, under the rounds schedule.
         self.reviewing = False
 
@@ -402,7 +426,10 @@ class RunState:
         member_id = event.member_id or ev.ENGINE
         pool = self._pool_of[member_id] if stage.role else self.pools[stage.purpose]
         pool.take(member_id)
-        self.calls[event.task_id] = CallInFlight(stage.purpose, member_id, event, pool)
+        read = len(self.guidance)
+        self.calls[event.task_id] = CallInFlight(stage.purpose, member_id, event, pool, read)
+        if read and stage.role:
+            self._note_read(event.task_id, read)
         if event.task_id:
             self.waiting[stage.purpose].discard(event.task_id)
             self._resumers.pop(event.task_id, None)
@@ -437,11 +464,14 @@ class RunState:
         if call is None:
             return
         # To start it again with no answer would pay for the way to its question a second time.
-        asked = self.asked_in.get(event.call, ())
-        if parks := call.left_open and not any(q.answer is not None and not q.taken for q in asked):
+        # A host that stops cancels the wait before it says so, which looks like giving up on it.
+        waited = call.waits or (self.stopping and self.stopping.interrupted)
+        if parks := waited and call.left_open and self.answered.isdisjoint(call.left_open):
             self.parked[task_id] = call
         if task_id is None:
             return
+        if parks:
+            self._leave_merge_queue(task_id)
         if call.member_id != ev.ENGINE and (
             call.purpose is Purpose.REVIEW or task_id in self.board.redos
         ):
@@ -475,13 +505,18 @@ class RunState:
         asked.answer = event.answer
         self.answered.add(event.question_id)
         self._unpark(asked.task_id)
+        if isinstance(answer := event.answer, str):
+            self._text_answers.setdefault(asked.task_id, []).append(asked)
+        elif asked.question.kind == "plan" and answer.approved and answer.feedback:
+            # "Yes, but" goes to no lead, so it is for those who do the work.
+            self.guidance.append(ev.GuidanceGiven(answer.feedback, seq=event.seq))
 
     def _on_call_waiting(self, event: ev.CallWaiting) -> None:
         call = self.calls[event.task_id]
         self._take_slot_back(call)
         call.pool.release(call.member_id)
-        call.waits, call.left_open = event, not event.attended
-        self._unattended += call.left_open
+        call.waits, call.left_open = event, () if event.attended else event.question_ids
+        self._unattended += not event.attended
         for asked in self.asked_in[event.call]:
             asked.awaited = asked.question.id in event.question_ids
         # Other approved work must not wait days for this. A landing has the repository in hand.
@@ -492,7 +527,9 @@ class RunState:
         self._take_slot_back(call := self.calls[event.task_id])
         if event.answered:
             self.questions[event.question_id].taken += 1
-            call.left_open = False
+            call.left_open = ()
+        else:
+            call.abandoned += (event.question_id,)
 
     def _take_slot_back(self, call: CallInFlight) -> None:
         if call.waits:
@@ -515,8 +552,28 @@ class RunState:
         saved = call.began.call in self.steps and all(len(each.tool_keys) == 1 for each in asked)
         return call.purpose is Purpose.APPROVE or (saved and not in_a_tool)
 
+    def _withdraw_questions(self, task_id: str | None) -> None:
+        """Forget an interrupted call that will not be made again."""
+        self.parked.pop(task_id, None)
+        for call_id in {each.call for each in self.questions.values() if each.task_id == task_id}:
+            for asked in self.asked_in.pop(call_id):
+                del self.questions[asked.question.id]
+
     def _on_guidance_given(self, event: ev.GuidanceGiven) -> None:
+        if event.member_id is None:
+            self.unread_guidance.add(len(self.guidance))
         self.guidance.append(event)
+
+    def _on_guidance_read(self, event: ev.GuidanceRead) -> None:
+        self.calls[event.task_id].guidance_read = event.count
+        self._note_read(event.task_id, event.count)
+
+    def _note_read(self, task_id: str | None, count: int) -> None:
+        self.unread_guidance -= {
+            place
+            for place in self.unread_guidance
+            if place < count and self._is_for(self.guidance[place].for_task, task_id)
+        }
 
     # Plans
 
@@ -527,23 +584,42 @@ class RunState:
     def _on_plan_proposed(self, event: ev.PlanProposed) -> None:
         self.plan_replies += 1
         self.plan_failures, self.proposal = [], event.tasks
+        self._proposed_for = len(self.unplanned)
 
     def _on_plan_returned(self, event: ev.PlanReturned) -> None:
         self.returned_plans.append((self.proposal or (), event.feedback))
+        self.plans_returned += 1
         self.proposal = None
 
     def _on_planned(self, event: ev.Planned) -> None:
         self.plan_replies += 1
-        if self.planned and not self.follow_up_is_due:
+        if self.planned and not self.unplanned:
             self.replans += 1
             self._given_up = not event.tasks
-        self.follow_up_is_due = False
+        del self.unplanned[: None if self.proposal is None else self._proposed_for]
+        self.plans_returned = 0
         self.planned, self.proposal, self.returned_plans, self.plan_failures = True, None, [], []
         self._add(event.tasks)
 
     def _on_followed_up(self, event: ev.FollowedUp) -> None:
+        approving = (each for each in self.questions.values() if each.question.kind == "plan")
+        decided = any(each.answer is not None for each in approving)
+        if self.proposal is not None and self.lead and not decided:
+            # Nobody should have to approve a plan that the message has overtaken.
+            if self.started.verification.approves_plans:
+                self.returned_plans.append((self.proposal, event.message))
+                self.proposal = None
+        elif self.returned_plans and not self.lead:
+            self.returned_plans, self.unplanned = [], []
+        if self.proposal is None:
+            # A plan that was begun before the message is another call, with steps of its own.
+            self.plan_replies += 1
+            self._withdraw_questions(None)
         self.follow_ups.append(event.message)
-        self.follow_up_is_due, self.stopping = True, None
+        self.unplanned.append(event.message)
+        self.open_follow_up, self.stopping = event.message, None
+        self.replans, self.plans_returned, self._given_up = 0, 0, False
+        self._earlier_tasks = len(self.board.work) - self.board.replaced
 
     def _on_task_posted(self, event: ev.TaskPosted) -> None:
         if event.member_id == ev.ENGINE:
@@ -555,6 +631,9 @@ class RunState:
     def _add(self, tasks: tuple[PlannedTask, ...]) -> None:
         if tasks:
             self.written_output = self.final_checks = None
+            output = self.board.output_task
+            if output and output.id in self.board.interrupted_attempts:
+                self._withdraw_questions(output.id)
             self.board.add(tasks)
         for task in tasks:
             self.board.tasks[task.id].lead_wrote_check = task.check not in self._callers_checks
@@ -583,6 +662,8 @@ class RunState:
     def _on_task_submitted(self, event: ev.TaskSubmitted) -> None:
         task = self.board.tasks[event.task_id]
         self.board.complete(task, event.result)
+        if self.guidance and task.id in self.calls:
+            self._worked_with[task.id] = self.calls[task.id].guidance_read
         if self.budget_left is not None:
             attempt = task.history[-1]
             self.work_cost.add(attempt.usage)
@@ -608,7 +689,7 @@ class RunState:
 
     def _on_review_failed(self, event: ev.ReviewFailed) -> None:
         task = self.board.tasks[event.task_id]
-        self.reviews_failed[task.id] += 1
+        self.reviews_repeated[task.id] += 1
         failures = self.review_failures.setdefault(task.id, [])
         failures.append(event)
         if len(failures) == TRIES:
@@ -616,7 +697,14 @@ class RunState:
             self._leave_merge_queue(task.id)
         self._enqueue(task.id, Purpose.REVIEW)
 
+    def _on_review_outdated(self, event: ev.ReviewOutdated) -> None:
+        self.reviews_repeated[event.task_id] += 1
+        self._enqueue(event.task_id, Purpose.REVIEW)
+
     def _on_task_approved(self, event: ev.TaskApproved) -> None:
+        # With no reviewer, the scheduler has warned of what the worker missed.
+        if self.unread_guidance and event.member_id is None:
+            self._note_read(event.task_id, len(self.guidance))
         self._judge(event, Verdict(True, event.feedback))
 
     def _on_task_rejected(self, event: ev.TaskRejected) -> None:
@@ -716,6 +804,8 @@ class RunState:
 
     def _on_run_ended(self, event: ev.RunEnded) -> None:
         self.ended = event
+        if not self.can_resume:
+            self.open_follow_up, self.unread_guidance = None, set()
 
     def _set_members(self, members: tuple[MemberInfo, ...]) -> None:
         self.members = members
@@ -784,7 +874,7 @@ class RunState:
 
     @property
     def plan_rules(self) -> PlanRules:
-        max_tasks = self.config.max_tasks + self.board.replaced
+        max_tasks = self.config.max_tasks + self.board.replaced + self._earlier_tasks
         return PlanRules(self.board.work, self.workers.members, max_tasks)
 
     @property
@@ -796,9 +886,53 @@ class RunState:
     def has_work_waiting(self) -> bool:
         return bool(self.board.ready or self.board.waiting_redos() or self.waiting[Purpose.REVIEW])
 
+    @property
+    def has_open_work(self) -> bool:
+        """Whether a worker or a reviewer is still to be called on one of the workers' tasks."""
+        waiting = (self.board.ready, self.waiting[Purpose.CHECK], self.waiting[Purpose.REVIEW])
+        ids = [*(id_ for queue in waiting for id_ in queue.tickets), *self.parked]
+        return any(id_ and id_ not in self.board.output_tasks for id_ in ids)
+
     def guidance_for(self, task_id: str | None, start: int = 0) -> list[ev.GuidanceGiven]:
-        """Return what a task's calls, or the lead's, are to read, from this place in `guidance`."""
-        return [each for each in self.guidance[start:] if each.for_task in (None, task_id)]
+        """Return what a task's call, or the lead's, is to read, from this place in `guidance`."""
+        given = [each for each in self.guidance[start:] if self._is_for(each.for_task, task_id)]
+        if not given:
+            return given
+        task, call = self.board.tasks.get(task_id or ""), self.calls.get(task_id)
+        # A reviewer must not take its orders from those whose work it judges.
+        judged = task.history if task and task.status is TaskStatus.IN_REVIEW else ()
+        authors = {attempt.member_id for attempt in judged}
+        return [
+            each
+            for each in given
+            if each.member_id is None
+            or not (
+                each.member_id in authors
+                or (judged and each.task_id == task_id)
+                or (call and each.call == call.began.call)
+            )
+        ]
+
+    def missed_guidance(self, task_id: str) -> list[ev.GuidanceGiven]:
+        """Return the user's guidance that the task's call, or else its latest work, has not read."""
+        call = self.calls.get(task_id)
+        read = call.guidance_read if call else self._worked_with.get(task_id, 0)
+        return [each for each in self.guidance_for(task_id, read) if each.member_id is None]
+
+    def answers_for(self, task_id: str | None) -> list[AskedQuestion]:
+        """Return the free questions whose answers bear on a task, or on the lead's work."""
+        if not (answers := self._text_answers):
+            return []
+        if task_id is None or task_id in self.board.output_tasks:
+            return [asked for each in answers.values() for asked in each]
+        ids = (None, *sorted(self.board.replaces.get(task_id, ())), task_id)
+        return [asked for id_ in ids for asked in answers.get(id_, ())]
+
+    def _is_for(self, for_task: str | None, reader: str | None) -> bool:
+        """The lead reads everything, and a task also what was said to those that it replaces."""
+        if for_task in (None, reader) or reader is None or reader in self.board.output_tasks:
+            return True
+        return for_task in self.board.replaces.get(reader, ())
 
     @property
     def is_idle(self) -> bool:
@@ -818,8 +952,14 @@ class RunState:
         return ended is not None and ended.stop_reason != "waiting" and not ended.interrupted
 
     def open_questions(self) -> list[Question]:
-        asked = () if self.is_cancelled else self.questions.values()
-        return [each.question for each in asked if each.answer is None and each.awaited]
+        if self.is_cancelled or not self.can_resume:
+            return []
+        abandoned = {id_ for call in self.calls.values() for id_ in call.abandoned}
+        return [
+            each.question
+            for id_, each in self.questions.items()
+            if each.answer is None and each.awaited and id_ not in abandoned
+        ]
 
     def exhausted(self) -> list[TeamTask]:
         """Return the workers' tasks that have used up their attempts and are not replaced."""
@@ -858,7 +998,7 @@ class RunState:
     @property
     def finished(self) -> bool:
         """Whether all that the run was to do is done and has passed."""
-        if self.follow_up_is_due or not (self.planned and self.board.all_done):
+        if self.unplanned or not (self.planned and self.board.all_done):
             return False
         return not (self.lacks_output or self.lacks_final_checks or self.failed_checks)
 
@@ -872,8 +1012,7 @@ class RunState:
     @property
     def can_resume(self) -> bool:
         """Whether resuming could change anything."""
-        stops = ("waiting", "budget", "timeout", "cancelled", "error")
-        return self.ended is None or self.ended.stop_reason in stops
+        return self.ended is None or self.ended.stop_reason in RESUMABLE
 
     def tasks(self) -> list[TeamTask]:
         """Return the tasks that a result lists. The lead's is among them only until it is done."""

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from teamrunner.core import events as ev
+from teamrunner.core.questions import Answer, Question
 from teamrunner.core.stages import STAGES, Purpose
 from teamrunner.core.state import RunState
 from teamrunner.core.tasks import TaskStatus, TeamTask
@@ -45,6 +46,7 @@ _ENDINGS: dict[type, tuple[Outcome, str]] = {
     ev.TaskFailed: ("failed", "error"),
     ev.ChecksPassed: ("ok", ""),
     ev.ReviewFailed: ("failed", "reason"),
+    ev.ReviewOutdated: ("cut", ""),
     ev.TaskApproved: ("ok", "feedback"),
     ev.TaskRejected: ("rejected", "feedback"),
     ev.TaskLanded: ("ok", "commit"),
@@ -71,6 +73,12 @@ class ToolSpan:
 
 
 @dataclass(slots=True)
+class QuestionSpan:
+    question: Question
+    answer: Answer | None = None
+
+
+@dataclass(slots=True)
 class Span:
     """One call. One that is interrupted and made again has two spans with the same id.
 
@@ -79,6 +87,8 @@ class Span:
         start: Seconds of running time, as is `end`.
         wasted: It is work whose attempt failed, was rejected or could not land.
         streamed: The end of the text that its model has sent since the last tool call.
+        questions: Those that were first asked in this span.
+        waiting: It does nothing but wait for an answer, or was interrupted as it did.
     """
 
     began: ev.Event
@@ -93,6 +103,8 @@ class Span:
     text: str = ""
     wasted: bool = False
     streamed: str = ""
+    waiting: bool = False
+    questions: list[QuestionSpan] = field(default_factory=list)
     tools: list[ToolSpan] = field(default_factory=list)
     usages: list[Usage] = field(default_factory=list)
 
@@ -115,6 +127,7 @@ class Timeline:
         self.by_call: dict[str | None, Span] = {}
         self.updated_at = started.time
         self.live = True
+        self._questions: dict[str, QuestionSpan] = {}
 
     def apply(self, event: ev.Event) -> None:
         self.state.apply(event)
@@ -137,6 +150,13 @@ class Timeline:
                     if tool.called.call_id == event.call_id and tool.returned is None:
                         tool.returned = event
                         break
+            case ev.QuestionAsked(question=question) if span:
+                self._questions[question.id] = asked = QuestionSpan(question)
+                span.questions.append(asked)
+            case ev.QuestionAnswered() if event.question_id in self._questions:
+                self._questions[event.question_id].answer = event.answer
+            case ev.CallWaiting() | ev.CallContinued() if span:
+                span.waiting = isinstance(event, ev.CallWaiting)
             case ev.RunResumed():
                 # Calls that a crash interrupted are recorded as such only now, however much later.
                 for each in self.spans:
@@ -144,6 +164,7 @@ class Timeline:
             case _ if span and span.outcome == "open" and type(event) in _ENDINGS:
                 span.ended, span.end = event, self.state.running_seconds
                 span.outcome, span.text = outcome_of(event)
+                span.waiting = event.task_id in self.state.parked
         if isinstance(event, ev.TaskFailed | ev.TaskRejected | ev.TaskBounced):
             for each in self.by_task[event.task_id]:
                 if each.began.attempt_id == event.attempt_id:
@@ -160,10 +181,18 @@ class Timeline:
         """Return the open spans of a task, or for `None` those of the run as a whole."""
         return [span for span in self.by_task[task_id] if span.outcome == "open"]
 
+    def is_waiting(self, task_id: str | None) -> bool:
+        """Say whether only an answer can move on a task, or for `None` the run's own call."""
+        call = self.state.calls.get(task_id)
+        waits = task_id in self.state.parked or bool(call and call.waits)
+        return waits and not self.state.is_cancelled
+
     def status(self, task: TeamTask) -> str:
         """Say where a task is, more finely than its own `status` does."""
         if task.replaced_by:
             return "replaced"
+        if self.is_waiting(task.id):
+            return "waiting"
         if task.status is not TaskStatus.IN_REVIEW:
             return "redo" if task.id in self.state.board.redos else _STATUSES[task.status]
         if task.id in self.state.waiting[Purpose.CHECK]:

@@ -1,13 +1,14 @@
 """A running run's side of its inbox."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 
 from teamrunner.core.errors import InboxError
 from teamrunner.core.events import RunStopping
 from teamrunner.core.inbox import Message, check_before_sending
 from teamrunner.core.state import RunState
 from teamrunner.runner.opening import OpenRun
-from teamrunner.store.protocol import InboxMessage, post
+from teamrunner.store.protocol import InboxMessage, StoreError, post
 
 
 def run_has_ended() -> InboxError:
@@ -45,6 +46,14 @@ class Inbox:
         if self._store:
             self._take(await self._store.unread(self._run_id))
 
+    async def undelivered(self) -> list[Message]:
+        """Return what came as the run was ending. It stays in the store, for a follow-up."""
+        # If the store is down, writing the run's end will say so.
+        with suppress(StoreError):
+            posted = await self._store.unread(self._run_id) if self._store else ()
+            return [each.message for each in posted if each.number > self._delivered]
+        return []
+
     async def listen(self) -> None:
         """Deliver messages as they come, until cancelled. Raises `StoreError`."""
         while self._journal:
@@ -52,6 +61,5 @@ class Inbox:
 
     def _take(self, posted: Iterable[InboxMessage]) -> None:
         for each in posted:
-            if each.number > self._delivered:
+            if each.number > self._delivered and self._deliver(each.message, each.number):
                 self._delivered = each.number
-                self._deliver(each.message, each.number)

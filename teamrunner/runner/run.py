@@ -21,14 +21,20 @@ from teamrunner.calls.task_group import Bell, plain_task_group
 from teamrunner.core import events as ev
 from teamrunner.core import requests
 from teamrunner.core.errors import BoardError, PlanError, TeamRunnerError, describe
-from teamrunner.core.inbox import Message, answer_message, cancel_message, guidance_message
+from teamrunner.core.inbox import (
+    Message,
+    answer_message,
+    cancel_message,
+    check_follow_up,
+    guidance_message,
+)
 from teamrunner.core.limits import TRIES
 from teamrunner.core.plans import read_tasks
 from teamrunner.core.questions import Question
 from teamrunner.core.result import TeamRunResult, result_of
 from teamrunner.core.scheduler import Scheduler, Step
 from teamrunner.core.stages import CallRequest
-from teamrunner.core.state import RunState
+from teamrunner.core.state import RESUMABLE, RunState
 from teamrunner.core.tasks import Verdict
 from teamrunner.core.team import TeamTaskBoard, handle_of
 from teamrunner.runner.feed import Feed
@@ -178,6 +184,8 @@ class Run:
                         feed.put([stored.ended])
                     task_status.started()
                     return
+                if stored and request.message:
+                    check_follow_up(stored, request.message)
                 opened = await open_run(request, stored, resources, journal)
                 self.driver = driver = Driver(opened, feeds, interceptors)
                 self.task_board, state = opened.task_board, opened.state
@@ -420,7 +428,9 @@ class Driver:
             self._end_call(request, requests.interrupted(request))
         ended = scheduler.outcome
         assert ended is not None
-        events, _ = scheduler.end(await self._performer.clean_up(ended), time.time())
+        cleanup = await self._performer.clean_up(ended)
+        late = [] if ended.stop_reason in RESUMABLE else await self.inbox.undelivered()
+        events, _ = scheduler.end(cleanup, time.time(), late)
         self._publish(events[:-1])
         self.cause = self._performer.cause
         # Nobody hears of the end before it is durable.
