@@ -181,9 +181,9 @@ def why_plan_again(
         ]
     if follows_up:
         parts.append(
-            "Give only new tasks, with new ids, for what the follow-up asks. Finished work is kept. "
-            "A task sees an earlier result only if it depends on that task, and one that is to "
-            'take the place of that result also has "combines".'
+            "Give only new tasks, with new ids, for what the follow-up asks. Finished work is "
+            "kept. A task sees an earlier result only if it depends on that task, and one that is "
+            'to take the place of that result also has "combines".'
         )
     elif parts:
         parts.append("Give only new tasks, with new ids. If nothing can help, give an empty list.")

@@ -44,6 +44,7 @@ class AskedQuestion:
         tool_keys: The keys of the tool calls that it was asked in, the outermost first.
         taken: How often the call has continued with the answer. An approval is then used up.
         awaited: False once the call has waited for others and not for this one.
+        stands: Whether its tool call has got no further than this.
     """
 
     question: Question
@@ -53,3 +54,4 @@ class AskedQuestion:
     answer: Answer | None = None
     taken: int = 0
     awaited: bool = True
+    stands: bool = True

@@ -66,7 +66,7 @@ def plan(state: RunState, lead: MemberInfo) -> Start:
     )
     window, attempt = Window(lead), len(state.plan_failures) + 1
     failure = state.plan_failures[-1] if state.plan_failures else None
-    updates = _updates(state, None, Purpose.PLAN, state.plan_replies)
+    updates = _updates(state, lead, None, Purpose.PLAN, state.plan_replies)
     prompt = prompts.plan(
         window, state.started.goal, workers, posted, room, flags, failure, notes, updates
     )
@@ -131,7 +131,7 @@ def _work(state: RunState, member: MemberInfo, task: TeamTask) -> Start:
     started, window = state.started, Window(member)
     redo, needed, schema = task.id in state.board.redos, _needed_by(state, task), None
     attempt = task.attempts if redo else task.attempts + 1
-    updates = _updates(state, task, Purpose.WORK, int(redo), attempt)
+    updates = _updates(state, member, task, Purpose.WORK, int(redo), attempt)
     if member.role is TeamRole.LEAD:
         schema = started.output_schema
         prompt = prompts.output(
@@ -171,7 +171,7 @@ def _review(state: RunState, member: MemberInfo, task: TeamTask) -> Start:
         recorded.append("The result is known to fit the schema, so judge only what it says.")
     failure = failures[-1].reason if (failures := state.review_failures.get(task.id)) else None
     repeat = 2 * state.reviews_repeated.get(task.id, 0) + (attempt.redo is not None)
-    updates = _updates(state, task, Purpose.REVIEW, repeat, task.attempts)
+    updates = _updates(state, member, task, Purpose.REVIEW, repeat, task.attempts)
     prompt = prompts.review(
         window, state.started.goal, task, _needed_by(state, task), failure, recorded, updates
     )
@@ -197,17 +197,23 @@ FOR_TASK: dict[Purpose, Callable[[RunState, MemberInfo, TeamTask], Start]] = {
 
 
 def _updates(
-    state: RunState, task: TeamTask | None, purpose: Purpose, repeat: int, attempt: int = 1
+    state: RunState,
+    member: MemberInfo,
+    task: TeamTask | None,
+    purpose: Purpose,
+    repeat: int,
+    attempt: int = 1,
 ) -> prompts.Updates:
     if not (state.guidance or state.answered or state.follow_ups):
         return prompts.NO_UPDATES
     task_id = task.id if task else None
     # A call that starts again is not shown its own words, so that it takes the same way again.
     own = call_id(purpose, task_id and attempt_id(task_id, attempt), repeat)
+    given = state.guidance_for(task_id, 0, state.guidance_in_prompt(own, member.id))
     return prompts.Updates(
         state.follow_ups,
         [each for each in state.answers_for(task_id) if each.call != own],
-        [each for each in state.guidance_for(task_id) if each.call != own],
+        [each for each in given if each.call != own],
     )
 
 

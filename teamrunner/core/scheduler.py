@@ -365,7 +365,7 @@ class Scheduler:
 
     def _start(self, event: ev.Event, request: CallRequest) -> None:
         self._record(event, request)
-        request.guidance_read = len(self.state.guidance)
+        request.guidance_read = self.state.calls[request.task_id].guidance_read
         if saved := self.state.steps.get(request.id):
             request.steps = tuple(s.step for s in saved if s.member_id == request.member.id)
         if request.cuts and not request.member.reads_cuts:

@@ -329,6 +329,8 @@ class RunState:
         self._text_answers: dict[str | None, list[AskedQuestion]] = {}
         # By task id, how much guidance there was when its latest work last read any.
         self._worked_with: dict[str, int] = {}
+        # By call id, how much there was when its prompt was written.
+        self._prompted_with: dict[str | None, int] = {}
 
         # A plan that is not on the board yet, and those that a person has sent back.
         self.proposal: tuple[PlannedTask, ...] | None = started.plan
@@ -426,9 +428,10 @@ class RunState:
         member_id = event.member_id or ev.ENGINE
         pool = self._pool_of[member_id] if stage.role else self.pools[stage.purpose]
         pool.take(member_id)
-        read = len(self.guidance)
+        read = self.guidance_in_prompt(event.call, member_id) if self.guidance else 0
         self.calls[event.task_id] = CallInFlight(stage.purpose, member_id, event, pool, read)
         if read and stage.role:
+            self._prompted_with[event.call] = read
             self._note_read(event.task_id, read)
         if event.task_id:
             self.waiting[stage.purpose].discard(event.task_id)
@@ -519,17 +522,23 @@ class RunState:
         self._unattended += not event.attended
         for asked in self.asked_in[event.call]:
             asked.awaited = asked.question.id in event.question_ids
+            asked.stands |= asked.awaited
         # Other approved work must not wait days for this. A landing has the repository in hand.
         if call.left_open and event.task_id and call.purpose is not Purpose.LAND:
             self._leave_merge_queue(event.task_id)
 
     def _on_call_continued(self, event: ev.CallContinued) -> None:
         self._take_slot_back(call := self.calls[event.task_id])
-        if event.answered:
-            self.questions[event.question_id].taken += 1
-            call.left_open = ()
-        else:
+        asked = self.questions[event.question_id]
+        asked.stands = False
+        if not event.answered:
             call.abandoned += (event.question_id,)
+            return
+        asked.taken += 1
+        call.left_open = ()
+        if asked.question.kind == "tool":
+            for each in self.asked_in[event.call]:
+                each.stands &= each.tool_keys[: len(asked.tool_keys)] != asked.tool_keys
 
     def _take_slot_back(self, call: CallInFlight) -> None:
         if call.waits:
@@ -893,9 +902,17 @@ class RunState:
         ids = [*(id_ for queue in waiting for id_ in queue.tickets), *self.parked]
         return any(id_ and id_ not in self.board.output_tasks for id_ in ids)
 
-    def guidance_for(self, task_id: str | None, start: int = 0) -> list[ev.GuidanceGiven]:
-        """Return what a task's call, or the lead's, is to read, from this place in `guidance`."""
-        given = [each for each in self.guidance[start:] if self._is_for(each.for_task, task_id)]
+    def guidance_in_prompt(self, call_id: str | None, member_id: str) -> int:
+        """Count it. A session that resumes keeps its prompt, and reads the rest at a step."""
+        steps = self.steps.get(call_id)
+        resumes = steps and steps[0].member_id == member_id
+        return self._prompted_with.get(call_id, 0) if resumes else len(self.guidance)
+
+    def guidance_for(
+        self, task_id: str | None, start: int = 0, end: int | None = None
+    ) -> list[ev.GuidanceGiven]:
+        """Return what a task's call, or the lead's, is to read of this part of `guidance`."""
+        given = [each for each in self.guidance[start:end] if self._is_for(each.for_task, task_id)]
         if not given:
             return given
         task, call = self.board.tasks.get(task_id or ""), self.calls.get(task_id)
@@ -914,7 +931,7 @@ class RunState:
         ]
 
     def missed_guidance(self, task_id: str) -> list[ev.GuidanceGiven]:
-        """Return the user's guidance that the task's call, or else its latest work, has not read."""
+        """Return what the user said that the task's call, or else its last work, has not read."""
         call = self.calls.get(task_id)
         read = call.guidance_read if call else self._worked_with.get(task_id, 0)
         return [each for each in self.guidance_for(task_id, read) if each.member_id is None]

@@ -241,11 +241,12 @@ class Driver:
         self.state, self.mask = run.state, run.mask
         # The exception behind the run's stop or the lead's last failure, once the run has ended.
         self.cause: BaseException | None = None
+        self.journaled = run.journal is not None
         self._run = run
         self._feeds = feeds
         self._interceptors = interceptors
         self._scheduler = Scheduler(run.state)
-        self.inbox = Inbox(run, self._receive)
+        self.inbox = Inbox(run, self.receive)
         self._messenger = RunMessenger(run.state, self._step, self._flush, self.inbox.send)
         self._performer = Performer(
             run, self._step, self._messenger, streams=bool(feeds), interceptors=interceptors
@@ -331,7 +332,14 @@ class Driver:
             if not self._calls.cancel_scope.cancel_called:
                 raise
 
-    def _receive(self, message: Message, number: int) -> bool:
+    async def caught_up(self) -> None:
+        """Return once each reader has dealt with every event, and all that was sent has come."""
+        for feed in self._feeds:
+            await feed.caught_up()
+        await self.inbox.read()
+
+    def receive(self, message: Message, number: int = 0) -> bool:
+        """Give the run a message, with its number in the store; or return False if it is ending."""
         if self.is_ending:
             return False
         self._obey(self._scheduler.receive(message, time.time()), number)
