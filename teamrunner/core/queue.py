@@ -58,14 +58,14 @@ class TaskQueue:
 
 
 class Pool:
-    """The members of one role, and how many calls each has in flight."""
+    """The members of one role. `busy` counts their calls that hold a slot, and `in_flight` all."""
 
     def __init__(self, members: Iterable[MemberInfo]) -> None:
         self.members = {member.id: member for member in members}
         total = sum(member.concurrency for member in self.members.values())
         limits = (member.role_concurrency for member in self.members.values())
         self.capacity = min([total, *filter(None, limits)])
-        self.busy = 0
+        self.busy = self.in_flight = 0
         self._load = dict.fromkeys(self.members, 0)
         # Whoever took a task longest ago is first, which spreads the work.
         self._free = OrderedDict(self.members)

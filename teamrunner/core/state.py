@@ -428,6 +428,7 @@ class RunState:
         member_id = event.member_id or ev.ENGINE
         pool = self._pool_of[member_id] if stage.role else self.pools[stage.purpose]
         pool.take(member_id)
+        pool.in_flight += 1
         read = self.guidance_in_prompt(event.call, member_id) if self.guidance else 0
         self.calls[event.task_id] = CallInFlight(stage.purpose, member_id, event, pool, read)
         if read and stage.role:
@@ -439,6 +440,7 @@ class RunState:
 
     def _end_call(self, task_id: str | None) -> CallInFlight | None:
         if call := self.calls.pop(task_id, None):
+            call.pool.in_flight -= 1
             if call.waits:
                 self._unattended -= not call.waits.attended
             else:
