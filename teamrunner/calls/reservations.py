@@ -44,6 +44,8 @@ class Reservation:
     def release(self) -> None:
         """Give the room back. What the call cost must have been settled first."""
         _ENCLOSING.set(tuple(held for held in _ENCLOSING.get() if held is not self))
+        if self.ledger.account:
+            self.ledger.account.release(self)
         with _LOCK:
             self.ledger.release(self)
             if released := _RELEASED.pop((self.ledger.root, self.loop), None):
@@ -57,6 +59,22 @@ async def reserve(
 
     A call that does not fit waits for those in flight, and then gets a lower cap.
     """
+    held = await _reserve_in(ledger, most, cap, kept)
+    if account := ledger.account:
+        try:
+            room = await account.reserve(held, held.amount, kept() + ledger.kept_in_account)
+            if not room.covers(held.amount):
+                held.cap = _lowered(held.cap, most, room)
+                held.amount = most(held.cap)
+        except BaseException:
+            held.release()
+            raise
+    return held
+
+
+async def _reserve_in(
+    ledger: Ledger, most: Callable[[int], Amount], cap: int, kept: Callable[[], Amount]
+) -> Reservation:
     root, loop = ledger.root, current_token()
     in_flight = cast(dict[Reservation, Amount], root.reservations)
     while True:

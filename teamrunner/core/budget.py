@@ -3,6 +3,7 @@
 import math
 from collections.abc import Awaitable, Callable, Hashable, Iterable
 from dataclasses import dataclass
+from typing import Protocol
 
 from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.limits import check_count, check_not_huge, check_seconds
@@ -11,7 +12,7 @@ from teamrunner.core.usage import Usage
 
 @dataclass(frozen=True, slots=True)
 class Budget:
-    """The most that a run may spend. Raises `TeamConfigError` for a limit that is not above 0.
+    """The most that a run or an account may spend. Raises `TeamConfigError` for a limit of 0.
 
     Built-in sessions never pass it. Other executors reserve nothing, so their calls in flight can.
 
@@ -93,10 +94,43 @@ class Amount:
         fits = need.tokens <= self.tokens and need.usd <= self.usd and need.calls <= self.calls
         return fits and min(self.tokens, self.usd, self.calls) > 0
 
+    def fits_in(self, room: "Amount") -> float:
+        """Return how many times."""
+        pairs = ((self.tokens, room.tokens), (self.usd, room.usd), (self.calls, room.calls))
+        return min(0 if left <= 0 else left / each if each else math.inf for each, left in pairs)
+
 
 NOTHING = Amount()
 ONE_CALL = Amount(calls=1)
+# Stands in for the spending of a run that could not afford its first call.
+A_SMALL_CALL = Amount(tokens=2_000, usd=0.005, calls=1)
 UNLIMITED = Amount(math.inf, math.inf, math.inf)
+
+
+class Account(Protocol):
+    """A ceiling that a run shares with others, as that run sees it. Any thread may use it."""
+
+    name: str
+
+    @property
+    def room(self) -> Amount:
+        """What is not yet spent."""
+
+    async def reserve(self, key: Hashable, need: Amount, kept: Amount) -> Amount:
+        """Hold `need` if it fits beside `kept`, or else what does once no call is in flight.
+
+        Returns the room that there was. Whatever happens, `release` must follow.
+        """
+
+    def release(self, key: Hashable) -> None: ...
+
+    def settle(self, usage: Usage, forfeited: Usage | None) -> None: ...
+
+    async def prepay(self) -> None:
+        """Count a call that cannot reserve, but is sure to be made. Raises `BudgetExhausted`."""
+
+    def refund(self) -> None:
+        """Take back a `prepay`, as that call is about to be settled."""
 
 
 class Ledger:
@@ -111,6 +145,8 @@ class Ledger:
       part of the parent's budget that it must leave alone.
     - Across processes it spends only its `credit`, which the other ledger holds as one reservation
       (see `lend`). Its `top_up` asks for more, and is awaited by whoever waits for room.
+
+    With an `account`, its own or its parent's, a call that fits here must then reserve there too.
     """
 
     def __init__(
@@ -119,11 +155,14 @@ class Ledger:
         spent: Iterable[Usage] = (),
         parent: "Ledger | None" = None,
         kept: Callable[[], Amount] = lambda: NOTHING,
+        account: Account | None = None,
     ) -> None:
         self.spent = sum(map(Amount.of, spent), NOTHING)
         # The parent stops counting when its run ends, and this run may outlive that one.
-        self.limit = limit & (parent.room + self.spent) if parent else limit
+        self.limit = limit & (parent.own_room + self.spent) if parent else limit
         self.parent = parent
+        self.account: Account | None = account or (parent.account if parent else None)
+        self._own_account = account
         self.reservations: dict[Hashable, Amount] = {}
         self.reserved = NOTHING
         self.credit = UNLIMITED
@@ -140,7 +179,22 @@ class Ledger:
     def room(self) -> Amount:
         """What is not yet spent, under the tightest budget around."""
         room = self.limit - self.spent
+        if self._own_account:
+            room &= self._own_account.room
         return room & (self.parent.room - self._kept()) if self.parent else room
+
+    @property
+    def own_room(self) -> Amount:
+        """The same, less the account, whose ceiling may change at any time."""
+        room = self.limit - self.spent
+        return room & (self.parent.own_room - self._kept()) if self.parent else room
+
+    @property
+    def kept_in_account(self) -> Amount:
+        """What the runs around this one need of the account that it spends from."""
+        if self._own_account or not self.parent:
+            return NOTHING
+        return self._kept() + self.parent.kept_in_account
 
     @property
     def free(self) -> Amount:
@@ -164,6 +218,8 @@ class Ledger:
         self.spent += Amount.of(usage)
         if forfeited:
             self.spent += Amount.of(forfeited)
+        if self._own_account:
+            self._own_account.settle(usage, forfeited)
 
     def release(self, key: Hashable) -> Amount:
         """End the reservation of `key`, if it has one, and return what it held."""

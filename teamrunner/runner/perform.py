@@ -14,11 +14,12 @@ from typing import TYPE_CHECKING, cast
 
 import anyio
 
-from teamrunner.calls.call import CURRENT, ActiveCall, CallClock, HomeLoop
+from teamrunner.calls.call import CURRENT, ActiveCall, CallClock, HomeLoop, StepJournal
 from teamrunner.calls.interception import INTERCEPTORS, RunInterceptor, through
 from teamrunner.calls.questions import RunMessenger, ask_later
 from teamrunner.core import events as ev
 from teamrunner.core import requests
+from teamrunner.core.budget import A_SMALL_CALL, NOTHING, Amount
 from teamrunner.core.errors import (
     BudgetExhausted,
     FatalError,
@@ -73,6 +74,7 @@ class Performer:
         *,
         streams: bool = False,
         interceptors: Sequence[RunInterceptor] = (),
+        steps: StepJournal | None = None,
     ) -> None:
         # The exception behind the run's stop or the lead's last failure, if there was one.
         self.cause: BaseException | None = None
@@ -87,7 +89,7 @@ class Performer:
         self._outer = CURRENT.get()
         self._outer_workspace = self._outer.workspace if self._outer else None
         self._outer_clock = self._outer.clock if self._outer else None
-        self._journal = None
+        self._journal = steps
         if run.journal and (store := run.request.setup.store):
             self._journal = _StepJournal(run.journal, store.blobs(run.request.run_id))
         self._mask = run.mask
@@ -108,6 +110,7 @@ class Performer:
         # What each call of a user's executor will be counted as, unless it counts itself.
         self._uncounted: dict[CallRequest, Usage] = {}
         self._unpriced: set[str] = set()
+        self._account = run.ledger.account if run.ledger else None
         self._changes: dict[str, Change] = {}
         self._plan: tuple[int, str, set[str]] | None = None
         if run.repository:
@@ -136,7 +139,7 @@ class Performer:
         finally:
             if self._messenger:
                 self._messenger.end(request.id)
-            if usage := self._uncounted.pop(request, None):
+            if usage := self._uncounted.get(request):
                 self._record(request, ev.UsageReported(usage))
 
     def fail(self, error: BaseException, source: str) -> None:
@@ -162,6 +165,8 @@ class Performer:
         if run.ledger:
             call.ledger, call.kept = run.ledger, partial(kept_from, run.state, request)
         if member.usd_per_token is None:
+            if self._account:
+                await self._account.prepay()
             self._uncounted[request] = _CALL_OF_UNKNOWN_COST
         return call
 
@@ -236,8 +241,11 @@ class Performer:
         if not isinstance(activity, ev.UsageReported):
             return
         usage, member_id = activity.usage, request.member.id
-        if self._uncounted.pop(request, None) and not usage.calls:
-            self._uncounted[request] = _CALL_ALREADY_PRICED
+        if request in self._uncounted:
+            if not usage.calls:
+                self._uncounted[request] = _CALL_ALREADY_PRICED
+            elif self._uncounted.pop(request) and self._account:
+                self._account.refund()
         if ledger := self._run.ledger:
             ledger.settle(usage, activity.forfeited)
             unpriced = usage.cost_usd is None and not activity.forfeited
@@ -428,6 +436,11 @@ class Performer:
 
     async def clean_up(self, outcome: ev.RunEnded) -> list[ev.WorkKept | ev.Notice]:
         """Keep all unlanded work. This never raises: what cannot be done becomes a warning."""
+        if outcome.stop_reason == "budget" and self._account and self._account_is_tighter():
+            outcome.error = (
+                f"the account {quote(self._account.name)} has too little left of its budget; "
+                "raise that, and resume the run"
+            )
         if self._repository is None:
             return []
         events: list[ev.WorkKept | ev.Notice] = []
@@ -447,6 +460,14 @@ class Performer:
             await self._repository.withdraw()
         events += map(ev.Notice, self._repository.warnings[self._warnings_given :])
         return events
+
+    def _account_is_tighter(self) -> bool:
+        """Say which budget stopped the run: the one with less room for more of the same."""
+        assert self._run.ledger
+        assert self._account
+        more = sum(map(Amount.of, self._state.spent), NOTHING)
+        more = more if more.calls else A_SMALL_CALL
+        return more.fits_in(self._account.room) <= more.fits_in(self._run.ledger.own_room)
 
     async def _kept(self, task_id: str, branch: str) -> list[ev.WorkKept | ev.Notice]:
         if self._state.started.verification.copies is None:
