@@ -38,7 +38,7 @@ def kept_from(state: RunState, request: CallRequest) -> Amount:
     if state.budget_left is None or request.purpose is not Purpose.WORK:
         return NOTHING
     # Reviews that are under way have, on average, been half paid for.
-    unpaid = _unjudged(state) - state.reviewers.busy // 2
+    unpaid = _unjudged(state) - state.reviewers.in_flight // 2
     return _reviews(state, unpaid, _STEPS_KEPT_FOR_A_REVIEW)
 
 
@@ -48,7 +48,7 @@ def _affords_work(state: RunState, room: Amount, member: MemberInfo) -> bool:
     step = _guess(member, prompt + _MEAN_HISTORY, _STEP_OUTPUT)
     each = state.work_cost.value or (step * _STEPS_WITH_TOOLS if _loops(member) else call)
     # A call reserves more than it costs, and one that cannot would stop the run.
-    work = each * state.workers.busy + (each | call)
+    work = each * state.workers.in_flight + (each | call)
     if room.covers(work + _reviews(state, unjudged + 1)):
         return True
     # Alone, a session may try with what is left: the ledger refuses it before it costs too much.
@@ -57,19 +57,19 @@ def _affords_work(state: RunState, room: Amount, member: MemberInfo) -> bool:
 
 
 def _affords_review(state: RunState, room: Amount, member: MemberInfo) -> bool:
-    busy = state.reviewers.busy
+    busy = state.reviewers.in_flight
     if member.usd_per_token is None:
         reviews = (state.review_cost.value or ONE_CALL) * (busy + 1)
     else:
         # Reviews that share too little room would all stop half-way. Alone, one may try.
         reviews = _reviews(state, busy + 1) if busy else ONE_CALL
-    return room.covers(reviews + ONE_CALL * state.workers.busy)
+    return room.covers(reviews + ONE_CALL * state.workers.in_flight)
 
 
 def _unjudged(state: RunState) -> int:
     """Count the tasks that have started and will need a review."""
     waiting = len(state.waiting[Purpose.CHECK]) + len(state.waiting[Purpose.REVIEW])
-    return waiting + len(state.calls) - state.pools[Purpose.LAND].busy
+    return waiting + len(state.calls) - state.pools[Purpose.LAND].in_flight
 
 
 def _reviews(state: RunState, count: int, steps: int = _STEPS_WITH_TOOLS) -> Amount:
@@ -85,7 +85,8 @@ def _reviews(state: RunState, count: int, steps: int = _STEPS_WITH_TOOLS) -> Amo
 
 
 def _prompt(state: RunState) -> int:
-    return len(state.started.goal.encode()) + _PROMPT_BEYOND_THE_GOAL
+    orders = (state.started.goal, *state.follow_ups[-1:])
+    return sum(len(text.encode()) for text in orders) + _PROMPT_BEYOND_THE_GOAL
 
 
 def _loops(member: MemberInfo) -> bool:
