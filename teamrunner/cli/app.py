@@ -14,6 +14,7 @@ import typer
 from typer import Argument, Context, Option
 
 from teamrunner.cli.flags import (
+    ASKING_FLAGS,
     DEFAULT_MAX_AGENTS,
     TEAM_FLAGS,
     TEMPORAL_ADDRESS,
@@ -128,7 +129,7 @@ def run(
     """Take a goal to a reviewed result.
 
     The output goes to stdout, and progress to stderr. Exit status: 0 done, 1 not done,
-    2 wrong set-up, 130 interrupted.
+    2 wrong set-up, 3 waiting for an answer, 130 interrupted.
     """
     typed = checked_flags(context)
 
@@ -138,10 +139,14 @@ def run(
 
 
 @app.command()
-@takes("base_url", "allow", "trust")
+@takes("base_url", "allow", "trust", "ask_user", "ask_later")
 def resume(
     context: Context,
     run_id: RunId,
+    message: Annotated[
+        str | None,
+        Option("--message", "-m", metavar="TEXT", help="Ask for more, of any run. - reads stdin."),
+    ] = None,
     model: Annotated[
         str | None, Option(metavar="PROVIDER/NAME", help="A model in place of the run's.")
     ] = None,
@@ -152,7 +157,7 @@ def resume(
     as_json: AsJson = False,
     **_: object,
 ) -> Status:
-    """Resume a run that was stopped or killed.
+    """Resume a run that waits, was stopped or was killed, or ask a finished one for more.
 
     No flag needs repeating, and one that is given replaces the run's. A limit counts all that the
     run has spent so far.
@@ -162,6 +167,71 @@ def resume(
     stored = _run_in(store, run_id)
     with stored.errors():
         return resume(stored.state(), typed_flags(context), stored)
+
+
+@app.command()
+def answer(
+    run_id: RunId,
+    question_id: Annotated[
+        str | None, Argument(metavar="[QUESTION_ID]", help="The question that is answered.")
+    ] = None,
+    text: Annotated[
+        str | None,
+        Argument(
+            metavar="[TEXT]", help="The answer, or feedback with --yes or --no. - reads stdin."
+        ),
+    ] = None,
+    *,
+    yes: Annotated[bool, Option("--yes", help="Approve the plan or the tool call.")] = False,
+    no: Annotated[bool, Option("--no", help="Refuse it.")] = False,
+    store: Store = None,
+    as_json: Annotated[bool, Option("--json", help="Show the questions as JSON.")] = False,
+) -> Status:
+    """Answer a run's question. With no answer, show the open ones in full.
+
+    A running run takes the answer at once, and a stopped one when it is resumed.
+    """
+    from teamrunner.cli import inbox
+
+    if yes and no:
+        raise TeamConfigError("--yes and --no each answer the question; keep one")
+    run, approved = _run_in(store, run_id), yes if yes or no else None
+    with run.errors():
+        if approved is None and text is None:
+            return inbox.list_questions(run, question_id, as_json=as_json)
+        if question_id is None:
+            raise TeamConfigError(
+                "name the question, so that your answer cannot land on another that came since; "
+                f"to see the open ones: {run.command('answer')}"
+            )
+        return inbox.answer(run, question_id, approved, text)
+
+
+@app.command()
+def tell(
+    run_id: RunId,
+    text: Annotated[str, Argument(metavar="TEXT", help="The guidance, or - to read stdin.")],
+    task: Annotated[
+        str | None, Option(metavar="ID", help="The task that it is for, if not for all.")
+    ] = None,
+    store: Store = None,
+) -> Status:
+    """Give a run guidance while it works, or for when it is resumed."""
+    from teamrunner.cli import inbox
+
+    run = _run_in(store, run_id)
+    with run.errors():
+        return inbox.tell(run, text, task)
+
+
+@app.command()
+def cancel(run_id: RunId, store: Store = None) -> Status:
+    """Stop a run, whichever process has it. Its work is kept, and it can be resumed."""
+    from teamrunner.cli import inbox
+
+    run = _run_in(store, run_id)
+    with run.errors():
+        return inbox.cancel(run)
 
 
 @app.command()
@@ -325,7 +395,7 @@ def agents(
 
 
 @app.command()
-@takes(*(name for name in TEAM_FLAGS if name != "auto"))
+@takes(*(name for name in TEAM_FLAGS if name not in ("auto", *ASKING_FLAGS)))
 def serve(
     context: Context,
     http: Annotated[bool, Option("--http", help="Serve over HTTP, in place of stdio.")] = False,

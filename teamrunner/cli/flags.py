@@ -4,7 +4,7 @@
 
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import Field, dataclass, field, fields, replace
 from inspect import Parameter, Signature, signature
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
@@ -98,9 +98,17 @@ class TeamFlags:
     trust: bool = _switch("Let the team file run commands, and name servers and folders.")
     allow: list[str] = _repeated("RULE", "Say yes beforehand, as in 'bash(pytest *)'.")
     deny: list[str] = _repeated("RULE", "Refuse these calls, as in 'read(data/**)'.")
+    approve_plan: bool = _switch("Start no work before you have approved its plan.")
+    ask_user: bool | None = _flag(None, None, "Let agents ask you questions. On in a terminal.")
+    ask_later: bool = _switch(
+        "With no terminal, have a call that needs permission wait for `answer`. "
+        "Otherwise it is refused."
+    )
 
 
 TEAM_FLAGS = tuple(each.name for each in fields(TeamFlags))
+# Those that only make sense with a person to answer.
+ASKING_FLAGS = ("approve_plan", "ask_user", "ask_later")
 
 
 def takes(*names: str) -> Callable[[Command], Command]:
@@ -113,7 +121,7 @@ def takes(*names: str) -> Callable[[Command], Command]:
             each.name,
             Parameter.KEYWORD_ONLY,
             default=each.metadata["shown"],
-            annotation=Annotated[each.type, Option(flag(each.name), **each.metadata["option"])],
+            annotation=Annotated[each.type, Option(_spelling(each), **each.metadata["option"])],
         )
         for each in fields(TeamFlags)
         if each.name in names
@@ -127,6 +135,11 @@ def takes(*names: str) -> Callable[[Command], Command]:
         return command
 
     return add
+
+
+def _spelling(each: Field[Any]) -> str:
+    either_way = each.type == bool | None
+    return f"{flag(each.name)}/{flag(f'no_{each.name}')}" if either_way else flag(each.name)
 
 
 def flag(name: str) -> str:
@@ -172,7 +185,7 @@ def budget_of(typed: Typed, base: "Budget | None" = None) -> "Budget | None":
 
 
 def text_of(what: str, argument: str) -> str:
-    """Return a goal or a task, from stdin if the argument is a dash."""
+    """Return a goal, an answer or the like, from stdin if the argument is a dash."""
     return checked_text(what, _read_stdin(what) if argument == "-" else argument, MAX_GOAL_CHARS)
 
 

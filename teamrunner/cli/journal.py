@@ -4,7 +4,7 @@ import os
 import shlex
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -13,10 +13,16 @@ from pathlib import Path
 import anyio
 import platformdirs
 
-from teamrunner.core.errors import TeamConfigError
+from teamrunner.core.errors import InboxError, TeamConfigError
 from teamrunner.core.state import RunState
 from teamrunner.core.text import quote
-from teamrunner.store.protocol import RunBusyError, StoreError, UnknownRunError, busy
+from teamrunner.store.protocol import (
+    RunBusyError,
+    StoreError,
+    UnknownRunError,
+    _state_with_unread,
+    busy,
+)
 from teamrunner.store.sqlite import SQLiteStore
 from teamrunner.workspace.saving import file_path
 
@@ -52,12 +58,19 @@ class RunRef:
             return RunState.fold(events)
         raise busy(self.run_id)
 
-    def command(self, verb: str, *options: str) -> str:
+    def latest_state(self) -> RunState:
+        """Return the run as it will be once it has read its inbox."""
+        return anyio.run(_state_with_unread, self.store, self.run_id)
+
+    def is_running(self) -> bool:
+        return anyio.run(self.store.read, self.run_id).owned
+
+    def command(self, verb: str, *arguments: str, options: Sequence[str] = ()) -> str:
         """Return the line that runs a subcommand on this run."""
-        options = (*_store_flag(self.store), *options)
-        if self.run_id.startswith("-"):
-            return command_line(verb, *options, "--", self.run_id)
-        return command_line(verb, self.run_id, *options)
+        arguments, options = (self.run_id, *arguments), (*_store_flag(self.store), *options)
+        if any(each.startswith("-") for each in arguments):
+            return command_line(verb, *options, "--", *arguments)
+        return command_line(verb, *arguments, *options)
 
     @contextmanager
     def errors(self) -> Iterator[None]:
@@ -65,10 +78,12 @@ class RunRef:
         try:
             with store_errors():
                 yield
+        except InboxError as error:
+            raise TeamConfigError(str(error)) from None
         except RunBusyError:
             raise TeamConfigError(
                 f"the run {quote(self.run_id)} is running in another process; "
-                f"stop it there, or follow it with: {self.command('show')}"
+                f"guide it with `tell`, `cancel` it, or follow it with: {self.command('show')}"
             ) from None
         except UnknownRunError as error:
             listing = command_line("runs", *_store_flag(self.store))

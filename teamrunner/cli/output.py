@@ -51,6 +51,7 @@ class Status(IntEnum):
     DONE = 0
     NOT_DONE = 1
     WRONG_SETUP = 2
+    WAITING = 3
     INTERRUPTED = 130
 
 
@@ -91,9 +92,12 @@ def silence(stream: TextIO) -> None:
         os.dup2(nowhere.fileno(), stream.fileno())
 
 
+def terminal_width() -> int | None:
+    return shutil.get_terminal_size().columns if sys.stdout and sys.stdout.isatty() else None
+
+
 def stdout_width() -> int:
-    terminal = sys.stdout and sys.stdout.isatty()
-    return shutil.get_terminal_size().columns if terminal else _WIDTH_OF_A_PIPE
+    return terminal_width() or _WIDTH_OF_A_PIPE
 
 
 def harmless(text: str) -> str:

@@ -5,13 +5,15 @@ import secrets
 from contextlib import chdir, suppress
 from dataclasses import asdict, replace
 
+from teamrunner.calls.questions import ask_later
 from teamrunner.cli.flags import Typed, budget_of, text_of
 from teamrunner.cli.journal import RunRef, store_at
 from teamrunner.cli.output import Status
 from teamrunner.cli.screen import Screen
 from teamrunner.cli.settings import Settings, design_usage
+from teamrunner.cli.signals import run_until_signal
 from teamrunner.cli.team import runner_of, team_of, with_roster
-from teamrunner.cli.watch import RunDisplay
+from teamrunner.cli.watch import RunDisplay, follow_up_line
 from teamrunner.core.budget import Budget
 from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.limits import checked_id
@@ -19,6 +21,9 @@ from teamrunner.core.result import result_of
 from teamrunner.core.state import RunState
 from teamrunner.core.text import quote
 from teamrunner.core.usage import NO_USAGE, Usage
+from teamrunner.runner.run import Run
+from teamrunner.runner.runner import TeamRunner, setup_of
+from teamrunner.runner.setup import RunOptions, RunRequest, checked_request
 from teamrunner.store.protocol import UnknownRunError
 
 
@@ -44,6 +49,9 @@ def start(goal: str, typed: Typed) -> Status:
 
 def _start(goal: str, settings: Settings, typed: Typed, run: RunRef) -> Status:
     screen = Screen()
+    if settings.ask_user is None:
+        # Stored as it turns out, so that a resumed agent has the tools that it began with.
+        settings = replace(settings, ask_user=screen.can_ask)
     spec, settings = team_of(settings, run.store, screen)
     spent, metadata = NO_USAGE, {}
     if settings.auto:
@@ -54,21 +62,25 @@ def _start(goal: str, settings: Settings, typed: Typed, run: RunRef) -> Status:
         metadata["design_usage"] = asdict(spent)
     metadata |= settings.as_metadata()
     runner, budget = runner_of(spec, settings), _budget(typed, spec.options.get("budget"), spent)
-    return RunDisplay(run, screen, as_json="as_json" in typed).run_to_end(
-        lambda: runner.stream(goal, run_id=run.run_id, budget=budget, metadata=metadata)
-    )
+    options: RunOptions = {"run_id": run.run_id, "budget": budget, "metadata": metadata}
+    display = RunDisplay(run, screen, as_json="as_json" in typed)
+    return display.run_to_end(_request(runner, goal, settings, options))
 
 
 def resume(stored: RunState, typed: Typed, run: RunRef) -> Status:
-    """Resume a stored run, or print the result of one that has ended."""
+    """Resume a stored run, with any message, or else print the result of one that has ended."""
+    message = text_of("the message", typed["message"]) if "message" in typed else None
     started, screen = stored.started, Screen()
     first = Settings.stored(run.run_id, started.metadata)
     display = RunDisplay(run, screen, as_json="as_json" in typed)
-    if not stored.can_resume:
-        screen.say(f"run {run.run_id} has ended already", "dim")
+    if not (stored.can_resume or message):
+        screen.show(f"run {run.run_id} has ended already; {follow_up_line(run, stored)}", "dim")
         return display.print_result(result_of(stored), stored)
 
     settings = first.changed(typed)
+    if any(question.kind == "tool" for question in stored.open_questions()):
+        # What has been put to a person is not refused for them, for want of a terminal.
+        settings = replace(settings, ask_later=True)
     display.changed_flags = list(settings.changes(first, typed))
     # Checks with no workspace run in the current folder, and a team file may name paths in it.
     needs_folder = first.team or first.check or first.final_check or first.worktrees
@@ -83,9 +95,16 @@ def resume(stored: RunState, typed: Typed, run: RunRef) -> Status:
             stored.budget, max_calls=filed.max_calls, max_seconds=filed.max_seconds
         )
         budget = _budget(typed, base, design_usage(started.metadata))
-        return display.run_to_end(
-            lambda: runner.stream(started.goal, run_id=run.run_id, budget=budget)
-        )
+        request = _request(runner, started.goal, settings, {"run_id": run.run_id, "budget": budget})
+        if not stored.is_cancelled and run.latest_state().is_cancelled:
+            # A cancel that found the run stopped ends its next life, and this is the later word.
+            run_until_signal(Run(request).to_the_end)
+        return display.run_to_end(replace(request, message=message))
+
+
+def _request(runner: TeamRunner, goal: str, settings: Settings, options: RunOptions) -> RunRequest:
+    approve_plan = ask_later if settings.approve_plan else None
+    return checked_request(setup_of(runner), goal, {**options, "approve_plan": approve_plan})
 
 
 def _budget(typed: Typed, base: Budget | None, design: Usage) -> Budget | None:

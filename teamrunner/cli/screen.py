@@ -1,6 +1,7 @@
 """Stderr, which messages, warnings, the live board and questions to the user share."""
 
 import logging
+import os
 import sys
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
@@ -41,6 +42,16 @@ class _LastResort(logging.Handler):
             self.handleError(record)
 
 
+def open_keyboard() -> int | None:
+    """Open the terminal, also where stdin has brought the goal."""
+    try:
+        if os.isatty(0):
+            return os.dup(0)
+        return os.open("CONIN$" if sys.platform == "win32" else "/dev/tty", os.O_RDONLY)
+    except OSError:
+        return None
+
+
 class Screen:
     """Writes to stderr. Once one is made, every logged warning is shown through it."""
 
@@ -56,6 +67,18 @@ class Screen:
             processors=[self._show_log],
             wrapper_class=structlog.make_filtering_bound_logger(logging.WARNING),
         )
+
+    @property
+    def can_ask(self) -> bool:
+        """Whether there is a terminal to show a question in, and a keyboard to answer it with."""
+        if not self.is_terminal or (keyboard := open_keyboard()) is None:
+            return False
+        os.close(keyboard)
+        return True
+
+    @property
+    def width(self) -> int | None:
+        return self.console.width if self.is_terminal else None
 
     def say(self, message: str, style: str = "") -> None:
         """Show one line, whatever the message holds."""

@@ -21,7 +21,7 @@ from teamrunner.core.usage import NO_USAGE, Usage
 VERSION = 2
 _KEY = "command_line"
 # The flags that may differ each time that a run is resumed.
-_CHANGEABLE = ("model", "base_url", "allow", "trust")
+_CHANGEABLE = ("model", "base_url", "allow", "trust", "ask_user", "ask_later")
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,6 +127,9 @@ class Settings(TeamFlags):
             if name == "trust":
                 yield from ["--trust"] if name in typed else []
             elif name in typed and value != getattr(stored, name):
+                if isinstance(value, bool):
+                    yield flag(name if value else f"no_{name}")
+                    continue
                 if name == "base_url" and may_hold_a_key(value):
                     value = "URL"
                 for each in value if isinstance(value, list) else [value]:

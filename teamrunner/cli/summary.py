@@ -34,7 +34,8 @@ def write_summary(result: TeamRunResult, state: RunState, screen: Screen) -> Non
         done = len(result.done_tasks)
         total = done + len(result.rejected_tasks) + len(result.unfinished_tasks)
         tally = f" ({done:,} of {counted(total, 'task')} done)" if total else ""
-        screen.say(f"not done{tally}: {_reason(result, state)}", "red")
+        style = "yellow" if result.stop_reason == "waiting" else "red"
+        screen.say(f"not done{tally}: {_reason(result, state)}", style)
     screen.say(spending(result.usage), "dim")
     if amount := reserved(result.forfeited):
         screen.say(f"the budget also counts {amount}, for calls that ended uncounted", "yellow")
@@ -98,11 +99,19 @@ def failed_check(task: TeamTask) -> CheckResult | None:
 
 def _reason(result: TeamRunResult, state: RunState) -> str:
     match result.stop_reason:
+        case _ if state.is_cancelled:
+            return "cancelled"
         case "cancelled":
             return "interrupted"
+        case "waiting" if result.questions:
+            return f"waiting for {counted(len(result.questions), 'answer')}"
+        case "waiting":
+            return "it has its answers, and waits to be resumed"
+        case "plan_refused":
+            return f"the plan was refused{f' ({result.error})' if result.error else ''}"
         case "timeout":
             return "the time is up; raise budget.max_seconds"
-        case "budget":
+        case "budget" if not result.error:
             budget = state.budget or Budget()
             limits = {
                 "--max-cost": budget.max_cost_usd,

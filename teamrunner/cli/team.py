@@ -16,7 +16,7 @@ from teamrunner.agents.definition import AgentDefinition
 from teamrunner.agents.options import checked_workspace
 from teamrunner.agents.registry import AgentRegistry
 from teamrunner.checks import CommandCheck
-from teamrunner.cli.approval import TerminalApprover, checked_rules
+from teamrunner.cli.approval import FlagApprover, checked_rules
 from teamrunner.cli.journal import store_at
 from teamrunner.cli.output import Status, counted, write_error
 from teamrunner.cli.screen import Screen
@@ -152,9 +152,11 @@ def _with_flags(config: TeamConfig, settings: Settings) -> TeamConfig:
 def _permissions(
     settings: Settings, folder: Path | None, store: SQLiteStore | None, screen: Screen
 ) -> dict[str, Any]:
+    asks = settings.ask_later or screen.can_ask
     return {
         "permissions": Permissions(deny=checked_rules("--deny", settings.deny)),
-        "approver": TerminalApprover(settings.allow, folder, screen) if store else None,
+        "approver": FlagApprover(settings.allow, folder, screen, asks=asks) if store else None,
+        "ask_user": bool(settings.ask_user),
     }
 
 

@@ -29,6 +29,7 @@ class _Look(NamedTuple):
 _LOOKS = {
     look.word: look
     for look in (
+        _Look("?", "waiting", "yellow"),
         _Look("●", "working", "cyan"),
         _Look("↻", "redo", "yellow"),
         _Look("◐", "checking", "magenta"),
@@ -75,13 +76,17 @@ class Board:
         state, calls = self.timeline.state, self.timeline.in_flight(None)
         if state.stopping and not state.ended and self.timeline.live:
             return [Text.assemble((_spinner(), "cyan"), " stopping, and saving the work")]
+        if question := self._question(None):
+            return [Text.assemble(("?", "yellow"), " ", question)]
         if not calls or (call := calls[-1]).kind == "approval":
             return self._final_checks()
         if call.kind == "final":
             checks = one_line(_check_names(state, None))
             return [Text.assemble((_spinner(), "cyan"), " final checks  ", (checks, "dim"))]
         work = "is planning"
-        if state.may_replan:
+        if state.unplanned:
+            work = "is planning the follow-up"
+        elif state.may_replan:
             work = f"is replanning ({state.replans + 1}/{state.config.max_replans})"
         again = f" (try {len(state.plan_failures) + 1})" if state.plan_failures else ""
         line = Text.assemble((_spinner(), "cyan"), f" {one_line(call.member_id)} {work}{again}  ")
@@ -137,7 +142,7 @@ class Board:
 
     def _row(self, task: TeamTask, width: int, id_width: int, member_width: int) -> Text:
         look, most = _LOOKS[self.timeline.status(task)], self.timeline.state.config.max_rounds
-        mark = _spinner() if self._is_busy(task) else look.mark
+        mark = _spinner() if self._is_busy(task) and look.word != "waiting" else look.mark
         attempt = f"{task.attempts}/{most}" if task.attempts else ""
         cells = [Text(mark, look.style), _cell(task.id, id_width, "bold")]
         if width >= _WIDTH_FOR_STATUS:
@@ -163,6 +168,8 @@ class Board:
 
     def _note(self, task: TeamTask, width: int) -> Text | None:
         """Return the task's second line: what it is doing, or what last went wrong."""
+        if question := self._question(task.id):
+            return question
         for call in self.timeline.in_flight(task.id):
             if latest := self._latest(call, width):
                 return Text(latest, "dim")
@@ -174,6 +181,12 @@ class Board:
             return Text(one_line(task.error), "red")
         if task.feedback and task.status not in (TaskStatus.DONE, TaskStatus.IN_REVIEW):
             return Text(one_line(task.feedback), "yellow")
+        return None
+
+    def _question(self, task_id: str | None) -> Text | None:
+        for question in self.timeline.state.open_questions():
+            if question.task_id == task_id:
+                return Text(one_line(f"{question.member_id} asks: {question.text}"), "yellow")
         return None
 
     def _latest(self, call: Span, width: int) -> str:
@@ -196,7 +209,7 @@ class Board:
         usage = sum(state.usage.values(), NO_USAGE)
         tasks = [task for task in state.tasks() if not task.replaced_by]
         done = sum(task.status is TaskStatus.DONE for task in tasks)
-        running = self.timeline.live and not state.ended
+        running = self.timeline.live and not (state.ended or state.is_idle)
         since = time.time() - self.timeline.updated_at if running else 0
         parts = [
             *([f"{done:,}/{len(tasks):,} done"] if tasks else []),
@@ -266,6 +279,27 @@ def lines_for(event: ev.Event, timeline: Timeline) -> list[str]:
             return [f"final check failed: {_short(failed[0])}" if failed else "final checks passed"]
     step = _step(event, state)
     return [f"{event.task_id or event.member_id}: {step}"] if step else []
+
+
+def inbox_line(event: ev.QuestionAnswered | ev.GuidanceGiven | ev.FollowedUp) -> str:
+    title, text = said(event)
+    return f"{title}: {_short(text)}" if text else title
+
+
+def said(event: ev.QuestionAnswered | ev.GuidanceGiven | ev.FollowedUp) -> tuple[str, str]:
+    """Return what a run was told, as a title and the words themselves."""
+    if isinstance(event, ev.FollowedUp):
+        return "follow-up", event.message
+    if isinstance(event, ev.GuidanceGiven):
+        kind = f"note from {event.member_id}" if event.member_id else "guidance"
+        return f"{kind} for {event.for_task or 'all'}", event.text
+    about = f"question {event.question_id}{f' of {event.task_id}' if event.task_id else ''}"
+    if isinstance(event.answer, str):
+        return f"{about} was answered", event.answer
+    return (
+        f"{about} was {'approved' if event.answer.approved else 'refused'}",
+        event.answer.feedback,
+    )
 
 
 def _planned(task: PlannedTask) -> str:

@@ -1,32 +1,35 @@
 """Showing a run to the user: its progress, its result, and the commands to type next."""
 
 import shlex
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AbstractAsyncContextManager, ExitStack, suppress
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import anyio
 
 from teamrunner.calls.task_group import plain_task_group
 from teamrunner.cli.journal import RunRef
-from teamrunner.cli.output import Status, counted, in_flags, write_error
+from teamrunner.cli.output import Status, counted, in_flags, one_line, write_error
+from teamrunner.cli.questions import QuestionQueue, asker, with_commands
 from teamrunner.cli.screen import Screen
 from teamrunner.cli.settings import Settings, design_usage
 from teamrunner.cli.signals import cancelled_by_signals, exit_soon, run_until_signal
 from teamrunner.cli.summary import spending, write_result, write_summary
-from teamrunner.cli.view import Board, lines_for
+from teamrunner.cli.view import Board, inbox_line, lines_for
 from teamrunner.core import events as ev
 from teamrunner.core.errors import FatalError, PlanError, TeamConfigError
 from teamrunner.core.result import TeamRunResult, result_of
 from teamrunner.core.roster import Copies
 from teamrunner.core.state import RunState
 from teamrunner.core.timeline import Timeline
-from teamrunner.runner.run import TeamRun
+from teamrunner.runner.run import Run, TeamRun
+from teamrunner.runner.setup import RunRequest
 from teamrunner.workspace.git.command import Git, GitError
 from teamrunner.workspace.git.user_folder import branches_of
 
 _FRAME_SECONDS = 0.1
 _FILES_SHOWN = 10
+_MAX_QUESTION_CHARS = 300
 _MAX_STAT_WIDTH = 80
 
 
@@ -45,30 +48,36 @@ class RunDisplay:
         # `resume` changes folder, but the commands that are printed are typed in this one.
         self._shell_folder = Path.cwd()
         self._timeline: Timeline | None = None
+        self._queue: QuestionQueue | None = None
+        # The questions that have been left for a person. --allow answers others unseen.
+        self._left_open: set[str] = set()
+        self._answered_before: set[str] = set()
 
     def follow(self) -> Status:
         """Show the run from the journal, to its end if another process is running it."""
-        run_until_signal(lambda: self._watch(self._run.store.follow(self._run.run_id)))
-        assert self._timeline
-        return self.print_result(result_of(self._timeline.state), self._timeline.state)
+        run = self._run
+        self._answered_before = run.latest_state().answered
+        run_until_signal(lambda: self._watch(run.store.follow(run.run_id)))
+        state = run.latest_state()
+        return self.print_result(result_of(state), state)
 
-    def run_to_end(self, start: Callable[[], AbstractAsyncContextManager[TeamRun]]) -> Status:
-        """Show the run that `start` opens, print its result, and return the exit status.
+    def run_to_end(self, request: RunRequest) -> Status:
+        """Run and show a run, ask its questions, print its result, and return the exit status.
 
         A signal stops the run. Its journal and worktrees get all the time that they need, and the
         process then ends within a second of printing the work so far.
         """
-        return anyio.run(self._run_to_end, start)
+        return anyio.run(self._run_to_end, request)
 
-    async def _run_to_end(
-        self, start: Callable[[], AbstractAsyncContextManager[TeamRun]]
-    ) -> Status:
+    async def _run_to_end(self, request: RunRequest) -> Status:
+        self._queue = queue = QuestionQueue(self._screen) if self._screen.can_ask else None
+        opening = Run(request, streamed=True, while_waiting=queue.emptied if queue else None)
         screen, scope, run, failure = self._screen, anyio.CancelScope(), None, None
         # The handlers stay to the last line, which is the one that says how to resume.
         with cancelled_by_signals(scope):
             with scope:
                 try:
-                    async with start() as run:
+                    async with opening.started() as run:
                         # A cancelled run ends its events, so the last of them are shown too.
                         with anyio.CancelScope(shield=True):
                             await self._watch(run)
@@ -106,6 +115,8 @@ class RunDisplay:
                             if screen.can_redraw:
                                 stack.enter_context(screen.showing(Board(self._timeline)))
                                 group.start_soon(self._animate)
+                            if self._queue and isinstance(events, TeamRun):
+                                group.start_soon(self._queue.serve, events)
                         self._show(event, self._timeline)
                 finally:
                     if self._timeline:
@@ -129,17 +140,40 @@ class RunDisplay:
         timeline = Timeline(past[0])
         for event in past:
             timeline.apply(event)
+        self._left_open.update(question.id for question in timeline.state.open_questions())
         done = len(timeline.state.done_tasks())
         self._screen.say(f"resuming run {run.run_id}, with {counted(done, 'task')} done", "dim")
         return timeline
 
     def _show(self, event: ev.Event, timeline: Timeline) -> None:
         timeline.apply(event)
+        queue, state = self._queue, timeline.state
         if isinstance(event, ev.Notice):
             self._screen.warn(event.message)
+        elif isinstance(event, ev.CallWaiting) and not event.attended:
+            self._leave_open(event.question_ids, state)
+        elif isinstance(event, ev.QuestionAnswered):
+            typed_here = queue and event.question_id in queue.answered
+            if event.question_id in self._left_open and not typed_here:
+                self._screen.say(inbox_line(event))
+        elif isinstance(event, ev.GuidanceGiven | ev.FollowedUp):
+            self._screen.say(inbox_line(event))
         elif not self._screen.can_redraw:
             for line in lines_for(event, timeline):
                 self._screen.say(line)
+        if queue:
+            queue.heard(event, state)
+
+    def _leave_open(self, question_ids: Iterable[str], state: RunState) -> None:
+        """Say what a call waits for, unless it is about to be asked here."""
+        for id_ in question_ids:
+            if id_ not in self._left_open and not self._queue:
+                question = state.questions[id_].question
+                who = asker(question.member_id, question.task_id)
+                self._screen.say(f"{who} asks: {one_line(question.text, _MAX_QUESTION_CHARS)}")
+                if id_ not in self._answered_before:
+                    self._screen.show(f"to see it all: {self._run.command('answer', id_)}", "dim")
+            self._left_open.add(id_)
 
     def print_result(self, result: TeamRunResult, state: RunState) -> Status:
         """Print the output, the outcome, what changed and what to type next. It may run git."""
@@ -149,17 +183,18 @@ class RunDisplay:
             self._print_branches(result.branch, result, state)
         elif copies := state.started.verification.copies:
             self._print_files(result, copies)
+        if result.questions:
+            questions = with_commands(result.questions, self._run, self._screen.width)
+            self._screen.show(f"\n{questions}\n")
         self._offer_resume(state)
+        if result.stop_reason == "waiting" and not state.is_cancelled:
+            return Status.WAITING
         return Status.DONE if result.success else Status.NOT_DONE
 
     def _offer_resume(self, state: RunState) -> None:
-        if not state.can_resume or (settings := _settings_of(state)) is None:
-            return
-        options = [*self.changed_flags, *_doubled_limits(state)]
-        if settings.url_withheld and not {"--base-url", "--model"} & set(self.changed_flags):
-            options += ["--base-url", "URL"]
-        options += ["--json"] if self._as_json else []
-        self._screen.show(f"to resume: {self._run.command('resume', *options)}", "bold")
+        if state.can_resume and _settings_of(state):
+            flags = [*self.changed_flags, *["--json"] * self._as_json]
+            self._screen.show(resume_line(self._run, state, flags), "bold")
 
     def _print_files(self, result: TeamRunResult, copies: Copies) -> None:
         screen, command = self._screen, self._run.command
@@ -191,6 +226,22 @@ class RunDisplay:
         for task in state.board.tasks.values():
             if task.branch not in (None, branch):
                 screen.say(f"unlanded work on {task.id} is on the branch {task.branch}", "yellow")
+
+
+def resume_line(run: RunRef, state: RunState, flags: Sequence[str] = ()) -> str:
+    """Say how to resume a run: with these flags, and any others that it needs."""
+    if (settings := _settings_of(state)) is None:
+        return "to resume it, call `resume` in the Python program that started it"
+    options = [*flags, *_doubled_limits(state)]
+    if settings.url_withheld and not {"--base-url", "--model"} & set(flags):
+        options += ["--base-url", "URL"]
+    return f"to resume: {run.command('resume', options=options)}"
+
+
+def follow_up_line(run: RunRef, state: RunState) -> str:
+    if _settings_of(state) is None:
+        return "to ask for more, call `resume` with a message in the program that started it"
+    return f"to ask for more: {run.command('resume', options=['--message', 'WHAT TO DO'])}"
 
 
 def _settings_of(state: RunState) -> Settings | None:

@@ -79,11 +79,12 @@ def test_a_terminal_is_asked_one_whole_command_at_a_time(teamrunner, model, tmp_
     calls(model, by_task | {"free": []})
     terminal = teamrunner.in_terminal(*RUN, "--schedule", "pipelined", before=NO_SANDBOX)
     terminal.type("y\n")  # Typed ahead, so no answer.
-    terminal.wait_for("Allow all 2 lines? [y/N]")
+    terminal.wait_for(" lines? [y/N]")
     requests = model.server.requests
     reviewed = lambda: any("got []" in request.prompt for request in requests)  # noqa: E731
     anyio.run(model.server.until, reviewed)
-    assert f"# {'long ' * 1_000}end\\r\\x1b[2K\\u200b" in terminal.text
+    whole = terminal.text.replace("\r\n  : ", "")
+    assert f"# {'long ' * 1_000}end\\r\\x1b[2K\\u200b" in whole
     first, second = ("one", "two") if "| touch one" in terminal.text else ("two", "one")
     assert f"| touch {second}" not in terminal.text
     terminal.type("\n")

@@ -26,7 +26,8 @@ def sections():
 
 
 def options_of(command):
-    return {word: each for each in command.params for word in each.opts if word.startswith("-")}
+    words = ((word, each) for each in command.params for word in (*each.opts, *each.secondary_opts))
+    return {word: each for word, each in words if word.startswith("-")}
 
 
 def flags_in(text):

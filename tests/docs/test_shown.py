@@ -143,6 +143,13 @@ def test_the_live_board(shown, monkeypatch):
     assert console.file.getvalue() == shown
 
 
+@shows("cli.md", "lead asks: ")
+def test_the_end_of_a_run_that_waits(shown, capsys):
+    assert teamrunner(*RUN, "--approve-plan") == 3
+    printed = re.sub(r"\w+(?= --(yes|no)\n)", "7be1d0c94a52", capsys.readouterr().err)
+    assert printed.endswith(shown)
+
+
 @shows("cli.md", "branch ")
 def test_the_end_of_a_run_with_worktrees(shown, server, capsys):
     git(".", "init", "-q")

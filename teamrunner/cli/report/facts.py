@@ -12,8 +12,10 @@ from itertools import pairwise
 from typing import Any
 
 from teamrunner.cli.output import counted, dollars, duration, readable
+from teamrunner.cli.questions import rows_of
 from teamrunner.cli.settings import design_usage
 from teamrunner.cli.summary import failed_check, reserved, spending
+from teamrunner.cli.view import said
 from teamrunner.core import events as ev
 from teamrunner.core.budget import Budget
 from teamrunner.core.errors import listed
@@ -38,7 +40,7 @@ def facts_of(events: Sequence[ev.Event], status: str, now: float) -> Facts:
         timeline.apply(event)
     state, seconds = timeline.state, timeline.state.running_seconds
     if status == "running" and not state.ended:
-        seconds += max(now - timeline.updated_at, 0)
+        seconds += 0 if state.is_idle else max(now - timeline.updated_at, 0)
         for span in timeline.spans:
             span.end = seconds if span.outcome == "open" else span.end
     else:
@@ -65,6 +67,7 @@ def facts_of(events: Sequence[ev.Event], status: str, now: float) -> Facts:
             for title, text, task_id in (() if label == "Done" else _causes(timeline))
         ],
         "warnings": list(dict.fromkeys(e.message for e in events if isinstance(e, ev.Notice))),
+        "inbox": list(_inbox(events)),
         "output": state.output(),
         "maxRounds": state.config.max_rounds,
         "budgetUsd": state.budget and state.budget.max_cost_usd,
@@ -85,9 +88,13 @@ def facts_of(events: Sequence[ev.Event], status: str, now: float) -> Facts:
 def _headline(timeline: Timeline) -> tuple[str, str]:
     """Return the run's outcome as a label and as a sentence."""
     state = timeline.state
+    if (state.ended.stop_reason == "waiting") if state.ended else timeline.live and state.is_idle:
+        return "Waiting", f"The run waits for {counted(len(state.open_questions()), 'answer')}."
     if timeline.live:
         calls = counted(sum(span.outcome == "open" for span in timeline.spans), "call")
         return "Running", f"The run is still going, with {calls} in flight."
+    if state.ended and state.ended.interrupted:
+        return "Interrupted", "The run's process was stopped. It can be resumed."
     if state.ended is None:
         return "Interrupted", "The run's process ended before the run did. It can be resumed."
     if state.ended.stop_reason == "done":
@@ -135,6 +142,9 @@ def _failure(state: RunState, stop_reason: ev.StopReason) -> str:
 def _causes(timeline: Timeline) -> Iterator[tuple[str, str, str]]:
     """Yield what went wrong: a title, the error or feedback itself, and the task's id, if any."""
     state, ended = timeline.state, timeline.state.ended
+    for question in state.open_questions():
+        (title,), body = rows_of(question, None)
+        yield title, "\n".join(body), question.task_id or ""
     if ended and ended.error and ended.stop_reason != "checks_failed":
         refused = ended.stop_reason == "plan_refused"
         yield "The reason given" if refused else "The error", ended.error, ""
@@ -153,6 +163,20 @@ def _causes(timeline: Timeline) -> Iterator[tuple[str, str, str]]:
     for task in state.board.tasks.values():
         if task.status is TaskStatus.IN_REVIEW and task.error:
             yield "got no verdict", task.error, task.id
+
+
+def _inbox(events: Sequence[ev.Event]) -> Iterator[list[str]]:
+    """Yield each question that a person got, and all that the run was told, as title and text."""
+    waits = (event for event in events if isinstance(event, ev.CallWaiting))
+    waited_for = {id_ for event in waits for id_ in event.question_ids}
+    for event in events:
+        if isinstance(event, ev.QuestionAsked) and event.question.id in waited_for:
+            title, body = rows_of(event.question, None)
+            yield [f"question {event.question.id}", "\n".join([*title, *body])]
+        elif isinstance(event, ev.GuidanceGiven | ev.FollowedUp) or (
+            isinstance(event, ev.QuestionAnswered) and event.question_id in waited_for
+        ):
+            yield list(said(event))
 
 
 def _settings(state: RunState) -> list[list[str]]:

@@ -79,7 +79,9 @@ function pairs(entries) {
 function closing() {
   const own = run.spans.filter((span) => !span.task);
   const cut = run.cutTo && `${number(run.cutTo)} characters, to keep this file small`;
+  const said = ([title, text]) => h("div.cause", h("p", title), text && block(text));
   return [
+    run.inbox.length > 0 && section("inbox", "Questions and guidance", null, run.inbox.map(said)),
     run.output && section("output", run.label === "Done" ? "Output" : "Output so far", null, block(run.output)),
     section(
       "run",

@@ -43,9 +43,9 @@ const OUTCOMES = {
 };
 const TONES = {
   ok: "good", failed: "bad", cut: "warn", open: "busy",
-  done: "good", rejected: "bad", blocked: "warn", interrupted: "warn",
+  done: "good", rejected: "bad", blocked: "warn", interrupted: "warn", waiting: "warn",
   "to do": "idle", replaced: "idle",
-  Done: "good", "Not done": "bad", Interrupted: "warn",
+  Done: "good", "Not done": "bad", Interrupted: "warn", Waiting: "warn",
 };
 const MARKS = { good: "\u2713", bad: "\u2715", warn: "!", busy: "\u25cf", idle: "\u25cb" };
 const DOT = " \u00b7 ";
