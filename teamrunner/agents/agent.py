@@ -18,13 +18,14 @@ from teamrunner.agents.options import (
     checked_workspace,
     system_prompt,
 )
-from teamrunner.agents.talk import ASK_USER
+from teamrunner.agents.talk import ASK_USER, LEAVE_NOTE, Listener, board_for
 from teamrunner.agents.toolset import AgentTools, SessionTools
 from teamrunner.calls.call import CURRENT, ActiveCall, tool_key
 from teamrunner.calls.executor import BuiltinExecutor, Opened, Resources
 from teamrunner.calls.interception import keep_secret
 from teamrunner.core.errors import TeamConfigError, UnfinishedError
 from teamrunner.core.limits import check_count, check_temperature
+from teamrunner.core.roster import TeamRole
 from teamrunner.core.stages import CallRequest, Purpose
 from teamrunner.llm.prices import Price
 from teamrunner.llm.protocol import LLMClient, LLMRequest, RefusalError, model_name
@@ -149,6 +150,7 @@ class AgentSession(BuiltinExecutor):
     ) -> None:
         self.definition = definition
         self.workspace = workspace
+        self.asks_later = parts.ask_user or parts.tools.asks_later
         self._parts = parts
         self._max_steps = options.max_steps or definition.max_steps or DEFAULT_MAX_STEPS
         self._system = system_prompt(definition.prompt, options.prompt_slots)
@@ -186,8 +188,10 @@ class AgentSession(BuiltinExecutor):
             system = f"{system}\n\n{IN_A_WORKSPACE}".lstrip("\n")
         request = replace(parts.request, system=system)
         asks = parts.ask_user and tools.may_have(ASK_USER.name)
+        # For a model with no other tool, this one would make a loop of a single call.
+        notes = bool(names) and self._max_steps > 1 and tools.may_have(LEAVE_NOTE.name)
         session = _OpenSession(
-            models, request, tools, workspace, self._max_steps, saves_steps, asks
+            models, request, tools, workspace, self._max_steps, saves_steps, asks, notes
         )
         return Opened(
             session.execute,
@@ -199,6 +203,7 @@ class AgentSession(BuiltinExecutor):
             writes=toolbox.may_write(),
             hidden=tools.gate.hidden_files(),
             asks_for_copy=True,
+            instructions=f"{system}\n{toolbox.schemas}",
         )
 
     def __repr__(self) -> str:
@@ -217,6 +222,7 @@ class _OpenSession:
     max_steps: int
     saves_steps: bool
     asks_user: bool
+    leaves_notes: bool
     # By model and subject, why it refused. Nobody pays to be refused twice.
     refusals: dict[object, str] = field(default_factory=dict)
 
@@ -228,12 +234,19 @@ class _OpenSession:
         subject = (id(client), _subject_of(prompt, asked))
         if subject in self.refusals:
             raise RefusalError(self.refusals[subject])
+        # Nor is the run's guidance for a wrapper's question on the side.
+        served = call if asked and asked.prompt and asked.prompt in prompt else None
+        talk, board = [ASK_USER] if self.asks_user and call and call.messenger else [], ""
+        if self.leaves_notes and served and served.role is TeamRole.WORKER:
+            board = board_for(served)
         conversation = Conversation(
             client,
             self.request,
             self.tools.toolbox(await self._folder(call, prompt), call),
             prompt,
-            talk=[ASK_USER] if self.asks_user and call and call.messenger else [],
+            talk=[*talk, LEAVE_NOTE] if board else talk,
+            board=board,
+            listener=Listener(served),
             schema=_schema_for(prompt, asked),
             cuts={name: cut for name, cut in asked.cuts.items() if name in prompt} if asked else {},
             secrets=self.tools.secrets,

@@ -1,12 +1,83 @@
-"""A session's tools for talking: asking the user, and leaving notes for the team's other tasks.
+"""What a session hears and says while it works: guidance, questions to the user, and notes.
 
-They act on the run and on nothing else. So they need no approval and no private copy, are safe to
-run again, and are not among the tools by which a lead or the scheduler tells members apart.
+The tools here act on the run and on nothing else. So they need no approval and no private copy,
+are safe to run again, and are not among those by which a lead or the scheduler tells members apart.
 """
 
-from teamrunner.calls.call import current_call
+from teamrunner.calls.call import ActiveCall, current_call
+from teamrunner.core import prompts
 from teamrunner.core.errors import InboxError
+from teamrunner.core.events import GuidanceGiven, GuidanceRead
+from teamrunner.core.text import fence, quote
+from teamrunner.core.window import Window
 from teamrunner.tools.tool import Tool, ToolError
+
+MAX_TASKS_SHOWN = 10
+BOARD = "These tasks of your team are unfinished too. Leave them to others."
+
+
+class Listener:
+    """The guidance for one conversation. With no `call`, there is never any.
+
+    Attributes:
+        count: How far into the run's guidance the model has been shown.
+        shown: The texts that it was shown, which a summary must not replace.
+    """
+
+    __slots__ = ("_call", "_looked", "_unread", "count", "shown")
+
+    def __init__(self, call: ActiveCall | None) -> None:
+        self._call = call
+        self.count = self._looked = call.request.guidance_read if call else 0
+        self.shown: list[str] = []
+        self._unread: list[GuidanceGiven] = []
+
+    async def has_news(self) -> bool:
+        """Say whether an answer must wait for what has come. A note to all is not worth a turn."""
+        await self._look()
+        return any(each.member_id is None or each.for_task for each in self._unread)
+
+    async def read(self, cuts: dict[str, str]) -> str:
+        """Return what has come, in words, or "". What does not fit the model goes into `cuts`."""
+        await self._look()
+        if not (self._call and self._unread):
+            return ""
+        window = Window(self._call.request.member)
+        text, self._unread = prompts.guidance(window, self._unread), []
+        cuts.update(window.cuts)
+        self.note_shown(self._looked, text)
+        return text
+
+    def note_shown(self, count: int, text: str) -> None:
+        self.count = self._looked = max(count, self.count)
+        self.shown.append(text)
+        if self._call:
+            self._call.report(GuidanceRead(self.count))
+
+    async def _look(self) -> None:
+        if (call := self._call) and call.messenger:
+            given, self._looked = await call.messenger.guidance(call, self._looked)
+            self._unread += given
+
+
+def board_for(call: ActiveCall) -> str:
+    """List the tasks that a worker could leave a note for, or return "" if there are none."""
+    if steps := call.request.steps:
+        # A conversation keeps the prompt and the tools that it began with.
+        return str(steps[0].get("board", ""))
+    tasks = call.messenger.other_tasks(call, MAX_TASKS_SHOWN) if call.messenger else []
+    lines = "\n".join(f"{task.id}: {quote(task.description)}" for task in tasks)
+    return lines and f"{BOARD}\n\n{fence('board', lines)}"
+
+
+async def _leave_note(text: str, task_id: object = None) -> str:
+    # Models send "" for an argument that they leave out, and a number for an id such as "2".
+    to = None if task_id in (None, "") else str(task_id)
+    try:
+        await current_call().tell(text, to)
+    except InboxError as error:
+        raise ToolError(f"No note was left: {error}.") from None
+    return "The note was left."
 
 
 async def _ask_user(question: str) -> str:
@@ -27,4 +98,16 @@ ASK_USER = Tool(
         "additionalProperties": False,
     },
     _ask_user,
+)
+LEAVE_NOTE = Tool(
+    "leave_note",
+    "Leave a short note for another task on the board, or with no task_id for all. "
+    "Use it only for a finding or a change that affects their work.",
+    {
+        "type": "object",
+        "properties": {"text": {"type": "string"}, "task_id": {"type": "string"}},
+        "required": ["text"],
+        "additionalProperties": False,
+    },
+    _leave_note,
 )

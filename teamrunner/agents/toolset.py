@@ -15,6 +15,7 @@ import anyio.to_thread
 from teamrunner.agents.definition import AgentDefinition
 from teamrunner.calls.call import ActiveCall, clock_stopped
 from teamrunner.calls.executor import Resources
+from teamrunner.calls.questions import ask_later
 from teamrunner.core.errors import TeamConfigError, listed
 from teamrunner.tools.permissions import BUILT_IN, Approver, Gate, Permissions
 from teamrunner.tools.redaction import MASK, Mask
@@ -38,6 +39,7 @@ class AgentTools:
         self.pool = ToolPool(tools)
         self._permissions = permissions
         self._approver = approver
+        self.asks_later = approver is ask_later
         # Made here, so that wrong arguments are refused before the first run starts.
         self._gate = Gate(permissions, None, approver)
         self._probed = False
@@ -207,6 +209,8 @@ def _was_shown_mask(call: ActiveCall) -> bool:
     """Whether the mask came with a result, a check's output or a saved step, and not the job."""
     request = call.request
     if any(MASK in step["text"] for step in request.steps if step["kind"] == "result"):
+        return True
+    if any("masked" in step for step in request.steps):
         return True
     if MASK not in request.prompt:
         return False

@@ -3,7 +3,7 @@
 import hashlib
 import math
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from copy import copy
@@ -20,10 +20,10 @@ from teamrunner.core.errors import FatalError, InboxError
 from teamrunner.core.events import Activity, GuidanceGiven, StepSaved, UsageReported
 from teamrunner.core.inbox import guidance_message
 from teamrunner.core.limits import MAX_NUMBER, MAX_QUESTION_CHARS, checked_text
-from teamrunner.core.questions import Answer, Question
+from teamrunner.core.questions import Answer, AskedQuestion, Question
 from teamrunner.core.roster import TeamRole
 from teamrunner.core.stages import CallRequest
-from teamrunner.core.tasks import TeamTask
+from teamrunner.core.tasks import TeamTask, Verdict
 from teamrunner.core.usage import Usage
 
 T = TypeVar("T")
@@ -156,20 +156,33 @@ class StepJournal(Protocol):
 
 
 class Messenger(Protocol):
-    """What a call needs of its run, to ask a person and to leave notes. Any thread may use it."""
+    """What a call needs of its run, to talk with people and other calls. Any thread may use it."""
+
+    async def named(
+        self, call: "ActiveCall", question: Question, keys: tuple[str, ...]
+    ) -> Question:
+        """Give a question the id that it has whenever its call starts again."""
 
     async def ask(
         self, call: "ActiveCall", question: Question, keys: tuple[str, ...], decide: Decide | None
     ) -> Answer: ...
 
-    async def tell(self, call: "ActiveCall", note: GuidanceGiven) -> None: ...
+    def asked_in(self, call_id: str) -> Sequence[AskedQuestion]:
+        """Return a call's questions, also those from before it was interrupted."""
 
     def tool_began(self, call_id: str, keys: tuple[str, ...]) -> None: ...
 
     def tool_ended(self, call_id: str, keys: tuple[str, ...]) -> None: ...
 
-    def stopped_in(self, call_id: str, tool_key: str) -> bool:
-        """Say whether a tool call got no further than a question, and so may start again."""
+    async def tell(self, call: "ActiveCall", note: GuidanceGiven) -> None: ...
+
+    async def guidance(self, call: "ActiveCall", start: int) -> tuple[list[GuidanceGiven], int]:
+        """Return what the call is to read from this place in the run's guidance, and the next."""
+
+    async def wait_for_guidance(self, start: int) -> None: ...
+
+    def other_tasks(self, call: "ActiveCall", most: int) -> list[TeamTask]:
+        """Return tasks besides the call's own that could still read a note, in plan order."""
 
 
 class ActiveCall(Call):
@@ -214,16 +227,31 @@ class ActiveCall(Call):
             self._report(StepSaved(step))
             await self.journal.flush()
 
-    async def put(self, question: Question, decide: Decide | None = None) -> Answer:
-        """Put any kind of question, which gets its ids here, and wait for its answer."""
+    async def named(self, question: Question) -> Question:
+        """Make any kind of question this call's. It keeps an id or a member that it has."""
         task_id, member_id = self._request.task_id, question.member_id or self.member_id
         question = replace(question, task_id=task_id, member_id=member_id)
+        if question.id or self.messenger is None:
+            return question
+        return await self.messenger.named(self, question, _tool_keys(self))
+
+    async def put(self, question: Question, decide: Decide | None = None) -> Answer:
+        """Put any kind of question, and wait for its answer."""
         if self.messenger:
+            question = await self.named(question)
             return await self.messenger.ask(self, question, _tool_keys(self), decide)
         if decide is None:
             raise FatalError("this call has no run in which a person could answer")
         with clock_stopped(self):
             return await decide()
+
+    def lacks_approval(self) -> bool:
+        """Say whether the running tool call was put to a person before, and has had no yes."""
+        if self.messenger is None:
+            return False
+        keys = _tool_keys(self)
+        asked = self.messenger.asked_in(self.id)
+        return any(_approves(each, keys) and not is_used_up(each) for each in asked)
 
     def variant(self, *, report: Report | None = None, tool_key: str | None = None) -> Self:
         """Return a copy that reports elsewhere, or that has a tool call's key."""
@@ -322,11 +350,31 @@ def in_tool_call(place: object) -> Iterator[None]:
 
 
 def stopped_at_a_question(place: object) -> bool:
-    """Say whether the tool call at this place was interrupted as it waited for an answer."""
-    call = CURRENT.get()
-    return bool(
-        call and call.messenger and call.messenger.stopped_in(call.id, _key_at(call, place))
-    )
+    """Say whether the tool call at this place got no further than a question."""
+    if not ((call := CURRENT.get()) and call.messenger):
+        return False
+    keys = (*_tool_keys(call), _key_at(call, place))
+    asked = [each for each in call.messenger.asked_in(call.id) if keys[-1] in each.tool_keys]
+    approvals = [each for each in asked if _approves(each, keys)]
+    if approvals and all(map(is_used_up, approvals)):
+        return waits_inside(asked, keys)
+    return bool(approvals) or not all(each.taken for each in asked)
+
+
+def is_used_up(asked: AskedQuestion) -> bool:
+    """Say whether a tool has begun on this approval."""
+    yes = isinstance(asked.answer, Verdict) and asked.answer.approved
+    return yes and asked.taken > 0 and asked.question.kind == "tool"
+
+
+def waits_inside(asked: Sequence[AskedQuestion], keys: tuple[str, ...]) -> bool:
+    """Say whether a tool call began, and stands at a question of its own."""
+    inside = (each for each in asked if keys and each.tool_keys[: len(keys)] == keys)
+    return any(each.stands and not _approves(each, keys) for each in inside)
+
+
+def _approves(asked: AskedQuestion, keys: tuple[str, ...]) -> bool:
+    return asked.question.kind == "tool" and asked.tool_keys == keys
 
 
 def _key_at(call: ActiveCall, place: object) -> str:

@@ -61,12 +61,16 @@ class Opened:
     hidden: Any = None
     # Whether it can read the user's folder until it calls `ActiveCall.make_copy`.
     asks_for_copy: bool = False
+    # All that its model is told besides a call's prompt, so that a resume can notice a change.
+    instructions: str = ""
 
 
 class BuiltinExecutor(ABC):
     """An executor of our own. Unlike a user's, the engine opens it, and it counts its own calls."""
 
     workspace: Path | None = None
+    # Whether it may leave a question for the inbox.
+    asks_later: bool = False
 
     @abstractmethod
     async def open(self, resources: Resources) -> Opened:

@@ -6,29 +6,37 @@ The call reports the question, and waits until the scheduler lets it continue wi
 import hashlib
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import count
+from itertools import count, islice
 from typing import NoReturn
 
 import anyio
 
-from teamrunner.calls.call import ActiveCall, Decide, HomeLoop, clock_stopped
+from teamrunner.calls.call import (
+    ActiveCall,
+    Decide,
+    HomeLoop,
+    clock_stopped,
+    is_used_up,
+    waits_inside,
+)
 from teamrunner.calls.log import logger
 from teamrunner.calls.task_group import Bell, plain_task_group
 from teamrunner.core import events as ev
 from teamrunner.core.errors import FatalError, InboxError, PlanRefused, leaves
 from teamrunner.core.inbox import answer_message, check_message
-from teamrunner.core.questions import Answer, Question
+from teamrunner.core.questions import Answer, AskedQuestion, Question
 from teamrunner.core.stages import CallRequest
 from teamrunner.core.state import RunState
-from teamrunner.core.tasks import PlannedTask
+from teamrunner.core.tasks import PlannedTask, TaskStatus, TeamTask
 from teamrunner.core.text import quote
 
 _Keys = tuple[str, ...]
 # An approver that takes longer is taken to be a person, and its call gives up its slot.
 _PATIENCE_SECONDS = 0.2
+_APPROVED_BEFORE = " This same call was approved before an interruption, and may have run."
 
 
 class LeftOpen(Exception):
@@ -83,6 +91,7 @@ class RunMessenger:
         self._state = state
         self._emit, self._flush, self._send = emit, flush, send
         self._loop = HomeLoop()
+        self._guided = Bell()
         # By the id of the call.
         self._callers: defaultdict[str | None, _Caller] = defaultdict(_Caller)
 
@@ -104,9 +113,40 @@ class RunMessenger:
             if caller.waits:
                 self._loop.run(caller.changed.ring)
 
-    def stopped_in(self, call_id: str, tool_key: str) -> bool:
-        asked = self._state.asked_in.get(call_id, ())
-        return any(tool_key in each.tool_keys and not each.taken for each in asked)
+    def asked_in(self, call_id: str) -> Sequence[AskedQuestion]:
+        return self._state.asked_in.get(call_id, ())
+
+    def wake_listeners(self) -> None:
+        self._guided.ring()
+
+    async def guidance(self, call: ActiveCall, start: int) -> tuple[list[ev.GuidanceGiven], int]:
+        async def read() -> tuple[list[ev.GuidanceGiven], int]:
+            state = self._state
+            return state.guidance_for(call.request.task_id, start), len(state.guidance)
+
+        return await self._loop.wait_for(read) if start < len(self._state.guidance) else ([], start)
+
+    async def wait_for_guidance(self, start: int) -> None:
+        async def wait() -> None:
+            while start >= len(self._state.guidance):
+                await self._guided.wait()
+
+        await self._loop.wait_for(wait)
+
+    def other_tasks(self, call: ActiveCall, most: int) -> list[TeamTask]:
+        return self._loop.run(self._other_tasks, call.request.task_id, most)
+
+    def _other_tasks(self, own_id: str | None, most: int) -> list[TeamTask]:
+        state, board = self._state, self._state.board
+        left = len(board.tasks) - board.counts[TaskStatus.DONE]
+        # From the end, where the unfinished ones are, so that a long plan is not walked each time.
+        undone = (t for t in reversed(board.tasks.values()) if t.status is not TaskStatus.DONE)
+        readers = (
+            task
+            for task in islice(undone, left)
+            if task.id != own_id and not (task.replaced_by or state.is_exhausted(task))
+        )
+        return list(islice(readers, most))[::-1]
 
     async def tell(self, call: ActiveCall, note: ev.GuidanceGiven) -> None:
         await self._loop.wait_for(self._tell, call, note)
@@ -132,8 +172,7 @@ class RunMessenger:
     ) -> Answer:
         request, questions = call.request, self._state.questions
         caller = self._callers[request.id]
-        question = replace(question, id=(id_ := self._name(call, question, keys, caller)))
-        stored = questions.get(id_)
+        stored = questions.get(id_ := question.id)
         taken = stored.taken if stored else 0
         if stored and stored.answer is not None:
             decide = None
@@ -152,6 +191,8 @@ class RunMessenger:
                         raise FatalError("the call ended before its question was answered")
                     if not self._announce(request, caller):
                         await caller.changed.wait()
+                        # A wait that was woken and cancelled at once must not say that it waits.
+                        await anyio.lowlevel.checkpoint_if_cancelled()
                 answer = asked.answer
                 group.cancel_scope.cancel()
         finally:
@@ -167,28 +208,23 @@ class RunMessenger:
         assert answer is not None
         return answer
 
-    def _name(self, call: ActiveCall, question: Question, keys: _Keys, caller: _Caller) -> str:
-        """Give a question the id that it has whenever its call starts again."""
+    async def named(self, call: ActiveCall, question: Question, keys: _Keys) -> Question:
+        return await self._loop.wait_for(self._named, call, question, keys)
+
+    async def _named(self, call: ActiveCall, question: Question, keys: _Keys) -> Question:
         subject = question.text if question.kind == "text" else question.plan or question.arguments
-        place = (call.run_id, call.began, call.id, keys, question.tool, _plain(subject))
-        base = hashlib.sha256(ascii(place).encode()).hexdigest()
-        for number in count(caller.asked[base]):
+        place = (call.run_id, call.began, call.id, question.member_id, keys, question.tool)
+        base = hashlib.sha256(ascii((place, _plain(subject))).encode()).hexdigest()
+        asked, text = self._callers[call.id].asked, question.text
+        for number in count(asked[base]):
             id_ = hashlib.sha256(f"{base}{number}".encode()).hexdigest()[:12]
             earlier = self._state.questions.get(id_)
-            used_up = earlier and earlier.taken and question.kind == "tool"
             # A tool that was approved, and then asked something itself, starts again on that yes.
-            if not used_up or (keys and self._waits_itself(call.id, keys)):
+            if not (earlier and is_used_up(earlier)) or waits_inside(self.asked_in(call.id), keys):
                 break
-        caller.asked[base] = number + 1
-        return id_
-
-    def _waits_itself(self, call_id: str, keys: _Keys) -> bool:
-        return any(
-            not each.taken
-            and each.tool_keys[: len(keys)] == keys
-            and (each.question.kind == "text" or each.tool_keys != keys)
-            for each in self._state.asked_in.get(call_id, ())
-        )
+            text = question.text + _APPROVED_BEFORE
+        asked[base] = number + 1
+        return replace(question, id=id_, text=text)
 
     def _announce(self, request: CallRequest, caller: _Caller) -> bool:
         """Tell the scheduler if the call now does nothing but wait. Return whether it was told."""

@@ -343,6 +343,7 @@ class Driver:
         if self.is_ending:
             return False
         self._obey(self._scheduler.receive(message, time.time()), number)
+        self._messenger.wake_listeners()
         return True
 
     async def _flush(self) -> None:

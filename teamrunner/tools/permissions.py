@@ -16,6 +16,7 @@ from typing import Any, Literal
 
 from teamrunner.calls.call import CURRENT, clock_stopped
 from teamrunner.calls.log import logger
+from teamrunner.calls.questions import ask_later
 from teamrunner.core.errors import FatalError, TeamConfigError, leaves, listed, unknown
 from teamrunner.core.limits import checked_text
 from teamrunner.core.questions import Question
@@ -474,7 +475,9 @@ class Gate:
             return
         reason = "there is no sandbox here, so a check runs the code that agents write, as you"
         try:
-            await self._ask("bash", {"command": "\n".join(lines)}, Decision("ask", reason))
+            await _ask(
+                self._approver, "bash", {"command": "\n".join(lines)}, Decision("ask", reason)
+            )
         except ToolError:
             exact = [f"bash({line})" for line in lines]
             wanted = exact if all(map(_allows, exact, lines)) else ["bash"]
@@ -515,8 +518,13 @@ class Gate:
         """Whether `bash`, with this default, would run the line without asking."""
         return self._decide("bash", [line], "command", default).outcome == "allow"
 
-    async def admit(self, tool: Tool, arguments: dict[str, Any]) -> str:
-        """Return any words that came with the call's approval, or raise `ToolError` if refused."""
+    async def admit(
+        self, tool: Tool, arguments: dict[str, Any], hide: Callable[[str], str] = str
+    ) -> str:
+        """Return any words that came with the call's approval, or raise `ToolError` if refused.
+
+        `hide` takes secrets out of what a question shows.
+        """
         if isinstance(tool, GuardedTool):
             decision = await in_thread(
                 lambda: self._decide(tool.name, tool.subject(arguments), tool.kind, tool.default)
@@ -525,37 +533,13 @@ class Gate:
             decision = strictest(self._decide(name, (), None, "allow") for name in rule_names(tool))
         if decision.outcome == "deny":
             raise ToolError(f"Refused: {decision.reason}.")
-        return await self._ask(tool.name, arguments, decision) if decision.outcome == "ask" else ""
-
-    async def _ask(self, tool: str, arguments: dict[str, Any], decision: Decision) -> str:
-        if self._approver is None:
-            raise ToolError(
-                f"Refused: {decision.reason}, and there is no approver to ask. "
-                f"To allow the call, the operator can {_way_out(tool, decision)}."
-            )
-        call = CURRENT.get()
-        request = ApprovalRequest(
-            tool=tool,
-            # A copy, so that what runs is what the rules saw.
-            arguments=copy.deepcopy(arguments),
-            reason=decision.reason,
-            member_id=call.member_id if call else None,
-            task_id=call.task.id if call and call.task else None,
-        )
-        decide = partial(_verdict_of, self._approver, request)
-        if call and call.messenger:
-            text = f"May {quote(tool)} be called? It needs approval: {call.mask(decision.reason)}."
-            shown = _masked(arguments, call.mask)
-            question = Question(id="", kind="tool", text=text, tool=tool, arguments=shown)
-            verdict = await call.put(question, decide)
-        else:
-            with clock_stopped():
-                verdict = await _outside_a_run(decide, tool)
-        assert isinstance(verdict, Verdict)
-        if not verdict.approved:
-            said = f"\n{fence('feedback', verdict.feedback)}" if verdict.feedback else ""
-            raise ToolError(f"Refused: the approver did not allow this call.{said}")
-        return verdict.feedback
+        approver = self._approver
+        # A question outlives the rules and the approver that it was asked under, and so does a no.
+        if (call := CURRENT.get()) and call.lacks_approval():
+            approver = _agree if decision.outcome == "allow" else approver or ask_later
+        elif decision.outcome == "allow":
+            return ""
+        return await _ask(approver, tool.name, arguments, decision, hide)
 
     def _decide(
         self, tool: str, subjects: Sequence[str], kind: Kind | None, default: Outcome
@@ -572,6 +556,50 @@ class Gate:
         if tool not in self._rules_by_tool:
             self._rules_by_tool[tool] = [ToolRules(each, tool) for each in self._permissions]
         return self._rules_by_tool[tool]
+
+
+async def _agree(request: ApprovalRequest) -> bool:
+    return True
+
+
+async def _ask(
+    approver: Approver | None,
+    tool: str,
+    arguments: dict[str, Any],
+    decision: Decision,
+    hide: Callable[[str], str] = str,
+) -> str:
+    if approver is None:
+        raise ToolError(
+            f"Refused: {decision.reason}, and there is no approver to ask. "
+            f"To allow the call, the operator can {_way_out(tool, decision)}."
+        )
+    call = CURRENT.get()
+    request = ApprovalRequest(
+        tool=tool,
+        # A copy, so that what runs is what the rules saw.
+        arguments=copy.deepcopy(arguments),
+        reason=decision.reason,
+        member_id=call.member_id if call else None,
+        task_id=call.task.id if call and call.task else None,
+    )
+    decide = partial(_verdict_of, approver, request)
+    if call and call.messenger:
+        shown = _masked(arguments, lambda text: call.mask(hide(text)))
+        # A reason quotes the start of a command or path, and so may hold the start of a secret.
+        why = f"It needs approval: {decision.reason}"
+        why = why if shown == arguments else "It needs approval, and its arguments hold a secret"
+        text = f"May {quote(tool)} be called? {why}."
+        question = Question(id="", kind="tool", text=text, tool=tool, arguments=shown)
+        verdict = await call.put(question, decide)
+    else:
+        with clock_stopped():
+            verdict = await _outside_a_run(decide, tool)
+    assert isinstance(verdict, Verdict)
+    if not verdict.approved:
+        said = f"\n{fence('feedback', verdict.feedback)}" if verdict.feedback else ""
+        raise ToolError(f"Refused: the approver did not allow this call.{said}")
+    return verdict.feedback
 
 
 async def _verdict_of(approver: Approver, request: ApprovalRequest) -> Verdict:

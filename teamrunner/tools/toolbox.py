@@ -169,7 +169,7 @@ class Toolbox:
         feedback = ""
         try:
             tool, arguments, keywords = self._read(name, arguments_json)
-            feedback = await self._gate.admit(tool, arguments)
+            feedback = await self._gate.admit(tool, arguments, self.redact)
             result = await call_tool(tool, keywords)
             text, failed = _as_text(_take_attachments(result, attachments)), False
         # A tool that wraps a command-line program's main() may well call sys.exit().
