@@ -70,11 +70,13 @@ if TYPE_CHECKING:
     from teamrunner.runner.run import TeamRun as TeamRun
     from teamrunner.runner.runner import TeamRunner as TeamRunner
     from teamrunner.store.blobs import BlobStore as BlobStore
-    from teamrunner.store.protocol import EventPage as EventPage
+    from teamrunner.store.following import EventPage as EventPage
+    from teamrunner.store.listing import RunInfo as RunInfo
+    from teamrunner.store.listing import RunQuery as RunQuery
+    from teamrunner.store.postgres import PostgresStore as PostgresStore
     from teamrunner.store.protocol import InboxMessage as InboxMessage
     from teamrunner.store.protocol import Journal as Journal
     from teamrunner.store.protocol import RunBusyError as RunBusyError
-    from teamrunner.store.protocol import RunInfo as RunInfo
     from teamrunner.store.protocol import Store as Store
     from teamrunner.store.protocol import StoreError as StoreError
     from teamrunner.store.protocol import UnknownRunError as UnknownRunError
@@ -157,11 +159,13 @@ _HOMES = {
     "TeamRun": "runner.run",
     "TeamRunner": "runner.runner",
     "BlobStore": "store.blobs",
-    "EventPage": "store.protocol",
+    "EventPage": "store.following",
+    "RunInfo": "store.listing",
+    "RunQuery": "store.listing",
+    "PostgresStore": "store.postgres",
     "InboxMessage": "store.protocol",
     "Journal": "store.protocol",
     "RunBusyError": "store.protocol",
-    "RunInfo": "store.protocol",
     "Store": "store.protocol",
     "StoreError": "store.protocol",
     "UnknownRunError": "store.protocol",

@@ -12,7 +12,7 @@ REQUIREMENTS = {
     "mcp": ["httpx2>=2.10", "mcp>=2.4", "starlette>=1.3.1", "uvicorn>=0.31.1"],
     "openai-agents": ["openai>=3.48", "openai-agents>=0.28"],
     "otel": ["opentelemetry-api>=1.46"],
-    "postgres": ["psycopg[binary,pool]>=3.2"],
+    "postgres": ["psycopg[binary]>=3.2"],
     "pydantic-ai": ["pydantic-ai-slim>=2.82"],
     "temporal": ["temporalio>=1.38"],
 }

@@ -78,7 +78,7 @@ def own_user_data(no_real_user_data, monkeypatch):
     move_user_data(monkeypatch, no_real_user_data / uuid4().hex[:12])
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def require():
     """Skip a test whose real component is missing, or fail it in CI."""
 
@@ -87,6 +87,33 @@ def require():
             (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is not installed")
 
     return check
+
+
+@pytest.fixture(scope="session")
+def postgres_server(require):
+    """One server for this process's tests. A test that stops a server starts its own."""
+    from tests.support.postgres import Server, program
+
+    require(program("initdb") and os.name == "posix", "Postgres")
+    with Server() as server:
+        yield server
+
+
+@pytest.fixture
+def postgres_dsn(postgres_server):
+    """The address of an empty database."""
+    yield (dsn := postgres_server.new_database())
+    postgres_server.drop_database(dsn)
+
+
+@pytest.fixture
+def pgbouncer_dsn(postgres_server, require):
+    """The address of an empty database, behind a pooler in transaction mode."""
+    from tests.support.postgres import program
+
+    require(program("pgbouncer"), "pgbouncer")
+    yield (dsn := postgres_server.new_database(pooled=True))
+    postgres_server.drop_database(dsn)
 
 
 @pytest.fixture

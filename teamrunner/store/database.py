@@ -15,7 +15,6 @@ import time
 import zlib
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -25,9 +24,11 @@ from typing import Any, NamedTuple
 from pydantic_core import to_json
 
 from teamrunner.core.errors import describe
-from teamrunner.core.events import Event, StopReason, parse_event
+from teamrunner.core.events import Event, QuestionAnswered, RunStopping, parse_event
 from teamrunner.core.inbox import Message
 from teamrunner.core.text import quote
+from teamrunner.store.journal import Batch
+from teamrunner.store.listing import STATUS_COLUMN, Head, RunQuery, labels_of
 from teamrunner.store.locks import Locks
 from teamrunner.store.protocol import InboxMessage, StoreError
 
@@ -65,10 +66,25 @@ _RUN_TABLES = {
         f"{_CHECKED_BODY}, UNIQUE (run_id, number), UNIQUE (run_id, key)"
     ),
     "blobs": "run_id TEXT, key TEXT, data BLOB NOT NULL, PRIMARY KEY (run_id, key)",
+    "listing": (
+        "run_id TEXT PRIMARY KEY, started_at REAL, stop_reason TEXT, acknowledged INTEGER, "
+        "interrupted INTEGER, cancelled INTEGER, last_answer INTEGER DEFAULT 0, "
+        f"last_cancel INTEGER DEFAULT 0, {STATUS_COLUMN}"
+    ),
+    "labels": "label BLOB, started_at REAL, run_id TEXT",
 }
 TABLES = _RUN_TABLES | {
     "accounts": "name TEXT PRIMARY KEY, version INTEGER, checksum INTEGER, data BLOB NOT NULL"
 }
+_INDEXES = {
+    "by_start": "listing (started_at, run_id)",
+    "by_status": "listing (status, started_at, run_id)",
+    "unended": "listing (started_at, run_id) WHERE stop_reason IS NULL",
+    "by_label": "labels (label, started_at, run_id)",
+    "labels_by_run": "labels (run_id)",
+}
+_LISTED = f"listing (started_at, {', '.join(Head._fields[2:])}, run_id)"
+_MOST_COUNTED = 20_000
 
 
 class Refusal(Exception):
@@ -320,6 +336,8 @@ def create_tables(connection: Connection) -> None:
     """Add the tables that the file lacks, and mark it as of the current format."""
     for name, columns in TABLES.items():
         connection.execute(f"CREATE TABLE IF NOT EXISTS {name} ({columns})")
+    for name, columns in _INDEXES.items():
+        connection.execute(f"CREATE INDEX IF NOT EXISTS {name} ON {columns}")
     connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
 
 
@@ -330,15 +348,6 @@ def transaction(connection: Connection) -> Iterator[None]:
         yield
 
 
-class Head(NamedTuple):
-    """How far a run has come: its row of `heads`."""
-
-    batches: int = 0
-    updated_at: float = 0.0
-    stop_reason: StopReason | None = None
-    acknowledged: int = 0
-
-
 class StoredRun(NamedTuple):
     """A run's rows of `runs` and `heads`."""
 
@@ -346,40 +355,77 @@ class StoredRun(NamedTuple):
     head: Head
 
 
-@dataclass(slots=True)
-class Batch:
-    """Events of one run that share a row, and its head after them. The first has its `summary`."""
-
-    run_id: str
-    head: Head
-    summary: bytes | None
-    lines: list[bytes]
-
-
 def write_batches(connection: Connection, batches: Sequence[Batch]) -> None:
     """Store the batches in one transaction."""
-    runs, heads, rows = [], {}, []
+    runs, heads, rows, labels = [], {}, [], []
+    listed: dict[str, tuple[object, ...]] = {}
     for batch in batches:
-        run_id, number = batch.run_id, batch.head.batches
-        if batch.summary is not None:
-            runs.append((run_id, checksum(run_id, 0, batch.summary), batch.summary))
+        run_id, number = batch.journal.run_id, batch.head.batches
+        if summary := batch.summary:
+            runs.append((run_id, checksum(run_id, 0, summary.body), summary.body))
+            labels += [(label, summary.started_at, run_id) for label in summary.labels]
+        # Most batches leave the run's status as it was.
+        if summary or batch.head[2:] != batch.before[2:]:
+            started_at = summary.started_at if summary else listed.get(run_id, (0,))[0]
+            listed[run_id] = started_at, *batch.head[2:], run_id
         head, body = to_json(batch.head._asdict()), b"\n".join(batch.lines)
         heads[run_id] = run_id, checksum(run_id, 0, head), head
         rows.append((run_id, number, FORMAT_VERSION, checksum(run_id, number, body), body))
-    upsert = "ON CONFLICT (run_id) DO UPDATE SET checksum=excluded.checksum, body=excluded.body"
     with transaction(connection):
         _insert(connection, "runs", runs)
         _insert(connection, "batches (run_id, number, format, checksum, body)", rows)
-        _insert(connection, "heads", list(heads.values()), upsert)
+        _insert(connection, "heads", list(heads.values()), "checksum", "body")
+        _insert(connection, "labels", labels)
+        _insert(connection, _LISTED, list(listed.values()), *Head._fields[2:])
 
 
-def read_heads(connection: Connection) -> dict[str, Head]:
-    return {run_id: _head(body) for run_id, body in _bodies(connection, "heads").items()}
+def index_run(connection: Connection, run_id: str, run: StoredRun) -> None:
+    """List a run that was stored without `listing` and `labels`."""
+    started_at = run.summary["started_at"]
+    labels = labels_of(run.summary["metadata"], run.summary["parent"])
+    _insert(connection, "labels", [(label, started_at, run_id) for label in labels])
+    _insert(connection, _LISTED, [(started_at, *run.head[2:], run_id)])
 
 
-def read_runs(connection: Connection) -> dict[str, StoredRun]:
-    """Return every run, without reading any event."""
-    summaries, heads = _bodies(connection, "runs"), read_heads(connection)
+def candidates(connection: Connection, query: RunQuery) -> Iterator[tuple[str, bool]]:
+    """Yield in order each run that matches but for its owner, and whether it is still to end."""
+    conditions: list[tuple[str, Sequence[object]]] = []
+    if query.status == "running":
+        conditions.append(("listing.stop_reason IS NULL", ()))
+    elif query.status:
+        conditions.append(("listing.status = ?", [query.status]))
+
+    def count(table: str, condition: str, values: Sequence[object]) -> int:
+        rows = f"SELECT 1 FROM {table} WHERE {condition} LIMIT {_MOST_COUNTED}"
+        return int(connection.execute(f"SELECT count(*) FROM ({rows})", values).fetchone()[0])
+
+    # SQLite does not know which filter leaves the fewest runs, and so should lead.
+    sizes = {label: count("labels", "label = ?", [label]) for label in query.labels}
+    labels, source, lead = sorted(sizes, key=sizes.__getitem__), "listing", "listing"
+    if labels and not (conditions and count("listing", *conditions[0]) < sizes[labels[0]]):
+        source, lead = "labels CROSS JOIN listing USING (run_id)", "labels"
+        conditions.append(("labels.label = ?", [labels.pop(0)]))
+    place = f"({lead}.started_at, {lead}.run_id)"
+    has = f"EXISTS (SELECT 1 FROM labels AS l WHERE (label, started_at, run_id) = (?, {place[1:]})"
+    conditions += [(has, [label]) for label in labels]
+    if query.after:
+        conditions.append((f"{place} < (?, ?)", query.after))
+    statement = (
+        f"SELECT CAST(listing.run_id AS BLOB), stop_reason IS NULL FROM {source} "
+        f"WHERE {' AND '.join(text for text, _ in conditions) or 1} "
+        f"ORDER BY {lead}.started_at DESC, {lead}.run_id DESC"
+    )
+    for name, unended in connection.execute(statement, [v for _, vs in conditions for v in vs]):
+        yield (name or b"").decode(), unended
+
+
+def read_heads(connection: Connection, *only: str) -> dict[str, Head]:
+    return {run_id: _head(body) for run_id, body in _bodies(connection, "heads", *only).items()}
+
+
+def read_runs(connection: Connection, *only: str) -> dict[str, StoredRun]:
+    """Return these runs, or else all, without reading any event."""
+    summaries, heads = _bodies(connection, "runs", *only), read_heads(connection, *only)
     for run_id in summaries.keys() ^ heads.keys():
         raise _lacks_a_row(run_id)
     return {id_: StoredRun(json.loads(body), heads[id_]) for id_, body in summaries.items()}
@@ -422,24 +468,34 @@ def write_message(connection: Connection, run_id: str, message: Message, key: st
     query = "SELECT 1 FROM inbox WHERE run_id = ? AND key = ?"
     if connection.execute(query, (run_id, key)).fetchone():
         return False
-    number, text = _message_count(connection, run_id) + 1, message.to_json().encode()
+    number, text = message_count(connection, run_id) + 1, message.to_json().encode()
     row = run_id, number, key, checksum(run_id, number, text), text
     _insert(connection, "inbox (run_id, number, key, checksum, body)", [row])
+    if column := {QuestionAnswered: "last_answer", RunStopping: "last_cancel"}.get(type(message)):
+        connection.execute(f"UPDATE listing SET {column} = ? WHERE run_id = ?", (number, run_id))
     return True
 
 
 def read_messages(connection: Connection, run_id: str, after: int = 0) -> Iterator[InboxMessage]:
-    for number in range(after + 1, _message_count(connection, run_id) + 1):
-        (message,) = parse_events([_numbered(connection, "inbox", run_id, number)])
-        if not isinstance(message, Message):
-            raise unreadable_event()
-        yield InboxMessage(number, message)
+    for number in range(after + 1, message_count(connection, run_id) + 1):
+        yield read_message(connection, run_id, number)
 
 
-def latest_messages(connection: Connection, after: int) -> dict[bytes, int]:
-    """Return the `id` of each run's latest message, if that is above `after`."""
-    query = "SELECT CAST(run_id AS BLOB), id FROM inbox WHERE id > ? ORDER BY id"
-    return dict(connection.execute(query, (after,)))
+def read_message(connection: Connection, run_id: str, number: int) -> InboxMessage:
+    (message,) = parse_events([_numbered(connection, "inbox", run_id, number)])
+    if not isinstance(message, Message):
+        raise unreadable_event()
+    return InboxMessage(number, message)
+
+
+def last_message_id(connection: Connection) -> int:
+    return connection.execute("SELECT max(id) FROM inbox").fetchone()[0] or 0
+
+
+def messages_since(connection: Connection, id_: int) -> list[tuple[int, bytes, int]]:
+    """Return the `id`, run and number of each message that is later than this `id`."""
+    query = "SELECT id, CAST(run_id AS BLOB), number FROM inbox WHERE id > ? ORDER BY id"
+    return connection.execute(query, (id_,)).fetchall()
 
 
 def write_blob(connection: Connection, run_id: str, key: str, data: bytes) -> None:
@@ -487,9 +543,11 @@ def checksum(run_id: str, number: int, body: bytes) -> int:
 
 
 def _insert(
-    connection: Connection, into: str, rows: Sequence[tuple[object, ...]], upsert: str = ""
+    connection: Connection, into: str, rows: Sequence[tuple[object, ...]], *updated: str
 ) -> None:
-    """Insert rows whose last value is text, given as UTF-8."""
+    """Insert rows whose last value is text, given as UTF-8. A run's row may be `updated`."""
+    changes = ", ".join(f"{column} = excluded.{column}" for column in updated)
+    upsert = changes and f"ON CONFLICT (run_id) DO UPDATE SET {changes}"
     for start in range(0, len(rows), _ROWS_PER_STATEMENT):
         some = rows[start : start + _ROWS_PER_STATEMENT]
         values = ", ".join([f"({'?, ' * (len(some[0]) - 1)}CAST(? AS TEXT))"] * len(some))
@@ -498,8 +556,10 @@ def _insert(
 
 def _bodies(connection: Connection, table: str, *only: str) -> dict[str, bytes]:
     query = f"SELECT CAST(run_id AS BLOB), checksum, CAST(body AS BLOB) FROM {table}"
+    if only:
+        query += f" WHERE run_id IN ({', '.join('?' * len(only))})"
     bodies = {}
-    for name, stored, body in connection.execute(query + " WHERE run_id = ?" * len(only), only):
+    for name, stored, body in connection.execute(query, only):
         run_id = (name or b"").decode()
         bodies[run_id] = _checked(run_id, 0, stored, body)
     return bodies
@@ -512,7 +572,7 @@ def _numbered(connection: Connection, table: str, run_id: str, number: int) -> b
     return _checked(run_id, number, *row)
 
 
-def _message_count(connection: Connection, run_id: str) -> int:
+def message_count(connection: Connection, run_id: str) -> int:
     query = "SELECT CAST(max(number) AS INTEGER) FROM inbox WHERE run_id = ?"
     return connection.execute(query, (run_id,)).fetchone()[0] or 0
 

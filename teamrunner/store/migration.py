@@ -20,7 +20,8 @@ from teamrunner.core.plans import OUTPUT_ID
 from teamrunner.core.stages import Purpose, call_id
 from teamrunner.core.tasks import attempt_id
 from teamrunner.store import database as db
-from teamrunner.store.database import Database, Head, Refusal
+from teamrunner.store.database import Database, Refusal
+from teamrunner.store.listing import Head
 
 # An event as JSON, so that a field which this version does not know is kept.
 _Fields = dict[str, Any]
@@ -217,6 +218,10 @@ def migrate(database: Database, connection: Connection) -> None:
                 _migrate_run(connection, run_id)
             except Refusal:
                 connection.execute("ROLLBACK TO run")
+            with suppress(Refusal):
+                for run in db.read_runs(connection, run_id).values():
+                    run.summary["parent"] = parent_of(connection, run_id, run.summary)
+                    db.index_run(connection, run_id, run)
             connection.execute("RELEASE run")
         _refuse_if_in_use(database, run_ids)
 

@@ -1,18 +1,25 @@
 """`Store`: the few methods that each store implements, and all that is built on them."""
 
 from abc import ABC, abstractmethod
-from collections import defaultdict, deque
-from collections.abc import AsyncIterator, Collection, Iterable, Sequence
+from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any, Literal, Protocol, Self
+from typing import Any, Protocol
 
 import anyio
 
 from teamrunner.core.errors import FatalError, TeamConfigError, TeamRunnerError
-from teamrunner.core.events import Event, QuestionAnswered, RunEnded, RunStarted, StopReason
+from teamrunner.core.events import (
+    Event,
+    QuestionAnswered,
+    RunEnded,
+    RunResumed,
+    RunStarted,
+    RunStopping,
+)
 from teamrunner.core.inbox import (
     Message,
     already_answered,
@@ -29,11 +36,14 @@ from teamrunner.core.state import RunState
 from teamrunner.core.tasks import Verdict
 from teamrunner.core.text import clean, quote
 from teamrunner.store.blobs import BlobStore
+from teamrunner.store.following import EventPage as EventPage
+from teamrunner.store.following import Follower, reader_of
+from teamrunner.store.listing import RunInfo as RunInfo
+from teamrunner.store.listing import RunQuery, RunStatus
 
-RunStatus = Literal["running", "interrupted", "ended"]
-# A follower's pause grows while its run is quiet, as it may be for days, awaiting a person.
-_FIRST_PAUSE_SECONDS = 0.05
-_LONGEST_PAUSE_SECONDS = 0.5
+# How long, and how often, a resume asks again for a run whose owner is about to let go.
+_HANDOVER_SECONDS = 5
+_HANDOVER_PAUSE_SECONDS = 0.05
 
 
 class StoreError(FatalError):
@@ -55,64 +65,6 @@ def busy(run_id: str) -> RunBusyError:
 def unknown_run(run_id: str) -> UnknownRunError:
     # No suggestion: in a service the other runs are other tenants'.
     return UnknownRunError(f"no run {quote(run_id)} in the journal")
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class RunInfo:
-    """A stored run. Times are those of its first and last events, in seconds since the epoch.
-
-    Attributes:
-        status: `ended` if its last event is `run_ended`; else `running` if it has an owner;
-            else `interrupted`.
-        stop_reason: `None` unless it has ended.
-        parent: The run in the same store that made this one, through a team that is its member.
-    """
-
-    run_id: str
-    status: RunStatus
-    goal: str
-    team: str
-    started_at: float
-    updated_at: float
-    stop_reason: StopReason | None
-    metadata: dict[str, Any]
-    parent: str | None = None
-
-    @classmethod
-    def of(cls, run_id: str, first: Event, last: Event, *, owned: bool, parent: str | None) -> Self:
-        """Describe a run by its first and last stored events."""
-        assert isinstance(first, RunStarted)
-        stop_reason = last.stop_reason if isinstance(last, RunEnded) else None
-        return cls(
-            run_id=run_id,
-            status="ended" if stop_reason else "running" if owned else "interrupted",
-            goal=first.goal,
-            team=first.team,
-            started_at=first.time,
-            updated_at=last.time,
-            stop_reason=stop_reason,
-            metadata=first.metadata,
-            parent=parent,
-        )
-
-
-@dataclass(frozen=True, slots=True)
-class EventPage:
-    """What `Store.read` found. With no arguments, it says that there is no such run.
-
-    Attributes:
-        events: Stored events in order, from the cursor that was given.
-        cursor: Where the next page begins. Only the store knows what it counts.
-        started_at: The time of the run's first event, which tells it from a later run of its id.
-        owned: Whether the run had an owner just before its events were read.
-        more: Whether stored events were left for the next page.
-    """
-
-    events: Sequence[Event] = ()
-    cursor: int = 0
-    started_at: float | None = None
-    owned: bool = False
-    more: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -151,9 +103,9 @@ class Journal(Protocol):
 class Store(ABC):
     """Where runs are kept, so that they outlive their process. Subclass it to write a store.
 
-    A subclass implements `take`, `read`, `runs`, `remove`, `add_message`, `unread` and `blobs`,
-    and gets the rest. Any method raises `StoreError` if the store cannot be used, and each that is
-    about one stored run raises `UnknownRunError` if it is not there.
+    A subclass implements the abstract methods, and gets the rest. Any method raises `StoreError` if
+    the store cannot be used, and each that is about one stored run raises `UnknownRunError` if it
+    is not there.
     """
 
     @abstractmethod
@@ -169,8 +121,8 @@ class Store(ABC):
         """Return a run's stored events: from the first, or from the `cursor` of an earlier page."""
 
     @abstractmethod
-    async def runs(self) -> list[RunInfo]:
-        """Return every run that has a stored event, the latest to start first."""
+    async def find(self, query: RunQuery) -> list[RunInfo]:
+        """Return what `query.select` would of all the runs that have a stored event."""
 
     @abstractmethod
     async def remove(self, run_ids: Collection[str]) -> None:
@@ -203,6 +155,38 @@ class Store(ABC):
         """Return the store's files on this machine, to keep out of workspaces. It may block."""
         return []
 
+    async def changed(self, cursors: Mapping[str, int]) -> Collection[str]:
+        """Of runs that are followed, return at least those that have passed their cursor or have
+        no owner. The others are not read."""
+        return cursors.keys()
+
+    async def runs(
+        self,
+        *,
+        status: RunStatus | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        parent: str | None = None,
+        limit: int | None = None,
+        after: str | None = None,
+    ) -> list[RunInfo]:
+        """Return the stored runs that match, the latest to start first. It reads no events.
+
+        Args:
+            status: Only runs of this status.
+            metadata: Only runs whose metadata has each of these keys, with the same JSON value.
+            parent: Only the inner runs of this run.
+            limit: The most to return. A shorter page is the last.
+            after: The `cursor` of the last run of the page before.
+        """
+        parent = None if parent is None else checked_id(parent)
+        return await self.find(RunQuery.checked(status, metadata, parent, limit, after))
+
+    async def info(self, run_id: str) -> RunInfo:
+        """Return one run's status, goal and metadata. It reads no events."""
+        for run in await self.find(RunQuery(run_id=(run_id := checked_id(run_id)))):
+            return run
+        raise unknown_run(run_id)
+
     async def events(self, run_id: str) -> list[Event]:
         """Return the events that a run has stored so far."""
         return (await _read_all(self, checked_id(run_id)))[0]
@@ -212,19 +196,27 @@ class Store(ABC):
         events, owned = await _read_all(self, run_id := checked_id(run_id))
         if owned and not (events and isinstance(events[-1], RunEnded)):
             raise busy(run_id)
-        return await anyio.to_thread.run_sync(lambda: result_of(RunState.fold(events)))
+        state = await anyio.to_thread.run_sync(RunState.fold, events)
+        if not state.is_over:
+            _apply(state, await self.unread(run_id))
+        result = await anyio.to_thread.run_sync(result_of, state)
+        if state.is_cancelled and not state.is_over:
+            return result.model_copy(update={"stop_reason": "cancelled"})
+        return result
 
     def follow(self, run_id: str, after: int = 0) -> AsyncIterator[Event]:
         """Yield the events whose `seq` is above `after`: the stored ones, then live ones.
 
         It ends once the run has no owner and all are read. It may be abandoned at any point.
+        Followers of one run are given the same objects, so do not change them.
         """
         check_count("after", after, least=0)
-        return _Follower(self, checked_id(run_id), after)
+        reader = partial(reader_of, self, partial(_next_page, self), self.changed)
+        return Follower(reader, checked_id(run_id), after)
 
     async def questions(self, run_id: str) -> list[Question]:
         """Return a run's open questions, whether or not it is running."""
-        return (await _state_with_unread(self, run_id)).open_questions()
+        return (await state_with_unread(self, run_id)).open_questions()
 
     async def answer(self, run_id: str, question_id: str, value: str | Verdict) -> None:
         """Answer a question: an approval with a `Verdict`, and any other with text.
@@ -258,8 +250,11 @@ class Store(ABC):
                     await taken.enter_async_context(self.take(id_))
                 firsts.update(new)
 
-            await take_all([checked_id(id_) for id_ in (run_id, *more)])
-            await take_all(_inner_runs(await self.runs(), firsts))
+            level = [checked_id(id_) for id_ in (run_id, *more)]
+            while level:
+                await take_all(level)
+                inner = [run.run_id for id_ in level for run in await self.runs(parent=id_)]
+                level = [id_ for id_ in inner if id_ not in firsts]
             with anyio.CancelScope(shield=True):
                 await anyio.to_thread.run_sync(_forget_copies, chain(*firsts.values()))
                 await self.remove(list(firsts))
@@ -280,11 +275,49 @@ async def own(
     if outer:
         with suppress(UnknownRunError):
             parent = outer[0] if (await store.read(outer[0])).started_at == outer[1] else None
-    async with store.take(run_id, parent) as journal:
+    async with AsyncExitStack() as taken:
+        handover = _Handover(store, run_id)
+        while True:
+            try:
+                journal = await taken.enter_async_context(store.take(run_id, parent))
+                break
+            except RunBusyError:
+                if not await handover.is_near():
+                    raise
         stored = await store.events(run_id)
         if not (stored or create):
             raise unknown_run(run_id)
         yield journal, stored
+
+
+class _Handover:
+    """Watches a busy run. Whoever answers and then resumes may meet the owner that is stopping."""
+
+    def __init__(self, store: Store, run_id: str) -> None:
+        self._store = store
+        self._run_id = run_id
+        self._page = EventPage()
+        self._stopping = False
+        self._deadline = anyio.current_time() + _HANDOVER_SECONDS
+
+    async def is_near(self) -> bool:
+        """Say whether to ask for the run again, after a pause if it still has its owner."""
+        try:
+            # An owner that has missed an answer may not have stored its stop yet.
+            unread = await self._store.unread(self._run_id)
+            self._page = replace(self._page, more=True)
+            while self._page.more:
+                self._page = await _next_page(self._store, self._run_id, self._page)
+                for event in self._page.events:
+                    if isinstance(event, RunStopping | RunEnded | RunResumed):
+                        self._stopping = not isinstance(event, RunResumed)
+        except UnknownRunError:
+            return False
+        answered = any(isinstance(each.message, QuestionAnswered) for each in unread)
+        if anyio.current_time() > self._deadline or not (self._stopping or answered):
+            return False
+        await anyio.sleep(_HANDOVER_PAUSE_SECONDS if self._page.owned else 0)
+        return True
 
 
 async def post(store: Store, run_id: str, message: Message) -> None:
@@ -296,20 +329,24 @@ async def post(store: Store, run_id: str, message: Message) -> None:
 
 async def send(store: Store, run_id: str, message: Message) -> None:
     """Hold a message to the stored run, and add it if it has an effect. Raises `InboxError`."""
-    state = await _state_with_unread(store, run_id)
+    state = await state_with_unread(store, run_id)
     check_before_sending(state, message)
     if takes(state, message):
         await post(store, checked_id(run_id), message)
 
 
-async def _state_with_unread(store: Store, run_id: str) -> RunState:
+async def state_with_unread(store: Store, run_id: str) -> RunState:
     # In this order, a message that the owner takes meanwhile is seen twice, and never missed.
     unread = await store.unread(run_id := checked_id(run_id))
     state = await anyio.to_thread.run_sync(RunState.fold, await store.events(run_id))
+    _apply(state, unread)
+    return state
+
+
+def _apply(state: RunState, unread: Iterable[InboxMessage]) -> None:
     for each in unread:
         if takes(state, each.message):
             state.apply(each.message)
-    return state
 
 
 def checked_id(run_id: object) -> str:
@@ -335,47 +372,6 @@ async def _read_all(store: Store, run_id: str) -> tuple[list[Event], bool]:
         page = await _next_page(store, run_id, page)
         events += page.events
     return events, page.owned
-
-
-class _Follower:
-    """A run's events as they are stored. Unlike a generator, it needs no closing."""
-
-    def __init__(self, store: Store, run_id: str, after: int) -> None:
-        self._store = store
-        self._run_id = run_id
-        self._after = after
-        self._page = EventPage(more=True)
-        self._ready: deque[Event] = deque()
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Event:
-        await anyio.lowlevel.checkpoint()
-        pause = _FIRST_PAUSE_SECONDS
-        while not self._ready:
-            # Whatever an owner stores, it stores before it lets go.
-            if not (self._page.more or self._page.owned):
-                raise StopAsyncIteration
-            self._page = page = await _next_page(self._store, self._run_id, self._page)
-            self._ready += (event for event in page.events if event.seq > self._after)
-            if page.owned and not page.events:
-                await anyio.sleep(pause)
-                pause = min(pause * 1.5, _LONGEST_PAUSE_SECONDS)
-        return self._ready.popleft()
-
-
-def _inner_runs(runs: list[RunInfo], outer_ids: Collection[str]) -> list[str]:
-    """Return the runs that these made, at any depth."""
-    children = defaultdict(list)
-    for run in runs:
-        children[run.parent].append(run.run_id)
-    found, waiting = [], list(outer_ids)
-    while waiting:
-        inner = children.pop(waiting.pop(), [])
-        found += inner
-        waiting += inner
-    return found
 
 
 def _forget_copies(firsts: Iterable[Event]) -> None:

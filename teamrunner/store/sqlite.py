@@ -1,49 +1,43 @@
 """`SQLiteStore`, which keeps runs in one file.
 
-Each read opens a connection of its own, in a thread. Writes are grouped: each run's journal queues
-batches, and one writer thread commits those of all the store's runs together.
+Each read opens a connection of its own, in a thread. One `Writer` commits for all the store's runs.
 """
 
-import asyncio
 import os
-import sqlite3
 import threading
-import time
-from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import (
-    AbstractContextManager,
-    ExitStack,
-    asynccontextmanager,
-    closing,
-    contextmanager,
-    suppress,
+from collections import Counter
+from collections.abc import (
+    AsyncIterator,
+    Callable,
+    Collection,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
 )
-from dataclasses import dataclass
-from functools import cache, partial
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, closing
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from sqlite3 import Connection
-from typing import TypeVar, get_args
+from typing import TypeVar
 
 import anyio
-import sniffio
-from pydantic import TypeAdapter
-from pydantic_core import to_json
 
 from teamrunner.core.errors import TeamConfigError
-from teamrunner.core.events import Event, RunEnded, RunStarted, TextDelta
+from teamrunner.core.events import Event
 from teamrunner.core.inbox import Message
 from teamrunner.core.text import clean, quote
 from teamrunner.store import database as db
 from teamrunner.store import migration
 from teamrunner.store.blobs import BlobStore
-from teamrunner.store.database import Database, Head, Refusal
+from teamrunner.store.database import Database, Refusal
+from teamrunner.store.following import EventPage
+from teamrunner.store.journal import Batch, BatchJournal, Writer, run_to_completion
+from teamrunner.store.listing import Head, RunInfo, RunQuery, info_of, unread_kinds
 from teamrunner.store.protocol import (
-    EventPage,
     InboxMessage,
     Journal,
-    RunInfo,
-    RunStatus,
     Store,
     StoreError,
     UnknownRunError,
@@ -54,13 +48,9 @@ from teamrunner.store.protocol import (
 from teamrunner.workspace.saving import file_path
 
 T = TypeVar("T")
-_CallSoon = Callable[..., object]
 
 _EVENTS_PER_PAGE = 1_000
-# How long events that nobody waits for may gather before they are committed.
-_LINGER_SECONDS = 0.02
-_FULL_BATCH_BYTES = 2**20
-_INBOX_POLL_SECONDS = 0.2
+_RUNS_PER_STATEMENT = 500
 
 
 class SQLiteStore(Store):
@@ -76,9 +66,10 @@ class SQLiteStore(Store):
             raise TeamConfigError('a store needs the path of a file, not ":memory:"')
         self._database = Database(file_path("a store", path).absolute())
         self._mutex = threading.Lock()
-        self._writer: _Writer | None = None
-        self._owners: Counter[_Writer] = Counter()
-        self._journals: dict[str, _SQLiteJournal] = {}
+        self._writer: Writer | None = None
+        self._file: tuple[int, int] | None = None
+        self._owners: Counter[Writer] = Counter()
+        self._journals: dict[str, BatchJournal] = {}
 
     @property
     def path(self) -> Path:
@@ -91,18 +82,17 @@ class SQLiteStore(Store):
     @asynccontextmanager
     async def take(self, run_id: str, parent: str | None = None) -> AsyncIterator[Journal]:
         """Become the run's only owner. Leaving raises a failed write that no `flush` has."""
-        held = ExitStack()
+        held, journal = ExitStack(), BatchJournal(checked_id(run_id), parent)
         try:
-            opening = partial(self._take, held, checked_id(run_id), parent, _call_soon_here())
-            journal = await _run_to_completion(opening)
+            await run_to_completion(partial(self._take, held, journal))
             try:
                 yield journal
             finally:
                 journal.hurry()
         finally:
-            await _run_to_completion(held.close)
+            await run_to_completion(held.close)
         if not journal.reported:
-            await journal.flush()
+            journal.raise_error()
 
     async def read(self, run_id: str, cursor: int = 0) -> EventPage:
         # Each new run reads itself once it is taken, which is not worth a connection.
@@ -110,12 +100,14 @@ class SQLiteStore(Store):
             return EventPage(owned=True)
         return await _in_thread(self._database, "read", self._read, run_id, cursor)
 
-    async def runs(self) -> list[RunInfo]:
-        """Return every run, the latest to start first. It reads none of their events."""
-        return await _in_thread(self._database, "read", self._runs)
+    async def find(self, query: RunQuery) -> list[RunInfo]:
+        return await _in_thread(self._database, "read", self._find, query)
+
+    async def changed(self, cursors: Mapping[str, int]) -> Collection[str]:
+        return await _in_thread(self._database, "read", self._changed, cursors)
 
     async def remove(self, run_ids: Collection[str]) -> None:
-        await _run_to_completion(partial(self._remove, run_ids))
+        await run_to_completion(partial(self._remove, run_ids))
 
     async def add_message(self, run_id: str, message: Message, key: str | None) -> bool:
         return await _in_thread(self._database, "write", self._add_message, run_id, message, key)
@@ -141,34 +133,36 @@ class SQLiteStore(Store):
 
     # The rest blocks, and runs in threads.
 
-    def _take(
-        self, held: ExitStack, run_id: str, parent: str | None, call_soon: _CallSoon
-    ) -> "_SQLiteJournal":
-        database = self._database
+    def _take(self, held: ExitStack, journal: BatchJournal) -> None:
+        database, run_id = self._database, journal.run_id
         with database.explaining("open"):
             with self._mutex:
                 # Runs that still write to a journal that was removed must not doom new ones.
-                if self._writer is None or self._writer.file != database.identity():
+                if self._writer is None or self._file != database.identity():
                     # Before any migration, so that an older version's run is busy like any other.
                     if database.exists() and database.locks.owned([run_id]):
                         raise busy(run_id)
-                    self._writer = _Writer(database, _connect(database))
+                    backend = _Backend(database)
+                    self._writer, self._file = Writer(backend), backend.file
                 writer = self._writer
                 self._owners[writer] += 1
             held.callback(self._leave, writer)
             held.push(database.locks.own(run_id))
+            # First, so that the writer tells it of any message that the count below misses.
+            writer.journals[run_id] = journal
+            held.callback(writer.journals.pop, run_id)
             with database.reading() as connection:
                 run = db.find_run(connection, run_id)
-        journal = _SQLiteJournal(writer, run_id, parent, run.head if run else Head(), call_soon)
+                posted = db.message_count(connection, run_id) if run else 0
+        journal.begin(writer, run.head if run else Head(), posted)
         self._journals[run_id] = journal
         held.callback(self._journals.pop, run_id, None)
         held.callback(journal.close)
         # Each retry on a disk that is still full would pay for the same answers, and lose them.
         if run:
             journal.refusal = database.lack_of_room()
-        return journal
 
-    def _leave(self, writer: "_Writer") -> None:
+    def _leave(self, writer: Writer) -> None:
         with self._mutex:
             self._owners[writer] -= 1
             if not self._owners[writer]:
@@ -194,34 +188,56 @@ class SQLiteStore(Store):
                     break
         return EventPage(events, cursor, started_at, owned, more=cursor < head.batches)
 
-    def _runs(self) -> list[RunInfo]:
+    def _changed(self, cursors: Mapping[str, int]) -> set[str]:
+        quiet = set()
+        owned = self._database.locks.owned(cursors)
+        with self._database.reading() as connection:
+            for some in _chunks(iter(owned), _RUNS_PER_STATEMENT):
+                heads = db.read_heads(connection, *some)
+                quiet |= {id_ for id_ in some if heads.get(id_, Head()).batches == cursors[id_]}
+        return cursors.keys() - quiet
+
+    def _find(self, query: RunQuery) -> list[RunInfo]:
         if not self._database.exists():
             return []
         with self._database.reading() as connection:
-            before = db.read_heads(connection)
-        owned = self._database.locks.owned(id_ for id_ in before if not before[id_].stop_reason)
-        found = []
-        # A run that ends just before its lock is looked at must not pass for interrupted.
-        with self._database.reading() as connection:
-            for run_id, (summary, head) in db.read_runs(connection).items():
-                status: RunStatus = "ended"
-                if head.stop_reason is None:
-                    running = run_id in owned or head != before.get(run_id)
-                    status = "running" if running else "interrupted"
-                found.append(
-                    RunInfo(
-                        run_id=run_id,
-                        status=status,
-                        goal=summary["goal"],
-                        team=summary["team"],
-                        started_at=summary["started_at"],
-                        updated_at=head.updated_at,
-                        stop_reason=head.stop_reason,
-                        metadata=summary["metadata"],
-                        parent=migration.parent_of(connection, run_id, summary),
-                    )
-                )
-        return sorted(found, key=lambda run: run.started_at, reverse=True)
+            if query.run_id is not None:
+                return query.select(self._infos(connection, query.run_id))
+            # The index has no checksums, so a whole listing does without it.
+            if query == RunQuery() or migration.is_due(connection):
+                return query.select(self._infos(connection))
+            found: list[RunInfo] = []
+            size = min(query.limit or _RUNS_PER_STATEMENT, _RUNS_PER_STATEMENT)
+            for some in _chunks(self._candidates(connection, query), size):
+                found += query.select(self._infos(connection, *some))
+                if query.limit and len(found) >= query.limit:
+                    break
+            return found[: query.limit]
+
+    def _candidates(self, connection: Connection, query: RunQuery) -> Iterator[str]:
+        """To test a lock costs much less than to read a run's rows."""
+        for some in _chunks(db.candidates(connection, query), _RUNS_PER_STATEMENT):
+            unended = [id_ for id_, unended in some if unended and query.status]
+            owned = self._database.locks.owned(unended)
+            yield from (id_ for id_, _ in some if (id_ in owned) == (query.status == "running"))
+
+    def _infos(self, connection: Connection, *only: str) -> Iterator[RunInfo]:
+        runs = db.read_runs(connection, *only)
+        unended = {id_ for id_, run in runs.items() if run.head.stop_reason is None}
+        owned = self._database.locks.owned(unended)
+        if free := unended - owned:
+            # A run that ends just before its lock is looked at must not pass for interrupted.
+            with self._database.reading() as later:
+                heads = db.read_heads(later, *only)
+            owned |= {id_ for id_ in free if heads.get(id_) != runs[id_].head}
+        has_inbox = not migration.is_due(connection)
+        for run_id, (summary, head) in runs.items():
+            summary["parent"] = migration.parent_of(connection, run_id, summary)
+            unread: Iterable[InboxMessage] = ()
+            if has_inbox and not head.is_over:
+                unread = db.read_messages(connection, run_id, head.acknowledged)
+            kinds = unread_kinds(each.message for each in unread)
+            yield info_of(run_id, summary, head, owned=run_id in owned, **kinds)
 
     def _remove(self, run_ids: Collection[str]) -> None:
         database = self._database
@@ -301,210 +317,20 @@ class _Blobs:
             return db.read_blob(connection, self._run_id, key)
 
 
-class _SQLiteJournal:
-    """The `Journal` of a `SQLiteStore`: it turns events into batches for the writer."""
+class _Backend:
+    """A writer's connection to the file that had the journal's name when it was opened."""
 
-    def __init__(
-        self, writer: "_Writer", run_id: str, parent: str | None, head: Head, call_soon: _CallSoon
-    ) -> None:
-        self.run_id = run_id
-        self.call_soon = call_soon
-        # Why nothing may be added. It is no fault for an owner that only reads.
-        self.refusal: Refusal | None = None
-        self.error: Exception | None = None
-        self.lost_a_batch = self.reported = False
-        self._writer = writer
-        self._parent = parent
-        self._serialisers = _serialisers()
-        self._last = _QueuedBatch(run_id, head, None, [], self, taken=True, settled=True)
-        self._received = head.acknowledged
-        self._closed = False
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        with ExitStack() as on_failure:
+            self._connection = on_failure.enter_context(closing(_connect(database)))
+            self._last_message = db.last_message_id(self._connection)
+            self.file, self._log = database.identity(), database.identity("-wal")
+            on_failure.pop_all()
 
-    @property
-    def is_empty(self) -> bool:
-        return not self._last.head.batches
-
-    def append(self, events: Sequence[Event], acknowledge: int = 0) -> None:
-        kept = [event for event in events if type(event) is not TextDelta]
-        if not (kept or acknowledge) or self.error:
-            return
-        number, updated_at, stop_reason, acknowledged = self._last.head
-        try:
-            if self.refusal:
-                raise self.refusal
-            # A value of the wrong type could be written, but not read back.
-            lines = [self._serialisers[type(event)](event, warnings="error") for event in kept]
-            summary = None if number else self._summary_of(kept[0])
-        except Exception as error:
-            self.error = error
-            return
-        if kept:
-            last = kept[-1]
-            updated_at = last.time
-            stop_reason = last.stop_reason if isinstance(last, RunEnded) else None
-        with self._writer.mutex:
-            if self._closed:
-                self.error = StoreError(f"run {quote(self.run_id)} is no longer owned")
-                return
-            batch = self._last
-            if batch.taken or batch.size > _FULL_BATCH_BYTES:
-                number += 1
-                self._last = batch = _QueuedBatch(self.run_id, batch.head, summary, [], self)
-                self._writer.put(batch)
-            batch.lines += lines
-            batch.size += sum(map(len, lines))
-            batch.head = Head(number, updated_at, stop_reason, max(acknowledged, acknowledge))
-
-    async def flush(self) -> None:
-        # With nothing pending this must not yield: the runner flushes before every call.
-        if committed := self.hurry():
-            await committed.wait()
-        if self.error:
-            self.reported = True
-            raise self._writer.database.explain("write", self.error) from self.error
-
-    async def receive(self) -> InboxMessage:
-        def read_next() -> InboxMessage | None:
-            with self._writer.database.reading() as connection:
-                return next(db.read_messages(connection, self.run_id, self._received), None)
-
-        while True:
-            if self.error:
-                await self.flush()
-            # Listening comes first, so that a message which the read just misses ends the wait.
-            with self._writer.listening(self) as posted:
-                if message := await _in_thread(self._writer.database, "read", read_next):
-                    self._received = message.number
-                    return message
-                await posted.wait()
-
-    def hurry(self) -> anyio.Event | None:
-        """Have what is pending committed now, and return what is set once that is over."""
-        with self._writer.mutex:
-            batch = self._last
-            if batch.settled:
-                return None
-            if batch.awaited is None:
-                batch.awaited = anyio.Event()
-                self._writer.hurry(batch)
-            return batch.awaited
-
-    def close(self) -> None:
-        """Take no more events, and block until those taken are stored or lost."""
-        with self._writer.mutex:
-            self._closed = True
-            self._writer.settled.wait_for(lambda: self._last.settled)
-
-    def _summary_of(self, first: Event) -> bytes:
-        if not isinstance(first, RunStarted):
-            raise ValueError(f"a run's first event must be run_started, not {first.type}")
-        fields = {"goal": first.goal, "team": first.team, "metadata": first.metadata}
-        return to_json({"started_at": first.time, **fields, "parent": self._parent})
-
-
-@cache
-def _serialisers() -> dict[type, Callable[..., bytes]]:
-    """For each kind of event, what writes the JSON of `to_json` without searching the union."""
-    return {kind: TypeAdapter(kind).serializer.to_json for kind in get_args(Event)}
-
-
-@dataclass(slots=True)
-class _QueuedBatch(db.Batch):
-    """A batch grows until the writer has `taken` it, and is `settled` once it is stored or lost."""
-
-    journal: _SQLiteJournal
-    size: int = 0
-    taken: bool = False
-    settled: bool = False
-    awaited: anyio.Event | None = None
-
-
-class _Writer:
-    """The thread that commits for all of a store's runs, and watches their inboxes.
-
-    `mutex` guards the queue, its batches and the listeners.
-    """
-
-    def __init__(self, database: Database, connection: Connection) -> None:
-        self.database = database
-        self.file, self._log = database.identity(), database.identity("-wal")
-        self.mutex = threading.Lock()
-        self.settled = threading.Condition(self.mutex)
-        self._work = threading.Condition(self.mutex)
-        self._queue: list[_QueuedBatch] = []
-        self._urgent = self._closing = False
-        self._listeners: dict[anyio.Event, _SQLiteJournal] = {}
-        self._latest_message, self._next_poll = 0, 0.0
-        self._connection = connection
-        self._thread = threading.Thread(target=self._run, name="teamrunner-journal", daemon=True)
-        self._thread.start()
-
-    def put(self, batch: _QueuedBatch) -> None:
-        if not self._queue:
-            self._work.notify()
-        self._queue.append(batch)
-
-    def hurry(self, batch: _QueuedBatch) -> None:
-        if not (batch.taken or self._urgent):
-            self._urgent = True
-            self._work.notify()
-
-    @contextmanager
-    def listening(self, journal: _SQLiteJournal) -> Iterator[anyio.Event]:
-        """Give what is set when the run may have a new message, or has failed."""
-        with self.mutex:
-            self._listeners[posted := anyio.Event()] = journal
-            self._work.notify()
-        try:
-            yield posted
-        finally:
-            with self.mutex:
-                del self._listeners[posted]
-
-    def close(self) -> None:
-        """End the thread. All its journals are closed by now, so nothing is queued."""
-        with self.mutex:
-            self._closing = True
-            self._work.notify()
-        self._thread.join()
-
-    def _run(self) -> None:
-        with closing(self._connection):
-            while not self._closing:
-                if batches := self._next_batches():
-                    self._commit(batches)
-                if self._listeners and time.monotonic() >= self._next_poll:
-                    self._poll_inboxes()
-
-    def _next_batches(self) -> list[_QueuedBatch]:
-        with self.mutex:
-            if not (self._queue or self._closing):
-                self._work.wait(_INBOX_POLL_SECONDS if self._listeners else None)
-            if self._queue:
-                self._work.wait_for(lambda: self._urgent, _LINGER_SECONDS)
-            batches, self._queue, self._urgent = self._queue, [], False
-            for batch in batches:
-                batch.taken = True
-        return batches
-
-    def _commit(self, batches: list[_QueuedBatch]) -> None:
-        # After a failed commit, a run's later batches would leave a gap.
-        sound = [batch for batch in batches if not batch.journal.lost_a_batch]
-        try:
-            self._write(sound)
-        except Exception as error:
-            for batch in sound:
-                batch.journal.lost_a_batch = True
-                batch.journal.error = batch.journal.error or error
-        with self.mutex:
-            for batch in batches:
-                batch.settled, batch.lines = True, []
-            self.settled.notify_all()
-        _wake([(batch.awaited, batch.journal) for batch in batches if batch.awaited])
-
-    def _write(self, batches: list[_QueuedBatch]) -> None:
+    def write(self, batches: Sequence[Batch]) -> None:
         """SQLite still commits to files that have lost their names, where nobody can read."""
-        identity = self.database.identity
+        identity = self._database.identity
         # A log that another process has folded in and removed must get no more pages.
         if identity("-wal") == self._log:
             db.write_batches(self._connection, batches)
@@ -515,47 +341,31 @@ class _Writer:
             "keep the journal where no agent or clean-up reaches it"
         )
 
-    def _poll_inboxes(self) -> None:
-        """One query serves all listeners, each of which then reads its own inbox."""
-        self._next_poll = time.monotonic() + _INBOX_POLL_SECONDS
-        try:
-            latest = db.latest_messages(self._connection, self._latest_message)
-            self._latest_message = max(latest.values(), default=self._latest_message)
-        except sqlite3.Error:
-            # Each listener meets the error in its own read, and raises it.
-            latest = None
-        with self.mutex:
-            listeners = list(self._listeners.items())
-        _wake(
-            (posted, journal)
-            for posted, journal in listeners
-            if latest is None or journal.error or journal.run_id.encode() in latest
-        )
+    def poll(self, journals: dict[str, BatchJournal]) -> None:
+        for id_, name, number in db.messages_since(self._connection, self._last_message):
+            self._last_message = id_
+            if journal := journals.get(name.decode()):
+                journal.heard_of(number)
+
+    def close(self) -> None:
+        self._connection.close()
+
+    async def message(self, run_id: str, number: int) -> InboxMessage:
+        def read() -> InboxMessage:
+            with self._database.reading() as connection:
+                return db.read_message(connection, run_id, number)
+
+        return await _in_thread(self._database, "read", read)
+
+    def explain(self, verb: str, error: Exception) -> StoreError:
+        explained = self._database.explain(verb, error)
+        explained.__cause__ = error
+        return explained
 
 
-def _wake(waiting: Iterable[tuple[anyio.Event, _SQLiteJournal]]) -> None:
-    """Set the events from the writer's thread, with one call to each event loop."""
-    by_loop = defaultdict(list)
-    for event, journal in waiting:
-        by_loop[journal.call_soon].append(event)
-    for call_soon, events in by_loop.items():
-        # A loop that has closed has nobody left to wake.
-        with suppress(RuntimeError):
-            call_soon(_set_all, events)
-
-
-def _set_all(events: list[anyio.Event]) -> None:
-    for event in events:
-        event.set()
-
-
-def _call_soon_here() -> _CallSoon:
-    """Return what lets any thread schedule a function on this loop. anyio's way would wait."""
-    if sniffio.current_async_library() == "asyncio":
-        return asyncio.get_running_loop().call_soon_threadsafe
-    from trio.lowlevel import current_trio_token
-
-    return current_trio_token().run_sync_soon
+def _chunks(items: Iterator[T], size: int) -> Iterator[list[T]]:
+    while some := list(islice(items, size)):
+        yield some
 
 
 async def _in_thread(database: Database, verb: str, function: Callable[..., T], *args: object) -> T:
@@ -564,21 +374,3 @@ async def _in_thread(database: Database, verb: str, function: Callable[..., T], 
             return function(*args)
 
     return await anyio.to_thread.run_sync(run)
-
-
-async def _run_to_completion(function: Callable[[], T]) -> T:
-    """Run a function in a thread, and let no cancellation through until it has returned."""
-    with anyio.CancelScope(shield=True):
-        if sniffio.current_async_library() != "asyncio":
-            return await anyio.to_thread.run_sync(function)
-        # anyio's shield does not hold against `Task.cancel`.
-        future = asyncio.get_running_loop().run_in_executor(None, function)
-        cancelled = None
-        while not future.done():
-            try:
-                await asyncio.wait([future])
-            except asyncio.CancelledError as error:
-                cancelled = error
-        if cancelled:
-            raise cancelled from future.exception()
-    return future.result()

@@ -4,7 +4,7 @@ import anyio
 import pytest
 
 from teamrunner import FatalError, GitWorktrees, SQLiteStore, TeamConfigError, current_call
-from teamrunner.store.sqlite import _SQLiteJournal
+from teamrunner.store.journal import BatchJournal
 from teamrunner.workspace.git import open_repository
 from teamrunner.workspace.layout import DRAFTS
 from tests.store.recording import stored_runner
@@ -62,7 +62,7 @@ async def test_the_files_of_an_interrupted_call_are_there_when_it_resumes(run, r
 
 @pytest.mark.parametrize("anyio_backend", ["trio"])  # where the test itself may block the loop
 async def test_no_worktree_is_left_by_the_time_that_the_end_is_journaled(run, monkeypatch):
-    append, left = _SQLiteJournal.append, []
+    append, left = BatchJournal.append, []
 
     def watching(journal, events):
         if any(event.type == "run_ended" for event in events):
@@ -74,7 +74,7 @@ async def test_no_worktree_is_left_by_the_time_that_the_end_is_journaled(run, mo
         return "done"
 
     folders = []
-    monkeypatch.setattr(_SQLiteJournal, "append", watching)
+    monkeypatch.setattr(BatchJournal, "append", watching)
     await run(work)
     assert (len(folders), left) == (1, [[]])
 

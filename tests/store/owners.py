@@ -96,7 +96,7 @@ async def answer(store):
         say("owner")
         while True:
             message = await journal.receive()
-            event = notice(message.number + 1, message.body["text"])
+            event = notice(message.number + 1, message.message.text)
             journal.append([event], acknowledge=message.number)
             say(message.number)
 

@@ -6,7 +6,7 @@ from copy import deepcopy
 from pydantic import BaseModel
 
 from teamrunner import AgentTeam, Budget, TeamConfig, TeamRunner, current_call
-from teamrunner.core.events import Notice
+from teamrunner.core.events import GuidanceGiven, Notice
 from teamrunner.store.database import Database
 from teamrunner.store.protocol import own
 from tests.support.teams import Script, echo, plan, runner_of, task
@@ -83,6 +83,14 @@ def fill_disk(monkeypatch):
 
 def notice(seq, message="note"):
     return Notice(message, run_id="job", seq=seq, time=float(seq))
+
+
+def note(text):
+    return GuidanceGiven(text, None)
+
+
+async def post(store, run_id="job", text="a note"):
+    assert await store.add_message(run_id, note(text), None)
 
 
 async def followed(store, run_id="job", after=0):

@@ -11,7 +11,7 @@ import pytest
 
 from teamrunner.store.protocol import StoreError
 from teamrunner.store.sqlite import SQLiteStore
-from tests.store.recording import files_of, followed, keep, recorded
+from tests.store.recording import files_of, followed, keep, post, recorded
 
 pytestmark = pytest.mark.anyio
 
@@ -158,10 +158,10 @@ async def test_a_flipped_bit_never_changes_what_is_read(store, path):
 
 @pytest.mark.parametrize("script", ["UPDATE inbox SET body = '{}'", "UPDATE inbox SET number = 2"])
 async def test_a_missing_or_altered_message_is_found(store, path, script):
-    await store.post("job", {"approved": False})
+    await post(store)
     change(path, script)
     with pytest.raises(StoreError, match="is damaged"):
-        await store.messages("job")
+        await store.unread("job")
     async with store.take("job") as journal:
         with pytest.raises(StoreError, match="is damaged"):
             await journal.receive()

@@ -11,7 +11,7 @@ from teamrunner.core.events import Event, TextDelta
 from teamrunner.llm.protocol import LLMResponse, Message
 from teamrunner.store.blobs import get_blob
 from tests.store.journals import FIXTURES, events_as_documented
-from tests.store.recording import Count, look, stored_runner
+from tests.store.recording import Count, look, note, stored_runner
 from tests.support.stored_fields import only_like
 from tests.support.teams import Script
 
@@ -91,4 +91,4 @@ async def test_its_parent_inbox_and_blob_are_read(store):
     ((key, *_),) = saved.step["attachments"]
     assert await get_blob(store.blobs(inner), key) == b"\x89PNG\r\n\x1a\n"
     async with store.take("outer") as journal:
-        assert await journal.receive() == InboxMessage(2, {"text": "second"})
+        assert await journal.receive() == InboxMessage(2, note("second"))

@@ -47,6 +47,7 @@ from tests.store.recording import (
     keep,
     look,
     notice,
+    post,
     recorded,
     stored_runner,
 )
@@ -148,11 +149,11 @@ async def test_only_an_unfinished_output_has_the_id_of_the_output_task(store):
 
 async def test_it_is_read_without_a_change_and_the_same_is_read_after_its_migration(store):
     files, before = files_of(store), await contents(store)
-    assert (await store.messages("killed"), (await store.result("merged")).success) == ([], True)
+    assert (await store.unread("killed"), (await store.result("merged")).success) == ([], True)
     with pytest.raises(KeyError):
         await store.blobs("killed").get("0" * 64)
     with pytest.raises(UnknownRunError):
-        await store.post("none", {})
+        await post(store, "none")
     assert files_of(store) == files
     await migrate(store)
     assert (format_of(store.path), await contents(store)) == (2, before)
@@ -173,9 +174,9 @@ async def test_the_migration_keeps_every_stored_field_and_writes_the_ids(store, 
 
 async def test_a_message_or_a_blob_can_be_its_first_write(store, tmp_path):
     other = SQLiteStore(shutil.copy(FIXTURES[1], tmp_path / "other.db"))
-    await store.post("killed", {"a": 1})
+    await post(store, "killed", "a")
     await other.blobs("killed").put("key", b"data")
-    assert (await store.messages("killed"))[0].body == {"a": 1}
+    assert (await store.unread("killed"))[0].message.text == "a"
     assert await other.blobs("killed").get("key") == b"data"
 
 

@@ -14,7 +14,7 @@ import pytest
 
 from teamrunner import RunBusyError, StoreError
 from teamrunner.store import database
-from tests.store.recording import files_of, followed, keep, notice, recorded, stored_runner
+from tests.store.recording import files_of, followed, keep, notice, post, recorded, stored_runner
 from tests.support.teams import Script
 
 pytestmark = [pytest.mark.anyio, pytest.mark.slow]
@@ -201,13 +201,13 @@ async def test_each_message_takes_effect_once_however_often_its_owner_is_killed(
         owner = spawn("answer")
         assert hear(owner) == "owner"
         for _ in range(10):
-            posted = await store.post("job", {"text": f"message {posted + 1}"})
+            await post(store, "job", f"message {(posted := posted + 1)}")
         while int(hear(owner)) < posted - 4:
             pass
         owner.kill()
         owner.wait()
     owner = spawn("answer")
-    posted = await store.post("job", {"text": f"message {posted + 1}"})
+    await post(store, "job", f"message {(posted := posted + 1)}")
     while hear(owner) != str(posted):
         assert owner.poll() is None
     async for _ in store.follow("job", after=posted):

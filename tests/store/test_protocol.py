@@ -1,5 +1,6 @@
 """What every `Store` does. A new store joins the `store` fixture."""
 
+from contextlib import AsyncExitStack
 from copy import deepcopy
 from dataclasses import replace
 
@@ -8,18 +9,23 @@ import pytest
 
 from teamrunner import (
     FatalError,
+    InboxError,
     InboxMessage,
+    PostgresStore,
     RunBusyError,
     RunInfo,
     SQLiteStore,
     StoreError,
     TeamConfigError,
     UnknownRunError,
+    current_call,
 )
-from teamrunner.core.events import TextDelta
+from teamrunner.core.events import QuestionAnswered, RunEnded, RunStopping, TextDelta
+from teamrunner.core.inbox import cancel_message
+from teamrunner.store import following
 from teamrunner.store.blobs import get_blob, put_blob
 from teamrunner.store.protocol import own
-from tests.store.recording import followed, keep, notice, recorded, stored_runner
+from tests.store.recording import followed, keep, note, notice, post, recorded, stored_runner
 from tests.support.manual import ROOT
 from tests.support.memory_store import MemoryStore
 from tests.support.teams import Script
@@ -27,7 +33,11 @@ from tests.support.teams import Script
 pytestmark = pytest.mark.anyio
 
 
-@pytest.fixture(params=["sqlite-asyncio", "sqlite-trio", "memory-asyncio"])
+KINDS = ["sqlite-asyncio", "sqlite-trio", "memory-asyncio"]
+SERVERS = ["postgres-asyncio", "postgres-trio", "pgbouncer-asyncio", "pgbouncer-trio"]
+
+
+@pytest.fixture(params=[*KINDS, *(pytest.param(each, marks=pytest.mark.slow) for each in SERVERS)])
 def kind(request):
     return request.param.split("-")
 
@@ -38,8 +48,12 @@ def anyio_backend(kind):
 
 
 @pytest.fixture
-def store(kind, tmp_path):
-    return SQLiteStore(tmp_path / "runs.db") if kind[0] == "sqlite" else MemoryStore()
+def store(kind, tmp_path, request):
+    if kind[0] == "memory":
+        return MemoryStore()
+    if kind[0] == "sqlite":
+        return SQLiteStore(tmp_path / "runs.db")
+    return PostgresStore(request.getfixturevalue(f"{kind[0]}_dsn"))
 
 
 def test_the_manual_shows_the_memory_store_that_is_tested_here():
@@ -190,11 +204,104 @@ async def test_status_follows_the_last_event_and_the_owner(store):
     assert len(await followed(store)) == len(events) + 2
 
 
-async def test_the_latest_run_comes_first(store):
-    events, _ = await recorded()
-    for run_id, time in {"a": 2.0, "b": 3.0, "c": 1.0}.items():
-        await keep(store, [replace(events[0], time=time)], run_id)
-    assert [run.run_id for run in await store.runs()] == ["b", "a", "c"]
+WAITING = RunEnded("waiting", None)
+SHUT_DOWN = RunEnded("cancelled", None, interrupted=True)
+ANSWER, CANCEL = QuestionAnswered("q", "yes"), cancel_message()
+# The events after the first and the unread messages; the status with no owner, and with one.
+STANDINGS = {
+    "died": ([], [], "interrupted", "running"),
+    "died with an answer": ([], [ANSWER], "interrupted", "running"),
+    "died before a cancel": ([], [CANCEL], "ended cancelled", "running"),
+    "died in a cancel": ([CANCEL, notice(3)], [], "ended cancelled", "running"),
+    "died in a shutdown": ([RunStopping("cancelled", None, True)], [], "interrupted", "running"),
+    "shut down": ([SHUT_DOWN], [], "interrupted", None),
+    "shut down and cancelled": ([SHUT_DOWN], [CANCEL], "ended cancelled", None),
+    "waits": ([WAITING], [], "waiting waiting", None),
+    "waits with guidance": ([WAITING], [note("a")], "waiting waiting", None),
+    "answered": ([WAITING], [ANSWER, note("a")], "interrupted", None),
+    "answered and cancelled": ([WAITING], [ANSWER, CANCEL], "ended cancelled", None),
+    "cancelled": ([CANCEL, RunEnded("cancelled", None)], [ANSWER], "ended cancelled", None),
+    "done": ([RunEnded("done", None)], [CANCEL], "ended done", None),
+}
+
+
+async def test_each_standing_has_one_status_in_info_and_in_every_listing(store):
+    (started, *_), _ = await recorded()
+
+    async def check(expected):
+        infos = [await store.info(run_id) for run_id in sorted(expected, reverse=True)]
+        assert {i.run_id: f"{i.status} {i.stop_reason or ''}".strip() for i in infos} == expected
+        assert await store.runs() == infos
+        for status in ("running", "waiting", "interrupted", "ended"):
+            assert await store.runs(status=status) == [i for i in infos if i.status == status]
+
+    for run_id, (events, messages, *_) in STANDINGS.items():
+        await keep(store, [started, *events], run_id)
+        for message in messages:
+            await store.add_message(run_id, message, None)
+    await check({run_id: row[2] for run_id, row in STANDINGS.items()})
+    async with AsyncExitStack() as taken:
+        journals = [await taken.enter_async_context(store.take(id_)) for id_ in STANDINGS]
+        await check({run_id: row[3] or row[2] for run_id, row in STANDINGS.items()})
+        for journal, (_, messages, *_) in zip(journals, STANDINGS.values(), strict=True):
+            journal.append([WAITING], acknowledge=len(messages))
+    await check(dict.fromkeys(STANDINGS, "waiting waiting"))
+
+
+async def test_pages_give_each_run_once_latest_first_whatever_comes_and_goes(store):
+    (started, *_), _ = await recorded()
+    for run_id, time in {"a": 2.1, "é": 2.1, "z": 2.1, "b": 3e16, "c": 1.0}.items():
+        await keep(store, [replace(started, time=time)], run_id)
+    pages = [await store.runs(limit=2)]
+    await store.delete("é")
+    await keep(store, [replace(started, time=4e16)], "newer")
+    while pages[-1]:
+        pages.append(await store.runs(limit=2, after=pages[-1][-1].cursor))
+    assert [[run.run_id for run in page] for page in pages] == [["b", "é"], ["z", "a"], ["c"], []]
+
+
+async def test_a_filter_takes_runs_with_all_of_its_metadata(store):
+    (started, *_), _ = await recorded()
+    stored = {
+        "a": {"tenant": "x", "n": 1, "deep": {"p": 1, "q": [None]}},
+        "b": {"tenant": "x", "n": "1"},
+        "c": {"tenant": "x\0'%", "n": True, "none": None},
+        "d": {},
+    }
+    for run_id, metadata in stored.items():
+        await keep(
+            store, [replace(started, metadata=metadata), WAITING][: 1 + (run_id < "b")], run_id
+        )
+
+    async def found(metadata, **more):
+        return "".join(run.run_id for run in await store.runs(metadata=metadata, **more))
+
+    assert [await found({"tenant": name}) for name in ("x", "x\0'%", "X")] == ["ba", "c", ""]
+    assert [await found({"n": n}) for n in (1, "1", True)] == ["a", "b", "c"]
+    assert [await found({"none": None}), await found({})] == ["c", "dcba"]
+    assert await found({"deep": {"q": (None,), "p": 1}, "tenant": "x"}) == "a"
+    assert [await found({"deep": {"p": 1}}), await found({"tenant": "x", "n": True})] == ["", ""]
+    assert await found({"tenant": "x"}, status="waiting") == "a"
+    assert await found({"tenant": "x"}, status="interrupted", limit=1) == "b"
+    assert await found({"tenant": "x"}, after=(await store.info("b")).cursor) == "a"
+
+
+@pytest.mark.parametrize("kind", [("memory", "asyncio")])
+@pytest.mark.parametrize(
+    ("bad", "why"),
+    [
+        ({"status": "wating"}, 'did you mean "waiting"'),
+        ({"metadata": "x"}, "must be a dict"),
+        ({"metadata": {"a": object()}}, "must be JSON"),
+        ({"metadata": dict.fromkeys(map(str, range(21)))}, "at most 20 keys"),
+        ({"limit": 0}, "limit must be"),
+        ({"parent": 1}, "must be text"),
+        *(({"after": bad}, "cursor of a listed run") for bad in ("job", "nan_61", "1_ff", "", 1)),
+    ],
+)
+async def test_a_malformed_filter_is_refused(store, bad, why):
+    with pytest.raises(TeamConfigError, match=why):
+        await store.runs(**bad)
 
 
 async def test_follow_gives_stored_events_then_live_ones_until_the_owner_leaves(store):
@@ -212,23 +319,84 @@ async def test_follow_gives_stored_events_then_live_ones_until_the_owner_leaves(
     assert [event async for event in follower] == events[5:]
 
 
-async def test_a_follower_looks_less_often_while_its_run_is_quiet(store, monkeypatch):
+async def test_followers_of_a_quiet_run_share_their_reads(store, monkeypatch):
     events, _ = await recorded()
-    await keep(store, events[:2])
-    pauses = []
-    async with store.take("job") as journal:
+    polls, reads, seen, changed, read = [], [], [], store.changed, store.read
 
-        async def pause(seconds):
-            pauses.append(seconds)
-            if len(pauses) % 10 == 0:
-                journal.append([events[1 + len(pauses) // 10]])
+    async def polling(cursors):
+        polls.append(len(reads))
+        if len(polls) == 5:
+            enough.set()
+        return await changed(cursors)
+
+    async def reading(*place):
+        reads.append(place)
+        return await read(*place)
+
+    async def follow(follower):
+        seen.append([event async for event in follower])
+
+    monkeypatch.setattr(following, "_POLL_SECONDS", 0.01)
+    async with anyio.create_task_group() as group, store.take("job") as journal:
+        journal.append(events[:1])
+        await journal.flush()
+        store.changed, store.read, enough = polling, reading, anyio.Event()
+        followers = [store.follow("job") for _ in range(30)]
+        assert [await anext(follower) for follower in followers] == events[:1] * 30
+        for follower in followers:
+            group.start_soon(follow, follower)
+        await enough.wait()
+        assert polls[4] - polls[0] == (4 if isinstance(store, MemoryStore) else 0)
+        journal.append(events[1:])
+    assert seen == [events[1:]] * 30
+
+
+async def test_many_followers_that_come_lag_and_time_out_miss_and_double_nothing(
+    store, monkeypatch
+):
+    (started, *_), _ = await recorded()
+    monkeypatch.setattr(following, "_POLL_SECONDS", 0.005)
+    monkeypatch.setattr(following, "_KEPT_EVENTS", 4)
+    seen = []
+
+    async def follow(run_id, number):
+        follower, seqs = store.follow(run_id), []
+        while True:
+            # Whichever follower is reading for the others may be cancelled at any point.
+            with anyio.move_on_after(0.004 * number if number % 2 and len(seqs) % 3 else None):
+                if (event := await anext(follower, None)) is None:
+                    break
+                seqs.append(event.seq)
+                await anyio.sleep(0.02 * (number == 4))
+                continue
+            seqs.append((await anext(follower, started)).seq)
+        seen.append([seq for place, seq in enumerate(seqs) if seq > 1 or not place])
+
+    async with anyio.create_task_group() as group, AsyncExitStack() as taken:
+        journals = {id_: await taken.enter_async_context(store.take(id_)) for id_ in "abcd"}
+        for seq in range(1, 25):
+            for run_id, journal in journals.items():
+                journal.append([notice(seq) if seq > 1 else started])
                 await journal.flush()
+                if seq <= 6:
+                    group.start_soon(follow, run_id, seq)
+    assert seen == [list(range(1, 25))] * 24
 
-        monkeypatch.setattr(anyio, "sleep", pause)
-        follower = store.follow("job", after=2)
-        assert [await anext(follower), await anext(follower)] == events[2:4]
-    assert pauses[:10] == sorted(pauses[:10]) == pauses[10:]
-    assert (pauses[0], pauses[9]) == (0.05, 0.5)
+
+async def test_an_abandoned_follower_keeps_few_events_and_can_still_go_on(store, monkeypatch):
+    (started, *_), _ = await recorded()
+    monkeypatch.setattr(following, "_POLL_SECONDS", 0)
+    monkeypatch.setattr(following, "_KEPT_EVENTS", 3)
+    async with store.take("job") as journal:
+        idle, busy = store.follow("job"), store.follow("job")
+        for seq in range(1, 12):
+            journal.append([notice(seq) if seq > 1 else started])
+            await journal.flush()
+            assert (await anext(busy)).seq == seq
+            if seq == 1:
+                await anext(idle)
+        assert sum(len(page.events) for page in idle._tail.pages) == 3
+    assert [event.seq async for event in idle] == list(range(2, 12))
 
 
 async def test_follow_reads_a_long_run_to_its_end(store):
@@ -269,8 +437,8 @@ async def test_an_unknown_run_is_refused_by_all_that_needs_one(store):
         async with own(store, run_id, create=False):
             pass
 
-    uses = [store.result, store.events, store.delete, store.messages, resume]
-    for use in (*uses, lambda id_: followed(store, id_), lambda id_: store.post(id_, {})):
+    uses = [store.result, store.events, store.delete, store.unread, store.info, resume]
+    for use in (*uses, lambda id_: followed(store, id_), lambda id_: post(store, id_)):
         with pytest.raises(UnknownRunError) as caught:
             await use("job42")
         assert "job-42" not in str(caught.value)
@@ -283,63 +451,124 @@ async def test_messages_reach_the_owner_in_order_whenever_they_were_posted(store
     events, _ = await recorded()
     await keep(store, events[:1])
     await keep(store, events[:1], "other")
-    bodies = [{"text": "línea\n🙂"}, {"answer": [1, None]}, {}]
-    assert [await store.post("other", {"not": "ours"}), await store.post("job", bodies[0])] == [
-        1,
-        1,
-    ]
+    texts = ["línea\n🙂\0", "second", "third"]
+    await post(store, "other", "not ours")
+    await post(store, "job", texts[0])
     async with store.take("job") as journal, anyio.create_task_group() as group:
-        assert await store.post("job", bodies[1]) == 2
+        await post(store, "job", texts[1])
         received = [await journal.receive(), await journal.receive()]
         with anyio.move_on_after(0.01) as scope:
             await journal.receive()
         assert scope.cancelled_caught
-        group.start_soon(store.post, "job", bodies[2])
+        group.start_soon(post, store, "job", texts[2])
         received.append(await journal.receive())
-    expected = [InboxMessage(number, body) for number, body in enumerate(bodies, 1)]
-    assert received == await store.messages("job") == expected
+    expected = [InboxMessage(number, note(text)) for number, text in enumerate(texts, 1)]
+    assert received == await store.unread("job") == expected
 
 
 async def test_the_next_owner_gets_just_the_messages_that_were_not_acknowledged(store):
     events, _ = await recorded()
     await keep(store, events[:1])
     for text in "abc":
-        await store.post("job", {"text": text})
+        await post(store, "job", text)
     async with store.take("job") as journal:
         journal.append([notice(2)], acknowledge=(await journal.receive()).number)
         await journal.receive()
         journal.append([notice(3)])
     async with store.take("job") as journal:
-        assert await journal.receive() == InboxMessage(2, {"text": "b"})
+        assert await journal.receive() == InboxMessage(2, note("b"))
         journal.append([], acknowledge=2)
     async with store.take("job") as journal:
-        assert await journal.receive() == InboxMessage(3, {"text": "c"})
+        assert (
+            [await journal.receive()] == await store.unread("job") == [InboxMessage(3, note("c"))]
+        )
     assert await followed(store) == [events[0], notice(2), notice(3)]
     assert (await store.runs())[0].updated_at == notice(3).time
 
 
-async def test_messages_that_are_posted_at_once_each_get_a_number(store):
+async def test_of_messages_that_are_posted_at_once_one_of_each_key_gets_a_number(store):
     await keep(store, (await recorded())[0][:1])
-    numbers = {}
+    added = []
 
-    async def post(n):
-        numbers[await store.post("job", {"n": n})] = n
+    async def add(text, key):
+        if await store.add_message("job", note(text), key):
+            added.append(text)
 
     async with anyio.create_task_group() as group:
-        for n in range(6):
-            group.start_soon(post, n)
-    assert [(m.number, m.body["n"]) for m in await store.messages("job")] == sorted(numbers.items())
-    assert sorted(numbers) == [1, 2, 3, 4, 5, 6]
+        for n, key in enumerate([None, None, "a", "a", "a", "b"]):
+            group.start_soon(add, f"{key} {n}", key)
+    unread = await store.unread("job")
+    assert [each.number for each in unread] == [1, 2, 3, 4]
+    assert sorted(each.message.text for each in unread) == sorted(added)
+    async with store.take("job") as journal:
+        journal.append([], acknowledge=4)
+    assert not await store.add_message("job", note("late"), "a")
 
 
-async def test_a_message_that_is_no_json_object_or_too_long_is_refused(store):
-    await keep(store, (await recorded())[0][:1])
-    for body in ("text", [1], {"a": object()}, {"a": float("nan")}, {"a": "\ud800"}):
-        with pytest.raises(TeamConfigError, match="must be a JSON object"):
-            await store.post("job", body)
-    with pytest.raises(TeamConfigError, match="may have 1,000,000"):
-        await store.post("job", {"a": "x" * 1_000_000})
-    assert await store.messages("job") == []
+async def asking(prompt):
+    return await current_call().ask("Which?\0\udc80")
+
+
+async def test_nul_bytes_and_lone_surrogates_come_back_as_every_store_keeps_them(store):
+    odd, kept, runner = "a\0b\ud800", "a\0b?", stored_runner(store, asking)
+    result = await runner.run_until_done(odd, tasks=[odd], run_id="job", metadata={odd: [odd]})
+    (info,) = await store.runs(status="waiting", metadata={odd: [odd]})
+    assert (info.goal, info.metadata) == (kept, {kept: [kept]})
+    await store.answer("job", result.questions[0].id, odd)
+    with pytest.raises(InboxError, match="answered already"):
+        await store.answer("job", result.questions[0].id, "again")
+    assert (await store.result("job")).questions == []
+    assert (await runner.resume("job")).output == (await store.result("job")).output == kept
+
+
+async def test_a_stopped_run_is_cancelled_with_no_resume(store):
+    await stored_runner(store, asking).run_until_done("Go", tasks=["a"], run_id="job")
+    await store.cancel("job")
+    result, info = await store.result("job"), await store.info("job")
+    assert (result.stop_reason, result.questions) == (info.stop_reason, []) == ("cancelled", [])
+
+
+@pytest.mark.parametrize("sign", [RunStopping("waiting", None), WAITING, ANSWER], ids=type)
+async def test_a_resume_waits_for_an_owner_that_is_stopping_or_has_an_answer_to_read(store, sign):
+    (started, *_), _ = await recorded()
+    take, tries, asked_again = store.take, [], anyio.Event()
+
+    def counting(*run):
+        tries.append(run)
+        if len(tries) == 2:
+            asked_again.set()
+        return take(*run)
+
+    async with anyio.create_task_group() as group, take("job") as journal:
+        journal.append([started] if sign is ANSWER else [started, sign])
+        await journal.flush()
+        if sign is ANSWER:
+            await store.add_message("job", ANSWER, "q")
+        store.take = counting
+        group.start_soon(keep, store, [notice(9)])
+        await asked_again.wait()
+    assert (await store.events("job"))[-1] == notice(9)
+
+
+# Accounts
+
+
+async def test_of_writes_to_one_version_of_an_account_one_is_kept(store):
+    name = "tenant\0ü"
+
+    async def write(data, version):
+        if await store.write_account(name, data, version):
+            kept.append(data)
+
+    assert not await store.write_account(name, b"", 1)
+    assert await store.read_account(name) is None
+    for version in (0, 1):
+        kept = []
+        async with anyio.create_task_group() as group:
+            for n in range(4):
+                group.start_soon(write, bytes([n, 255]), version)
+        assert await store.read_account(name) == (version + 1, *kept)
+    assert await store.read_account("tenant") is None
 
 
 # Blobs
@@ -362,23 +591,23 @@ async def test_delete_takes_a_runs_events_messages_and_blobs_and_frees_its_id(st
     events, _ = await recorded()
     for run_id in ("job", "other"):
         await keep(store, events[:2], run_id)
-        await store.post(run_id, {"to": run_id})
+        await post(store, run_id)
         key = await put_blob(store.blobs(run_id), b"in both")
     async with store.take("job") as journal:
         journal.append([], acknowledge=1)
     await store.delete("job")
     assert [run.run_id for run in await store.runs()] == ["other"]
-    assert (len(await store.messages("other")), await store.blobs("other").get(key)) == (
+    assert (len(await store.unread("other")), await store.blobs("other").get(key)) == (
         1,
         b"in both",
     )
     await keep(store, events)
-    assert (await store.events("job"), await store.messages("job")) == (events, [])
+    assert (await store.events("job"), await store.unread("job")) == (events, [])
     with pytest.raises(KeyError):
         await store.blobs("job").get(key)
-    await store.post("job", {"new": True})
+    await post(store, "job", "new")
     async with store.take("job") as journal:
-        assert await journal.receive() == InboxMessage(1, {"new": True})
+        assert await journal.receive() == InboxMessage(1, note("new"))
 
 
 async def test_delete_takes_inner_runs_at_any_depth_but_not_those_of_a_namesake(store):

@@ -26,7 +26,7 @@ from teamrunner import (
 )
 from teamrunner.store.blobs import put_blob
 from teamrunner.store.protocol import own
-from tests.store.recording import files_of, followed, keep, notice, recorded, stored_runner
+from tests.store.recording import files_of, followed, keep, notice, post, recorded, stored_runner
 from tests.support.teams import Script
 
 pytestmark = pytest.mark.anyio
@@ -152,7 +152,7 @@ async def test_large_events_pass(store):
 
 async def test_a_message_is_received_again_if_its_events_were_lost(store):
     await keep(store, (await recorded())[0][:1])
-    await store.post("job", {})
+    await post(store)
     async with store.take("job") as journal:
         journal.append([notice(2, 7)], acknowledge=(await journal.receive()).number)
         with pytest.raises(StoreError):
@@ -230,8 +230,8 @@ async def test_an_unknown_run_names_no_other_and_no_file_is_made(store):
 async def test_a_missing_journal_has_no_runs_and_stays_missing(tmp_path):
     store = SQLiteStore(tmp_path / "folder" / "runs.db")
     assert await store.runs() == []
-    uses = [store.result, store.events, store.delete, store.messages]
-    for read in (*uses, lambda id_: followed(store, id_), lambda id_: store.post(id_, {})):
+    uses = [store.result, store.events, store.delete, store.unread]
+    for read in (*uses, lambda id_: followed(store, id_), lambda id_: post(store, id_)):
         with pytest.raises(UnknownRunError, match="there is no journal at"):
             await read("job")
     assert not store.path.parent.exists()
@@ -315,7 +315,7 @@ async def test_of_two_owners_after_the_locks_were_removed_only_one_goes_on(store
 async def test_what_is_deleted_is_in_no_file(store):
     events, _ = await recorded()
     await keep(store, [events[0], notice(2, "a secret")])
-    await store.post("job", {"text": "a secret"})
+    await post(store, "job", "a secret")
     await put_blob(store.blobs("job"), b"a secret" * 2_000)
     await keep(store, events, "other")
     await store.delete("job")
@@ -356,3 +356,13 @@ async def test_a_new_run_opens_one_connection_beside_the_writers(store, monkeypa
         monkeypatch.setattr(sqlite3, "connect", connect)
         async with own(store, "second") as (_, stored):
             assert (stored, connect.call_count) == ([], 1)
+
+
+async def test_to_wait_for_a_message_reads_nothing_until_there_is_one(store, monkeypatch):
+    await keep(store, (await recorded())[0][:1])
+    async with store.take("job") as journal, anyio.create_task_group() as group:
+        monkeypatch.setattr(anyio.to_thread, "run_sync", None)
+        group.start_soon(journal.receive)
+        await anyio.wait_all_tasks_blocked()
+        monkeypatch.undo()
+        await post(store)

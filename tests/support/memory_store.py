@@ -23,6 +23,10 @@ class Run:
         self.owner = self.parent = None
         self.acknowledged = 0
 
+    def info(self, run_id):
+        unread = [each.message for each in self.inbox[self.acknowledged :]]
+        return RunInfo.of(run_id, self.events, unread, owned=bool(self.owner), parent=self.parent)
+
     async def put(self, key, data):
         self.blobs[key] = data
 
@@ -75,13 +79,8 @@ class MemoryStore(Store):
             deepcopy(run.events[cursor:]), len(run.events), started_at, bool(run.owner)
         )
 
-    async def runs(self):
-        found = [
-            RunInfo.of(id_, run.events[0], run.events[-1], owned=bool(run.owner), parent=run.parent)
-            for id_, run in self.by_id.items()
-            if run.events
-        ]
-        return sorted(found, key=lambda info: info.started_at, reverse=True)
+    async def find(self, query):
+        return query.select(run.info(id_) for id_, run in self.by_id.items() if run.events)
 
     async def remove(self, run_ids):
         for run_id in run_ids:

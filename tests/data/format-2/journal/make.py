@@ -23,7 +23,7 @@ from teamrunner import (
     current_call,
 )
 from teamrunner.llm.protocol import ContextOverflowError, LLMResponse, Message, ToolCall
-from tests.store.recording import Count, stored_runner
+from tests.store.recording import Count, post, stored_runner
 from tests.support.repositories import make_repository
 from tests.support.teams import Script, plan, task
 
@@ -138,12 +138,28 @@ async def outer(store):
     result = await stored_runner(store, inner).run_until_done("Look", run_id="outer", tasks=["a"])
     assert result.success
     for text in ("first", "second"):
-        await store.post("outer", {"text": text})
+        await post(store, "outer", text)
     async with store.take("outer") as journal:
         journal.append([], acknowledge=1)
 
 
-RUNS = [merged, killed, replanned]
+async def asked(store, folder):
+    """A run that waited for an answer, took guidance, finished, and was followed up."""
+
+    async def work(prompt):
+        call = current_call()
+        return await call.ask("Which colour?") if call.task.id == "a" else "tested"
+
+    runner = stored_runner(store, work, lead=Script(plan(task("tests"))))
+    result = await runner.run_until_done("Paint", run_id="asked", tasks=[task("a")])
+    await store.tell("asked", "Use a brush")
+    await store.answer("asked", result.questions[0].id, "blue")
+    assert (await runner.resume("asked")).output == "blue"
+    assert (await runner.resume("asked", message="Now add tests")).success
+    return await store.events("asked")
+
+
+RUNS = [merged, killed, replanned, asked]
 
 
 async def record(folder):

@@ -1,0 +1,575 @@
+"""`PostgresStore`, which keeps runs in the tables that docs/journal-format.md describes.
+
+An owner is a random number in its run's row, with a lease on the database's clock. Each write
+checks that number in the same statement. Whatever users wrote is kept as `bytea`, which unlike
+`text` takes any character.
+"""
+
+import json
+import secrets
+import threading
+import time
+from collections.abc import AsyncIterator, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, asynccontextmanager, suppress
+from functools import partial
+
+import anyio
+from pydantic_core import to_json
+
+from teamrunner.core.errors import TeamConfigError
+from teamrunner.core.events import Event, QuestionAnswered, RunStopping, parse_event
+from teamrunner.core.inbox import Message
+from teamrunner.core.text import clean, quote
+from teamrunner.extras import missing
+from teamrunner.store.blobs import BlobStore
+from teamrunner.store.following import EventPage
+from teamrunner.store.journal import Batch, BatchJournal, Writer, clocks, run_to_completion
+from teamrunner.store.listing import STATUS_COLUMN, Head, RunInfo, RunQuery, info_of
+from teamrunner.store.protocol import (
+    InboxMessage,
+    Journal,
+    Store,
+    StoreError,
+    busy,
+    checked_id,
+    unknown_run,
+)
+
+try:
+    from teamrunner.store import connections as pg
+except ImportError as error:
+    # Said when a store is made, so that `from teamrunner import *` needs no extra.
+    _LACKING: ImportError | None = error
+else:
+    _LACKING = None
+
+_LEASE_SECONDS = 1, 86_400
+# An owner acts only in this part of its lease, and renews it after that part.
+_SURE_PART, _RENEWAL_PART = 0.8, 1 / 3
+_BATCHES_PER_PAGE = 200
+_STATEMENT_BYTES = 32 * 2**20
+# A run that could not be freed is free when its lease is over.
+_RELEASE_SECONDS = 2
+_REMEMBERED_WRITES = 100
+
+_OF_A_RUN = "run_id bytea REFERENCES teamrunner_runs ON DELETE CASCADE"
+_SCHEMA = f"""
+CREATE TABLE teamrunner_runs (
+    run_id bytea PRIMARY KEY, owner bigint, lease_until timestamptz,
+    started_at float8, summary bytea, labels uuid[],
+    batches integer NOT NULL DEFAULT 0, updated_at float8 NOT NULL DEFAULT 0, stop_reason text,
+    acknowledged integer NOT NULL DEFAULT 0,
+    interrupted boolean NOT NULL DEFAULT false, cancelled boolean NOT NULL DEFAULT false,
+    messages integer NOT NULL DEFAULT 0,
+    last_answer integer NOT NULL DEFAULT 0, last_cancel integer NOT NULL DEFAULT 0,
+    {STATUS_COLUMN}
+) WITH (fillfactor = 80);
+CREATE INDEX ON teamrunner_runs (started_at, run_id);
+CREATE INDEX ON teamrunner_runs (status, started_at, run_id);
+CREATE INDEX ON teamrunner_runs USING gin (labels);
+CREATE INDEX ON teamrunner_runs (owner) WHERE owner IS NOT NULL;
+CREATE INDEX ON teamrunner_runs (owner) WHERE owner IS NOT NULL AND messages > acknowledged;
+CREATE TABLE teamrunner_batches (
+    {_OF_A_RUN}, number integer, body bytea NOT NULL, PRIMARY KEY (run_id, number)
+);
+CREATE TABLE teamrunner_inbox (
+    {_OF_A_RUN}, number integer, key bytea, token bigint NOT NULL, body bytea NOT NULL,
+    PRIMARY KEY (run_id, number), UNIQUE (run_id, key), UNIQUE (run_id, token)
+);
+CREATE TABLE teamrunner_blobs (
+    {_OF_A_RUN}, key bytea, data bytea NOT NULL, PRIMARY KEY (run_id, key)
+);
+CREATE TABLE teamrunner_accounts (
+    name bytea PRIMARY KEY, version bigint NOT NULL, data bytea NOT NULL, tokens bigint[] NOT NULL
+);
+"""
+
+_HEAD = ", ".join(Head._fields)
+_OWNED = "(owner IS NOT NULL AND lease_until > now())"
+_RUNNING = f"({_OWNED} AND stop_reason IS NULL)"
+_LEASE = "now() + make_interval(secs => %(lease)s)"
+
+_TAKE = f"""
+INSERT INTO teamrunner_runs AS r (run_id, owner, lease_until) VALUES (%(run)s, %(owner)s, {_LEASE})
+ON CONFLICT (run_id) DO UPDATE SET owner = excluded.owner, lease_until = excluded.lease_until
+WHERE r.owner IS NULL OR r.owner = excluded.owner OR r.lease_until <= now()
+RETURNING messages, {_HEAD}
+"""
+_RELEASE = """
+WITH unstarted AS (
+    DELETE FROM teamrunner_runs WHERE run_id = %(run)s AND owner = %(owner)s AND batches = 0
+)
+UPDATE teamrunner_runs SET owner = NULL, lease_until = NULL
+WHERE run_id = %(run)s AND owner = %(owner)s AND batches > 0
+"""
+_RENEW = f"""
+UPDATE teamrunner_runs SET lease_until = {_LEASE}
+WHERE owner = ANY(%(owners)s::bigint[]) RETURNING owner
+"""
+_POSTED = f"""
+SELECT run_id, owner, messages FROM teamrunner_runs WHERE {_OWNED} AND messages > acknowledged
+"""
+# A run is at the batch before this one or, if this statement is a repeat, at this one.
+_WRITE = """
+WITH moved AS (
+    UPDATE teamrunner_runs r SET
+        batches = b.batches, updated_at = b.updated_at, stop_reason = b.stop_reason,
+        acknowledged = b.acknowledged, interrupted = b.interrupted, cancelled = b.cancelled,
+        started_at = coalesce(b.started_at, r.started_at), labels = coalesce(b.labels, r.labels),
+        summary = coalesce(substr(%(data)b, b.at + b.size, b.summary_size), r.summary)
+    FROM json_to_recordset(%(batches)s::json) b (
+        owner bigint, batches integer, updated_at float8, stop_reason text, acknowledged integer,
+        interrupted boolean, cancelled boolean, at integer, size integer,
+        started_at float8, labels uuid[], summary_size integer
+    )
+    WHERE r.owner = ANY(%(owners)s::bigint[]) AND r.owner = b.owner
+        AND r.batches IN (b.batches - 1, b.batches)
+    RETURNING r.run_id, r.owner, r.batches, b.at, b.size
+), added AS (
+    INSERT INTO teamrunner_batches SELECT run_id, batches, substr(%(data)b, at, size) FROM moved
+    ON CONFLICT DO NOTHING
+)
+SELECT owner FROM moved
+"""
+_READ = f"""
+SELECT started_at, {_OWNED}, batches, ARRAY(
+    SELECT body FROM teamrunner_batches b WHERE b.run_id = r.run_id AND number > %(cursor)s
+    ORDER BY number LIMIT {_BATCHES_PER_PAGE}
+) FROM teamrunner_runs r WHERE run_id = %(run)s
+"""
+_CURSORS = f"SELECT run_id, batches FROM teamrunner_runs WHERE run_id = ANY(%(runs)b) AND {_OWNED}"
+_FIND = f"""
+SELECT run_id, summary, {_OWNED}, last_answer > acknowledged, last_cancel > acknowledged, {_HEAD}
+FROM teamrunner_runs WHERE {{}} ORDER BY started_at DESC, run_id DESC LIMIT %(limit)s
+"""
+# It also takes the rows of owners that died before they stored an event.
+_REMOVE = """
+WITH named AS (
+    SELECT run_id, owner FROM teamrunner_runs WHERE run_id = ANY(%(runs)b) FOR UPDATE
+), lost AS (
+    SELECT run_id FROM named WHERE owner IS NULL OR owner <> ALL(%(owners)s::bigint[])
+), removed AS (
+    DELETE FROM teamrunner_runs WHERE run_id = ANY(%(runs)b) AND owner = ANY(%(owners)s::bigint[])
+        AND NOT EXISTS (SELECT FROM lost)
+), unstarted AS (
+    DELETE FROM teamrunner_runs WHERE started_at IS NULL AND lease_until <= now()
+)
+SELECT run_id FROM lost
+"""
+_POST = """
+WITH counted AS (
+    UPDATE teamrunner_runs SET messages = messages + 1,
+        last_answer = CASE WHEN %(answer)s THEN messages + 1 ELSE last_answer END,
+        last_cancel = CASE WHEN %(cancel)s THEN messages + 1 ELSE last_cancel END
+    WHERE run_id = %(run)s AND batches > 0 RETURNING run_id, messages
+)
+INSERT INTO teamrunner_inbox
+SELECT run_id, messages, %(key)s::bytea, %(token)s, %(body)s FROM counted RETURNING number
+"""
+_WAS_POSTED = "SELECT 1 FROM teamrunner_inbox WHERE run_id = %(run)s AND token = %(token)s"
+_UNREAD = """
+SELECT acknowledged, ARRAY(
+    SELECT body FROM teamrunner_inbox i WHERE i.run_id = r.run_id AND number > acknowledged
+    ORDER BY number
+) FROM teamrunner_runs r WHERE run_id = %(run)s AND batches > 0
+"""
+_MESSAGE = "SELECT body FROM teamrunner_inbox WHERE run_id = %(run)s AND number = %(number)s"
+_PUT_BLOB = """
+WITH run AS (
+    SELECT run_id FROM teamrunner_runs
+    WHERE run_id = %(run)s AND (%(owner)s::bigint IS NULL OR owner = %(owner)s) FOR SHARE
+), added AS (
+    INSERT INTO teamrunner_blobs SELECT run_id, %(key)s, %(data)b FROM run ON CONFLICT DO NOTHING
+)
+SELECT 1 FROM run
+"""
+_GET_BLOB = "SELECT data FROM teamrunner_blobs WHERE run_id = %(run)s AND key = %(key)s"
+_READ_ACCOUNT = "SELECT version, data FROM teamrunner_accounts WHERE name = %(name)s"
+_NEW_ACCOUNT = """
+INSERT INTO teamrunner_accounts VALUES (%(name)s, 1, %(data)b, ARRAY[%(token)s::bigint])
+ON CONFLICT DO NOTHING RETURNING version
+"""
+_WRITE_ACCOUNT = f"""
+UPDATE teamrunner_accounts SET version = version + 1, data = %(data)b,
+    tokens = %(token)s::bigint || tokens[:{_REMEMBERED_WRITES - 1}]
+WHERE name = %(name)s AND version = %(version)s RETURNING version
+"""
+_ACCOUNT_WRITES = """
+SELECT version, %(token)s = ANY(tokens) FROM teamrunner_accounts WHERE name = %(name)s
+"""
+
+
+class PostgresStore(Store):
+    """Keeps runs in a Postgres database, which processes on any number of machines may share.
+
+    It connects at its first use, and makes its tables if they are not there. It opens at most six
+    connections, works through a pooler in transaction mode, and need not be closed. Once it has
+    reached the database, it waits up to two minutes for one that is restarting.
+
+    Args:
+        dsn: A URL such as `postgresql://user:password@host/database`, or libpq's `key=value` form.
+        lease_seconds: How long the runs of a process that has died stay busy: 1 to 86,400.
+
+    Raises:
+        TeamConfigError: If an argument is malformed.
+        ImportError: Without the extra `postgres`.
+    """
+
+    def __init__(self, dsn: str, *, lease_seconds: float = 30) -> None:
+        if _LACKING:
+            raise missing("postgres", _LACKING)
+        least, most = _LEASE_SECONDS
+        if type(lease_seconds) not in (int, float) or not least <= lease_seconds <= most:
+            raise TeamConfigError(
+                f"lease_seconds must be from {least} to {most:,}, not {lease_seconds!r}"
+            )
+        self._database = pg.Connections(dsn, _SCHEMA)
+        self._backend = _Backend(self._database, float(lease_seconds))
+        self._mutex = threading.Lock()
+        self._writer: Writer | None = None
+
+    @property
+    def address(self) -> str:
+        """The database's URL, without its password."""
+        return self._database.address
+
+    def __repr__(self) -> str:
+        return f"PostgresStore({self.address!r})"
+
+    @asynccontextmanager
+    async def take(self, run_id: str, parent: str | None = None) -> AsyncIterator[Journal]:
+        """Become the run's only owner. Leaving raises a failed write that no `flush` has."""
+        held, journal = ExitStack(), _Owner(checked_id(run_id), parent)
+        try:
+            await self._database.complete(partial(self._take, held, journal))
+            try:
+                yield journal
+            finally:
+                if committed := journal.hurry():
+                    # Here an outage holds no thread.
+                    with anyio.CancelScope(shield=True):
+                        await committed.wait()
+        finally:
+            await run_to_completion(held.close)
+        if not journal.reported:
+            journal.raise_error()
+
+    async def read(self, run_id: str, cursor: int = 0) -> EventPage:
+        # Each new run reads itself once it is taken, which is not worth a statement.
+        owner = self._backend.owners.get(run_id := checked_id(run_id))
+        if owner and owner.has_run and owner.is_empty and not owner.error:
+            return EventPage(owned=True)
+        rows = await self._database.query(_READ, {"run": run_id.encode(), "cursor": cursor})
+        if not rows:
+            return EventPage()
+        ((started_at, owned, batches, bodies),) = rows
+        if len(bodies) != max(0, min(batches - cursor, _BATCHES_PER_PAGE)):
+            raise self._backend.damaged(run_id)
+        events = await anyio.to_thread.run_sync(self._backend.parse, bodies) if bodies else []
+        cursor += len(bodies)
+        return EventPage(events, cursor, started_at, owned, more=cursor < batches)
+
+    async def changed(self, cursors: Mapping[str, int]) -> Collection[str]:
+        rows = await self._database.query(_CURSORS, {"runs": [id_.encode() for id_ in cursors]})
+        heads = {name.decode(): batches for name, batches in rows}
+        return {id_ for id_, cursor in cursors.items() if heads.get(id_) != cursor}
+
+    async def find(self, query: RunQuery) -> list[RunInfo]:
+        conditions = ["started_at IS NOT NULL"]
+        values: dict[str, object] = {"limit": query.limit, "status": query.status}
+        if query.run_id is not None:
+            conditions.append("run_id = %(run)s")
+            values["run"] = query.run_id.encode()
+        if query.status == "running":
+            conditions.append(_RUNNING)
+        elif query.status:
+            conditions.append(f"status = %(status)s AND NOT {_RUNNING}")
+        if labels := query.labels:
+            conditions.append("labels @> %(labels)s::uuid[]")
+            values["labels"] = _array(label.hex() for label in labels)
+        if query.after:
+            conditions.append("(started_at, run_id) < (%(time)s, %(before)s)")
+            values |= {"time": query.after[0], "before": query.after[1].encode()}
+        rows = await self._database.query(_FIND.format(" AND ".join(conditions)), values)
+        if len(rows) > _BATCHES_PER_PAGE:
+            return await anyio.to_thread.run_sync(_infos, rows)
+        return _infos(rows)
+
+    async def remove(self, run_ids: Collection[str]) -> None:
+        owners = [owner for id_ in run_ids if (owner := self._backend.owners.get(id_))]
+        for owner in owners:
+            # To find its row gone is now no fault.
+            owner.reported = True
+        values = {"runs": [id_.encode() for id_ in run_ids], "owners": _tokens(owners)}
+        for (name,) in await self._database.query(_REMOVE, values):
+            raise busy(name.decode())
+
+    async def add_message(self, run_id: str, message: Message, key: str | None) -> bool:
+        values = {
+            "run": (run_id := checked_id(run_id)).encode(),
+            "key": None if key is None else key.encode(),
+            "token": _token(),
+            "body": message.to_json().encode(),
+            "answer": isinstance(message, QuestionAnswered),
+            "cancel": isinstance(message, RunStopping),
+        }
+        try:
+            if not await self._database.query(_POST, values):
+                raise unknown_run(run_id)
+        except pg.Duplicate:
+            return bool(await self._database.query(_WAS_POSTED, values))
+        return True
+
+    async def unread(self, run_id: str) -> list[InboxMessage]:
+        rows = await self._database.query(_UNREAD, {"run": (id_ := checked_id(run_id)).encode()})
+        if not rows:
+            raise unknown_run(id_)
+        ((read, bodies),) = rows
+        return [self._backend.parse_message(n, body) for n, body in enumerate(bodies, read + 1)]
+
+    def blobs(self, run_id: str) -> BlobStore:
+        return _Blobs(self._backend, checked_id(run_id))
+
+    async def read_account(self, name: str) -> tuple[int, bytes] | None:
+        rows = await self._database.query(_READ_ACCOUNT, {"name": clean(name).encode()})
+        return (rows[0][0], rows[0][1]) if rows else None
+
+    async def write_account(self, name: str, data: bytes, version: int) -> bool:
+        values = {"name": clean(name).encode(), "data": data, "version": version, "token": _token()}
+        tries = 0
+
+        def write() -> bool:
+            nonlocal tries
+            tries += 1
+            written = self._database.shared(_WRITE_ACCOUNT if version else _NEW_ACCOUNT, values)
+            if written or tries == 1:
+                return bool(written)
+            # An earlier try may have been committed, and others' writes after it.
+            for latest, ours in self._database.shared(_ACCOUNT_WRITES, values):
+                if ours or latest - version <= _REMEMBERED_WRITES:
+                    return bool(ours)
+                raise StoreError(f"cannot tell whether account {quote(name)} was written")
+            return False
+
+        return await self._database.complete(write)
+
+    # The rest blocks, and runs in threads.
+
+    def _take(self, held: ExitStack, owner: "_Owner") -> None:
+        backend, run_id = self._backend, owner.run_id
+        with self._mutex:
+            # Even an owner whose lease is over keeps its run from others in this process.
+            if backend.owners.get(run_id, owner) is not owner:
+                raise busy(run_id)
+            writer = self._writer = self._writer or Writer(backend)
+            if run_id not in backend.owners:
+                backend.owners[run_id] = owner
+                held.callback(self._leave, owner)
+        values = {"run": run_id.encode(), "owner": owner.token, "lease": backend.lease_seconds}
+        since = clocks()
+        try:
+            rows = self._database.shared(_TAKE, values)
+        except pg.Outage:
+            # It may have been taken all the same.
+            owner.may_have_run = True
+            raise
+        if not rows:
+            raise busy(run_id)
+        ((posted, *head),) = rows
+        owner.begin(writer, Head(*head), posted)
+        owner.leased(since, backend.lease_seconds * _SURE_PART)
+        owner.has_run = owner.may_have_run = True
+        writer.journals[run_id] = owner
+        held.callback(writer.journals.pop, run_id)
+        held.callback(owner.close)
+
+    def _leave(self, owner: "_Owner") -> None:
+        values = {"run": owner.run_id.encode(), "owner": owner.token}
+        if owner.may_have_run:
+            with suppress(StoreError):
+                pg.retrying(partial(self._database.shared, _RELEASE, values), _RELEASE_SECONDS)
+        with self._mutex:
+            del self._backend.owners[owner.run_id]
+            if self._writer and not self._backend.owners:
+                self._writer.close()
+                self._writer = None
+
+
+class _Owner(BatchJournal):
+    """A journal with the number that marks its run's row."""
+
+    def __init__(self, run_id: str, parent: str | None) -> None:
+        super().__init__(run_id, parent)
+        self.token = _token()
+        self.has_run = self.may_have_run = False
+
+
+class _Backend:
+    """The writer's statements. `owners` are the runs that this store has taken, or is taking."""
+
+    def __init__(self, database: "pg.Connections", lease_seconds: float) -> None:
+        self.database = database
+        self.lease_seconds = lease_seconds
+        self.owners: dict[str, _Owner] = {}
+        self._renewed = clocks()
+        self._failing_since: float | None = None
+
+    def write(self, batches: Sequence[Batch]) -> None:
+        for some in _statements(batches):
+            owners = [self.owners[batch.journal.run_id] for batch in some]
+            rows, parts, at = [], [], 1
+            for batch, owner in zip(some, owners, strict=True):
+                parts.append(body := b"\n".join(batch.lines))
+                rows.append(row := batch.head._asdict())
+                row.update(owner=owner.token, at=at, size=len(body))
+                at += len(body)
+                if summary := batch.summary:
+                    parts.append(summary.body)
+                    at += len(summary.body)
+                    row.update(started_at=summary.started_at, summary_size=len(summary.body))
+                    row["labels"] = [label.hex() for label in summary.labels]
+            values = {
+                "batches": to_json(rows).decode(),
+                "data": b"".join(parts),
+                "owners": _tokens(owners),
+            }
+            written = pg.retrying(partial(self.database.execute, _WRITE, values))
+            for owner in _not_among(owners, written):
+                owner.fail(_lost(owner.run_id))
+
+    def poll(self, journals: dict[str, BatchJournal]) -> None:
+        """An outage is not waited out here, where it would hold up the writer's end."""
+        try:
+            self._renew(journals)
+            for name, token, posted in self.database.execute(_POSTED, {}):
+                if (owner := self.owners.get(name.decode())) and owner.token == token:
+                    owner.heard_of(posted)
+        except pg.Outage:
+            self._failing_since = self._failing_since or time.monotonic()
+            if time.monotonic() - self._failing_since > pg.OUTAGE_SECONDS:
+                raise
+        else:
+            self._failing_since = None
+
+    def close(self) -> None:
+        self._failing_since = None
+
+    async def message(self, run_id: str, number: int) -> InboxMessage:
+        values = {"run": run_id.encode(), "number": number}
+        for (body,) in await self.database.query(_MESSAGE, values):
+            return self.parse_message(number, body)
+        raise self.damaged(run_id)
+
+    def explain(self, verb: str, error: Exception) -> StoreError:
+        return self.database.explain(verb, error)
+
+    def parse(self, bodies: Sequence[bytes]) -> list[Event]:
+        try:
+            return [parse_event(line) for body in bodies for line in body.splitlines()]
+        except ValueError as error:
+            raise self._unreadable() from error
+
+    def parse_message(self, number: int, body: bytes) -> InboxMessage:
+        (message,) = self.parse([body])
+        if not isinstance(message, Message):
+            raise self._unreadable()
+        return InboxMessage(number, message)
+
+    def damaged(self, run_id: str) -> StoreError:
+        return StoreError(
+            f"{self.database.address} is damaged (a row of run {quote(run_id)} is missing); "
+            "restore it from a backup"
+        )
+
+    def _unreadable(self) -> StoreError:
+        return StoreError(
+            f"{self.database.address} holds an event that this version cannot read; "
+            "upgrade teamrunner"
+        )
+
+    def _renew(self, journals: dict[str, BatchJournal]) -> None:
+        now = clocks()
+        passed = max(abs(a - b) for a, b in zip(now, self._renewed, strict=True))
+        if passed < self.lease_seconds * _RENEWAL_PART:
+            return
+        owners = [each for each in list(journals.values()) if isinstance(each, _Owner)]
+        values = {"owners": _tokens(owners), "lease": self.lease_seconds}
+        for owner in _not_among(owners, self.database.execute(_RENEW, values)):
+            # One that has left meanwhile freed its run itself.
+            if journals.get(owner.run_id) is owner:
+                owner.fail(_lost(owner.run_id))
+        self._renewed = now
+        for owner in owners:
+            if not owner.failed:
+                owner.leased(now, self.lease_seconds * _SURE_PART)
+
+
+class _Blobs:
+    def __init__(self, backend: _Backend, run_id: str) -> None:
+        self._backend = backend
+        self._run_id = run_id
+
+    async def put(self, key: str, data: bytes) -> None:
+        owner = self._backend.owners.get(self._run_id)
+        token = owner.token if owner and owner.has_run else None
+        values = {"run": self._run_id.encode(), "owner": token, "key": key.encode(), "data": data}
+        if not await self._backend.database.query(_PUT_BLOB, values):
+            raise _lost(self._run_id) if token else unknown_run(self._run_id)
+
+    async def get(self, key: str) -> bytes:
+        values = {"run": self._run_id.encode(), "key": key.encode()}
+        for (data,) in await self._backend.database.query(_GET_BLOB, values):
+            return bytes(data)
+        raise KeyError(f"run {quote(self._run_id)} has no blob {key}")
+
+
+def _statements(batches: Sequence[Batch]) -> Iterator[list[Batch]]:
+    """Group batches in order. A statement can change a run's row only once."""
+    some: dict[BatchJournal, Batch] = {}
+    size = 0
+    for batch in batches:
+        if some and (batch.journal in some or size + batch.size > _STATEMENT_BYTES):
+            yield list(some.values())
+            some, size = {}, 0
+        some[batch.journal] = batch
+        size += batch.size
+    if some:
+        yield list(some.values())
+
+
+def _not_among(owners: Sequence[_Owner], rows: Sequence["pg.Row"]) -> list[_Owner]:
+    found = {token for (token,) in rows}
+    return [owner for owner in owners if owner.token not in found]
+
+
+def _infos(rows: Sequence["pg.Row"]) -> list[RunInfo]:
+    return [
+        info_of(
+            name.decode(),
+            json.loads(summary),
+            Head(*head),
+            owned=owned,
+            answered=answered,
+            cancelled=cancelled,
+        )
+        for name, summary, owned, answered, cancelled, *head in rows
+    ]
+
+
+def _lost(run_id: str) -> StoreError:
+    return StoreError(
+        f"run {quote(run_id)} is no longer owned: its lease ran out, and another owner took it"
+    )
+
+
+def _token() -> int:
+    return 1 + secrets.randbits(62)
+
+
+def _tokens(owners: Sequence[_Owner]) -> str:
+    return _array(str(owner.token) for owner in owners)
+
+
+def _array(items: Iterator[str]) -> str:
+    """Write an array of numbers or hex digits, in a small part of the time that psycopg takes."""
+    return f"{{{','.join(items)}}}"
