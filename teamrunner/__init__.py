@@ -69,6 +69,8 @@ if TYPE_CHECKING:
     from teamrunner.llm.protocol import ToolCall as ToolCall
     from teamrunner.runner.run import TeamRun as TeamRun
     from teamrunner.runner.runner import TeamRunner as TeamRunner
+    from teamrunner.store.accounts import AccountInfo as AccountInfo
+    from teamrunner.store.accounts import Spend as Spend
     from teamrunner.store.blobs import BlobStore as BlobStore
     from teamrunner.store.following import EventPage as EventPage
     from teamrunner.store.listing import RunInfo as RunInfo
@@ -158,6 +160,8 @@ _HOMES = {
     "ToolCall": "llm.protocol",
     "TeamRun": "runner.run",
     "TeamRunner": "runner.runner",
+    "AccountInfo": "store.accounts",
+    "Spend": "store.accounts",
     "BlobStore": "store.blobs",
     "EventPage": "store.following",
     "RunInfo": "store.listing",

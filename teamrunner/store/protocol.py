@@ -11,9 +11,11 @@ from typing import Any, Protocol
 
 import anyio
 
-from teamrunner.core.errors import FatalError, TeamConfigError, TeamRunnerError
+from teamrunner.core.budget import Budget
+from teamrunner.core.errors import FatalError, InboxError, TeamConfigError, TeamRunnerError
 from teamrunner.core.events import (
     Event,
+    GuidanceGiven,
     QuestionAnswered,
     RunEnded,
     RunResumed,
@@ -32,9 +34,10 @@ from teamrunner.core.inbox import (
 from teamrunner.core.limits import check_count
 from teamrunner.core.questions import Question
 from teamrunner.core.result import TeamRunResult, result_of
-from teamrunner.core.state import RunState
+from teamrunner.core.state import RESUMABLE, RunState
 from teamrunner.core.tasks import Verdict
 from teamrunner.core.text import clean, quote
+from teamrunner.store import accounts
 from teamrunner.store.blobs import BlobStore
 from teamrunner.store.following import EventPage as EventPage
 from teamrunner.store.following import Follower, reader_of
@@ -234,6 +237,17 @@ class Store(ABC):
         """Stop a run with `cancelled`, keeping its work. For one that has ended it does nothing."""
         await send(self, run_id, cancel_message())
 
+    async def set_budget(self, account: str, budget: Budget) -> None:
+        """Set the ceiling on all runs of an account together. What it has spent still counts.
+
+        `Budget()` only counts. Raises `TeamConfigError` for `max_seconds`.
+        """
+        await accounts.set_budget(self, account, budget)
+
+    async def account(self, account: str) -> accounts.AccountInfo:
+        """Return an account's budget and spending. Raises `TeamConfigError` if it has no budget."""
+        return await accounts.info(self, account)
+
     async def delete(self, run_id: str, *more: str) -> None:
         """Remove runs, all or none, and erase their events, messages and blobs.
 
@@ -333,6 +347,11 @@ async def send(store: Store, run_id: str, message: Message) -> None:
     check_before_sending(state, message)
     if takes(state, message):
         await post(store, checked_id(run_id), message)
+        # The owner may have ended the run between our look at it and its last at the inbox.
+        if isinstance(message, GuidanceGiven) and state.can_resume:
+            over = (await store.info(run_id)).stop_reason not in (None, *RESUMABLE)
+            if over and message in (each.message for each in await store.unread(run_id)):
+                raise InboxError("the run ended before it read this; resume it with a message")
 
 
 async def state_with_unread(store: Store, run_id: str) -> RunState:

@@ -550,6 +550,20 @@ async def test_a_resume_waits_for_an_owner_that_is_stopping_or_has_an_answer_to_
     assert (await store.events("job"))[-1] == notice(9)
 
 
+async def test_guidance_that_a_run_ends_before_reading_is_reported(store):
+    events, _ = await recorded()
+    await keep(store, events[:3])
+    add = store.add_message
+
+    async def too_late(*message):
+        await keep(store, events[3:])
+        return await add(*message)
+
+    store.add_message = too_late
+    with pytest.raises(InboxError, match="ended before it read this"):
+        await store.tell("job", "Be brief")
+
+
 # Accounts
 
 
