@@ -8,7 +8,7 @@ import os
 import signal
 import sys
 from importlib import import_module
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated, Literal, NoReturn
 
 import typer
 from typer import Argument, Context, Option
@@ -16,6 +16,8 @@ from typer import Argument, Context, Option
 from teamrunner.cli.flags import (
     ASKING_FLAGS,
     DEFAULT_MAX_AGENTS,
+    RUNS_SHOWN,
+    STORE_VARIABLE,
     TEAM_FLAGS,
     TEMPORAL_ADDRESS,
     checked_flags,
@@ -47,7 +49,12 @@ MaxTotalTokens = Annotated[
     int | None, Option(min=1, metavar="N", help="Stop before the tokens could pass this.")
 ]
 Store = Annotated[
-    str | None, Option(metavar="FILE", help="The journal, if not the one in your data folder.")
+    str | None,
+    Option(
+        metavar="FILE|URL",
+        help=f"The journal: a file, or postgresql://USER@HOST/DATABASE. Else {STORE_VARIABLE}, "
+        "else the one in your data folder.",
+    ),
 ]
 RunId = Annotated[str, Argument(metavar="RUN_ID", help="As `teamrunner runs` lists it.")]
 AsJson = Annotated[
@@ -173,13 +180,11 @@ def resume(
 def answer(
     run_id: RunId,
     question_id: Annotated[
-        str | None, Argument(metavar="[QUESTION_ID]", help="The question that is answered.")
+        str | None, Argument(metavar="QUESTION_ID", help="The question that is answered.")
     ] = None,
     text: Annotated[
         str | None,
-        Argument(
-            metavar="[TEXT]", help="The answer, or feedback with --yes or --no. - reads stdin."
-        ),
+        Argument(metavar="TEXT", help="The answer, or feedback with --yes or --no. - reads stdin."),
     ] = None,
     *,
     yes: Annotated[bool, Option("--yes", help="Approve the plan or the tool call.")] = False,
@@ -236,13 +241,24 @@ def cancel(run_id: RunId, store: Store = None) -> Status:
 
 @app.command()
 def runs(
+    status: Annotated[
+        Literal["running", "waiting", "interrupted", "ended"] | None,
+        Option(help="List only these."),
+    ] = None,
+    limit: Annotated[
+        int | None,
+        Option(min=1, metavar="N", help=f"The most to list: {RUNS_SHOWN}, or all with --json."),
+    ] = None,
+    after: Annotated[
+        str | None, Option(metavar="RUN_ID", help="List those that come after this one.")
+    ] = None,
     store: Store = None,
     as_json: Annotated[bool, Option("--json", help="Print the list as JSON.")] = False,
 ) -> Status:
     """List the runs in the journal, the latest first."""
     from teamrunner.cli import history, journal
 
-    return history.list_runs(journal.store_at(store), as_json=as_json)
+    return history.list_runs(journal.store_at(store), status, limit, after, as_json=as_json)
 
 
 @app.command()

@@ -26,6 +26,8 @@ _NO_MODEL = (
     "openai/gpt-5.4-mini (with an API key), ollama/NAME, or local/small (a 3.4 GB download)"
 )
 DEFAULT_MAX_AGENTS = 10
+STORE_VARIABLE = "TEAMRUNNER_STORE"
+RUNS_SHOWN = 50
 TEMPORAL_ADDRESS = "localhost:7233"
 _MAX_GOAL_BYTES = MAX_GOAL_CHARS * 4
 _CLASHES = {

@@ -8,14 +8,16 @@ from pathlib import Path
 
 import anyio
 
-from teamrunner.cli.journal import RunRef, output_file, store_errors
+from teamrunner.cli.flags import RUNS_SHOWN
+from teamrunner.cli.journal import RunRef, command_line, name_of, output_file, store_flag
 from teamrunner.cli.output import Status, counted, harmless, one_line, stdout_width, write_output
 from teamrunner.cli.screen import Screen
 from teamrunner.core.errors import TeamConfigError, unknown
 from teamrunner.core.state import RunState
 from teamrunner.core.tasks import Attempt, TeamTask
 from teamrunner.core.text import quote
-from teamrunner.store.sqlite import SQLiteStore
+from teamrunner.store.listing import RunStatus
+from teamrunner.store.protocol import Store, busy
 from teamrunner.workspace.saving import replace_file
 
 _MAX_ID_WIDTH = 30
@@ -24,13 +26,21 @@ _MAX_REASON_CHARS = 200
 _MARKED_BYTES = 200
 
 
-def list_runs(store: SQLiteStore, *, as_json: bool) -> Status:
-    with store_errors():
-        found = anyio.run(store.runs)
+def list_runs(
+    store: Store, status: RunStatus | None, limit: int | None, after: str | None, *, as_json: bool
+) -> Status:
+    """Print a page of runs, which begins after the run with the id `after`."""
+    # A script must not take a page for the whole.
+    most = limit or (None if as_json else RUNS_SHOWN)
+    with RunRef(store, after or "").errors():
+        cursor = None if after is None else anyio.run(store.info, after).cursor
+        found = anyio.run(lambda: store.runs(status=status, limit=most and most + 1, after=cursor))
+    screen, more, found = Screen(), most and len(found) > most, found[:most]
     if as_json:
         write_output(json.dumps([asdict(run) for run in found], indent=2))
     elif not found:
-        Screen().say(f"there are no runs in {store.path}")
+        kind = "".join(f"{word} " for word in (after and "more", status) if word)
+        screen.say(f"there are no {kind}runs in {name_of(store)}")
     else:
         width = stdout_width()
         id_width = min(max(len(run.run_id) for run in found), _MAX_ID_WIDTH)
@@ -41,16 +51,22 @@ def list_runs(store: SQLiteStore, *, as_json: bool) -> Status:
             head = f"{harmless(run.run_id):{id_width}}  {state:{state_width}}  {began}  "
             lines.append(head + one_line(run.goal, max(width - len(head) - 4, 20)))
         write_output("\n".join(lines))
+    if more:
+        options = [*store_flag(store), *(["--status", status] if status else [])]
+        options += [f"--limit={limit}"] * bool(limit) + ["--json"] * as_json
+        screen.show(f"for more: {command_line('runs', *options, f'--after={found[-1].run_id}')}")
     return Status.DONE
 
 
-def delete(store: SQLiteStore, run_ids: list[str]) -> Status:
+def delete(store: Store, run_ids: list[str]) -> Status:
     screen = Screen()
-    with store_errors():
-        states = {run.run_id: run.status for run in anyio.run(store.runs)}
     # An error is about the first that is unknown or running.
-    refused = (run_id for run_id in run_ids if states.get(run_id, "running") == "running")
-    with RunRef(store, next(refused, run_ids[0])).errors():
+    for run in (RunRef(store, run_id) for run_id in run_ids):
+        with run.errors():
+            anyio.run(store.info, run.run_id)
+            if run.is_running():
+                raise busy(run.run_id)
+    with RunRef(store, run_ids[0]).errors():
         anyio.run(lambda: store.delete(*run_ids))
     for run_id in dict.fromkeys(run_ids):
         screen.say(f"deleted the run {run_id}", "dim")
@@ -151,13 +167,12 @@ def report(run: RunRef, output: str, *, force: bool) -> Status:
         replaceable = start is not None and (not start or MARK in start)
         file = output_file(output, run.store, force=force or replaceable)
     with run.errors():
+        # Asked first, so that a run which ends meanwhile is not taken for one that died.
+        running = run.is_running()
         events = anyio.run(run.store.events, run.run_id)
         if not events:
             raise TeamConfigError(f"the run {quote(run.run_id)} has only just begun; try again")
-        statuses = {each.run_id: each.status for each in anyio.run(run.store.runs)}
-    # One that ended after its events were read was still running then.
-    interrupted = statuses.get(events[0].run_id) == "interrupted"
-    page = page_of(facts_of(events, "interrupted" if interrupted else "running", time.time()))
+    page = page_of(facts_of(events, "running" if running else "interrupted", time.time()))
     if file is None:
         write_output(page)
         return Status.DONE

@@ -17,6 +17,7 @@ MAX_LINE_CHARS = 4_000
 _WIDTH_OF_A_PIPE = 200
 # Control codes, lone surrogates, and the marks that reorder or break a line.
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_PASSWORD = re.compile(r"(postgres[\w+]*:/+[^\s:/@]*:)\S+(?=@)|([?&](?:ssl)?password=)[^\s&]+")
 # From the library's words in an error to the command's.
 _FLAGS = {
     r", or pass api_key| or api_key|, api_key or wire_format": "",
@@ -81,9 +82,14 @@ def write_error(message: str) -> None:
     if sys.stderr is None:
         return
     try:
-        sys.stderr.write(f"error: {one_line(message, MAX_LINE_CHARS)}\n")
+        sys.stderr.write(f"error: {one_line(without_passwords(message), MAX_LINE_CHARS)}\n")
     except OSError:
         silence(sys.stderr)
+
+
+def without_passwords(text: str) -> str:
+    """Mask the password of a database's address, such as an error repeats if it was misplaced."""
+    return _PASSWORD.sub(lambda found: f"{found[1] or found[2]}***", text)
 
 
 def silence(stream: TextIO) -> None:

@@ -140,7 +140,6 @@ class Prompt:
             os.close(keyboard)
 
     async def _ask(self, question: Question, keyboard: int, console: Console) -> Answer | None:
-        self._forget_keys(keyboard)
         title, body = rows_of(question, console.width)
         console.print(Text("\n".join(title), "bold yellow"), soft_wrap=True)
         if body:
@@ -150,12 +149,14 @@ class Prompt:
         whole = f" all {counted(len(body), 'line')}" if len(body) > 1 else ""
         prompts = {"plan": f"Approve{whole}? [y/n] ", "tool": f"Allow{whole}? [y/N] "}
         while True:
+            self._forget_keys(keyboard)
             console.print(Text(prompts.get(question.kind, "Answer: "), "bold"), end="")
             typed = b""
             try:
                 typed = await self._next_lines(keyboard)
             finally:
                 if not typed.endswith(b"\n"):
+                    self._forget_keys(keyboard)
                     console.print()
             if max(map(len, typed.split(b"\n"))) >= _MAX_LINE_BYTES - 1:
                 console.print("That line is too long for a terminal; give it to `answer` on stdin.")
@@ -167,7 +168,7 @@ class Prompt:
                 return text if question.kind == "text" else _verdict_of(text)
 
     def _forget_keys(self, keyboard: int) -> None:
-        """A "y" that was typed before the question was shown is no answer to it."""
+        """Keys from before a prompt are no answer to it, and half an answer is for nobody else."""
         if self._reading and self._reading.done():
             self._reading = None
         if sys.platform != "win32":

@@ -80,7 +80,7 @@ class _ServedTeam:
         """Find the operator's mistakes before a caller does, and keep the models open."""
         spec, members = self._spec, self.runner.team.members
         with store_errors():
-            await self._store.runs()
+            await self._store.runs(limit=1)
         caps_cost = self._budget is not None and self._budget.max_cost_usd is not None
         assert spec.agent
         async with spec.agent:

@@ -17,7 +17,7 @@ from teamrunner.agents.options import checked_workspace
 from teamrunner.agents.registry import AgentRegistry
 from teamrunner.checks import CommandCheck
 from teamrunner.cli.approval import FlagApprover, checked_rules
-from teamrunner.cli.journal import store_at
+from teamrunner.cli.journal import usual_files
 from teamrunner.cli.output import Status, counted, write_error
 from teamrunner.cli.screen import Screen
 from teamrunner.cli.settings import DesignedMember, Settings, provider_of
@@ -28,7 +28,7 @@ from teamrunner.core.text import quote
 from teamrunner.runner.checks import Checker
 from teamrunner.runner.runner import TeamRunner, build_runner
 from teamrunner.runner.spec import DEFAULT_CONFIG, MemberSpec, TeamSpec, default_team
-from teamrunner.store.sqlite import SQLiteStore
+from teamrunner.store.protocol import Store
 from teamrunner.tools.permissions import Permissions
 from teamrunner.workspace.git import GitError, GitWorktrees, InPlace, PrivateCopies, open_repository
 from teamrunner.workspace.git.checkout import survey
@@ -37,9 +37,7 @@ from teamrunner.workspace.git.checkout import survey
 _CONFIG_DEFAULTS: dict[int, dict[str, Any]] = {1: {"synthesize": True}, 2: DEFAULT_CONFIG}
 
 
-def team_of(
-    settings: Settings, store: SQLiteStore | None, screen: Screen
-) -> tuple[TeamSpec, Settings]:
+def team_of(settings: Settings, store: Store | None, screen: Screen) -> tuple[TeamSpec, Settings]:
     """Return the team, and the settings with its file's digest and its repository filled in.
 
     `store` is None for a command that starts no run itself. The team then has no approver either.
@@ -55,7 +53,7 @@ def team_of(
             spec, digest = _from_file(settings, options, screen)
         settings = replace(settings, team_digest=digest)
     if store:
-        spec = replace(spec, hidden_files=store_at(None).local_files())
+        spec = replace(spec, hidden_files=usual_files())
         _warn_of_default_journal(spec, store, screen)
     isolation = spec.options.get("isolation")
     repository = str(isolation.repo) if isinstance(isolation, GitWorktrees) else None
@@ -150,7 +148,7 @@ def _with_flags(config: TeamConfig, settings: Settings) -> TeamConfig:
 
 
 def _permissions(
-    settings: Settings, folder: Path | None, store: SQLiteStore | None, screen: Screen
+    settings: Settings, folder: Path | None, store: Store | None, screen: Screen
 ) -> dict[str, Any]:
     asks = settings.ask_later or screen.can_ask
     return {
@@ -160,7 +158,7 @@ def _permissions(
     }
 
 
-def _warn_of_default_journal(spec: TeamSpec, store: SQLiteStore, screen: Screen) -> None:
+def _warn_of_default_journal(spec: TeamSpec, store: Store, screen: Screen) -> None:
     """Warn if commands can reach the default journal. The run warns of its own."""
     edited = set(map(spec.folder_of, spec.members))
     if not isinstance(spec.options.get("isolation"), InPlace):

@@ -184,7 +184,8 @@ class Board:
         return None
 
     def _question(self, task_id: str | None) -> Text | None:
-        for question in self.timeline.state.open_questions():
+        waits = self.timeline.is_waiting(task_id)
+        for question in self.timeline.state.open_questions() if waits else ():
             if question.task_id == task_id:
                 return Text(one_line(f"{question.member_id} asks: {question.text}"), "yellow")
         return None
