@@ -45,6 +45,7 @@ from teamrunner.core.events import (
     ToolReturned,
     UsageReported,
     WorkKept,
+    WorkSaved,
     parse_event,
 )
 
@@ -93,5 +94,6 @@ __all__ = [
     "ToolReturned",
     "UsageReported",
     "WorkKept",
+    "WorkSaved",
     "parse_event",
 ]

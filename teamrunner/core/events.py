@@ -8,7 +8,7 @@ from pydantic import Field, TypeAdapter
 
 from teamrunner.core.budget import Budget
 from teamrunner.core.questions import Answer, Question
-from teamrunner.core.roster import MemberInfo, TeamConfig, Verification
+from teamrunner.core.roster import MemberInfo, Revision, TeamConfig, Verification
 from teamrunner.core.tasks import CheckResult, PlannedTask, TeamTask
 from teamrunner.core.usage import Usage
 
@@ -72,7 +72,7 @@ class MemberTaskEvent(TaskEvent):
 class RunStarted(BaseEvent):
     """The first event. `tasks` were on the board before the run, and `plan` is a ready one.
 
-    `members` and `verification` are the set-up that the run must still have when it is resumed.
+    `account` and `workspace` are those that were given to this run, if any.
     """
 
     goal: str
@@ -85,6 +85,8 @@ class RunStarted(BaseEvent):
     budget: Budget | None = None
     plan: tuple[PlannedTask, ...] | None = None
     verification: Verification = field(default_factory=Verification)
+    account: str | None = None
+    workspace: str | None = None
     type: Literal["run_started"] = "run_started"
 
 
@@ -95,6 +97,7 @@ class RunResumed(BaseEvent):
     members: tuple[MemberInfo, ...]
     budget: Budget | None
     running_seconds: float
+    revision: Revision | None = None
     type: Literal["run_resumed"] = "run_resumed"
 
 
@@ -282,6 +285,14 @@ class WorkKept(TaskEvent):
 
 
 @dataclass(slots=True)
+class WorkSaved(TaskEvent):
+    """The task's change to its copy is in this blob, from which another machine can restore it."""
+
+    blob: str
+    type: Literal["work_saved"] = "work_saved"
+
+
+@dataclass(slots=True)
 class CallCut(MemberEvent):
     """A call was interrupted, which uses no attempt. A task in progress went back to `todo`."""
 
@@ -458,7 +469,7 @@ Activity = UsageReported | TextDelta | ToolCalled | ToolReturned | StepSaved | G
 # What a call that asks a person, or leaves a note, reports.
 Asking = QuestionAsked | CallWaiting | CallContinued | GuidanceGiven
 # What a driver reports about the run as a whole.
-Remark = BudgetLeft | Notice
+Remark = BudgetLeft | Notice | WorkSaved
 
 _Planning = LeadAsked | LeadFailed | PlanProposed | ApprovalAsked | PlanReturned | Planned
 _Working = TaskPosted | TaskStarted | TaskSubmitted | TaskFailed

@@ -11,7 +11,7 @@ from teamrunner.core.forecast import affords
 from teamrunner.core.inbox import Message, reached_nobody, takes
 from teamrunner.core.limits import MAX_PLANS_RETURNED, TRIES
 from teamrunner.core.queue import Pool, Takers
-from teamrunner.core.roster import MemberInfo
+from teamrunner.core.roster import MemberInfo, Revision
 from teamrunner.core.stages import CallRequest, Purpose
 from teamrunner.core.state import RESUMABLE, RunState
 from teamrunner.core.tasks import TaskStatus, feedback_of
@@ -59,6 +59,7 @@ class Scheduler:
         now: float,
         unread: Sequence[Message] = (),
         follow_up: str | None = None,
+        revision: Revision | None = None,
     ) -> Step:
         """Resume a run whose state was folded from its journal, with what was sent meanwhile.
 
@@ -73,7 +74,7 @@ class Scheduler:
             )
             for task_id, call in self.state.calls.items()
         ]
-        resumed = ev.RunResumed(members, budget, self.state.running_seconds)
+        resumed = ev.RunResumed(members, budget, self.state.running_seconds, revision)
         # A cancel is not meant for this life if it came too late for the last, or before a message.
         is_new = follow_up not in (None, self.state.open_follow_up)
         if is_new or self.state.is_over or self.state.is_cancelled:

@@ -17,7 +17,7 @@ from teamrunner.core.limits import TRIES
 from teamrunner.core.plans import PlanRules
 from teamrunner.core.questions import AskedQuestion, Question
 from teamrunner.core.queue import Pool, Takers, TaskQueue
-from teamrunner.core.roster import MemberInfo, TeamRole
+from teamrunner.core.roster import MemberInfo, Revision, TeamRole
 from teamrunner.core.stages import STAGES, TASK_STAGES, Purpose, Stage
 from teamrunner.core.tasks import (
     Attempt,
@@ -360,6 +360,8 @@ class RunState:
         # Each task's failed reviews since its last verdict or the resume; and all with no verdict.
         self.review_failures: dict[str, list[ev.ReviewFailed]] = {}
         self.reviews_repeated: Counter[str] = Counter()
+        # The tasks in review that have not met the checks which the run was resumed with.
+        self._unchecked: set[str] = set()
         # Whether the latest call to start was a review: the phase, under the rounds schedule.
         self.reviewing = False
 
@@ -368,6 +370,10 @@ class RunState:
         # The ids of the tasks that have landed, in that order, and the files that they changed.
         self.landed: list[str] = []
         self.changed_files: set[str] = set()
+        # How many of them had landed at the latest follow-up, and at the latest of a finished run.
+        self.landed_earlier = self.landed_and_accepted = 0
+        # By task id, the blob that holds its change.
+        self.saved_work: dict[str, str] = {}
 
         # What the lead wrote and how the final checks went, until more tasks are added.
         self.written_output: str | None = None
@@ -455,6 +461,9 @@ class RunState:
         return self._leave_merge_queue(task.id)
 
     def _enqueue(self, task_id: str, purpose: Purpose) -> None:
+        if purpose is Purpose.REVIEW and task_id in self._unchecked:
+            self.waiting[purpose].discard(task_id)
+            purpose = Purpose.CHECK
         if purpose is Purpose.REVIEW:
             position = self.board.positions[task_id]
             self.waiting[purpose].put(task_id, position, self.reviewers_for(task_id))
@@ -613,6 +622,9 @@ class RunState:
         self._add(event.tasks)
 
     def _on_followed_up(self, event: ev.FollowedUp) -> None:
+        self.landed_earlier = len(self.landed)
+        if self.finished:
+            self.landed_and_accepted = len(self.landed)
         approving = (each for each in self.questions.values() if each.question.kind == "plan")
         decided = any(each.answer is not None for each in approving)
         if self.proposal is not None and self.lead and not decided:
@@ -691,6 +703,9 @@ class RunState:
 
     # Checks and review
 
+    def _on_checks_started(self, event: ev.ChecksStarted) -> None:
+        self._unchecked.discard(event.task_id)
+
     def _on_checks_passed(self, event: ev.ChecksPassed) -> None:
         attempt = self.board.tasks[event.task_id].history[-1]
         attempt.checks, attempt.diff = event.checks, event.diff
@@ -755,6 +770,9 @@ class RunState:
     def _on_work_kept(self, event: ev.WorkKept) -> None:
         self.board.tasks[event.task_id].branch = event.branch
 
+    def _on_work_saved(self, event: ev.WorkSaved) -> None:
+        self.saved_work[event.task_id] = event.blob
+
     def _leave_merge_queue(self, task_id: str) -> None:
         if self.merging == task_id:
             self.merging = None
@@ -792,6 +810,8 @@ class RunState:
     def _on_run_resumed(self, event: ev.RunResumed) -> None:
         self.running_seconds = event.running_seconds
         self._set_members(event.members)
+        if event.revision:
+            self._revise(event.revision)
         self.budget, self.out_of_budget, self.ended = event.budget, False, None
         if self.budget_left is not None:
             self.budget_left = Amount.up_to(None, None, None)
@@ -809,6 +829,26 @@ class RunState:
                 self._enqueue(task_id, purpose)
         for key in [key for key, call in self.parked.items() if self._restarts_for_free(call)]:
             self._unpark(key)
+
+    def _revise(self, revision: Revision) -> None:
+        """Have what is not yet done meet the new checks, and wait for no member that is gone."""
+        was, now, tasks = self.started.verification, revision.verification, self.board.tasks
+        self.started = replace(
+            self.started,
+            verification=now,
+            output_schema=revision.output_schema,
+            account=revision.account,
+            workspace=revision.workspace,
+        )
+        if now.final_checks != was.final_checks:
+            self.final_checks = None
+        if not set(now.checks) <= set(was.checks):
+            self._unchecked = {id_ for id_ in tasks if tasks[id_].status is TaskStatus.IN_REVIEW}
+        self._resumers = {id_: m for id_, m in self._resumers.items() if m in self._pool_of}
+        for task_id in list(self.board.ready.tickets):
+            self.board.offer(tasks[task_id])
+        for task_id in list(self.waiting[Purpose.REVIEW].tickets):
+            self._enqueue(task_id, Purpose.REVIEW)
 
     def _on_run_stopping(self, event: ev.RunStopping) -> None:
         self.stopping = event

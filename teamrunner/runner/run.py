@@ -177,7 +177,7 @@ class Run:
                     for each in INTERCEPTORS.get()
                 ]
                 journal, stored = await take_run(request, resources)
-                if stored and stored.ended and not (stored.can_resume or request.message):
+                if stored and stored.ended and request.only_reads(stored):
                     handle_of(self.task_board).lend(stored.board, None)
                     self._end(stored, None)
                     for feed in feeds:
@@ -277,7 +277,13 @@ class Driver:
                 if state.seq:
                     unread, now = [each.message for each in run.unread], time.time()
                     step = self._scheduler.resume(
-                        run.infos, run.budget, remarks, now, unread, run.request.message
+                        run.infos,
+                        run.budget,
+                        remarks,
+                        now,
+                        unread,
+                        run.request.message,
+                        run.revision,
                     )
                     self._obey(step, run.unread[-1].number if unread else 0)
                 else:
