@@ -47,8 +47,10 @@ _DEFAULTS: dict[str, Any] = {
 _SECRET = re.compile("password|secret|_key$")
 # libpq would take the rest of such a password for the host or the database, which errors name.
 _UNESCAPED = re.compile("[^/ ]*://[^@/]*[@/][^?]*@")
-# SQLSTATEs: a lost connection, a shutdown, a conflict, too many clients, a primary that stood down.
-_PASSING = ("08", "57P01", "57P02", "57P03", "57P05", "40", "53300", "25006")
+# SQLSTATEs: a lost connection, a conflict, a lack of room, a shutdown or a time-out, a wait for a
+# lock, and a primary that has stood down.
+_PASSING = ("08", "40", "53", "57", "55P03", "25006")
+_LOST = (psycopg.OperationalError, psycopg.errors.ConnectionTimeout)
 _CREATION_LOCK = int.from_bytes(b"TmRn")
 _limiter: RunVar[anyio.CapacityLimiter] = RunVar("teamrunner postgres threads")
 
@@ -180,9 +182,6 @@ class Connections:
                     f"{self._schema}".encode()
                 )
         return connection.execute("SELECT max(version) FROM teamrunner_format").fetchall()[0][0]
-
-
-_LOST = (psycopg.OperationalError, psycopg.errors.ConnectionTimeout)
 
 
 def pauses(seconds: float) -> Iterator[float]:

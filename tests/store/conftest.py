@@ -25,9 +25,10 @@ def spawn(store):
     """Start a part of tests/store/owners.py as a process of its own, on the store."""
     with ExitStack() as stack:
 
-        def start(part, *args, under=()):
+        def start(part, *args, under=(), dsn=None):
+            place = dsn or str(store.path)
             process = subprocess.Popen(
-                [*under, sys.executable, "-m", "tests.store.owners", part, str(store.path), *args],
+                [*under, sys.executable, "-m", "tests.store.owners", part, place, *args],
                 cwd=Path(__file__).parents[2],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,

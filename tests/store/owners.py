@@ -9,7 +9,8 @@ from itertools import count
 
 import anyio
 
-from teamrunner import current_call
+from teamrunner import Agent, Permissions, Verdict, current_call
+from teamrunner.llm.protocol import LLMResponse, Message, ToolCall
 from teamrunner.store.database import Database
 from teamrunner.store.locks import Locks
 from teamrunner.store.migration import migrate
@@ -227,6 +228,50 @@ async def die_migrating(store):
             say(path)
 
 
+async def told_to_go_on():
+    say("owner")
+    await anyio.to_thread.run_sync(sys.stdin.readline)
+
+
+async def report_end(runner):
+    say((await runner.run_until_done("Go", tasks=["a", "b"], run_id="job")).error)
+
+
+async def work_on(store):
+    """Finish the first task on a line of input, and say so if the second starts."""
+
+    async def first(prompt):
+        await told_to_go_on()
+        return "done"
+
+    await report_end(stored_runner(store, Script(first, lambda _: say("called") or "done")))
+
+
+async def use_a_tool(store):
+    """Approve a tool call on a line of input, and say so if the tool runs."""
+
+    async def refund() -> None:
+        say("refunded")
+
+    async def approve(request):
+        await told_to_go_on()
+        return Verdict(True)
+
+    class Model:
+        async def complete(self, request):
+            return LLMResponse(Message("assistant", "", (ToolCall("call", "refund", "{}"),)))
+
+    runner, asking = stored_runner(store), Permissions(ask=["refund"])
+    agent = Agent(Model(), tools=[refund], permissions=asking, approver=approve)
+    runner.bind_agent("worker", agent, None, "worker")
+    say((await runner.run_until_done("Go", tasks=["a"], run_id="job")).error)
+
+
+async def hang(store):
+    """Stay in a call, with nothing to write."""
+    await report_end(stored_runner(store, Script(lambda _: say("owner") or anyio.sleep_forever())))
+
+
 async def watch(store):
     say("ready")
     while True:
@@ -235,4 +280,9 @@ async def watch(store):
 
 if __name__ == "__main__":
     part, path, *arguments = sys.argv[1:]
-    anyio.run(globals()[part], SQLiteStore(path), *arguments)
+    if path.startswith("postgresql:"):
+        from teamrunner import PostgresStore
+
+        anyio.run(globals()[part], PostgresStore(path, lease_seconds=1), *arguments)
+    else:
+        anyio.run(globals()[part], SQLiteStore(path), *arguments)
