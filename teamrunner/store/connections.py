@@ -14,14 +14,16 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 from urllib.parse import quote, urlencode
 
 import anyio
 import psycopg
 from anyio.lowlevel import RunVar
+from psycopg.adapt import Transformer
 from psycopg.conninfo import conninfo_to_dict
+from psycopg.pq import DiagnosticField, ExecStatus, Format
 
 from teamrunner.core.errors import TeamConfigError, describe
 from teamrunner.store.journal import run_to_completion
@@ -51,6 +53,12 @@ _UNESCAPED = re.compile("[^/ ]*://[^@/]*[@/][^?]*@")
 # lock, and a primary that has stood down.
 _PASSING = ("08", "40", "53", "57", "55P03", "25006")
 _LOST = (psycopg.OperationalError, psycopg.errors.ConnectionTimeout)
+_PARAMETER = re.compile(r"\$(\w+)")
+# The server works out the type of any other value, which it gets as text.
+_TYPES = {
+    kind: psycopg.adapters.types[name].oid
+    for kind, name in {bytes: "bytea", int: "int8", float: "float8", bool: "bool"}.items()
+}
 _CREATION_LOCK = int.from_bytes(b"TmRn")
 _limiter: RunVar[anyio.CapacityLimiter] = RunVar("teamrunner postgres threads")
 
@@ -107,8 +115,7 @@ class Connections:
         """Run a statement once. It blocks, and raises `StoreError` or one of its kinds."""
         try:
             with self._connection() as connection:
-                cursor = connection.execute(statement.encode(), values, binary=True)
-                return cursor.fetchall() if cursor.pgresult and cursor.pgresult.nfields else []
+                return _rows(connection, statement, values)
         except (psycopg.Error, UnicodeError) as error:
             failure = self._failure(error)
         # Raised out here, since the frames behind psycopg's own error hold the password.
@@ -182,6 +189,36 @@ class Connections:
                     f"{self._schema}".encode()
                 )
         return connection.execute("SELECT max(version) FROM teamrunner_format").fetchall()[0][0]
+
+
+def _rows(
+    connection: psycopg.Connection[Row], statement: str, values: Mapping[str, object]
+) -> list[Row]:
+    """Make one call to libpq. A cursor would take three times the CPU, on the path of each task."""
+    text, names = _numbered(statement)
+    given = [values[name] for name in names]
+    result = connection.pgconn.exec_params(
+        text,
+        [v if v is None or isinstance(v, bytes) else str(v).encode() for v in given],
+        [_TYPES.get(type(value), 0) for value in given],
+        [isinstance(value, bytes) for value in given],
+        Format.BINARY,
+    )
+    if result.status == ExecStatus.FATAL_ERROR:
+        if result.error_field(DiagnosticField.SQLSTATE):
+            raise psycopg.errors.error_from_result(result)
+        raise psycopg.OperationalError(result.error_message.decode(errors="replace"))
+    if not result.ntuples:
+        return []
+    (loader := Transformer(connection)).set_pgresult(result)
+    return loader.load_rows(0, result.ntuples, tuple)
+
+
+@cache
+def _numbered(statement: str) -> tuple[bytes, list[str]]:
+    """Turn each `$name` into a number, and return the names in that order."""
+    names = list(dict.fromkeys(_PARAMETER.findall(statement)))
+    return _PARAMETER.sub(lambda m: f"${names.index(m[1]) + 1}", statement).encode(), names
 
 
 def pauses(seconds: float) -> Iterator[float]:

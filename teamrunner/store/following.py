@@ -18,6 +18,8 @@ import anyio
 from teamrunner.core.events import Event
 
 _POLL_SECONDS = 0.1
+# Each poll that finds all runs quiet adds that much to the next pause, up to this many times.
+_MOST_PAUSES = 5
 # A follower that falls further behind than this reads for itself again.
 _KEPT_EVENTS = 1_000
 # To let other tasks run after each event would cost far more than the event does.
@@ -80,7 +82,7 @@ class Reader:
         self._tails: WeakValueDictionary[tuple[str, float | None], _Tail] = WeakValueDictionary()
         self._waiting: dict[anyio.Event, tuple[_Tail, int]] = {}
         self._leader: anyio.Event | None = None
-        self._next_poll = 0.0
+        self._next_poll, self._pauses = 0.0, 0
 
     def tail(self, run_id: str, page: EventPage) -> _Tail:
         tail = self._tails.get(key := (run_id, page.started_at))
@@ -123,8 +125,10 @@ class Reader:
             for woken, (tail, cursor) in self._waiting.items():
                 if tail.has_news(cursor):
                     woken.set()
+        moved = any(tail.last.cursor != cursors[tail.run_id] for tail in tails)
+        self._pauses = 1 if moved else min(self._pauses + 1, _MOST_PAUSES)
         if not any(tail.last.more for tail in tails):
-            self._next_poll = time.monotonic() + _POLL_SECONDS
+            self._next_poll = time.monotonic() + _POLL_SECONDS * self._pauses
 
     async def _extend(self, tail: _Tail) -> None:
         try:

@@ -9,7 +9,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Protocol, TypeVar, get_args
@@ -241,21 +241,27 @@ class Writer:
             with self.mutex:
                 del self._waiting[woken]
 
-    def close(self) -> None:
-        """End the thread. All its journals are closed by now, so nothing is queued."""
+    @property
+    def is_alive(self) -> bool:
+        """False once it is stopped, and in a forked child."""
+        return not self._closing and self._thread.is_alive()
+
+    def stop(self) -> None:
+        """Have the thread end. All its journals are closed by now, so nothing is queued."""
         with self.mutex:
             self._closing = True
             self._work.notify()
+
+    def join(self) -> None:
         self._thread.join()
-        self.backend.close()
-        self._wake_ready()
 
     def _run(self) -> None:
-        while not self._closing:
-            if batches := self._next_batches():
-                self._commit(batches)
-            if time.monotonic() >= self._next_poll:
-                self._poll()
+        with closing(self.backend):
+            while not self._closing:
+                if batches := self._next_batches():
+                    self._commit(batches)
+                if time.monotonic() >= self._next_poll:
+                    self._poll()
 
     def _next_batches(self) -> list[Batch]:
         with self.mutex:

@@ -87,24 +87,24 @@ CREATE TABLE teamrunner_accounts (
 _HEAD = ", ".join(Head._fields)
 _OWNED = "(owner IS NOT NULL AND lease_until > now())"
 _RUNNING = f"({_OWNED} AND stop_reason IS NULL)"
-_LEASE = "now() + make_interval(secs => %(lease)s)"
+_LEASE = "now() + make_interval(secs => $lease)"
 
 _TAKE = f"""
-INSERT INTO teamrunner_runs AS r (run_id, owner, lease_until) VALUES (%(run)s, %(owner)s, {_LEASE})
+INSERT INTO teamrunner_runs AS r (run_id, owner, lease_until) VALUES ($run, $owner, {_LEASE})
 ON CONFLICT (run_id) DO UPDATE SET owner = excluded.owner, lease_until = excluded.lease_until
 WHERE r.owner IS NULL OR r.owner = excluded.owner OR r.lease_until <= now()
 RETURNING messages, {_HEAD}
 """
 _RELEASE = """
 WITH unstarted AS (
-    DELETE FROM teamrunner_runs WHERE run_id = %(run)s AND owner = %(owner)s AND batches = 0
+    DELETE FROM teamrunner_runs WHERE run_id = $run AND owner = $owner AND batches = 0
 )
 UPDATE teamrunner_runs SET owner = NULL, lease_until = NULL
-WHERE run_id = %(run)s AND owner = %(owner)s AND batches > 0
+WHERE run_id = $run AND owner = $owner AND batches > 0
 """
 _RENEW = f"""
 UPDATE teamrunner_runs SET lease_until = {_LEASE}
-WHERE owner = ANY(%(owners)s::bigint[]) RETURNING owner
+WHERE owner = ANY($owners::bigint[]) RETURNING owner
 """
 _POSTED = f"""
 SELECT run_id, owner, messages FROM teamrunner_runs WHERE {_OWNED} AND messages > acknowledged
@@ -116,41 +116,43 @@ WITH moved AS (
         batches = b.batches, updated_at = b.updated_at, stop_reason = b.stop_reason,
         acknowledged = b.acknowledged, interrupted = b.interrupted, cancelled = b.cancelled,
         started_at = coalesce(b.started_at, r.started_at), labels = coalesce(b.labels, r.labels),
-        summary = coalesce(substr(%(data)b, b.at + b.size, b.summary_size), r.summary)
-    FROM json_to_recordset(%(batches)s::json) b (
+        summary = coalesce(substr($data, b.at + b.size, b.summary_size), r.summary)
+    FROM json_to_recordset($batches::json) b (
         owner bigint, batches integer, updated_at float8, stop_reason text, acknowledged integer,
         interrupted boolean, cancelled boolean, at integer, size integer,
         started_at float8, labels uuid[], summary_size integer
     )
-    WHERE r.owner = ANY(%(owners)s::bigint[]) AND r.owner = b.owner
+    WHERE r.owner = ANY($owners::bigint[]) AND r.owner = b.owner
         AND r.batches IN (b.batches - 1, b.batches)
     RETURNING r.run_id, r.owner, r.batches, b.at, b.size
 ), added AS (
-    INSERT INTO teamrunner_batches SELECT run_id, batches, substr(%(data)b, at, size) FROM moved
+    INSERT INTO teamrunner_batches SELECT run_id, batches, substr($data, at, size) FROM moved
     ON CONFLICT DO NOTHING
 )
 SELECT owner FROM moved
 """
 _READ = f"""
 SELECT started_at, {_OWNED}, batches, ARRAY(
-    SELECT body FROM teamrunner_batches b WHERE b.run_id = r.run_id AND number > %(cursor)s
+    SELECT body FROM teamrunner_batches b WHERE b.run_id = r.run_id AND number > $cursor
     ORDER BY number LIMIT {_BATCHES_PER_PAGE}
-) FROM teamrunner_runs r WHERE run_id = %(run)s
+) FROM teamrunner_runs r WHERE run_id = $run
 """
-_CURSORS = f"SELECT run_id, batches FROM teamrunner_runs WHERE run_id = ANY(%(runs)b) AND {_OWNED}"
+_CURSORS = f"""
+SELECT run_id, batches FROM teamrunner_runs WHERE run_id = ANY($runs::bytea[]) AND {_OWNED}
+"""
 _FIND = f"""
 SELECT run_id, summary, {_OWNED}, last_answer > acknowledged, last_cancel > acknowledged, {_HEAD}
-FROM teamrunner_runs WHERE {{}} ORDER BY started_at DESC, run_id DESC LIMIT %(limit)s
+FROM teamrunner_runs WHERE {{}} ORDER BY started_at DESC, run_id DESC LIMIT $limit
 """
 # It also takes the rows of owners that died before they stored an event.
 _REMOVE = """
 WITH named AS (
-    SELECT run_id, owner FROM teamrunner_runs WHERE run_id = ANY(%(runs)b) FOR UPDATE
+    SELECT run_id, owner FROM teamrunner_runs WHERE run_id = ANY($runs::bytea[]) FOR UPDATE
 ), lost AS (
-    SELECT run_id FROM named WHERE owner IS NULL OR owner <> ALL(%(owners)s::bigint[])
+    SELECT run_id FROM named WHERE owner IS NULL OR owner <> ALL($owners::bigint[])
 ), removed AS (
-    DELETE FROM teamrunner_runs WHERE run_id = ANY(%(runs)b) AND owner = ANY(%(owners)s::bigint[])
-        AND NOT EXISTS (SELECT FROM lost)
+    DELETE FROM teamrunner_runs
+    WHERE run_id IN (SELECT run_id FROM named) AND NOT EXISTS (SELECT FROM lost)
 ), unstarted AS (
     DELETE FROM teamrunner_runs WHERE started_at IS NULL AND lease_until <= now()
 )
@@ -159,43 +161,43 @@ SELECT run_id FROM lost
 _POST = """
 WITH counted AS (
     UPDATE teamrunner_runs SET messages = messages + 1,
-        last_answer = CASE WHEN %(answer)s THEN messages + 1 ELSE last_answer END,
-        last_cancel = CASE WHEN %(cancel)s THEN messages + 1 ELSE last_cancel END
-    WHERE run_id = %(run)s AND batches > 0 RETURNING run_id, messages
+        last_answer = CASE WHEN $answer THEN messages + 1 ELSE last_answer END,
+        last_cancel = CASE WHEN $cancel THEN messages + 1 ELSE last_cancel END
+    WHERE run_id = $run AND batches > 0 RETURNING run_id, messages
 )
 INSERT INTO teamrunner_inbox
-SELECT run_id, messages, %(key)s::bytea, %(token)s, %(body)s FROM counted RETURNING number
+SELECT run_id, messages, $key::bytea, $token, $body FROM counted RETURNING number
 """
-_WAS_POSTED = "SELECT 1 FROM teamrunner_inbox WHERE run_id = %(run)s AND token = %(token)s"
+_WAS_POSTED = "SELECT 1 FROM teamrunner_inbox WHERE run_id = $run AND token = $token"
 _UNREAD = """
 SELECT acknowledged, ARRAY(
     SELECT body FROM teamrunner_inbox i WHERE i.run_id = r.run_id AND number > acknowledged
     ORDER BY number
-) FROM teamrunner_runs r WHERE run_id = %(run)s AND batches > 0
+) FROM teamrunner_runs r WHERE run_id = $run AND batches > 0
 """
-_MESSAGE = "SELECT body FROM teamrunner_inbox WHERE run_id = %(run)s AND number = %(number)s"
+_MESSAGE = "SELECT body FROM teamrunner_inbox WHERE run_id = $run AND number = $number"
 _PUT_BLOB = """
 WITH run AS (
     SELECT run_id FROM teamrunner_runs
-    WHERE run_id = %(run)s AND (%(owner)s::bigint IS NULL OR owner = %(owner)s) FOR SHARE
+    WHERE run_id = $run AND ($owner::bigint IS NULL OR owner = $owner) FOR SHARE
 ), added AS (
-    INSERT INTO teamrunner_blobs SELECT run_id, %(key)s, %(data)b FROM run ON CONFLICT DO NOTHING
+    INSERT INTO teamrunner_blobs SELECT run_id, $key, $data FROM run ON CONFLICT DO NOTHING
 )
 SELECT 1 FROM run
 """
-_GET_BLOB = "SELECT data FROM teamrunner_blobs WHERE run_id = %(run)s AND key = %(key)s"
-_READ_ACCOUNT = "SELECT version, data FROM teamrunner_accounts WHERE name = %(name)s"
+_GET_BLOB = "SELECT data FROM teamrunner_blobs WHERE run_id = $run AND key = $key"
+_READ_ACCOUNT = "SELECT version, data FROM teamrunner_accounts WHERE name = $name"
 _NEW_ACCOUNT = """
-INSERT INTO teamrunner_accounts VALUES (%(name)s, 1, %(data)b, ARRAY[%(token)s::bigint])
+INSERT INTO teamrunner_accounts VALUES ($name, 1, $data, ARRAY[$token::bigint])
 ON CONFLICT DO NOTHING RETURNING version
 """
 _WRITE_ACCOUNT = f"""
-UPDATE teamrunner_accounts SET version = version + 1, data = %(data)b,
-    tokens = %(token)s::bigint || tokens[:{_REMEMBERED_WRITES - 1}]
-WHERE name = %(name)s AND version = %(version)s RETURNING version
+UPDATE teamrunner_accounts SET version = version + 1, data = $data,
+    tokens = $token::bigint || tokens[:{_REMEMBERED_WRITES - 1}]
+WHERE name = $name AND version = $version RETURNING version
 """
 _ACCOUNT_WRITES = """
-SELECT version, %(token)s = ANY(tokens) FROM teamrunner_accounts WHERE name = %(name)s
+SELECT version, $token = ANY(tokens) FROM teamrunner_accounts WHERE name = $name
 """
 
 
@@ -225,8 +227,6 @@ class PostgresStore(Store):
             )
         self._database = pg.Connections(dsn, _SCHEMA)
         self._backend = _Backend(self._database, float(lease_seconds))
-        self._mutex = threading.Lock()
-        self._writer: Writer | None = None
 
     @property
     def address(self) -> str:
@@ -270,7 +270,7 @@ class PostgresStore(Store):
         return EventPage(events, cursor, started_at, owned, more=cursor < batches)
 
     async def changed(self, cursors: Mapping[str, int]) -> Collection[str]:
-        rows = await self._database.query(_CURSORS, {"runs": [id_.encode() for id_ in cursors]})
+        rows = await self._database.query(_CURSORS, {"runs": _ids(cursors)})
         heads = {name.decode(): batches for name, batches in rows}
         return {id_ for id_, cursor in cursors.items() if heads.get(id_) != cursor}
 
@@ -278,17 +278,17 @@ class PostgresStore(Store):
         conditions = ["started_at IS NOT NULL"]
         values: dict[str, object] = {"limit": query.limit, "status": query.status}
         if query.run_id is not None:
-            conditions.append("run_id = %(run)s")
+            conditions.append("run_id = $run")
             values["run"] = query.run_id.encode()
         if query.status == "running":
             conditions.append(_RUNNING)
         elif query.status:
-            conditions.append(f"status = %(status)s AND NOT {_RUNNING}")
+            conditions.append(f"status = $status AND NOT {_RUNNING}")
         if labels := query.labels:
-            conditions.append("labels @> %(labels)s::uuid[]")
+            conditions.append("labels @> $labels::uuid[]")
             values["labels"] = _array(label.hex() for label in labels)
         if query.after:
-            conditions.append("(started_at, run_id) < (%(time)s, %(before)s)")
+            conditions.append("(started_at, run_id) < ($time, $before)")
             values |= {"time": query.after[0], "before": query.after[1].encode()}
         rows = await self._database.query(_FIND.format(" AND ".join(conditions)), values)
         if len(rows) > _BATCHES_PER_PAGE:
@@ -300,7 +300,7 @@ class PostgresStore(Store):
         for owner in owners:
             # To find its row gone is now no fault.
             owner.reported = True
-        values = {"runs": [id_.encode() for id_ in run_ids], "owners": _tokens(owners)}
+        values = {"runs": _ids(run_ids), "owners": _tokens(owners)}
         for (name,) in await self._database.query(_REMOVE, values):
             raise busy(name.decode())
 
@@ -357,14 +357,11 @@ class PostgresStore(Store):
 
     def _take(self, held: ExitStack, owner: "_Owner") -> None:
         backend, run_id = self._backend, owner.run_id
-        with self._mutex:
-            # Even an owner whose lease is over keeps its run from others in this process.
-            if backend.owners.get(run_id, owner) is not owner:
-                raise busy(run_id)
-            writer = self._writer = self._writer or Writer(backend)
-            if run_id not in backend.owners:
-                backend.owners[run_id] = owner
-                held.callback(self._leave, owner)
+        if backend.owners.get(run_id) is not owner:
+            backend.admit(owner)
+            held.callback(self._leave, owner)
+        writer = backend.writer
+        assert writer is not None
         values = {"run": run_id.encode(), "owner": owner.token, "lease": backend.lease_seconds}
         since = clocks()
         try:
@@ -388,11 +385,7 @@ class PostgresStore(Store):
         if owner.may_have_run:
             with suppress(StoreError):
                 pg.retrying(partial(self._database.shared, _RELEASE, values), _RELEASE_SECONDS)
-        with self._mutex:
-            del self._backend.owners[owner.run_id]
-            if self._writer and not self._backend.owners:
-                self._writer.close()
-                self._writer = None
+        del self._backend.owners[owner.run_id]
 
 
 class _Owner(BatchJournal):
@@ -412,7 +405,17 @@ class _Backend:
         self.lease_seconds = lease_seconds
         self.owners: dict[str, _Owner] = {}
         self._renewed = clocks()
+        self.writer: Writer | None = None
+        self._mutex = threading.Lock()
         self._failing_since: float | None = None
+
+    def admit(self, owner: _Owner) -> None:
+        with self._mutex:
+            # Even an owner whose lease is over keeps its run from others in this process.
+            if self.owners.setdefault(owner.run_id, owner) is not owner:
+                raise busy(owner.run_id)
+            if not (self.writer and self.writer.is_alive):
+                self.writer, self._failing_since = Writer(self), None
 
     def write(self, batches: Sequence[Batch]) -> None:
         for some in _statements(batches):
@@ -438,7 +441,12 @@ class _Backend:
                 owner.fail(_lost(owner.run_id))
 
     def poll(self, journals: dict[str, BatchJournal]) -> None:
-        """An outage is not waited out here, where it would hold up the writer's end."""
+        """An outage is not waited out here, since the next poll comes soon."""
+        with self._mutex:
+            # Only now, so that runs which follow one another share a thread.
+            if self.writer and not self.owners:
+                self.writer.stop()
+                return
         try:
             self._renew(journals)
             for name, token, posted in self.database.execute(_POSTED, {}):
@@ -452,7 +460,7 @@ class _Backend:
             self._failing_since = None
 
     def close(self) -> None:
-        self._failing_since = None
+        """The connections outlast the writer."""
 
     async def message(self, run_id: str, number: int) -> InboxMessage:
         values = {"run": run_id.encode(), "number": number}
@@ -570,6 +578,10 @@ def _tokens(owners: Sequence[_Owner]) -> str:
     return _array(str(owner.token) for owner in owners)
 
 
+def _ids(run_ids: Collection[str]) -> str:
+    return _array(rf"\\x{run_id.encode().hex()}" for run_id in run_ids)
+
+
 def _array(items: Iterator[str]) -> str:
-    """Write an array of numbers or hex digits, in a small part of the time that psycopg takes."""
+    """Write an array whose items need no quoting."""
     return f"{{{','.join(items)}}}"

@@ -311,7 +311,7 @@ class _Handover:
         self._store = store
         self._run_id = run_id
         self._page = EventPage()
-        self._stopping = False
+        self._turn: RunStopping | RunEnded | RunResumed | None = None
         self._deadline = anyio.current_time() + _HANDOVER_SECONDS
 
     async def is_near(self) -> bool:
@@ -324,11 +324,17 @@ class _Handover:
                 self._page = await _next_page(self._store, self._run_id, self._page)
                 for event in self._page.events:
                     if isinstance(event, RunStopping | RunEnded | RunResumed):
-                        self._stopping = not isinstance(event, RunResumed)
+                        self._turn = event
         except UnknownRunError:
             return False
         answered = any(isinstance(each.message, QuestionAnswered) for each in unread)
-        if anyio.current_time() > self._deadline or not (self._stopping or answered):
+        match self._turn:
+            # A resume that came before a cancel must not undo it.
+            case RunStopping("cancelled", interrupted=False) | RunEnded("cancelled", _, False):
+                return False
+            case RunResumed() | None if not answered:
+                return False
+        if anyio.current_time() > self._deadline:
             return False
         await anyio.sleep(_HANDOVER_PAUSE_SECONDS if self._page.owned else 0)
         return True

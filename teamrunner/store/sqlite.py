@@ -169,7 +169,8 @@ class SQLiteStore(Store):
                 del self._owners[writer]
                 if self._writer is writer:
                     self._writer = None
-                writer.close()
+                writer.stop()
+                writer.join()
 
     def _read(self, run_id: str, cursor: int) -> EventPage:
         """The cursor counts batches."""

@@ -195,7 +195,7 @@ async def test_many_runs_share_six_connections_which_go_with_the_store(postgres_
         for n in range(100):
             group.start_soon(take, store, taken, f"run-{n}")
     assert 1 <= await sessions(postgres_dsn) <= 6
-    assert "teamrunner-journal" not in [thread.name for thread in threading.enumerate()]
+    await anyio.to_thread.run_sync(store._backend.writer.join)
     idle = [connection for _, connection in store._database._idle]
     del store, taken, group
     gc.collect()

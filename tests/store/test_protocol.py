@@ -3,6 +3,7 @@
 from contextlib import AsyncExitStack
 from copy import deepcopy
 from dataclasses import replace
+from unittest.mock import Mock
 
 import anyio
 import pytest
@@ -548,6 +549,18 @@ async def test_a_resume_waits_for_an_owner_that_is_stopping_or_has_an_answer_to_
         group.start_soon(keep, store, [notice(9)])
         await asked_again.wait()
     assert (await store.events("job"))[-1] == notice(9)
+
+
+@pytest.mark.parametrize("last", [CANCEL, RunEnded("cancelled", None), notice(2)], ids=type)
+async def test_a_resume_does_not_wait_for_a_run_that_works_or_is_being_cancelled(store, last):
+    (started, *_), _ = await recorded()
+    async with store.take("job") as journal:
+        journal.append([started, last])
+        await journal.flush()
+        store.take = Mock(wraps=store.take)
+        with pytest.raises(RunBusyError):
+            await keep(store, [])
+    assert store.take.call_count == 1
 
 
 async def test_guidance_that_a_run_ends_before_reading_is_reported(store):
