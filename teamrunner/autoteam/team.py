@@ -25,6 +25,7 @@ from teamrunner.core.limits import (
     checked_id,
     checked_text,
 )
+from teamrunner.core.questions import Question
 from teamrunner.core.result import TeamRunResult
 from teamrunner.core.roster import TeamConfig, TeamRole
 from teamrunner.core.tasks import CheckResult
@@ -55,6 +56,8 @@ class TeamResult(BaseModel):
         member_results: By member id, the work that was accepted.
         member_errors: By member id, why work was not: the last error, or the reviewer's feedback.
         changed_files: The paths in the workspace that accepted work changed.
+        questions: Those that are open. Answer them in the store, and `execute` the same task with
+            the same `run_id` again.
         run: The engine's own result, with every task and attempt, and the `error` that ended it.
     """
 
@@ -67,6 +70,12 @@ class TeamResult(BaseModel):
     usage: Usage
     run: TeamRunResult
     changed_files: list[str] = []
+    questions: list[Question] = []
+
+    @property
+    def waiting(self) -> bool:
+        """Whether the team has stopped until one of the `questions` is answered."""
+        return self.run.stop_reason == "waiting"
 
 
 class TeamBuilder:
@@ -277,6 +286,7 @@ class Team:
             usage=run.usage,
             run=run,
             changed_files=run.changed_files,
+            questions=run.questions,
         )
 
 

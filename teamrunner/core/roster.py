@@ -75,6 +75,7 @@ class MemberInfo(TeamMember):
         context_tokens: The smallest context window of its models, if that is known.
         reads_cuts: Whether it has the tool `read_cut`, for texts that were cut in a prompt.
         writes: Whether it may be able to change files.
+        instructions: A checksum of its system prompt and its tools' descriptions, or 0.
     """
 
     tools: tuple[str, ...] = ()
@@ -85,6 +86,7 @@ class MemberInfo(TeamMember):
     context_tokens: int | None = None
     reads_cuts: bool = False
     writes: bool = True
+    instructions: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,12 +5,15 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
+from pydantic import BaseModel
 from pydantic_core import to_json
 
 from teamrunner.core.errors import PlanError, TeamConfigError, listed, unknown
 from teamrunner.core.events import RunStarted
+from teamrunner.core.outputs import read_output
 from teamrunner.core.plans import PlanRules, read_plan, read_tasks
-from teamrunner.core.roster import MemberInfo, TeamConfig, TeamRole, Verification
+from teamrunner.core.replies import UnusableReply
+from teamrunner.core.roster import MemberInfo, Revision, TeamConfig, TeamRole, Verification
 from teamrunner.core.state import RunState
 from teamrunner.core.tasks import PlannedTask, TaskStatus
 from teamrunner.core.text import quote
@@ -91,52 +94,122 @@ def passed_over(started: RunStarted, config: TeamConfig, metadata: dict[str, Any
     return warnings
 
 
+def check_revision(
+    stored: RunState,
+    members: Sequence[MemberInfo],
+    revision: Revision,
+    output_type: type[BaseModel] | None,
+) -> list[str]:
+    """Return a warning for each change to a stored run's set-up.
+
+    Raises `TeamConfigError` for those that would make its work wrong, or strand some of it.
+    """
+    was, now = stored.started.verification, revision.verification
+    roles = {member.id: member.role for member in members}
+    gone = {m.id: _what_became_of(m, roles) for m in stored.members if roles.get(m.id) != m.role}
+    needed = _needed_members(stored, set(roles.values()))
+    misfits = [f"{change}, and {needed[id_]}" for id_, change in gone.items() if id_ in needed]
+    warnings = [*gone.values(), *_changed_checks(was, now)]
+    if was.branch != now.branch:
+        misfits.append(f"it ran {'with' if was.branch else 'without'} worktrees")
+    if was.copies and not now.copies:
+        misfits.append(f"it ran on private copies of {was.copies.folder}")
+    elif now.copies and not was.copies:
+        misfits.append("it ran without private copies")
+    if not _same_schema(stored.started.output_schema, revision.output_schema):
+        misfits += _output_misfits(stored, output_type)
+        warnings.append("its output_type has changed")
+    _refuse(stored, misfits)
+    earlier = {member.id: member for member in stored.members}
+    if reworded := [
+        member.id
+        for member in members
+        if member.id in earlier and earlier[member.id].instructions not in (0, member.instructions)
+    ]:
+        warnings.append(f"the prompt or the tools of {listed(reworded)} have changed")
+    return [f"the run resumes with a new set-up: {warning}" for warning in warnings]
+
+
 def check_fits_stored(
     stored: RunState,
     members: Sequence[MemberInfo],
     verification: Verification,
     output_schema: dict[str, Any] | None,
 ) -> None:
-    """Raise `TeamConfigError` if a run cannot resume with this set-up. New members are welcome."""
+    """Raise `TeamConfigError` unless this set-up can make a run's calls with no revision."""
     roles = {member.id: member.role for member in members}
-    was = stored.started.verification
-    differences = [
-        f"its {member.role} {quote(member.id)} is "
-        + (f"now a {roles[member.id]}" if member.id in roles else "missing")
-        for member in stored.members
-        if roles.get(member.id) is not member.role
-    ]
-    for option, then, now in (
-        ("checks", was.checks, verification.checks),
-        ("final_checks", was.final_checks, verification.final_checks),
-    ):
-        if then != now:
-            differences.append(
-                f"its {option} were {listed(then) or 'none'}, not {listed(now) or 'none'}"
-            )
-    if was.branch != verification.branch:
-        differences.append(f"it ran {'with' if was.branch else 'without'} worktrees")
-    then_in, now_in = (each.copies and each.copies.folder for each in (was, verification))
-    if then_in and now_in and then_in != now_in:
-        differences.append(f"its workspace was {then_in}, not {now_in}")
-    elif then_in != now_in:
-        differences.append(
-            f"it ran on private copies of {then_in}" if then_in else "it ran without private copies"
-        )
-    may_plan = not stored.planned or stored.replans < stored.config.max_replans
-    # The other way round, its plans wait for an answer through the inbox.
-    if may_plan and verification.approves_plans and not was.approves_plans:
-        differences.append("it ran without approve_plan")
-    schema = stored.started.output_schema
-    # As a journal writes them, which knows no infinity.
-    if to_json(schema, inf_nan_mode="null") != to_json(output_schema, inf_nan_mode="null"):
-        name = schema and str(schema.get("title", "a model"))
-        differences.append(
-            f"its output_type was {name}"
-            + (", with another schema" if name and output_schema else "")
-        )
-    if differences:
+    misfits = [_what_became_of(m, roles) for m in stored.members if roles.get(m.id) != m.role]
+    misfits += _changed_checks(stored.started.verification, verification)
+    if verification.approves_plans and not stored.started.verification.approves_plans:
+        misfits.append("it ran without approve_plan")
+    if not _same_schema(stored.started.output_schema, output_schema):
+        misfits.append("its output_type has changed")
+    _refuse(stored, misfits)
+
+
+def _refuse(stored: RunState, misfits: list[str]) -> None:
+    if misfits:
         raise TeamConfigError(
             f"the stored run {quote(stored.started.run_id)} does not fit: "
-            f"{'; '.join(differences)}; set it up as it was, or start a new run"
+            f"{'; '.join(misfits)}; set it up as it was, or start a new run"
         )
+
+
+def _what_became_of(member: MemberInfo, roles: Mapping[str, TeamRole]) -> str:
+    now = f"now a {roles[member.id]}" if member.id in roles else "missing"
+    return f"its {member.role} {quote(member.id)} is {now}"
+
+
+def _needed_members(stored: RunState, roles: set[TeamRole]) -> dict[str, str]:
+    """Return each member that nobody can stand in for, and why. `roles` are those still filled."""
+    needed: dict[str, str] = {}
+    if TeamRole.REVIEWER not in roles:
+        needed |= dict.fromkeys(stored.reviewers.members, "work would go unreviewed")
+    lacks_plan = stored.unplanned or not (stored.planned or stored.proposal is not None)
+    if TeamRole.LEAD not in roles and (lacks_plan or stored.lacks_output):
+        needed |= dict.fromkeys(stored.leads.members, "a plan or the output is still to be written")
+    own_folder = {member.id for member in stored.members if member.own_workspace}
+    for task in stored.tasks():
+        if task.status is not TaskStatus.DONE and not stored.is_exhausted(task):
+            cut = stored.board.interrupted_attempts.get(task.id)
+            workers = {each.member_id for each in (*task.history[-1:], cut) if each}
+            ids = () if task.replaced_by else (task.assignee, *workers & own_folder)
+            needed |= {id_: f"{quote(task.id)} is its task" for id_ in ids if id_}
+    for planned in stored.proposal or ():
+        needed[planned.assignee or ""] = f"{quote(planned.id)} is its task"
+    for steps in stored.steps.values():
+        needed[steps[0].member_id] = "it is in the middle of a call"
+    for asked in stored.questions.values():
+        if asked.question.kind != "plan":
+            needed[asked.question.member_id or ""] = "it has asked a question"
+    return needed
+
+
+def _changed_checks(was: Verification, now: Verification) -> list[str]:
+    return [
+        f"its {option} were {listed(old) or 'none'}, and are now {listed(new) or 'none'}"
+        for option, old, new in (
+            ("checks", was.checks, now.checks),
+            ("final_checks", was.final_checks, now.final_checks),
+        )
+        if old != new
+    ]
+
+
+def _same_schema(old: dict[str, Any] | None, new: dict[str, Any] | None) -> bool:
+    # As a journal writes them, which knows no infinity.
+    return to_json(old, inf_nan_mode="null") == to_json(new, inf_nan_mode="null")
+
+
+def _output_misfits(stored: RunState, output_type: type[BaseModel] | None) -> list[str]:
+    """Any new model will do, if it takes the output that has been written so far."""
+    schema, task = stored.started.output_schema, stored.board.output_task
+    if schema is None or output_type is None:
+        return [f"its output_type was {schema and schema.get('title', 'a model')}"]
+    in_review = task.result if task and task.status is TaskStatus.IN_REVIEW else None
+    try:
+        if output := stored.written_output or in_review:
+            read_output(output, output_type)
+    except UnusableReply as error:
+        return [f"its output is no {output_type.__name__} ({error})"]
+    return []

@@ -68,15 +68,23 @@ class Checker:
         return [_command_of(check) for check in checks if not callable(check)]
 
     async def probe(
-        self, own: Iterable[str], workspace: Path | None, first_path: str | None = None
-    ) -> None:
+        self, own: Iterable[str], workspace: Path | None, last_path: str | None = None
+    ) -> list[str]:
         """Raise `TeamConfigError` if a command, or a task's own, cannot start.
 
-        So it does if one would run other programs than under the run's `first_path`.
+        Return a warning for each that would run other programs than under the run's `last_path`.
         """
         given = (*self.commands(final=False), *self.commands(final=True))
+        warnings = []
         for command in (*given, *map(_command_of, own)):
-            await command.probe(workspace, await self._find_sandbox(), first_path)
+            try:
+                await command.probe(workspace, await self._find_sandbox(), last_path)
+            except TeamConfigError:
+                await command.probe(workspace, await self._find_sandbox())
+                warnings.append(
+                    f"PATH has changed, so the check {quote(command.name)} now runs other programs"
+                )
+        return warnings
 
     async def obstacle(self, line: str, workspace: Path | None) -> str | None:
         """Say why a command that a lead wrote cannot start, if it cannot."""

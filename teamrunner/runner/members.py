@@ -1,6 +1,7 @@
 """A member's executor: checking one when it is bound, and opening it for a run."""
 
 import inspect
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -119,6 +120,7 @@ async def open_member(
         context_tokens=opened.context_tokens,
         reads_cuts=opened.reads_cuts,
         writes=opened.writes,
+        instructions=zlib.crc32(opened.instructions.encode(errors="replace")),
     )
     return OpenMember(
         info,

@@ -16,18 +16,20 @@ import anyio.to_thread
 from teamrunner.calls.call import CURRENT
 from teamrunner.calls.executor import Resources
 from teamrunner.calls.log import RunLog
-from teamrunner.core.budget import Amount, Budget, Ledger
+from teamrunner.core.budget import Account, Amount, Budget, Ledger
 from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.events import Event, Notice, RunEnded, RunStarted
 from teamrunner.core.roster import Copies, MemberInfo, Revision, TeamRole, Verification
-from teamrunner.core.start import check_fits_stored, check_same_work, first_plan, passed_over
+from teamrunner.core.start import check_revision, check_same_work, first_plan, passed_over
 from teamrunner.core.state import RunState
 from teamrunner.core.tasks import PlannedTask, TaskStatus, TeamTask
 from teamrunner.core.team import TeamTaskBoard, handle_of
 from teamrunner.core.text import clean, quote
 from teamrunner.runner.checks import name_of
+from teamrunner.runner.folders import in_workspace
 from teamrunner.runner.members import OpenMember, open_member
 from teamrunner.runner.setup import RunRequest
+from teamrunner.store.accounts import open_account
 from teamrunner.store.protocol import InboxMessage, Journal, RunBusyError, UnknownRunError, own
 from teamrunner.tools.redaction import redact
 from teamrunner.workspace.secrets import learn_secrets
@@ -101,9 +103,14 @@ async def open_run(
     resources: Resources,
     journal: Journal | None = None,
 ) -> OpenRun:
+    started = stored.started if stored else None
+    if request.workspace is not None or (started and started.workspace):
+        request = await anyio.to_thread.run_sync(in_workspace, request, started)
     setup = request.setup
     budget = request.budget or (stored.budget if stored else None) or setup.budget
-    ledger = _ledger(budget, stored)
+    ledger = _ledger(budget, stored, await _open_account(request, started, resources))
+    if ledger and ledger.account:
+        request = replace(request, account=ledger.account.name)
     members = {
         member.id: await open_member(
             member, binding, resources, caps_cost=ledger is not None and ledger.caps_cost
@@ -116,8 +123,12 @@ async def open_run(
     folder = shared if isolation else None
     verification = verification_of(request, stored, isolation, folder)
     infos = _member_infos(request, members, verification, shared)
+    revision, changes = None, []
     if stored:
-        check_fits_stored(stored, infos, verification, request.output_schema)
+        own = None if request.workspace is None else str(request.workspace)
+        revision = Revision(verification, request.output_schema, request.account, own)
+        changes = check_revision(stored, infos, revision, request.output_type)
+        changes += await _check_folder(stored, verification)
     # Made now to find its mistakes early, from copies, so that a refusal leaves the board alone.
     posted = () if stored else deepcopy(tuple(_free_board(request, None)))
     state = stored or _new_state(request, posted, infos, budget, verification)
@@ -149,7 +160,7 @@ async def open_run(
     board = _free_board(request, stored)
     warnings += _posted_too_late(request.team.task_board)
     if stored:
-        warnings += _not_taken(request, stored)
+        warnings += changes + _not_taken(request, stored)
     elif posted or len(board):
         state = _new_state(request, tuple(board), infos, budget, verification)
 
@@ -170,7 +181,46 @@ async def open_run(
         notices,
         unread,
         board,
+        revision,
     )
+
+
+async def _open_account(
+    request: RunRequest, started: RunStarted | None, resources: Resources
+) -> Account | None:
+    """Return the run's account, unless it has none or spends from that of the run around it."""
+    stored = started.account if started else None
+    outer = call.ledger.account if (call := CURRENT.get()) and call.ledger else None
+    if stored and request.account not in (None, stored):
+        raise TeamConfigError(
+            f"the run {quote(request.run_id)} spends from another account than "
+            f"{quote(request.account or '')}; leave out account= to resume it with its own"
+        )
+    if (name := request.account or stored) is None or (outer and name == outer.name):
+        return None
+    if outer:
+        raise TeamConfigError(
+            f"this run is inside one that spends from the account {quote(outer.name)}, "
+            f"so it cannot have {quote(name)}; give account= to the outer run alone"
+        )
+    if request.setup.store is None:
+        raise TeamConfigError(
+            "an account is kept in a store; pass store=SQLiteStore(path) to the runner"
+        )
+    return await resources.enter_async_context(open_account(request.setup.store, name))
+
+
+async def _check_folder(stored: RunState, now: Verification) -> list[str]:
+    """Only a folder that is gone can have moved to the one that the runner has now."""
+    old, new = (each.copies and each.copies.folder for each in (stored.started.verification, now))
+    if not (old and new) or old == new:
+        return []
+    if await anyio.Path(old).is_dir() and not await anyio.Path(old).samefile(new):
+        raise TeamConfigError(
+            f"the stored run {quote(stored.started.run_id)} does not fit: its workspace was "
+            f"{old}, not {new}; set it up as it was, or start a new run"
+        )
+    return [clean(f"the run's workspace has moved from {old} to {new}")]
 
 
 async def _isolation(
@@ -243,6 +293,8 @@ def verification_of(
     folder: Path | None = None,
 ) -> Verification:
     setup, branch, copies = request.setup, None, None
+    # With no approver now, its plans wait for an answer through the inbox.
+    approved_plans = bool(stored and stored.started.verification.approves_plans)
     if isolation:
         from teamrunner.workspace.git import GitWorktrees, run_branch
 
@@ -257,16 +309,18 @@ def verification_of(
         tuple(map(name_of, setup.checker.final_checks)),
         branch,
         copies=copies,
-        approves_plans=request.approve_plan is not None,
+        approves_plans=approved_plans or request.approve_plan is not None,
         search_path=clean(os.environ.get("PATH", "")),
     )
 
 
-def _ledger(budget: Budget | None, stored: RunState | None) -> Ledger | None:
-    spent = stored.spent if stored else ()
+def _ledger(
+    budget: Budget | None, stored: RunState | None, account: Account | None
+) -> Ledger | None:
+    limit, spent = Amount.allowed_by(budget), stored.spent if stored else ()
     if (call := CURRENT.get()) and call.ledger:
-        return Ledger(Amount.allowed_by(budget), spent, call.ledger, call.kept)
-    return None if budget is None else Ledger(Amount.allowed_by(budget), spent)
+        return Ledger(limit, spent, call.ledger, call.kept, account)
+    return Ledger(limit, spent, account=account) if budget or account else None
 
 
 def _member_infos(
@@ -358,6 +412,8 @@ def _new_state(
         request.metadata,
         budget,
         verification=verification,
+        account=request.account,
+        workspace=None if request.workspace is None else str(request.workspace),
         run_id=request.run_id,
     )
     started.plan = first_plan(started, request.tasks)
@@ -401,5 +457,5 @@ async def _prepare_checks(
         for admit in resources.check_gates:
             await admit([*(shown(each.command) for each in commands), *lines])
     folder = await repository.head_workspace() if repository else workspace
-    await checker.probe(lines, folder, state.started.verification.search_path)
-    return [] if state.seq else await checker.already_failing(folder)
+    warnings = await checker.probe(lines, folder, state.started.verification.search_path)
+    return warnings if state.seq else await checker.already_failing(folder)

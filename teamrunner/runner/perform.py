@@ -364,10 +364,17 @@ class Performer:
             return None if all(result.passed for result in results) else feedback_of(results)
 
         assert self._repository is not None
+        # The run may have been resumed with more checks since the task was approved.
+        passed = {check.name for check in task.history[-1].checks}
+        unchecked = not passed.issuperset(self._state.started.verification.checks)
         if self._worker_of(task) in self._in_place:
+            if unchecked and call.workspace and (feedback := await verify(call.workspace)):
+                return requests.not_landed(call.request, feedback)
             return ev.TaskLanded(None, task_id=task.id)
         checking, diff = verify if self._has_checks(task) else None, task.history[-1].diff
-        outcome = await self._repository.land(task.id, call.request.prompt, checking, diff)
+        outcome = await self._repository.land(
+            task.id, call.request.prompt, checking, diff, unchecked=unchecked
+        )
         if isinstance(outcome, Landed):
             return ev.TaskLanded(outcome.commit, outcome.files, task_id=task.id)
         return requests.not_landed(call.request, self._mask(outcome.reason))
@@ -409,8 +416,12 @@ class Performer:
         tasks = self._state.board.tasks
         # The plan's text is long, and changes only when tasks are added.
         if self._plan is None or self._plan[0] != len(tasks):
-            orders = [self._state.started.goal, *(each.description for each in tasks.values())]
+            state = self._state
+            orders = [state.started.goal, *state.follow_ups]
+            orders += [each.description for each in tasks.values()]
             lifted = {id_ for id_, each in tasks.items() if each.changes_tests}
+            # To a follow-up, the tests that a finished run left are old ones like any other.
+            lifted.update(state.landed[: state.landed_and_accepted])
             self._plan = len(tasks), "\n".join(orders), lifted
         commands = [(c.command, c.cwd.as_posix()) for c in self._checker.commands(final=not task)]
         commands += [(task.check, ".")] if task and task.check else []

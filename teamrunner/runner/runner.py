@@ -23,6 +23,7 @@ from teamrunner.runner.setup import (
     ToolOptions,
     checked_request,
     checked_setup,
+    refuse_unanswerable,
     setups_within,
 )
 from teamrunner.runner.spec import MemberFactory, TeamSpec, default_team
@@ -187,6 +188,8 @@ class TeamRunner:
             run_id: The run's name in events and logs. It is random if left out. With a
                 store, the call starts that run, resumes it, or returns its stored result.
             budget: The run's ceiling, in place of the runner's.
+            account: Whose ceiling it spends from too, as set by `Store.set_budget`. It is stored.
+            workspace: A folder to work on in place of the runner's. It is stored.
             output_type: A pydantic model for the lead to write the output as.
             context: Any object, which executors get as `current_call().context`.
             metadata: JSON data that goes onto the result, and is stored with the run.
@@ -204,7 +207,8 @@ class TeamRunner:
             StoreError: The journal cannot be opened, or failed before there was a plan.
         """
         goal = checked_text("the goal", goal, MAX_GOAL_CHARS)
-        return await Run(checked_request(self._setup, goal, options)).to_the_end()
+        refuse_unanswerable(request := checked_request(self._setup, goal, options))
+        return await Run(request).to_the_end()
 
     async def resume(
         self, run_id: str, *, message: str | None = None, **options: Unpack[ResumeOptions]

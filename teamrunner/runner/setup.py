@@ -4,12 +4,15 @@ import json
 import secrets
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from pydantic import BaseModel, PydanticUserError
 
+from teamrunner.calls.call import CURRENT
 from teamrunner.calls.executor import BuiltinExecutor
+from teamrunner.calls.questions import ask_later
 from teamrunner.core.budget import Budget
 from teamrunner.core.errors import TeamConfigError, listed, unknown
 from teamrunner.core.events import Event
@@ -51,6 +54,8 @@ class ResumeOptions(TypedDict, total=False):
     metadata: Mapping[str, Any] | None
     on_event: OnEvent | None
     approve_plan: ApprovePlan | None
+    account: str | None
+    workspace: str | PathLike[str] | None
     reopen: bool
 
 
@@ -109,6 +114,8 @@ class RunRequest:
     # The follow-up that a stored run is resumed with.
     message: str | None = None
     reopen: bool = True
+    account: str | None = None
+    workspace: str | PathLike[str] | None = None
 
     @property
     def team(self) -> AgentTeam:
@@ -168,6 +175,7 @@ def checked_request(setup: RunnerSetup, goal: str | None, options: RunOptions) -
     approve_plan = options.get("approve_plan")
     if approve_plan is not None and (not callable(approve_plan) or is_sync(approve_plan)):
         raise TeamConfigError("approve_plan must be an async function from tasks to a Verdict")
+    account = options.get("account")
     if not isinstance(reopen := options.get("reopen", True), bool):
         raise TeamConfigError(f"reopen must be True or False, not {reopen!r:.80}")
     return RunRequest(
@@ -184,6 +192,26 @@ def checked_request(setup: RunnerSetup, goal: str | None, options: RunOptions) -
         on_event=on_event,
         approve_plan=approve_plan,
         reopen=reopen,
+        account=None if account is None else checked_id("account", account),
+        workspace=options.get("workspace"),
+    )
+
+
+def refuse_unanswerable(request: RunRequest) -> None:
+    """Raise `TeamConfigError` if a run that is not streamed could only lose its work by asking."""
+    if request.setup.store or CURRENT.get():
+        return
+    bindings = [binding for _, binding in request.members]
+    bindings += [b for each in bindings for s in setups_within(each) for b in s.bindings.values()]
+    if request.approve_plan is ask_later:
+        asker = "approve_plan=ask_later"
+    elif any(isinstance(each, BuiltinExecutor) and each.asks_later for each in bindings):
+        asker = "an agent with approver=ask_later or ask_user=True"
+    else:
+        return
+    raise TeamConfigError(
+        f"{asker} leaves questions open, and nobody could answer them in this run; give the "
+        "runner store=SQLiteStore(path), or use runner.stream and answer them there"
     )
 
 

@@ -114,7 +114,7 @@ class TeamSpec:
         assert member.definition
         store = self.options.get("store")
         hidden = [*self.hidden_files, *(store.local_files() if store else ())]
-        definition = _denied(member.definition, hidden, self.folder_of(member))
+        definition = without_journal(member.definition, hidden, self.folder_of(member))
         return self.agent.session_for_agent(self.workspace, definition, member.options)
 
 
@@ -226,7 +226,7 @@ class MemberFactory:
         self._unsized_reviewers = [members[member_id] for member_id in ids]
 
 
-def _denied(
+def without_journal(
     definition: AgentDefinition, files: Sequence[Path], folder: Path | None
 ) -> AgentDefinition:
     """Keep the file tools off those of a journal's files that are in the folder.

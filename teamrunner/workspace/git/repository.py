@@ -39,6 +39,11 @@ T = TypeVar("T")
 SETUP_SECONDS = 1_800
 _MAX_SETUP_CHARS = 1_500
 _THREADS = 16
+_FAILS_MERGED = (
+    "Other work landed first. Your change merges with it, but together they fail a check. "
+    "Your workspace now holds both; make them pass."
+)
+_FAILS_NEW_CHECK = "Your change was approved, but fails a check that is new since; make it pass."
 
 
 @dataclass(frozen=True, slots=True)
@@ -503,29 +508,30 @@ class RunRepository:
         message: str,
         verify: Callable[[Path], Awaitable[str | None]] | None,
         judged: str | None = None,
+        *,
+        unchecked: bool = False,
     ) -> Landed | Bounced:
         """Put the last snapshot on the run's branch as one commit, and release the worktree.
 
-        If the head has moved, `verify` gets the merged files first, and gives `None` or feedback.
+        If the head has moved or the work is `unchecked`, `verify` gets the merged files first, and
+        gives `None` or feedback.
         It must use the path that it is given, and not ask for the task's workspace. `judged` is
         the diff that was approved: work from before a stop bounces if it is no longer that.
         """
         commit = None
         async with self._landing, self._locks[task_id]:
-            if task_id not in self.branches.landed and (judged or self.has_work(task_id)):
+            needs_files = judged or unchecked or self.has_work(task_id)
+            if task_id not in self.branches.landed and needs_files:
                 await self._ensure_worktree(task_id)
                 candidate = await self._in_thread(self._candidate, task_id, message, judged)
                 if isinstance(candidate, Bounced):
                     return candidate
                 commit, tree = candidate.commit, self.worktrees[task_id]
-                if candidate.merged and verify:
+                if verify and (candidate.merged or unchecked):
                     await self._in_thread(tree.show, commit or candidate.head, candidate.head)
                     if (feedback := await verify(tree.path)) is not None:
-                        return Bounced(
-                            "Other work landed first. Your change merges with it, but together "
-                            f"they fail a check. Your workspace now holds both; make them pass.\n"
-                            f"{feedback}"
-                        )
+                        why = _FAILS_MERGED if candidate.merged else _FAILS_NEW_CHECK
+                        return Bounced(f"{why}\n{feedback}")
                 await anyio.lowlevel.checkpoint()
             # Once the branch has moved, the caller must get to hear of it.
             with anyio.CancelScope(shield=True):
