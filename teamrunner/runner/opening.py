@@ -30,12 +30,13 @@ from teamrunner.runner.folders import in_workspace
 from teamrunner.runner.members import OpenMember, open_member
 from teamrunner.runner.setup import RunRequest
 from teamrunner.store.accounts import open_account
+from teamrunner.store.blobs import get_blob
 from teamrunner.store.protocol import InboxMessage, Journal, RunBusyError, UnknownRunError, own
 from teamrunner.tools.redaction import redact
 from teamrunner.workspace.secrets import learn_secrets
 
 if TYPE_CHECKING:
-    from teamrunner.workspace.git import Isolation, RunRepository
+    from teamrunner.workspace.git import Isolation, Past, RunRepository
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,6 +123,10 @@ async def open_run(
     isolation = await _isolation(request, stored, members, shared)
     folder = shared if isolation else None
     verification = verification_of(request, stored, isolation, folder)
+    if folder and setup.store:
+        from teamrunner.workspace.git.worktree import site_of
+
+        verification = replace(verification, site=await anyio.to_thread.run_sync(site_of, folder))
     infos = _member_infos(request, members, verification, shared)
     revision, changes = None, []
     if stored:
@@ -139,7 +144,9 @@ async def open_run(
     journal_files = await anyio.to_thread.run_sync(setup.store.local_files) if setup.store else []
     repository = None
     if isolation:
-        opening = _open_repository(request, isolation, state, mask, journal_files)
+        opening = _open_repository(
+            request, isolation, state, verification.site, mask, journal_files
+        )
         repository = await resources.enter_async_context(opening)
     try:
         warnings = await _prepare_checks(request, state, repository, workspace, resources)
@@ -260,29 +267,53 @@ def _open_repository(
     request: RunRequest,
     isolation: "Isolation",
     state: RunState,
+    site: str | None,
     mask: Callable[[str], str],
     hidden: list[Path],
 ) -> "AbstractAsyncContextManager[RunRepository]":
-    from teamrunner.tools.toolbox import CHANGE_FILES
     from teamrunner.workspace.git import open_repository
 
-    board, copies = state.board, state.started.verification.copies
-    unfinished = (task for task in board.tasks.values() if task.status is not TaskStatus.DONE)
-    attempts = [
-        *board.interrupted_attempts.values(),
-        *(a for task in unfinished for a in task.history),
-    ]
-    in_place = {info.id for info in state.members if info.own_workspace}
-    uses = (use for a in attempts if a.member_id not in in_place for use in a.tool_calls)
+    copies = state.started.verification.copies
     return open_repository(
         isolation,
         copies.key if copies else request.run_id,
         resume=state.seq > 0,
         owned=request.setup.store is not None,
-        landed=[task.commit for task in board.tasks.values() if task.commit],
-        wrote=any(use.succeeded and use.tool in CHANGE_FILES for use in uses),
+        past=_past_of(request, state, site),
         mask=mask,
         hidden=hidden,
+    )
+
+
+def _past_of(request: RunRequest, state: RunState, site: str | None) -> "Past":
+    from teamrunner.tools.toolbox import CHANGE_FILES
+    from teamrunner.workspace.git import Past
+    from teamrunner.workspace.git.patches import Patch, read_patch
+
+    tasks, was = state.board.tasks, state.started.verification
+    landed = {id_: commit for id_ in state.landed if (commit := tasks[id_].commit)}
+    earlier = state.landed if request.message else state.landed[: state.landed_earlier]
+    unfinished = [id_ for id_, task in tasks.items() if task.status is not TaskStatus.DONE]
+    attempts = [
+        *state.board.interrupted_attempts.values(),
+        *(attempt for id_ in unfinished for attempt in tasks[id_].history),
+    ]
+    in_place = {info.id for info in state.members if info.own_workspace}
+    uses = (use for a in attempts if a.member_id not in in_place for use in a.tool_calls)
+    wrote = any(use.succeeded and use.tool in CHANGE_FILES for use in uses)
+
+    async def patches() -> dict[str, Patch]:
+        assert request.setup.store
+        get = partial(get_blob, request.setup.store.blobs(request.run_id))
+        ids = [*(landed if was.copies else ()), *unfinished]
+        return {id_: await read_patch(k, get) for id_ in ids if (k := state.saved_work.get(id_))}
+
+    return Past(
+        landed,
+        sum(id_ in landed for id_ in earlier),
+        followed_up=request.message is not None,
+        wrote=wrote or not state.saved_work.keys().isdisjoint(unfinished),
+        patches=patches if was.site not in (None, site) else None,
     )
 
 

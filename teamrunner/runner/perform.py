@@ -6,6 +6,7 @@ The anyio driver and Temporal's activity both make every call here, so they supp
 import asyncio
 import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
@@ -92,6 +93,9 @@ class Performer:
         self._journal = steps
         if run.journal and (store := run.request.setup.store):
             self._journal = _StepJournal(run.journal, store.blobs(run.request.run_id))
+        self._saves_work = bool(run.repository and self._journal)
+        # The tasks with a call whose files may be newer than what is saved of them.
+        self._begun: set[str] = set()
         self._mask = run.mask
         self._folders: dict[str | None, Path | None] = {
             id_: member.workspace for id_, member in run.members.items()
@@ -118,8 +122,33 @@ class Performer:
             run.repository.is_idle = lambda task_id: task_id not in calls
         self._warnings_given = len(run.repository.warnings) if run.repository else 0
 
-    async def perform(self, request: CallRequest) -> ev.Event:
+    def perform(self, request: CallRequest) -> Awaitable[ev.Event]:
         """Make the call, in a task of its own. It raises nothing but that task's cancellation."""
+        if self._saves_work and request.task_id and request.purpose is not Purpose.REVIEW:
+            return self._perform_and_save(request, request.task_id)
+        return self._perform(request)
+
+    async def _perform_and_save(self, request: CallRequest, task_id: str) -> ev.Event:
+        """No call ends before its files are in the store, or another machine would judge none."""
+        self._begun.add(task_id)
+        ending = await self._perform(request)
+        try:
+            with anyio.CancelScope(shield=True):
+                await self._save_work(task_id)
+            self._begun.discard(task_id)
+        except Exception as error:
+            self.fail(error, f"saving the work on {quote(task_id)}")
+            return ending if isinstance(ending, ev.CallCut) else requests.interrupted(request)
+        return ending
+
+    async def _save_work(self, task_id: str) -> None:
+        assert self._repository
+        assert self._journal
+        replaces = task_id in self._state.saved_work
+        if key := await self._repository.save(task_id, self._journal.put_blob, replaces=replaces):
+            self._emit(ev.WorkSaved(key, task_id=task_id), None)
+
+    async def _perform(self, request: CallRequest) -> ev.Event:
         clock = None
         try:
             call = await self._begin(request)
@@ -153,13 +182,18 @@ class Performer:
 
     async def _begin(self, request: CallRequest) -> ActiveCall:
         run, member, report = self._run, request.member, partial(self._report, request)
-        call = ActiveCall(run.request.run_id, request, None, run.request.context, report)
+        kind = _CallInCopy if self._saves_work and request.purpose is Purpose.WORK else ActiveCall
+        call = kind(run.request.run_id, request, None, run.request.context, report)
+        if isinstance(call, _CallInCopy):
+            call.save_files = partial(self._loop.wait_for, self._save_work, request.task_id)
         call.journal, call.streams, call.mask = self._journal, self._streams, self._mask
         call.began, call.messenger = run.state.started.time, self._messenger
         call.was_interrupted = request.id in run.state.interrupted_calls
         # Asked before the copy is made, or made anew.
         if request.steps and run.repository and request.purpose is Purpose.WORK:
-            has_work = run.repository.has_work(request.task_id or "")
+            has_work = (
+                run.repository.has_work(request.task_id or "") and not run.repository.restored
+            )
             call.files_kept = has_work and member.id not in self._in_place
         call.workspace = await self._workspace_for(request)
         if run.ledger:
@@ -462,6 +496,8 @@ class Performer:
                 if place.path:
                     message = f"the work on {quote(task_id)} could not be committed, and is in "
                     events.append(ev.Notice(clean(message + str(place.path)), task_id=task_id))
+            for task_id in self._begun if self._saves_work else ():
+                await self._save_work(task_id)
             # Before the end is journaled, since nothing comes back to a run that has ended.
             await self._repository.clear()
         except Exception as error:
@@ -490,6 +526,30 @@ class Performer:
         file = await self._repository.save_patch(task_id)
         message = f"the work on {quote(task_id)} did not land; `git apply` takes it from {file}"
         return [ev.Notice(clean(message), task_id=task_id)]
+
+
+class _CallInCopy(ActiveCall):
+    """Saves a session's files before the step that tells of them, for a resume elsewhere."""
+
+    save_files: Callable[[], Awaitable[None]]
+    # The tools that the last reply called.
+    _tools: Sequence[str] = ()
+
+    async def save(self, step: object) -> None:
+        from teamrunner.tools.permissions import BUILT_IN
+        from teamrunner.tools.toolbox import CHANGE_FILES
+        from teamrunner.workspace.git import GitError
+
+        match step:
+            case {"kind": "reply", "calls": calls}:
+                self._tools = [tool for _, tool, _ in calls]
+            case {"kind": "result", "call": number}:
+                tool = self._tools[number] if self._tools else None
+                if tool not in BUILT_IN or tool in CHANGE_FILES:
+                    # Another tool may be in the middle of a file. Its own step then saves them.
+                    with anyio.CancelScope(shield=True), suppress(GitError):
+                        await self.save_files()
+        await super().save(step)
 
 
 class _StepJournal:

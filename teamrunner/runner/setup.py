@@ -12,6 +12,7 @@ from pydantic import BaseModel, PydanticUserError
 
 from teamrunner.calls.call import CURRENT
 from teamrunner.calls.executor import BuiltinExecutor
+from teamrunner.calls.interception import offline
 from teamrunner.calls.questions import ask_later
 from teamrunner.core.budget import Budget
 from teamrunner.core.errors import TeamConfigError, listed, unknown
@@ -199,7 +200,7 @@ def checked_request(setup: RunnerSetup, goal: str | None, options: RunOptions) -
 
 def refuse_unanswerable(request: RunRequest) -> None:
     """Raise `TeamConfigError` if a run that is not streamed could only lose its work by asking."""
-    if request.setup.store or CURRENT.get():
+    if request.setup.store or CURRENT.get() or offline():
         return
     bindings = [binding for _, binding in request.members]
     bindings += [b for each in bindings for s in setups_within(each) for b in s.bindings.values()]

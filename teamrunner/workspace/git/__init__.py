@@ -7,6 +7,7 @@ from teamrunner.workspace.git.isolation import (
     GitWorktrees,
     InPlace,
     Isolation,
+    Past,
     PrivateCopies,
     open_repository,
 )
@@ -20,6 +21,7 @@ __all__ = [
     "InPlace",
     "Isolation",
     "Landed",
+    "Past",
     "PrivateCopies",
     "RunRepository",
     "Shelved",

@@ -7,13 +7,14 @@ import json
 import os
 import re
 import threading
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from teamrunner.core.text import clean, cut
+from teamrunner.core.text import clean, cut, quote
 from teamrunner.workspace.git.command import Git, GitError
 from teamrunner.workspace.git.swap import flush
 
@@ -47,6 +48,12 @@ class Merge:
 
 def run_branch(run_id: str) -> str:
     return f"teamrunner/{escape(run_id)}"
+
+
+def work_message(task_id: str, modes: Mapping[str, int]) -> str:
+    """Return the message of a commit on a task's branch, with the modes that git would drop."""
+    note = "\n\n" + json.dumps({"modes": modes}) if modes else ""
+    return f"Keep unlanded work on the task {quote(task_id)}{note}"
 
 
 class Branches:
@@ -147,6 +154,16 @@ class Branches:
 
     def tree_of(self, commit: str) -> str:
         return self._git("rev-parse", commit + "^{tree}")
+
+    def has(self, commit: str) -> bool:
+        return self._git.answer("rev-parse", "-q", "--verify", commit + "^{commit}")[0]
+
+    def holds(self, commit: str, other: str) -> bool:
+        """Say whether `other` has been merged into `commit`, in any way."""
+        if not (fork := self._git.answer("merge-base", commit, other)[1]) or fork == other:
+            return bool(fork)
+        merge = self.merge(commit, other, self._git)
+        return merge.clean and merge.tree == self.tree_of(commit)
 
     def fork_point(self, commit: str) -> str:
         return self._git("merge-base", self.head, commit)

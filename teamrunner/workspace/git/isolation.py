@@ -2,21 +2,24 @@
 
 import os
 import posixpath
-from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Iterable, Mapping
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
+from typing import Any
 
 import anyio
+import anyio.from_thread
 
-from teamrunner.core.errors import TeamConfigError
+from teamrunner.core.errors import TeamConfigError, listed
 from teamrunner.core.text import quote
 from teamrunner.workspace.git.branches import Branches
 from teamrunner.workspace.git.checkout import Checkout, survey, survey_folder
 from teamrunner.workspace.git.command import GitError
+from teamrunner.workspace.git.patches import Patch, check_landed_in
 from teamrunner.workspace.git.repository import RunRepository, Settings, Threads
 from teamrunner.workspace.git.user_folder import History, UserFolder, refuse_if_undone
-from teamrunner.workspace.git.worktree import RunFolder
+from teamrunner.workspace.git.worktree import RunFolder, remove
 from teamrunner.workspace.layout import worktrees_home
 from teamrunner.workspace.process import (
     GivenCommand,
@@ -148,6 +151,25 @@ def _texts(name: str, values: object) -> list[str]:
 
 
 @dataclass(frozen=True, slots=True)
+class Past:
+    """What the journal says of a run that resumes.
+
+    Attributes:
+        landed: The commit of each task that landed one, in order.
+        earlier: How many of those came before its latest follow-up.
+        followed_up: Whether it is resumed with one now.
+        wrote: Whether a task that is not done has changed its copy.
+        patches: If it last ran elsewhere: gives the change of each task, the landed ones first.
+    """
+
+    landed: Mapping[str, str] = field(default_factory=dict)
+    earlier: int = 0
+    followed_up: bool = False
+    wrote: bool = False
+    patches: Callable[[], Coroutine[Any, Any, dict[str, Patch]]] | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class _Run:
     """The arguments of `open_repository`, and what closes all that it opens."""
 
@@ -156,8 +178,7 @@ class _Run:
     name: str
     resume: bool
     owned: bool
-    landed: Iterable[str]
-    wrote: bool
+    past: Past
     mask: Callable[[str], str]
     hidden: Collection[Path]
     threads: Threads = field(default_factory=Threads)
@@ -171,20 +192,18 @@ async def open_repository(
     *,
     resume: bool = False,
     owned: bool = False,
-    landed: Iterable[str] = (),
-    wrote: bool = False,
+    past: Past | None = None,
     mask: Callable[[str], str] = str,
     hidden: Collection[Path] = (),
 ) -> AsyncIterator[RunRepository]:
-    """Make the branch of the run `name`, or `resume` the one that has `landed` these commits.
+    """Make the branch of the run `name`, or `resume` the one that has this `past`.
 
     If the run is `owned` in a journal, only a git that outlived a kill can be in its way.
-    It `wrote` if a tool has been run in the copy of a task that is not done.
     Every diff passes through `mask`, and no copy holds a `hidden` path.
     Raises `TeamConfigError`, having changed nothing. Leaving shelves all unlanded work.
     """
     settings = isolation._settings  # noqa: SLF001
-    run = _Run(isolation.repo, settings, name, resume, owned, landed, wrote, mask, hidden)
+    run = _Run(isolation.repo, settings, name, resume, owned, past or Past(), mask, hidden)
     begin = _open_on_branch if isinstance(isolation, GitWorktrees) else _open_on_folder
     repository = None
     try:
@@ -216,10 +235,20 @@ def _open_on_folder(run: _Run) -> tuple[RunRepository, str | None]:
     run.cleanup.callback(close)
     if run.resume:
         refuse_if_undone(history, run.name)
+    past, patches = run.past, _patches_of(run)
+    if patches is not None:
+        if lost := [id_ for id_ in past.landed if not (id_ in patches and patches[id_].landed)]:
+            raise TeamConfigError(
+                f"the store lacks what {listed(lost)} landed; resume the run where it last ran"
+            )
+        check_landed_in(top, [patch for patch in patches.values() if patch.landed], past.earlier)
     checkout = survey_folder(history.git, [worktrees_home().parent, *run.hidden])
     repository = _repository(checkout, run, history)
     branches = repository.branches
-    if not set(run.landed) <= branches.found or (run.wrote and not branches.head):
+    if patches is not None:
+        repository.recover()
+        repository.restore(patches)
+    if not past.landed.keys() <= branches.landed.keys() or (past.wrote and not branches.head):
         raise TeamConfigError(
             f"the run's work and the folder's earlier states were in {history.path}, and are "
             "gone; put that back, or start a new run"
@@ -235,11 +264,9 @@ def _open_on_branch(run: _Run) -> tuple[RunRepository, str | None]:
     start = "" if run.resume else checkout.commit_named(run.settings.base)
     repository = _repository(checkout, run)
     branches = repository.branches
-    if lost := next((commit for commit in run.landed if commit not in branches.found), None):
-        raise TeamConfigError(
-            f"the branch {branches.name} in {checkout.top} lacks commit {lost[:12]}, which the "
-            "run had landed; put the branch back where the run left it, or use another run_id"
-        )
+    # Work that landed in the user's repository is on the branch, whatever became of its patch.
+    patches = {id_: p for id_, p in (_patches_of(run) or {}).items() if id_ not in run.past.landed}
+    start = start or _start_again(run, checkout, branches, patches)
     # A run that was killed as it began leaves a branch with no work, and nothing to resume.
     left = [f"the branch {branches.name}"] if branches.head and not branches.unused else []
     left += [f"the branch {branches.work_branch(task_id)}" for task_id in branches.tips]
@@ -249,8 +276,10 @@ def _open_on_branch(run: _Run) -> tuple[RunRepository, str | None]:
             f"{left[0]} exists already, from an earlier run with the id {quote(run.name)}; "
             "resume that run, use another run_id, or remove what it left"
         )
-    start = start or branches.head or checkout.commit_named(run.settings.base)
     checkout.check_fits(start)
+    if patches:
+        repository.recover(start)
+        repository.restore(patches)
     if checkout.dirty:
         repository.warnings.append(
             f"uncommitted changes in {checkout.top} are not included: "
@@ -263,9 +292,46 @@ def _open_on_branch(run: _Run) -> tuple[RunRepository, str | None]:
     return repository, start
 
 
+def _start_again(
+    run: _Run, checkout: Checkout, branches: Branches, patches: Mapping[str, Patch]
+) -> str:
+    """Return the commit at which a resumed run's branch is to be."""
+    past, landed = run.past, list(run.past.landed.values())
+    # A clone has no reflog to say so.
+    found = {id_: commit for id_, commit in past.landed.items() if commit in branches.found}
+    branches.landed = found | branches.landed
+    # Before a follow-up, the user may have merged the branch, and rewritten or deleted it.
+    lost = [commit for commit in landed[past.earlier :] if commit not in branches.found]
+    bases = [patch.base for patch in patches.values()]
+    lost += [commit for commit in bases if not branches.has(commit)]
+    last = branches.head or next(filter(branches.has, (landed or bases)[-1:]), "")
+    if lost or (landed and not (branches.head or (last and past.followed_up))):
+        raise TeamConfigError(
+            f"the branch {branches.name} in {checkout.top} lacks commit "
+            f"{(lost or landed[-1:])[0][:12]}, which the run builds on; "
+            "put the branch back where the run left it, or use another run_id"
+        )
+    if last and (not past.followed_up or branches.tips or patches):
+        return last
+    base = checkout.commit_named(run.settings.base)
+    # Once its work is merged, a follow-up builds on all that the user has done since.
+    return last if last and not branches.holds(base, last) else base
+
+
+def _patches_of(run: _Run) -> dict[str, Patch] | None:
+    return anyio.from_thread.run(run.past.patches) if run.past.patches else None
+
+
 def _repository(checkout: Checkout, run: _Run, history: History | None = None) -> RunRepository:
     folder = RunFolder(checkout.git_data, run.name, wait=run.resume or run.owned)
     run.cleanup.callback(folder.close)
+    if run.past.patches:
+        # Whatever is here is from before the run's last life, and older than its patches.
+        for path in set(folder.path.iterdir()) - {folder.lock.file}:
+            remove(path)
+        if history:
+            Branches(checkout.git, run.name, checkout.git_data, folder.path).remove_stale_locks()
+            history.delete_branches(run.name)
     checkout = replace(checkout, git=replace(checkout.git, held=folder.lock.descriptors))
     branches = Branches(checkout.git, run.name, checkout.git_data, folder.path)
     branches.read()

@@ -102,7 +102,7 @@ def check_landed_in(top: Path, patches: Sequence[Patch], earlier: int) -> None:
     """
     first = {path: old for patch in reversed(patches) for path, (old, _) in patch.edits.items()}
     last = {path: new for patch in patches for path, (_, new) in patch.edits.items()}
-    for paths in (first, *(patch.edits for patch in patches[earlier:])):
+    for paths in (list(first), *(list(patch.edits) for patch in patches[earlier:])):
         changed = [path for path in paths if first[path] != last[path]]
         if changed and all(swap.entry_at(str(top), path) == first[path] for path in changed):
             raise TeamConfigError(

@@ -4,7 +4,6 @@ One rule makes every step safe to repeat after a crash: while a worktree is open
 work, and otherwise the task's branch is, so that the files can be made again from it.
 """
 
-import json
 import threading
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
@@ -24,10 +23,11 @@ import anyio.to_thread
 from teamrunner.core.errors import listed
 from teamrunner.core.text import clean, quote
 from teamrunner.workspace.git import changes, old_tests
-from teamrunner.workspace.git.branches import MARKERS, Branches
+from teamrunner.workspace.git.branches import MARKERS, Branches, work_message
 from teamrunner.workspace.git.changes import Change, Protection
 from teamrunner.workspace.git.checkout import Checkout, is_cache
 from teamrunner.workspace.git.command import Edits, GitError, edits_between
+from teamrunner.workspace.git.patches import Patch, PatchWriter, Restorer
 from teamrunner.workspace.git.user_folder import LandingBlocked, UserFolder
 from teamrunner.workspace.git.worktree import RunFolder, Worktree
 from teamrunner.workspace.layout import worktrees_home
@@ -134,6 +134,7 @@ class RunRepository:
     Attributes:
         worktrees: The worktree of each task that has one, from an earlier process too.
         warnings: What the user should know. A clean-up that fails later adds to it.
+        restored: Whether its branches were made from patches, as the run last ran elsewhere.
         is_idle: Says whether no call is using a task's worktree, which may then go to another.
     """
 
@@ -150,7 +151,7 @@ class RunRepository:
         self.branches = branches
         self.worktrees: dict[str, Worktree] = {}
         self.warnings: list[str] = []
-        self.withdrawn = False
+        self.withdrawn = self.restored = False
         self.is_idle: Callable[[str], bool] = lambda task_id: False
         self._checkout = checkout
         self._folder = folder
@@ -173,6 +174,9 @@ class RunRepository:
         self._conflicts: dict[str, list[str]] = {}
         self._left_out: dict[str, list[str]] = {}
         self._landed_edits: dict[str, Edits] = {}
+        self._writers: defaultdict[str, PatchWriter] = defaultdict(
+            partial(PatchWriter, checkout.git, mask)
+        )
         for slot in folder.slots():
             tree = Worktree(slot, checkout)
             tree.load()
@@ -471,9 +475,7 @@ class RunRepository:
         return nested
 
     def _commit_work(self, task_id: str, files: str, parents: list[str]) -> None:
-        message = f"Keep unlanded work on the task {quote(task_id)}"
-        if modes := self.worktrees[task_id].state.modes:
-            message += "\n\n" + json.dumps({"modes": modes})
+        message = work_message(task_id, self.worktrees[task_id].state.modes)
         self.branches.keep(task_id, self.branches.commit(files, parents, message))
 
     def _work(self, task_id: str) -> str:
@@ -622,6 +624,49 @@ class RunRepository:
                     path = None
         kept = task_id in self.branches.tips
         return Shelved(self.branches.work_branch(task_id) if kept else None, path)
+
+    async def save(
+        self, task_id: str, put: Callable[[bytes], Awaitable[str]], *, replaces: bool
+    ) -> str | None:
+        """Put the task's change as it is now in a blob. Return its key, if there is anything new.
+
+        An empty change is of use only if it `replaces` an earlier one.
+        """
+        async with self._locks[task_id]:
+            patch = await self._in_thread(self._patch_of, task_id)
+            if patch is None or not (patch.edits or patch.modes or replaces):
+                return None
+            return await self._writers[task_id].write(patch, put)
+
+    def _patch_of(self, task_id: str) -> Patch | None:
+        branches, tree = self.branches, self.worktrees.get(task_id)
+        if commit := branches.landed.get(task_id):
+            # A branch of the user's repository goes wherever that does.
+            note = self._user_folder and branches.note_of(commit)
+            return Patch(commit, self._landed_by(task_id), landed=True, note=note) if note else None
+        if tree:
+            base, conflicts, peeks = tree.state.base, tree.state.conflicts, tree.state.open
+            recorded = self._work(task_id), tree.state.modes
+            files, modes = tree.peek() if peeks and tree.top.is_dir() else recorded
+        elif files := branches.tips.get(task_id, ""):
+            base, conflicts = branches.fork_point(files), self._conflicts.get(task_id, [])
+            modes = self._modes_of(task_id)
+        else:
+            return None
+        return Patch(base, self._edits_between(base, files), modes, conflicts)
+
+    def restore(self, patches: Mapping[str, Patch]) -> None:
+        """Make each task's branch what its patch says. This blocks."""
+        self.restored = True
+        restorer = Restorer(self._checkout.git, self.branches, self._folder.path / "restoring")
+        if self._user_folder:
+            self._user_folder.read()
+            restorer.in_folder(patches)
+        for task_id, patch in patches.items():
+            if task_id not in self.branches.landed:
+                self._conflicts[task_id] = patch.conflicts
+                if not self._user_folder:
+                    restorer.on_branch(task_id, patch)
 
     async def save_patch(self, task_id: str) -> Path:
         """Write a shelved task's work to a file that `git apply` takes, and return that."""

@@ -108,8 +108,7 @@ class History:
         with self.locked() as lock:
             self._lease.release(delete=True)
             if forget:
-                refs = self._bare("for-each-ref", "--format=delete %(refname)", *_refs_of(forget))
-                self._bare("update-ref", "--stdin", stdin=refs and refs + "\n")
+                self.delete_branches(forget)
             try:
                 for lease in list(self.path.glob("leases/*")):
                     Lock(lease, 0).release(delete=True)  # Its holder was killed.
@@ -123,6 +122,10 @@ class History:
                 lock.release(delete=True)
             elif forget and not self._has_interrupted_run():
                 self._bare("prune")
+
+    def delete_branches(self, key: str) -> None:
+        refs = self._bare("for-each-ref", "--format=delete %(refname)", *_refs_of(key))
+        self._bare("update-ref", "--stdin", stdin=refs and refs + "\n")
 
     def _has_interrupted_run(self) -> bool:
         """Whether a run has left its folder, whose indexes need objects that no branch holds."""
@@ -407,7 +410,9 @@ def undo(copies: Copies, landed: Collection[str]) -> Undone:
     ):
         branches = Branches(history.git, copies.key, history.path, run.path)
         branches.read()
-        if not set(landed) <= set(branches.landed.values()):
+        here = set(branches.landed.values())
+        # A run that came from another machine has made its commits again.
+        if not (here >= set(landed) or here | _restored(branches) >= set(landed)):
             raise TeamConfigError(
                 f"the earlier state of the files is no longer in {history.path}; "
                 "`teamrunner diff` still shows what the run changed"
@@ -418,6 +423,10 @@ def undo(copies: Copies, landed: Collection[str]) -> Undone:
         if branches.landed:
             history.git("update-ref", _refs_of(copies.key)[-1], branches.head)
         return folder.undo()
+
+
+def _restored(branches: Branches) -> set[str]:
+    return {branches.note_of(commit).get("was") or "" for commit in branches.landed.values()}
 
 
 def branches_of(copies: Copies) -> Branches | None:

@@ -10,6 +10,7 @@ import hashlib
 import json
 import os
 import re
+import secrets
 import shutil
 import stat
 import sys
@@ -196,30 +197,35 @@ class Worktree:
             self.git.answer("checkout-index", "-fuq", "-z", "--stdin", stdin=paths)
         self.discarded = sorted(dirty)
         folders = self._folders()
-        # Checks would see an edit to a file that `setup` made, so it is part of the change.
-        theirs = {path for path, old in self.state.stamps.items() if old == self._stamp(path)}
-        found = [
-            path
-            for path in dict.fromkeys([*found, *self._forced()])
-            if path.rstrip("/") not in theirs
-            and not _within(path, self._checkout.shared)
-            and folders.get(path) != _SUBMODULE_MODE
-        ]
+        found = [path for path in self._of_the_work(found) if folders.get(path) != _SUBMODULE_MODE]
         nested = [path[:-1] for path in found if path.endswith("/")]
         nested += [path for path in self._nested(folders) if path not in self.state.setup_paths]
         update_index(self.git, found)
         if self._checkout.is_folder:
-            self.update(modes=self._unusual_modes())
+            self.update(modes=self._unusual_modes(self.git.paths("ls-files")))
         return self.git("write-tree"), nested
+
+    def peek(self) -> tuple[str, dict[str, int]]:
+        """Return the files as a git tree, and their modes, with no effect on a worker at work."""
+        remove(self.slot / "peek.lock")
+        git = self.git.using(GIT_INDEX_FILE=str(shutil.copy2(self._index, self.slot / "peek")))
+        found = set(changed_files(git, self._checkout.left_out)) - self._checkout.scratch
+        update_index(git, paths := self._of_the_work(found))
+        files = (path for path in {*paths, *self.state.modes} if _holds_file(self.top, path))
+        return git("write-tree"), self._unusual_modes(files) if self._checkout.is_folder else {}
+
+    def _of_the_work(self, changed: Iterable[str]) -> list[str]:
+        # Checks would see an edit to a file that `setup` made, so it is part of the change.
+        theirs = {path for path, old in self.state.stamps.items() if old == self._stamp(path)}
+        return [
+            path
+            for path in dict.fromkeys([*changed, *self._forced()])
+            if path.rstrip("/") not in theirs and not _within(path, self._checkout.shared)
+        ]
 
     def tree_with(self, commit: str, entries: Mapping[str, str]) -> str:
         """Return the commit's tree with these entries in place of its own."""
-        remove(self.slot / "scratch.lock")
-        git = self.git.using(GIT_INDEX_FILE=str(self.slot / "scratch"))
-        git("read-tree", commit)
-        lines = (f"{entry or f'0 {commit}'}\t{path}\0" for path, entry in entries.items())
-        git("update-index", "-z", "--index-info", stdin="".join(lines))
-        return git("write-tree")
+        return tree_with(self.git, self.slot / "scratch", commit, entries)
 
     def _set_modes_and_times(self) -> None:
         """Give files the permissions that git drops, and make built files older than sources."""
@@ -248,11 +254,11 @@ class Worktree:
                 changed.append(path)
         update_index(self.git, changed)
 
-    def _unusual_modes(self) -> dict[str, int]:
+    def _unusual_modes(self, paths: Iterable[str]) -> dict[str, int]:
         # What the umask leaves of a new folder's mode, it leaves of a program's.
         program, opened = self.slot.stat().st_mode & 0o777, self._state_file.stat().st_mtime_ns
         modes = {}
-        for path in self.git.paths("ls-files"):
+        for path in paths:
             status = os.lstat(f"{self.top}/{path}")
             if stat.S_ISREG(status.st_mode) and (
                 status.st_ctime_ns >= opened or path in self.state.modes
@@ -339,6 +345,16 @@ class Worktree:
         if not self._checkout.is_folder:
             # With its time, by which git knows which files may have changed unnoticed.
             shutil.copy2(self._index, own / "index")
+
+
+def tree_with(git: Git, index: Path, commit: str, entries: Mapping[str, str]) -> str:
+    """Return the commit's tree with these entries in place of its own. It overwrites `index`."""
+    remove(index.with_suffix(".lock"))
+    git = git.using(GIT_INDEX_FILE=str(index))
+    git("read-tree", commit)
+    lines = (f"{entry or f'0 {commit}'}\t{path}\0" for path, entry in entries.items())
+    git("update-index", "-z", "--index-info", stdin="".join(lines))
+    return git("write-tree")
 
 
 def changed_files(git: Git, left_out: Sequence[str]) -> list[str]:
@@ -457,13 +473,28 @@ def run_path(git_data: Path, run_id: str) -> Path:
     return worktrees_home() / digest[:16]
 
 
+def site_of(folder: Path) -> str:
+    """Return a name for this machine's copies of a folder, which no other machine's have."""
+    make_data_folder(data := worktrees_home().parent)
+    try:
+        if not (file := data / "site").exists():
+            replace_file(file, secrets.token_hex(16).encode())
+        return hashlib.sha256(file.read_bytes() + os.fsencode(folder)).hexdigest()[:16]
+    except OSError as error:
+        raise _no_data_folder(error) from None
+
+
+def _no_data_folder(error: OSError) -> TeamConfigError:
+    return TeamConfigError(
+        f"cannot make a folder for copies ({error}); set XDG_DATA_HOME to another place"
+    )
+
+
 def make_data_folder(path: Path) -> None:
     try:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise TeamConfigError(
-            f"cannot make a folder for copies ({error}); set XDG_DATA_HOME to another place"
-        ) from None
+        raise _no_data_folder(error) from None
 
 
 def remove(path: Path) -> None:
