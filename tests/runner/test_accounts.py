@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from copy import copy
+from functools import partial
 from pathlib import Path
 
 import anyio
@@ -152,23 +153,24 @@ async def test_another_process_changes_the_ceiling_of_a_running_run(first, then)
 
 @pytest.mark.parametrize("named_again", [False, True])
 async def test_an_inner_team_spends_from_the_outer_runs_account_once(named_again):
-    store, model = await funded(max_calls=8), Model()
+    store, model = await funded(max_calls=4), Model()
 
     async def delegate(prompt):
         inner = await run(sessions(model, store), account="acme" if named_again else None)
         return inner.output
 
     result = await run(runner_of(delegate, store=store), TASKS[:3])
-    assert (result.stop_reason, result.usage.calls, model.calls) == ("budget", 8, 8)
-    assert (await store.account("acme")).spent == Spend(400, pytest.approx(0.4), 8)
+    assert (result.stop_reason, result.usage.calls, model.calls) == ("budget", 4, 4)
+    assert (await store.account("acme")).spent == Spend(200, pytest.approx(0.2), 4)
 
 
-async def test_a_run_on_a_tools_own_event_loop_spends_from_the_account():
+@pytest.mark.parametrize("anyio_backend", ["trio"])  # where one loop may wait for another
+async def test_a_run_on_a_tools_own_event_loop_spends_from_the_account(anyio_backend):
     store, model = await funded(max_calls=3), Model()
 
     async def delegate(prompt):
-        inner = sessions(model, None)
-        await anyio.to_thread.run_sync(anyio.run, lambda: run(inner, account=None))
+        inner = partial(run, sessions(model, None), account=None)
+        await anyio.to_thread.run_sync(partial(anyio.run, inner, backend=anyio_backend))
         return "delegated"
 
     await run(runner_of(delegate, store=store), TASKS[:1])

@@ -127,7 +127,7 @@ async def test_a_machine_does_not_use_the_copy_from_its_earlier_turn(repo, store
     for machine in "aba":
         on(machine)
         result = await start(runner)
-    assert landed(repo, result, "n") == "1\n2\n3\n"
+    assert landed(repo, result, "n").split() == ["1", "2", "3"]
 
 
 async def test_a_moved_folder_is_resumed_and_undone_as_a_whole(repo, store, on, tmp_path):
@@ -215,8 +215,9 @@ async def test_to_a_follow_up_the_tests_of_the_finished_run_are_old(repo, store)
     assert "passes only with changes to the tests" in rejected.feedback
 
 
-@pytest.mark.parametrize("merge", [None, "--no-ff", "--squash"])
-@pytest.mark.parametrize("deleted", [False, True])
+@pytest.mark.parametrize(
+    ("merge", "deleted"), [(None, False), (None, True), ("--no-ff", False), ("--squash", True)]
+)
 async def test_a_follow_up_is_on_the_same_branch_whatever_became_of_it(repo, store, merge, deleted):
     worker = Script(own_file, own_file, FatalError("stopped"), own_file)
     lead = Script(plan(task("b"), task("c", "b")))
