@@ -79,8 +79,12 @@ class Checker:
         for command in (*given, *map(_command_of, own)):
             try:
                 await command.probe(workspace, await self._find_sandbox(), last_path)
-            except TeamConfigError:
-                await command.probe(workspace, await self._find_sandbox())
+            except TeamConfigError as error:
+                try:
+                    await command.probe(workspace, await self._find_sandbox())
+                except TeamConfigError:
+                    # This one names the environment that the run had, if that is the cause.
+                    raise error from None
                 warnings.append(
                     f"PATH has changed, so the check {quote(command.name)} now runs other programs"
                 )

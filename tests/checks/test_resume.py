@@ -1,4 +1,4 @@
-"""A resumed run is checked by the programs that it began with."""
+"""A resumed run says so if its checks are other programs than before."""
 
 import os
 import shutil
@@ -16,6 +16,7 @@ from teamrunner import (
     TeamRunner,
 )
 from tests.support.repositories import put
+from tests.support.verified import warnings_in
 
 pytestmark = [
     pytest.mark.anyio,
@@ -61,7 +62,6 @@ async def interrupted_run(tmp_path, checks=(), own=None):
 @pytest.mark.parametrize(
     ("line", "now", "own"),
     [
-        ("lint", (), False),
         ("lint", ("other",), False),
         ("python -m unittest", ("other",), False),
         ("node test.js", ("other", "venv"), True),
@@ -69,14 +69,19 @@ async def interrupted_run(tmp_path, checks=(), own=None):
         ("sh test.sh", ("other",), False),
     ],
 )
-async def test_resuming_with_other_programs_is_refused_before_any_call(
-    tmp_path, shell, line, now, own
-):
+async def test_resuming_with_other_programs_gets_a_warning(tmp_path, shell, line, now, own):
     shell("venv")
-    runner, calls = await interrupted_run(
-        tmp_path, *([(), line] if own else [[CommandCheck(line)]])
-    )
+    runner, _ = await interrupted_run(tmp_path, *([(), line] if own else [[CommandCheck(line)]]))
     shell(*now)
+    events = []
+    await runner.resume("r", on_event=events.append)
+    assert any("now runs other programs" in warning for warning in warnings_in(events))
+
+
+async def test_resuming_without_a_checks_program_is_refused_before_any_call(tmp_path, shell):
+    shell("venv")
+    runner, calls = await interrupted_run(tmp_path, [CommandCheck("lint")])
+    shell()
     with pytest.raises(TeamConfigError, match=f"put {tmp_path}/venv/bin first on PATH"):
         await runner.resume("r")
     assert len(calls) == 1

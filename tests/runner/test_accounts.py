@@ -165,12 +165,12 @@ async def test_an_inner_team_spends_from_the_outer_runs_account_once(named_again
 
 
 @pytest.mark.parametrize("anyio_backend", ["trio"])  # where one loop may wait for another
-async def test_a_run_on_a_tools_own_event_loop_spends_from_the_account(anyio_backend):
+async def test_a_run_on_a_tools_own_event_loop_spends_from_the_account():
     store, model = await funded(max_calls=3), Model()
 
     async def delegate(prompt):
         inner = partial(run, sessions(model, None), account=None)
-        await anyio.to_thread.run_sync(partial(anyio.run, inner, backend=anyio_backend))
+        await anyio.to_thread.run_sync(anyio.run, inner)
         return "delegated"
 
     await run(runner_of(delegate, store=store), TASKS[:1])
