@@ -12,7 +12,6 @@ from teamrunner.core.text import fence, quote
 from teamrunner.core.window import Window
 from teamrunner.tools.tool import Tool, ToolError
 
-MAX_TASKS_SHOWN = 10
 BOARD = "These tasks of your team are unfinished too. Leave them to others."
 
 
@@ -65,7 +64,7 @@ def board_for(call: ActiveCall) -> str:
     if steps := call.request.steps:
         # A conversation keeps the prompt and the tools that it began with.
         return str(steps[0].get("board", ""))
-    tasks = call.messenger.other_tasks(call, MAX_TASKS_SHOWN) if call.messenger else []
+    tasks = call.messenger.other_tasks(call) if call.messenger else []
     lines = "\n".join(f"{task.id}: {quote(task.description)}" for task in tasks)
     return lines and f"{BOARD}\n\n{fence('board', lines)}"
 

@@ -181,7 +181,7 @@ class Messenger(Protocol):
 
     async def wait_for_guidance(self, start: int) -> None: ...
 
-    def other_tasks(self, call: "ActiveCall", most: int) -> list[TeamTask]:
+    def other_tasks(self, call: "ActiveCall") -> list[TeamTask]:
         """Return tasks besides the call's own that could still read a note, in plan order."""
 
 

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import count, islice
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import anyio
 
@@ -34,6 +34,7 @@ from teamrunner.core.tasks import PlannedTask, TaskStatus, TeamTask
 from teamrunner.core.text import quote
 
 _Keys = tuple[str, ...]
+MAX_TASKS_SHOWN = 10
 # An approver that takes longer is taken to be a person, and its call gives up its slot.
 _PATIENCE_SECONDS = 0.2
 _APPROVED_BEFORE = " This same call was approved before an interruption, and may have run."
@@ -133,20 +134,8 @@ class RunMessenger:
 
         await self._loop.wait_for(wait)
 
-    def other_tasks(self, call: ActiveCall, most: int) -> list[TeamTask]:
-        return self._loop.run(self._other_tasks, call.request.task_id, most)
-
-    def _other_tasks(self, own_id: str | None, most: int) -> list[TeamTask]:
-        state, board = self._state, self._state.board
-        left = len(board.tasks) - board.counts[TaskStatus.DONE]
-        # From the end, where the unfinished ones are, so that a long plan is not walked each time.
-        undone = (t for t in reversed(board.tasks.values()) if t.status is not TaskStatus.DONE)
-        readers = (
-            task
-            for task in islice(undone, left)
-            if task.id != own_id and not (task.replaced_by or state.is_exhausted(task))
-        )
-        return list(islice(readers, most))[::-1]
+    def other_tasks(self, call: ActiveCall) -> list[TeamTask]:
+        return self._loop.run(other_tasks, self._state, call.request.task_id)
 
     async def tell(self, call: ActiveCall, note: ev.GuidanceGiven) -> None:
         await self._loop.wait_for(self._tell, call, note)
@@ -271,6 +260,28 @@ class RunMessenger:
             log.warning("approver failed", error=name)
         message = f"the approver failed with {name}, so question {quote(question.id)} is still open"
         self._emit(ev.Notice(message, task_id=question.task_id), None)
+
+
+def other_tasks(state: RunState, own_id: str | None) -> list[TeamTask]:
+    """Return the last few other tasks that could still read a note, in plan order."""
+    board = state.board
+    # From the end, where the unfinished ones are, so that a long plan is not walked each time.
+    undone = (t for t in reversed(board.tasks.values()) if t.status is not TaskStatus.DONE)
+    readers = (
+        task
+        for task in islice(undone, len(board.tasks) - board.counts[TaskStatus.DONE])
+        if task.id != own_id and not (task.replaced_by or state.is_exhausted(task))
+    )
+    return list(islice(readers, MAX_TASKS_SHOWN))[::-1]
+
+
+def masked(value: Any, mask: Callable[[str], str]) -> Any:
+    """Return JSON data with the secrets taken out of each text in it."""
+    if isinstance(value, dict):
+        return {mask(key): masked(each, mask) for key, each in value.items()}
+    if isinstance(value, list):
+        return [masked(each, mask) for each in value]
+    return mask(value) if isinstance(value, str) else value
 
 
 def _with_outer(tool_calls: Iterable[_Keys]) -> set[_Keys]:

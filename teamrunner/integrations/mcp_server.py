@@ -20,6 +20,7 @@ from teamrunner.core.result import TeamRunResult
 from teamrunner.core.text import fence
 from teamrunner.extras import missing
 from teamrunner.runner.inner import GOAL_DESCRIPTION, UNFINISHED, InnerTeam, TeamTool, answer_of
+from teamrunner.runner.relay import stop_waiting
 from teamrunner.runner.run import Run, TeamRun
 from teamrunner.runner.runner import TeamRunner, setup_of
 from teamrunner.runner.setup import RunnerSetup, ToolOptions
@@ -79,7 +80,7 @@ def team_server(
     typed = options.get("output_type") is not None
 
     def start(goal: str) -> AbstractAsyncContextManager[TeamRun]:
-        return Run(inner.request(goal, None), streamed=True).started()
+        return Run(inner.request(goal, None), streamed=True, while_waiting=stop_waiting).started()
 
     return server_for(runner, start, label, max_runs, typed=typed)
 
@@ -313,6 +314,8 @@ class _Progress:
             case ev.TaskApproved() | ev.TaskLanded():
                 self._done, self._sent_since_done = self._done + 1, 0
                 return f"{event.task_id} is done"
+            case ev.CallWaiting():
+                return f"{event.task_id or 'the plan'} waits for a person's answer"
             case ev.FinalChecksStarted():
                 return "running the final checks"
         return None

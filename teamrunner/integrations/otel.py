@@ -20,7 +20,7 @@ from teamrunner.core import events as ev
 from teamrunner.core.errors import TeamConfigError, describe, leaves
 from teamrunner.core.stages import CallRequest, Purpose
 from teamrunner.core.state import RunState
-from teamrunner.core.tasks import TaskStatus
+from teamrunner.core.tasks import TaskStatus, Verdict
 from teamrunner.core.text import clean, cut
 from teamrunner.core.timeline import outcome_of
 from teamrunner.core.tool_schema import ToolSchema
@@ -70,6 +70,15 @@ _HOSTS = {
     "api.x.ai": "x_ai",
     "generativelanguage.googleapis.com": "gcp.gemini",
 }
+_TALK = (
+    ev.QuestionAsked
+    | ev.CallWaiting
+    | ev.QuestionAnswered
+    | ev.CallContinued
+    | ev.GuidanceGiven
+    | ev.FollowedUp
+)
+_QUESTION = "teamrunner.question.id"
 _FINISH_REASONS = {"end": "stop", "length": "length", "refusal": "content_filter"}
 
 
@@ -211,6 +220,13 @@ class _Tracing(Interceptor):
         if text and self._holds_content(span):
             span.set_attribute(key, self._safe(text))
 
+    def add_event(
+        self, span: Span, name: str, attributes: dict[str, Any], text: str | None
+    ) -> None:
+        if text and self._holds_content(span):
+            attributes["teamrunner.text"] = self._safe(text)
+        span.add_event(f"teamrunner.{name}", attributes)
+
     def set_messages(self, span: Span, key: str, messages: Sequence[Message], **more: str) -> None:
         if self._holds_content(span):
             shaped = [{"role": each.role, "parts": self._parts(each), **more} for each in messages]
@@ -304,7 +320,9 @@ class _TracedRun(RunInterceptor):
         if (traced := self._calls.pop(request.id, None)) is None:
             return
         span, (outcome, text) = traced.span, outcome_of(event)
-        if outcome == "cut":
+        if outcome == "cut" and self._stops_to_wait():
+            span.set_attribute("teamrunner.waiting", True)
+        elif outcome == "cut":
             span.set_attribute("teamrunner.cancelled", True)
         elif outcome == "failed" and traced.returned:
             self._tracing.fail(span, "unusable_reply", text)
@@ -320,8 +338,34 @@ class _TracedRun(RunInterceptor):
         for event in events:
             if isinstance(event, ev.UsageReported) and (traced := self._calls.get(event.call)):
                 traced.usage += event.usage
+            elif isinstance(event, _TALK):
+                self._add_event(event)
             if event.task_id in self._tasks and self._is_settled(event.task_id):
                 self._end_task(event.task_id)
+
+    def _add_event(self, event: _TALK) -> None:
+        attributes: dict[str, Any] = {}
+        text: str | None = None
+        match event:
+            case ev.QuestionAsked(question=question):
+                attributes = {_QUESTION: question.id, "teamrunner.question.kind": question.kind}
+                text = question.text
+            case ev.CallWaiting():
+                attributes = {"teamrunner.question.ids": event.question_ids}
+            case ev.CallContinued():
+                attributes = {_QUESTION: event.question_id}
+            case ev.QuestionAnswered(answer=str(text)):
+                attributes = {_QUESTION: event.question_id}
+            case ev.QuestionAnswered(answer=Verdict(approved=approved, feedback=text)):
+                attributes = {_QUESTION: event.question_id, "teamrunner.approved": approved}
+            case ev.GuidanceGiven(text=text) | ev.FollowedUp(message=text):
+                pass
+        traced = self._calls.get(event.call)
+        self._tracing.add_event(traced.span if traced else self._span, event.type, attributes, text)
+
+    def _stops_to_wait(self) -> bool:
+        stopping = self._state and self._state.stopping
+        return bool(stopping and stopping.reason == "waiting")
 
     def close(self) -> None:
         for traced in self._calls.values():
@@ -338,7 +382,7 @@ class _TracedRun(RunInterceptor):
             self._tracing.set_messages(span, "gen_ai.output.messages", output, finish_reason="stop")
         elif ended.stop_reason == "cancelled":
             span.set_attribute("teamrunner.cancelled", True)
-        else:
+        elif ended.stop_reason != "waiting":
             self._tracing.fail(span, ended.stop_reason, ended.error)
 
     def _is_settled(self, task_id: str) -> bool:

@@ -1,17 +1,20 @@
 """A team that works for another caller: as a member of a team, or as a tool for any agent."""
 
 import hashlib
+import json
 import math
 import re
 from collections.abc import Callable, Coroutine, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import astuple, replace
+from functools import partial
+from itertools import count
 from typing import Annotated, Any, cast
 
 from pydantic import Field
 
-from teamrunner.calls.call import CURRENT, ActiveCall
+from teamrunner.calls.call import CURRENT, ActiveCall, tool_key
 from teamrunner.calls.executor import BuiltinExecutor, Opened, Resources
 from teamrunner.core.budget import Amount, Budget
 from teamrunner.core.errors import (
@@ -25,13 +28,15 @@ from teamrunner.core.errors import (
 )
 from teamrunner.core.events import Event, RunStarted, StopReason, ToolCalled, ToolReturned
 from teamrunner.core.limits import MAX_GOAL_CHARS, checked_text
+from teamrunner.core.questions import Question
 from teamrunner.core.result import TeamRunResult
 from teamrunner.core.roster import MemberInfo, TeamRole
 from teamrunner.core.start import first_plan
 from teamrunner.core.tasks import TeamTask
 from teamrunner.core.team import AgentTeam
 from teamrunner.core.text import clean, cut, fence, quote
-from teamrunner.runner.run import Run
+from teamrunner.runner.relay import Relay, with_guidance
+from teamrunner.runner.run import Run, TeamRun
 from teamrunner.runner.setup import (
     RunnerSetup,
     RunOptions,
@@ -39,7 +44,7 @@ from teamrunner.runner.setup import (
     ToolOptions,
     checked_request,
 )
-from teamrunner.store.protocol import Store
+from teamrunner.store.protocol import Store, UnknownRunError
 
 TeamTool = Callable[[str], Coroutine[Any, Any, str]]
 
@@ -57,6 +62,10 @@ GOAL_DESCRIPTION = (
 # The attribute in which a function from `as_tool` holds itself and its team.
 _TEAM_MARK = "__teamrunner_team__"
 UNFINISHED = "The team did not finish"
+_CANNOT_ANSWER = (
+    "You cannot answer through this tool, and another call would start from the beginning. Tell "
+    "the user: if the team has a store, they can answer there and resume the run {}."
+)
 _MAX_TASKS_LISTED = 20
 _MAX_REASON_CHARS = 500
 _REASONS: dict[StopReason, str] = {
@@ -105,8 +114,20 @@ class InnerTeam(BuiltinExecutor):
 
     async def answer(self, goal: str) -> str:
         """Run the goal, and put the result into words whether it is finished or not."""
+        call = CURRENT.get()
         with _one_deeper():
-            return self._words(await Run(self.request(goal, CURRENT.get())).to_the_end())
+            if not (call and call.messenger):
+                return self._words(await Run(self.request(goal, call)).to_the_end())
+            request = self.request(await with_guidance(goal, call), call)
+            if call.journal and (store := self.setup.store):
+                request = _named(
+                    request, call, _run_id(call, _place_of_tool_call(call, request, goal))
+                )
+                # Its goal had only the guidance that there was when it began.
+                with suppress(UnknownRunError):
+                    request = replace(request, goal=(await store.info(request.run_id)).goal)
+            await (relay := Relay(request, call)).to_the_end(lambda event: None)
+            return self._words(TeamRun(relay.run).result)
 
     async def open(self, resources: Resources) -> Opened:
         # Its mistakes are found before the outer run pays for anything, and its clients stay warm.
@@ -134,15 +155,17 @@ class InnerTeam(BuiltinExecutor):
             # A prompt holds a goal and more, so the limit on goals does not apply to it.
             request = self.request(prompt, call)
             if call and call.journal and self.setup.store:
-                outer = (call.run_id, call.began)
-                request = replace(request, run_id=_run_id(call, prompt), outer=outer)
+                request = _named(request, call, _run_id(call, prompt))
             with _one_deeper():
-                async with (run := Run(request, streamed=True)).started() as events:
-                    async for event in events:
-                        self._pass_on(event, call)
+                if call:
+                    await (relay := Relay(request, call)).to_the_end(partial(self._pass_on, call))
+                    relay.report_guidance_read()
+                    run = relay.run
+                else:
+                    await (run := Run(request)).to_the_end()
         except TeamConfigError as error:
             raise FatalError(f"{self._name}: {error}") from error
-        result = events.result
+        result = TeamRun(run).result
         if call and run.driver is None:
             # The result was stored, and the outer run has heard what it cost.
             call.report_usage(cost_usd=0)
@@ -159,9 +182,9 @@ class InnerTeam(BuiltinExecutor):
     def _words(self, result: TeamRunResult) -> str:
         return answer_of(result, typed=self._options.get("output_type") is not None)
 
-    def _pass_on(self, event: Event, call: ActiveCall | None) -> None:
+    def _pass_on(self, call: ActiveCall, event: Event) -> None:
         """Show the outer reviewer which tools the inner workers really called."""
-        if call and isinstance(event, ToolCalled | ToolReturned):
+        if isinstance(event, ToolCalled | ToolReturned):
             member = self.setup.team.members.get(event.member_id)
             if member and member.role is TeamRole.WORKER:
                 call.report(replace(event, call_id=f"{event.task_id}/{event.call_id}"))
@@ -184,6 +207,17 @@ def _run_id(call: ActiveCall, prompt: str) -> str:
     """Name the inner run so that a resumed outer run resumes it, and a retry does not."""
     digest = hashlib.sha256(ascii((call.key, call.began, call.member_id, prompt)).encode())
     return f"{call.run_id[:100]}.{digest.hexdigest()[:16]}"
+
+
+def _named(request: RunRequest, call: ActiveCall, run_id: str) -> RunRequest:
+    return replace(request, run_id=run_id, outer=(call.run_id, call.began))
+
+
+def _place_of_tool_call(call: ActiveCall, request: RunRequest, goal: str) -> str:
+    """Tell this call of a team from all others in the run's call, the same way after a stop."""
+    places = (ascii((tool_key(), request.team.name, goal, number)) for number in count())
+    call.tool_calls.add(place := next(each for each in places if each not in call.tool_calls))
+    return place
 
 
 async def _first_prompt(store: Store, call: ActiveCall) -> str | None:
@@ -304,12 +338,24 @@ def shortfall_of(result: TeamRunResult) -> str:
     parts = [f"{head} Tasks done: {done:,} of {done + len(left):,}." if done or left else head]
     if result.error:
         parts.append(fence("error", cut(result.error, 2 * _MAX_REASON_CHARS)))
+    if result.stop_reason == "waiting":
+        asked = "\n".join(map(_question_line, result.questions[:_MAX_TASKS_LISTED]))
+        parts += [fence("open-questions", asked), _CANNOT_ANSWER.format(quote(result.run_id))]
     if left:
         lines = [_line(task) for task in left[:_MAX_TASKS_LISTED]]
         if more := len(left) - len(lines):
             lines.append(f"and {more:,} more")
         parts.append(fence("not-done", "\n".join(lines)))
     return "\n\n".join(parts)
+
+
+def _question_line(question: Question) -> str:
+    about = ""
+    if question.kind == "tool":
+        about = f" The arguments: {json.dumps(question.arguments, ensure_ascii=False)}"
+    elif question.plan:
+        about = f" The tasks: {', '.join(quote(task.description) for task in question.plan)}"
+    return f"- {question.id}: {' '.join(cut(question.text + about, _MAX_REASON_CHARS).split())}"
 
 
 def _line(task: TeamTask) -> str:

@@ -16,7 +16,7 @@ from typing import Any, Literal
 
 from teamrunner.calls.call import CURRENT, clock_stopped
 from teamrunner.calls.log import logger
-from teamrunner.calls.questions import ask_later
+from teamrunner.calls.questions import ask_later, masked
 from teamrunner.core.errors import FatalError, TeamConfigError, leaves, listed, unknown
 from teamrunner.core.limits import checked_text
 from teamrunner.core.questions import Question
@@ -585,7 +585,7 @@ async def _ask(
     )
     decide = partial(_verdict_of, approver, request)
     if call and call.messenger:
-        shown = _masked(arguments, lambda text: call.mask(hide(text)))
+        shown = masked(arguments, lambda text: call.mask(hide(text)))
         # A reason quotes the start of a command or path, and so may hold the start of a secret.
         why = f"It needs approval: {decision.reason}"
         why = why if shown == arguments else "It needs approval, and its arguments hold a secret"
@@ -621,14 +621,6 @@ async def _outside_a_run(decide: Callable[[], Awaitable[Verdict]], tool: str) ->
         if log := logger(logging.WARNING, tool=tool):
             log.warning("approver failed", error=type(error).__name__)
         raise ToolError(f"Refused: the approver failed with {type(error).__name__}.") from error
-
-
-def _masked(value: Any, mask: Callable[[str], str]) -> Any:
-    if isinstance(value, dict):
-        return {mask(key): _masked(each, mask) for key, each in value.items()}
-    if isinstance(value, list):
-        return [_masked(each, mask) for each in value]
-    return mask(value) if isinstance(value, str) else value
 
 
 def _allows(rule: str, line: str) -> bool:
