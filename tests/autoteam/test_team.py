@@ -349,3 +349,16 @@ async def test_only_accepted_work_reaches_a_teams_workspace(tmp_path, in_place):
     result = await team.execute("Write")
     assert result.changed_files == ([] if in_place else ["good"])
     assert {file.name for file in folder.iterdir()} == ({"good", "bad"} if in_place else {"good"})
+
+
+async def test_a_team_that_waits_says_so_and_continues_with_the_answer(tmp_path):
+    async def asking(prompt):
+        return await current_call().ask("Which?")
+
+    store = SQLiteStore(tmp_path / "runs.db")
+    team = Team.builder().mission("Choose").member(asking).build(store=store)
+    result = await team.execute("A colour", run_id="job")
+    assert (result.waiting, [each.text for each in result.questions]) == (True, ["Which?"])
+    await store.answer("job", result.questions[0].id, "Blue")
+    result = await team.execute("A colour", run_id="job")
+    assert (result.waiting, result.output) == (False, "Blue")

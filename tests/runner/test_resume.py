@@ -240,9 +240,7 @@ async def test_a_set_up_that_no_longer_fits_is_refused_by_name_and_nothing_is_st
     stored = await store.events("job")
     with pytest.raises(TeamConfigError) as caught:
         await run(stored_runner(store, options={"checks": [passes]}))
-    assert 'its reviewer "reviewer" is missing; its checks were none, not "passes"' in str(
-        caught.value
-    )
+    assert 'its reviewer "reviewer" is missing, and work would go unreviewed' in str(caught.value)
     assert await store.events("job") == stored
 
 

@@ -414,8 +414,8 @@ def undo(copies: Copies, landed: Collection[str]) -> Undone:
         # A run that came from another machine has made its commits again.
         if not (here >= set(landed) or here | _restored(branches) >= set(landed)):
             raise TeamConfigError(
-                f"the earlier state of the files is no longer in {history.path}; "
-                "`teamrunner diff` still shows what the run changed"
+                f"the earlier state of the files is no longer in {history.path}; undo the run on "
+                "the machine where it last ran, or see what it changed with `teamrunner diff`"
             )
         folder = UserFolder(history, branches, run)
         branches.remove_stale_locks()

@@ -419,6 +419,6 @@ async def test_a_run_whose_history_is_gone_is_not_resumed(folder, store):
 
     runner = copying(folder, worker, store=store)
     await run(runner, "a", {"description": "b", "depends_on": ["task-1"]}, run_id="r")
-    shutil.rmtree(os.environ["XDG_DATA_HOME"])
+    shutil.rmtree(os.environ["XDG_DATA_HOME"] + "/teamrunner/history")
     with pytest.raises(TeamConfigError, match="are gone"):
         await runner.resume("r")

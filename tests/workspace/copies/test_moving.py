@@ -109,6 +109,19 @@ async def test_a_session_that_is_killed_finds_its_edits_elsewhere(repo, store, o
     assert (result.changed_files, len(model.requests)) == (["first", "second"], 4)
 
 
+async def test_an_executor_that_waits_finds_its_files_elsewhere(repo, store, on):
+    async def work(prompt):
+        await doing("echo once >> log.txt")(prompt)
+        return await current_call().ask("Which?")
+
+    runner = runner_of(work, isolation=PrivateCopies(repo), store=store)
+    (question,) = (await start(runner)).questions
+    on("b")
+    await store.answer("job", question.id, "This")
+    await runner.resume("job")
+    assert await read("log.txt", repo) == "once\nonce\n"
+
+
 async def test_a_result_whose_owner_died_before_the_checks_is_not_empty(repo, store, on):
     reviewer = Script(FatalError("stopped"), "APPROVED")
     worker = doing("echo x > key; chmod 600 key")
