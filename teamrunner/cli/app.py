@@ -157,6 +157,9 @@ def resume(
     model: Annotated[
         str | None, Option(metavar="PROVIDER/NAME", help="A model in place of the run's.")
     ] = None,
+    workspace: Annotated[
+        str | None, Option(metavar="DIR", help="Where the run's folder is, if it has moved.")
+    ] = None,
     *,
     max_cost: MaxCost = None,
     max_total_tokens: MaxTotalTokens = None,

@@ -138,8 +138,10 @@ class RunRef:
         except InboxError as error:
             raise TeamConfigError(str(error)) from None
         except RunBusyError:
+            leased = not isinstance(self.store, SQLiteStore)
+            lease = " (if that has died, the run is free within 30 seconds)" * leased
             raise TeamConfigError(
-                f"the run {quote(self.run_id)} is running in another process; "
+                f"the run {quote(self.run_id)} is running in another process{lease}; "
                 f"guide it with `tell`, `cancel` it, or follow it with: {self.command('show')}"
             ) from None
         except UnknownRunError as error:

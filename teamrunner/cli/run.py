@@ -77,6 +77,9 @@ def resume(stored: RunState, typed: Typed, run: RunRef) -> Status:
         screen.show(f"run {run.run_id} has ended already; {follow_up_line(run, stored)}", "dim")
         return display.print_result(result_of(stored), stored)
 
+    if first.workspace and (copies := started.verification.copies):
+        # An earlier resume may have moved it.
+        first = replace(first, workspace=copies.folder)
     settings = first.changed(typed)
     if any(question.kind == "tool" for question in stored.open_questions()):
         # What has been put to a person is not refused for them, for want of a terminal.
@@ -84,7 +87,7 @@ def resume(stored: RunState, typed: Typed, run: RunRef) -> Status:
     display.changed_flags = list(settings.changes(first, typed))
     # Checks with no workspace run in the current folder, and a team file may name paths in it.
     needs_folder = first.team or first.check or first.final_check or first.worktrees
-    if needs_folder and not first.workspace and not os.path.isdir(first.folder):
+    if needs_folder and not settings.workspace and not os.path.isdir(first.folder):
         raise TeamConfigError(f"the run began in {first.folder}, which is gone; put it back")
     with chdir(first.folder if os.path.isdir(first.folder) else os.curdir):
         spec, _ = team_of(settings, run.store, screen)

@@ -21,7 +21,7 @@ from teamrunner.core.usage import NO_USAGE, Usage
 VERSION = 2
 _KEY = "command_line"
 # The flags that may differ each time that a run is resumed.
-_CHANGEABLE = ("model", "base_url", "allow", "trust", "ask_user", "ask_later")
+_CHANGEABLE = ("model", "base_url", "allow", "trust", "ask_user", "ask_later", "workspace")
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,6 +107,8 @@ class Settings(TeamFlags):
         """Return these stored settings with the typed flags that may change."""
         new = self.of({name: typed[name] for name in _CHANGEABLE if name in typed})
         kept, old_model = self, self.model or (None if self.team else self.usual_model)
+        if new.workspace and not (self.workspace or self.worktrees or self.team):
+            raise TeamConfigError("the run began with no --workspace; start a new run with one")
         if "base_url" not in typed:
             # One provider's key must never go to another's endpoint.
             if new.model and old_model and provider_of(new.model) != provider_of(old_model):
@@ -137,7 +139,8 @@ class Settings(TeamFlags):
 
     def conflicts(self, stored: "Settings") -> list[str]:
         """Return the flags that differ, of those that cannot change."""
-        fixed = (name for name in TEAM_FLAGS if name not in _CHANGEABLE)
+        # The same id in another folder is more likely a clash of names than a move.
+        fixed = (name for name in TEAM_FLAGS if name not in _CHANGEABLE or name == "workspace")
         return [flag(name) for name in fixed if getattr(self, name) != getattr(stored, name)]
 
 

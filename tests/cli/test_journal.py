@@ -32,7 +32,13 @@ def test_a_run_moves_between_machines_and_every_command_keeps_the_password(
     approve = first.after("to approve")
     run(*approve[approve.index("answer") :])
     run("tell", "job", "Be brief")
-    assert json.loads(run(*first.resume_command).stdout)["changed_files"] == ["a.txt"]
+    repo = repo.rename(tmp_path / "elsewhere")
+    assert "--workspace" in run(*first.resume_command, status=2).stderr
+    resumed = run(*first.resume_command, "--workspace", repo)
+    assert json.loads(resumed.stdout)["changed_files"] == ["a.txt"]
+    model.tasks = [{"id": "more", "description": "b.txt=two"}]
+    run("resume", "job", "--message", "Add b")
+    assert (repo / "b.txt").exists()
     assert "+one" in run("diff", "job").stdout
     run("show", "job")
     run("report", "job", "-o", "-")
