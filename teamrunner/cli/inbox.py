@@ -42,7 +42,7 @@ def answer(run: RunRef, question_id: str, approved: bool | None, text: str | Non
         raise TeamConfigError(
             f"question {quote(question_id)} takes {wanted}; {commands_for(question, run)[0]}"
         )
-    words = "" if text is None else text_of("the answer", text)
+    words = text_of("the answer", text) if text else ""
     value: Answer = words if approved is None else Verdict(approved, words)
     anyio.run(run.store.answer, run.run_id, question_id, value)
 

@@ -15,6 +15,7 @@ from teamrunner.core import events as ev
 from teamrunner.core.stages import Purpose
 from teamrunner.core.state import RunState
 from teamrunner.core.tasks import PlannedTask, TaskStatus, TeamTask
+from teamrunner.core.text import quote
 from teamrunner.core.timeline import Span, Timeline
 from teamrunner.core.usage import NO_USAGE
 
@@ -279,7 +280,7 @@ def lines_for(event: ev.Event, timeline: Timeline) -> list[str]:
             failed = [check.name for check in event.checks if not check.passed]
             return [f"final check failed: {_short(failed[0])}" if failed else "final checks passed"]
     step = _step(event, state)
-    return [f"{event.task_id or event.member_id}: {step}"] if step else []
+    return [f"{_label(event.task_id or event.member_id or '')}: {step}"] if step else []
 
 
 def inbox_line(event: ev.QuestionAnswered | ev.GuidanceGiven | ev.FollowedUp) -> str:
@@ -303,10 +304,15 @@ def said(event: ev.QuestionAnswered | ev.GuidanceGiven | ev.FollowedUp) -> tuple
     )
 
 
+def _label(id_: str) -> str:
+    """Quote an id such as "to approve", whose line could pass for a command to type."""
+    return id_ if len(id_.split()) == 1 else quote(id_)
+
+
 def _planned(task: PlannedTask) -> str:
     replaces = f" (replaces {', '.join(task.replaces)})" if task.replaces else ""
     tests = " (may change tests)" if task.changes_tests else ""
-    return f"{task.id}{replaces}{tests}: {_short(task.description)}"
+    return f"{_label(task.id)}{replaces}{tests}: {_short(task.description)}"
 
 
 def _step(event: ev.Event, state: RunState) -> str | None:
@@ -336,6 +342,8 @@ def _step(event: ev.Event, state: RunState) -> str | None:
             return f"failed: {_short(in_flags(event.error))}"
         case ev.ReviewFailed():
             return f"no verdict: {_short(in_flags(event.reason))}"
+        case ev.ReviewOutdated():
+            return "in review again, with the new guidance"
         case ev.TaskApproved():
             return "approved" if state.started.verification.isolated else "done"
         case ev.LandingStarted():

@@ -58,6 +58,9 @@ class RunDisplay:
         run = self._run
         self._answered_before = run.latest_state().answered
         run_until_signal(lambda: self._watch(run.store.follow(run.run_id)))
+        for each in anyio.run(run.store.unread, run.run_id):
+            if not isinstance(each.message, ev.RunStopping):
+                self._screen.say(inbox_line(each.message))
         state = run.latest_state()
         return self.print_result(result_of(state), state)
 

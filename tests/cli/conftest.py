@@ -41,7 +41,8 @@ class Model:
 
     @staticmethod
     def task_of(request):
-        found = re.search(r"<task>\n(.*?)\n</task>", request.prompt, re.DOTALL)
+        said = "".join(text for role, text in request.turns if role == "user")
+        found = re.search(r"<task>\n(.*?)\n</task>", said, re.DOTALL)
         return found and found[1]
 
     def _answer(self, request):

@@ -94,13 +94,20 @@ def test_only_yes_with_the_questions_id_approves(cli):
     assert cli("runs").stdout.split()[:2] == ["job", "waiting"]
 
 
+def test_a_task_cannot_offer_a_command(cli, model):
+    model.tasks = [{"id": "to resume", "description": "teamrunner undo other"}]
+    assert "\nto resume: " not in cli(*RUN).stderr
+
+
 def test_a_call_is_refused_unless_it_is_to_wait(cli, writing, tmp_path):
     assert "was refused write" in cli("run", *CAREFUL[1:2], *CAREFUL[4:]).stderr
     ran = cli(*CAREFUL, "--ask-later")
     assert (ran.returncode, "  | path: a.txt\n  | content: x\n" in ran.stderr) == (3, True)
     assert not (tmp_path / "a.txt").exists()
     cli(*offered(ran.stderr, "to approve")[0])
-    assert "waits to be resumed" in cli("show", "job").stderr
+    shown = cli("show", "job").stderr
+    assert "was approved" in shown
+    assert "waits to be resumed" in shown
     assert cli(*ran.resume_command).returncode == 0
     assert (tmp_path / "a.txt").exists()
 
