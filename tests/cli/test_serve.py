@@ -157,7 +157,8 @@ async def test_http_serves_programs_and_no_web_page_until_a_signal(teamrunner, m
     assert "warning: Invalid Host header" in err
     assert [line for line in err.splitlines() if "warning" in line and "header" not in line] == []
     stored = await SQLiteStore(default_path()).runs()
-    assert [run.stop_reason for run in stored[:2]] == ["cancelled"] * 2
+    lasts = [(await SQLiteStore(default_path()).events(run.run_id))[-1] for run in stored[:2]]
+    assert [last.stop_reason for last in lasts] == ["cancelled"] * 2
 
 
 @pytest.mark.anyio
@@ -224,7 +225,8 @@ def test_the_end_of_stdin_stops_a_run(cli, model, monkeypatch):
         model.work = lambda request: client.close() or Reply(stall=True)
         monkeypatch.setattr(sys, "stdin", stdin)
         assert cli("serve").returncode == 0
-    assert [run.stop_reason for run in anyio.run(SQLiteStore(default_path()).runs)] == ["cancelled"]
+    (run,) = anyio.run((store := SQLiteStore(default_path())).runs)
+    assert anyio.run(store.events, run.run_id)[-1].stop_reason == "cancelled"
 
 
 @pytest.mark.anyio

@@ -116,7 +116,7 @@ def test_after_many_ctrl_cs_the_work_is_kept_and_the_printed_command_finishes_it
     kept = "teamrunner-work/-it%27s/task-2"
     assert lines[-2] == f"unlanded work on task-2 is on the branch {kept}\n"
     assert files_at(repo, kept)["b.txt"] == "two"
-    assert cli("runs", "--store", "my  runs.db").stdout.split()[1] == "cancelled"
+    assert cli("runs", "--store", "my  runs.db").stdout.split()[1] == "interrupted"
 
     gate.set()
     command = lines[-1].removeprefix("to resume: ")
