@@ -319,7 +319,8 @@ def _step(event: ev.Event, state: RunState) -> str | None:
     match event:
         case ev.LeadAsked():
             again = f" (try {event.attempt})" if event.attempt > 1 else ""
-            return ("replanning" if state.planned else "planning") + again
+            replans = state.planned and not state.unplanned
+            return ("replanning" if replans else "planning") + again
         case ev.LeadFailed():
             return f"failed: {_short(in_flags(event.reason))}"
         case ev.TaskPosted() if event.member_id != ev.ENGINE:

@@ -37,7 +37,9 @@ def test_a_run_moves_between_machines_and_every_command_keeps_the_password(
     resumed = run(*first.resume_command, "--workspace", repo)
     assert json.loads(resumed.stdout)["changed_files"] == ["a.txt"]
     model.tasks = [{"id": "more", "description": "b.txt=two"}]
-    run("resume", "job", "--message", "Add b")
+    approve = run("resume", "job", "--message", "Add b", status=3).after("to approve")
+    run(*approve[approve.index("answer") :])
+    run("resume", "job")
     assert (repo / "b.txt").exists()
     assert "+one" in run("diff", "job").stdout
     run("show", "job")
