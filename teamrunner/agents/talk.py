@@ -4,7 +4,10 @@ The tools here act on the run and on nothing else. So they need no approval and 
 are safe to run again, and are not among those by which a lead or the scheduler tells members apart.
 """
 
+from functools import partial
+
 from teamrunner.calls.call import ActiveCall, current_call
+from teamrunner.calls.interception import INTERCEPTORS, through
 from teamrunner.core import prompts
 from teamrunner.core.errors import InboxError
 from teamrunner.core.events import GuidanceGiven, GuidanceRead
@@ -55,7 +58,11 @@ class Listener:
 
     async def _look(self) -> None:
         if (call := self._call) and call.messenger:
-            given, self._looked = await call.messenger.guidance(call, self._looked)
+            start = self._looked
+            look = partial(call.messenger.guidance, call, start)
+            given, self._looked = await through(
+                INTERCEPTORS.get(), lambda each, on: each.guidance(start, on), look
+            )
             self._unread += given
 
 

@@ -6,8 +6,10 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
-from teamrunner.calls.call import ActiveCall
-from teamrunner.core.events import Event, StopReason
+from teamrunner.calls.call import ActiveCall, Decide
+from teamrunner.core.events import Event, GuidanceGiven, StopReason
+from teamrunner.core.inbox import Message
+from teamrunner.core.questions import Answer, Question
 from teamrunner.core.stages import CallRequest
 from teamrunner.core.state import RunState
 
@@ -15,17 +17,24 @@ T = TypeVar("T")
 Link = TypeVar("Link")
 # Calls the next interceptor, or the real thing.
 Proceed = Callable[[], Awaitable[T]]
+# What a session is to read of the run's guidance, and how much of it there is.
+News = tuple[list[GuidanceGiven], int]
 
 
 class DrivenRun(Protocol):
     """The driver, as an interceptor sees it."""
 
     state: RunState
+    journaled: bool
 
     @property
     def in_flight(self) -> Collection[CallRequest]: ...
 
     def stop(self, reason: StopReason, error: str | None = None) -> None: ...
+
+    async def caught_up(self) -> None: ...
+
+    def receive(self, message: Message, number: int = 0) -> bool: ...
 
 
 class RunInterceptor:
@@ -82,6 +91,23 @@ class Interceptor:
         return await complete(request)
 
     async def tool(self, tool_call: Any, schema: Any, proceed: Proceed[Any]) -> Any:
+        return await proceed()
+
+    async def question(
+        self,
+        call: ActiveCall,
+        question: Question,
+        decide: Decide | None,
+        proceed: Callable[[Decide | None], Awaitable[Answer]],
+    ) -> Answer:
+        """`proceed` puts the question, to this approver or another."""
+        return await proceed(decide)
+
+    async def note(self, call: ActiveCall, note: GuidanceGiven, proceed: Proceed[None]) -> None:
+        await proceed()
+
+    async def guidance(self, start: int, proceed: Proceed[News]) -> News:
+        """A session looks for guidance, from this place in the run's."""
         return await proceed()
 
 

@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import count, islice
 from typing import Any, NoReturn
 
@@ -22,6 +23,7 @@ from teamrunner.calls.call import (
     is_used_up,
     waits_inside,
 )
+from teamrunner.calls.interception import INTERCEPTORS, through
 from teamrunner.calls.log import logger
 from teamrunner.calls.task_group import Bell, plain_task_group
 from teamrunner.core import events as ev
@@ -138,9 +140,14 @@ class RunMessenger:
         return self._loop.run(other_tasks, self._state, call.request.task_id)
 
     async def tell(self, call: ActiveCall, note: ev.GuidanceGiven) -> None:
-        await self._loop.wait_for(self._tell, call, note)
+        tell = partial(self._loop.wait_for, self._tell, call, note)
+        await through(INTERCEPTORS.get(), lambda each, on: each.note(call, note, on), tell)
 
     async def _tell(self, call: ActiveCall, note: ev.GuidanceGiven) -> None:
+        # A call that starts again leaves its notes again, perhaps for a task that is done by now.
+        left = (each for each in self._state.guidance if each.call == call.id)
+        if any((each.text, each.for_task) == (note.text, note.for_task) for each in left):
+            return
         check_message(self._state, note)
         self._emit(note, call.request)
         await self._flush()
@@ -150,11 +157,15 @@ class RunMessenger:
     ) -> Answer:
         """Return the answer: the stored one, the approver's or the inbox's, whichever is first."""
 
-        async def off_the_clock() -> Answer:
+        async def off_the_clock(decide: Decide | None) -> Answer:
             with clock_stopped(call):
                 return await self._ask(call, question, keys, decide)
 
-        return await self._loop.wait_for(off_the_clock)
+        put: Callable[[Decide | None], Awaitable[Answer]]
+        put = partial(self._loop.wait_for, off_the_clock)
+        for each in reversed(INTERCEPTORS.get()):
+            put = partial(each.question, call, question, proceed=put)
+        return await put(decide)
 
     async def _ask(
         self, call: ActiveCall, question: Question, keys: _Keys, decide: Decide | None

@@ -2,21 +2,24 @@
 
 import inspect
 import os
-from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from anyio import sleep_forever
 from anyio.lowlevel import checkpoint
 from pydantic import BaseModel
 from pydantic_core import to_json
 
-from teamrunner.calls.call import CURRENT, ActiveCall
+from teamrunner.calls.call import CURRENT, ActiveCall, Decide
+from teamrunner.calls.questions import LeftOpen
 from teamrunner.core.errors import FatalError, TeamConfigError, unknown
-from teamrunner.core.events import Activity, UsageReported
+from teamrunner.core.events import Activity, GuidanceGiven, UsageReported
 from teamrunner.core.limits import MAX_DESCRIPTION_CHARS, check_count, checked_id, checked_text
+from teamrunner.core.questions import Answer, AskedQuestion, Question
 from teamrunner.core.roster import MemberInfo, TeamRole
 from teamrunner.core.stages import CallRequest, Purpose
 from teamrunner.core.tasks import TaskStatus, TeamTask, Verdict
@@ -176,14 +179,74 @@ def tool_call(name: str, /, **arguments: object) -> ToolCall:
         raise TeamConfigError(f"the arguments for {quote(name)} are not JSON: {why}") from None
 
 
+class _FakeMessenger:
+    """Answers from a list, and keeps what it is asked and told."""
+
+    def __init__(self, answers: Iterable[Answer]) -> None:
+        self.questions: list[Question] = []
+        self.notes: list[GuidanceGiven] = []
+        self._answers = deque(answers)
+
+    async def named(self, call: ActiveCall, question: Question, keys: object) -> Question:
+        return replace(question, id=f"question-{len(self.questions) + 1}")
+
+    async def ask(
+        self, call: ActiveCall, question: Question, keys: object, decide: Decide | None
+    ) -> Answer:
+        self.questions.append(question)
+        if decide:
+            with suppress(LeftOpen):
+                return await decide()
+        # Fatal, since a failed tool call would hide the mistake in the test.
+        kind = str if question.kind == "text" else Verdict
+        if not (self._answers and isinstance(self._answers[0], kind)):
+            wanted = "text" if kind is str else "a Verdict"
+            raise FatalError(
+                f"fake_call has no answer to {quote(question.text)}; put {wanted} next in answers="
+            )
+        return self._answers.popleft()
+
+    async def tell(self, call: ActiveCall, note: GuidanceGiven) -> None:
+        self.notes.append(note)
+
+    async def guidance(self, call: ActiveCall, start: int) -> tuple[list[GuidanceGiven], int]:
+        return [], start
+
+    async def wait_for_guidance(self, start: int) -> None:
+        await sleep_forever()
+
+    def asked_in(self, call_id: str) -> list[AskedQuestion]:
+        return []
+
+    def other_tasks(self, call: ActiveCall) -> list[TeamTask]:
+        return []
+
+    def tool_began(self, call_id: str, keys: object) -> None:
+        pass
+
+    tool_ended = tool_began
+
+
 class FakeCall(ActiveCall):
-    """What `current_call()` gives inside `fake_call`."""
+    """What `current_call()` gives inside `fake_call`.
+
+    Attributes:
+        questions: Each `Question` that was asked in the call, in order.
+        notes: Each note that was left, with its `text` and `for_task`.
+    """
 
     def __init__(
-        self, run_id: str, request: CallRequest, workspace: Path | None, context: Any
+        self,
+        run_id: str,
+        request: CallRequest,
+        workspace: Path | None,
+        context: Any,
+        answers: Iterable[Answer] = (),
     ) -> None:
         self._reports: list[Activity] = []
         super().__init__(run_id, request, workspace, context, self._reports.append)
+        self.messenger = messenger = _FakeMessenger(answers)
+        self.questions, self.notes = messenger.questions, messenger.notes
 
     @property
     def usage(self) -> Usage:
@@ -203,11 +266,12 @@ def fake_call(
     context: Any = None,
     output_schema: dict[str, Any] | None = None,
     run_id: str = "test",
+    answers: Sequence[str | Verdict] = (),
 ) -> Iterator[FakeCall]:
     """Make `current_call()` work in this `with` block. `task` is a task or its description.
 
-    The options are what `current_call()` then holds. Raises `TeamConfigError` for a call that no
-    run would make.
+    `answers` go in turn to the questions that no approver decides. The other options are what
+    `current_call()` then holds. Raises `TeamConfigError` for a call that no run would make.
     """
     if role not in list(TeamRole):
         raise TeamConfigError(unknown("role", str(role), TeamRole))
@@ -223,11 +287,14 @@ def fake_call(
     assert not isinstance(task, str)
     if not isinstance(workspace, str | os.PathLike | None):
         raise TeamConfigError(f"workspace must be a path, not {type(workspace).__name__}")
+    if not (isinstance(answers, list | tuple) and all(isinstance(a, Answer) for a in answers)):
+        raise TeamConfigError(f"answers must be a list of texts and Verdicts, not {answers!r:.80}")
     folder = None if workspace is None else Path(workspace).absolute()
     request = CallRequest(
         _PURPOSES[role], MemberInfo(member_id, role), task, attempt, "", output_schema
     )
-    call, before = FakeCall(checked_id("run_id", run_id), request, folder, context), CURRENT.get()
+    call = FakeCall(checked_id("run_id", run_id), request, folder, context, answers)
+    before = CURRENT.get()
     CURRENT.set(call)
     try:
         yield call

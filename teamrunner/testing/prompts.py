@@ -15,11 +15,12 @@ from hashlib import sha256
 from itertools import islice
 from pathlib import Path
 
-from teamrunner.agents import agent, definition, loop
+from teamrunner.agents import agent, definition, loop, talk
 from teamrunner.autoteam import prompts as planning
 from teamrunner.calls.call import CURRENT, ActiveCall
 from teamrunner.core.content import Attachment
 from teamrunner.core.plans import OUTPUT_ID
+from teamrunner.core.questions import Question
 from teamrunner.core.stages import CallRequest
 from teamrunner.core.text import cut
 from teamrunner.core.tool_schema import ToolSchema
@@ -31,6 +32,8 @@ from teamrunner.tools.permissions import BUILT_IN
 
 _SLOT_HEADINGS = ("Guidelines:\n", "Response style:\n")
 _ATTACHMENT_LINE = re.compile(r"(?:^|\n)\[the attachment .*\]$", re.MULTILINE)
+_BOARD = re.compile(rf"\n\n{re.escape(talk.BOARD)}\n\n<(board(?:-\d+)?)>\n.*?\n</\1>", re.DOTALL)
+_GUIDANCE = re.compile(r"^<(?:user-guidance|member-note)", re.MULTILINE)
 _CONTEXT_LINES = 2
 # difflib takes quadratic time, and the start of a change says enough.
 _MAX_LINES_COMPARED = 500
@@ -39,13 +42,16 @@ _MAX_LINE_CHARS = 600
 
 
 def of_model(client: LLMClient, request: LLMRequest, brief: str) -> list[Part]:
-    """Return a request's parts, the lasting ones first. The budget's output cap is left out."""
+    """Return a request's parts, the lasting ones first.
+
+    What depends on timing is left out: the budget's output cap, and the board with its tool.
+    """
     parts: list[Part] = [("model", model_name(client))]
     if request.temperature is not None:
         parts.append(("temperature", repr(float(request.temperature))))
     if request.system:
         parts.append(_part("system", request.system, _share_of_system(request.system)))
-    tools = {tool.name: tool for tool in request.tools}
+    tools = {tool.name: tool for tool in request.tools if tool != talk.LEAVE_NOTE.schema}
     for name, tool in sorted(tools.items()):
         text = f"{name}\n{tool.description}\n{_json(tool.parameters)}"
         parts.append(_part("tool", text, _share_of_tool(tool, request.system)))
@@ -57,10 +63,12 @@ def of_model(client: LLMClient, request: LLMRequest, brief: str) -> list[Part]:
             parts.append(_part(label, message.text, _share_of_result(message) if is_users else ""))
             parts += (_of_attachment(each, is_users) for each in message.attachments)
         elif message.role == "user":
-            parts.append(_part("user", message.text, _share_of_prompt(message.text, brief)))
+            text = _BOARD.sub("", message.text) if talk.BOARD in message.text else message.text
+            parts.append(_part("user", text, _share_of_prompt(text, brief)))
             parts += (_of_attachment(each, True) for each in message.attachments)
         elif message.text or not message.tool_calls:
-            parts.append((message.role, message.text))
+            share = "" if message.text == loop.LISTENING else message.text
+            parts.append(_part(message.role, message.text, share))
         for call in message.tool_calls:
             called[call.id] = tools.get(call.name)
             parts += of_tool(call)
@@ -75,6 +83,15 @@ def of_executor(call: ActiveCall, brief: str) -> list[Part]:
 
 def of_tool(call: ToolCall) -> list[Part]:
     return [("tool call", f"{call.name} {call.arguments}")]
+
+
+def of_question(question: Question) -> list[Part]:
+    """Return what is asked about. The words around a plan or a tool call are ours."""
+    if question.kind == "text":
+        return [("question", question.text)]
+    if question.kind == "tool":
+        return [("approval", f"{question.tool} {_json(question.arguments)}")]
+    return [("planned", f"{task.id}: {task.description}") for task in question.plan or ()]
 
 
 def _of_attachment(attachment: Attachment, is_users: bool) -> Part:
@@ -137,6 +154,8 @@ def _share_of_prompt(text: str, brief: str) -> str:
         return text.subject
     if (call := CURRENT.get()) and call.request.prompt and call.request.prompt in text:
         return brief
+    if _GUIDANCE.search(text):
+        return ""
     reminders = (loop.LAST_TURN, loop.SUMMARISE, loop.FROM_NOTES, loop.SAY_SOMETHING)
     for words in (*reminders, loop.CALL_PROPERLY, loop.CALL_AGAIN, loop.NOT_SHOWN):
         text = text.partition(words)[0]
@@ -152,6 +171,7 @@ def _share_of_tool(tool: ToolSchema, system: str) -> str:
 
 def _share_of_result(result: Message) -> str:
     text = result.text.removesuffix(loop.NOT_SHOWN).removesuffix(loop.REPEATING)
+    text = text.removeprefix(f"{loop.NOT_THE_USER}\n")
     text = _ATTACHMENT_LINE.sub("", text)
     may_be_cut = len(text) > loop.SHOWN_CHARS or loop.CUT_MARK in text
     if may_be_cut or result.is_error or text == toolbox.NO_OUTPUT:
@@ -166,7 +186,10 @@ def _is_users(tool: ToolSchema | None, system: str) -> bool:
 def _is_built_in(tool: ToolSchema, system: str) -> bool:
     # With no workspace, a user's tool may have such a name.
     in_workspace = tool.name in BUILT_IN and agent.IN_A_WORKSPACE in system
-    return in_workspace or tool.description == loop.READ_CUT.description
+    return in_workspace or tool.description in (
+        loop.READ_CUT.description,
+        talk.ASK_USER.schema.description,
+    )
 
 
 def _is_a_team(tool: ToolSchema) -> bool:

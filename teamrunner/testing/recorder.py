@@ -1,23 +1,25 @@
 """`record`: saving what models, executors and tools answer."""
 
 import os
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from itertools import count
 
-from teamrunner.calls.call import CURRENT, ActiveCall
+from teamrunner.calls.call import CURRENT, ActiveCall, Decide
 from teamrunner.calls.interception import (
     DrivenRun,
     Interceptor,
+    News,
     Proceed,
     RunInterceptor,
     installed,
 )
 from teamrunner.core.errors import TeamConfigError, unknown
-from teamrunner.core.events import Activity, Event, RunStopping
+from teamrunner.core.events import Activity, CallWaiting, Event, GuidanceGiven, RunStopping
 from teamrunner.core.limits import checked_id
+from teamrunner.core.questions import Answer, Question
 from teamrunner.core.stages import CallRequest
 from teamrunner.core.text import clean
 from teamrunner.core.timeline import outcome_of
@@ -34,6 +36,7 @@ from teamrunner.llm.providers import keys_in_environment
 from teamrunner.testing import prompts
 from teamrunner.testing.recording import (
     CallRecord,
+    Exchange,
     Failure,
     File,
     Kind,
@@ -137,6 +140,10 @@ class _Recorder(RecordingInterceptor):
         outside = _Scope(recording)
         # None inside a step: a replay never gets there, so nothing there is recorded.
         self.scope = ContextVar[_Scope | None]("teamrunner.recording", default=outside)
+        # The step that is under way, and the call that it is of.
+        self._within = ContextVar[tuple[Step, CallRequest] | None]("teamrunner.step", default=None)
+        # By question id.
+        self.open: dict[str, Exchange] = {}
 
     @contextmanager
     def run(self, team: str, run_id: str, goal: str | None) -> Iterator[RunInterceptor]:
@@ -189,6 +196,52 @@ class _Recorder(RecordingInterceptor):
             step.reply = Reply(result.text, is_error=result.is_error, attachments=files)
             return result
 
+    async def question(
+        self,
+        call: ActiveCall,
+        question: Question,
+        decide: Decide | None,
+        proceed: Callable[[Decide | None], Awaitable[Answer]],
+    ) -> Answer:
+        exchange = self._add(call, Exchange(at=next(self.clock), question=replace(question, id="")))
+
+        async def unrecorded() -> Answer:
+            assert decide is not None
+            # A replay gives the approver's answer, and never gets to what it does.
+            self.scope.set(None)
+            answer = await decide()
+            exchange.by_approver = True
+            return answer
+
+        self.open[question.id] = exchange
+        try:
+            exchange.answer = answer = await proceed(decide and unrecorded)
+        finally:
+            self.open.pop(question.id, None)
+        exchange.at = next(self.clock)
+        return answer
+
+    async def note(self, call: ActiveCall, note: GuidanceGiven, proceed: Proceed[None]) -> None:
+        exchange = Exchange(at=next(self.clock), note=GuidanceGiven(note.text, note.for_task))
+        await proceed()
+        self._add(call, exchange)
+
+    async def guidance(self, start: int, proceed: Proceed[News]) -> News:
+        given, end = await proceed()
+        if given and (scope := self.scope.get()):
+            read = [
+                GuidanceGiven(g.text, g.for_task, member_id=g.member_id, seq=g.seq) for g in given
+            ]
+            scope.record.exchanges.append(Exchange(at=next(self.clock), read=read, count=end))
+        return given, end
+
+    def _add(self, call: ActiveCall, exchange: Exchange) -> Exchange:
+        if scope := self.scope.get():
+            scope.record.exchanges.append(exchange)
+        elif (within := self._within.get()) and within[1] is call.request:
+            within[0].exchanges.append(exchange)
+        return exchange
+
     @contextmanager
     def _step(self, scope: _Scope, kind: Kind, parts: list[Part]) -> Iterator[Step]:
         """Add a step, and note in it what the block reports or raises."""
@@ -205,6 +258,7 @@ class _Recorder(RecordingInterceptor):
             call.report(activity)
 
         scope_token = self.scope.set(None)
+        step_token = self._within.set((step, call.request) if call else None)
         call_token = CURRENT.set(call and call.variant(report=report))
         try:
             yield step
@@ -216,6 +270,7 @@ class _Recorder(RecordingInterceptor):
             raise
         finally:
             CURRENT.reset(call_token)
+            self._within.reset(step_token)
             self.scope.reset(scope_token)
             if step.reply or step.failure:
                 step.at = next(self.clock)
@@ -233,6 +288,7 @@ class _RecordedRun(RunInterceptor):
 
     async def job(self, call: ActiveCall, proceed: Proceed[object]) -> object:
         self._in_flight[call.id] = record = CallRecord(id=call.id, member=call.member_id, at=0)
+        record.resumed = bool(call.request.steps)
         brief = self._outer_brief or prompts.brief_of(self._run.goal, call.request)
         self._recorder.scope.set(_Scope(record, brief))
         try:
@@ -259,6 +315,16 @@ class _RecordedRun(RunInterceptor):
         self._run.calls.append(record)
 
     def heard(self, events: Sequence[Event]) -> None:
+        run, recorder = self._run, self._recorder
         for event in events:
-            if isinstance(event, RunStopping) and event.reason in ("timeout", "cancelled", "error"):
-                self._run.stop = Stop(next(self._recorder.clock), event.reason)
+            match event:
+                case RunStopping(reason="timeout" | "cancelled" | "error" as reason):
+                    run.stop = Stop(next(recorder.clock), reason)
+                case RunStopping(reason="waiting"):
+                    run.waited = True
+                case GuidanceGiven(member_id=None):
+                    given = GuidanceGiven(event.text, event.for_task)
+                    run.guidance.append((next(recorder.clock), given))
+                case CallWaiting():
+                    for id_ in recorder.open.keys() & event.question_ids:
+                        recorder.open[id_].waited = True

@@ -9,7 +9,7 @@ import base64
 import codecs
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
@@ -29,7 +29,8 @@ from teamrunner.core.errors import (
     leaves,
     without_credentials,
 )
-from teamrunner.core.events import ToolCalled, ToolReturned, UsageReported
+from teamrunner.core.events import GuidanceGiven, ToolCalled, ToolReturned, UsageReported
+from teamrunner.core.questions import Answer, Question
 from teamrunner.core.usage import Usage
 from teamrunner.llm.protocol import (
     BadRequestError,
@@ -144,6 +145,31 @@ class Failure:
 
 
 @dataclass(slots=True, kw_only=True)
+class Exchange:
+    """One of three things, at the moment `at`: a question, a note, or a session's reading.
+
+    Attributes:
+        question: It has no id. Without an `answer`, it was still open when its call ended.
+        by_approver: Whether the answer came from an approver, and not through the inbox.
+        waited: Whether the call gave up its slot for it.
+        read: The guidance that a session found, when the run had `count` pieces.
+    """
+
+    at: Count
+    question: Question | None = None
+    answer: Answer | None = None
+    by_approver: bool = False
+    waited: bool = False
+    note: GuidanceGiven | None = None
+    read: Many[GuidanceGiven] = field(default_factory=list)
+    count: Count = 0
+
+    @property
+    def is_open(self) -> bool:
+        return self.question is not None and self.answer is None
+
+
+@dataclass(slots=True, kw_only=True)
 class Step:
     """One request. With neither a `reply` nor a `failure`, it was cancelled.
 
@@ -161,6 +187,7 @@ class Step:
     failure: Failure | None = None
     # It was cancelled with no request on its way, so it cost nothing.
     unsent: bool = False
+    exchanges: Many[Exchange] = field(default_factory=list)
 
 
 @dataclass(slots=True, kw_only=True)
@@ -169,6 +196,10 @@ class ScopeRecord:
 
     steps: Many[Step] = field(default_factory=list)
     runs: Many["RunRecord"] = field(default_factory=list)
+    exchanges: Many[Exchange] = field(default_factory=list)
+
+    def all_exchanges(self) -> list[Exchange]:
+        return [*self.exchanges, *(each for step in self.steps for each in step.exchanges)]
 
     def steps_in_full(self) -> Iterator[tuple[Step, list[Part]]]:
         """Yield each step with all that it was asked."""
@@ -189,7 +220,8 @@ class ScopeRecord:
 class CallRecord(ScopeRecord):
     """A call of a run, with the `id` that its events have. `at` is the moment of its end.
 
-    Work that is `unjudged` was accepted with no check or review, so a replay makes none.
+    Work that is `unjudged` was accepted with no check or review, so a replay makes none. A call
+    that was `resumed` went on from saved steps.
     """
 
     id: str
@@ -197,6 +229,36 @@ class CallRecord(ScopeRecord):
     at: Count
     ending: Literal["ended", "timeout", "cut"] = "ended"
     unjudged: bool = False
+    resumed: bool = False
+    # Set by `after` alone: it read the latest guidance in a prompt that is not played.
+    read_late: bool = False
+
+    def after(self, earlier: "CallRecord") -> "CallRecord":
+        """Return this call, which had stopped to wait, as if it had waited with no stop."""
+        old, new = (
+            [replace(step, kept=0, asked=parts) for step, parts in each.steps_in_full()]
+            for each in (earlier, self)
+        )
+        before = earlier.all_exchanges()
+        for each in self.all_exchanges():
+            said = (each.question, each.note, each.read)
+            if same := next((e for e in before if (e.question, e.note, e.read) == said), None):
+                before.remove(same)
+                each.waited |= same.waited
+                each.at = each.at if same.is_open else same.at
+        again = {run.run_id for run in self.runs}
+        runs = [
+            run for run in earlier.runs if run.run_id in again or (self.resumed and not run.waited)
+        ]
+        joined = replace(self, steps=new, runs=runs + self.runs, resumed=earlier.resumed)
+        if self.resumed:
+            joined.steps = [step for step in old if step.reply or step.failure] + new
+            done = [each for each in before if each in earlier.exchanges and not each.is_open]
+            joined.exchanges = done + self.exchanges
+        elif old and new and old[0].kind == new[0].kind == "executor":
+            # It started again with a prompt that had the answers.
+            new[0].asked, joined.read_late = old[0].asked, True
+        return joined
 
 
 @dataclass(slots=True)
@@ -209,13 +271,28 @@ class Stop:
 
 @dataclass(slots=True)
 class RunRecord:
-    """A run, with its calls in the order of their ends. A resumed one has no `goal`."""
+    """A run, with its calls in the order of their ends. A resumed one has no `goal`.
+
+    It `waited` if it stopped for an answer. `guidance` is the user's, each piece with its moment.
+    """
 
     team: str
     run_id: str
     goal: str | None
     stop: Stop | None = None
     calls: Many[CallRecord] = field(default_factory=list)
+    waited: bool = False
+    guidance: Many[tuple[Count, GuidanceGiven]] = field(default_factory=list)
+
+    def join(self, later: "RunRecord") -> None:
+        """Add what the run did once it was resumed, as if it had never stopped."""
+        cut = {call.id: call for call in self.calls if call.ending == "cut"}
+        for call in later.calls:
+            if earlier := cut.pop(call.id, None):
+                self.calls.remove(earlier)
+            self.calls.append(call.after(earlier) if earlier else call)
+        self.stop, self.waited = later.stop, later.waited
+        self.guidance += later.guidance
 
 
 @dataclass(slots=True, kw_only=True)

@@ -5,12 +5,13 @@ depends on who answered first, so answers are also held back until they are due:
 gives each member the same tasks, however long the parts that really run take.
 """
 
+import math
 import os
 import re
 import threading
 import warnings
-from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
@@ -21,10 +22,12 @@ from typing import NoReturn
 
 import anyio
 
-from teamrunner.calls.call import ActiveCall, CallClock, clock_stopped, report
-from teamrunner.calls.interception import DrivenRun, Proceed, RunInterceptor, installed
+from teamrunner.calls.call import CURRENT, ActiveCall, CallClock, Decide, clock_stopped, report
+from teamrunner.calls.interception import DrivenRun, News, Proceed, RunInterceptor, installed
+from teamrunner.calls.task_group import Bell
 from teamrunner.core import events as ev
 from teamrunner.core.errors import FatalError, TeamConfigError
+from teamrunner.core.questions import Answer, Question
 from teamrunner.core.stages import CallRequest, Purpose
 from teamrunner.core.text import quote
 from teamrunner.core.tool_schema import ToolSchema
@@ -42,6 +45,7 @@ from teamrunner.testing.prompts import diff, fingerprint, users_changes
 from teamrunner.testing.recorder import RecordingInterceptor
 from teamrunner.testing.recording import (
     CallRecord,
+    Exchange,
     Kind,
     Part,
     Reply,
@@ -186,6 +190,63 @@ class _Replayer(RecordingInterceptor):
         attachments = tuple(file.attachment() for file in reply.attachments)
         return ToolResult(reply.text, reply.is_error, attachments)
 
+    async def question(
+        self,
+        call: ActiveCall,
+        question: Question,
+        decide: Decide | None,
+        proceed: Callable[[Decide | None], Awaitable[Answer]],
+    ) -> Answer:
+        scope = self.scope.get()
+        if (exchange := scope.find_question(question)) is None:
+            # A version that recorded no questions had approvers decide in a replay too.
+            if self.same_version or decide is None:
+                changes = diff([], prompts.of_question(question))
+                self.fail(f"{scope.label}: this question is not in the recording\n{changes}")
+            return await proceed(decide)
+        scope.exchanges.remove(exchange)
+        if (recorded := exchange.answer) is None:
+            return await proceed(decide)
+
+        async def play() -> Answer:
+            await scope.wait_to_answer(exchange)
+            return recorded
+
+        try:
+            answer = await proceed(play)
+        finally:
+            scope.passed(exchange.at)
+        if self.comparable(repr(answer)) != self.comparable(repr(recorded)):
+            changes = diff([("answer", str(recorded))], [("answer", str(answer))])
+            self.fail(f"{scope.label}: the answer to {quote(question.text)} has changed\n{changes}")
+        return answer
+
+    async def note(self, call: ActiveCall, note: ev.GuidanceGiven, proceed: Proceed[None]) -> None:
+        scope, text = self.scope.get(), self.scrub(note.text)
+        if not (
+            found := [each for each in scope.exchanges if each.note and each.note.text == text]
+        ):
+            return await proceed()
+        scope.exchanges.remove(found[0])
+        try:
+            await scope.wait(found[0].at)
+            return await proceed()
+        finally:
+            scope.passed(found[0].at)
+
+    async def guidance(self, start: int, proceed: Proceed[News]) -> News:
+        """Give a session what it read before its next recorded step, whatever has come by now."""
+        scope = self.scope.get()
+        due = min((step.at for step, _ in scope.steps.values()), default=math.inf)
+        if not (found := [each for each in scope.exchanges if each.read and each.at < due]):
+            return [], start
+        scope.exchanges.remove(found[0])
+        try:
+            await scope.wait(found[0].at)
+        finally:
+            scope.passed(found[0].at)
+        return found[0].read, found[0].count
+
 
 class _Scope:
     """The steps and runs that are left to play outside any run or, as a subclass, in one call."""
@@ -202,6 +263,7 @@ class _Scope:
         self.steps = dict(enumerate(record.steps_in_full(), 1))
         self._step_count = len(self.steps)
         self._runs = list(record.runs)
+        self.exchanges = sorted(record.all_exchanges(), key=lambda each: each.at)
         # A conversation repeats all its earlier turns at each step.
         self._comparable = cache(replayer.comparable)
 
@@ -217,6 +279,15 @@ class _Scope:
                 if eq(*users_changes(self._plain(old), new)):
                     return number
         return None
+
+    def find_question(self, question: Question) -> Exchange | None:
+        new = self._plain(prompts.of_question(question))
+        alike = (
+            each
+            for each in self.exchanges
+            if each.question and self._plain(prompts.of_question(each.question)) == new
+        )
+        return next(alike, None)
 
     async def play(
         self, kind: Kind, parts: Sequence[Part], request: LLMRequest | None = None
@@ -252,6 +323,13 @@ class _Scope:
         self._runs = [run for run in self._runs if run is not found]
         return found
 
+    def join_later_lives(self, run: RunRecord) -> None:
+        """Add to a run that stopped for an answer all that it did each time that it was resumed."""
+        for later in [each for each in self._runs if each.run_id == run.run_id]:
+            if run.waited:
+                run.join(later)
+                self._runs = [each for each in self._runs if each is not later]
+
     def leftover(self) -> str | None:
         """Name something that was recorded here and not played, if there is any."""
         for number, (step, _) in self.steps.items():
@@ -263,6 +341,9 @@ class _Scope:
     async def wait(self, at: int | None) -> None:
         """Wait for a recorded moment, or with `None` for the call's end."""
 
+    async def wait_to_answer(self, exchange: Exchange) -> None:
+        """Wait until a question's recorded answer is due."""
+
     def passed(self, at: int) -> None:
         """Note that a step's moment is over."""
 
@@ -273,6 +354,12 @@ class _Scope:
 
     async def _outcome_of(self, step: Step, request: LLMRequest | None) -> Reply:
         try:
+            if call := CURRENT.get():
+                for each in step.exchanges:
+                    if each.question:
+                        await call.put(each.question)
+                    elif each.note:
+                        await call.tell(each.note.text, each.note.for_task)
             await self.wait(step.at)
             if request and request.on_restart:
                 for _ in range(step.restarts):
@@ -312,7 +399,15 @@ class _ReplayedCall(_Scope):
         self.waiting: dict[anyio.Event, int] = {}
         self._run = run
         # The last is the call's end.
-        self._ahead = [*sorted(step.at for step in record.steps), record.at]
+        # A step that stopped at a question never gets to its own moment.
+        moments = [step.at for step in record.steps if not any(e.is_open for e in step.exchanges)]
+        moments += (each.at for each in self.exchanges if not (each.is_open or self._relays(each)))
+        self._ahead = [*sorted(moments), record.at]
+
+    def _relays(self, exchange: Exchange) -> bool:
+        """Say whether it is an inner team's question, which is answered in that team's own run."""
+        asker = exchange.question and exchange.question.member_id
+        return bool(asker and asker.startswith(f"{self.record.member}/"))
 
     def next_moment(self) -> int:
         # One that waits counts as being there, so the earliest call can always move.
@@ -336,12 +431,23 @@ class _ReplayedCall(_Scope):
                         await due.wait()
             finally:
                 del self.waiting[due]
+            await run.give_guidance_before(at)
         await run.stop_if_before(at)
         if run.driver.state.stopping and self.interrupted and at == self.record.at:
             await anyio.sleep_forever()
 
+    async def wait_to_answer(self, exchange: Exchange) -> None:
+        run = self._run
+        # Other tasks had its slot meanwhile.
+        while exchange.waited and not run.driver.state.calls[self.request.task_id].waits:
+            await run.moved.wait()
+        await self.wait(exchange.at)
+        if not exchange.by_approver:
+            # The test may give the answer itself, and would be refused if it came second.
+            await run.driver.caught_up()
+
     def passed(self, at: int) -> None:
-        if self._run.is_running(self.request):
+        if self._run.is_running(self.request) and at in self._ahead[:-1]:
             self._ahead.remove(at)
             self._run.release_due()
 
@@ -374,16 +480,25 @@ class _ReplayedRun(RunInterceptor):
         self._outer = outer
         self._goal = goal
         self._thread = threading.get_ident()
-        self._recorded = [_ReplayedCall(self, call) for call in record.calls]
+        self.moved = Bell()
+        self._recorded: list[_ReplayedCall] = []
         # A call that the budget refused may have been made again, with the same id.
         self._by_id: defaultdict[str, deque[_ReplayedCall]] = defaultdict(deque)
-        for call in self._recorded:
-            self._by_id[call.record.id].append(call)
+        # The user's guidance that has come in this life, and no recorded piece was matched with.
+        self._told: Counter[tuple[str, str | None]] = Counter()
         self._by_request: dict[CallRequest, _ReplayedCall] = {}
         self._unjudged_attempts: set[str | None] = set()
 
     def began(self, run: DrivenRun) -> None:
         self.driver = run
+        if not run.journaled:
+            self._outer.join_later_lives(self.record)
+        self._take_calls()
+
+    def _take_calls(self) -> None:
+        self._recorded = [_ReplayedCall(self, call) for call in self.record.calls]
+        for call in self._recorded:
+            self._by_id[call.record.id].append(call)
 
     def skip(self, request: CallRequest) -> ev.Event | None:
         if request.task_id is None or request.attempt_id not in self._unjudged_attempts:
@@ -413,10 +528,45 @@ class _ReplayedRun(RunInterceptor):
             await replayed.end()
             raise
         await replayed.end()
+        if replayed.record.read_late:
+            call.report(ev.GuidanceRead(len(self.driver.state.guidance)))
         return outcome
 
     def heard(self, events: Sequence[ev.Event]) -> None:
+        for event in events:
+            if isinstance(event, ev.GuidanceGiven) and event.member_id is None:
+                self._told[self.replayer.scrub(event.text), event.for_task] += 1
+        if any(isinstance(event, ev.RunResumed) for event in events):
+            self._give_what_came_while_stopped()
+        self.moved.ring()
         self.release_due()
+
+    async def give_guidance_before(self, at: int) -> None:
+        """Give the user's guidance from before this moment, unless the test gives it itself."""
+        pending = self.record.guidance
+        while pending and pending[0][0] < at:
+            given = (first := pending[0])[1]
+            if not self._told[given.text, given.for_task]:
+                await self.driver.caught_up()
+            if pending and pending[0] is first:
+                self._give_next_guidance()
+
+    def _give_next_guidance(self) -> None:
+        _, given = self.record.guidance.pop(0)
+        if not self._told[key := (given.text, given.for_task)]:
+            self.driver.receive(given)
+        self._told[key] = max(self._told[key] - 1, 0)
+
+    def _give_what_came_while_stopped(self) -> None:
+        first = min((call.next_moment() for call in self._recorded), default=0)
+        while self.record.guidance and self.record.guidance[0][0] < first:
+            self._give_next_guidance()
+        # A call that waited starts again only on an answer.
+        state = self.driver.state
+        for question in state.open_questions():
+            calls = self._by_id.get(self.replayer.scrub(state.questions[question.id].call or ""))
+            if calls and (exchange := calls[0].find_question(question)) and exchange.answer:
+                self.driver.receive(ev.QuestionAnswered(question.id, exchange.answer))
 
     def is_running(self, request: CallRequest) -> bool:
         # A step may outlive its call, or come from an event loop in a tool's thread.
@@ -448,6 +598,8 @@ class _ReplayedRun(RunInterceptor):
         ended = self.driver.state.ended if hasattr(self, "driver") else None
         if ended and ended.stop_reason == "cancelled":
             return
+        if not hasattr(self, "driver"):
+            self._take_calls()
         stop = self.record.stop
         for call in self._recorded:
             # What was in flight at a stop got as far as chance let it.

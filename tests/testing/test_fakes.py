@@ -8,6 +8,7 @@ from teamrunner import (
     Agent,
     AgentDefinition,
     Budget,
+    FatalError,
     LLMResponse,
     Message,
     TeamConfigError,
@@ -126,3 +127,16 @@ async def test_a_session_in_a_fake_call_is_held_to_its_schema_and_counted():
     with fake_call(output_schema=schema) as call:
         assert await session.execute("Count") == '{"n":1}'
     assert (model.requests[0].output_schema, call.usage.calls) == (schema, 1)
+
+
+@pytest.mark.anyio
+async def test_a_fake_call_answers_in_turn_and_keeps_questions_and_notes():
+    with fake_call(answers=["blue", Verdict(True)]) as call:
+        assert await current_call().ask("Which colour?") == "blue"
+        await current_call().tell("It is blue.", "task-2")
+        with pytest.raises(FatalError, match=r'no answer to "Which size\?"; put text next'):
+            await current_call().ask("Which size?")
+    assert [question.text for question in call.questions] == ["Which colour?", "Which size?"]
+    assert [(note.text, note.for_task) for note in call.notes] == [("It is blue.", "task-2")]
+    with pytest.raises(TeamConfigError, match="answers must be a list"), fake_call(answers="blue"):
+        pass
