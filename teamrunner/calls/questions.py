@@ -95,6 +95,7 @@ class RunMessenger:
         self._emit, self._flush, self._send = emit, flush, send
         self._loop = HomeLoop()
         self._guided = Bell()
+        self._stopped = False
         # By the id of the call.
         self._callers: defaultdict[str | None, _Caller] = defaultdict(_Caller)
 
@@ -106,6 +107,15 @@ class RunMessenger:
         """Let go of what a call that has ended still waits for, in a thread or a stray task."""
         if caller := self._callers.pop(call_id, None):
             caller.changed.ring()
+
+    async def stand_by(self) -> None:
+        """Run this beside the calls. Their cancellation does not reach a wait in another thread."""
+        try:
+            await anyio.sleep_forever()
+        finally:
+            self._stopped = True
+            for caller in self._callers.values():
+                caller.changed.ring()
 
     def tool_began(self, call_id: str, keys: _Keys) -> None:
         self._callers[call_id].running.add(keys)
@@ -189,6 +199,9 @@ class RunMessenger:
                 while not ((asked := questions.get(id_)) and asked.taken > taken):
                     if asked is None or self._callers.get(request.id) is not caller:
                         raise FatalError("the call ended before its question was answered")
+                    if self._stopped:
+                        await anyio.lowlevel.checkpoint_if_cancelled()
+                        raise InboxError("the run stopped before the question was answered")
                     if not self._announce(request, caller):
                         await caller.changed.wait()
                         # A wait that was woken and cancelled at once must not say that it waits.

@@ -239,6 +239,17 @@ async def test_a_thread_can_ask_from_an_event_loop_of_its_own():
     assert stream.result.output == "this"
 
 
+async def test_a_thread_that_asks_lets_the_run_stop_and_has_its_answer_later(store):
+    async def worker(prompt):
+        return await anyio.to_thread.run_sync(anyio.run, current_call().ask, "Which?")
+
+    runner = runner_of(worker, store=store)
+    (question,) = (await start(runner, "a")).questions
+    await store.answer("job", question.id, "this")
+    result = await runner.resume("job")
+    assert (result.output, result.rounds) == ("this", 1)
+
+
 async def test_a_call_can_give_up_on_its_question():
     async def worker(prompt):
         with anyio.move_on_after(0.02):
