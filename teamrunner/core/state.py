@@ -329,6 +329,8 @@ class RunState:
         self._text_answers: dict[str | None, list[AskedQuestion]] = {}
         # By task id, how much guidance there was when its latest work last read any.
         self._worked_with: dict[str, int] = {}
+        # By task id, whose work was redone. The task's history names only who redid it.
+        self._first_authors: dict[str, set[str]] = {}
         # By call id, how much there was when its prompt was written.
         self._prompted_with: dict[str | None, int] = {}
 
@@ -764,6 +766,7 @@ class RunState:
     def _on_task_bounced(self, event: ev.TaskBounced) -> None:
         task = self.board.tasks[event.task_id]
         self.board.redo(task, event.reason)
+        self._first_authors.setdefault(task.id, set()).add(task.history[-1].member_id)
         # Should the redo fail with an error, this is what the next attempt has to fix.
         task.feedback = event.reason
 
@@ -959,15 +962,16 @@ class RunState:
             return given
         task, call = self.board.tasks.get(task_id or ""), self.calls.get(task_id)
         # A reviewer must not take its orders from those whose work it judges.
-        judged = task.history if task and task.status is TaskStatus.IN_REVIEW else ()
-        authors = {attempt.member_id for attempt in judged}
+        authors = set()
+        if task and task.status is TaskStatus.IN_REVIEW:
+            authors = {*self._first_authors.get(task.id, ()), *(a.member_id for a in task.history)}
         return [
             each
             for each in given
             if each.member_id is None
             or not (
                 each.member_id in authors
-                or (judged and each.task_id == task_id)
+                or (authors and each.task_id == task_id)
                 or (call and each.call == call.began.call)
             )
         ]

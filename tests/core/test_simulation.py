@@ -1,37 +1,36 @@
 from dataclasses import replace
 
 import pytest
-from hypothesis import HealthCheck, Phase, given, settings
 
 from teamrunner.core import events as ev
-from teamrunner.core import requests
+from teamrunner.core import forecast, requests, scheduler
 from teamrunner.core.queue import Pool
 from teamrunner.core.scheduler import Scheduler
 from teamrunner.core.stages import Purpose
 from teamrunner.core.state import Board, RunState
-from tests.core.simulation import Simulation, cases
+from tests.core.simulation import Simulation, case_of
 
 
-def simulate(examples, **options):
+def simulate(examples):
     endings = set()
-
-    @settings(max_examples=examples, suppress_health_check=list(HealthCheck), **options)
-    @given(cases())
-    def each(case):
-        endings.add(Simulation(case).run().stop_reason)
-
-    each()
+    for seed in range(examples):
+        try:
+            endings.update(Simulation(case_of(seed)).run())
+        except Exception as error:
+            error.add_note(f"in Simulation(case_of({seed}))")
+            raise
     return endings
 
 
 def test_some_runs_end_and_keep_the_rules():
-    assert "done" in simulate(200)
+    assert "done" in simulate(100)
 
 
 @pytest.mark.slow
 def test_every_kind_of_run_ends_and_keeps_the_rules():
     assert simulate(1_000) == {
         "done",
+        "waiting",
         "max_rounds",
         "error",
         "cancelled",
@@ -115,6 +114,73 @@ def change_state_without_an_event(monkeypatch):
     monkeypatch.setattr(Pool, "match", marking)
 
 
+def count_a_second_answer(monkeypatch):
+    takes = scheduler.takes
+
+    def lax(state, message):
+        return getattr(message, "question_id", None) in state.questions or takes(state, message)
+
+    monkeypatch.setattr(scheduler, "takes", lax)
+
+
+def continue_with_no_free_slot(monkeypatch):
+    def at_once(self, question_id):
+        if question_id in self._askers and question_id in self.state.answered:
+            self._continue(self._askers[question_id], question_id)
+
+    monkeypatch.setattr(Scheduler, "_hand_over", at_once)
+
+
+def start_again_with_no_answer(monkeypatch):
+    monkeypatch.setattr(RunState, "_restarts_for_free", lambda state, call: True)
+
+
+def leave_waiting_calls_out_of_the_budget(monkeypatch):
+    def affords(state, purpose, member):
+        pools = {pool: pool.in_flight for pool in state.pools.values()}
+        for pool in pools:
+            pool.in_flight = pool.busy
+        answer = forecast.affords(state, purpose, member)
+        for pool, count in pools.items():
+            pool.in_flight = count
+        return answer
+
+    monkeypatch.setattr(scheduler, "affords", affords)
+
+
+def keep_a_verdict_that_missed_guidance(monkeypatch):
+    monkeypatch.setattr(requests, "with_latest_guidance", lambda verdict, state: verdict)
+
+
+def show_a_reviewer_every_note(monkeypatch):
+    def everything(state, task_id, start=0, end=None):
+        return [each for each in state.guidance[start:end] if state._is_for(each.for_task, task_id)]
+
+    monkeypatch.setattr(RunState, "guidance_for", everything)
+
+
+def keep_quiet_about_late_guidance(monkeypatch):
+    monkeypatch.setattr(scheduler, "reached_nobody", lambda guidance: ev.Notice("Hm."))
+
+
+def forget_answers(monkeypatch):
+    monkeypatch.setattr(RunState, "answers_for", lambda state, task_id: [])
+
+
+def count_a_follow_up_again_after_a_crash(monkeypatch):
+    resume = Scheduler.resume
+
+    def forgetful(self, *args):
+        self.state.open_follow_up = None
+        return resume(self, *args)
+
+    monkeypatch.setattr(Scheduler, "resume", forgetful)
+
+
+def take_no_task_for_a_follow_up(monkeypatch):
+    monkeypatch.setattr(RunState, "has_open_work", True)
+
+
 @pytest.mark.parametrize(
     ("fault", "complaint"),
     [
@@ -126,9 +192,19 @@ def change_state_without_an_event(monkeypatch):
         (approve_when_review_fails, "without its approval|before its dependencies"),
         (free_the_merge_queue_during_a_redo, "lands past a redo"),
         (change_state_without_an_event, "another state"),
+        (count_a_second_answer, "second answer counts"),
+        (continue_with_no_free_slot, "concurrency limit"),
+        (start_again_with_no_answer, "starts again with no answer"),
+        (leave_waiting_calls_out_of_the_budget, "budget is passed"),
+        (keep_a_verdict_that_missed_guidance, "without its approval|before its dependencies"),
+        (show_a_reviewer_every_note, "instructs its reviewer"),
+        (keep_quiet_about_late_guidance, "silently ignored"),
+        (forget_answers, "answer is lost"),
+        (count_a_follow_up_again_after_a_crash, "follow-up counts twice"),
+        (take_no_task_for_a_follow_up, "nobody acted on the follow-up"),
     ],
 )
 def test_the_simulation_catches_a_broken_core(monkeypatch, fault, complaint):
     fault(monkeypatch)
     with pytest.raises(AssertionError, match=complaint):
-        simulate(300, phases=[Phase.generate], report_multiple_bugs=False)
+        simulate(1_000)
