@@ -55,3 +55,8 @@ class AskedQuestion:
     taken: int = 0
     awaited: bool = True
     stands: bool = True
+
+    @property
+    def is_about_the_plan(self) -> bool:
+        """Whether it is the approval of this run's plan, and not of an inner team's."""
+        return self.question.kind == "plan" and not self.tool_keys

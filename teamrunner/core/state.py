@@ -523,7 +523,7 @@ class RunState:
         self._unpark(asked.task_id)
         if isinstance(answer := event.answer, str):
             self._text_answers.setdefault(asked.task_id, []).append(asked)
-        elif asked.question.kind == "plan" and answer.approved and answer.feedback:
+        elif asked.is_about_the_plan and answer.approved and answer.feedback:
             # "Yes, but" goes to no lead, so it is for those who do the work.
             self.guidance.append(ev.GuidanceGiven(answer.feedback, seq=event.seq))
 
@@ -627,8 +627,7 @@ class RunState:
         self.landed_earlier = len(self.landed)
         if self.finished:
             self.landed_and_accepted = len(self.landed)
-        approving = (each for each in self.questions.values() if each.question.kind == "plan")
-        decided = any(each.answer is not None for each in approving)
+        decided = any(each.is_about_the_plan and each.answer for each in self.questions.values())
         if self.proposal is not None and self.lead and not decided:
             # Nobody should have to approve a plan that the message has overtaken.
             if self.started.verification.approves_plans:
@@ -943,9 +942,11 @@ class RunState:
     @property
     def has_open_work(self) -> bool:
         """Whether a worker or a reviewer is still to be called on one of the workers' tasks."""
-        waiting = (self.board.ready, self.waiting[Purpose.CHECK], self.waiting[Purpose.REVIEW])
-        ids = [*(id_ for queue in waiting for id_ in queue.tickets), *self.parked]
-        return any(id_ and id_ not in self.board.output_tasks for id_ in ids)
+        judging = (Purpose.CHECK, Purpose.REVIEW) if self.reviewers.members else ()
+        stages = (Purpose.WORK, *judging)
+        ids = [id_ for stage in stages for id_ in self.waiting[stage].tickets]
+        ids += [id_ for id_, call in self.parked.items() if id_ and call.purpose in stages]
+        return any(id_ not in self.board.output_tasks for id_ in ids)
 
     def guidance_in_prompt(self, call_id: str | None, member_id: str) -> int:
         """Count it. A session that resumes keeps its prompt, and reads the rest at a step."""

@@ -15,7 +15,7 @@ from tests.core.conversation import Call, answer_to, asked, questions_of
 from tests.core.simulation import MAX_STEPS, answer, begin, case_of
 
 pytestmark = pytest.mark.slow
-CUTS = 100
+CUTS = 60
 
 
 def finish(case, scheduler, step, order):

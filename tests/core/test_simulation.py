@@ -171,7 +171,8 @@ def count_a_follow_up_again_after_a_crash(monkeypatch):
     resume = Scheduler.resume
 
     def forgetful(self, *args):
-        self.state.open_follow_up = None
+        if args[-1]:
+            self.state.open_follow_up = None
         return resume(self, *args)
 
     monkeypatch.setattr(Scheduler, "resume", forgetful)

@@ -7,7 +7,9 @@ from pydantic import BaseModel
 from teamrunner import (
     Budget,
     FatalError,
+    GitWorktrees,
     PlanRefused,
+    PrivateCopies,
     SQLiteStore,
     TeamConfigError,
     Verdict,
@@ -187,9 +189,18 @@ async def test_a_follow_up_may_change_the_tests_and_builds_on_the_landed_files(s
     await (folder := anyio.Path(tmp_path, "app")).mkdir()
     await (folder / "test_it.py").write_text("# old\n")
     lead = Script(plan(task("b", changes_tests=True)))
-    runner = runner_of(Script(own_file, changes_tests), lead=lead, store=store, checks=[passes])
-    await start(runner, task("a"), workspace=folder)
-    result = await runner.resume("job", message="Now change the tests", workspace=folder)
+    options = {"store": store, "checks": [passes], "isolation": PrivateCopies(folder)}
+    runner = runner_of(Script(own_file, changes_tests), lead=lead, **options)
+    await start(runner, task("a"))
+    result = await runner.resume("job", message="Now change the tests")
     assert (result.success, result.changed_files) == (True, ["a.txt", "test_it.py"])
     assert await read("test_it.py", folder) == "# done\n"
     assert "changes_tests" in lead.prompts[0]
+
+
+async def test_with_worktrees_a_follow_up_lands_on_the_same_branch(store, repo):
+    runner = runner_of(own_file, store=store, isolation=GitWorktrees(repo))
+    first = await start(runner, task("a"))
+    result = await runner.resume("job", message=MORE)
+    assert (result.success, result.branch) == (True, first.branch)
+    assert result.changed_files == ["a.txt", "follow-up-1.txt"]

@@ -1,5 +1,6 @@
 """What the user, or a member, says while a run works, and who reads it."""
 
+import anyio
 import pytest
 
 from teamrunner import InboxError, SQLiteStore, Verdict, current_call
@@ -19,8 +20,10 @@ class User:
     """Runs a team, and speaks from inside its calls, which is when they are in flight."""
 
     async def run(self, runner, *tasks, answer=None, **options):
+        self.has_stream = anyio.Event()
         async with runner.stream("The goal", tasks=list(tasks) or None, **options) as self.stream:
             self.events = []
+            self.has_stream.set()
             async for event in self.stream:
                 self.events.append(event)
                 if event.type == "question_asked" and answer:
@@ -29,6 +32,7 @@ class User:
 
     def tells(self, task_id=None, *, then):
         async def call(*_):
+            await self.has_stream.wait()
             await self.stream.tell(SAID, task_id)
             return then
 
@@ -106,6 +110,7 @@ async def test_guidance_that_is_in_the_store_as_the_run_ends_warns(tmp_path, mon
 
 async def test_a_task_that_is_out_of_attempts_takes_no_guidance(user):
     async def second(prompt):
+        await user.has_stream.wait()
         with pytest.raises(InboxError, match='"a" has used up its attempts'):
             await user.stream.tell(SAID, "a")
         return "refused"

@@ -5,7 +5,8 @@ from contextvars import ContextVar
 import anyio
 import pytest
 
-from teamrunner import TeamTask, current_call
+from teamrunner import SQLiteStore, TeamRunner, TeamTask, current_call
+from teamrunner.core.state import RunState
 from tests.support.teams import Script, echo, runner_of
 
 pytestmark = pytest.mark.anyio
@@ -79,6 +80,37 @@ async def test_a_finished_run_is_freed_without_the_garbage_collector(options):
         del context
         await anyio.lowlevel.checkpoint()
         assert (kept(), tasks_alive()) == (None, before)
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("how", ["waiting", "cancelled", "answered", "followed up"])
+async def test_a_run_that_has_asked_is_freed_without_the_garbage_collector(how, tmp_path):
+    async def worker(prompt):
+        return await current_call().ask("Which?")
+
+    def states_alive():
+        return sum(type(each) is RunState for each in gc.get_objects())
+
+    async def use(runner):
+        async with runner.stream("goal", tasks=["A", "B"], run_id="job") as run:
+            async for event in run:
+                if event.type == "call_waiting" and how == "cancelled":
+                    await run.cancel()
+                elif event.type == "call_waiting" and how == "answered":
+                    await run.answer(event.question_ids[0], "This")
+        if how == "followed up":
+            await runner.resume("job", message="More")
+
+    runner = TeamRunner(runner_of().team, store=SQLiteStore(tmp_path / "runs.db"))
+    runner.bind_session("worker", worker)
+    gc.collect()
+    gc.disable()
+    try:
+        before = states_alive()
+        await use(runner)
+        await anyio.wait_all_tasks_blocked()
+        assert states_alive() == before
     finally:
         gc.enable()
 
