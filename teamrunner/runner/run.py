@@ -312,6 +312,11 @@ class Driver:
                 await self.inbox.read()
             except Exception as error:
                 self.fail(error, "waiting for an answer")
+            except anyio.get_cancelled_exc_class():
+                # As in `_call`, to leave no reference cycle.
+                if change == self._idle_changes and not self._calls.cancel_scope.cancel_called:
+                    raise
+                return
             if change == self._idle_changes:
                 self.stop("waiting")
 

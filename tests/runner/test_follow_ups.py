@@ -16,6 +16,7 @@ from teamrunner import (
     ask_later,
     current_call,
 )
+from tests.support.repositories import small_project
 from tests.support.teams import Script, echo, ids, plan, task
 from tests.support.verified import own_file, read, run, runner_of, says_good, write
 
@@ -198,7 +199,8 @@ async def test_a_follow_up_may_change_the_tests_and_builds_on_the_landed_files(s
     assert "changes_tests" in lead.prompts[0]
 
 
-async def test_with_worktrees_a_follow_up_lands_on_the_same_branch(store, repo):
+async def test_with_worktrees_a_follow_up_lands_on_the_same_branch(store, monkeypatch, tmp_path):
+    repo = small_project(monkeypatch, tmp_path)
     runner = runner_of(own_file, store=store, isolation=GitWorktrees(repo))
     first = await start(runner, task("a"))
     result = await runner.resume("job", message=MORE)
