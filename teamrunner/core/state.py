@@ -533,6 +533,7 @@ class RunState:
         call.pool.release(call.member_id)
         call.waits, call.left_open = event, () if event.attended else event.question_ids
         self._unattended += not event.attended
+        call.abandoned = ()
         for asked in self.asked_in[event.call]:
             asked.awaited = asked.question.id in event.question_ids
             asked.stands |= asked.awaited

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from contextvars import copy_context
 from typing import Any
 
@@ -42,7 +42,7 @@ from teamrunner.runner.inbox import Inbox, run_has_ended
 from teamrunner.runner.opening import OpenRun, open_run, take_run
 from teamrunner.runner.perform import Performer
 from teamrunner.runner.setup import OnEvent, RunRequest
-from teamrunner.store.protocol import send
+from teamrunner.store.protocol import StoreError, send
 
 # Runs while only an answer can move the run on, and is cancelled once one has. If it returns
 # first, the run stops with `waiting`.
@@ -146,6 +146,10 @@ class Run:
                 # A run that is cancelled as it starts has events too.
                 if self._callback and self.request.on_event and (self.driver or self.result):
                     group.start_soon(self._call_back, self._callback, self.request.on_event)
+            if self.stream and self.driver:
+                # The block may look the run up in its store. A failure here ends the run anyway.
+                with suppress(StoreError):
+                    await self.driver.flush()
             yield TeamRun(self)
             if self.driver:
                 self.driver.stop("cancelled")
@@ -247,7 +251,7 @@ class Driver:
         self._interceptors = interceptors
         self._scheduler = Scheduler(run.state)
         self.inbox = Inbox(run, self.receive)
-        self._messenger = RunMessenger(run.state, self._step, self._flush, self.inbox.send)
+        self._messenger = RunMessenger(run.state, self._step, self.flush, self.inbox.send)
         self._performer = Performer(
             run, self._step, self._messenger, streams=bool(feeds), interceptors=interceptors
         )
@@ -289,6 +293,7 @@ class Driver:
                 else:
                     self._obey(self._scheduler.start(remarks, time.time()))
                 started()
+                self._calls.start_soon(self._stand_by, name="teamrunner questions")
                 if run.journal:
                     self._calls.start_soon(self._listen, name="teamrunner inbox")
                 limit = state.budget.max_seconds if state.budget else None
@@ -334,6 +339,13 @@ class Driver:
                     await self._idle_changed.wait()
                 group.cancel_scope.cancel()
 
+    async def _stand_by(self) -> None:
+        try:
+            await self._messenger.stand_by()
+        except anyio.get_cancelled_exc_class():
+            if not self._calls.cancel_scope.cancel_called:
+                raise
+
     async def _listen(self) -> None:
         try:
             await self.inbox.listen()
@@ -357,7 +369,8 @@ class Driver:
         self._messenger.wake_listeners()
         return True
 
-    async def _flush(self) -> None:
+    async def flush(self) -> None:
+        """Return once every event so far is durable. Raises `StoreError`."""
         if self._run.journal:
             await self._run.journal.flush()
 
