@@ -5,14 +5,25 @@ travels as JSON text, which every data converter can carry. A run's events trave
 pages, which are texts with one event on each line.
 """
 
+from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from pydantic import BaseModel
 
 from teamrunner.core.budget import Amount, Budget
-from teamrunner.core.events import BudgetLeft, Event, Notice, RunStarted, parse_event
-from teamrunner.core.roster import MemberInfo, TeamConfig, Verification
+from teamrunner.core.events import (
+    BudgetLeft,
+    Event,
+    GuidanceGiven,
+    Notice,
+    QuestionAnswered,
+    RunStarted,
+    parse_event,
+)
+from teamrunner.core.inbox import Message, takes
+from teamrunner.core.questions import AskedQuestion, Question
+from teamrunner.core.roster import MemberInfo, Revision, TeamConfig, Verification
 from teamrunner.core.stages import CallRequest
 from teamrunner.core.state import RunState
 from teamrunner.core.tasks import PlannedTask, TeamTask
@@ -23,18 +34,43 @@ WORKFLOW = "teamrunner.run.v2"
 CALL_ACTIVITY = "teamrunner.call.v2"
 # This one is the same in all versions: it compares them, and refuses the run with the reason.
 OPEN_ACTIVITY = "teamrunner.open"
+# For clients.
 BOARD_QUERY = "board"
+QUESTIONS_QUERY = "questions"
+EVENTS_QUERY = "events"
+INBOX_UPDATE = "inbox"
+RESUME_UPDATE = "resume"
+# For calls.
 CREDIT_UPDATE = "credit"
+REPORT_UPDATE = "report"
+NEWS_QUERY = "news"
+# The type of a validator's error that means "send it again in a moment".
+NOT_NOW = "NotNow"
+# In the memo while the workflow is open and its run is stopped: the stop reason.
+STOPPED_MEMO = "stopped"
+# In the memo: the `seq` at which there was last news for a call. To read it takes no worker.
+NEWS_MEMO = "news"
 
 HEARTBEAT_TIMEOUT = 30.0
 _EVENTS_IN_A_PAGE = 2_000
 
 
+class CallOptions(BaseModel):
+    """What a client has given for all of a run's calls. `context` is JSON text."""
+
+    context: str | None = None
+    asks_about_plans: bool = False
+
+
 class RunInput(BaseModel):
     """The workflow's input. The pages of the run so far follow it.
 
-    The last two fields are set only by the workflow, when it continues as new. `losses` counts
-    the workers that went silent, by call id.
+    Attributes:
+        message: The follow-up to resume with.
+        unread: What was sent to the run while it was stopped.
+        stopped: Whether the workflow is only to keep the run and its inbox, until it is resumed.
+        heartbeat_timeout: Set once the run is open, so that a new history does not open it again.
+        losses: How many workers went silent, by call id.
     """
 
     version: int
@@ -44,6 +80,10 @@ class RunInput(BaseModel):
     budget: Budget | None = None
     output_schema: dict[str, Any] | None = None
     metadata: dict[str, Any] = {}
+    options: CallOptions = CallOptions()
+    message: str | None = None
+    unread: list[Message] = []
+    stopped: bool = False
     heartbeat_timeout: float | None = None
     losses: dict[str, int] = {}
 
@@ -60,6 +100,8 @@ class RunOutput(BaseModel):
 
     pages: list[str]
     refusal: Refusal | None = None
+    options: CallOptions = CallOptions()
+    unread: list[Message] = []
 
 
 class OpenOutput(BaseModel):
@@ -70,13 +112,35 @@ class OpenOutput(BaseModel):
     members: tuple[MemberInfo, ...] = ()
     budget: Budget | None = None
     notices: list[Notice] = []
+    revision: Revision | None = None
     heartbeat_timeout: float = HEARTBEAT_TIMEOUT
+
+
+class News(BaseModel):
+    """What the workflow tells a call.
+
+    Attributes:
+        seq: That of the run's latest event.
+        questions: Questions of the call, as they now stand.
+        guidance: The run's guidance, from where the call has read to.
+        leave: Whether it is to end now: it only waits for the inbox, or was taken for lost.
+        history_is_long: Whether it is to report no more than it must.
+        hand_over: Whether a session is to end after its step, and go on in the next history.
+    """
+
+    seq: int = 0
+    questions: list[AskedQuestion] = []
+    guidance: list[GuidanceGiven] = []
+    leave: bool = False
+    history_is_long: bool = False
+    hand_over: bool = False
 
 
 class CallInput(BaseModel):
     """One call, and the rules of its run. If it is about no one task, the pages follow it.
 
     `serial` tells it from a lost call with the same id, whose worker may still be spending.
+    `other_tasks` are those that it may leave notes for, each with the start of its description.
     """
 
     serial: int
@@ -86,11 +150,34 @@ class CallInput(BaseModel):
     verification: Verification
     output_schema: dict[str, Any] | None
     room: BudgetLeft | None
+    began: float
+    was_interrupted: bool
+    options: CallOptions
+    news: News
+    other_tasks: dict[str, str]
+
+
+class Report(BaseModel):
+    """What has happened in a call, after the first `start` of its events.
+
+    Attributes:
+        message: An approver's answer or a member's note, which the workflow may refuse.
+        question_ids: The questions that it wants news of.
+        guidance_read: How much of the run's guidance it has.
+    """
+
+    serial: int
+    start: int = 0
+    events: list[Event] = []
+    message: QuestionAnswered | GuidanceGiven | None = None
+    question_ids: list[str] = []
+    guidance_read: int = 0
 
 
 class CallOutput(BaseModel):
-    """What happened in a call, in order, and the event that ends it unless it was interrupted."""
+    """A call's last events, as in `Report`, and the one that ends it unless it was interrupted."""
 
+    start: int = 0
     events: list[Event] = []
     ending: Event | None = None
 
@@ -98,19 +185,21 @@ class CallOutput(BaseModel):
 class CreditRequest(BaseModel):
     """A call has `used` this much of its credit, and has `need` of this much beyond that.
 
-    `number` counts the call's requests. A request that has to wait leaves nothing in the history,
-    unless it is `recorded`.
+    `number` counts the call's requests. To repeat one that has to wait adds nothing to the history.
     """
 
     serial: int
     number: int
     used: Amount
     need: Amount
-    recorded: bool = False
 
 
 class BoardOutput(BaseModel):
     tasks: list[TeamTask]
+
+
+class QuestionsOutput(BaseModel):
+    questions: list[Question]
 
 
 def pages_of(lines: Sequence[str]) -> list[str]:
@@ -124,5 +213,17 @@ def lines_of(pages: Iterable[str]) -> list[str]:
     return [line for page in pages for line in page.split("\n")]
 
 
+def place_after(lines: Sequence[str], seq: int) -> int:
+    """Return the index of the first event whose `seq` is above this one."""
+    return bisect_right(lines, seq, key=lambda line: parse_event(line).seq)
+
+
 def state_of(pages: Sequence[str]) -> RunState | None:
     return RunState.fold(map(parse_event, lines_of(pages))) if pages else None
+
+
+def apply_unread(state: RunState, unread: Iterable[Message]) -> None:
+    """Make a stopped run's state fit to check the next message against, and for nothing else."""
+    for message in unread:
+        if takes(state, message):
+            state.apply(message)

@@ -18,8 +18,8 @@ PayloadStore = BlobStore
 
 # All the calls that start at once must fit one message to the server, which takes 4 MB.
 _INLINE_BYTES = 4_000
-# The board is the one thing sent as bytes. It enters no history, so storing it would only litter.
-_INLINE_BOARD_BYTES = 1_500_000
+# Only answers to queries are sent as bytes. They enter no history, so to store them would litter.
+_INLINE_QUERY_BYTES = 1_500_000
 _REFERENCE = b"teamrunner/reference"
 
 
@@ -87,8 +87,8 @@ class BlobCodec(PayloadCodec, WithSerializationContext):
         return self
 
     async def encode(self, payloads: Sequence[Payload]) -> list[Payload]:
-        board = all(payload.metadata.get("encoding") == b"binary/plain" for payload in payloads)
-        limit = _INLINE_BOARD_BYTES if board else _INLINE_BYTES
+        queried = all(payload.metadata.get("encoding") == b"binary/plain" for payload in payloads)
+        limit = _INLINE_QUERY_BYTES if queried else _INLINE_BYTES
         encoded = await self._inner.encode(payloads) if self._inner else payloads
         return [p if p.ByteSize() <= limit else await self._reference_to(p) for p in encoded]
 

@@ -1,34 +1,29 @@
 """The worker: it serves a runner's team on a task queue, opening runs and making their calls."""
 
 import asyncio
+import json
 from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from itertools import count
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import anyio
-from anyio.lowlevel import checkpoint
 from pydantic import BaseModel
 from temporalio import activity
 from temporalio.client import (
     Client,
-    WorkflowHandle,
-    WorkflowUpdateFailedError,
-    WorkflowUpdateRPCTimeoutOrCancelledError,
 )
 from temporalio.service import RPCError
 from temporalio.worker import Worker
 
 from teamrunner.calls.executor import Resources
-from teamrunner.calls.reservations import borrowing_ledger
-from teamrunner.calls.task_group import plain_task_group
+from teamrunner.calls.questions import ask_later
 from teamrunner.core import events as ev
-from teamrunner.core.budget import Amount, Ledger
-from teamrunner.core.errors import FatalError, PlanError, TeamConfigError, TeamRunnerError
+from teamrunner.core.errors import PlanError, TeamConfigError, TeamRunnerError
+from teamrunner.core.inbox import check_follow_up
 from teamrunner.core.limits import checked_id
 from teamrunner.core.roster import MemberInfo
 from teamrunner.core.start import check_fits_stored
@@ -36,12 +31,13 @@ from teamrunner.core.state import RunState
 from teamrunner.core.team import handle_of
 from teamrunner.core.text import quote
 from teamrunner.integrations.temporal import format_1, messages
-from teamrunner.integrations.temporal.client import OUTAGE_CODES, retry_in_outage
+from teamrunner.integrations.temporal.call import ledger_for, make_call
+from teamrunner.integrations.temporal.client import retry_in_outage
 from teamrunner.integrations.temporal.messages import (
     HEARTBEAT_TIMEOUT,
     CallInput,
+    CallOptions,
     CallOutput,
-    CreditRequest,
     OpenOutput,
     Refusal,
     RunInput,
@@ -51,7 +47,6 @@ from teamrunner.integrations.temporal.payloads import PayloadBlobs, PayloadStore
 from teamrunner.integrations.temporal.workflow import RunWorkflow
 from teamrunner.runner.members import OpenMember, open_member
 from teamrunner.runner.opening import OpenRun, open_run, verification_of, workers_folder
-from teamrunner.runner.perform import Performer
 from teamrunner.runner.runner import TeamRunner, setup_of
 from teamrunner.runner.setup import (
     ApprovePlan,
@@ -68,7 +63,6 @@ _LEAST_HEARTBEAT_TIMEOUT, _MOST_HEARTBEAT_TIMEOUT = 2, 86_400
 # A cancellation reaches an activity only in the answer to a heartbeat.
 _HEARTBEAT_SECONDS = 0.5
 _CACHED_PAYLOAD_BYTES = 64_000_000
-_FIRST_CREDIT_PAUSE, _LONGEST_CREDIT_PAUSE = 0.05, 2.0
 _WORKER_DEFAULTS: dict[str, Any] = {
     "max_heartbeat_throttle_interval": timedelta(seconds=_HEARTBEAT_SECONDS * 2),
     # How long a run waits for the worker that last drove it, which may be dead.
@@ -96,8 +90,8 @@ async def team_worker(
         task_queue: One name for each team. All its workers must have the same runner.
         payloads: A folder that every worker and client shares, or a `PayloadStore`.
         output_types: The models that clients may give as `output_type`.
-        context: What executors get as `current_call().context`, in every run.
-        approve_plan: As on `run_until_done`, for every run.
+        context: What executors get as `current_call().context`, in a run that is given none.
+        approve_plan: As on `run_until_done`, for a run that is given none.
         heartbeat_timeout: Seconds of silence after which a worker's calls are made again.
         worker_options: For `temporalio.worker.Worker`, such as `max_concurrent_activities`.
 
@@ -213,7 +207,7 @@ class _Activities:
                     ev.RunStopping("error", f"a worker is set up differently: {error}")
                 ]
             else:
-                await _perform(run, call, output)
+                output = await make_call(run, call, self.blobs)
             if not activity.is_cancelled():
                 await self._wait_for_server()
         return output.model_dump_json()
@@ -224,15 +218,20 @@ class _Activities:
         if run.version < messages.VERSION:
             raise TeamConfigError(format_1.REFUSAL)
         await self.blobs.check_marker(run.run_id)
+        stored, schema = await anyio.to_thread.run_sync(state_of, pages), run.output_schema
+        if stored and run.message:
+            check_follow_up(stored, run.message)
+        if stored and schema and schema == stored.started.output_schema:
+            schema = self._successor_of(schema)
         request = replace(
-            self._request_for(run.run_id, run.output_schema),
+            self._request_for(run.run_id, schema, run.options),
             goal=run.goal,
             tasks=run.tasks,
             budget=run.budget,
             metadata=run.metadata,
+            message=run.message,
         )
         check_roster(request.team, self.members, {"output_type": request.output_type})
-        stored = await anyio.to_thread.run_sync(state_of, pages)
         async with Resources() as resources:
             opened = await open_run(request, stored, resources)
         return OpenOutput(
@@ -240,6 +239,7 @@ class _Activities:
             members=opened.infos,
             budget=opened.budget,
             notices=list(opened.notices),
+            revision=opened.revision,
             heartbeat_timeout=self.heartbeat_timeout,
         )
 
@@ -248,20 +248,31 @@ class _Activities:
         member, here = call.request.member, [each.info for each in self.members.values()]
         needed = _empty_state(call, [] if member.id == ev.ENGINE else [member])
         check_fits_stored(needed, here, verification_of(self.request), call.output_schema)
-        request = self._request_for(call.run_id, call.output_schema)
+        request = self._request_for(call.run_id, call.output_schema, call.options)
         state = await anyio.to_thread.run_sync(state_of, pages) if pages else None
         state = state or _empty_state(call, here)
-        ledger = _ledger_for(call.serial, call.room) if call.room else None
+        ledger = ledger_for(call.serial, call.room) if call.room else None
         return OpenRun(request, state, self.members, self.secrets, self.workspace, ledger)
 
-    def _request_for(self, run_id: str, schema: dict[str, Any] | None) -> RunRequest:
+    def _request_for(
+        self, run_id: str, schema: dict[str, Any] | None, options: CallOptions
+    ) -> RunRequest:
         model = next((model for model, known in self.schemas.items() if known == schema), None)
         if schema is not None and model is None:
             raise TeamConfigError(
                 f"the worker has no output type like {quote(str(schema.get('title', 'that')))}; "
                 "pass the same model in output_types= to team_worker"
             )
-        return replace(self.request, run_id=run_id, output_type=model, output_schema=schema)
+        request = replace(self.request, run_id=run_id, output_type=model, output_schema=schema)
+        if options.context is not None:
+            request = replace(request, context=json.loads(options.context))
+        return replace(request, approve_plan=ask_later) if options.asks_about_plans else request
+
+    def _successor_of(self, schema: dict[str, Any]) -> dict[str, Any]:
+        """A run may wait through a deploy that changes its output type, which keeps its name."""
+        known = [each for each in self.schemas.values() if each]
+        named = [each for each in known if each.get("title") == schema.get("title")]
+        return named[0] if len(named) == 1 else schema
 
     async def _wait_for_server(self) -> None:
         """Hold an answer, which would be dropped, for as long as the server may still take it."""
@@ -273,21 +284,11 @@ class _Activities:
 def _empty_state(call: CallInput, members: Sequence[MemberInfo]) -> RunState:
     started = ev.RunStarted("", "", call.config, tuple(members), (), call.output_schema, {})
     started.run_id, started.verification = call.run_id, call.verification
-    return RunState(started, ())
-
-
-async def _perform(run: OpenRun, call: CallInput, output: CallOutput) -> None:
-    async def perform() -> None:
-        performer = Performer(run, lambda event, _: output.events.append(event))
-        output.ending = await performer.perform(call.request)
-
-    # A cancelled call still reports what it spent. The group makes Temporal's cancellation one of
-    # anyio's, which respects the shields around an executor's clean-up.
-    with suppress(asyncio.CancelledError):
-        async with plain_task_group() as group:
-            group.start_soon(perform, name="teamrunner call")
-    # Nobody would hear what a thread that outlives the call reports.
-    run.state.ended = ev.RunEnded("done", None)
+    started.time = call.began
+    state = RunState(started, ())
+    if call.was_interrupted:
+        state.interrupted_calls.add(call.request.id)
+    return state
 
 
 @asynccontextmanager
@@ -303,38 +304,3 @@ async def _heartbeats() -> AsyncIterator[None]:
         yield
     finally:
         beating.cancel()
-
-
-def _ledger_for(serial: int, room: ev.BudgetLeft) -> Ledger:
-    """Make a call's ledger, which spends only the credit that the workflow's ledger lends it."""
-    info, numbers = activity.info(), count(1)
-    run = activity.client().get_workflow_handle(info.workflow_id or "", run_id=info.workflow_run_id)
-
-    async def borrow(used: Amount, need: Amount) -> Amount:
-        asked, tries = CreditRequest(serial=serial, number=next(numbers), used=used, need=need), 1
-        while not (credit := await _ask_for_credit(run, asked)):
-            # The server lets only ten updates wait at once, so calls do their waiting here.
-            await anyio.sleep(min(_FIRST_CREDIT_PAUSE * tries, _LONGEST_CREDIT_PAUSE))
-            tries += 1
-            # A worker that replays the run hears a request ahead of the last call's end, and would
-            # refuse it for ever. Now and then one is recorded, and the next comes after it.
-            asked.recorded = tries > 2 and tries.bit_count() == 1
-        return credit
-
-    return borrowing_ledger(Amount.up_to(room.tokens, room.cost_usd, room.calls), borrow)
-
-
-async def _ask_for_credit(run: WorkflowHandle[Any, Any], asked: CreditRequest) -> Amount | None:
-    try:
-        credit = await run.execute_update(messages.CREDIT_UPDATE, asked.model_dump_json())
-    except WorkflowUpdateFailedError:
-        return None
-    except WorkflowUpdateRPCTimeoutOrCancelledError:
-        # Temporal's client turns a cancellation into this too.
-        await checkpoint()
-        return None
-    except RPCError as error:
-        if error.status in OUTAGE_CODES:
-            return None
-        raise FatalError(f"cannot draw on the run's budget: {error.message}") from None
-    return Amount(*credit) if credit else None

@@ -1,16 +1,22 @@
 """The workflow: it starts an activity for each call that the scheduler asks for.
 
+A run that waits for a person stops, as it does on a store. Its workflow continues as new with the
+run as its input, and stays open for the inbox. Clients read that input with no worker, and there
+is no history of calls for a later version to replay.
+
 Only plain asyncio may be used here: anyio cancels in an order that a replay does not repeat.
 """
 
 import asyncio
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from copy import deepcopy
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, field
 from datetime import timedelta
-from itertools import count
+from itertools import count, islice
+from typing import cast
 
 from temporalio import workflow
 from temporalio.common import RetryPolicy
@@ -18,13 +24,15 @@ from temporalio.exceptions import ActivityError, ApplicationError
 from temporalio.exceptions import TimeoutError as ActivityTimeout
 
 from teamrunner.calls.log import RunLog
+from teamrunner.calls.questions import other_tasks
 from teamrunner.core import events as ev
 from teamrunner.core import requests
 from teamrunner.core.budget import NOTHING, Amount, Budget, Ledger
-from teamrunner.core.errors import describe
+from teamrunner.core.errors import InboxError, describe
 from teamrunner.core.forecast import kept_from
+from teamrunner.core.inbox import Message, cancel_message, check_before_sending, check_message
 from teamrunner.core.scheduler import Scheduler, Step
-from teamrunner.core.stages import CallRequest
+from teamrunner.core.stages import CallRequest, Purpose
 from teamrunner.core.state import RunState
 from teamrunner.core.text import quote
 from teamrunner.core.usage import Usage
@@ -34,8 +42,11 @@ from teamrunner.integrations.temporal.messages import (
     CallInput,
     CallOutput,
     CreditRequest,
+    News,
     OpenOutput,
+    QuestionsOutput,
     Refusal,
+    Report,
     RunInput,
     RunOutput,
     lines_of,
@@ -46,8 +57,16 @@ from teamrunner.integrations.temporal.messages import (
 _NO_LIMIT = timedelta(days=3_650)
 # A call that takes its worker down with it must not take them all.
 _MAX_LOSSES = 5
-# The server allows a history 2,000 updates, and the calls in flight need some more to end.
+# The server allows a history 2,000 updates. After the first of these numbers no call starts, and
+# after the second each session ends at its next step, which takes it a few more.
 _MAX_UPDATES = 500
+_HAND_OVER_UPDATES = 800
+# How long a run that is over stays open for a message. Only while it is open can Temporal keep
+# two clients from each starting it with their own.
+_INBOX_SECONDS = 60
+_EVENT_CHARS_IN_A_QUERY = 300_000
+# More than a worker is shown of another task.
+_DESCRIPTION_CHARS = 100
 # Their payloads are stored one by one, and the server gives a step of the workflow ten seconds.
 _MAX_STARTS_IN_A_STEP = 16
 
@@ -57,30 +76,154 @@ _MAX_STARTS_IN_A_STEP = 16
 class RunWorkflow:
     """Opens or takes over a run, and drives it until it ends or its history is long."""
 
-    def __init__(self) -> None:
+    @workflow.init
+    def __init__(self, text: str, *pages: str) -> None:
+        self._input = RunInput.model_validate_json(text)
+        # All the run's events, as JSON.
+        self._lines = lines_of(pages)
         self._driver: _Driver | None = None
+        # While the run is stopped: its state, as it will be with what is unread.
+        self._stopped: RunState | None = None
         self._stops: deque[ev.RunStopping] = deque()
+        self._cancelled = False
 
     @workflow.run
     async def run(self, text: str, *pages: str) -> str:
-        # Even a cancelled run must end in good order, and give back its work.
-        running = asyncio.create_task(self._run(RunInput.model_validate_json(text), pages))
-        while not running.done():
-            try:
-                await asyncio.shield(running)
-            except asyncio.CancelledError:
-                self._stops.append(ev.RunStopping("cancelled", None))
-        if isinstance(output := running.result(), list):
-            workflow.continue_as_new(args=output)
-        return output.model_dump_json()
+        while True:
+            # Even a cancelled run must end in good order, and give back its work.
+            running = asyncio.create_task(self._run())
+            while not running.done():
+                try:
+                    await asyncio.shield(running)
+                except asyncio.CancelledError:
+                    self._cancelled = True
+                    self._stops.append(cancel_message())
+            if output := running.result():
+                return output.model_dump_json()
+            # A new history would not hear of the cancel.
+            if not self._cancelled:
+                stopped = "waiting" if self._input.stopped else None
+                workflow.continue_as_new(
+                    args=[self._input.model_dump_json(), *pages_of(self._lines)],
+                    memo={**workflow.memo(), messages.STOPPED_MEMO: stopped},
+                )
+
+    async def _run(self) -> RunOutput | None:
+        """Return the workflow's result, unless it is to continue as new."""
+        pages, self._driver = pages_of(self._lines), None
+        if self._input.stopped and not await self._keep_inbox(pages):
+            return self._output()
+        run, state, opened = self._input, await _fold(pages), None
+        if state and not (state.can_resume or run.message):
+            return self._output()
+        if run.heartbeat_timeout is None:
+            opened = await _open(run, pages)
+            if opened.refusal:
+                return self._output(opened.refusal)
+            run.tasks, run.heartbeat_timeout = None, opened.heartbeat_timeout
+            if started := opened.started:
+                state = RunState(started, deepcopy(started.tasks))
+        assert state is not None
+        budget = opened.budget if opened else state.budget
+        self._driver = _Driver(run, state, budget, self._lines, self._stops)
+        await self._driver.drive(opened)
+        if state.ended and state.ended.stop_reason != "waiting":
+            return self._output()
+        if state.ended:
+            run.stopped, run.budget, run.heartbeat_timeout, run.losses = True, None, None, {}
+            run.output_schema = state.started.output_schema
+        return None
+
+    def _output(self, refusal: Refusal | None = None) -> RunOutput:
+        run, pages = self._input, pages_of(self._lines)
+        return RunOutput(pages=pages, refusal=refusal, options=run.options, unread=run.unread)
+
+    async def _keep_inbox(self, pages: Sequence[str]) -> bool:
+        """Take messages for a stopped run. Return whether it is to be resumed."""
+        state = await _fold(pages)
+        assert state is not None
+        messages.apply_unread(state, self._input.unread)
+        self._stopped, waits = state, _waits(state)
+        with suppress(TimeoutError):
+            await workflow.wait_condition(
+                lambda: self._cancelled or not self._input.stopped,
+                timeout=None if waits else _INBOX_SECONDS,
+            )
+        if waits and self._cancelled:
+            self._input.unread.append(cancel_message())
+            self._wake()
+        self._stopped = None
+        return not self._input.stopped
+
+    def _wake(self) -> None:
+        self._input.stopped = False
+        workflow.upsert_memo({messages.STOPPED_MEMO: None})
+
+    @property
+    def _state(self) -> RunState | None:
+        return self._driver.state if self._driver else self._stopped
+
+    # For clients. The first two queries give nothing while the run is being opened.
 
     @workflow.query(name=messages.BOARD_QUERY)
     def board(self) -> bytes:
-        """Give the tasks as JSON, or nothing while the run is being opened."""
-        if self._driver is None:
+        if self._state is None:
             return b""
-        tasks = list(self._driver.state.board.tasks.values())
-        return BoardOutput(tasks=tasks).model_dump_json().encode()
+        return BoardOutput(tasks=list(self._state.board.tasks.values())).model_dump_json().encode()
+
+    @workflow.query(name=messages.QUESTIONS_QUERY)
+    def questions(self) -> bytes:
+        if self._state is None:
+            return b""
+        return QuestionsOutput(questions=self._state.open_questions()).model_dump_json().encode()
+
+    @workflow.query(name=messages.EVENTS_QUERY)
+    def events(self, after: int) -> bytes:
+        """Give a page of the next events, or nothing if there are none."""
+        lines, size = [], 0
+        for line in islice(self._lines, messages.place_after(self._lines, after), None):
+            lines.append(line)
+            if (size := size + len(line)) > _EVENT_CHARS_IN_A_QUERY:
+                break
+        return "\n".join(lines).encode()
+
+    @workflow.update(name=messages.INBOX_UPDATE)
+    def inbox(self, text: str) -> None:
+        """Take an answer or guidance, as its event's JSON."""
+        message = cast(Message, ev.parse_event(text))
+        if self._driver:
+            self._driver.receive(message)
+        elif self._stopped:
+            self._input.unread.append(message)
+            messages.apply_unread(self._stopped, [message])
+            if _waits(self._stopped) and isinstance(message, ev.QuestionAnswered):
+                self._wake()
+
+    # An update that a validator refuses leaves nothing in the history.
+    @inbox.validator
+    def _check_message(self, text: str) -> None:
+        message = ev.parse_event(text)
+        assert isinstance(message, ev.QuestionAnswered | ev.GuidanceGiven)
+        if self._state:
+            with _as_refusal():
+                check_before_sending(self._state, message)
+        if not (self._driver.is_ready_for(message) if self._driver else self._stopped):
+            raise ApplicationError("the run is starting or stopping", type=messages.NOT_NOW)
+
+    @workflow.update(name=messages.RESUME_UPDATE)
+    def resume(self, text: str) -> None:
+        """Resume a stopped run with this input."""
+        unread, self._input = self._input.unread, RunInput.model_validate_json(text)
+        self._input.unread = unread
+        self._wake()
+
+    @resume.validator
+    def _check_stopped(self, text: str) -> None:
+        RunInput.model_validate_json(text)
+        if not (self._stopped and self._input.stopped):
+            raise ApplicationError("the run is not stopped", type=messages.NOT_NOW)
+
+    # For calls
 
     @workflow.update(name=messages.CREDIT_UPDATE)
     def credit(self, text: str) -> list[float] | None:
@@ -90,29 +233,43 @@ class RunWorkflow:
         return list(astuple(credit)) if credit else None
 
     @credit.validator
-    def _refuse_while_waiting(self, text: str) -> None:
-        # An update that is refused here leaves nothing in the history.
+    def _check_room(self, text: str) -> None:
         asked = CreditRequest.model_validate_json(text)
-        if self._driver is None or (not asked.recorded and self._driver.still_waits(asked)):
-            raise ApplicationError("the budget has no room yet")
+        if self._driver is None or self._driver.still_waits(asked):
+            raise ApplicationError("the budget has no room yet", type=messages.NOT_NOW)
 
-    async def _run(self, run: RunInput, pages: Sequence[str]) -> RunOutput | list[str]:
-        """Return the workflow's result, or else the arguments to continue as new with."""
-        state, opened = await _fold(pages), None
-        if run.heartbeat_timeout is None:
-            opened = await _open(run, pages)
-            if opened.refusal:
-                return RunOutput(pages=list(pages), refusal=opened.refusal)
-            run.tasks, run.heartbeat_timeout = None, opened.heartbeat_timeout
-            if started := opened.started:
-                state = RunState(started, deepcopy(started.tasks))
-        assert state is not None
-        budget = opened.budget if opened else state.budget
-        self._driver = driver = _Driver(run, state, budget, lines_of(pages), self._stops)
-        await driver.drive(opened)
-        if state.ended:
-            return RunOutput(pages=pages_of(driver.lines))
-        return [run.model_dump_json(), *pages_of(driver.lines)]
+    @workflow.update(name=messages.REPORT_UPDATE)
+    def report(self, text: str) -> str:
+        """Record what has happened in a call, and give it its news."""
+        report = Report.model_validate_json(text)
+        if self._driver:
+            self._driver.take(report)
+        return self._news(report)
+
+    @report.validator
+    def _check_report(self, text: str) -> None:
+        if (message := Report.model_validate_json(text).message) and self._driver:
+            with _as_refusal():
+                check_message(self._driver.state, message)
+
+    @workflow.query(name=messages.NEWS_QUERY)
+    def news(self, text: str) -> bytes:
+        return self._news(Report.model_validate_json(text)).encode()
+
+    def _news(self, report: Report) -> str:
+        return (self._driver.news(report) if self._driver else News(leave=True)).model_dump_json()
+
+
+@contextmanager
+def _as_refusal() -> Iterator[None]:
+    try:
+        yield
+    except InboxError as error:
+        raise ApplicationError(str(error), type=InboxError.__name__) from None
+
+
+def _waits(state: RunState) -> bool:
+    return state.ended is not None and state.ended.stop_reason == "waiting"
 
 
 async def _fold(pages: Sequence[str]) -> RunState | None:
@@ -148,11 +305,19 @@ async def _next_step() -> None:
 
 @dataclass(slots=True)
 class _Call:
-    """A call in flight. `credit_number` is that of its latest request for credit."""
+    """A call in flight.
+
+    Attributes:
+        credit_number: That of its latest request for credit.
+        heard: How many of its events have been recorded.
+        spent: What it has reported. Until it ends, the ledger holds its credit in place of that.
+    """
 
     request: CallRequest
     activity: "workflow.ActivityHandle[str]"
     credit_number: int = 0
+    heard: int = 0
+    spent: list[ev.UsageReported] = field(default_factory=list)
 
 
 class _Driver:
@@ -167,8 +332,7 @@ class _Driver:
         stops: deque[ev.RunStopping],
     ) -> None:
         self.state = state
-        # All the run's events, as JSON.
-        self.lines = lines
+        self._lines = lines
         self._run = run
         self._stops = stops
         self._scheduler = Scheduler(state)
@@ -190,29 +354,45 @@ class _Driver:
         while True:
             while self._stops:
                 self._step(self._stops.popleft())
+            any_finished = bool(self._finished)
             while self._finished:
                 self._finish(self._finished.popleft())
+            if any_finished and scheduler.in_flight and not self._due:
+                # A worker that replays a step with no command joins it to the next, and would
+                # hear that one's update ahead of the end of these calls.
+                workflow.upsert_memo({messages.STOPPED_MEMO: None})
             for _ in range(min(len(self._due), _MAX_STARTS_IN_A_STEP)):
                 self._start(self._due.popleft())
             if self._due:
                 await _next_step()
             elif scheduler.in_flight:
-                await workflow.wait_condition(lambda: bool(self._stops or self._finished))
+                await workflow.wait_condition(
+                    lambda: bool(self._stops or self._finished or self._due)
+                )
+            elif scheduler.idle:
+                self._step(ev.RunStopping("waiting", None))
             else:
                 break
-            # A new history cannot hear from this one's activities, so they must all end first.
-            if workflow.info().is_continue_as_new_suggested() or self._updates >= _MAX_UPDATES:
-                scheduler.paused = True
+            self._pause_if_long()
         if scheduler.outcome:
             self._obey(scheduler.end((), workflow.time()))
 
+    def _pause_if_long(self) -> None:
+        # A new history cannot hear from this one's activities, so they must all end first.
+        if workflow.info().is_continue_as_new_suggested() or self._updates >= _MAX_UPDATES:
+            self._scheduler.paused = True
+
     def _first_step(self, opened: OpenOutput | None) -> Step:
+        run, now = self._run, workflow.time()
         if opened is None:
-            return self._scheduler.unpause(workflow.time())
+            return self._scheduler.unpause(now)
         remarks: list[ev.Remark] = [*opened.notices, *filter(None, [self._room()])]
         if opened.started:
-            return self._scheduler.start(remarks, workflow.time())
-        return self._scheduler.resume(opened.members, opened.budget, remarks, workflow.time())
+            return self._scheduler.start(remarks, now)
+        unread, message, run.unread, run.message = run.unread, run.message, [], None
+        return self._scheduler.resume(
+            opened.members, opened.budget, remarks, now, unread, message, opened.revision
+        )
 
     def _set_deadline(self) -> None:
         if self.state.budget and (limit := self.state.budget.max_seconds):
@@ -232,10 +412,12 @@ class _Driver:
 
     def _obey(self, step: Step) -> None:
         events, calls = step
-        self.lines += (event.to_json() for event in events)
+        self._lines.extend(event.to_json() for event in events)
         if not workflow.unsafe.is_replaying():
             self._log.write(events)
         self._due += calls
+        if self._calls and any(isinstance(e, ev.GuidanceGiven | ev.CallContinued) for e in events):
+            workflow.upsert_memo({messages.NEWS_MEMO: self.state.seq})
 
     # Calls
 
@@ -244,6 +426,7 @@ class _Driver:
         if state.stopping:
             self._step(requests.interrupted(request), request)
             return
+        others = other_tasks(state, request.task_id) if request.purpose is Purpose.WORK else ()
         call = CallInput(
             serial=serial,
             request=request,
@@ -252,10 +435,17 @@ class _Driver:
             verification=state.started.verification,
             output_schema=state.started.output_schema,
             room=self._room(),
+            began=state.started.time,
+            was_interrupted=request.id in state.interrupted_calls,
+            options=self._run.options,
+            other_tasks={task.id: task.description[:_DESCRIPTION_CHARS] for task in others},
+            news=News(
+                seq=state.seq, questions=state.asked_in.get(request.id, []), guidance=state.guidance
+            ),
         )
         activity = workflow.start_activity(
             messages.CALL_ACTIVITY,
-            args=[call.model_dump_json(), *(() if request.task else pages_of(self.lines))],
+            args=[call.model_dump_json(), *(() if request.task else pages_of(self._lines))],
             # A replay compares ids, so one that would give an answer to another call fails instead.
             activity_id=f"{request.id} by {request.member.id[:40]}",
             start_to_close_timeout=_NO_LIMIT,
@@ -275,19 +465,31 @@ class _Driver:
         except asyncio.CancelledError:
             output = CallOutput()
         except ActivityError as error:
-            output = CallOutput(events=self._after_loss(call.request, credit, error))
-        for event in output.events:
+            for each in call.spent:
+                credit = (credit - Amount.of(each.usage)) | NOTHING
+            lost = self._after_loss(call.request, credit, error)
+            output = CallOutput(start=call.heard, events=lost)
+        # A call that has ended must not be handed an approval, which would be used up.
+        last = output.events[call.heard - output.start :]
+        self._hear(call, [event for event in last if not isinstance(event, ev.Asking)])
+        if ledger:
+            for each in call.spent:
+                ledger.settle(each.usage, each.forfeited)
+        if room := self._room():
+            self._step(room)
+        self._step(output.ending or requests.interrupted(call.request), call.request)
+
+    def _hear(self, call: _Call, events: Sequence[ev.Event]) -> None:
+        for event in events:
+            call.heard += 1
             if isinstance(event, ev.Notice):
                 # Each call would repeat a warning about its member.
                 if event.message in self._warnings:
                     continue
                 self._warnings.add(event.message)
-            elif ledger and isinstance(event, ev.UsageReported):
-                ledger.settle(event.usage, event.forfeited)
+            elif isinstance(event, ev.UsageReported):
+                call.spent.append(event)
             self._step(event, call.request)
-        if room := self._room():
-            self._step(room)
-        self._step(output.ending or requests.interrupted(call.request), call.request)
 
     def _after_loss(
         self, request: CallRequest, credit: Amount, error: ActivityError
@@ -310,6 +512,56 @@ class _Driver:
         if losses[request.id] < _MAX_LOSSES:
             return [cost, ev.Notice(f"the worker that had {call} went silent; it is made again")]
         return [cost, ev.RunStopping("error", f"{_MAX_LOSSES} workers went silent during {call}")]
+
+    # Reports and the inbox
+
+    def take(self, report: Report) -> None:
+        self._updates += 1
+        self._pause_if_long()
+        if (call := self._calls.get(report.serial)) is None:
+            return
+        # It sends again what it has had no reply to.
+        self._hear(call, report.events[call.heard - report.start :])
+        if isinstance(message := report.message, ev.GuidanceGiven):
+            self._step(message, call.request)
+        elif message and self.is_ready_for(message):
+            self._obey(self._scheduler.receive(message, workflow.time()))
+
+    def news(self, report: Report) -> News:
+        state, paused = self.state, self._scheduler.paused
+        if (call := self._calls.get(report.serial)) is None:
+            return News(leave=True)
+        return News(
+            seq=state.seq,
+            questions=[
+                state.questions[id_] for id_ in report.question_ids if id_ in state.questions
+            ],
+            guidance=state.guidance[report.guidance_read :],
+            leave=self._is_leaving(call.request.task_id),
+            history_is_long=paused,
+            # Sessions may as well work on while the history waits for a call that saves no steps.
+            hand_over=self._updates >= _HAND_OVER_UPDATES
+            or (paused and all(each.request.id in state.steps for each in self._calls.values())),
+        )
+
+    def _is_leaving(self, task_id: str | None) -> bool:
+        """Say whether a call is in flight that only waits for the inbox, and so is to end."""
+        waits = call.waits if (call := self.state.calls.get(task_id)) else None
+        if waits is None or waits.attended:
+            return False
+        return all(self.state.questions[id_].answer is None for id_ in waits.question_ids)
+
+    def is_ready_for(self, message: Message) -> bool:
+        if self.state.stopping or self._scheduler.outcome:
+            return False
+        # An approval that was handed to a call as it leaves would be used up.
+        if isinstance(message, ev.QuestionAnswered):
+            return not self._is_leaving(self.state.questions[message.question_id].task_id)
+        return True
+
+    def receive(self, message: Message) -> None:
+        self._updates += 1
+        self._obey(self._scheduler.receive(message, workflow.time()))
 
     # The budget. A call gets no credit until it asks, or others would wait for one with no worker.
 

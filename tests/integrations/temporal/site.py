@@ -14,7 +14,9 @@ from pathlib import Path
 from uuid import uuid4
 
 import anyio
+from temporalio.api.common.v1 import Payload
 from temporalio.client import Client
+from temporalio.converter import PayloadCodec
 
 from teamrunner import (
     Agent,
@@ -85,6 +87,12 @@ class Site:
             for history in await self.histories(run_id)
         ]
 
+    async def updates(self, run_id):
+        """Return the names of the updates that are in the run's histories."""
+        events = (event for history in await self.histories(run_id) for event in history.events)
+        accepted = (each.workflow_execution_update_accepted_event_attributes for each in events)
+        return [name for each in accepted if (name := each.accepted_request.input.name)]
+
     @asynccontextmanager
     async def process(self, team):
         """Serve one of `TEAMS` from another process, which prints a line once it is ready."""
@@ -110,6 +118,14 @@ class Site:
         except FileExistsError:
             return False
         return True
+
+
+class Reversing(PayloadCodec):
+    async def encode(self, payloads):
+        return [Payload(data=payload.SerializeToString()[::-1]) for payload in payloads]
+
+    async def decode(self, payloads):
+        return [Payload.FromString(payload.data[::-1]) for payload in payloads]
 
 
 class Gate:
@@ -209,11 +225,11 @@ def plain_team(site):
 def spending_team(site):
     async def note(usage):
         site.note(tokens=usage.total_tokens, key=(key := current_call().key))
-        # At a call's last step, so that much is spent that the workflow never hears of.
-        if [note["key"] for note in site.notes()].count(key) == 6 and site.is_first("died"):
+        # At a call's last step, which the workflow never hears of.
+        if [note["key"] for note in site.notes()].count(key) == 3 and site.is_first("died"):
             os.kill(os.getpid(), 9)
 
-    return agents_on(Model(note, steps=5))
+    return agents_on(Model(note, steps=2))
 
 
 TEAMS = {"plain": (plain_team, 10), "spending": (spending_team, 2)}

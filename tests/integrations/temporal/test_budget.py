@@ -53,16 +53,10 @@ async def test_a_larger_budget_finishes_the_run_and_counts_its_whole_life(site):
 
 async def test_a_long_call_gets_all_that_it_needs_in_a_few_updates(site):
     bills = Bills()
-    runner = agents_on(Model(bills.note, steps=30))
+    runner = agents_on(Model(bills.note, steps=15))
     result = await site.run(runner, tasks=["a"], budget=Budget(max_cost_usd=50))
-    assert (result.success, len(bills)) == (True, 32)
-    (history,) = await site.histories(result.run_id)
-    updates = [
-        e
-        for e in history.events
-        if e.HasField("workflow_execution_update_accepted_event_attributes")
-    ]
-    assert 2 <= len(updates) <= 8
+    assert (result.success, len(bills)) == (True, 17)
+    assert 2 <= (await site.updates(result.run_id)).count(CREDIT_UPDATE) <= 8
 
 
 async def test_more_calls_ask_for_credit_at_once_than_the_server_takes_updates(site):

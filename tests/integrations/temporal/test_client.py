@@ -14,7 +14,7 @@ from teamrunner import FatalError, TeamConfigError, TeamRunnerError, UnknownRunE
 from teamrunner.integrations.temporal import TeamClient, client, team_worker, worker
 from teamrunner.integrations.temporal.client import retry_in_outage
 from tests.integrations.temporal.site import QUICK_THEN_SLOW, Gate
-from tests.support.teams import Script, ids, runner_of
+from tests.support.teams import Script, runner_of
 
 pytestmark = pytest.mark.anyio
 
@@ -39,7 +39,7 @@ async def test_one_run_id_is_one_run(site):
         await TeamClient(site.temporal, "other", payloads=site.payloads).start("Hi", **options)
 
 
-async def test_a_cancelled_run_keeps_its_work_and_is_resumed_later(site):
+async def test_the_board_can_be_read_while_the_run_works_and_after(site):
     gate, client = Gate(), site.client
     async with site.worker(runner_of(gate), max_cached_workflows=0):
         run_id = await client.start("The goal", tasks=QUICK_THEN_SLOW)
@@ -49,22 +49,32 @@ async def test_a_cancelled_run_keeps_its_work_and_is_resumed_later(site):
             ("done", "did quick"),
             ("in-progress", None),
         ]
-
         await client.cancel(run_id)
         result = await client.result(run_id)
-        assert gate.cancelled.is_set()
-        assert (result.stop_reason, ids(result.done_tasks)) == ("cancelled", ["quick"])
-        assert (result.unfinished_tasks[0].attempts, result.usage.input_tokens) == (0, 7)
-
-        gate.open.set()
-        result = await client.run_until_done("The goal", run_id=run_id)
-    assert (result.success, result.rounds, result.usage.input_tokens) == (True, 1, 14)
-    assert gate.asked == ["quick", "slow", "slow"]
-    assert (await client.task_board(run_id)).stats()["done"] == 2
-    await client.cancel(run_id)
-    assert await client.run_until_done("The goal", tasks=QUICK_THEN_SLOW, run_id=run_id) == result
+    assert gate.cancelled.is_set()
+    assert (await client.task_board(run_id)).stats()["done"] == 1
+    assert await client.resume(run_id, reopen=False) == result
     with pytest.raises(TeamConfigError, match="did not begin with these tasks"):
         await client.start("The goal", tasks=QUICK_THEN_SLOW[:1], run_id=run_id)
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"account": "tenant"}, "account= cannot be used here: .* give the run a budget="),
+        ({"workspace": "."}, "workspace= cannot be used here: .* a task queue of its own"),
+        ({"approve_plan": print}, "a function cannot be sent to workers"),
+        ({"context": object()}, "must be JSON data"),
+        ({"context": {1: (2,)}}, "must be JSON data"),
+        ({"context": "x" * 100_000}, "shorten it to 100,000"),
+        ({"on_event": 1}, "on_event must be a function"),
+    ],
+    ids=range(7),
+)
+async def test_an_option_that_cannot_work_here_is_refused(site, options, said):
+    for method in (site.client.run_until_done, site.client.resume):
+        with pytest.raises(TeamConfigError, match=said):
+            await method("any", **options)
 
 
 async def test_a_run_that_is_cancelled_before_any_worker_is_there_makes_no_call(site):
@@ -92,7 +102,12 @@ async def test_a_refused_run_can_be_started_again(site):
 
 
 async def test_a_run_that_is_unknown_or_terminated_is_named(site):
-    for method in (site.client.result, site.client.task_board, site.client.cancel):
+    for method in (
+        site.client.result,
+        site.client.task_board,
+        site.client.cancel,
+        site.client.resume,
+    ):
         with pytest.raises(UnknownRunError, match='no run "nope"'):
             await method("nope")
     run_id = await site.client.start("The goal")

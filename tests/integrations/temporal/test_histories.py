@@ -23,6 +23,7 @@ from tests.support.stored_fields import only_like
 from tests.support.teams import Script, runner_of
 
 pytestmark = pytest.mark.anyio
+UPDATES = {messages.CREDIT_UPDATE: messages.CreditRequest, messages.REPORT_UPDATE: messages.Report}
 
 
 class Recording:
@@ -32,7 +33,12 @@ class Recording:
         file = Path(__file__).parents[2] / "data" / f"format-{format}" / "temporal-history.json"
         stored = json.loads(file.read_bytes())
         self.payloads = stored["payloads"]
-        self.history = WorkflowHistory.from_json("teamrunner/recorded", stored["history"])
+        # The run of format 2 waited for an answer, and so continued as new.
+        self.histories = [
+            WorkflowHistory.from_json("teamrunner/recorded", each)
+            for each in (*stored.get("earlier", ()), stored["history"])
+        ]
+        self.history = self.histories[-1]
         self.converter = DataConverter(payload_codec=BlobCodec(PayloadBlobs(self)))
 
     async def put(self, key, data):
@@ -44,7 +50,8 @@ class Recording:
     async def replay(self):
         workflows = [RunWorkflow, format_1.RefusedWorkflow]
         replayer = Replayer(workflows=workflows, data_converter=self.converter)
-        await replayer.replay_workflow(self.history)
+        for history in self.histories:
+            await replayer.replay_workflow(history)
 
     async def output(self):
         ended = self.history.events[-1].workflow_execution_completed_event_attributes
@@ -52,7 +59,7 @@ class Recording:
 
     def messages(self):
         names = {}
-        for event in self.history.events:
+        for event in (event for history in self.histories for event in history.events):
             if given := event.workflow_execution_started_event_attributes.input.payloads:
                 yield messages.RunInput, given[0]
             scheduled = event.activity_task_scheduled_event_attributes
@@ -64,8 +71,8 @@ class Recording:
                 opened = names[completed.scheduled_event_id] == messages.OPEN_ACTIVITY
                 yield messages.OpenOutput if opened else messages.CallOutput, given[0]
             accepted = event.workflow_execution_update_accepted_event_attributes
-            if given := accepted.accepted_request.input.args.payloads:
-                yield messages.CreditRequest, given[0]
+            if kind := UPDATES.get((sent := accepted.accepted_request.input).name):
+                yield kind, sent.args.payloads[0]
 
 
 @pytest.mark.parametrize(
@@ -84,7 +91,7 @@ async def test_every_stored_field_is_still_read():
     # A run that began has no refusal in its history.
     refused = '{"pages": [], "refusal": {"message": "No", "of_the_plan": true}}'
     texts.append((messages.RunOutput, refused))
-    assert len({kind for kind, _ in texts}) == 6
+    assert len({kind for kind, _ in texts}) == 7
     for kind, text in texts:
         written, read = json.loads(text), kind.model_validate_json(text).model_dump(mode="json")
         assert only_like(written, read) == written

@@ -3,11 +3,12 @@
 import pytest
 from temporalio.api.common.v1 import Payload
 from temporalio.client import Client
-from temporalio.converter import DataConverter, PayloadCodec
+from temporalio.converter import DataConverter
 
 from teamrunner import TeamConfigError, TeamRunnerError, current_call
 from teamrunner.integrations.temporal import TeamClient, team_worker
 from teamrunner.integrations.temporal.payloads import BlobCodec, PayloadBlobs
+from tests.integrations.temporal.site import Reversing
 from tests.support.agent_runs import agent_for, runner_for
 from tests.support.model_calls import KEY
 from tests.support.model_server import Failure, ModelServer
@@ -39,14 +40,6 @@ async def test_no_key_enters_the_history_or_the_store(site):
     kept += b"".join(file.read_bytes() for file in site.payloads.iterdir())
     assert b"I saw" in kept
     assert KEY.encode() not in kept
-
-
-class Reversing(PayloadCodec):
-    async def encode(self, payloads):
-        return [Payload(data=payload.SerializeToString()[::-1]) for payload in payloads]
-
-    async def decode(self, payloads):
-        return [Payload.FromString(payload.data[::-1]) for payload in payloads]
 
 
 class Bucket(dict):

@@ -104,9 +104,7 @@ async def test_a_worker_without_the_runs_checks_does_not_pass_work(site):
     async with site.worker(runner_of()):
         result = await site.client.result(run_id)
         assert (result.stop_reason, ids(result.done_tasks)) == ("error", ["quick"])
-        assert 'its checks were "strict", not none' in result.error
-        with pytest.raises(TeamConfigError, match="does not fit"):
-            await site.client.run_until_done("The goal", run_id=run_id)
+        assert 'its checks were "strict", and are now none' in result.error
     gate.open.set()
     async with site.worker(runner):
         assert (await site.client.run_until_done("The goal", run_id=run_id)).success
@@ -163,10 +161,8 @@ async def test_a_hundred_tasks_finish_and_only_calls_in_flight_are_repeated(site
 
 async def test_the_budget_holds_with_what_the_dead_worker_spent(site):
     tasks = [str(n) for n in range(30)]
-    result = await run_on_two(
-        site, "spending", tasks=tasks, budget=Budget(max_total_tokens=200_000)
-    )
+    result = await run_on_two(site, "spending", tasks=tasks, budget=Budget(max_total_tokens=80_000))
     spent = sum(note["tokens"] for note in site.notes())
     assert result.stop_reason == "budget"
-    assert result.usage.total_tokens < spent <= 200_000
+    assert result.usage.total_tokens < spent <= 80_000
     assert len(result.done_tasks) >= 1
