@@ -39,13 +39,14 @@ def anyio_backend(request):
 
 @pytest.fixture(autouse=True)
 def no_real_providers(monkeypatch):
-    """Keep a developer's own keys and endpoints out of every test."""
+    """Keep a developer's own keys, endpoints and databases out of every test."""
     for name in list(os.environ):
         if name.endswith(("_API_KEY", "_BASE_URL", "_ENDPOINT")) and not name.startswith("HF_"):
             monkeypatch.delenv(name)
-        if name.startswith(("OPENAI_", "ANTHROPIC_", "AZURE_OPENAI_", "OLLAMA_")):
+        if name.startswith(("OPENAI_", "ANTHROPIC_", "AZURE_OPENAI_", "OLLAMA_", "PG")):
             monkeypatch.delenv(name, raising=False)
-    monkeypatch.delenv("TEAMRUNNER_MODEL", raising=False)
+    for name in ("TEAMRUNNER_MODEL", "DATABASE_URL"):
+        monkeypatch.delenv(name, raising=False)
 
 
 @pytest.fixture(autouse=True)

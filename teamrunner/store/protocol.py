@@ -34,6 +34,7 @@ from teamrunner.core.inbox import (
 from teamrunner.core.limits import check_count
 from teamrunner.core.questions import Question
 from teamrunner.core.result import TeamRunResult, result_of
+from teamrunner.core.roster import Copies, Revision
 from teamrunner.core.state import RESUMABLE, RunState
 from teamrunner.core.tasks import Verdict
 from teamrunner.core.text import clean, quote
@@ -254,24 +255,24 @@ class Store(ABC):
         Their inner runs in this store go too, and what they kept of a workspace. Raises
         `RunBusyError` if one has an owner, and `StoreError` if they were removed but not erased.
         """
-        firsts: dict[str, list[Event]] = {}
+        copies: dict[str, set[Copies]] = {}
         async with AsyncExitStack() as taken:
 
             async def take_all(run_ids: list[str]) -> None:
                 # Reading first refuses a damaged or unknown run before anything is touched.
-                new = {id_: (await self.events(id_))[:1] for id_ in run_ids if id_ not in firsts}
+                new = {id_: _copies_in(await self.events(id_)) for id_ in run_ids}
                 for id_ in new:
                     await taken.enter_async_context(self.take(id_))
-                firsts.update(new)
+                copies.update(new)
 
             level = [checked_id(id_) for id_ in (run_id, *more)]
             while level:
                 await take_all(level)
                 inner = [run.run_id for id_ in level for run in await self.runs(parent=id_)]
-                level = [id_ for id_ in inner if id_ not in firsts]
+                level = [id_ for id_ in inner if id_ not in copies]
             with anyio.CancelScope(shield=True):
-                await anyio.to_thread.run_sync(_forget_copies, chain(*firsts.values()))
-                await self.remove(list(firsts))
+                await anyio.to_thread.run_sync(_forget_copies, chain(*copies.values()))
+                await self.remove(list(copies))
 
 
 @asynccontextmanager
@@ -399,12 +400,18 @@ async def _read_all(store: Store, run_id: str) -> tuple[list[Event], bool]:
     return events, page.owned
 
 
-def _forget_copies(firsts: Iterable[Event]) -> None:
-    for first in firsts:
-        if isinstance(first, RunStarted) and (copies := first.verification.copies):
-            from teamrunner.workspace.git.user_folder import forget
+def _copies_in(events: Iterable[Event]) -> set[Copies]:
+    """Return where a run has kept copies of its folder, which may have moved between resumes."""
+    setups = (e.revision if isinstance(e, RunResumed) else e for e in events)
+    places = (s.verification.copies for s in setups if isinstance(s, RunStarted | Revision))
+    return {place for place in places if place}
 
-            try:
-                forget(copies)
-            except OSError as error:
-                raise StoreError(f"cannot remove the copies of {copies.folder}: {error}") from error
+
+def _forget_copies(places: Iterable[Copies]) -> None:
+    for copies in places:
+        from teamrunner.workspace.git.user_folder import forget
+
+        try:
+            forget(copies)
+        except OSError as error:
+            raise StoreError(f"cannot remove the copies of {copies.folder}: {error}") from error

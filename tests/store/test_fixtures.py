@@ -92,3 +92,18 @@ async def test_its_parent_inbox_and_blob_are_read(store):
     assert await get_blob(store.blobs(inner), key) == b"\x89PNG\r\n\x1a\n"
     async with store.take("outer") as journal:
         assert await journal.receive() == InboxMessage(2, note("second"))
+
+
+@pytest.mark.parametrize("store", [2], indirect=True)
+async def test_its_account_and_its_index_are_read(store):
+    account = await store.account("acme")
+    assert (account.budget, account.spent.calls) == (Budget(max_calls=100), 4)
+    assert [run.run_id for run in await store.runs(metadata={"ü": [1]})] == ["merged"]
+
+
+async def test_it_is_filtered_alike_before_and_after_its_first_write(store):
+    for _ in range(2):
+        assert [run.run_id for run in await store.runs(status="interrupted")] == ["killed"]
+        (run,) = await store.runs(status="ended", metadata={"ü": [1]}, limit=5)
+        assert run == await store.info("merged")
+        await store.set_budget("new", Budget())

@@ -22,6 +22,8 @@ from teamrunner import (
 from teamrunner.store import connections, journal
 from teamrunner.store.blobs import put_blob
 from tests.store.recording import keep, note, notice, post, recorded, stored_runner
+from tests.support.docs_runner import run_python
+from tests.support.manual import ROOT
 from tests.support.postgres import PASSWORD, Server, execute, free_port
 from tests.support.teams import Script
 
@@ -49,6 +51,12 @@ async def end_leases(dsn):
 async def sessions(dsn):
     query = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database()"
     return (await sql(dsn, f"{query} AND application_name = 'teamrunner'"))[0][0]
+
+
+def test_the_manuals_example_runs_on_postgres(postgres_dsn, monkeypatch):
+    monkeypatch.setenv("DATABASE_URL", postgres_dsn)
+    run_python(ROOT / "docs" / "stores.md")
+    assert anyio.run(PostgresStore(postgres_dsn).result, "job-42").success
 
 
 # Addresses

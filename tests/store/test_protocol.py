@@ -29,6 +29,7 @@ from teamrunner.store.protocol import own
 from tests.store.recording import followed, keep, note, notice, post, recorded, stored_runner
 from tests.support.manual import ROOT
 from tests.support.memory_store import MemoryStore
+from tests.support.postgres import execute, program
 from tests.support.teams import Script
 
 pytestmark = pytest.mark.anyio
@@ -48,13 +49,23 @@ def anyio_backend(kind):
     return kind[1]
 
 
+@pytest.fixture(scope="module")
+def database(postgres_server):
+    """To make a database takes longer than most of these tests do."""
+    anyio.run(PostgresStore(dsn := postgres_server.new_database()).runs)
+    return dsn.rpartition("/")[2]
+
+
 @pytest.fixture
-def store(kind, tmp_path, request):
+def store(kind, tmp_path, request, require):
     if kind[0] == "memory":
         return MemoryStore()
     if kind[0] == "sqlite":
         return SQLiteStore(tmp_path / "runs.db")
-    return PostgresStore(request.getfixturevalue(f"{kind[0]}_dsn"))
+    server, name = map(request.getfixturevalue, ["postgres_server", "database"])
+    require(kind[0] == "postgres" or program("pgbouncer"), "pgbouncer")
+    execute(server.dsn(name), "DELETE FROM teamrunner_runs; DELETE FROM teamrunner_accounts")
+    return PostgresStore(server.dsn(name, pooled=kind[0] == "pgbouncer"))
 
 
 def test_the_manual_shows_the_memory_store_that_is_tested_here():

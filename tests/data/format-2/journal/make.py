@@ -159,7 +159,34 @@ async def asked(store, folder):
     return await store.events("asked")
 
 
-RUNS = [merged, killed, replanned, asked]
+async def guided(store, folder):
+    """A run on an account, with guidance in the middle of a session and of a review."""
+
+    async def look() -> str:
+        await run.tell("Be brief")
+        return "seen"
+
+    async def review(prompt):
+        await run.tell("Be kind")
+        return "APPROVED"
+
+    replies = [Message("assistant", "", (ToolCall("call-1", "look", "{}"),))]
+
+    class Model:
+        async def complete(self, request):
+            return LLMResponse(replies.pop() if replies else Message("assistant", "did a"))
+
+    await store.set_budget("acme", Budget(max_calls=100))
+    runner = stored_runner(store, reviewer=Script(review, "APPROVED"))
+    runner.bind_agent("worker", Agent(Model(), tools=[look]), None, "worker")
+    async with runner.stream("Look", run_id="guided", tasks=["a"], account="acme") as run:
+        async for _ in run:
+            pass
+    assert run.result.success
+    return await store.events("guided")
+
+
+RUNS = [merged, killed, replanned, asked, guided]
 
 
 async def record(folder):
@@ -175,6 +202,9 @@ async def record(folder):
                     await journal.flush()
     if "outer" not in there:
         await outer(fixture)
+    if not await fixture.read_account("acme"):
+        _, data = await SQLiteStore(folder / "runs.db").read_account("acme")
+        await fixture.write_account("acme", data, 0)
 
 
 if __name__ == "__main__":
