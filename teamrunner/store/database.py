@@ -28,7 +28,7 @@ from teamrunner.core.events import Event, QuestionAnswered, RunStopping, parse_e
 from teamrunner.core.inbox import Message
 from teamrunner.core.text import quote
 from teamrunner.store.journal import Batch
-from teamrunner.store.listing import STATUS_COLUMN, Head, RunQuery, labels_of
+from teamrunner.store.listing import STATUS_SQL, Head, RunQuery, labels_of
 from teamrunner.store.locks import Locks
 from teamrunner.store.protocol import InboxMessage, StoreError
 
@@ -69,7 +69,7 @@ _RUN_TABLES = {
     "listing": (
         "run_id TEXT PRIMARY KEY, started_at REAL, stop_reason TEXT, acknowledged INTEGER, "
         "interrupted INTEGER, cancelled INTEGER, last_answer INTEGER DEFAULT 0, "
-        f"last_cancel INTEGER DEFAULT 0, {STATUS_COLUMN}"
+        "last_cancel INTEGER DEFAULT 0"
     ),
     "labels": "label BLOB, started_at REAL, run_id TEXT",
 }
@@ -78,7 +78,7 @@ TABLES = _RUN_TABLES | {
 }
 _INDEXES = {
     "by_start": "listing (started_at, run_id)",
-    "by_status": "listing (status, started_at, run_id)",
+    "by_status": f"listing ({STATUS_SQL}, started_at, run_id)",
     "unended": "listing (started_at, run_id) WHERE stop_reason IS NULL",
     "by_label": "labels (label, started_at, run_id)",
     "labels_by_run": "labels (run_id)",
@@ -393,7 +393,7 @@ def candidates(connection: Connection, query: RunQuery) -> Iterator[tuple[str, b
     if query.status == "running":
         conditions.append(("listing.stop_reason IS NULL", ()))
     elif query.status:
-        conditions.append(("listing.status = ?", [query.status]))
+        conditions.append((f"{STATUS_SQL} = ?", [query.status]))
 
     def count(table: str, condition: str, values: Sequence[object]) -> int:
         rows = f"SELECT 1 FROM {table} WHERE {condition} LIMIT {_MOST_COUNTED}"

@@ -69,12 +69,12 @@ class Head(NamedTuple):
 
 # `Head.status` for a run with no owner, for a database to index. `last_answer` and `last_cancel`
 # are the numbers of the latest such messages.
-STATUS_COLUMN = """status TEXT GENERATED ALWAYS AS (CASE
+STATUS_SQL = """(CASE
     WHEN cancelled OR last_cancel > acknowledged THEN 'ended'
     WHEN stop_reason IS NULL OR interrupted THEN 'interrupted'
     WHEN stop_reason <> 'waiting' THEN 'ended'
     WHEN last_answer > acknowledged THEN 'interrupted'
-    ELSE 'waiting' END) STORED"""
+    ELSE 'waiting' END)"""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

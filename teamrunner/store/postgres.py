@@ -24,7 +24,7 @@ from teamrunner.extras import missing
 from teamrunner.store.blobs import BlobStore
 from teamrunner.store.following import EventPage
 from teamrunner.store.journal import Batch, BatchJournal, Writer, clocks, run_to_completion
-from teamrunner.store.listing import STATUS_COLUMN, Head, RunInfo, RunQuery, info_of
+from teamrunner.store.listing import STATUS_SQL, Head, RunInfo, RunQuery, info_of
 from teamrunner.store.protocol import (
     InboxMessage,
     Journal,
@@ -62,7 +62,7 @@ CREATE TABLE teamrunner_runs (
     interrupted boolean NOT NULL DEFAULT false, cancelled boolean NOT NULL DEFAULT false,
     messages integer NOT NULL DEFAULT 0,
     last_answer integer NOT NULL DEFAULT 0, last_cancel integer NOT NULL DEFAULT 0,
-    {STATUS_COLUMN}
+    status text GENERATED ALWAYS AS {STATUS_SQL} STORED
 ) WITH (fillfactor = 80);
 CREATE INDEX ON teamrunner_runs (started_at, run_id);
 CREATE INDEX ON teamrunner_runs (status, started_at, run_id);

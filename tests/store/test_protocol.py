@@ -162,6 +162,7 @@ async def test_any_run_id_is_safe(store):
         await keep(store, [replace(events[0], goal=run_id)], run_id)
     assert {run.run_id: run.goal for run in await store.runs()} == {id_: id_ for id_ in ids}
     assert [(await store.events(run_id))[0].goal for run_id in ids] == ids
+    assert await store.runs(status="interrupted") == await store.runs()
 
 
 # Reading
