@@ -191,19 +191,22 @@ RUNS = [merged, killed, replanned, asked, guided]
 
 async def record(folder):
     fixture = SQLiteStore(Path(__file__).with_name("runs.db"))
+    scratch = SQLiteStore(folder / "runs.db")
     there = {info.run_id for info in await fixture.runs()}
     for run in RUNS:
         if run.__name__ not in there:
             # Recorded elsewhere first, so that `killed` can lack its last events.
-            events = await run(SQLiteStore(folder / "runs.db"), folder)
-            async with fixture.take(run.__name__) as journal:
+            events = await run(scratch, folder)
+            async with fixture.take(name := run.__name__) as journal:
+                for key in (event.blob for event in events if event.type == "work_saved"):
+                    await fixture.blobs(name).put(key, await scratch.blobs(name).get(key))
                 for _, step in groupby(events, lambda event: event.time):
                     journal.append(list(step))
                     await journal.flush()
     if "outer" not in there:
         await outer(fixture)
     if not await fixture.read_account("acme"):
-        _, data = await SQLiteStore(folder / "runs.db").read_account("acme")
+        _, data = await scratch.read_account("acme")
         await fixture.write_account("acme", data, 0)
 
 
