@@ -11,10 +11,11 @@ from teamrunner.calls.interception import INTERCEPTORS, through
 from teamrunner.core import prompts
 from teamrunner.core.errors import InboxError
 from teamrunner.core.events import GuidanceGiven, GuidanceRead
-from teamrunner.core.text import fence, quote
+from teamrunner.core.text import fence
 from teamrunner.core.window import Window
 from teamrunner.tools.tool import Tool, ToolError
 
+_SUBJECT_CHARS = 80
 BOARD = "These tasks of your team are unfinished too. Leave them to others."
 
 
@@ -72,8 +73,13 @@ def board_for(call: ActiveCall) -> str:
         # A conversation keeps the prompt and the tools that it began with.
         return str(steps[0].get("board", ""))
     tasks = call.messenger.other_tasks(call) if call.messenger else []
-    lines = "\n".join(f"{task.id}: {quote(task.description)}" for task in tasks)
+    lines = "\n".join(f"{task.id}: {_subject(task.description)}" for task in tasks)
     return lines and f"{BOARD}\n\n{fence('board', lines)}"
+
+
+def _subject(description: str) -> str:
+    line = " ".join(description[:_SUBJECT_CHARS].split())
+    return f"{line}..." if len(description) > _SUBJECT_CHARS else line
 
 
 async def _leave_note(text: str, task_id: object = None) -> str:

@@ -14,7 +14,7 @@ from typing import Annotated, Any, cast
 
 from pydantic import Field
 
-from teamrunner.calls.call import CURRENT, ActiveCall, tool_key
+from teamrunner.calls.call import CURRENT, ActiveCall, in_tool_call, tool_key
 from teamrunner.calls.executor import BuiltinExecutor, Opened, Resources
 from teamrunner.core.budget import Amount, Budget
 from teamrunner.core.errors import (
@@ -119,14 +119,15 @@ class InnerTeam(BuiltinExecutor):
             if not (call and call.messenger):
                 return self._words(await Run(self.request(goal, call)).to_the_end())
             request = self.request(await with_guidance(goal, call), call)
+            place = _place_of_tool_call(call, request, goal)
             if call.journal and (store := self.setup.store):
-                request = _named(
-                    request, call, _run_id(call, _place_of_tool_call(call, request, goal))
-                )
+                request = _named(request, call, _run_id(call, place))
                 # Its goal had only the guidance that there was when it began.
                 with suppress(UnknownRunError):
                     request = replace(request, goal=(await store.info(request.run_id)).goal)
-            await (relay := Relay(request, call)).to_the_end(lambda event: None)
+            # While this team works, the call does not count as waiting for another's question.
+            with in_tool_call(place):
+                await (relay := Relay(request, call)).to_the_end(lambda event: None)
             return self._words(TeamRun(relay.run).result)
 
     async def open(self, resources: Resources) -> Opened:

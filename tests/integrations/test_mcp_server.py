@@ -305,3 +305,11 @@ async def test_runs_that_share_a_folder_take_turns(monkeypatch, tmp_path, folder
 def test_a_wrong_set_up_is_refused_at_once(options, complaint):
     with pytest.raises(TeamConfigError, match=complaint):
         team_server(runner_of(), **options)
+
+
+async def test_a_run_that_needs_a_person_ends_and_says_on_what():
+    server = team_server(runner_of(lambda prompt: current_call().ask("Which colour?")))
+    async with Client(server) as client:
+        answer = await ask(client)
+    assert (answer.is_error, answer.meta["teamrunner/run"]["stop_reason"]) == (True, "waiting")
+    assert "Which colour?\n</open-questions>" in text_of(answer)

@@ -374,3 +374,21 @@ async def test_a_provider_behind_openais_format_has_its_listed_name(spans, url, 
         await run_tasks(runner_for(Agent(client)))
     assert spans.named("chat any")[0].attributes["gen_ai.provider.name"] == name
     assert name in {each.value for each in gen_ai.GenAiProviderNameValues}
+
+
+@pytest.mark.parametrize("content", [False, True])
+async def test_a_wait_is_an_event_and_no_error(spans, tmp_path, content):
+    store = SQLiteStore(tmp_path / "runs.db")
+    runner = verified.runner_of(lambda prompt: current_call().ask("Which?"), store=store)
+    with tracing(spans.provider, content=content):
+        (question,) = (await verified.run(runner, "a", run_id="job"))[0].questions
+        await store.answer("job", question.id, "blue")
+        await runner.resume("job")
+    assert not [line for line in spans.tree() if "(" in line]
+    waited, _ = spans.named("invoke_agent worker")
+    assert waited.attributes["teamrunner.waiting"] is True
+    events = {event.name: event.attributes for span in spans for event in span.events}
+    assert events["teamrunner.call_waiting"]["teamrunner.question.ids"] == (question.id,)
+    assert events["teamrunner.question_answered"].get("teamrunner.text") == (
+        "blue" if content else None
+    )

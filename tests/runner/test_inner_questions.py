@@ -1,5 +1,6 @@
 """Questions and guidance between a run and the teams inside it, as members and as tools."""
 
+import anyio
 import pytest
 
 from teamrunner import (
@@ -112,6 +113,25 @@ async def test_approvals_at_each_depth_are_each_asked_once(store):
         (None, "worker/worker/worker"),
     ]
     assert (result.output, shop.done, len(shop.model.requests)) == ("paid", ["savings"], 2)
+
+
+async def test_a_team_that_waits_does_not_stop_another_that_the_same_call_uses(store):
+    async def slow(prompt):
+        await anyio.sleep(0.2)
+        return "done"
+
+    tools = [
+        Shop(TWO_REFUNDS).runner(store=store).as_tool(),
+        runner_of(slow, store=store).as_tool(),
+    ]
+
+    async def both(prompt):
+        async with anyio.create_task_group() as group:
+            for tool in tools:
+                group.start_soon(tool, "Do it")
+
+    await start(runner_of(both, store=store), "a")
+    assert sorted(run.stop_reason for run in await store.runs()) == ["done", "waiting", "waiting"]
 
 
 async def test_an_inner_plan_says_whose_it_is(store):
