@@ -12,7 +12,7 @@ from teamrunner.core.usage import Usage
 
 @dataclass(frozen=True, slots=True)
 class Budget:
-    """The most that a run or an account may spend. Raises `TeamConfigError` for a limit of 0.
+    """The most that a run or an account may spend. A limit not above 0 raises `TeamConfigError`.
 
     Built-in sessions never pass it. Other executors reserve nothing, so their calls in flight can.
 
