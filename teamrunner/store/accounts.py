@@ -147,7 +147,7 @@ async def info(store: AccountRows, name: str) -> AccountInfo:
     _, row = await _read(store, checked_id("account", name))
     live, dead = row.reserved(time.time())
     amounts = (row.spent, row.forfeited + dead, live)
-    spends = (Spend(round(each.tokens), each.usd, round(each.calls)) for each in amounts)
+    spends = (Spend(round(each.tokens), float(each.usd), round(each.calls)) for each in amounts)
     return AccountInfo(row.budget, *spends)
 
 
