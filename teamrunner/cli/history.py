@@ -78,7 +78,7 @@ def diff(run: RunRef, task_id: str | None) -> Status:
 
     state = _isolated_state(run)
     screen, tasks, copies = Screen(), state.board.tasks, state.started.verification.copies
-    branches = branches_of(copies) if copies else None
+    branches = branches_of(copies, state.started.verification.site) if copies else None
 
     def exact(task: TeamTask) -> bytes:
         """Return the patch from git, since the journal's is only text, with secrets masked."""

@@ -35,6 +35,7 @@ from teamrunner.workspace.git.worktree import (
     make_data_folder,
     remove,
     run_path,
+    site_of,
     update_index,
 )
 from teamrunner.workspace.layout import worktrees_home
@@ -429,10 +430,12 @@ def _restored(branches: Branches) -> set[str]:
     return {branches.note_of(commit).get("was") or "" for commit in branches.landed.values()}
 
 
-def branches_of(copies: Copies) -> Branches | None:
-    """Return a run's branches, to read, or `None` if they are gone."""
+def branches_of(copies: Copies, site: str | None = None) -> Branches | None:
+    """Return a run's branches, to read, or `None` if they are gone or another `site` has newer."""
     path = history_path(Path(copies.folder))
     with suppress(GitError, TeamConfigError):
+        if site and site != site_of(Path(copies.folder)):
+            return None
         git = find_git(path).using(path, **_ENVIRONMENT, GIT_DIR=str(path))
         branches = Branches(git, copies.key, path, path)
         branches.read()

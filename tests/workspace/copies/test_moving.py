@@ -18,7 +18,7 @@ from teamrunner import (
 )
 from teamrunner.core.state import RunState
 from teamrunner.testing import ScriptedModel, tool_call
-from teamrunner.workspace.git.user_folder import undo
+from teamrunner.workspace.git.user_folder import branches_of, undo
 from tests.support.copies import LINES, doing
 from tests.support.memory_store import MemoryStore
 from tests.support.repositories import commit, files_at, git, put, worktrees_left
@@ -141,6 +141,17 @@ async def test_a_machine_does_not_use_the_copy_from_its_earlier_turn(repo, store
         on(machine)
         result = await start(runner)
     assert landed(repo, result, "n").split() == ["1", "2", "3"]
+
+
+async def test_the_branches_of_an_earlier_turn_are_not_shown_as_the_runs(repo, store, on):
+    runner = runner_of(stopping("echo 1 >> n"), isolation=PrivateCopies(repo), store=store)
+    for machine in "ab":
+        on(machine)
+        await start(runner)
+    now = RunState.fold(await store.events("job")).started.verification
+    assert b"+1\n+1" in branches_of(now.copies, now.site).patch_of("a")
+    on("a")
+    assert branches_of(now.copies, now.site) is None
 
 
 async def test_a_moved_folder_is_resumed_and_undone_as_a_whole(repo, store, on, tmp_path):
