@@ -20,6 +20,8 @@ from teamrunner.core.text import quote
 # The events to publish, and the calls to make.
 Step = tuple[list[ev.Event], list[CallRequest]]
 
+_NO_NEW_TASK = "the lead added no task for the follow-up, so only the unfinished tasks will see it"
+
 
 class Scheduler:
     """Takes what happened and the time, and gives back events to publish and calls to make.
@@ -117,6 +119,8 @@ class Scheduler:
                         self._forget_questions(request)
                 if self.state.guidance and isinstance(event, ev.TaskApproved | ev.TaskRejected):
                     event = requests.with_latest_guidance(event, self.state)
+                elif self.state.unplanned and isinstance(event, ev.Planned) and not event.tasks:
+                    self._record(ev.Notice(_NO_NEW_TASK))
                 self._record(event, request)
             self._decide()
         return self._flush()

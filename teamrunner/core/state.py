@@ -4,6 +4,7 @@
 run's events, so that a run's journal is all that resuming needs. It decides nothing.
 """
 
+import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
@@ -141,7 +142,7 @@ class Board:
                 self.offer(task)
 
     def disown(self) -> None:
-        """Let go of the run that chose the takers, so that no cycle keeps its work alive."""
+        """Let go of the run that chose the takers, and of its rules."""
         self._takers = _assignee_of
 
     def waiting_redos(self) -> list[str]:
@@ -390,7 +391,9 @@ class RunState:
         self.work_cost, self.review_cost = MeanCost(), MeanCost()
         self.longest_result = 0
 
-        self.board = Board(self._workers_for)
+        # Held weakly: a store folds a state for each look at a run, and a cycle would keep them.
+        workers_for = weakref.WeakMethod(self._workers_for)
+        self.board = Board(lambda task: (workers_for() or _assignee_of)(task))
         # The tasks that wait for each stage.
         self.waiting = {stage.purpose: TaskQueue() for stage in TASK_STAGES}
         self.waiting[Purpose.WORK] = self.board.ready

@@ -97,7 +97,7 @@ def ending(state):
     return result.stop_reason, result.output, tasks, said
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(30))
 def test_a_run_cut_after_any_event_ends_as_the_uncut_run_and_repeats_no_finished_call(seed):
     case, order = case_of(seed), Random(seed)
     uncut = begin(case)

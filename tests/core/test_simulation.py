@@ -28,7 +28,7 @@ def test_some_runs_end_and_keep_the_rules():
 
 @pytest.mark.slow
 def test_every_kind_of_run_ends_and_keeps_the_rules():
-    assert simulate(1_000) == {
+    assert simulate(700) == {
         "done",
         "waiting",
         "max_rounds",

@@ -1,6 +1,6 @@
 """Events reach their spans by the ids that they carry."""
 
-from teamrunner import PlannedTask, TeamConfig, TeamRole, Usage
+from teamrunner import PlannedTask, Question, TeamConfig, TeamRole, Usage
 from teamrunner import events as ev
 from teamrunner.core.roster import MemberInfo
 from teamrunner.core.timeline import Timeline
@@ -62,3 +62,21 @@ def test_calls_in_flight_at_once_on_one_task_and_member_are_kept_apart(monkeypat
     x, y, z = timeline.spans
     assert (x.streamed, y.text, timeline.in_flight("a")) == ("text of x", "result of y", [x, z])
     assert (y.tools[0].returned.output, z.tools[0].returned) == ("for y", None)
+
+
+def test_a_call_shows_as_waiting_until_its_answer_even_once_it_is_interrupted():
+    question = Question(id="q", kind="text", text="Which?")
+    timeline = timeline_of(
+        ev.TaskStarted(1, **ids("one")), ev.QuestionAsked(question, **ids("one"))
+    )
+    (span,), task = timeline.spans, timeline.state.board.tasks["a"]
+    seen = [(timeline.status(task), span.waiting)]
+    for event in (
+        ev.CallWaiting(("q",), False, **ids("one")),
+        ev.CallCut(**ids("one")),
+        ev.QuestionAnswered("q", "This", **ids("one")),
+    ):
+        timeline.apply(event)
+        seen.append((timeline.status(task), span.waiting))
+    assert seen == [("working", False), ("waiting", True), ("waiting", True), ("to do", True)]
+    assert [(each.question, each.answer) for each in span.questions] == [(question, "This")]

@@ -18,7 +18,7 @@ from teamrunner import (
 )
 from tests.support.repositories import small_project
 from tests.support.teams import Script, echo, ids, plan, task
-from tests.support.verified import own_file, read, run, runner_of, says_good, write
+from tests.support.verified import own_file, read, run, runner_of, says_good, warnings_in, write
 
 pytestmark = pytest.mark.anyio
 MORE = "Now add tests"
@@ -101,6 +101,7 @@ async def test_no_task_will_do_if_unfinished_work_reads_the_message(store):
     assert (await runner.resume("job", message=MORE)).stop_reason == "budget"
     assert (await runner.resume("job", budget=Budget(max_calls=9))).success
     assert FENCED in worker.prompts[1]
+    assert "added no task" in warnings_in(await store.events("job"))[0]
 
 
 async def test_a_message_counts_once_until_it_is_met_and_may_then_be_given_again(store):
