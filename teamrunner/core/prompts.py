@@ -111,6 +111,10 @@ def plan(
     assignee = ' Add "assignee", the worker who should do it.' if _workers_differ(workers) else ""
     # A small model copies the form, so the form has each flag at its safe value.
     samples = [sample | dict.fromkeys(flags, False) for sample in SAMPLE_TASKS]
+    if updates.follow_ups:
+        # It copies the ids too, and the first few are taken by now.
+        taken = (int(task.id) for task in posted if task.id.isdecimal())
+        samples = [s | {"id": n} for n, s in enumerate(samples, max(taken, default=0) + 1)]
     form = json.dumps({"tasks": samples}, separators=(",", ":"))
     parts: list[Part] = [
         "Split the goal into tasks for workers: one task for each thing that the goal asks for, "

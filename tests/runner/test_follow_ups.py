@@ -51,6 +51,13 @@ async def test_the_lead_builds_on_done_work_and_everyone_sees_the_message(store)
     assert (followed.count("run_ended"), followed[-1]) == (2, "run_ended")
 
 
+async def test_the_form_of_the_plan_has_no_id_that_is_taken(store):
+    runner = runner_of(echo, lead=(lead := Script(plan(task("b")))), store=store)
+    await start(runner, task("1"), task("2"))
+    await runner.resume("job", message=MORE)
+    assert '{"tasks":[{"id":3,' in lead.prompts[0]
+
+
 async def test_a_typed_output_and_the_final_checks_are_made_again(store):
     class Count(BaseModel):
         good: int
