@@ -1,357 +1,316 @@
-"""examples/service under uvicorn, against a mock model."""
+"""examples/service as two replicas under uvicorn, on a real Postgres, against a mock model."""
 
 import asyncio
 import json
 import os
 import re
-import runpy
 import socket
 import subprocess
 import sys
 from collections import Counter
 from contextlib import ExitStack, suppress
-from itertools import cycle
+from hashlib import sha256
 from pathlib import Path
 
 import httpx
 import pytest
 
-from teamrunner import SQLiteStore
 from tests.support.model_server import Failure, ModelServer, Reply
 from tests.support.obliging_model import oblige, purpose
 
 pytestmark = [pytest.mark.asyncio, pytest.mark.slow]
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "service"
-# And how many of the 200 runs each has.
-TENANTS = {"north": 100, "south": 50, "east": 50}
+BUDGETS = {"north": {"max_calls": 1_000}, "south": {"max_calls": 1_000}, "poor": {"max_calls": 30}}
+STEPS = ("plan", "refund", "write", "review")
 
 
 class Model:
-    """Plans one task, whose worker reads the notes and answers with them and the goal."""
+    """Plans one task, whose worker refunds the goal and reports what came of that."""
 
     def __init__(self):
         # From a goal to the step at which its calls hang, or to the failure that they get.
         self.stuck = {}
-        self.answered = Counter()
+        self.hung, self.answered = set(), Counter()
         self.server = ModelServer(self._answer)
 
     def _answer(self, request):
-        goal = re.search(r"<goal>\n(.*?)\n</goal>", request.prompt, re.DOTALL)[1]
-        step = purpose(request)
-        if step == "text":
-            step = "write" if request.tool_results else "read"
+        goal = re.search(r"<goal>\n(.*?)\n</goal>", request.turns[1][1], re.DOTALL)[1]
+        if (step := purpose(request)) == "text":
+            step = "write" if request.tool_results else "refund"
         if (stuck := self.stuck.get(goal)) == step:
+            self.hung.add(goal)
             return Reply(stall=True)
         if isinstance(stuck, Failure):
             return stuck
         self.answered[goal, step] += 1
-        match step:
-            case "plan":
-                return json.dumps(
-                    {"tasks": ["Be brief" if "shorter" in request.prompt else "Do it"]}
-                )
-            case "read":
-                return Reply(tool_calls=[("read_notes", {})])
-            case "write":
-                return f"{goal}, from {request.tool_results[0]}"
+        if step == "refund":
+            return Reply(tool_calls=[("refund", {"order": goal, "cents": 5})])
+        if step == "write":
+            return request.tool_results[0] + ", kindly" * ("Be kind" in str(request.body))
         return oblige(request)
 
 
 class Service:
-    def __init__(self, folder, model, stack):
+    def __init__(self, folder, database, model, stack):
         self.folder, self.model, self._stack = folder, model, stack
-        tenants = [{"name": n, "token": f"{n}-token", "notes": f"notes of {n}"} for n in TENANTS]
+        tenants = {
+            sha256(f"{name}-token".encode()).hexdigest(): {"name": name, "budget": budget}
+            for name, budget in BUDGETS.items()
+        }
         (folder / "tenants.json").write_text(json.dumps(tenants))
-        self._log = stack.enter_context((folder / "log").open("w"))
-        self.client = httpx.AsyncClient(
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
-            timeout=100,
-            trust_env=False,
-        )
+        self._variables = {"DATABASE_URL": database, "LEASE_SECONDS": "5"}
+        self._variables |= {"TEAMRUNNER_MODEL": "openai/mock", "OPENAI_BASE_URL": model.server.url}
 
-    def start(self):
+    def replica(self):
         # The socket holds requests until the process is up, and refuses them if that dies.
-        with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
-            self.client.base_url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-            self._start_on(listener.fileno())
+        with (
+            socket.create_server(("127.0.0.1", 0), backlog=1024) as listener,
+            (self.folder / "refunds").open("a") as refunds,
+            (self.folder / "log").open("a") as log,
+        ):
+            options = f"--fd {listener.fileno()} --log-level warning".split()
+            process = subprocess.Popen(
+                [sys.executable, "-m", "uvicorn", "app:app", "--app-dir", EXAMPLE, *options],
+                cwd=self.folder,
+                env=os.environ | self._variables,
+                pass_fds=[listener.fileno()],
+                stdout=refunds,
+                stderr=log,
+            )
+            self._stack.enter_context(process)
+            self._stack.callback(process.kill)
+            return Replica(process, f"http://127.0.0.1:{listener.getsockname()[1]}")
 
-    def _start_on(self, fd):
-        options = f"--fd {fd} --log-level warning".split()
-        self.process = subprocess.Popen(
-            [sys.executable, "-m", "uvicorn", "app:app", "--app-dir", EXAMPLE, *options],
-            cwd=self.folder,
-            env=os.environ
-            | {"TEAMRUNNER_MODEL": "openai/mock", "OPENAI_BASE_URL": self.model.server.url},
-            pass_fds=[fd],
-            stderr=self._log,
-        )
-        self._stack.enter_context(self.process)
-        self._stack.callback(self.process.kill)
+    def lines(self, file):
+        return (self.folder / file).read_text().splitlines()
 
-    @property
-    def log(self):
-        return (self.folder / "log").read_text()
 
-    def run(self, key, tenant="north", goal=None):
-        return Run(self.client, tenant, key, goal or f"{key} for {tenant}")
+class Replica:
+    def __init__(self, process, url):
+        self.process = process
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+        self.client = httpx.AsyncClient(base_url=url, limits=limits, timeout=100, trust_env=False)
+
+    def run(self, key, tenant="north"):
+        return Run(self, key, tenant)
 
 
 class Run:
-    """One tenant's requests about one key."""
+    """One tenant's requests about one key, to one replica."""
 
-    def __init__(self, client, tenant, key, goal):
-        self._client, self._path = client, f"/runs/{key}"
-        self._headers = {"Authorization": f"Bearer {tenant}-token"}
-        self.tenant, self.goal = tenant, goal
-        self.output = f"{goal}, from notes of {tenant}"
+    def __init__(self, replica, key, tenant):
+        self.replica, self.key, self.tenant, self.goal = replica, key, tenant, f"{key} of {tenant}"
+        self.refund = f"{tenant} refunds 5 cents for {self.goal!r}"
+        self.headers = {"Authorization": f"Bearer {tenant}-token"}
+
+    def at(self, replica):
+        return replica.run(self.key, self.tenant)
 
     async def send(self, method, path="", **body):
+        headers = self.headers | {"Content-Type": "application/json"}
         content = json.dumps(body) if body else None
-        headers = self._headers | {"Content-Type": "application/json"}
-        return await self._client.request(
-            method, self._path + path, content=content, headers=headers
-        )
+        url = f"/runs/{self.key}{path}"
+        return await self.replica.client.request(method, url, content=content, headers=headers)
 
     async def start(self):
         response = await self.send("PUT", goal=self.goal)
         assert response.status_code == 202, response.text
-        return response.json()
 
     async def status(self):
         return (await self.send("GET")).raise_for_status().json()
 
-    def stream(self, after=0):
-        headers = self._headers | ({"Last-Event-ID": str(after)} if after else {})
-        return self._client.stream("GET", f"{self._path}/events", headers=headers)
+    async def until(self, status):
+        async with asyncio.timeout(100):
+            while (found := await self.status())["status"] != status:
+                assert found["status"] != "ended", found
+                await asyncio.sleep(0.1)
+        return found
 
-    async def events(self, until="result", after=0):
-        """Read events, as dicts of their fields, and hang up after the one that is named."""
-        found, fields = [], {}
-        while True:
-            async with self.stream(found[-1]["id"] if found else after) as response:
-                async for line in response.raise_for_status().aiter_lines():
-                    name, _, value = line.partition(": ")
-                    if name:
-                        fields[name] = json.loads(value) if name in ("data", "id") else value
-                    elif fields and not line:
-                        found.append(fields)
-                        if fields["event"] == until:
-                            return found
-                        assert fields["event"] != "result", found
-                        fields = {}
-
-    async def plan(self, after=0):
-        return (await self.events("approval_asked", after))[-1]
-
-    async def answer(self, asked, approved=True, **more):
-        tasks = asked["data"]["tasks"]
-        return await self.send("POST", "/approval", tasks=tasks, approved=approved, **more)
+    async def question(self):
+        (question,) = (await self.until("waiting"))["questions"]
+        assert question["arguments"] == {"order": self.goal, "cents": 5}
+        return f"/answers/{question['id']}"
 
     async def approve(self):
-        assert (await self.answer(await self.plan())).status_code == 204
+        (await self.send("POST", await self.question(), approved=True)).raise_for_status()
 
     async def result(self):
-        return (await self.events())[-1]["data"]
+        return (await self.until("ended"))["result"]
+
+    def stream(self, after=0):
+        headers = self.headers | {"Last-Event-ID": str(after)}
+        return self.replica.client.stream("GET", f"/runs/{self.key}/events", headers=headers)
+
+    async def events(self, after=0):
+        async with self.stream(after) as response:
+            return await events_in(response)
 
 
-def serving(folder):
+async def events_in(response):
+    """Read the stream until it ends or breaks."""
+    found = []
+    with suppress(httpx.TransportError):
+        async for line in response.raise_for_status().aiter_lines():
+            name, _, value = line.partition(": ")
+            if name == "id":
+                seq = int(value)
+            elif name == "data":
+                found.append(json.loads(value))
+                assert found[-1]["seq"] == seq
+    return found
+
+
+def serving(folder, database):
     model = Model()
     with model.server, ExitStack() as stack:
-        service = Service(folder, model, stack)
-        service.start()
-        yield service
+        yield Service(folder, database, model, stack)
 
 
 @pytest.fixture(scope="module")
-def one_for_all(tmp_path_factory):
-    yield from serving(tmp_path_factory.mktemp("service"))
+def shared(tmp_path_factory, postgres_server):
+    for service in serving(tmp_path_factory.mktemp("service"), postgres_server.new_database()):
+        service.replicas = service.replica(), service.replica()
+        yield service
 
 
 @pytest.fixture
-def shared(one_for_all):
-    assert one_for_all.process.poll() is None, one_for_all.log
-    return one_for_all
+def service(tmp_path, postgres_dsn):
+    yield from serving(tmp_path, postgres_dsn)
 
 
-@pytest.fixture
-def service(tmp_path):
-    yield from serving(tmp_path)
+@pytest.mark.parametrize("stop", ["kill", "terminate"])
+async def test_a_replica_finishes_the_runs_of_one_that_is_stopped(service, stop):
+    model, first = service.model, service.replica()
+    runs = [first.run(step, tenant) for step in (*STEPS, "ask") for tenant in ("north", "south")]
+    cancelled = first.run("cancelled")
+    model.stuck = {run.goal: run.key for run in runs} | {cancelled.goal: "plan"}
+    await asyncio.gather(*(run.start() for run in (*runs, cancelled)))
+    await asyncio.gather(*(run.approve() for run in runs if run.key in ("write", "review")))
+    await asyncio.gather(*(run.question() for run in runs if run.key == "ask"))
+    await model.server.until(lambda: len(model.hung) == 2 * len(STEPS) + 1)
+    second = service.replica()
+    await cancelled.at(second).send("POST", "/cancel")
+    assert (await cancelled.result())["stop_reason"] == "cancelled"
 
+    # An open stream does not hold up a shutdown.
+    async with runs[0].stream() as response:
+        model.stuck = {}
+        getattr(first.process, stop)()
+        before = await events_in(response)
+    first.process.wait(60)
 
-def tenants_in(data):
-    return set(re.findall(rf"(?:of|for) ({'|'.join(TENANTS)})", str(data)))
-
-
-@pytest.mark.timeout(600)
-async def test_200_runs_at_once_survive_a_kill_and_keep_to_their_tenants(service):
-    # Where a run can be at the kill, and how many model calls it has begun by then.
-    model, steps = service.model, {"plan": 1, "approval": 1, "read": 2, "write": 3, "review": 4}
-    runs = [service.run(f"job-{n}", name) for name, count in TENANTS.items() for n in range(count)]
-    model.stuck = stuck = dict(zip((run.goal for run in runs), cycle(steps)))
-    cancelled = service.run("cancelled")
-    await cancelled.start()
-    await cancelled.plan()
-    await cancelled.send("POST", "/cancel")
-
-    await asyncio.gather(*(run.start() for run in runs))
+    runs = [run.at(second) for run in runs]
+    await asyncio.gather(*(run.approve() for run in runs if run.key not in ("write", "review")))
     for run in runs:
-        if stuck[run.goal] == "approval":
-            await run.plan()
-        elif stuck[run.goal] != "plan":
-            await run.approve()
-    asked = 1 + sum(steps[step] for step in stuck.values())
-    await model.server.until(lambda: len(model.server.requests) == asked, seconds=300)
-    stored = await SQLiteStore(service.folder / "data" / "runs.db").runs()
-    assert Counter(run.status for run in stored) == {"running": 200, "ended": 1}
-    assert (await service.run("one-more").send("PUT", goal="Too many")).status_code == 429
-
-    model.stuck = {}
-    service.process.kill()
-    service.process.wait()
-    service.start()
-
-    # Nobody asks for these runs, so it is the start that goes on with them.
-    await model.server.until(lambda: model.answered["job-4 for north", "review"], seconds=300)
-    for run in runs:
-        if steps[stuck[run.goal]] == 1:
-            await run.approve()
-    for run in runs:
-        events = await run.events()
-        result = events[-1]["data"]
-        assert (result["stop_reason"], result["output"]) == ("done", run.output)
-        assert "run_resumed" in [event["event"] for event in events]
-        assert tenants_in(events) == {run.tenant}
-    # Four calls for each run, and the cancelled one's plan: none was answered twice.
-    assert list(model.answered.values()) == [1] * 801
-    assert all(len(tenants_in(request.body)) == 1 for request in model.server.requests)
-    assert (await cancelled.start())["result"]["stop_reason"] == "cancelled"
-    assert service.log == ""
+        result = await run.result()
+        assert (result["stop_reason"], result["output"]) == ("done", "Refunded")
+    whole = await runs[0].events()
+    assert before + await runs[0].events(after=before[-1]["seq"] if before else 0) == whole
+    # A shutdown hands its runs over, with no wait for their leases.
+    assert any(event.get("interrupted") for event in whole) == (stop == "terminate")
+    assert model.answered == {(run.goal, step): 1 for run in runs for step in STEPS}
+    assert sorted(service.lines("refunds")) == sorted(run.refund for run in runs)
+    assert (await cancelled.at(second).result())["stop_reason"] == "cancelled"
+    assert service.lines("log") == []
 
 
-async def test_a_shutdown_pauses_a_run_and_a_cancelled_one_stays_so(shared):
-    kept, cancelled, model = shared.run("kept"), shared.run("cancelled"), shared.model
-    model.stuck |= {kept.goal: "review", cancelled.goal: "review"}
-    for run in (cancelled, kept):
-        await run.start()
-        await run.approve()
-        before = await run.events("review_started")
-    answers = await asyncio.gather(*(cancelled.send("POST", "/cancel") for _ in range(3)))
-    ended = answers[0].json()
-    assert [answer.json() for answer in answers] == [ended] * 3
-    assert ended["result"]["unfinished_tasks"][0]["result"] == cancelled.output
-
-    # An open stream neither holds up the shutdown nor hears that its run is over.
-    async with kept.stream() as response:
-        shared.process.terminate()
-        shared.process.wait()
-        with suppress(httpx.TransportError):
-            async for line in response.aiter_lines():
-                assert line != "event: result"
-    model.stuck.clear()
-    shared.start()
-
-    after = await kept.events(after=before[-1]["id"])
-    assert before + after == await kept.events()
-    assert "run_ended" not in [event["event"] for event in after]
-    assert after[-1]["data"]["output"] == kept.output
-    assert await cancelled.start() == ended
-    assert not model.answered[cancelled.goal, "review"]
-
-
-async def test_a_key_starts_one_run_however_often_it_is_sent(shared):
-    run = shared.run("once")
-    await asyncio.gather(*(run.start() for _ in range(10)))
-    await run.approve()
+async def test_a_key_starts_one_run_however_often_and_wherever_it_is_sent(shared):
+    run, twin = (replica.run("once") for replica in shared.replicas)
+    shared.model.stuck[run.goal] = "review"
+    await asyncio.gather(*(each.start() for each in (run, twin) * 5))
+    answer = await run.question()
+    answers = await asyncio.gather(*(e.send("POST", answer, approved=True) for e in (run, twin)))
+    assert sorted(each.status_code for each in answers) == [204, 409]
+    await shared.model.server.until(lambda: run.goal in shared.model.hung)
+    assert (await run.send("PUT", goal="Another goal")).status_code == 422
+    await twin.send("POST", "/cancel")
     result = await run.result()
-    await asyncio.gather(run.start(), run.start())
-    assert result["output"] == run.output
-    assert await run.start() == await run.status() == {"status": "ended", "result": result}
-    assert shared.model.answered[run.goal, "plan"] == 1
-    assert (await run.send("PUT", goal="another goal")).status_code == 409
+
+    del shared.model.stuck[run.goal]
+    await asyncio.gather(run.start(), twin.start())
+    assert await twin.result() == result
+    assert result["stop_reason"] == "cancelled"
+    assert [shared.model.answered[run.goal, step] for step in STEPS] == [1, 1, 1, 0]
+    assert shared.lines("refunds").count(run.refund) == 1
 
 
-async def test_a_plan_is_sent_back_and_a_late_answer_approves_no_other(shared):
-    run = shared.run("planned")
+async def test_guidance_and_a_refusal_reach_the_model(shared):
+    run, twin = (replica.run("refused") for replica in shared.replicas)
     await run.start()
-    first = await run.plan()
-    assert await run.status() == {"status": "needs_approval", "tasks": first["data"]["tasks"]}
-    assert (await run.answer(first, "no")).status_code == 422
-    assert (await run.answer(first, False, feedback="shorter")).status_code == 204
-    second = await run.plan(after=first["id"])
-    assert (await run.answer(first)).status_code == 409
-    assert not shared.model.answered[run.goal, "read"]
-    assert (await run.answer(second)).status_code == 204
-    assert (await run.answer(second)).status_code == 409
-    assert [task["description"] for task in (await run.result())["done_tasks"]] == ["Be brief"]
+    answer = await run.question()
+    assert (await twin.send("POST", "/guidance", text="Be kind")).status_code == 204
+    assert (await twin.send("POST", answer, approved="perhaps")).status_code == 422
+    await twin.send("POST", answer, approved=False, feedback="It is too old")
+    assert re.search("It is too old.*, kindly", (await run.result())["output"], re.DOTALL)
+    assert run.refund not in shared.lines("refunds")
+    assert (await run.send("POST", "/guidance", text="Too late")).status_code == 409
 
 
-async def test_a_run_is_out_of_reach_of_other_tenants_and_strangers(shared):
-    run = shared.run("private")
-    await run.start()
-    plan = await run.plan()
-    for tenant, refusal in (("south", 404), ("nobody", 401)):
-        other = shared.run("private", tenant)
-        requests = [("GET", ""), ("GET", "/events"), ("POST", "/cancel")]
-        responses = [await other.answer(plan), *[await other.send(*each) for each in requests]]
-        assert [response.status_code for response in responses] == [refusal] * 4
-    assert (await shared.client.put("/runs/private", json={"goal": "x"})).status_code == 401
-    assert (await run.status())["status"] == "needs_approval"
+async def test_a_waiting_run_is_cancelled(shared):
+    await (run := shared.replicas[0].run("dropped")).start()
+    answer = await run.question()
     await run.send("POST", "/cancel")
+    assert (await run.send("POST", answer, approved=True)).status_code == 409
+    assert (await run.result())["stop_reason"] == "cancelled"
 
 
-@pytest.mark.parametrize("same", ["name", "token"])
-async def test_tenants_who_could_pass_for_each_other_are_refused(tmp_path, monkeypatch, same):
-    tenants = [{"name": n, "token": n, "notes": ""} | {same: "one"} for n in ("north", "south")]
-    (tmp_path / "tenants.json").write_text(json.dumps(tenants))
-    monkeypatch.chdir(tmp_path)
-    with pytest.raises(SystemExit, match="a token of its own"):
-        runpy.run_path(str(EXAMPLE / "team.py"))
-
-
-async def test_the_same_request_goes_on_with_a_run_that_an_error_stopped(shared):
-    run = shared.run("unlucky")
+async def test_a_run_that_an_error_stopped_goes_on_when_it_is_told_to(shared):
+    run = shared.replicas[0].run("unlucky")
     shared.model.stuck[run.goal] = Failure(401, "the key is wrong")
     await run.start()
     assert (await run.result())["stop_reason"] == "error"
     del shared.model.stuck[run.goal]
-    await run.start()
+    await run.events()
+    assert (await run.send("POST", "/resume")).status_code == 202
+    await shared.model.server.until(lambda: shared.model.answered[run.goal, "plan"])
     await run.approve()
-    assert (await run.result())["output"] == run.output
+    assert (await run.result())["success"]
+
+
+async def test_a_tenants_budget_holds_across_replicas_and_leaves_the_others_alone(shared):
+    runs = [
+        replica.run(f"{n}-{m}", "poor")
+        for n, replica in enumerate(shared.replicas)
+        for m in range(20)
+    ]
+    await asyncio.gather(*(run.start() for run in runs))
+    ends = [(await run.events())[-1]["stop_reason"] for run in runs]
+    assert "budget" in ends
+    calls = sum(n for (goal, _), n in shared.model.answered.items() if goal.endswith("of poor"))
+    assert 0 < calls <= BUDGETS["poor"]["max_calls"]
+    await (rich := shared.replicas[0].run("rich", "south")).start()
+    await rich.question()
+
+
+async def test_a_run_is_out_of_reach_of_other_tenants_and_strangers(shared):
+    await (run := (replica := shared.replicas[0]).run("private")).start()
+    answer, body = await run.question(), {"approved": True, "text": "Pay me"}
+    for tenant, refusal in (("south", 404), ("nobody", 401)):
+        other = replica.run("private", tenant)
+        responses = [await other.send("GET", path) for path in ("", "/events")]
+        for path in (answer, "/guidance", "/cancel", "/resume"):
+            responses.append(await other.send("POST", path, **body))
+        assert [response.status_code for response in responses] == [refusal] * 6
+    assert (await replica.client.put("/runs/private", json={"goal": "x"})).status_code == 401
+    for tenant in ("north", "south"):
+        listed = await replica.client.get("/runs", headers=replica.run("", tenant).headers)
+        assert (run.goal in [each["goal"] for each in listed.json()]) == (tenant == "north")
+    assert await run.question() == answer
 
 
 @pytest.mark.parametrize(
-    ("goal", "status"),
+    ("key", "goal", "status"),
     [
-        ("", 422),
-        (" \n", 422),
-        (7, 422),
-        ("\ud800", 422),
-        ("\x1c", 422),
-        ("x" * 100_001, 422),
-        ("x" * 2_000_001, 413),
+        ("bad", " \n", 422),
+        ("bad", 7, 422),
+        ("bad", "x" * 2_000_001, 413),
+        ("k" * 1_000, "Fine", 422),
+        ("%00", "Fine", 422),
     ],
-    ids=["empty", "blank", "number", "surrogate", "separator", "long", "huge"],
+    ids=["blank", "number", "huge", "long key", "NUL in the key"],
 )
-async def test_a_bad_goal_is_refused_and_leaves_no_run(shared, goal, status):
-    run = shared.run("bad")
+async def test_a_bad_start_is_refused_and_leaves_no_run(shared, key, goal, status):
+    run = shared.replicas[0].run(key)
     assert (await run.send("PUT", goal=goal)).status_code == status
-    assert (await run.send("GET")).status_code == 404
-
-
-async def test_a_run_that_cannot_be_stored_is_not_accepted(shared):
-    run, data, aside = shared.run("early"), shared.folder / "data", shared.folder / "aside"
-    data.mkdir(exist_ok=True)
-    data.rename(aside)
-    data.write_text("a file is in the way")
-    refused = await run.send("PUT", goal="A goal that is not kept")
-    data.unlink()
-    aside.rename(data)
-    assert refused.status_code == 503
-    assert str(shared.folder) not in refused.text
-    assert not shared.model.answered["A goal that is not kept", "plan"]
-    for request in (("GET", ""), ("GET", "/events"), ("POST", "/cancel")):
-        assert (await run.send(*request)).status_code == 404
-    await run.start()
-    await run.approve()
-    assert (await run.result())["success"]
+    assert (await run.send("GET")).status_code in (404, 422)
