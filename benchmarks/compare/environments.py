@@ -22,6 +22,11 @@ PINS = {
     "openai-agents": ["openai-agents==0.28.0", _OPENAI],
     "langgraph": [_LANGGRAPH, "langchain-openai==1.8.11", _OPENAI],
     "langgraph-sqlite": [_LANGGRAPH, "langgraph-checkpoint-sqlite==3.1.2"],
+    "langgraph-postgres": [
+        _LANGGRAPH,
+        "langgraph-checkpoint-postgres==3.3.0",
+        "psycopg[binary,pool]==3.3.11",
+    ],
     "pydantic-ai": ["pydantic-ai-slim[openai]==2.82.0", _OPENAI],
     "crewai": ["crewai==1.15.44", "openai==2.54.0"],
     "aiohttp": ["aiohttp==3.14.5"],

@@ -9,7 +9,7 @@ from benchmarks.compare.entrants import ENTRANTS, FLOOR, OURS, Entrant
 from benchmarks.compare.environments import Failed
 from benchmarks.compare.parts import FEW_SLOTS, SLOTS
 from benchmarks.compare.results import Results
-from benchmarks.compare.targets import PLANS, SCHEDULES, over_floor, targets
+from benchmarks.compare.targets import PLANS, SCHEDULES, Target, over_floor, targets
 from benchmarks.samples.idling import SHAPES
 
 # The columns of the peers' table, which are also the panels of the chart.
@@ -24,7 +24,7 @@ COLUMNS = {
 def blocks(results: Results) -> dict[str, str]:
     """Return each block for which some part is done."""
     every = {
-        "setting": _setting,
+        "setting": setting,
         "targets": _targets,
         "peers": _peers,
         **{part: write for part, write in _BY_PART.items() if results.has(part)},
@@ -58,18 +58,18 @@ def smaller_sizes(results: Results) -> dict[str, str]:
     }
 
 
-def _spread(values: Sequence[float]) -> str:
+def spread(values: Sequence[float]) -> str:
     if len(values) < 2:
         return "".join(map(number, values))
     return f"{number(statistics.median(values))} ({number(min(values))} to {number(max(values))})"
 
 
-def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [f"| {' | '.join(cells)} |" for cells in (head, *rows)]
     return "\n".join([lines[0], "|---" * len(head) + "|", *lines[1:]])
 
 
-def _setting(results: Results) -> str:
+def setting(results: Results) -> str:
     parts = defaultdict(list)
     for name, part in results.parts.items():
         if part["done"]:
@@ -81,6 +81,10 @@ def _setting(results: Results) -> str:
 
 
 def _targets(results: Results) -> str:
+    return verdicts(targets(results))
+
+
+def verdicts(found: Iterable[Target]) -> str:
     rows = [
         (
             each.measure,
@@ -89,9 +93,9 @@ def _targets(results: Results) -> str:
             f"{each.least:g} to {each.most:g}" if each.least else f"at most {each.most:g}",
             "yes" if each.holds else "**no**",
         )
-        for each in targets(results)
+        for each in found
     ]
-    return _table(("teamrunner's", "Against", "Ratio", "Target", "Holds"), rows) if rows else ""
+    return table(("teamrunner's", "Against", "Ratio", "Target", "Holds"), rows) if rows else ""
 
 
 def _peers(results: Results) -> str:
@@ -100,7 +104,7 @@ def _peers(results: Results) -> str:
 
     def row(entrant: Entrant) -> list[str]:
         name = entrant.name
-        cells = [_spread(results.values(*source, row=name)) for source in columns.values()]
+        cells = [spread(results.values(*source, row=name)) for source in columns.values()]
         if sized:
             sample = results.samples("imports", row=name)[0]
             guest = entrant.environment == OURS.environment and entrant is not OURS
@@ -109,20 +113,20 @@ def _peers(results: Results) -> str:
         return [name + (f", at {smaller[entrant.name]}" if entrant.name in smaller else ""), *cells]
 
     head = ["", *columns, *(["Installed MB"] if sized else [])]
-    return _table(head, map(row, ENTRANTS)) if columns else ""
+    return table(head, map(row, ENTRANTS)) if columns else ""
 
 
 def _deltas(results: Results) -> str:
     ours, floor = (
-        _spread(results.values("deltas", "cpu_ms", row=each.name)) for each in (OURS, FLOOR)
+        spread(results.values("deltas", "cpu_ms", row=each.name)) for each in (OURS, FLOOR)
     )
     row = ("CPU ms a call, 100 deltas", ours, floor, f"{over_floor(results, 'deltas'):.2f}")
-    return _table(("", "teamrunner", "The httpx floor", "Ratio"), [row])
+    return table(("", "teamrunner", "The httpx floor", "Ratio"), [row])
 
 
 def _by_size(results: Results, part: str, row: str) -> list[str]:
     sizes = results.sizes(part)
-    return [_spread(results.values(part, "cpu_us", row=row, tasks=tasks)) for tasks in sizes]
+    return [spread(results.values(part, "cpu_us", row=row, tasks=tasks)) for tasks in sizes]
 
 
 def _engine(results: Results) -> str:
@@ -133,7 +137,7 @@ def _engine(results: Results) -> str:
         "floor": "By hand, flat",
     }
     head = ["CPU µs a task", *(f"{tasks:,} tasks" for tasks in results.sizes("engine"))]
-    return _table(head, ([name, *_by_size(results, "engine", row)] for row, name in names.items()))
+    return table(head, ([name, *_by_size(results, "engine", row)] for row, name in names.items()))
 
 
 def _journal(results: Results) -> str:
@@ -152,8 +156,8 @@ def _journal(results: Results) -> str:
         for row, name in names.items()
     ]
     head = ["For each task", *(f"CPU µs, {tasks:,} tasks" for tasks in sizes), "Bytes"]
-    resumed = _spread(results.values("journal", "seconds", row="resume"))
-    return f"{_table(head, rows)}\n\nResuming a run of {sizes[-1]:,} tasks took {resumed} s."
+    resumed = spread(results.values("journal", "seconds", row="resume"))
+    return f"{table(head, rows)}\n\nResuming a run of {sizes[-1]:,} tasks took {resumed} s."
 
 
 def _schedule(results: Results) -> str:
@@ -168,8 +172,8 @@ def _schedule(results: Results) -> str:
         for schedule in SCHEDULES
         for way in ("simulated", "real")
     )
-    bounds = _table(["Simulated time ÷ lower bound", *PLANS.values()], rows)
-    return f"{bounds}\n\n{_table(['Seconds for one plan', *PLANS.values()], slept)}"
+    bounds = table(["Simulated time ÷ lower bound", *PLANS.values()], rows)
+    return f"{bounds}\n\n{table(['Seconds for one plan', *PLANS.values()], slept)}"
 
 
 def _runs(results: Results) -> str:
@@ -182,8 +186,8 @@ def _runs(results: Results) -> str:
         "mb_early": f"MB after {in_turn // 10:,} runs in turn",
         "mb_late": f"MB after {in_turn:,}",
     }
-    rows = ((name, _spread(results.values("runs", figure))) for figure, name in names.items())
-    return _table(("On one runner", ""), rows)
+    rows = ((name, spread(results.values("runs", figure))) for figure, name in names.items())
+    return table(("On one runner", ""), rows)
 
 
 _BY_PART = {

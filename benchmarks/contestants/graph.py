@@ -22,6 +22,10 @@ class Job(TypedDict, total=False):
 
 
 async def run_graph(ask: Ask, tasks: int, slots: int, checkpointer: Any = None) -> list[str]:
+    return await invoke(graph_of(ask, checkpointer), tasks, slots)
+
+
+def graph_of(ask: Ask, checkpointer: Any) -> Any:
     async def lead(state: State) -> Command:
         planned = await plan(ask, state["goal"])
         return Command(goto=[Send("worker", {"task": task}) for task in planned])
@@ -36,7 +40,7 @@ async def run_graph(ask: Ask, tasks: int, slots: int, checkpointer: Any = None) 
             return Command(update={"results": [job["result"]]})
         return Command(goto=Send("worker", job | {"feedback": verdict["feedback"]}))
 
-    return await _invoke([lead, worker, reviewer], tasks, slots, checkpointer)
+    return _compile([lead, worker, reviewer], checkpointer)
 
 
 async def run_looping_graph(ask: Ask, tasks: int, slots: int) -> list[str]:
@@ -49,14 +53,17 @@ async def run_looping_graph(ask: Ask, tasks: int, slots: int) -> list[str]:
     async def whole_task(job: Job) -> dict[str, list[str]]:
         return {"results": [await finish(ask, job["task"])]}
 
-    return await _invoke([lead, whole_task], tasks, slots, None)
+    return await invoke(_compile([lead, whole_task], None), tasks, slots)
 
 
-async def _invoke(nodes: list[Any], tasks: int, slots: int, checkpointer: Any) -> list[str]:
+async def invoke(graph: Any, tasks: int, slots: int, thread: str = "job") -> list[str]:
+    config = {"configurable": {"thread_id": thread}, "max_concurrency": slots}
+    return (await graph.ainvoke({"goal": goal(tasks)}, config))["results"]
+
+
+def _compile(nodes: list[Any], checkpointer: Any) -> Any:
     graph = StateGraph(State)
     for node in nodes:
         graph.add_node(node)
     graph.add_edge(START, "lead")
-    config = {"configurable": {"thread_id": "job"}, "max_concurrency": slots}
-    state = await graph.compile(checkpointer).ainvoke({"goal": goal(tasks)}, config)
-    return state["results"]
+    return graph.compile(checkpointer)

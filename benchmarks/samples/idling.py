@@ -73,11 +73,12 @@ async def floor(agents: Agents, slots: int, path: Path) -> int:
     return len(results)
 
 
-def runner_for(agents: Agents, slots: int, path: Path | None) -> Any:
+def runner_for(agents: Agents, slots: int, store: Any) -> Any:
+    """`store` may also be the path of a `SQLiteStore`, or `None`."""
     from teamrunner import AgentTeam, SQLiteStore, TeamConfig, TeamRunner
 
     team = AgentTeam("benchmark", TeamConfig(max_tasks=agents.tasks))
-    runner = TeamRunner(team, store=SQLiteStore(path) if path else None)
+    runner = TeamRunner(team, store=SQLiteStore(store) if isinstance(store, Path) else store)
     for role in ROLES:
         team.add_member(role, role, concurrency=1 if role == "lead" else slots)
         runner.bind_session(role, partial(agents.ask, role))
