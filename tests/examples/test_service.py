@@ -263,7 +263,6 @@ async def test_a_run_that_an_error_stopped_goes_on_when_it_is_told_to(shared):
     del shared.model.stuck[run.goal]
     await run.events()
     assert (await run.send("POST", "/resume")).status_code == 202
-    await shared.model.server.until(lambda: shared.model.answered[run.goal, "plan"])
     await run.approve()
     assert (await run.result())["success"]
 
