@@ -237,13 +237,9 @@ class ActiveCall(Call):
 
     async def put(self, question: Question, decide: Decide | None = None) -> Answer:
         """Put any kind of question, and wait for its answer."""
-        if self.messenger:
-            question = await self.named(question)
-            return await self.messenger.ask(self, question, _tool_keys(self), decide)
-        if decide is None:
+        if self.messenger is None:
             raise FatalError("this call has no run in which a person could answer")
-        with clock_stopped(self):
-            return await decide()
+        return await self.messenger.ask(self, await self.named(question), _tool_keys(self), decide)
 
     def lacks_approval(self) -> bool:
         """Say whether the running tool call was put to a person before, and has had no yes."""

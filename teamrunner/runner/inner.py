@@ -2,12 +2,11 @@
 
 import hashlib
 import json
-import math
 import re
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import astuple, replace
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from typing import Annotated, Any, cast
@@ -16,7 +15,7 @@ from pydantic import Field
 
 from teamrunner.calls.call import CURRENT, ActiveCall, in_tool_call, tool_key
 from teamrunner.calls.executor import BuiltinExecutor, Opened, Resources
-from teamrunner.core.budget import Amount, Budget
+from teamrunner.core.budget import A_SMALL_CALL, Amount, Budget
 from teamrunner.core.errors import (
     BudgetExhausted,
     FatalError,
@@ -51,8 +50,6 @@ TeamTool = Callable[[str], Coroutine[Any, Any, str]]
 MAX_TEAMS_DEEP = 8
 _DEPTH = ContextVar("teamrunner.depth", default=0)
 _WHOLE_GOAL = "Do all that the goal asks."
-# Stands in for the spending of a run that could not afford its first call.
-_A_SMALL_CALL = Amount(tokens=2_000, usd=0.005, calls=1)
 _MAX_TOOL_DESCRIPTION_CHARS = 10_000
 # Some providers refuse a description of over 1,024 characters.
 _MAX_SKILLS_CHARS = 500
@@ -233,15 +230,8 @@ def _outer_is_tighter(call: ActiveCall, own: Budget | None, result: TeamRunResul
         return False
     spent = Amount.of(result.usage)
     own_room = Amount.allowed_by(own) - spent
-    more = spent if spent.calls else _A_SMALL_CALL
-    return _times(more, ledger.room - call.kept()) <= _times(more, own_room)
-
-
-def _times(amount: Amount, room: Amount) -> float:
-    return min(
-        0 if left <= 0 else left / each if each else math.inf
-        for each, left in zip(astuple(amount), astuple(room), strict=True)
-    )
+    more = spent if spent.calls else A_SMALL_CALL
+    return more.fits_in(ledger.room - call.kept()) <= more.fits_in(own_room)
 
 
 # A team as a tool

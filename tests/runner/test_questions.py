@@ -15,7 +15,7 @@ from teamrunner import (
     current_call,
 )
 from teamrunner.testing import ScriptedModel, tool_call
-from tests.support.teams import Script, echo, ids, plan, task
+from tests.support.teams import Script, echo, hang, ids, plan, task
 from tests.support.verified import run, runner_of, warnings_in
 
 pytestmark = pytest.mark.anyio
@@ -345,7 +345,7 @@ async def test_only_a_stop_that_nobody_meant_is_marked_as_an_interruption(store)
 
     with anyio.CancelScope() as scope:
         await start(runner_of(worker, store=store), "a")
-    async with runner_of(asks, store=store).stream("Goal", tasks=["a"], run_id="left"):
+    async with runner_of(hang, store=store).stream("Goal", tasks=["a"], run_id="left"):
         pass
     lasts = [(await store.events(run_id))[-1] for run_id in ("job", "left")]
     assert [(last.stop_reason, last.interrupted) for last in lasts] == [
