@@ -79,7 +79,7 @@ def board_for(call: ActiveCall) -> str:
 
 def _subject(description: str) -> str:
     line = " ".join(description[:_SUBJECT_CHARS].split())
-    return f"{line}..." if len(description) > _SUBJECT_CHARS else line
+    return f'"{line}..."' if len(description) > _SUBJECT_CHARS else f'"{line}"'
 
 
 async def _leave_note(text: str, task_id: object = None) -> str:
