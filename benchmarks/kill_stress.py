@@ -340,9 +340,7 @@ async def check_account(played):
 def check_the_end(repo, result, checkout):
     assert result.success, (result.stop_reason, result.error)
     attempts = {task.id: task.attempts for task in result.done_tasks}
-    assert attempts == {"a": 1, "b": 2, "c": 1, "d": 1}, [
-        task.history for task in result.done_tasks
-    ]
+    assert attempts == {"a": 1, "b": 2, "c": 1, "d": 1}, attempts
     assert (files := repositories.files_at(repo, result.branch)) == FILES, files
     commits = repositories.git(repo, "rev-list", f"main..{result.branch}").split()
     assert sorted(commits) == sorted(task.commit for task in result.done_tasks), "landed twice"
@@ -371,6 +369,15 @@ async def one_round(folder, address, seed, most_kills):
     return tally
 
 
+async def keep_events(address):
+    """A seed cannot bring a failure back for certain, so write down what happened."""
+    store = store_at(address)
+    with tempfile.NamedTemporaryFile("w", prefix="kills-", suffix=".jsonl", delete=False) as file:
+        for run in await store.runs():
+            file.writelines(f"{event.to_json()}\n" for event in await store.events(run.run_id))
+    return file.name
+
+
 async def all_rounds(server, kills, first_seed):
     async def play():
         nonlocal left
@@ -382,7 +389,8 @@ async def all_rounds(server, kills, first_seed):
                 try:
                     counts = await one_round(Path(folder), address, seed, most)
                 except Exception as error:
-                    error.add_note(f"in the round with --seed {seed} --kills {most}")
+                    kept = await keep_events(address)
+                    error.add_note(f"in the round with --seed {seed} --kills {most}; see {kept}")
                     raise
             left += most - counts["kills"]
             tally.update(counts)
