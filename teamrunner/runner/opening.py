@@ -20,6 +20,7 @@ from teamrunner.core.budget import Account, Amount, Budget, Ledger
 from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.events import Event, Notice, RunEnded, RunStarted
 from teamrunner.core.roster import Copies, MemberInfo, Revision, TeamRole, Verification
+from teamrunner.core.stages import Purpose
 from teamrunner.core.start import check_revision, check_same_work, first_plan, passed_over
 from teamrunner.core.state import RunState
 from teamrunner.core.tasks import PlannedTask, TaskStatus, TeamTask
@@ -313,6 +314,7 @@ def _past_of(request: RunRequest, state: RunState, site: str | None) -> "Past":
         sum(id_ in landed for id_ in earlier),
         followed_up=request.message is not None,
         wrote=wrote or not state.saved_work.keys().isdisjoint(unfinished),
+        landing=next((id_ for id_, c in state.calls.items() if c.purpose is Purpose.LAND), None),
         patches=patches if was.site not in (None, site) else None,
     )
 

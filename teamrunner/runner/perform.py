@@ -315,7 +315,11 @@ class Performer:
             return await repository.head_workspace()
         if purpose is Purpose.WORK:
             anew = (request.repeat or request.attempt > 1) and not request.steps
-            return await repository.workspace(task.id, redo=bool(anew))
+            folder = await repository.workspace(task.id, redo=bool(anew))
+            # Once the call has a step, the head is not merged in again, here or anywhere else.
+            if anew and self._saves_work:
+                await self._save_work(task.id)
+            return folder
         if purpose is Purpose.CHECK:
             # What the worker left is recorded before anything else can write there.
             self._changes[task.id] = await repository.snapshot(task.id)

@@ -159,6 +159,7 @@ class Past:
         earlier: How many of those came before its latest follow-up.
         followed_up: Whether it is resumed with one now.
         wrote: Whether a task that is not done has changed its copy.
+        landing: The task that was landing when it was killed.
         patches: If it last ran elsewhere: gives the change of each task, the landed ones first.
     """
 
@@ -166,6 +167,7 @@ class Past:
     earlier: int = 0
     followed_up: bool = False
     wrote: bool = False
+    landing: str | None = None
     patches: Callable[[], Coroutine[Any, Any, dict[str, Patch]]] | None = None
 
 
@@ -247,7 +249,7 @@ def _open_on_folder(run: _Run) -> tuple[RunRepository, str | None]:
     branches = repository.branches
     if patches is not None:
         repository.recover()
-        repository.restore(patches)
+        repository.restore(patches, past.landing)
     if not past.landed.keys() <= branches.landed.keys() or (past.wrote and not branches.head):
         raise TeamConfigError(
             f"the run's work and the folder's earlier states were in {history.path}, and are "

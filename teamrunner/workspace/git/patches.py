@@ -117,10 +117,11 @@ class Restorer:
     def __init__(self, git: Git, branches: Branches, index: Path) -> None:
         self._git, self._branches, self._index = git, branches, index
 
-    def in_folder(self, patches: Mapping[str, Patch]) -> None:
+    def in_folder(self, patches: Mapping[str, Patch], landing: str | None) -> None:
         """Give a new branch, which is at the folder as it is now, a past with these patches.
 
-        Each gets a base of its own: the folder with just its files as they were.
+        Each gets a base of its own: the folder with just its files as they were. The task that
+        was `landing` when the run was killed may be in the folder already.
         """
         branches, now = self._branches, self._branches.head
         for task_id, patch in patches.items():
@@ -137,6 +138,19 @@ class Restorer:
                 message = work_message(task_id, patch.modes)
                 branches.keep(task_id, branches.commit(tree, [base], message))
         branches.advance(branches.commit(branches.tree_of(now), [branches.head], "Read"))
+        if landing in branches.tips and branches.holds(branches.head, branches.tips[landing]):
+            self._record_landing(landing)
+
+    def _record_landing(self, task_id: str) -> None:
+        """Work out the folder as it was without the task's change, and land that change on it."""
+        branches, tip = self._branches, self._branches.tips[task_id]
+        now, base = branches.tree_of(branches.head), branches.tree_of(branches.fork_point(tip))
+        sides = [branches.commit(tree, [tip], "Restore") for tree in (now, base)]
+        before = branches.merge(sides[0], sides[1], self._git)
+        if before.clean and before.tree != now:
+            branches.advance(branches.commit(before.tree, [branches.head], "Restore"))
+            note = json.dumps({"were": {}, "keep": []})
+            branches.land(task_id, branches.commit(now, [branches.head], note))
 
     def on_branch(self, task_id: str, patch: Patch) -> None:
         """Move a task's branch to its patch, unless it is there."""

@@ -655,13 +655,13 @@ class RunRepository:
             return None
         return Patch(base, self._edits_between(base, files), modes, conflicts)
 
-    def restore(self, patches: Mapping[str, Patch]) -> None:
+    def restore(self, patches: Mapping[str, Patch], landing: str | None = None) -> None:
         """Make each task's branch what its patch says. This blocks."""
         self.restored = True
         restorer = Restorer(self._checkout.git, self.branches, self._folder.path / "restoring")
         if self._user_folder:
             self._user_folder.read()
-            restorer.in_folder(patches)
+            restorer.in_folder(patches, landing)
         for task_id, patch in patches.items():
             if task_id not in self.branches.landed:
                 self._conflicts[task_id] = patch.conflicts

@@ -2,6 +2,7 @@
 
 from copy import deepcopy
 
+import anyio
 import pytest
 
 from teamrunner import (
@@ -19,7 +20,7 @@ from teamrunner import (
 from teamrunner.core.state import RunState
 from teamrunner.testing import ScriptedModel, tool_call
 from teamrunner.workspace.git.user_folder import branches_of, undo
-from tests.support.copies import LINES, doing
+from tests.support.copies import LINES, doing, sh
 from tests.support.memory_store import MemoryStore
 from tests.support.repositories import commit, files_at, git, put, worktrees_left
 from tests.support.teams import Script, plan, task
@@ -107,6 +108,46 @@ async def test_a_session_that_is_killed_finds_its_edits_elsewhere(repo, store, o
     on("b")
     result = await runner.resume("job")
     assert (result.changed_files, len(model.requests)) == (["first", "second"], 4)
+
+
+async def test_a_retry_that_is_killed_keeps_what_was_merged_into_it(repo, store, on):
+    def reject(request):
+        put(repo, {"line.txt": "the user's\n"})
+        return Verdict(False, "Again.")
+
+    def die(request):
+        frozen.append(deepcopy(store.by_id["job"].events))
+        raise FatalError("killed")
+
+    frozen, write = [], tool_call("write", path="line.txt", content="mine\n")
+    look = tool_call("read", path="line.txt")
+    model = ScriptedModel(
+        *(look, write, "Done.", look, die, look, write, "Done."),
+        reviewer=[lambda request: anyio.to_thread.run_sync(reject, request), "APPROVED"],
+    )
+    runner = TeamRunner.create(model, workspace=repo, store=store)
+    await start(runner)
+    store.by_id["job"].events = frozen[0]
+    on("b")
+    (done,) = (await runner.resume("job")).done_tasks
+    assert (done.attempts, done.history[-1].redo) == (2, None)
+
+
+async def test_a_landing_that_the_journal_missed_is_still_the_runs(repo, store, on):
+    async def review(prompt):
+        await sh("sed -i 9s/9/nine/ line.txt", repo)
+        return "APPROVED"
+
+    worker = doing("sed -i 1s/1/one/ line.txt")
+    runner = runner_of(worker, reviewer=review, isolation=PrivateCopies(repo), store=store)
+    await start(runner)
+    as_if_killed(store, after="landing_started")
+    on("b")
+    result = await runner.resume("job")
+    copies = RunState.fold(await store.events("job")).started.verification.copies
+    undone = undo(copies, [each.commit for each in result.done_tasks])
+    assert result.changed_files == undone.restored == ["line.txt"]
+    assert await read("line.txt", repo) == LINES.replace("9", "nine")
 
 
 async def test_an_executor_that_waits_finds_its_files_elsewhere(repo, store, on):
