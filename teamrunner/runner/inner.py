@@ -42,6 +42,7 @@ from teamrunner.runner.setup import (
     RunRequest,
     ToolOptions,
     checked_request,
+    refuse_unanswerable,
 )
 from teamrunner.store.protocol import Store, UnknownRunError
 
@@ -114,7 +115,8 @@ class InnerTeam(BuiltinExecutor):
         call = CURRENT.get()
         with _one_deeper():
             if not (call and call.messenger):
-                return self._words(await Run(self.request(goal, call)).to_the_end())
+                refuse_unanswerable(request := self.request(goal, call))
+                return self._words(await Run(request).to_the_end())
             request = self.request(await with_guidance(goal, call), call)
             place = _place_of_tool_call(call, request, goal)
             if call.journal and (store := self.setup.store):

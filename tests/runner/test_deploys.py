@@ -157,6 +157,8 @@ async def test_a_run_in_which_nobody_could_answer_is_refused_before_any_call():
             await run(runner_of(worker, lead=lead))
     with pytest.raises(TeamConfigError, match="approve_plan=ask_later leaves"):
         await run(runner_of(echo, lead=lead), approve_plan=ask_later)
+    with pytest.raises(TeamConfigError, match="nobody could answer"):
+        await runner_of(asking[0], lead=lead).as_tool()("The goal")
     assert not lead.calls
     async with runner_of(echo, lead=lead).stream("The goal", approve_plan=ask_later) as stream:
         async for event in stream:
