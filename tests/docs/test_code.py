@@ -91,12 +91,14 @@ def test_its_python_runs(page, server, mishaps):
 
 
 @pytest.mark.parametrize("page", pages_with("sh"), ids=name_of)
-def test_its_shell_runs(page, server, tmp_path, require, monkeypatch):
+def test_its_shell_runs(page, server, tmp_path, require, monkeypatch, request):
     words = {word for block in to_run(page, "sh") for word in re.findall(r"\w+", block.text)}
     for program in words.intersection(PROGRAMS):
         require(shutil.which(program), program)
     # For the checks, which are this environment's ruff and pytest.
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    if page.name == "services.md":
+        monkeypatch.setenv("DATABASE_URL", request.getfixturevalue("postgres_dsn"))
     prepare_for(page)
     server.answer = do_the_work
     run_shell(page, server, tmp_path / "shell")
