@@ -6,7 +6,7 @@ The call reports the question, and waits until the scheduler lets it continue wi
 import hashlib
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -19,7 +19,6 @@ from teamrunner.calls.call import (
     ActiveCall,
     Decide,
     HomeLoop,
-    clock_stopped,
     is_used_up,
     waits_inside,
 )
@@ -72,6 +71,20 @@ class _Caller:
     asked: dict[str, int] = field(default_factory=Counter)
     announced: tuple[tuple[str, ...], bool] | None = None
     changed: Bell = field(default_factory=Bell)
+    clock_is_stopped: bool = False
+
+    @property
+    def only_waits(self) -> bool:
+        """Whether it has a question, and so has each of its tool calls under way."""
+        keys = [wait.keys for wait in self.waits.values()]
+        asking = {each[:depth] for each in keys for depth in range(len(each) + 1)}
+        return bool(keys) and asking >= self.running
+
+    def set_clock(self, call: ActiveCall) -> None:
+        """Stop the clock only while all waits, so that a tool beside a question can time out."""
+        if call.clock and self.only_waits != self.clock_is_stopped:
+            self.clock_is_stopped = not self.clock_is_stopped
+            call.clock.add_pauses(1 if self.clock_is_stopped else -1)
 
 
 class RunMessenger:
@@ -96,6 +109,7 @@ class RunMessenger:
         self._loop = HomeLoop()
         self._guided = Bell()
         self._stopped = False
+        self._standing_by: anyio.TaskInfo | None = None
         # By the id of the call.
         self._callers: defaultdict[str | None, _Caller] = defaultdict(_Caller)
 
@@ -109,13 +123,20 @@ class RunMessenger:
             caller.changed.ring()
 
     async def stand_by(self) -> None:
-        """Run this beside the calls. Their cancellation does not reach a wait in another thread."""
+        """Run this beside the calls, so that it is cancelled when they all are."""
+        self._standing_by = anyio.get_current_task()
         try:
             await anyio.sleep_forever()
         finally:
-            self._stopped = True
-            for caller in self._callers.values():
-                caller.changed.ring()
+            self._stop()
+
+    def _stop(self) -> None:
+        """Say why the calls are cancelled, unless the run has a reason already."""
+        self._emit(ev.RunStopping("cancelled", None, interrupted=True), None)
+        self._standing_by, self._stopped = None, True
+        # No cancellation reaches a wait in another thread.
+        for caller in self._callers.values():
+            caller.changed.ring()
 
     def tool_began(self, call_id: str, keys: _Keys) -> None:
         self._callers[call_id].running.add(keys)
@@ -166,13 +187,8 @@ class RunMessenger:
         self, call: ActiveCall, question: Question, keys: _Keys, decide: Decide | None
     ) -> Answer:
         """Return the answer: the stored one, the approver's or the inbox's, whichever is first."""
-
-        async def off_the_clock(decide: Decide | None) -> Answer:
-            with clock_stopped(call):
-                return await self._ask(call, question, keys, decide)
-
         put: Callable[[Decide | None], Awaitable[Answer]]
-        put = partial(self._loop.wait_for, off_the_clock)
+        put = partial(self._loop.wait_for, self._ask, call, question, keys)
         for each in reversed(INTERCEPTORS.get()):
             put = partial(each.question, call, question, proceed=put)
         return await put(decide)
@@ -189,6 +205,7 @@ class RunMessenger:
         caller.waits[id_] = wait = _Wait(keys, deciding=decide is not None)
         answer = None
         try:
+            caller.set_clock(call)
             self._emit(ev.QuestionAsked(question, keys), request)
             await self._flush()
             async with plain_task_group() as group:
@@ -202,6 +219,7 @@ class RunMessenger:
                     if self._stopped:
                         await anyio.lowlevel.checkpoint_if_cancelled()
                         raise InboxError("the run stopped before the question was answered")
+                    caller.set_clock(call)
                     if not self._announce(request, caller):
                         await caller.changed.wait()
                         # A wait that was woken and cancelled at once must not say that it waits.
@@ -211,7 +229,11 @@ class RunMessenger:
         finally:
             del caller.waits[id_]
             caller.announced = None
+            caller.set_clock(call)
             if answer is None:
+                # A shutdown may get here first, and must not pass for giving up on the question.
+                if self._standing_by and self._standing_by.has_pending_cancellation():
+                    self._stop()
                 self._emit(ev.CallContinued(id_, answered=False), request)
             # What is left may be all that the call now does.
             if not keys:
@@ -232,6 +254,9 @@ class RunMessenger:
         for number in count(asked[base]):
             id_ = hashlib.sha256(f"{base}{number}".encode()).hexdigest()[:12]
             earlier = self._state.questions.get(id_)
+            # A call that has ended is made again under its id after a deploy, as a check is.
+            if earlier is None and id_ in self._state.answered:
+                continue
             # A tool that was approved, and then asked something itself, starts again on that yes.
             if not (earlier and is_used_up(earlier)) or waits_inside(self.asked_in(call.id), keys):
                 break
@@ -245,7 +270,7 @@ class RunMessenger:
         if any(wait.deciding and not wait.slow for wait in waits):
             return False
         now = tuple(caller.waits), any(wait.deciding for wait in waits)
-        if now == caller.announced or not _with_outer(w.keys for w in waits) >= caller.running:
+        if now == caller.announced or not caller.only_waits:
             return False
         caller.announced = now
         self._emit(ev.CallWaiting(*now), request)
@@ -306,10 +331,6 @@ def masked(value: Any, mask: Callable[[str], str]) -> Any:
     if isinstance(value, list):
         return [masked(each, mask) for each in value]
     return mask(value) if isinstance(value, str) else value
-
-
-def _with_outer(tool_calls: Iterable[_Keys]) -> set[_Keys]:
-    return {keys[:depth] for keys in tool_calls for depth in range(len(keys) + 1)}
 
 
 def _plain(subject: object) -> object:

@@ -4,6 +4,9 @@ A message is the event that it becomes. Its sender holds it to the run's state, 
 error, and the scheduler does so again, since the run may have moved on meanwhile.
 """
 
+from collections.abc import Callable
+from dataclasses import replace
+
 from teamrunner.core.errors import InboxError, TeamConfigError, listed, unknown
 from teamrunner.core.events import GuidanceGiven, Notice, QuestionAnswered, RunStopping
 from teamrunner.core.limits import (
@@ -41,6 +44,23 @@ def cancel_message() -> RunStopping:
     return RunStopping("cancelled", None)
 
 
+def without_secrets(message: Message, mask: Callable[[str], str]) -> Message:
+    if isinstance(message, GuidanceGiven):
+        return replace(message, text=mask(message.text))
+    if not isinstance(message, QuestionAnswered):
+        return message
+    if isinstance(said := message.answer, Verdict):
+        return replace(message, answer=Verdict(said.approved, mask(said.feedback)))
+    return replace(message, answer=mask(said))
+
+
+def held_a_secret() -> Notice:
+    return Notice(
+        "an answer or guidance held a secret of the run, which nobody gets to read; "
+        "have the code take it from its file or its variable"
+    )
+
+
 def check_message(state: RunState, message: Message) -> None:
     """Raise `InboxError` unless the run, as it is now, can take the message."""
     if isinstance(message, QuestionAnswered):
@@ -52,7 +72,7 @@ def check_message(state: RunState, message: Message) -> None:
 def check_before_sending(state: RunState, message: Message) -> None:
     """Also refuse to answer a cancelled run. An answer that only races the cancel is kept."""
     if isinstance(message, QuestionAnswered) and state.is_cancelled:
-        raise InboxError("the run was cancelled; resume it to have its questions asked again")
+        raise InboxError("the run was cancelled, and takes no answer until it asks again")
     check_message(state, message)
 
 
@@ -79,6 +99,13 @@ def reached_nobody(guidance: GuidanceGiven) -> Notice:
     return Notice(
         f"the guidance {quote(guidance.text)} came too late, and nobody has read it; "
         "to have it followed, resume the run with it as a message"
+    )
+
+
+def unused_answer(question_id: str) -> Notice:
+    return Notice(
+        f"the answer to question {quote(question_id)} was not used, "
+        "as whoever asked has gone on without it"
     )
 
 

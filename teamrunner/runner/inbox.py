@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from teamrunner.core.errors import InboxError
-from teamrunner.core.events import RunStopping
-from teamrunner.core.inbox import Message, check_before_sending
+from teamrunner.core.events import Notice, RunStopping
+from teamrunner.core.inbox import Message, check_before_sending, held_a_secret, without_secrets
 from teamrunner.core.state import RunState
 from teamrunner.runner.opening import OpenRun
 from teamrunner.store.protocol import InboxMessage, StoreError, post
@@ -23,16 +23,19 @@ class Inbox:
     between two answers, so that whoever is not refused has given the answer that counts.
     """
 
-    def __init__(self, run: OpenRun, deliver: Callable[[Message, int], bool]) -> None:
+    def __init__(
+        self, run: OpenRun, deliver: Callable[[Message, int], bool], warn: Callable[[Notice], None]
+    ) -> None:
         self._state: RunState = run.state
         self._run_id, self._journal = run.request.run_id, run.journal
         self._store = run.request.setup.store if run.journal else None
-        self._deliver = deliver
+        self._deliver, self._warn, self._mask = deliver, warn, run.mask
         self._delivered = run.unread[-1].number if run.unread else 0
 
     async def send(self, message: Message) -> None:
         """Return once the run has the message, or its store has. Raises `InboxError`."""
         check_before_sending(self._state, message)
+        message = self._masked(message)
         if not (self._store and self._journal):
             if not (self._deliver(message, 0) or isinstance(message, RunStopping)):
                 raise run_has_ended()
@@ -51,7 +54,7 @@ class Inbox:
         # If the store is down, writing the run's end will say so.
         with suppress(StoreError):
             posted = await self._store.unread(self._run_id) if self._store else ()
-            return [each.message for each in posted if each.number > self._delivered]
+            return [self._masked(each.message) for each in posted if each.number > self._delivered]
         return []
 
     async def listen(self) -> None:
@@ -61,5 +64,11 @@ class Inbox:
 
     def _take(self, posted: Iterable[InboxMessage]) -> None:
         for each in posted:
-            if each.number > self._delivered and self._deliver(each.message, each.number):
+            is_new = each.number > self._delivered
+            if is_new and self._deliver(self._masked(each.message), each.number):
                 self._delivered = each.number
+
+    def _masked(self, message: Message) -> Message:
+        if (masked := without_secrets(message, self._mask)) != message:
+            self._warn(held_a_secret())
+        return masked

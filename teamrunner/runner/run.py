@@ -27,6 +27,8 @@ from teamrunner.core.inbox import (
     cancel_message,
     check_follow_up,
     guidance_message,
+    held_a_secret,
+    without_secrets,
 )
 from teamrunner.core.limits import TRIES
 from teamrunner.core.plans import read_tasks
@@ -250,7 +252,7 @@ class Driver:
         self._feeds = feeds
         self._interceptors = interceptors
         self._scheduler = Scheduler(run.state)
-        self.inbox = Inbox(run, self.receive)
+        self.inbox = Inbox(run, self.receive, self._step)
         self._messenger = RunMessenger(run.state, self._step, self.flush, self.inbox.send)
         self._performer = Performer(
             run, self._step, self._messenger, streams=bool(feeds), interceptors=interceptors
@@ -279,12 +281,14 @@ class Driver:
             async with plain_task_group() as self._calls:
                 remarks = [*run.notices, *self._budget_left()]
                 if state.seq:
-                    unread, now = [each.message for each in run.unread], time.time()
+                    unread = [without_secrets(each.message, self.mask) for each in run.unread]
+                    if unread != [each.message for each in run.unread]:
+                        remarks.append(held_a_secret())
                     step = self._scheduler.resume(
                         run.infos,
                         run.budget,
                         remarks,
-                        now,
+                        time.time(),
                         unread,
                         run.request.message,
                         run.revision,

@@ -260,3 +260,18 @@ async def test_an_mcp_servers_tool_is_called_after_the_wait_on_a_new_connection(
     await start(runner := runner_of(session, store=store), "a")
     result, (question,) = await finish(runner, store)
     assert (question.arguments, result.output) == ({"text": "hi"}, "hi")
+
+
+async def test_a_shutdown_while_it_waits_at_its_own_question_needs_no_second_yes(store):
+    done = []
+    runner = bank(store, tool_call("pay"), done)
+    (approval,) = (await start(runner, "a")).questions
+    await store.answer("job", approval.id, YES)
+    with anyio.CancelScope() as host:
+        async with runner.stream("The goal", tasks=["a"], run_id="job") as stream:
+            async for event in stream:
+                if event.type == "call_waiting":
+                    host.cancel()
+    assert store.by_id["job"].events[-1].interrupted
+    result, asked = await finish(runner, store)
+    assert ([each.kind for each in asked], result.output, len(done)) == (["text"], "did savings", 1)

@@ -1,5 +1,7 @@
 """Runs that wait for a person: approvals and free questions, answered now or much later."""
 
+from functools import partial
+
 import anyio
 import anyio.to_thread
 import pytest
@@ -54,14 +56,18 @@ class Shop:
             self.done.append(await current_call().ask("Which account?"))
             return "paid"
 
+        async def stall() -> str:
+            """Never return."""
+            return await anyio.sleep_forever()
+
         def reply(request):
             results = [each.text for each in request.messages if each.role == "tool"]
             return " | ".join(results) or turn
 
         self.model = ScriptedModel(reply)
         rules = Permissions(ask=["refund", "pay"])
-        agent = Agent(self.model, tools=[refund, look, pay], approver=approver, permissions=rules)
-        self.agent = agent
+        tools = [refund, look, pay, stall]
+        self.agent = Agent(self.model, tools=tools, approver=approver, permissions=rules)
 
     def runner(self, **options):
         runner = runner_of(None, **options)
@@ -352,3 +358,58 @@ async def test_only_a_stop_that_nobody_meant_is_marked_as_an_interruption(store)
         ("cancelled", True),
         ("cancelled", False),
     ]
+
+
+async def test_a_tool_that_hangs_beside_an_open_question_meets_the_time_out(store):
+    shop = Shop([tool_call("refund", amount=5), tool_call("stall")])
+    with anyio.fail_after(10):
+        result = await start(shop.runner(store=store, call_timeout=0.05, max_rounds=1), "a")
+    assert (result.stop_reason, result.questions) == ("max_rounds", [])
+
+
+async def test_a_check_that_runs_again_after_a_deploy_asks_again(store):
+    async def signed_off(output, workspace):
+        return Verdict(await current_call().ask("Ship it?") == "yes")
+
+    async def added(output, workspace):
+        return Verdict(True)
+
+    async def reviewer(prompt):
+        await current_call().ask("Is it good?")
+        return "APPROVED"
+
+    def runner(*checks):
+        return runner_of(echo, reviewer=reviewer, checks=checks, store=store)
+
+    (first,) = (await start(runner(signed_off), "a")).questions
+    await store.answer("job", first.id, "yes")
+    await runner(signed_off).resume("job")
+    for _ in range(3):
+        for question in (result := await runner(signed_off, added).resume("job")).questions:
+            await store.answer("job", question.id, "yes")
+    assert result.success
+
+
+@pytest.mark.parametrize("way", ["stream", "store"])
+async def test_the_runs_secrets_are_masked_in_answers_and_guidance(store, monkeypatch, way):
+    monkeypatch.setenv("OPENAI_API_KEY", key := "sk-0123456789abcdefghijklmnop")
+    shop = Shop(tool_call("pay"))
+
+    async def reply_to(question, answer, tell):
+        await tell(f"Use {key}")
+        await answer(question.id, key if question.kind == "text" else Verdict(True, key))
+
+    runner = shop.runner(store=store)
+    if way == "stream":
+        async with runner.stream("Goal", tasks=["a"], run_id="job") as stream:
+            async for event in stream:
+                if event.type == "question_asked":
+                    await reply_to(event.question, stream.answer, stream.tell)
+    else:
+        await start(runner, "a")
+        while questions := await store.questions("job"):
+            await reply_to(questions[0], partial(store.answer, "job"), partial(store.tell, "job"))
+            await runner.resume("job")
+    events = await store.events("job")
+    assert (events[-1].stop_reason, key in repr((events, shop.model.requests))) == ("done", False)
+    assert "a secret of the run" in warnings_in(events)[0]
