@@ -177,8 +177,10 @@ class RunMessenger:
     async def _tell(self, call: ActiveCall, note: ev.GuidanceGiven) -> None:
         # A call that starts again leaves its notes again, perhaps for a task that is done by now.
         left = (each for each in self._state.guidance if each.call == call.id)
-        if any((each.text, each.for_task) == (note.text, note.for_task) for each in left):
-            return
+        if not any((each.text, each.for_task) == (note.text, note.for_task) for each in left):
+            await self._record_note(call, note)
+
+    async def _record_note(self, call: ActiveCall, note: ev.GuidanceGiven) -> None:
         check_message(self._state, note)
         self._emit(note, call.request)
         await self._flush()

@@ -4,7 +4,7 @@ A message is the event that it becomes. Its sender holds it to the run's state, 
 error, and the scheduler does so again, since the run may have moved on meanwhile.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from teamrunner.core.errors import InboxError, TeamConfigError, listed, unknown
@@ -85,6 +85,13 @@ def takes(state: RunState, message: Message) -> bool:
     except InboxError:
         return False
     return True
+
+
+def apply_unread(state: RunState, unread: Iterable[Message]) -> None:
+    """Make a stored run's state fit to check the next message against, but not to resume."""
+    for message in unread:
+        if takes(state, message):
+            state.apply(message)
 
 
 def check_follow_up(state: RunState, message: str) -> None:

@@ -26,6 +26,7 @@ from teamrunner.core.inbox import (
     Message,
     already_answered,
     answer_message,
+    apply_unread,
     cancel_message,
     check_before_sending,
     guidance_message,
@@ -202,7 +203,7 @@ class Store(ABC):
             raise busy(run_id)
         state = await anyio.to_thread.run_sync(RunState.fold, events)
         if not state.is_over:
-            _apply(state, await self.unread(run_id))
+            apply_unread(state, [each.message for each in await self.unread(run_id)])
         result = await anyio.to_thread.run_sync(result_of, state)
         if state.is_cancelled and not state.is_over:
             return result.model_copy(update={"stop_reason": "cancelled"})
@@ -365,14 +366,8 @@ async def state_with_unread(store: Store, run_id: str) -> RunState:
     # In this order, a message that the owner takes meanwhile is seen twice, and never missed.
     unread = await store.unread(run_id := checked_id(run_id))
     state = await anyio.to_thread.run_sync(RunState.fold, await store.events(run_id))
-    _apply(state, unread)
+    apply_unread(state, [each.message for each in unread])
     return state
-
-
-def _apply(state: RunState, unread: Iterable[InboxMessage]) -> None:
-    for each in unread:
-        if takes(state, each.message):
-            state.apply(each.message)
 
 
 def checked_id(run_id: object) -> str:

@@ -1,6 +1,7 @@
 """One call in an activity: what it reports to the workflow, and what it draws from there."""
 
 import asyncio
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import timedelta
 from itertools import count
@@ -10,10 +11,11 @@ import anyio
 from anyio.lowlevel import checkpoint
 from temporalio import activity
 from temporalio.api.common.v1 import Payload
+from temporalio.api.workflow.v1 import PendingWorkflowTaskInfo
 from temporalio.client import WorkflowHandle
 from temporalio.service import RPCError
 
-from teamrunner.calls.call import ActiveCall
+from teamrunner.calls.call import ActiveCall, clock_stopped
 from teamrunner.calls.questions import RunMessenger
 from teamrunner.calls.reservations import borrowing_ledger
 from teamrunner.calls.task_group import Bell, plain_task_group
@@ -41,7 +43,7 @@ from teamrunner.integrations.temporal.payloads import PayloadBlobs
 from teamrunner.runner.opening import OpenRun
 from teamrunner.runner.perform import Performer
 
-_FIRST_CREDIT_PAUSE, _LONGEST_CREDIT_PAUSE = 0.05, 2.0
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
 # How often a call that stays at work looks for answers and guidance, if it waits for any.
 _POLL_SECONDS = 0.5
 _POLL_TIMEOUT = timedelta(seconds=5)
@@ -53,15 +55,15 @@ async def make_call(run: OpenRun, call: CallInput, blobs: PayloadBlobs) -> CallO
     async def perform() -> None:
         nonlocal ending
         performer = Performer(run, reporter.emit, reporter.messenger, steps=reporter)
-        with reporter.scope:
-            ending = await performer.perform(call.request)
+        ending = await performer.perform(call.request)
         group.cancel_scope.cancel()
 
     # A cancelled call still reports what it spent. The group makes Temporal's cancellation one of
     # anyio's, which respects the shields around an executor's clean-up.
-    with suppress(asyncio.CancelledError):
+    with suppress(asyncio.CancelledError), reporter.scope:
         async with plain_task_group() as group:
             group.start_soon(perform, name="teamrunner call")
+            group.start_soon(reporter.messenger.stand_by, name="teamrunner questions")
             await reporter.keep_in_touch()
     # Nobody would hear what a thread that outlives the call reports.
     run.state.ended = ev.RunEnded("done", None)
@@ -71,8 +73,8 @@ async def make_call(run: OpenRun, call: CallInput, blobs: PayloadBlobs) -> CallO
 class _Reporter:
     """A call's journal. Events wait here until one must be durable, or else until the call ends.
 
-    So a call that saves no step and asks nothing sends no update. Each reply from the workflow
-    brings the call's questions and the run's guidance in `state` up to date.
+    So a call that saves no step and asks nothing adds nothing to the history. News from the
+    workflow brings the call's questions and the run's guidance in `state` up to date.
     """
 
     def __init__(self, call: CallInput, state: RunState, blobs: PayloadBlobs) -> None:
@@ -91,6 +93,10 @@ class _Reporter:
         # How many tool calls of a session's last saved reply have no saved result.
         self._results_due: int | None = None
         self._has_fresh_news = False
+        self._history: str | None = None
+        # The step that the workflow had yet to take: when last seen, and after a session's step.
+        self._pending: PendingWorkflowTaskInfo | None = None
+        self._pending_at_step = self._pending
         state.guidance.clear()
         self._take(call.news)
 
@@ -119,8 +125,19 @@ class _Reporter:
 
     async def flush(self) -> None:
         await self.send(None)
-        if self._news.hand_over and self._results_due == 0 and not self._awaited:
-            self._leave()
+        if self._results_due != 0:
+            return
+        # A session has ended a step. It must not get far ahead of the workflow, which has only
+        # two seconds for all the signals that have piled up.
+        earlier, pauses = self._pending_at_step, _pauses()
+        await self._poll()
+        with clock_stopped():
+            while (now := self._pending) and (now.attempt > 1 or _is_same(now, earlier)):
+                await anyio.sleep(next(pauses))
+                await self._poll()
+        self._pending_at_step = self._pending
+        if self._history == "full" and self._results_due == 0 and not self._awaited:
+            self.scope.cancel()
             await checkpoint()
 
     async def send(self, message: ev.QuestionAnswered | ev.GuidanceGiven | None) -> None:
@@ -140,7 +157,7 @@ class _Reporter:
         return bytes(*await activity.client().data_converter.decode([payload]))
 
     async def catch_up(self) -> None:
-        """Fetch the guidance, unless a report has brought it since this was last called."""
+        """Fetch the guidance, unless that has been done since this was last called."""
         if not self._has_fresh_news:
             # A session may have its answer in hand, which a stop must not take away.
             with anyio.CancelScope(shield=True):
@@ -160,14 +177,10 @@ class _Reporter:
                 continue
             # A session's slow tool is shown while it runs, and is on record if its worker is lost.
             in_a_tool = self._results_due and oldest and self._unsent[:1] == [oldest]
-            if in_a_tool and not self._news.history_is_long:
+            if in_a_tool and self._history is None:
                 await self._report(None)
             elif self._awaited or self.messenger.listeners:
                 await self._poll()
-        # No cancellation reaches a thread that waits for an answer.
-        await anyio.sleep(_POLL_SECONDS)
-        self.messenger.end(self._id)
-        await anyio.sleep_forever()
 
     async def _report(self, message: ev.QuestionAnswered | ev.GuidanceGiven | None) -> None:
         async with self._lock:
@@ -176,26 +189,35 @@ class _Reporter:
             report = self._request_for_news()
             report.start, report.events, report.message = self._sent, self._unsent[:], message
             try:
-                text = report.model_dump_json()
-                news = await retry_in_outage(
-                    lambda: execute_update(self._run, messages.REPORT_UPDATE, text)
-                )
+                news = await retry_in_outage(lambda: self._deliver(report))
             except InboxError:
                 raise
             except Exception as error:
                 reason = f"cannot report to the workflow: {describe(error)}"
                 self._unsent.append(ev.RunStopping("error", reason))
-                self._leave()
+                self.scope.cancel()
                 return
             self._sent += len(report.events)
             del self._unsent[: len(report.events)]
-            self._take(News.model_validate_json(news))
+            if news:
+                self._take(News.model_validate_json(news))
+
+    async def _deliver(self, report: Report) -> Any:
+        text = report.model_dump_json()
+        if report.message or any(isinstance(event, ev.Asking) for event in report.events):
+            return await execute_update(self._run, messages.REPORT_UPDATE, text)
+        # A signal is durable with no worker's help, and any number may be in flight.
+        return await self._run.signal(messages.STEPS_SIGNAL, text)
 
     async def _poll(self) -> None:
         """Fetch any news. With the server or the workflow out of reach, the call does without."""
         async with self._lock:
             with suppress(RPCError):
                 described = await self._run.describe(rpc_timeout=_POLL_TIMEOUT)
+                self._history = await described.memo_value(messages.HISTORY_MEMO, None)
+                raw, self._has_fresh_news = described.raw_description, True
+                is_pending = raw.HasField("pending_workflow_task")
+                self._pending = raw.pending_workflow_task if is_pending else None
                 if await described.memo_value(messages.NEWS_MEMO, 0) > self._news.seq:
                     text = self._request_for_news().model_dump_json()
                     news = await self._run.query(
@@ -223,11 +245,7 @@ class _Reporter:
         state.asked_in[self._id] = [q for q in state.questions.values() if q.call == self._id]
         # A call that has given up on its question meanwhile hears again after its next report.
         if news.leave and not any(isinstance(each, ev.CallContinued) for each in self._unsent):
-            self._leave()
-
-    def _leave(self) -> None:
-        self.scope.cancel()
-        self._changed.ring()
+            self.scope.cancel()
 
 
 class _Messenger(RunMessenger):
@@ -253,10 +271,8 @@ class _Messenger(RunMessenger):
     def other_tasks(self, call: ActiveCall) -> list[TeamTask]:
         return [TeamTask(id_, description) for id_, description in self._others.items()]
 
-    async def _tell(self, call: ActiveCall, note: ev.GuidanceGiven) -> None:
-        left = ((each.call, each.text, each.for_task) for each in self._state.guidance)
-        if (call.id, note.text, note.for_task) not in left:
-            await self._reporter.send(note)
+    async def _record_note(self, call: ActiveCall, note: ev.GuidanceGiven) -> None:
+        await self._reporter.send(note)
 
 
 def ledger_for(serial: int, room: ev.BudgetLeft) -> Ledger:
@@ -264,12 +280,13 @@ def ledger_for(serial: int, room: ev.BudgetLeft) -> Ledger:
     run, numbers = _workflow(), count(1)
 
     async def borrow(used: Amount, need: Amount) -> Amount:
-        asked, tries = CreditRequest(serial=serial, number=next(numbers), used=used, need=need), 1
-        while not (credit := await _ask_for_credit(run, asked)):
+        asked = CreditRequest(serial=serial, number=next(numbers), used=used, need=need)
+        pauses = _pauses()
+        while True:
+            if credit := await _ask_for_credit(run, asked):
+                return credit
             # The server lets only ten updates wait at once, so calls do their waiting here.
-            await anyio.sleep(min(_FIRST_CREDIT_PAUSE * tries, _LONGEST_CREDIT_PAUSE))
-            tries += 1
-        return credit
+            await anyio.sleep(next(pauses))
 
     return borrowing_ledger(Amount.up_to(room.tokens, room.cost_usd, room.calls), borrow)
 
@@ -284,6 +301,14 @@ async def _ask_for_credit(run: WorkflowHandle[Any, Any], asked: CreditRequest) -
             return None
         raise FatalError(f"cannot draw on the run's budget: {error.message}") from None
     return Amount(*credit) if credit else None
+
+
+def _pauses() -> Iterator[float]:
+    return (min(_FIRST_PAUSE * tries, _LONGEST_PAUSE) for tries in count(1))
+
+
+def _is_same(task: PendingWorkflowTaskInfo, other: PendingWorkflowTaskInfo | None) -> bool:
+    return other is not None and task.original_scheduled_time == other.original_scheduled_time
 
 
 def _workflow() -> WorkflowHandle[Any, Any]:

@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from os import PathLike
 from typing import Any, TypedDict, TypeVar, Unpack, cast
+from weakref import WeakValueDictionary
 
 from pydantic import BaseModel
 from temporalio.client import (
@@ -39,7 +40,13 @@ from teamrunner.core.errors import (
     unknown,
 )
 from teamrunner.core.events import Event, parse_event
-from teamrunner.core.inbox import Message, answer_message, check_before_sending, guidance_message
+from teamrunner.core.inbox import (
+    Message,
+    answer_message,
+    apply_unread,
+    check_before_sending,
+    guidance_message,
+)
 from teamrunner.core.limits import MAX_GOAL_CHARS, TRIES, check_count, checked_id, checked_text
 from teamrunner.core.plans import PlanRules, read_plan, read_tasks
 from teamrunner.core.questions import Question
@@ -87,6 +94,9 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 0.5
 _WORKER_SECONDS = 60
 # It is sent with every call.
 _MAX_CONTEXT_CHARS = 100_000
+# An eleventh update in flight makes the server abort the other ten, so a crowd gets none through.
+_UPDATES_AT_ONCE = 3
+_SENDERS: WeakValueDictionary[object, asyncio.Semaphore] = WeakValueDictionary()
 _NOT_HERE = {
     "account": "an account's budget is kept in a store, which a run on Temporal does not have; "
     "give the run a budget=",
@@ -325,8 +335,7 @@ class TeamClient:
                     check_before_sending(state, message)
                     run = _run_input(state.started.goal, {"run_id": run_id})
                     run.options, run.unread, run.stopped = stored.options, stored.unread, True
-                    reason = result_of(state).stop_reason
-                    memo = {**await latest.info.memo(), messages.STOPPED_MEMO: reason}
+                    memo = await _memo_after(latest, result_of(state).stop_reason)
                     run.output_schema = state.started.output_schema
                     await self._start_workflow(run, stored.pages, memo, latest)
                 # What is sent after a cancel must not overtake it.
@@ -354,7 +363,7 @@ class TeamClient:
         run = run.model_copy(update=kept)
         if latest.is_open:
             return await _update(latest, messages.RESUME_UPDATE, run.model_dump_json())
-        memo = {**await latest.info.memo(), messages.STOPPED_MEMO: None}
+        memo = await _memo_after(latest, None)
         return await self._start_workflow(run, stored.pages, memo, latest)
 
     async def _start_workflow(
@@ -435,6 +444,11 @@ class TeamClient:
         return RunOutput(pages=pages, options=run.options, unread=run.unread)
 
 
+async def _memo_after(latest: _Execution, stopped: str | None) -> dict[str, Any]:
+    memo = await latest.info.memo()
+    return {**memo, messages.STOPPED_MEMO: stopped, messages.HISTORY_MEMO: None}
+
+
 def _error_of(output: RunOutput) -> TeamRunnerError:
     assert output.refusal is not None
     return (PlanError if output.refusal.of_the_plan else TeamConfigError)(output.refusal.message)
@@ -447,7 +461,7 @@ async def _state_in(output: RunOutput) -> RunState:
 
 
 async def _state_with_unread(output: RunOutput) -> RunState:
-    messages.apply_unread(state := await _state_in(output), output.unread)
+    apply_unread(state := await _state_in(output), output.unread)
     return state
 
 
@@ -486,8 +500,10 @@ class NotNow(Exception):
 
 async def execute_update(run: WorkflowHandle[Any, Any], name: str, text: str) -> Any:
     """Return an update's result, or raise what its validator meant: `InboxError` or `NotNow`."""
+    key = asyncio.get_running_loop(), run.id
     try:
-        return await run.execute_update(name, text)
+        async with _SENDERS.setdefault(key, asyncio.Semaphore(_UPDATES_AT_ONCE)):
+            return await run.execute_update(name, text)
     except WorkflowUpdateFailedError as error:
         cause = error.cause
         if isinstance(cause, ApplicationError) and cause.type == InboxError.__name__:

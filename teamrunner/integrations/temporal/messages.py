@@ -21,7 +21,7 @@ from teamrunner.core.events import (
     RunStarted,
     parse_event,
 )
-from teamrunner.core.inbox import Message, takes
+from teamrunner.core.inbox import Message
 from teamrunner.core.questions import AskedQuestion, Question
 from teamrunner.core.roster import MemberInfo, Revision, TeamConfig, Verification
 from teamrunner.core.stages import CallRequest
@@ -43,6 +43,7 @@ RESUME_UPDATE = "resume"
 # For calls.
 CREDIT_UPDATE = "credit"
 REPORT_UPDATE = "report"
+STEPS_SIGNAL = "steps"
 NEWS_QUERY = "news"
 # The type of a validator's error that means "send it again in a moment".
 NOT_NOW = "NotNow"
@@ -50,6 +51,9 @@ NOT_NOW = "NotNow"
 STOPPED_MEMO = "stopped"
 # In the memo: the `seq` at which there was last news for a call. To read it takes no worker.
 NEWS_MEMO = "news"
+# In the memo: `long` once calls are to report no more than they must, and `full` once a session
+# is to end after its step, and go on in the next history.
+HISTORY_MEMO = "history"
 
 HEARTBEAT_TIMEOUT = 30.0
 _EVENTS_IN_A_PAGE = 2_000
@@ -124,16 +128,12 @@ class News(BaseModel):
         questions: Questions of the call, as they now stand.
         guidance: The run's guidance, from where the call has read to.
         leave: Whether it is to end now: it only waits for the inbox, or was taken for lost.
-        history_is_long: Whether it is to report no more than it must.
-        hand_over: Whether a session is to end after its step, and go on in the next history.
     """
 
     seq: int = 0
     questions: list[AskedQuestion] = []
     guidance: list[GuidanceGiven] = []
     leave: bool = False
-    history_is_long: bool = False
-    hand_over: bool = False
 
 
 class CallInput(BaseModel):
@@ -220,10 +220,3 @@ def place_after(lines: Sequence[str], seq: int) -> int:
 
 def state_of(pages: Sequence[str]) -> RunState | None:
     return RunState.fold(map(parse_event, lines_of(pages))) if pages else None
-
-
-def apply_unread(state: RunState, unread: Iterable[Message]) -> None:
-    """Make a stopped run's state fit to check the next message against, and for nothing else."""
-    for message in unread:
-        if takes(state, message):
-            state.apply(message)

@@ -30,7 +30,13 @@ from teamrunner.core import requests
 from teamrunner.core.budget import NOTHING, Amount, Budget, Ledger
 from teamrunner.core.errors import InboxError, describe
 from teamrunner.core.forecast import kept_from
-from teamrunner.core.inbox import Message, cancel_message, check_before_sending, check_message
+from teamrunner.core.inbox import (
+    Message,
+    apply_unread,
+    cancel_message,
+    check_before_sending,
+    check_message,
+)
 from teamrunner.core.scheduler import Scheduler, Step
 from teamrunner.core.stages import CallRequest, Purpose
 from teamrunner.core.state import RunState
@@ -57,10 +63,10 @@ from teamrunner.integrations.temporal.messages import (
 _NO_LIMIT = timedelta(days=3_650)
 # A call that takes its worker down with it must not take them all.
 _MAX_LOSSES = 5
-# The server allows a history 2,000 updates. After the first of these numbers no call starts, and
-# after the second each session ends at its next step, which takes it a few more.
+# The server allows a history 2,000 updates, and the calls in flight need some more to end.
 _MAX_UPDATES = 500
-_HAND_OVER_UPDATES = 800
+# Past either, sessions end at their next step, whatever else is in flight. 10,000 signals fit.
+_FULL_UPDATES, _FULL_EVENTS = 800, 7_000
 # How long a run that is over stays open for a message. Only while it is open can Temporal keep
 # two clients from each starting it with their own.
 _INBOX_SECONDS = 60
@@ -102,10 +108,10 @@ class RunWorkflow:
                 return output.model_dump_json()
             # A new history would not hear of the cancel.
             if not self._cancelled:
-                stopped = "waiting" if self._input.stopped else None
+                memo = {**workflow.memo(), messages.HISTORY_MEMO: None}
+                memo[messages.STOPPED_MEMO] = "waiting" if self._input.stopped else None
                 workflow.continue_as_new(
-                    args=[self._input.model_dump_json(), *pages_of(self._lines)],
-                    memo={**workflow.memo(), messages.STOPPED_MEMO: stopped},
+                    args=[self._input.model_dump_json(), *pages_of(self._lines)], memo=memo
                 )
 
     async def _run(self) -> RunOutput | None:
@@ -142,8 +148,9 @@ class RunWorkflow:
         """Take messages for a stopped run. Return whether it is to be resumed."""
         state = await _fold(pages)
         assert state is not None
-        messages.apply_unread(state, self._input.unread)
+        apply_unread(state, self._input.unread)
         self._stopped, waits = state, _waits(state)
+        _mark_step()
         with suppress(TimeoutError):
             await workflow.wait_condition(
                 lambda: self._cancelled or not self._input.stopped,
@@ -195,7 +202,7 @@ class RunWorkflow:
             self._driver.receive(message)
         elif self._stopped:
             self._input.unread.append(message)
-            messages.apply_unread(self._stopped, [message])
+            apply_unread(self._stopped, [message])
             if _waits(self._stopped) and isinstance(message, ev.QuestionAnswered):
                 self._wake()
 
@@ -238,11 +245,18 @@ class RunWorkflow:
         if self._driver is None or self._driver.still_waits(asked):
             raise ApplicationError("the budget has no room yet", type=messages.NOT_NOW)
 
+    @workflow.signal(name=messages.STEPS_SIGNAL)
+    def steps(self, text: str) -> None:
+        """Record what has happened in a call that needs no reply."""
+        if self._driver:
+            self._driver.take(Report.model_validate_json(text))
+
     @workflow.update(name=messages.REPORT_UPDATE)
     def report(self, text: str) -> str:
         """Record what has happened in a call, and give it its news."""
         report = Report.model_validate_json(text)
         if self._driver:
+            self._driver.updates += 1
             self._driver.take(report)
         return self._news(report)
 
@@ -299,6 +313,15 @@ async def _open(run: RunInput, pages: Sequence[str]) -> OpenOutput:
     return OpenOutput.model_validate_json(opened)
 
 
+def _mark_step() -> None:
+    """Give this step a command, which changes nothing.
+
+    A worker that replays a step with none joins it to the next, and so hears that one's update too
+    early: a validator would see the run as it was before, however often it is asked.
+    """
+    workflow.upsert_memo({messages.HISTORY_MEMO: workflow.memo_value(messages.HISTORY_MEMO, None)})
+
+
 async def _next_step() -> None:
     await workflow.sleep(0.001)
 
@@ -343,7 +366,8 @@ class _Driver:
         self._calls: dict[int, _Call] = {}
         self._finished: deque[int] = deque()
         self._serials = count(1)
-        self._updates = 0
+        self.updates = 0
+        self._history: str | None = None
         self._warnings: set[str] = set()
 
     async def drive(self, opened: OpenOutput | None) -> None:
@@ -358,11 +382,11 @@ class _Driver:
             while self._finished:
                 self._finish(self._finished.popleft())
             if any_finished and scheduler.in_flight and not self._due:
-                # A worker that replays a step with no command joins it to the next, and would
-                # hear that one's update ahead of the end of these calls.
-                workflow.upsert_memo({messages.STOPPED_MEMO: None})
+                _mark_step()
             for _ in range(min(len(self._due), _MAX_STARTS_IN_A_STEP)):
                 self._start(self._due.popleft())
+            if scheduler.paused:
+                self._pause_if_long()
             if self._due:
                 await _next_step()
             elif scheduler.in_flight:
@@ -378,9 +402,18 @@ class _Driver:
             self._obey(scheduler.end((), workflow.time()))
 
     def _pause_if_long(self) -> None:
+        info, calls = workflow.info(), self._calls.values()
+        if not (info.is_continue_as_new_suggested() or self.updates >= _MAX_UPDATES):
+            return
         # A new history cannot hear from this one's activities, so they must all end first.
-        if workflow.info().is_continue_as_new_suggested() or self._updates >= _MAX_UPDATES:
-            self._scheduler.paused = True
+        self._scheduler.paused = True
+        full = self.updates >= _FULL_UPDATES or info.get_current_history_length() >= _FULL_EVENTS
+        # Until then, sessions may as well work on while it waits for a call that saves no steps.
+        saving = [call.request.id in self.state.steps for call in calls]
+        history = "full" if full or all(saving) else "long"
+        if any(saving) and self._history not in (history, "full"):
+            self._history = history
+            workflow.upsert_memo({messages.HISTORY_MEMO: history})
 
     def _first_step(self, opened: OpenOutput | None) -> Step:
         run, now = self._run, workflow.time()
@@ -516,8 +549,6 @@ class _Driver:
     # Reports and the inbox
 
     def take(self, report: Report) -> None:
-        self._updates += 1
-        self._pause_if_long()
         if (call := self._calls.get(report.serial)) is None:
             return
         # It sends again what it has had no reply to.
@@ -526,9 +557,10 @@ class _Driver:
             self._step(message, call.request)
         elif message and self.is_ready_for(message):
             self._obey(self._scheduler.receive(message, workflow.time()))
+        self._pause_if_long()
 
     def news(self, report: Report) -> News:
-        state, paused = self.state, self._scheduler.paused
+        state = self.state
         if (call := self._calls.get(report.serial)) is None:
             return News(leave=True)
         return News(
@@ -538,10 +570,6 @@ class _Driver:
             ],
             guidance=state.guidance[report.guidance_read :],
             leave=self._is_leaving(call.request.task_id),
-            history_is_long=paused,
-            # Sessions may as well work on while the history waits for a call that saves no steps.
-            hand_over=self._updates >= _HAND_OVER_UPDATES
-            or (paused and all(each.request.id in state.steps for each in self._calls.values())),
         )
 
     def _is_leaving(self, task_id: str | None) -> bool:
@@ -560,13 +588,13 @@ class _Driver:
         return True
 
     def receive(self, message: Message) -> None:
-        self._updates += 1
+        self.updates += 1
         self._obey(self._scheduler.receive(message, workflow.time()))
 
     # The budget. A call gets no credit until it asks, or others would wait for one with no worker.
 
     def lend(self, asked: CreditRequest) -> Amount | None:
-        self._updates += 1
+        self.updates += 1
         call = self._calls.get(asked.serial)
         # Its worker was taken for dead, or a later request has overtaken this one.
         if not (call and self._ledger) or asked.number < call.credit_number:

@@ -70,6 +70,8 @@ class Recording:
             if given := completed.result.payloads:
                 opened = names[completed.scheduled_event_id] == messages.OPEN_ACTIVITY
                 yield messages.OpenOutput if opened else messages.CallOutput, given[0]
+            if given := event.workflow_execution_signaled_event_attributes.input.payloads:
+                yield messages.Report, given[0]
             accepted = event.workflow_execution_update_accepted_event_attributes
             if kind := UPDATES.get((sent := accepted.accepted_request.input).name):
                 yield kind, sent.args.payloads[0]

@@ -23,7 +23,7 @@ from teamrunner import (
     ask_later,
     current_call,
 )
-from teamrunner.integrations.temporal import client, workflow
+from teamrunner.integrations.temporal import call, client, workflow
 from teamrunner.integrations.temporal.payloads import BlobCodec, PayloadBlobs
 from teamrunner.testing import ScriptedModel, tool_call
 from tests.behaviours.teams import Hold, Shop, asks
@@ -41,9 +41,12 @@ def team_of(agent, workers=1):
 
 async def test_a_waiting_run_stays_open_holds_nothing_and_is_read_with_no_worker(site, monkeypatch):
     runs = site.client
-    waiting = await site.run(runner_of(asks), tasks=[task("ask")], context={"user": 1})
-    run_id, (question,) = waiting.run_id, waiting.questions
-    described = await site.temporal.get_workflow_handle(f"teamrunner/{run_id}").describe()
+    async with site.worker(runner_of(asks), max_cached_workflows=0):
+        waiting = await runs.run_until_done("Go", tasks=[task("ask")], context={"user": 1})
+        run_id, (question,) = waiting.run_id, waiting.questions
+        # So that the next worker has a step to replay.
+        await (handle := site.temporal.get_workflow_handle(f"teamrunner/{run_id}")).query("board")
+    described = await handle.describe()
     assert described.status is WorkflowExecutionStatus.RUNNING
     assert not described.raw_description.pending_activities
     assert (await runs.result(run_id), await runs.questions(run_id)) == (waiting, [question])
@@ -59,7 +62,7 @@ async def test_a_waiting_run_stays_open_holds_nothing_and_is_read_with_no_worker
         await runs.answer(run_id, question.id, "blue")
         assert (await runs.result(run_id)).output == "blue"
         await runs.resume(run_id, message="More.")
-    assert [call.context for call in worker.calls] == [{"user": 1}] * 2
+    assert [each.context for each in worker.calls] == [{"user": 1}] * 2
 
 
 async def test_a_run_waits_through_a_deploy_that_changes_its_checks_and_output_type(site):
@@ -117,17 +120,48 @@ async def test_an_approval_is_not_handed_to_a_call_that_is_on_its_way_out(site, 
 
 
 async def test_sessions_move_to_a_new_history_at_a_step_and_repeat_nothing(site, monkeypatch):
-    monkeypatch.setattr(workflow, "_MAX_UPDATES", 3)
-    shop, heard = (
-        Shop(tool_call("look"), [tool_call("look"), tool_call("wait")], tool_call("wait")),
-        [],
-    )
-    shop.hold.open.set()
-    result = await site.run(team_of(shop.agent, 2), tasks=["a", "b"], on_event=heard.append)
-    assert [each.result for each in result.done_tasks] == ["found | found | held | held"] * 2
-    assert (len(shop.done), len(shop.model.requests), result.usage.calls) == (4, 8, 8)
-    assert len(await site.histories(result.run_id)) >= 3
+    def on_event(event):
+        heard.append(event)
+        if sum(each.type == "step_saved" and each.step["kind"] == "result" for each in heard) == 2:
+            shop.hold.open.set()
+
+    monkeypatch.setattr(workflow, "_MAX_UPDATES", 0)
+    shop, heard = Shop([tool_call("look"), tool_call("wait")]), []
+    result = await site.run(team_of(shop.agent, 2), tasks=["a", "b"], on_event=on_event)
+    assert [each.result for each in result.done_tasks] == ["found | held"] * 2
+    assert (len(shop.done), len(shop.model.requests), result.usage.calls) == (2, 4, 4)
+    assert [event.type for event in heard].count("call_cut") == 2
     assert [event.seq for event in heard] == list(range(1, len(heard) + 1))
+
+
+async def test_a_session_waits_for_a_workflow_that_cannot_keep_up(site, monkeypatch):
+    async def slow_read(blobs, key):
+        if b"step_saved" in (data := await read(blobs, key)):
+            await waits.wait()
+        return data
+
+    def pauses():
+        while True:
+            made_by_then.append(len(shop.model.requests))
+            waits.set()
+            yield 0.2
+
+    read, waits, made_by_then = PayloadBlobs.read, anyio.Event(), []
+    monkeypatch.setattr(PayloadBlobs, "read", slow_read)
+    monkeypatch.setattr(call, "_pauses", pauses)
+    shop = Shop(*(tool_call("look", unknown=str(n) * 5_000) for n in range(6)))
+    with anyio.fail_after(60):
+        assert (await site.run(team_of(shop.agent), tasks=["a"])).success
+    assert made_by_then[0] < 6
+
+
+async def test_more_sessions_ask_at_once_than_the_server_takes_updates(site):
+    async def agrees(request):
+        return True
+
+    shop = Shop(tool_call("refund", amount=5), approver=agrees)
+    result = await site.run(team_of(shop.agent, 12), tasks=["a"] * 12)
+    assert (result.success, shop.done, len(shop.model.requests)) == (True, [5] * 12, 24)
 
 
 async def test_a_run_that_is_replayed_at_every_step_has_the_same_events(site):
@@ -151,10 +185,14 @@ async def test_a_run_that_is_replayed_at_every_step_has_the_same_events(site):
         await replayer.replay_workflow(history)
 
 
-async def test_a_run_that_saves_no_step_and_asks_nothing_sends_no_update(site):
+async def test_a_run_that_saves_no_step_and_asks_nothing_sends_no_message(site):
     runner = team_of(Agent(ScriptedModel("done")))
     result = await site.run(runner, tasks=["a", "b"], on_event=lambda event: None)
     assert (result.success, await site.updates(result.run_id)) == (True, [])
+    (history,) = await site.histories(result.run_id)
+    assert not any(
+        e.HasField("workflow_execution_signaled_event_attributes") for e in history.events
+    )
 
 
 async def test_a_saved_attachment_passes_through_ones_own_codec_and_comes_back(site):
