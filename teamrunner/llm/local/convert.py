@@ -1,7 +1,8 @@
-"""Turning safetensors of the SmolLM family into one GGUF file at Q8_0.
+"""Turning safetensors of the SmolLM family into one GGUF file.
 
-The family is Llama's architecture with SmolLM's tokenizer and the ChatML format. A model that
-differs in any of these would load and then talk nonsense, so it is refused.
+The family is Llama's architecture with SmolLM's tokenizer, or SmolLM3's with Llama 3's, and the
+ChatML format. A model that differs in any of these would load and then talk nonsense, so it is
+refused.
 """
 
 import json
@@ -20,7 +21,7 @@ from pydantic import BaseModel, Field, PositiveInt, ValidationError
 from teamrunner.core.errors import TeamConfigError, describe
 from teamrunner.core.text import quote
 
-_Q8_0 = gguf.GGMLQuantizationType.Q8_0
+_Q4_0, _Q8_0 = gguf.GGMLQuantizationType.Q4_0, gguf.GGMLQuantizationType.Q8_0
 _STORED_AS = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}
 _MAX_HEADER_BYTES = 100_000_000
 _ROWS_AT_ONCE = 1_024
@@ -28,7 +29,7 @@ _START, _END = "<|im_start|>", "<|im_end|>"
 
 
 class _Config(BaseModel):
-    model_type: Literal["llama"]
+    model_type: Literal["llama", "smollm3"]
     hidden_act: Literal["silu"] = "silu"
     attention_bias: Literal[False] = False
     mlp_bias: Literal[False] = False
@@ -45,6 +46,9 @@ class _Config(BaseModel):
     num_key_value_heads: PositiveInt
     head_dim: PositiveInt | None = None
     eos_token_id: int
+    use_sliding_window: Literal[False] = False
+    no_rope_layer_interval: Literal[4] = 4
+    no_rope_layers: list[int] | None = None
 
 
 class _Step(BaseModel):
@@ -52,6 +56,7 @@ class _Step(BaseModel):
     individual_digits: bool = False
     add_prefix_space: bool = False
     use_regex: bool = True
+    pattern: dict[str, str] = {}
 
 
 class _PreTokenizer(BaseModel):
@@ -77,7 +82,39 @@ class _Tokenizer(BaseModel):
     added_tokens: list[_AddedToken]
 
 
-_SMOLLM_STEPS = [_Step(type="Digits", individual_digits=True), _Step(type="ByteLevel")]
+@dataclass(frozen=True, slots=True)
+class _Family:
+    """`pre_tokenizer` is llama.cpp's name for the `steps`."""
+
+    architecture: gguf.MODEL_ARCH
+    steps: list[_Step]
+    pre_tokenizer: str
+    quantisation: gguf.GGMLQuantizationType
+    can_think: bool = False
+
+
+_LLAMA_3_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_FAMILIES = {
+    "llama": _Family(
+        gguf.MODEL_ARCH.LLAMA,
+        [_Step(type="Digits", individual_digits=True), _Step(type="ByteLevel")],
+        "smollm",
+        _Q8_0,
+    ),
+    "smollm3": _Family(
+        gguf.MODEL_ARCH.SMOLLM3,
+        [
+            _Step(type="Split", pattern={"Regex": _LLAMA_3_WORDS}),
+            _Step(type="ByteLevel", use_regex=False),
+        ],
+        "llama-bpe",
+        _Q4_0,
+        can_think=True,
+    ),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,6 +124,7 @@ class Settings:
     name: str
     config: _Config
     tokenizer: _Tokenizer
+    family: _Family
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,6 +134,7 @@ class _Tensor:
     offset: int
     dtype: str
     shape: tuple[int, ...]
+    quantisation: gguf.GGMLQuantizationType
 
     def read(self) -> NDArray[Any]:
         stored = np.fromfile(self.shard, self.dtype, math.prod(self.shape), offset=self.offset)
@@ -120,30 +159,35 @@ def read_settings(name: str, config_file: Path, tokenizer_file: Path) -> Setting
         setting = ".".join(map(str, first["loc"])) or "settings"
         found = "missing" if first["type"] == "missing" else quote(str(first["input"]))
         raise unsupported(name, f"its {quote(setting)} is {found}") from error
-    if tokenizer.pre_tokenizer.pretokenizers != _SMOLLM_STEPS:
+    family = _FAMILIES[config.model_type]
+    if tokenizer.pre_tokenizer.pretokenizers != family.steps:
         raise unsupported(name, "its tokenizer is not SmolLM's")
     added = {token.content: token.id for token in tokenizer.added_tokens}
     if _START not in added or added.get(_END) != config.eos_token_id:
         raise unsupported(name, "it is not a chat model in the ChatML format")
     if config.head_dim not in (None, config.hidden_size // config.num_attention_heads):
         raise unsupported(name, f'its "head_dim" is {config.head_dim}')
-    return Settings(name, config, tokenizer)
+    # llama.cpp leaves the rotation out of every fourth layer, whatever the file says.
+    if any(bool(on) != bool(n % 4) for n, on in enumerate(config.no_rope_layers or (), 1)):
+        raise unsupported(name, 'its "no_rope_layers" are not every fourth')
+    return Settings(name, config, tokenizer, family)
 
 
 def convert(settings: Settings, shards: list[Path], target: Path) -> None:
     """Write the GGUF file, one tensor in memory at a time."""
-    writer = gguf.GGUFWriter(target, "llama")
+    writer = gguf.GGUFWriter(target, gguf.MODEL_ARCH_NAMES[settings.family.architecture])
     try:
+        writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{settings.family.quantisation.name}"])
         _add_config(writer, settings.config)
         _add_tokenizer(writer, settings)
-        tensors = [tensor for shard in shards for tensor in _tensors(shard, settings.config)]
+        tensors = [tensor for shard in shards for tensor in _tensors(shard, settings)]
         for tensor in tensors:
             _declare(writer, tensor)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         for tensor in tensors:
-            writer.write_tensor_data(_converted(tensor.name, tensor.read(), settings.config))
+            writer.write_tensor_data(_converted(tensor, settings.config))
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
         raise unsupported(settings.name, f"its weights do not fit ({describe(error)})") from error
     finally:
@@ -151,7 +195,6 @@ def convert(settings: Settings, shards: list[Path], target: Path) -> None:
 
 
 def _add_config(writer: gguf.GGUFWriter, config: _Config) -> None:
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
     writer.add_vocab_size(config.vocab_size)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
@@ -171,7 +214,7 @@ def _add_tokenizer(writer: gguf.GGUFWriter, settings: Settings) -> None:
         by_id[token.id] = (token.content, kinds.CONTROL if token.special else kinds.USER_DEFINED)
     tokens = [by_id.get(n, (f"[PAD{n}]", kinds.UNUSED)) for n in range(settings.config.vocab_size)]
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
+    writer.add_tokenizer_pre(settings.family.pre_tokenizer)
     writer.add_token_list([text for text, _ in tokens])
     writer.add_token_types([kind for _, kind in tokens])
     writer.add_token_merges(
@@ -181,11 +224,13 @@ def _add_tokenizer(writer: gguf.GGUFWriter, settings: Settings) -> None:
     writer.add_eos_token_id(settings.config.eos_token_id)
     writer.add_add_bos_token(False)
     # The models' own template drops the tools without a word.
-    writer.add_chat_template(files(__package__).joinpath("chat.jinja").read_text("utf-8"))
+    template = files(__package__).joinpath("chat.jinja").read_text("utf-8")
+    writer.add_chat_template("{%- set can_think = true -%}" * settings.family.can_think + template)
 
 
-def _tensors(shard: Path, config: _Config) -> Iterator[_Tensor]:
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+def _tensors(shard: Path, settings: Settings) -> Iterator[_Tensor]:
+    family = settings.family
+    names = gguf.get_tensor_name_map(family.architecture, settings.config.num_hidden_layers)
     with shard.open("rb") as file:
         size = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(min(size, _MAX_HEADER_BYTES)))
@@ -195,18 +240,22 @@ def _tensors(shard: Path, config: _Config) -> Iterator[_Tensor]:
         if (name := names.get_name(key, try_suffixes=(".weight",))) is None:
             raise ValueError(f"unknown tensor {quote(key)}")
         offset = 8 + size + entry["data_offsets"][0]
-        yield _Tensor(name, shard, offset, _STORED_AS[entry["dtype"]], tuple(entry["shape"]))
+        # These choose each token, and suffer most from few bits.
+        kind = _Q8_0 if name in ("token_embd.weight", "output.weight") else family.quantisation
+        yield _Tensor(name, shard, offset, _STORED_AS[entry["dtype"]], tuple(entry["shape"]), kind)
 
 
 def _declare(writer: gguf.GGUFWriter, tensor: _Tensor) -> None:
     if len(tensor.shape) == 1:
         writer.add_tensor_info(tensor.name, tensor.shape, np.dtype("<f4"), 4 * tensor.shape[0])
     else:
-        shape = gguf.quant_shape_to_byte_shape(tensor.shape, _Q8_0)
-        writer.add_tensor_info(tensor.name, shape, np.dtype("u1"), math.prod(shape), _Q8_0)
+        kind = tensor.quantisation
+        shape = gguf.quant_shape_to_byte_shape(tensor.shape, kind)
+        writer.add_tensor_info(tensor.name, shape, np.dtype("u1"), math.prod(shape), kind)
 
 
-def _converted(name: str, stored: NDArray[Any], config: _Config) -> NDArray[Any]:
+def _converted(tensor: _Tensor, config: _Config) -> NDArray[Any]:
+    name, stored = tensor.name, tensor.read()
     if stored.ndim == 1:
         return _widened(stored)
     if name.endswith("attn_q.weight"):
@@ -215,7 +264,9 @@ def _converted(name: str, stored: NDArray[Any], config: _Config) -> NDArray[Any]
         stored = _interleaved(stored, config.num_key_value_heads)
     blocks = []
     for row in range(0, len(stored), _ROWS_AT_ONCE):
-        blocks.append(gguf.quantize(_widened(stored[row : row + _ROWS_AT_ONCE]), _Q8_0))
+        blocks.append(
+            gguf.quantize(_widened(stored[row : row + _ROWS_AT_ONCE]), tensor.quantisation)
+        )
     return np.concatenate(blocks)
 
 

@@ -134,7 +134,7 @@ def _convert(repository: _Repository) -> Path:
         raise unsupported(name, "it lacks model.safetensors, config.json or tokenizer.json")
     config, tokenizer = repository.download("config.json"), repository.download("tokenizer.json")
     settings = read_settings(name, config, tokenizer)
-    # From 16 bits a weight, Q8_0 keeps eight and a half.
+    # From 16 bits a weight, at most eight and a half are kept.
     shards = repository.download_weights(weights, more_room=repository.size(*weights) * 17 // 32)
     _say(f"Converting {name}")
     convert(settings, shards, model := repository.folder / "converted")

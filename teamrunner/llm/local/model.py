@@ -27,6 +27,7 @@ from teamrunner.llm.local.header import read_header
 from teamrunner.llm.protocol import FatalLLMError
 
 _ALIASES = {
+    "medium": "HuggingFaceTB/SmolLM3-3B",
     "small": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
     "tiny": "HuggingFaceTB/SmolLM2-360M-Instruct",
 }
@@ -49,7 +50,7 @@ class Address:
 
 
 class LocalModel:
-    """`small`, `tiny`, a GGUF file, or a Hugging Face repository as `owner/name[:quantisation]`.
+    """An alias such as `small`, a GGUF file, or a Hugging Face `owner/name[:quantisation]`.
 
     Raises `TeamConfigError` if the extra `local` is missing or the name cannot work. Nothing is
     fetched or loaded until `file` or `serve`.

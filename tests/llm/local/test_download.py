@@ -228,11 +228,30 @@ async def test_safetensors_are_converted_to_the_rotary_layout_and_not_kept(hub, 
     assert files_in(tmp_path) == ["model.gguf"]
 
 
+async def test_smollm3_is_kept_at_four_bits_and_told_not_to_think(hub):
+    import gguf
+
+    from teamrunner.llm.local.convert import _FAMILIES
+
+    steps = {"pretokenizers": [step.model_dump() for step in _FAMILIES["smollm3"].steps]}
+    config = CONFIG | {"model_type": "smollm3", "no_rope_layers": [1]}
+    hub.files = safetensors_repository(config, TOKENIZER | {"pre_tokenizer": steps})
+    model = gguf.GGUFReader(await LocalModel("owner/model").file())
+    (tensor,) = model.tensors
+    rows = gguf.dequantize(tensor.data, tensor.tensor_type)[:, 0].round()
+    assert (tensor.tensor_type.name, list(rows[:4])) == ("Q4_0", [0, 2, 1, 3])
+    assert model.fields["general.architecture"].contents() == "smollm3"
+    assert model.fields["tokenizer.ggml.pre"].contents() == "llama-bpe"
+    assert "set can_think = true" in model.fields["tokenizer.chat_template"].contents()
+
+
 @pytest.mark.parametrize(
     ("config", "tokenizer", "reason"),
     [
         ({"model_type": "qwen2"}, {}, '"model_type" is "qwen2"'),
         ({"rope_scaling": {"factor": 8}}, {}, "rope_scaling"),
+        ({"model_type": "smollm3"}, {}, "tokenizer is not SmolLM's"),
+        ({"no_rope_layers": [0]}, {}, "no_rope_layers"),
         ({"eos_token_id": 0}, {}, "not a chat model"),
         ({}, {"pre_tokenizer": {"type": "Metaspace"}}, "tokenizer is not SmolLM's"),
     ],
