@@ -487,6 +487,45 @@ def worker(
     return work(typed_flags(context))
 
 
+_NOT_IN_EVAL = ("team", "auto", "worktrees", *ASKING_FLAGS)
+
+
+@app.command("eval")
+@takes(*(name for name in TEAM_FLAGS if name not in _NOT_IN_EVAL))
+def evaluate(
+    context: Context,
+    cases: Annotated[
+        str,
+        Argument(metavar="CASES", help='JSON lines, each with "goal", and "expect" or "check".'),
+    ],
+    *,
+    team: Annotated[
+        list[str] | None,
+        Option(metavar="FILE", help="Measure the team in this file. May be repeated."),
+    ] = None,
+    baseline: Annotated[
+        bool, Option("--baseline", help="Also measure one plain call of the model.")
+    ] = False,
+    max_cost: MaxCost = None,
+    max_total_tokens: MaxTotalTokens = None,
+    store: Store = None,
+    as_json: Annotated[
+        bool, Option("--json", help="Print a list, with each team's counts and results.")
+    ] = False,
+    **_: object,
+) -> Status:
+    """Measure how often a team is right, wrong or not done, on goals of your own.
+
+    The team's flags are those of `run`, and a limit holds for all cases together. The same command
+    resumes, and pays only for what is new or has changed. Exit status: 0 once all are scored.
+    """
+    typed = checked_flags(context)
+
+    from teamrunner.cli.evaluate import evaluate
+
+    return evaluate(cases, typed)
+
+
 def _run_in(store: str | None, run_id: str) -> "RunRef":
     from teamrunner.cli.journal import RunRef, store_at
 

@@ -9,7 +9,7 @@ from teamrunner.cli.app import app
 from tests.support.manual import PAGES, ROOT
 
 GROUP = typer.main.get_command(app)
-OWN_PAGES = {"serve": "mcp-server.md", "report": "report.md"}
+OWN_PAGES = {"serve": "mcp-server.md", "report": "report.md", "eval": "eval.md"}
 # Those of bash, git, uvicorn and other programs, and of the project's scripts.
 OTHER_PAGES = ("CONTRIBUTING.md", "benchmarks.md", "command-executors.md", "services.md")
 
@@ -44,7 +44,7 @@ def test_each_command_has_a_section():
 @pytest.mark.parametrize("name", GROUP.commands)
 def test_a_commands_section_names_each_of_its_flags(name):
     named = flags_in(sections()[name])
-    if name == "serve":
+    if name in ("serve", "eval"):
         # It is described by how it differs from `run`.
         of_run = options_of(GROUP.commands["run"]).keys()
         assert of_run - options_of(GROUP.commands[name]).keys() <= named
