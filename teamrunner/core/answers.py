@@ -32,6 +32,7 @@ _SPELLINGS = """
     ml milliliter millilitre | l liter litre | gal gallon | kb kilobyte | mb megabyte | gb gigabyte
     ms millisecond | s sec second | min minute | h hr hour | day | week | month | yr year
     °c celsius | °f fahrenheit | am a.m | pm p.m | bc bce | ad ce
+    north | south | east | west
 """
 _UNITS = {
     word: names.split()[0] for names in re.split(r"[|\n]", _SPELLINGS) for word in names.split()
@@ -71,15 +72,18 @@ _SENTENCE_END = re.compile(r"(?<=[^\sA-Z][.!?])\s+(?=[A-Z])")
 _CONCLUDES = re.compile(r"(?:so|therefore|thus|hence|in total|altogether)\b", re.IGNORECASE)
 _WORKING = re.compile(r"\d ?[-+*/x\u00d7÷] ?\$?\d[^=\n]{0,80}=")
 _STATED = re.compile(r"(?:\b(?:is|are|was|were|equals)|=) (?!.*(?:\b(?:is|are|was|were)|=) )(.+)")
+_TWO_RESULTS = re.compile(r"(?:\b(?:is|are|was|were)|=) \S+(?: \w+)?(?:,| and) .*\d")
 _YES_OR_NO = re.compile(r"(yes|no|true|false)(?:[.,!:;\n]| [-\u2013\u2014])", re.IGNORECASE)
 _CHOICE = re.compile(r"(?i:option |choice )?\(?([A-H]|[a-h](?=\)|$))(?:\)|\.(?= )|$) ?(.*)")
 _LIST_ITEM = re.compile(r"(?:[-*+•]|\(?\w{1,2}[.)]) ")
 # With one of these, a number is not simply what the sentence says.
 _QUALIFIED = re.compile(
-    r"n't\b|[<>≤≥≠√π²³^?]|\b(?:not|no|never|or|than|least|most|if|unless|between|over|under|maybe"
+    r"n't\b|[<>≤≥≠√π²³^?]|\b(?:not|no|never|or|than|least|most|if|unless|between|maybe"
+    r"|(?:over|under) \W?\d+"
     r"|minus|negative|squared|cubed|pi|sqrt|root|halves|thirds?|quarters?|half)\b",
     re.IGNORECASE,
 )
+_COURTESY = re.compile(r"(?:let me know|(?:i )?hope th|feel free|would you like)", re.IGNORECASE)
 _REFUSAL = re.compile(
     r"\b(?:i|we)(?: am|'m| are)? (?:can ?not|can't|won't|will not|do not know|don't know|unable"
     r"|not (?:able|sure)|(?:do not|don't) have|must decline|refuse|apologi[sz]e|have no)\b"
@@ -118,6 +122,8 @@ def final_answer(reply: str) -> Answer | None:
         return data
     start, end = _plain(text[:_END_CHARS]), _plain(text[-_END_CHARS:])
     lines = [line for each in end.splitlines() if any(map(str.isalnum, line := each.strip()))]
+    if len(lines) > 1 and _COURTESY.match(lines[-1]):
+        lines.pop()
     if not lines or _REFUSAL.search(lines[-1]):
         return None
     if boxes := _BOXED.findall(end):
@@ -165,7 +171,9 @@ def _concluded(line: str, text: str, *, sure: bool = False, alone: bool = True) 
     """Read a line's last sentence, if something shows that it states a result."""
     *earlier, marked = _SENTENCE_END.split(line)
     sentence = _unmarked(marked).rstrip(".!")
-    sure = sure or bool(_CONCLUDES.match(sentence) or _WORKING.search(text))
+    # "So" opens advice too, which has no figures before it.
+    has_figures = any(map(str.isdigit, text[: text.rfind(marked)])) or text.startswith(marked)
+    sure = sure or bool((_CONCLUDES.match(sentence) and has_figures) or _WORKING.search(text))
     if _QUALIFIED.search(sentence):
         return None
     bold = re.findall(r"\*\*([^*]+)\*\*", marked)
@@ -173,7 +181,9 @@ def _concluded(line: str, text: str, *, sure: bool = False, alone: bool = True) 
         return None
     if len(bold) == 1 and (number := _number(bold[0])):
         return number
-    if (stated := _STATED.search(sentence)) and not re.search(r"\d(?:,| and) ", sentence):
+    if _TWO_RESULTS.search(sentence):
+        return None
+    if stated := _STATED.search(sentence):
         if number := _number(stated[1]):
             return number
         # Only a name: "The Nile is the longest" must not agree with "The Amazon is the longest".
@@ -228,8 +238,9 @@ def _quantity(found: re.Match[str]) -> Answer | None:
     else:
         value = Fraction(found["decimal"].replace(",", ""))
     value *= _SCALES.get((found["scale"] or "").lower(), 1)
-    negative = "-" in (found["sign"], found["inner"])
-    return Answer(str(-value if negative else value), found["currency"] or unit)
+    value *= -1 if "-" in (found["sign"], found["inner"]) else 1
+    is_decimal = value.denominator > 1 and Fraction(repr(float(value))) == value
+    return Answer(repr(float(value)) if is_decimal else str(value), found["currency"] or unit)
 
 
 def _json(text: str) -> Answer | None:

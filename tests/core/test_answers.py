@@ -16,7 +16,8 @@ ALIKE = {
         "Rent: 1000\nFood: 200\nTotal: 1200", "Add them up.\r\n\r\n1200\r\n", "3 * 400 = 1200",
         "1200\n\nThat is what three of them cost.", "There are 1200 seats in the hall.",
         "Of the 3 shops, she pays **$1200** in all.", "```\n1200\n```",
-        "We add the parts. Therefore, he walks 1200 steps a day.",
+        "We add the 3 parts. Therefore, he walks 1200 steps a day.",
+        "So it is **$1,200**.\n\nLet me know if you need more!", "The sum of 200 and 1000 is 1200.",
     ],
     "1.5": ["3/2", "1 1/2", "1½", r"\frac{3}{2}", r"\(1\frac{1}{2}\)", "1.50 hours"],
     "-5": ["\u22125", "-$5", "$-5", "It is -5 °C."],
@@ -38,6 +39,7 @@ DIFFERENT = [
     ("The Nile is the longest.", "The Amazon is the longest."), ("C. Darwin", "C. Dickens"),
     ("Paris is in France.", "Rome is in France."), ("Sleep 8 hours.", "Work 8 hours."),
     ("x = 1, y = 2", "x = 3, y = 2"), ("[1, 2]", "[2, 1]"), ('{"a": "X"}', '{"a": "x"}'),
+    ("5 north", "5 south"), ("A is 1 and B is 2", "A is 3 and B is 2"),
     ("no", "No one knows"), ("0.33", "1/3"), ("12345678901234567890", "12345678901234567891"),
 ]  # fmt: skip
 NONE = [
@@ -45,6 +47,7 @@ NONE = [
     "I'm sorry, but I can't help with that.", "No, I cannot do that.", "The answer is:",
     "I cannot answer that.\n\nSo call 112.", "It cannot be determined.", "Which file?",
     "Go to bed at the same time each night, and try to get 8 hours of sleep.",
+    "Cook at home.\n\nSo aim to save 20% of your pay.",
     "Roses are red\nViolets are blue", "Tips:\n1. Rest\n2. Walk 5 km", "Width: 3\nHeight: 4",
     "1\n2\n3", "```python\nanswer = 5\n```", "def f():\n    return 5", r"\boxed{1} or \boxed{2}",
     "Our shop opened last spring. It is small. The best seller is Rye.", "[" * 5_000,
