@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from datetime import timedelta
 from itertools import count
-from typing import Any
+from typing import Any, cast
 
 import anyio
 from anyio.lowlevel import checkpoint
@@ -22,6 +22,7 @@ from teamrunner.calls.task_group import Bell, plain_task_group
 from teamrunner.core import events as ev
 from teamrunner.core.budget import Amount, Ledger
 from teamrunner.core.errors import FatalError, InboxError, describe
+from teamrunner.core.inbox import without_secrets
 from teamrunner.core.stages import CallRequest
 from teamrunner.core.state import RunState
 from teamrunner.core.tasks import TeamTask
@@ -50,7 +51,7 @@ _POLL_TIMEOUT = timedelta(seconds=5)
 
 
 async def make_call(run: OpenRun, call: CallInput, blobs: PayloadBlobs) -> CallOutput:
-    reporter, ending = _Reporter(call, run.state, blobs), None
+    reporter, ending = _Reporter(call, run, blobs), None
 
     async def perform() -> None:
         nonlocal ending
@@ -77,7 +78,8 @@ class _Reporter:
     workflow brings the call's questions and the run's guidance in `state` up to date.
     """
 
-    def __init__(self, call: CallInput, state: RunState, blobs: PayloadBlobs) -> None:
+    def __init__(self, call: CallInput, run: OpenRun, blobs: PayloadBlobs) -> None:
+        state, self._mask = run.state, run.mask
         self.messenger = _Messenger(state, self, call.other_tasks)
         # Cancelled to end the call, which the workflow starts again when it is time.
         self.scope = anyio.CancelScope()
@@ -96,13 +98,17 @@ class _Reporter:
         self._history: str | None = None
         # The step that the workflow had yet to take: when last seen, and after a session's step.
         self._pending: PendingWorkflowTaskInfo | None = None
-        self._pending_at_step = self._pending
+        self._pending_at_step: PendingWorkflowTaskInfo | None = None
+        state.answered.update(call.answered)
         state.guidance.clear()
         self._take(call.news)
 
     def emit(self, event: ev.Event, request: CallRequest | None) -> None:
         # What being stopped makes of a call is no part of it. It starts again from where it was.
         if self.scope.cancel_called and not isinstance(event, ev.UsageReported):
+            return
+        # The messenger takes its own end for the run's, but a run outlives any one worker.
+        if isinstance(event, ev.RunStopping) and event.interrupted:
             return
         self._unsent.append(event)
         match event:
@@ -142,6 +148,9 @@ class _Reporter:
 
     async def send(self, message: ev.QuestionAnswered | ev.GuidanceGiven | None) -> None:
         """Return once all events and the message are in the history, and the call may go on."""
+        if isinstance(message, ev.QuestionAnswered):
+            # An approver's words must not take the worker's secrets into the history.
+            message = cast(ev.QuestionAnswered, without_secrets(message, self._mask))
         await self._report(message)
         if self.scope.cancel_called:
             await checkpoint()

@@ -141,6 +141,7 @@ class CallInput(BaseModel):
 
     `serial` tells it from a lost call with the same id, whose worker may still be spending.
     `other_tasks` are those that it may leave notes for, each with the start of its description.
+    `answered` are the ids that a new question must not take.
     """
 
     serial: int
@@ -155,6 +156,7 @@ class CallInput(BaseModel):
     options: CallOptions
     news: News
     other_tasks: dict[str, str]
+    answered: list[str]
 
 
 class Report(BaseModel):

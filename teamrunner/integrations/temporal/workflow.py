@@ -471,6 +471,7 @@ class _Driver:
             began=state.started.time,
             was_interrupted=request.id in state.interrupted_calls,
             options=self._run.options,
+            answered=sorted(state.answered),
             other_tasks={task.id: task.description[:_DESCRIPTION_CHARS] for task in others},
             news=News(
                 seq=state.seq, questions=state.asked_in.get(request.id, []), guidance=state.guidance
