@@ -130,6 +130,11 @@ class RunMessenger:
         finally:
             self._stop()
 
+    @property
+    def _is_cancelled(self) -> bool:
+        task = self._standing_by
+        return task.has_pending_cancellation() if task else self._stopped
+
     def _stop(self) -> None:
         """Say why the calls are cancelled, unless the run has a reason already."""
         self._emit(ev.RunStopping("cancelled", None, interrupted=True), None)
@@ -234,7 +239,7 @@ class RunMessenger:
             caller.set_clock(call)
             if answer is None:
                 # A shutdown may get here first, and must not pass for giving up on the question.
-                if self._standing_by and self._standing_by.has_pending_cancellation():
+                if self._is_cancelled:
                     self._stop()
                 self._emit(ev.CallContinued(id_, answered=False), request)
             # What is left may be all that the call now does.
@@ -291,7 +296,11 @@ class RunMessenger:
                 group.start_soon(lose_patience)
                 message = answer_message(question.id, await decide())
                 group.cancel_scope.cancel()
-        except Exception as error:
+        except (Exception, anyio.get_cancelled_exc_class()) as error:
+            # On asyncio an approver may pass on the cancellation of a future that it waited for.
+            await anyio.lowlevel.checkpoint_if_cancelled()
+            if self._is_cancelled:
+                raise
             # An approver that asks a model can meet the end of the budget.
             stops = (FatalError, PlanRefused) if question.kind == "plan" else FatalError
             if any(isinstance(leaf, stops) for leaf in leaves(error)):
@@ -309,7 +318,10 @@ class RunMessenger:
         name = type(next(leaves(error))).__name__
         if log := logger(logging.WARNING, question_id=question.id):
             log.warning("approver failed", error=name)
-        message = f"the approver failed with {name}, so question {quote(question.id)} is still open"
+        message = (
+            f"the approver failed with {name}, so question {quote(question.id)} is still open; "
+            "answer it, or have the approver return a no"
+        )
         self._emit(ev.Notice(message, task_id=question.task_id), None)
 
 

@@ -78,7 +78,7 @@ class Relay:
             try:
                 await ended.wait()
             finally:
-                # Cancelled, its calls would seem to have given up on their questions.
+                # It then ends for the same reason as the outer run, in its store and in a replay.
                 if run.driver and not run.driver.is_ending and run.driver.state.is_idle:
                     run.driver.stop("waiting")
                 else:

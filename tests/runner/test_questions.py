@@ -1,5 +1,6 @@
 """Runs that wait for a person: approvals and free questions, answered now or much later."""
 
+import asyncio
 from functools import partial
 
 import anyio
@@ -141,6 +142,16 @@ async def test_an_approver_that_raises_leaves_the_question_open_for_the_next_one
     assert "the approver failed with ConnectionError" in warnings_in(events)[0]
     shop = Shop(None, agrees)
     assert (await shop.runner(store=store).resume("job")).output == "refunded 5"
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_an_approver_whose_future_is_cancelled_leaves_the_question_open(store):
+    async def dropped(request):
+        (reply := asyncio.Future()).cancel()
+        return await reply
+
+    shop = Shop(tool_call("refund", amount=5), dropped)
+    assert (len((await start(shop.runner(store=store), "a")).questions), shop.done) == (1, [])
 
 
 async def test_the_inbox_can_answer_while_an_approver_is_still_deciding(store):
