@@ -314,7 +314,7 @@ class RunMessenger:
         wait.deciding = False
         caller.changed.ring()
 
-    def _warn(self, question: Question, error: Exception) -> None:
+    def _warn(self, question: Question, error: BaseException) -> None:
         name = type(next(leaves(error))).__name__
         if log := logger(logging.WARNING, question_id=question.id):
             log.warning("approver failed", error=name)

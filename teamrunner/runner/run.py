@@ -297,9 +297,10 @@ class Driver:
                 else:
                     self._obey(self._scheduler.start(remarks, time.time()))
                 started()
-                self._calls.start_soon(self._stand_by, name="teamrunner questions")
+                start, beside = self._calls.start_soon, self._beside_the_calls
+                start(beside, self._messenger.stand_by, name="teamrunner questions")
                 if run.journal:
-                    self._calls.start_soon(self._listen, name="teamrunner inbox")
+                    start(beside, self.inbox.listen, name="teamrunner inbox")
                 limit = state.budget.max_seconds if state.budget else None
                 await self._watch(
                     math.inf if limit is None else limit - state.running_seconds, wait
@@ -343,16 +344,9 @@ class Driver:
                     await self._idle_changed.wait()
                 group.cancel_scope.cancel()
 
-    async def _stand_by(self) -> None:
+    async def _beside_the_calls(self, work: Callable[[], Awaitable[None]]) -> None:
         try:
-            await self._messenger.stand_by()
-        except anyio.get_cancelled_exc_class():
-            if not self._calls.cancel_scope.cancel_called:
-                raise
-
-    async def _listen(self) -> None:
-        try:
-            await self.inbox.listen()
+            await work()
         except Exception as error:
             self.fail(error, "the store")
         except anyio.get_cancelled_exc_class():
