@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count, islice
+from traceback import format_exception
 from typing import Any, NoReturn
 
 import anyio
@@ -217,7 +218,7 @@ class RunMessenger:
             await self._flush()
             async with plain_task_group() as group:
                 if decide:
-                    group.start_soon(self._decide, question, decide, wait, caller)
+                    group.start_soon(self._decide, call, question, decide, wait, caller)
                 # The call's other tool calls, which start with this one, must count as running.
                 await anyio.lowlevel.checkpoint()
                 while not ((asked := questions.get(id_)) and asked.taken > taken):
@@ -284,7 +285,7 @@ class RunMessenger:
         return True
 
     async def _decide(
-        self, question: Question, decide: Decide, wait: _Wait, caller: _Caller
+        self, call: ActiveCall, question: Question, decide: Decide, wait: _Wait, caller: _Caller
     ) -> None:
         async def lose_patience() -> None:
             await anyio.sleep(_PATIENCE_SECONDS)
@@ -306,7 +307,7 @@ class RunMessenger:
             if any(isinstance(leaf, stops) for leaf in leaves(error)):
                 raise
             if not all(isinstance(leaf, LeftOpen) for leaf in leaves(error)):
-                self._warn(question, error)
+                self._warn(call, question, error)
         else:
             # The inbox may have had an answer first.
             with suppress(InboxError):
@@ -314,10 +315,10 @@ class RunMessenger:
         wait.deciding = False
         caller.changed.ring()
 
-    def _warn(self, question: Question, error: BaseException) -> None:
+    def _warn(self, call: ActiveCall, question: Question, error: BaseException) -> None:
         name = type(next(leaves(error))).__name__
         if log := logger(logging.WARNING, question_id=question.id):
-            log.warning("approver failed", error=name)
+            log.warning("approver failed", error=call.mask("".join(format_exception(error))))
         message = (
             f"the approver failed with {name}, so question {quote(question.id)} is still open; "
             "answer it, or have the approver return a no"

@@ -129,7 +129,7 @@ async def test_an_approved_tool_that_asks_starts_again_on_the_same_approval(stor
     assert (result.output, shop.done) == ("paid", ["savings"])
 
 
-async def test_an_approver_that_raises_leaves_the_question_open_for_the_next_one(store):
+async def test_an_approver_that_raises_leaves_the_question_open_for_the_next_one(store, caplog):
     async def broken(request):
         raise ConnectionError("chat is down")
 
@@ -140,6 +140,7 @@ async def test_an_approver_that_raises_leaves_the_question_open_for_the_next_one
     result, events = await run(shop.runner(store=store), "a", run_id="job")
     assert (result.stop_reason, len(result.questions)) == ("waiting", 1)
     assert "the approver failed with ConnectionError" in warnings_in(events)[0]
+    assert "chat is down" in caplog.text
     shop = Shop(None, agrees)
     assert (await shop.runner(store=store).resume("job")).output == "refunded 5"
 
