@@ -9,12 +9,15 @@ psycopg's own pool is not used: it reports a wrong password as a time-out, and h
 
 import os
 import re
+import select
+import sys
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache, partial
+from itertools import chain, repeat
 from typing import Any, TypeVar
 from urllib.parse import quote, urlencode
 
@@ -24,19 +27,26 @@ from anyio.lowlevel import RunVar
 from psycopg.adapt import Transformer
 from psycopg.conninfo import conninfo_to_dict
 from psycopg.pq import DiagnosticField, ExecStatus, Format
+from psycopg.pq.abc import PGconn, PGresult
 
 from teamrunner.core.errors import TeamConfigError, describe
-from teamrunner.store.journal import run_to_completion
 from teamrunner.store.protocol import StoreError
 
 T = TypeVar("T")
 Row = tuple[Any, ...]
+# Says whether a caller has waited long enough. It is asked only while the database is failing.
+Impatient = Callable[[], bool]
 
 FORMAT_VERSION = 1
 # How long a database that has been reached before may be gone.
 OUTAGE_SECONDS = 120.0
-# The writer has one more, so that readers cannot hold up commits and leases.
-_MAX_SHARED = 5
+# A server that is silent for the first of these is in trouble, and for the second is hung.
+_SLOW_SECONDS, _HUNG_SECONDS = 2.0, 15.0
+_BYTES_PER_SECOND = 5 * 2**20
+# Trouble is over when there was none for this long, which is enough for all owners to reconnect.
+_CALM_SECONDS = 6.0
+# Commits and leases have one more each, so that nothing holds them up.
+_MAX_SHARED = 4
 _DEFAULTS: dict[str, Any] = {
     "connect_timeout": "5",
     "fallback_application_name": "teamrunner",
@@ -53,6 +63,8 @@ _UNESCAPED = re.compile("[^/ ]*://[^@/]*[@/][^?]*@")
 # lock, and a primary that has stood down.
 _PASSING = ("08", "40", "53", "57", "55P03", "25006")
 _LOST = (psycopg.OperationalError, psycopg.errors.ConnectionTimeout)
+_SILENT = "the server does not answer"
+_FORMAT_TABLE = "SELECT to_regclass('teamrunner_format')::text"
 _PARAMETER = re.compile(r"\$(\w+)")
 # The server works out the type of any other value, which it gets as text.
 _TYPES = {
@@ -71,6 +83,10 @@ class Duplicate(StoreError):
     """A statement changed nothing, since it would have broken a unique key."""
 
 
+def never() -> bool:
+    return False
+
+
 class Connections:
     """A few connections to one database, which opens and checks them as they are needed."""
 
@@ -83,43 +99,85 @@ class Connections:
         )
         self._schema = schema
         self._reached = False
+        # When the latest trouble began and was last seen; and what failed, until something works.
+        self._trouble = (-_CALM_SECONDS, -_CALM_SECONDS)
+        self._down: str | None = None
         self._idle: list[tuple[int, psycopg.Connection[Row]]] = []
         self._shared = threading.BoundedSemaphore(_MAX_SHARED)
         weakref.finalize(self, _close_all, self._idle)
 
-    async def query(self, statement: str, values: Mapping[str, object]) -> list[Row]:
-        """Run a statement in a thread, and again for as long as an outage may last."""
+    @property
+    def trouble_seconds(self) -> float:
+        """How long ago the database began to fail or hang, or 0 if it has not done so lately."""
+        (first, last), now = self._trouble, time.monotonic()
+        return now - first if now - last < _CALM_SECONDS else 0.0
+
+    async def query(
+        self, statement: str, values: Mapping[str, object], impatient: Impatient = never
+    ) -> list[Row]:
+        return await self.call(partial(self.shared, statement, values), impatient)
+
+    async def call(self, function: Callable[[Impatient], T], impatient: Impatient = never) -> T:
+        """Call a function in a thread until it meets no outage. A cancel leaves it to finish."""
         if (limiter := _limiter.get(None)) is None:
             # Our own, so that a thousand runs that start leave anyio's threads to their tools.
             _limiter.set(limiter := anyio.CapacityLimiter(2 * _MAX_SHARED))
-        run = partial(self.shared, statement, values)
-        for pause in pauses(OUTAGE_SECONDS):
-            with suppress(Outage):
-                return await anyio.to_thread.run_sync(run, limiter=limiter)
-            await anyio.sleep(pause)
-        return await anyio.to_thread.run_sync(run, limiter=limiter)
-
-    async def complete(self, function: Callable[[], T]) -> T:
-        """Retry a function as `query` does. It can be cancelled only between tries."""
-        for pause in pauses(OUTAGE_SECONDS):
-            with suppress(Outage):
-                return await run_to_completion(function)
-            await anyio.sleep(pause)
-        return await run_to_completion(function)
-
-    def shared(self, statement: str, values: Mapping[str, object]) -> list[Row]:
-        with self._shared:
-            return self.execute(statement, values)
-
-    def execute(self, statement: str, values: Mapping[str, object]) -> list[Row]:
-        """Run a statement once. It blocks, and raises `StoreError` or one of its kinds."""
+        limit, pauses, left = _at_most_an_outage(impatient), _pauses(), False
         try:
-            with self._connection() as connection:
-                return _rows(connection, statement, values)
+            while True:
+                try:
+                    return await anyio.to_thread.run_sync(
+                        function, lambda: left or limit(), abandon_on_cancel=True, limiter=limiter
+                    )
+                except Outage:
+                    if limit():
+                        raise
+                await anyio.sleep(next(pauses))
+        finally:
+            left = True
+
+    def shared(
+        self, statement: str, values: Mapping[str, object], impatient: Impatient
+    ) -> list[Row]:
+        while not self._shared.acquire(timeout=_SLOW_SECONDS):
+            self._give_up_if(impatient)
+        try:
+            self._give_up_if(impatient)
+            return self.execute(statement, values, impatient)
+        finally:
+            self._shared.release()
+
+    def execute(
+        self, statement: str, values: Mapping[str, object], impatient: Impatient
+    ) -> list[Row]:
+        """Run a statement once. It blocks, and raises `StoreError` or one of its kinds."""
+        began = time.monotonic()
+        try:
+            with self._connection(impatient) as connection:
+                rows = self._rows(connection, statement, values, impatient)
         except (psycopg.Error, UnicodeError) as error:
             failure = self._failure(error)
+        else:
+            self._down = None
+            return rows
+        if isinstance(failure, Outage):
+            self._down = str(failure)
+            self._note_trouble(began)
         # Raised out here, since the frames behind psycopg's own error hold the password.
         raise failure
+
+    def gone(self) -> Outage:
+        """Return the error for a caller that waits no longer."""
+        return Outage(self._down or f"cannot use the journal {self.address}: {_SILENT}")
+
+    def _give_up_if(self, impatient: Impatient) -> None:
+        """A thousand callers that are queued must not each find out for themselves."""
+        if self._down and impatient():
+            raise self.gone()
+
+    def _note_trouble(self, since: float) -> None:
+        first, last = self._trouble
+        self._trouble = first if since - last < _CALM_SECONDS else since, time.monotonic()
 
     def explain(self, verb: str, error: Exception) -> StoreError:
         if isinstance(error, StoreError):
@@ -144,14 +202,14 @@ class Connections:
         return Outage(message) if passing and self._reached else StoreError(message)
 
     @contextmanager
-    def _connection(self) -> Iterator[psycopg.Connection[Row]]:
+    def _connection(self, impatient: Impatient) -> Iterator[psycopg.Connection[Row]]:
         try:
             owner, connection = self._idle.pop()
         except IndexError:
             owner = None
         # A forked child must leave its parent's connections alone.
         if owner != os.getpid():
-            connection = self._connect()
+            connection = self._connect(impatient)
         try:
             yield connection
         except psycopg.errors.UniqueViolation:
@@ -164,10 +222,10 @@ class Connections:
             raise
         self._idle.append((os.getpid(), connection))
 
-    def _connect(self) -> psycopg.Connection[Row]:
+    def _connect(self, impatient: Impatient) -> psycopg.Connection[Row]:
         connection = self._open()
         try:
-            if (version := self._version(connection)) != FORMAT_VERSION:
+            if (version := self._version(connection, impatient)) != FORMAT_VERSION:
                 raise StoreError(
                     f"{self.address} holds a journal of format {version}, and this teamrunner "
                     f"reads format {FORMAT_VERSION}; upgrade teamrunner"
@@ -178,40 +236,97 @@ class Connections:
         self._reached = True
         return connection
 
-    def _version(self, connection: psycopg.Connection[Row]) -> object:
+    def _version(self, connection: psycopg.Connection[Row], impatient: Impatient) -> object:
         """Return the format of the tables, which are made first if they are not there."""
-        if connection.execute("SELECT to_regclass('teamrunner_format')").fetchone() == (None,):
+        if self._rows(connection, _FORMAT_TABLE, {}, impatient) == [(None,)]:
             # One message is one transaction. Those that wait for the lock then find the tables.
             with suppress(psycopg.errors.DuplicateTable, psycopg.errors.UniqueViolation):
-                connection.execute(
+                connection.pgconn.send_query(
                     f"SELECT pg_advisory_xact_lock({_CREATION_LOCK});"
                     f"CREATE TABLE teamrunner_format AS SELECT {FORMAT_VERSION} AS version;"
                     f"{self._schema}".encode()
                 )
-        return connection.execute("SELECT max(version) FROM teamrunner_format").fetchall()[0][0]
+                self._result(connection.pgconn, _HUNG_SECONDS, impatient)
+        query = "SELECT max(version) FROM teamrunner_format"
+        return self._rows(connection, query, {}, impatient)[0][0]
+
+    def _rows(
+        self,
+        connection: psycopg.Connection[Row],
+        statement: str,
+        values: Mapping[str, object],
+        impatient: Impatient,
+    ) -> list[Row]:
+        """Speak to libpq itself. A cursor has no time limit, and takes three times the CPU.
+
+        `$blind` is for how long we may have been out of touch with the database.
+        """
+        text, names = _numbered(statement)
+        blind = min(self.trouble_seconds, OUTAGE_SECONDS + _CALM_SECONDS)
+        given = [blind if name == "blind" else values[name] for name in names]
+        data = [v if v is None or isinstance(v, bytes) else str(v).encode() for v in given]
+        connection.pgconn.send_query_params(
+            text,
+            data,
+            [_TYPES.get(type(value), 0) for value in given],
+            [isinstance(value, bytes) for value in given],
+            Format.BINARY,
+        )
+        seconds = _HUNG_SECONDS + sum(len(each or b"") for each in data) / _BYTES_PER_SECOND
+        result = self._result(connection.pgconn, seconds, impatient)
+        return _loaders.rows_of(result) if result.ntuples else []
+
+    def _result(self, pgconn: PGconn, seconds: float, impatient: Impatient) -> PGresult:
+        """Return the last result of what was sent, unless the server is silent for so long."""
+
+        def wait(*, writing: bool) -> None:
+            since = time.monotonic()
+            while not _is_ready(pgconn.socket, writing, _SLOW_SECONDS):
+                if self._reached:
+                    self._note_trouble(since)
+                if time.monotonic() - since > seconds or impatient():
+                    raise psycopg.OperationalError(_SILENT)
+            pgconn.consume_input()
+
+        while pgconn.flush():
+            wait(writing=True)
+        results = []
+        while True:
+            while pgconn.is_busy():
+                wait(writing=False)
+            if (result := pgconn.get_result()) is None:
+                break
+            results.append(result)
+        for result in results:
+            if result.error_field(DiagnosticField.SQLSTATE):
+                raise psycopg.errors.error_from_result(result)
+            if result.status == ExecStatus.FATAL_ERROR:
+                raise psycopg.OperationalError(result.error_message.decode(errors="replace"))
+        return results[-1]
 
 
-def _rows(
-    connection: psycopg.Connection[Row], statement: str, values: Mapping[str, object]
-) -> list[Row]:
-    """Make one call to libpq. A cursor would take three times the CPU, on the path of each task."""
-    text, names = _numbered(statement)
-    given = [values[name] for name in names]
-    result = connection.pgconn.exec_params(
-        text,
-        [v if v is None or isinstance(v, bytes) else str(v).encode() for v in given],
-        [_TYPES.get(type(value), 0) for value in given],
-        [isinstance(value, bytes) for value in given],
-        Format.BINARY,
-    )
-    if result.status == ExecStatus.FATAL_ERROR:
-        if result.error_field(DiagnosticField.SQLSTATE):
-            raise psycopg.errors.error_from_result(result)
-        raise psycopg.OperationalError(result.error_message.decode(errors="replace"))
-    if not result.ntuples:
-        return []
-    (loader := Transformer(connection)).set_pgresult(result)
-    return loader.load_rows(0, result.ntuples, tuple)
+def _is_ready(socket: int, writing: bool, seconds: float) -> bool:
+    if sys.platform == "win32":
+        return any(select.select([socket], [socket] * writing, [socket], seconds))
+    # `select` takes no descriptor above 1023.
+    (poll := select.poll()).register(socket, select.POLLIN | select.POLLOUT * writing)
+    return bool(poll.poll(seconds * 1_000))
+
+
+class _Loaders(threading.local):
+    """Turns results into rows. To make one takes longer than most results do to load."""
+
+    def __init__(self) -> None:
+        self._transformer = Transformer()
+
+    def rows_of(self, result: PGresult) -> list[Row]:
+        self._transformer.set_pgresult(result)
+        rows = self._transformer.load_rows(0, result.ntuples, tuple)
+        self._transformer.set_pgresult(None)
+        return rows
+
+
+_loaders = _Loaders()
 
 
 @cache
@@ -221,21 +336,25 @@ def _numbered(statement: str) -> tuple[bytes, list[str]]:
     return _PARAMETER.sub(lambda m: f"${names.index(m[1]) + 1}", statement).encode(), names
 
 
-def pauses(seconds: float) -> Iterator[float]:
-    """Yield how long to wait before each next try, for this many seconds."""
-    deadline, pause = time.monotonic() + seconds, 0.01
-    while time.monotonic() < deadline:
-        yield pause
-        pause = min(pause * 2, 0.5)
+def _pauses() -> Iterator[float]:
+    return chain((0.01, 0.02, 0.05, 0.1, 0.2), repeat(0.5))
 
 
-def retrying(function: Callable[[], T], seconds: float | None = None) -> T:
+def _at_most_an_outage(impatient: Impatient) -> Impatient:
+    began = time.monotonic()
+    return lambda: time.monotonic() - began > OUTAGE_SECONDS or impatient()
+
+
+def retrying(function: Callable[[Impatient], T], impatient: Impatient) -> T:
     """Call a function until it meets no outage, blocking meanwhile."""
-    for pause in pauses(OUTAGE_SECONDS if seconds is None else seconds):
-        with suppress(Outage):
-            return function()
-        time.sleep(pause)
-    return function()
+    limit, pauses = _at_most_an_outage(impatient), _pauses()
+    while True:
+        try:
+            return function(limit)
+        except Outage:
+            if limit():
+                raise
+        time.sleep(next(pauses))
 
 
 def _close_all(idle: list[tuple[int, psycopg.Connection[Row]]]) -> None:

@@ -488,6 +488,12 @@ def read_message(connection: Connection, run_id: str, number: int) -> InboxMessa
     return InboxMessage(number, message)
 
 
+def last_answer_and_cancel(connection: Connection, run_id: str) -> tuple[int, int]:
+    query = "SELECT CAST(last_answer AS INTEGER), CAST(last_cancel AS INTEGER) FROM listing"
+    answer, cancel = connection.execute(f"{query} WHERE run_id = ?", (run_id,)).fetchone() or (0, 0)
+    return answer or 0, cancel or 0
+
+
 def last_message_id(connection: Connection) -> int:
     return connection.execute("SELECT max(id) FROM inbox").fetchone()[0] or 0
 

@@ -77,12 +77,30 @@ class Reader:
     """Reads a store for all its followers in one thread."""
 
     def __init__(self, next_page: NextPage, changed: Changed) -> None:
-        self.next_page = next_page
+        self._next_page = next_page
         self._changed = changed
         self._tails: WeakValueDictionary[tuple[str, float | None], _Tail] = WeakValueDictionary()
         self._waiting: dict[anyio.Event, tuple[_Tail, int]] = {}
+        self._reads: dict[tuple[str, float | None, int], tuple[anyio.Event, list[EventPage]]] = {}
         self._leader: anyio.Event | None = None
         self._next_poll, self._pauses = 0.0, 0
+
+    async def read(self, run_id: str, last: EventPage) -> EventPage:
+        """Return the next page. Followers that start or lag together parse it once."""
+        if reading := self._reads.get(key := (run_id, last.started_at, last.cursor)):
+            await reading[0].wait()
+            # A read that began before we asked cannot say that the run is over.
+            for page in reading[1]:
+                if page.owned or page.more:
+                    return page
+            return await self._next_page(run_id, last)
+        done, pages = self._reads[key] = anyio.Event(), []
+        try:
+            pages.append(await self._next_page(run_id, last))
+            return pages[0]
+        finally:
+            del self._reads[key]
+            done.set()
 
     def tail(self, run_id: str, page: EventPage) -> _Tail:
         tail = self._tails.get(key := (run_id, page.started_at))
@@ -115,12 +133,13 @@ class Reader:
         cursors = {t.run_id: t.last.cursor for t in sorted(tails, key=lambda t: -t.last.cursor)}
         try:
             changed = await self._changed(cursors)
-        except Exception:
-            changed = cursors
-        try:
             for tail in tails:
                 if tail.run_id in changed or tail.last.cursor != cursors[tail.run_id]:
                     await self._extend(tail)
+        except Exception:
+            # Each follower then meets the error itself, and all at once.
+            for tail in tails:
+                tail.closed = True
         finally:
             for woken, (tail, cursor) in self._waiting.items():
                 if tail.has_news(cursor):
@@ -131,10 +150,7 @@ class Reader:
             self._next_poll = time.monotonic() + _POLL_SECONDS * self._pauses
 
     async def _extend(self, tail: _Tail) -> None:
-        try:
-            tail.add(await self.next_page(tail.run_id, tail.last))
-        except Exception:
-            tail.closed = True
+        tail.add(await self.read(tail.run_id, tail.last))
         # The tails of a run that had no event yet are found by its start from now on.
         if not tail.closed:
             self._tails.setdefault((tail.run_id, tail.last.started_at), tail)
@@ -158,20 +174,28 @@ class Follower:
         self._after = after
         self._page = EventPage(more=True)
         self._tail: _Tail | None = None
-        self._ready: deque[Event] = deque()
+        # Both have the next event last. `_ready` is what comes before the next checkpoint.
+        self._ready: list[Event] = []
+        self._rest: list[Event] = []
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Event:
-        if not len(self._ready) % _EVENTS_PER_CHECKPOINT:
-            await anyio.lowlevel.checkpoint()
-        while not self._ready:
+        if not self._ready:
+            await self._refill()
+        return self._ready.pop()
+
+    async def _refill(self) -> None:
+        await anyio.lowlevel.checkpoint()
+        while not self._rest:
             self._page = page = await self._next_page()
-            self._ready += [event for event in page.events if event.seq > self._after]
-            if self._ready:
-                self._after = self._ready[-1].seq
-        return self._ready.popleft()
+            self._rest = [*reversed(page.events)]
+            while self._rest and self._rest[-1].seq <= self._after:
+                self._rest.pop()
+        self._after = self._rest[0].seq
+        self._ready = self._rest[-_EVENTS_PER_CHECKPOINT:]
+        del self._rest[-_EVENTS_PER_CHECKPOINT:]
 
     async def _next_page(self) -> EventPage:
         reader = self._reader = self._reader or self._find_reader()
@@ -183,6 +207,6 @@ class Follower:
         # Whatever an owner stores, it stores before it lets go.
         elif not (page.more or page.owned):
             raise StopAsyncIteration
-        page = await reader.next_page(self._run_id, page)
+        page = await reader.read(self._run_id, page)
         self._tail = reader.tail(self._run_id, page) if page.owned and not page.more else None
         return page

@@ -1,7 +1,7 @@
-"""The `Journal` of our own stores, and the one thread that writes for all of a store's runs.
+"""The `Journal` of our own stores, and the `Writer` that serves all of a store's runs.
 
 Each journal queues batches of events. The `Writer` commits all that are queued together, through
-its `Backend`, and between commits has that look for messages and renew leases.
+its `Backend`, and often has that look for messages and renew leases.
 """
 
 import asyncio
@@ -34,7 +34,7 @@ _POSTED = threading.Lock()
 
 
 class Backend(Protocol):
-    """The database behind a `Writer`. Only the writer's thread calls what blocks."""
+    """The database behind a `Writer`. Only the writer's threads call what blocks."""
 
     def write(self, batches: Sequence["Batch"]) -> None:
         """Store the batches in order. It calls `fail` for a run that it leaves out, or raises."""
@@ -113,6 +113,14 @@ class BatchJournal:
     def is_empty(self) -> bool:
         return not self._last.head.batches
 
+    @property
+    def is_abandoned(self) -> bool:
+        return self.failed and self._last.settled
+
+    @property
+    def is_finished(self) -> bool:
+        return self._closed and self._last.settled
+
     def leased(self, since: tuple[float, float], seconds: float) -> None:
         """Note that nobody can take the run for this long after these `clocks`."""
         self._sure_until = since[0] + seconds, since[1] + seconds
@@ -120,6 +128,14 @@ class BatchJournal:
     def fail(self, error: Exception) -> None:
         """Store no more, since after a lost batch any later one would leave a gap."""
         self.failed, self.error = True, self.error or error
+
+    def abandon(self, error: Exception) -> None:
+        """Fail, and have nobody wait for what is pending, which may still be stored."""
+        self.fail(error)
+        with self._writer.mutex:
+            (batch := self._last).settled = True
+            self._writer.settled.notify_all()
+        _wake([(batch.awaited, self)] if batch.awaited else [])
 
     def append(self, events: Sequence[Event], acknowledge: int = 0) -> None:
         kept = [event for event in events if type(event) is not TextDelta]
@@ -151,8 +167,8 @@ class BatchJournal:
         if committed := self.hurry():
             await committed.wait()
         # An owner that was frozen or cut off must not act until it knows that it still is one.
-        while not (self._is_sure() or self.error):
-            await self._writer.wait(self, self._is_sure)
+        while not (self.is_sure() or self.error):
+            await self._writer.wait(self, self.is_sure)
         self.raise_error()
 
     async def receive(self) -> InboxMessage:
@@ -188,10 +204,11 @@ class BatchJournal:
             self._closed = True
             self._writer.settled.wait_for(lambda: self._last.settled)
 
-    def _is_sure(self) -> bool:
+    def is_sure(self, seconds: float = 0) -> bool:
+        """Say whether nobody can take the run for at least this long."""
         if (until := self._sure_until) is None or self._closed:
             return True
-        return time.monotonic() < until[0] and time.time() < until[1]
+        return time.monotonic() + seconds < until[0] and time.time() + seconds < until[1]
 
     def _summary_of(self, first: Event) -> Summary:
         body = to_json(summary_of(first, self._parent))
@@ -206,9 +223,12 @@ def _serialisers() -> dict[type, Callable[..., bytes]]:
 
 
 class Writer:
-    """The thread that commits for all of a store's runs. `mutex` guards all that is queued."""
+    """The thread that commits for all of a store's runs. `mutex` guards all that is queued.
 
-    def __init__(self, backend: Backend) -> None:
+    It polls between commits or, if it `polls_apart`, in a second thread, which no commit delays.
+    """
+
+    def __init__(self, backend: Backend, *, polls_apart: bool = False) -> None:
         self.backend = backend
         self.mutex = threading.Lock()
         self.settled = threading.Condition(self.mutex)
@@ -218,8 +238,13 @@ class Writer:
         self._urgent = self._closing = False
         self._waiting: dict[anyio.Event, tuple[BatchJournal, Callable[[], bool]]] = {}
         self._next_poll = time.monotonic() + POLL_SECONDS
-        self._thread = threading.Thread(target=self._run, name="teamrunner-journal", daemon=True)
-        self._thread.start()
+        self._polls_apart = polls_apart
+        self._threads = [
+            threading.Thread(target=target, name="teamrunner-journal", daemon=True)
+            for target in ((self._run, self._keep_polling) if polls_apart else (self._run,))
+        ]
+        for thread in self._threads:
+            thread.start()
 
     def put(self, batch: Batch) -> None:
         if not self._queue:
@@ -244,7 +269,7 @@ class Writer:
     @property
     def is_alive(self) -> bool:
         """False once it is stopped, and in a forked child."""
-        return not self._closing and self._thread.is_alive()
+        return not self._closing and self._threads[0].is_alive()
 
     def stop(self) -> None:
         """Have the thread end. All its journals are closed by now, so nothing is queued."""
@@ -253,20 +278,26 @@ class Writer:
             self._work.notify()
 
     def join(self) -> None:
-        self._thread.join()
+        for thread in self._threads:
+            thread.join()
 
     def _run(self) -> None:
         with closing(self.backend):
             while not self._closing:
                 if batches := self._next_batches():
                     self._commit(batches)
-                if time.monotonic() >= self._next_poll:
+                if not self._polls_apart and time.monotonic() >= self._next_poll:
                     self._poll()
+
+    def _keep_polling(self) -> None:
+        while not self._closing:
+            time.sleep(POLL_SECONDS)
+            self._poll()
 
     def _next_batches(self) -> list[Batch]:
         with self.mutex:
             if not (self._queue or self._closing):
-                self._work.wait(self._next_poll - time.monotonic())
+                self._work.wait(None if self._polls_apart else self._next_poll - time.monotonic())
             if self._queue:
                 self._work.wait_for(lambda: self._urgent, _LINGER_SECONDS)
             batches, self._queue, self._urgent = self._queue, [], False

@@ -115,7 +115,9 @@ class RunInfo:
     ) -> "RunInfo":
         """Describe a run by its stored events and the messages that it has not acknowledged."""
         head, summary = Head().after(events, 1), summary_of(events[0], parent)
-        return info_of(run_id, summary, head, owned=owned, **unread_kinds(unread))
+        kinds = set(map(type, unread))
+        answered, cancelled = QuestionAnswered in kinds, RunStopping in kinds
+        return info_of(run_id, summary, head, owned=owned, answered=answered, cancelled=cancelled)
 
 
 def summary_of(first: Event, parent: str | None) -> dict[str, Any]:
@@ -124,11 +126,6 @@ def summary_of(first: Event, parent: str | None) -> dict[str, Any]:
         raise ValueError(f"a run's first event must be run_started, not {first.type}")
     fields = {"goal": first.goal, "team": first.team, "metadata": first.metadata}
     return {"started_at": first.time, **fields, "parent": parent}
-
-
-def unread_kinds(unread: Iterable[Message]) -> dict[str, bool]:
-    kinds = set(map(type, unread))
-    return {"answered": QuestionAnswered in kinds, "cancelled": RunStopping in kinds}
 
 
 def info_of(run_id: str, summary: Mapping[str, Any], head: Head, **facts: bool) -> RunInfo:

@@ -6,16 +6,19 @@ checks that number in the same statement. Whatever users wrote is kept as `bytea
 """
 
 import json
+import math
 import secrets
 import threading
 import time
 from collections.abc import AsyncIterator, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import asynccontextmanager, suppress
 from functools import partial
+from typing import cast
 
 import anyio
 from pydantic_core import to_json
 
+from teamrunner.calls.task_group import plain_task_group
 from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.events import Event, QuestionAnswered, RunStopping, parse_event
 from teamrunner.core.inbox import Message
@@ -50,6 +53,8 @@ _BATCHES_PER_PAGE = 200
 _STATEMENT_BYTES = 32 * 2**20
 # A run that could not be freed is free when its lease is over.
 _RELEASE_SECONDS = 2
+# How long a run that is being shut down still waits for a database that is failing.
+_SHUTDOWN_SECONDS = 10
 _REMEMBERED_WRITES = 100
 
 _OF_A_RUN = "run_id bytea REFERENCES teamrunner_runs ON DELETE CASCADE"
@@ -85,14 +90,16 @@ CREATE TABLE teamrunner_accounts (
 """
 
 _HEAD = ", ".join(Head._fields)
-_OWNED = "(owner IS NOT NULL AND lease_until > now())"
+# A lease that ran out in an outage counts until its owner has had the time to renew it.
+_NOW = "now() - make_interval(secs => $blind)"
+_OWNED = f"(owner IS NOT NULL AND lease_until > {_NOW})"
 _RUNNING = f"({_OWNED} AND stop_reason IS NULL)"
 _LEASE = "now() + make_interval(secs => $lease)"
 
 _TAKE = f"""
 INSERT INTO teamrunner_runs AS r (run_id, owner, lease_until) VALUES ($run, $owner, {_LEASE})
 ON CONFLICT (run_id) DO UPDATE SET owner = excluded.owner, lease_until = excluded.lease_until
-WHERE r.owner IS NULL OR r.owner = excluded.owner OR r.lease_until <= now()
+WHERE r.owner IS NULL OR r.owner = excluded.owner OR r.lease_until <= {_NOW}
 RETURNING messages, {_HEAD}
 """
 _RELEASE = """
@@ -102,17 +109,24 @@ WITH unstarted AS (
 UPDATE teamrunner_runs SET owner = NULL, lease_until = NULL
 WHERE run_id = $run AND owner = $owner AND batches > 0
 """
+# It waits for no row, so that it cannot deadlock, and no run can cost another its lease.
 _RENEW = f"""
-UPDATE teamrunner_runs SET lease_until = {_LEASE}
-WHERE owner = ANY($owners::bigint[]) RETURNING owner
+WITH renewed AS (
+    UPDATE teamrunner_runs SET lease_until = greatest(lease_until, {_LEASE}) WHERE run_id IN (
+        SELECT run_id FROM teamrunner_runs WHERE owner = ANY($owners::bigint[])
+        FOR NO KEY UPDATE SKIP LOCKED
+    ) RETURNING owner
+)
+SELECT owner, owner IN (TABLE renewed) FROM teamrunner_runs WHERE owner = ANY($owners::bigint[])
 """
 _POSTED = f"""
 SELECT run_id, owner, messages FROM teamrunner_runs WHERE {_OWNED} AND messages > acknowledged
 """
 # A run is at the batch before this one or, if this statement is a repeat, at this one.
-_WRITE = """
+_WRITE = f"""
 WITH moved AS (
     UPDATE teamrunner_runs r SET
+        lease_until = greatest(r.lease_until, {_LEASE}),
         batches = b.batches, updated_at = b.updated_at, stop_reason = b.stop_reason,
         acknowledged = b.acknowledged, interrupted = b.interrupted, cancelled = b.cancelled,
         started_at = coalesce(b.started_at, r.started_at), labels = coalesce(b.labels, r.labels),
@@ -132,10 +146,10 @@ WITH moved AS (
 SELECT owner FROM moved
 """
 _READ = f"""
-SELECT started_at, {_OWNED}, batches, ARRAY(
-    SELECT body FROM teamrunner_batches b WHERE b.run_id = r.run_id AND number > $cursor
+SELECT started_at, {_OWNED}, batches, body FROM teamrunner_runs r LEFT JOIN LATERAL (
+    SELECT number, body FROM teamrunner_batches b WHERE b.run_id = r.run_id AND number > $cursor
     ORDER BY number LIMIT {_BATCHES_PER_PAGE}
-) FROM teamrunner_runs r WHERE run_id = $run
+) b ON true WHERE run_id = $run ORDER BY number
 """
 _CURSORS = f"""
 SELECT run_id, batches FROM teamrunner_runs WHERE run_id = ANY($runs::bytea[]) AND {_OWNED}
@@ -145,7 +159,7 @@ SELECT run_id, summary, {_OWNED}, last_answer > acknowledged, last_cancel > ackn
 FROM teamrunner_runs WHERE {{}} ORDER BY started_at DESC, run_id DESC LIMIT $limit
 """
 # It also takes the rows of owners that died before they stored an event.
-_REMOVE = """
+_REMOVE = f"""
 WITH named AS (
     SELECT run_id, owner FROM teamrunner_runs WHERE run_id = ANY($runs::bytea[]) FOR UPDATE
 ), lost AS (
@@ -154,7 +168,10 @@ WITH named AS (
     DELETE FROM teamrunner_runs
     WHERE run_id IN (SELECT run_id FROM named) AND NOT EXISTS (SELECT FROM lost)
 ), unstarted AS (
-    DELETE FROM teamrunner_runs WHERE started_at IS NULL AND lease_until <= now()
+    DELETE FROM teamrunner_runs WHERE run_id IN (
+        SELECT run_id FROM teamrunner_runs WHERE started_at IS NULL AND lease_until <= {_NOW}
+        FOR UPDATE SKIP LOCKED
+    )
 )
 SELECT run_id FROM lost
 """
@@ -170,16 +187,15 @@ SELECT run_id, messages, $key::bytea, $token, $body FROM counted RETURNING numbe
 """
 _WAS_POSTED = "SELECT 1 FROM teamrunner_inbox WHERE run_id = $run AND token = $token"
 _UNREAD = """
-SELECT acknowledged, ARRAY(
-    SELECT body FROM teamrunner_inbox i WHERE i.run_id = r.run_id AND number > acknowledged
-    ORDER BY number
-) FROM teamrunner_runs r WHERE run_id = $run AND batches > 0
+SELECT number, body FROM teamrunner_runs r LEFT JOIN teamrunner_inbox i
+    ON i.run_id = r.run_id AND number > acknowledged AND number > $after
+WHERE r.run_id = $run AND batches > 0 ORDER BY number
 """
 _MESSAGE = "SELECT body FROM teamrunner_inbox WHERE run_id = $run AND number = $number"
 _PUT_BLOB = """
 WITH run AS (
     SELECT run_id FROM teamrunner_runs
-    WHERE run_id = $run AND ($owner::bigint IS NULL OR owner = $owner) FOR SHARE
+    WHERE run_id = $run AND ($owner::bigint IS NULL OR owner = $owner) FOR KEY SHARE
 ), added AS (
     INSERT INTO teamrunner_blobs SELECT run_id, $key, $data FROM run ON CONFLICT DO NOTHING
 )
@@ -239,20 +255,33 @@ class PostgresStore(Store):
     @asynccontextmanager
     async def take(self, run_id: str, parent: str | None = None) -> AsyncIterator[Journal]:
         """Become the run's only owner. Leaving raises a failed write that no `flush` has."""
-        held, journal = ExitStack(), _Owner(checked_id(run_id), parent)
+        owner = _Owner(checked_id(run_id), parent)
         try:
-            await self._database.complete(partial(self._take, held, journal))
-            try:
-                yield journal
-            finally:
-                if committed := journal.hurry():
-                    # Here an outage holds no thread.
-                    with anyio.CancelScope(shield=True):
-                        await committed.wait()
+            await self._database.call(partial(self._take, owner))
+            yield owner
+            if committed := owner.hurry():
+                await committed.wait()
         finally:
-            await run_to_completion(held.close)
-        if not journal.reported:
-            journal.raise_error()
+            owner.wait_at_most(_SHUTDOWN_SECONDS)
+            await run_to_completion(partial(self._leave, owner, time.monotonic()))
+        if not owner.reported:
+            owner.raise_error()
+
+    @asynccontextmanager
+    async def _watching(self, run_id: str) -> AsyncIterator[None]:
+        owner, left = self._backend.owners[run_id], anyio.Event()
+
+        async def watch() -> None:
+            try:
+                await left.wait()
+            finally:
+                if not left.is_set():
+                    owner.wait_at_most(_SHUTDOWN_SECONDS)
+
+        async with plain_task_group() as group:
+            group.start_soon(watch, name="teamrunner shutdown")
+            yield
+            left.set()
 
     async def read(self, run_id: str, cursor: int = 0) -> EventPage:
         # Each new run reads itself once it is taken, which is not worth a statement.
@@ -262,7 +291,10 @@ class PostgresStore(Store):
         rows = await self._database.query(_READ, {"run": run_id.encode(), "cursor": cursor})
         if not rows:
             return EventPage()
-        ((started_at, owned, batches, bodies),) = rows
+        (started_at, owned, batches, _), bodies = (
+            rows[0],
+            [row[-1] for row in rows if row[-1] is not None],
+        )
         if len(bodies) != max(0, min(batches - cursor, _BATCHES_PER_PAGE)):
             raise self._backend.damaged(run_id)
         events = await anyio.to_thread.run_sync(self._backend.parse, bodies) if bodies else []
@@ -276,7 +308,10 @@ class PostgresStore(Store):
 
     async def find(self, query: RunQuery) -> list[RunInfo]:
         conditions = ["started_at IS NOT NULL"]
-        values: dict[str, object] = {"limit": query.limit, "status": query.status}
+        values: dict[str, object] = {
+            "limit": query.limit and min(query.limit, 2**62),
+            "status": query.status,
+        }
         if query.run_id is not None:
             conditions.append("run_id = $run")
             values["run"] = query.run_id.encode()
@@ -320,12 +355,11 @@ class PostgresStore(Store):
             return bool(await self._database.query(_WAS_POSTED, values))
         return True
 
-    async def unread(self, run_id: str) -> list[InboxMessage]:
-        rows = await self._database.query(_UNREAD, {"run": (id_ := checked_id(run_id)).encode()})
-        if not rows:
-            raise unknown_run(id_)
-        ((read, bodies),) = rows
-        return [self._backend.parse_message(n, body) for n, body in enumerate(bodies, read + 1)]
+    async def unread(self, run_id: str, after: int = 0) -> list[InboxMessage]:
+        values = {"run": (run_id := checked_id(run_id)).encode(), "after": after}
+        if not (rows := await self._backend.query(run_id, _UNREAD, values)):
+            raise unknown_run(run_id)
+        return [self._backend.parse_message(number, body) for number, body in rows if number]
 
     def blobs(self, run_id: str) -> BlobStore:
         return _Blobs(self._backend, checked_id(run_id))
@@ -338,54 +372,58 @@ class PostgresStore(Store):
         values = {"name": clean(name).encode(), "data": data, "version": version, "token": _token()}
         tries = 0
 
-        def write() -> bool:
+        def write(impatient: "pg.Impatient") -> bool:
             nonlocal tries
             tries += 1
-            written = self._database.shared(_WRITE_ACCOUNT if version else _NEW_ACCOUNT, values)
+            statement = _WRITE_ACCOUNT if version else _NEW_ACCOUNT
+            written = self._database.shared(statement, values, impatient)
             if written or tries == 1:
                 return bool(written)
             # An earlier try may have been committed, and others' writes after it.
-            for latest, ours in self._database.shared(_ACCOUNT_WRITES, values):
+            for latest, ours in self._database.shared(_ACCOUNT_WRITES, values, impatient):
                 if ours or latest - version <= _REMEMBERED_WRITES:
                     return bool(ours)
                 raise StoreError(f"cannot tell whether account {quote(name)} was written")
             return False
 
-        return await self._database.complete(write)
+        return await self._database.call(write)
 
     # The rest blocks, and runs in threads.
 
-    def _take(self, held: ExitStack, owner: "_Owner") -> None:
+    def _take(self, owner: "_Owner", impatient: "pg.Impatient") -> None:
         backend, run_id = self._backend, owner.run_id
-        if backend.owners.get(run_id) is not owner:
-            backend.admit(owner)
-            held.callback(self._leave, owner)
-        writer = backend.writer
-        assert writer is not None
         values = {"run": run_id.encode(), "owner": owner.token, "lease": backend.lease_seconds}
-        since = clocks()
-        try:
-            rows = self._database.shared(_TAKE, values)
-        except pg.Outage:
-            # It may have been taken all the same.
+        with owner.moving:
+            if owner.has_left:
+                return
+            writer, since = backend.admit(owner), clocks()
+            # A statement that fails may have taken it all the same.
             owner.may_have_run = True
-            raise
-        if not rows:
-            raise busy(run_id)
-        ((posted, *head),) = rows
-        owner.begin(writer, Head(*head), posted)
-        owner.leased(since, backend.lease_seconds * _SURE_PART)
-        owner.has_run = owner.may_have_run = True
-        writer.journals[run_id] = owner
-        held.callback(writer.journals.pop, run_id)
-        held.callback(owner.close)
+            if not (rows := self._database.shared(_TAKE, values, impatient)):
+                owner.may_have_run = False
+                raise busy(run_id)
+            ((posted, *head),) = rows
+            owner.begin(writer, Head(*head), posted)
+            owner.leased(since, backend.lease_seconds * _SURE_PART)
+            owner.has_run = True
+            writer.journals[run_id] = owner
 
-    def _leave(self, owner: "_Owner") -> None:
-        values = {"run": owner.run_id.encode(), "owner": owner.token}
+    def _leave(self, owner: "_Owner", since: float) -> None:
+        def impatient() -> bool:
+            return owner.impatient() or time.monotonic() - since > _RELEASE_SECONDS
+
+        backend, values = self._backend, {"run": owner.run_id.encode(), "owner": owner.token}
+        with owner.moving:
+            owner.has_left = True
+        if owner.has_run:
+            assert backend.writer
+            owner.close()
+            del backend.writer.journals[owner.run_id]
         if owner.may_have_run:
             with suppress(StoreError):
-                pg.retrying(partial(self._database.shared, _RELEASE, values), _RELEASE_SECONDS)
-        del self._backend.owners[owner.run_id]
+                pg.retrying(partial(self._database.shared, _RELEASE, values), impatient)
+        if backend.owners.get(owner.run_id) is owner:
+            del backend.owners[owner.run_id]
 
 
 class _Owner(BatchJournal):
@@ -394,7 +432,17 @@ class _Owner(BatchJournal):
     def __init__(self, run_id: str, parent: str | None) -> None:
         super().__init__(run_id, parent)
         self.token = _token()
-        self.has_run = self.may_have_run = False
+        # A take that is cancelled goes on in its thread, and must be over before it is undone.
+        self.moving = threading.Lock()
+        self.has_run = self.may_have_run = self.has_left = False
+        self._deadline = math.inf
+
+    def wait_at_most(self, seconds: float) -> None:
+        """Say how much longer a database that is failing is worth waiting for."""
+        self._deadline = min(self._deadline, time.monotonic() + seconds)
+
+    def impatient(self) -> bool:
+        return self.failed or time.monotonic() >= self._deadline
 
 
 class _Backend:
@@ -404,22 +452,22 @@ class _Backend:
         self.database = database
         self.lease_seconds = lease_seconds
         self.owners: dict[str, _Owner] = {}
-        self._renewed = clocks()
         self.writer: Writer | None = None
         self._mutex = threading.Lock()
         self._failing_since: float | None = None
 
-    def admit(self, owner: _Owner) -> None:
+    def admit(self, owner: _Owner) -> Writer:
         with self._mutex:
             # Even an owner whose lease is over keeps its run from others in this process.
             if self.owners.setdefault(owner.run_id, owner) is not owner:
                 raise busy(owner.run_id)
             if not (self.writer and self.writer.is_alive):
-                self.writer, self._failing_since = Writer(self), None
+                self.writer, self._failing_since = Writer(self, polls_apart=True), None
+            return self.writer
 
     def write(self, batches: Sequence[Batch]) -> None:
         for some in _statements(batches):
-            owners = [self.owners[batch.journal.run_id] for batch in some]
+            owners = [cast(_Owner, batch.journal) for batch in some]
             rows, parts, at = [], [], 1
             for batch, owner in zip(some, owners, strict=True):
                 parts.append(body := b"\n".join(batch.lines))
@@ -435,32 +483,56 @@ class _Backend:
                 "batches": to_json(rows).decode(),
                 "data": b"".join(parts),
                 "owners": _tokens(owners),
+                "lease": self.lease_seconds,
             }
-            written = pg.retrying(partial(self.database.execute, _WRITE, values))
-            for owner in _not_among(owners, written):
-                owner.fail(_lost(owner.run_id))
+            since = clocks()
+            written = pg.retrying(partial(self.database.execute, _WRITE, values), pg.never)
+            self._renewed(owners, {token: True for (token,) in written}, since)
 
     def poll(self, journals: dict[str, BatchJournal]) -> None:
         """An outage is not waited out here, since the next poll comes soon."""
         with self._mutex:
-            # Only now, so that runs which follow one another share a thread.
+            # Only now, so that runs which follow one another share the threads.
             if self.writer and not self.owners:
                 self.writer.stop()
                 return
+        owners = cast(list[_Owner], list(journals.values()))
+
+        def leaving() -> list[_Owner]:
+            return [owner for owner in owners if owner.impatient() and not owner.is_abandoned]
+
+        def execute(statement: str, **values: object) -> list["pg.Row"]:
+            return self.database.execute(statement, values, lambda: bool(leaving()))
+
         try:
-            self._renew(journals)
-            for name, token, posted in self.database.execute(_POSTED, {}):
+            margin, since = self.lease_seconds * (_SURE_PART - _RENEWAL_PART), clocks()
+            if due := [owner for owner in owners if not owner.is_sure(margin)]:
+                rows = execute(_RENEW, owners=_tokens(due), lease=self.lease_seconds)
+                self._renewed(due, dict(rows), since)
+            for name, token, posted in execute(_POSTED):
                 if (owner := self.owners.get(name.decode())) and owner.token == token:
                     owner.heard_of(posted)
         except pg.Outage:
             self._failing_since = self._failing_since or time.monotonic()
             if time.monotonic() - self._failing_since > pg.OUTAGE_SECONDS:
+                for owner in owners:
+                    owner.wait_at_most(0)
                 raise
         else:
             self._failing_since = None
+        finally:
+            for owner in leaving() if self.database.trouble_seconds else ():
+                owner.abandon(self.database.gone())
 
     def close(self) -> None:
         """The connections outlast the writer."""
+
+    async def query(
+        self, run_id: str, statement: str, values: Mapping[str, object]
+    ) -> list["pg.Row"]:
+        """Wait no longer than the run's owner here would, whose clean-up no cancel can reach."""
+        owner = self.owners.get(run_id)
+        return await self.database.query(statement, values, owner.impatient if owner else pg.never)
 
     async def message(self, run_id: str, number: int) -> InboxMessage:
         values = {"run": run_id.encode(), "number": number}
@@ -495,21 +567,16 @@ class _Backend:
             "upgrade teamrunner"
         )
 
-    def _renew(self, journals: dict[str, BatchJournal]) -> None:
-        now = clocks()
-        passed = max(abs(a - b) for a, b in zip(now, self._renewed, strict=True))
-        if passed < self.lease_seconds * _RENEWAL_PART:
-            return
-        owners = [each for each in list(journals.values()) if isinstance(each, _Owner)]
-        values = {"owners": _tokens(owners), "lease": self.lease_seconds}
-        for owner in _not_among(owners, self.database.execute(_RENEW, values)):
-            # One that has left meanwhile freed its run itself.
-            if journals.get(owner.run_id) is owner:
-                owner.fail(_lost(owner.run_id))
-        self._renewed = now
+    def _renewed(
+        self, owners: Sequence[_Owner], found: Mapping[int, bool], since: tuple[float, float]
+    ) -> None:
+        """`found` has the owners that still are, and whether each one's lease was renewed."""
         for owner in owners:
-            if not owner.failed:
-                owner.leased(now, self.lease_seconds * _SURE_PART)
+            if found.get(owner.token):
+                owner.leased(since, self.lease_seconds * _SURE_PART)
+            # One that has left meanwhile, with nothing to write, freed its run itself.
+            elif owner.token not in found and not owner.is_finished:
+                owner.fail(_lost(owner.run_id))
 
 
 class _Blobs:
@@ -521,12 +588,12 @@ class _Blobs:
         owner = self._backend.owners.get(self._run_id)
         token = owner.token if owner and owner.has_run else None
         values = {"run": self._run_id.encode(), "owner": token, "key": key.encode(), "data": data}
-        if not await self._backend.database.query(_PUT_BLOB, values):
+        if not await self._backend.query(self._run_id, _PUT_BLOB, values):
             raise _lost(self._run_id) if token else unknown_run(self._run_id)
 
     async def get(self, key: str) -> bytes:
         values = {"run": self._run_id.encode(), "key": key.encode()}
-        for (data,) in await self._backend.database.query(_GET_BLOB, values):
+        for (data,) in await self._backend.query(self._run_id, _GET_BLOB, values):
             return bytes(data)
         raise KeyError(f"run {quote(self._run_id)} has no blob {key}")
 
@@ -543,11 +610,6 @@ def _statements(batches: Sequence[Batch]) -> Iterator[list[Batch]]:
         size += batch.size
     if some:
         yield list(some.values())
-
-
-def _not_among(owners: Sequence[_Owner], rows: Sequence["pg.Row"]) -> list[_Owner]:
-    found = {token for (token,) in rows}
-    return [owner for owner in owners if owner.token not in found]
 
 
 def _infos(rows: Sequence["pg.Row"]) -> list[RunInfo]:

@@ -2,14 +2,22 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+    nullcontext,
+    suppress,
+)
+from copy import copy
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, Protocol
 
 import anyio
+from anyio.lowlevel import current_token
 
 from teamrunner.core.budget import Budget
 from teamrunner.core.errors import FatalError, InboxError, TeamConfigError, TeamRunnerError
@@ -49,6 +57,8 @@ from teamrunner.store.listing import RunQuery, RunStatus
 # How long, and how often, a resume asks again for a run whose owner is about to let go.
 _HANDOVER_SECONDS = 5
 _HANDOVER_PAUSE_SECONDS = 0.05
+# A store remembers the state of this many runs, if they have this many events, for the inbox.
+_KEPT_VIEWS, _LONG_RUN_EVENTS = 16, 200
 
 
 class StoreError(FatalError):
@@ -138,8 +148,8 @@ class Store(ABC):
         """Add to a stored run's inbox, durably; or return False if it has ever had this `key`."""
 
     @abstractmethod
-    async def unread(self, run_id: str) -> list[InboxMessage]:
-        """Return a stored run's messages that no owner has acknowledged, in order."""
+    async def unread(self, run_id: str, after: int = 0) -> list[InboxMessage]:
+        """Return in order a run's unacknowledged messages whose numbers are above `after`."""
 
     @abstractmethod
     def blobs(self, run_id: str) -> BlobStore:
@@ -164,6 +174,14 @@ class Store(ABC):
         """Of runs that are followed, return at least those that have passed their cursor or have
         no owner. The others are not read."""
         return cursors.keys()
+
+    def _watching(self, run_id: str) -> AbstractAsyncContextManager[None]:
+        """Surround a run that was taken, to hear of a cancel that its shielded end keeps out."""
+        return nullcontext()
+
+    @cached_property
+    def _views(self) -> dict[tuple[str, object], "_View"]:
+        return {}
 
     async def runs(
         self,
@@ -194,12 +212,12 @@ class Store(ABC):
 
     async def events(self, run_id: str) -> list[Event]:
         """Return the events that a run has stored so far."""
-        return (await _read_all(self, checked_id(run_id)))[0]
+        return (await _read_on(self, checked_id(run_id), EventPage()))[0]
 
     async def result(self, run_id: str) -> TeamRunResult:
         """Return a run's result, or its work so far. Raises `RunBusyError` while it runs."""
-        events, owned = await _read_all(self, run_id := checked_id(run_id))
-        if owned and not (events and isinstance(events[-1], RunEnded)):
+        events, page = await _read_on(self, run_id := checked_id(run_id), EventPage())
+        if page.owned and not (events and isinstance(events[-1], RunEnded)):
             raise busy(run_id)
         state = await anyio.to_thread.run_sync(RunState.fold, events)
         if not state.is_over:
@@ -221,7 +239,8 @@ class Store(ABC):
 
     async def questions(self, run_id: str) -> list[Question]:
         """Return a run's open questions, whether or not it is running."""
-        return (await state_with_unread(self, run_id)).open_questions()
+        async with _viewing(self, run_id) as view:
+            return view.state_for(None).open_questions()
 
     async def answer(self, run_id: str, question_id: str, value: str | Verdict) -> None:
         """Answer a question: an approval with a `Verdict`, and any other with text.
@@ -274,6 +293,8 @@ class Store(ABC):
             with anyio.CancelScope(shield=True):
                 await anyio.to_thread.run_sync(_forget_copies, chain(*copies.values()))
                 await self.remove(list(copies))
+        for key in [key for key in list(self._views) if key[0] in copies]:
+            self._views.pop(key, None)
 
 
 @asynccontextmanager
@@ -303,7 +324,8 @@ async def own(
         stored = await store.events(run_id)
         if not (stored or create):
             raise unknown_run(run_id)
-        yield journal, stored
+        async with store._watching(run_id):  # noqa: SLF001
+            yield journal, stored
 
 
 class _Handover:
@@ -321,14 +343,12 @@ class _Handover:
         try:
             # An owner that has missed an answer may not have stored its stop yet.
             unread = await self._store.unread(self._run_id)
-            self._page = replace(self._page, more=True)
-            while self._page.more:
-                self._page = await _next_page(self._store, self._run_id, self._page)
-                for event in self._page.events:
-                    if isinstance(event, RunStopping | RunEnded | RunResumed):
-                        self._turn = event
+            events, self._page = await _read_on(self._store, self._run_id, self._page)
         except UnknownRunError:
             return False
+        for event in events:
+            if isinstance(event, RunStopping | RunEnded | RunResumed):
+                self._turn = event
         answered = any(isinstance(each.message, QuestionAnswered) for each in unread)
         match self._turn:
             # A resume that came before a cancel must not undo it.
@@ -351,15 +371,105 @@ async def post(store: Store, run_id: str, message: Message) -> None:
 
 async def send(store: Store, run_id: str, message: Message) -> None:
     """Hold a message to the stored run, and add it if it has an effect. Raises `InboxError`."""
-    state = await state_with_unread(store, run_id)
-    check_before_sending(state, message)
-    if takes(state, message):
+    async with _viewing(store, run_id) as view:
+        check_before_sending(state := view.state_for(message), message)
+        has_effect = takes(state, message)
+    if has_effect:
         await post(store, checked_id(run_id), message)
         # The owner may have ended the run between our look at it and its last at the inbox.
         if isinstance(message, GuidanceGiven) and state.can_resume:
             over = (await store.info(run_id)).stop_reason not in (None, *RESUMABLE)
             if over and message in (each.message for each in await store.unread(run_id)):
                 raise InboxError("the run ended before it read this; resume it with a message")
+
+
+class _View:
+    """A run as its senders see it. Each look reads only what is new, however long the run is."""
+
+    def __init__(self) -> None:
+        self.lock = anyio.Lock()
+        self.forget()
+
+    def forget(self) -> None:
+        # Of events alone, since the messages come again as events.
+        self.state: RunState | None = None
+        self._page = EventPage()
+        self._forget_messages()
+
+    def _forget_messages(self) -> None:
+        self._number, self._moved = 0, False
+        self._answered: set[str] = set()
+        self._others: list[Message] = []
+
+    async def update(self, store: Store, run_id: str) -> None:
+        # Only with a new batch can messages have been acknowledged.
+        if self._moved:
+            self._forget_messages()
+        kept, cursor = self._number, self._page.cursor
+        # In this order, a message that the owner takes meanwhile is seen twice, and never missed.
+        for each in await store.unread(run_id, self._number):
+            self._number = each.number
+            if isinstance(each.message, QuestionAnswered):
+                self._answered.add(each.message.question_id)
+            else:
+                self._others.append(each.message)
+        events, self._page = await _read_on(store, run_id, self._page)
+        if events:
+            self.state = await anyio.to_thread.run_sync(_folded, self.state, events)
+        self._moved = self._page.cursor != cursor
+        if self._moved and kept:
+            await self.update(store, run_id)
+
+    def state_for(self, message: Message | None) -> RunState:
+        """Return the state, with the unread messages that bear on this one or on `questions`."""
+        assert self.state
+        state = copy(self.state)
+        state.guidance = [*state.guidance]
+        for each in self._others:
+            if takes(state, each):
+                if isinstance(each, GuidanceGiven):
+                    state.guidance.append(each)
+                elif isinstance(each, RunStopping):
+                    state.stopping = each
+        id_ = message.question_id if isinstance(message, QuestionAnswered) else None
+        if id_ in self._answered:
+            state.answered = self._answered
+        elif message is None or (id_ and id_ not in state.questions and id_ not in state.answered):
+            state.questions = {k: v for k, v in state.questions.items() if k not in self._answered}
+        return state
+
+
+def _folded(state: RunState | None, events: list[Event]) -> RunState:
+    if state is None:
+        return RunState.fold(events)
+    for event in events:
+        state.apply(event)
+    return state
+
+
+@asynccontextmanager
+async def _viewing(store: Store, run_id: str) -> AsyncIterator[_View]:
+    views, key = store._views, (run_id := checked_id(run_id), current_token())  # noqa: SLF001
+    last = views.pop(key, None)
+    view = views[key] = last or _View()
+    try:
+        async with view.lock:
+            try:
+                try:
+                    await view.update(store, run_id)
+                except UnknownRunError:
+                    # Its id may be a new run's by now.
+                    view.forget()
+                    await view.update(store, run_id)
+            except BaseException:
+                view.forget()
+                raise
+            yield view
+    finally:
+        if not (view.state and view.state.seq >= _LONG_RUN_EVENTS):
+            views.pop(key, None)
+        for old in [key for key, each in list(views.items()) if each.state][:-_KEPT_VIEWS]:
+            views.pop(old, None)
 
 
 async def state_with_unread(store: Store, run_id: str) -> RunState:
@@ -385,14 +495,14 @@ async def _next_page(store: Store, run_id: str, last: EventPage) -> EventPage:
     return page
 
 
-async def _read_all(store: Store, run_id: str) -> tuple[list[Event], bool]:
-    """Return a run's events, and whether it had an owner just before the last were read."""
+async def _read_on(store: Store, run_id: str, page: EventPage) -> tuple[list[Event], EventPage]:
+    """Return all the events after a page, and the last page without its own."""
     events: list[Event] = []
-    page = EventPage(more=True)
-    while page.more:
+    while True:
         page = await _next_page(store, run_id, page)
         events += page.events
-    return events, page.owned
+        if not page.more:
+            return events, replace(page, events=())
 
 
 def _copies_in(events: Iterable[Event]) -> set[Copies]:

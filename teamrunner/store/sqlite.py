@@ -10,7 +10,6 @@ from collections.abc import (
     AsyncIterator,
     Callable,
     Collection,
-    Iterable,
     Iterator,
     Mapping,
     Sequence,
@@ -34,7 +33,7 @@ from teamrunner.store.blobs import BlobStore
 from teamrunner.store.database import Database, Refusal
 from teamrunner.store.following import EventPage
 from teamrunner.store.journal import Batch, BatchJournal, Writer, run_to_completion
-from teamrunner.store.listing import Head, RunInfo, RunQuery, info_of, unread_kinds
+from teamrunner.store.listing import Head, RunInfo, RunQuery, info_of
 from teamrunner.store.protocol import (
     InboxMessage,
     Journal,
@@ -112,8 +111,8 @@ class SQLiteStore(Store):
     async def add_message(self, run_id: str, message: Message, key: str | None) -> bool:
         return await _in_thread(self._database, "write", self._add_message, run_id, message, key)
 
-    async def unread(self, run_id: str) -> list[InboxMessage]:
-        return await _in_thread(self._database, "read", self._unread, checked_id(run_id))
+    async def unread(self, run_id: str, after: int = 0) -> list[InboxMessage]:
+        return await _in_thread(self._database, "read", self._unread, checked_id(run_id), after)
 
     def blobs(self, run_id: str) -> BlobStore:
         return _Blobs(self._database, checked_id(run_id))
@@ -234,11 +233,14 @@ class SQLiteStore(Store):
         has_inbox = not migration.is_due(connection)
         for run_id, (summary, head) in runs.items():
             summary["parent"] = migration.parent_of(connection, run_id, summary)
-            unread: Iterable[InboxMessage] = ()
+            answer = cancel = 0
             if has_inbox and not head.is_over:
-                unread = db.read_messages(connection, run_id, head.acknowledged)
-            kinds = unread_kinds(each.message for each in unread)
-            yield info_of(run_id, summary, head, owned=run_id in owned, **kinds)
+                answer, cancel = db.last_answer_and_cancel(connection, run_id)
+            unread = {
+                "answered": answer > head.acknowledged,
+                "cancelled": cancel > head.acknowledged,
+            }
+            yield info_of(run_id, summary, head, owned=run_id in owned, **unread)
 
     def _remove(self, run_ids: Collection[str]) -> None:
         database = self._database
@@ -254,12 +256,12 @@ class SQLiteStore(Store):
             _require_run(connection, run_id)
             return db.write_message(connection, run_id, message, key)
 
-    def _unread(self, run_id: str) -> list[InboxMessage]:
+    def _unread(self, run_id: str, after: int) -> list[InboxMessage]:
         with self._reading(run_id) as connection:
             read = _require_run(connection, run_id).head.acknowledged
             if migration.is_due(connection):
                 return []
-            return list(db.read_messages(connection, run_id, read))
+            return list(db.read_messages(connection, run_id, max(read, after)))
 
     def _read_account(self, name: str) -> tuple[int, bytes] | None:
         if not self._database.exists():

@@ -1,9 +1,11 @@
 """What the tests run in other processes: `python -m tests.store.owners PART PATH ...`."""
 
+import multiprocessing
 import os
 import shutil
 import signal
 import sys
+import threading
 from contextlib import AsyncExitStack
 from itertools import count
 
@@ -270,6 +272,23 @@ async def use_a_tool(store):
 async def hang(store):
     """Stay in a call, with nothing to write."""
     await report_end(stored_runner(store, Script(lambda _: say("owner") or anyio.sleep_forever())))
+
+
+async def start_ten(store):
+    """Fork ten processes, which then use a store that has never been used, all at once."""
+    together = multiprocessing.get_context("fork").Barrier(10)
+
+    def start():
+        together.wait()
+        result = anyio.run(lambda: stored_runner(store).run_until_done("Go", tasks=["a"]))
+        os.write(1, f"{result.stop_reason}\n".encode())
+
+    for _ in range(10):
+        if not os.fork():
+            # This thread is inside the parent's event loop.
+            (thread := threading.Thread(target=start)).start()
+            thread.join()
+            os._exit(0)
 
 
 async def watch(store):

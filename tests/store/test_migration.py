@@ -10,7 +10,6 @@ from dataclasses import replace
 
 import anyio
 import pytest
-from hypothesis import HealthCheck, given, settings
 
 from teamrunner import (
     Agent,
@@ -28,7 +27,7 @@ from teamrunner.core.state import RunState
 from teamrunner.llm.protocol import LLMResponse, Message
 from teamrunner.store import migration
 from teamrunner.store.migration import upgrade_events
-from tests.core.simulation import Simulation, answer, cases
+from tests.core.simulation import Simulation, answer, case_of
 from tests.store.journals import (
     FIXTURES,
     append_batch,
@@ -88,11 +87,12 @@ def assert_ids_come_back(events):
 
 
 @pytest.mark.slow
-@settings(max_examples=200, suppress_health_check=list(HealthCheck))
-@given(cases())
-def test_the_ids_of_any_run_are_those_that_the_scheduler_gives(case):
-    (simulation := Simulation(case)).run()
-    assert list(upgrade_events(map(without_ids, simulation.events))) == simulation.events
+def test_the_ids_of_any_run_are_those_that_the_scheduler_gives():
+    for seed in range(100):
+        # Format 1 had none of these.
+        case = replace(case_of(seed), asking=0, talking=0, follow_ups=0)
+        (simulation := Simulation(case)).run()
+        assert list(upgrade_events(map(without_ids, simulation.events))) == simulation.events, seed
 
 
 @pytest.mark.slow
@@ -380,5 +380,5 @@ async def test_a_run_that_was_killed_in_or_after_its_output_ends_with_an_output(
             request = requests.pop()
             requests += scheduler.step(answer(request, state, None, None, False)[0], 0, request)[1]
         assert scheduler.outcome.stop_reason == "done"
-        assert state.output() == (written or "did (output)")
+        assert state.output() == (written or "this is the result of (output)")
         assert [task.id for task in state.done_tasks()] == ["a", "b"]

@@ -1,6 +1,8 @@
 """What `PostgresStore` adds to the protocol, against a real server and real faults."""
 
 import gc
+import json
+import math
 import select
 import signal
 import socket
@@ -10,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, suppress
 
 import anyio
+import psycopg
 import pytest
 
 from teamrunner import (
@@ -19,15 +22,17 @@ from teamrunner import (
     TeamConfigError,
     current_call,
 )
-from teamrunner.store import connections, journal
-from teamrunner.store.blobs import put_blob
+from teamrunner.store import connections, journal, postgres
+from teamrunner.store.blobs import blob_key, get_blob, put_blob
 from tests.store.recording import keep, note, notice, post, recorded, stored_runner
 from tests.support.docs_runner import run_python
 from tests.support.manual import ROOT
 from tests.support.postgres import PASSWORD, Server, execute, free_port
+from tests.support.stored_fields import only_like
 from tests.support.teams import Script
 
 pytestmark = [pytest.mark.anyio, pytest.mark.slow]
+LAPSED = "lease_until = now() - interval '1 hour'"
 
 
 @pytest.fixture
@@ -45,7 +50,7 @@ async def sql(dsn, statement):
 
 
 async def end_leases(dsn):
-    await sql(dsn, "UPDATE teamrunner_runs SET lease_until = now() WHERE owner IS NOT NULL")
+    await sql(dsn, f"UPDATE teamrunner_runs SET {LAPSED} WHERE owner IS NOT NULL")
 
 
 async def sessions(dsn):
@@ -126,18 +131,34 @@ async def test_a_wrong_port_password_or_database_is_said_at_the_first_try(
 
 
 @pytest.mark.parametrize("through", ["postgres", "pgbouncer"])
-def test_ten_that_start_at_once_make_the_tables_once(request, through):
-    dsn, together = request.getfixturevalue(f"{through}_dsn"), threading.Barrier(10)
-
-    def start(number):
-        runner = stored_runner(PostgresStore(dsn))
-        together.wait()
-        return anyio.run(lambda: runner.run_until_done("Go", tasks=["a"])).success
-
-    # Stores share nothing in a process, so to the server these are ten processes.
-    with ThreadPoolExecutor(10) as threads:
-        assert list(threads.map(start, range(10))) == [True] * 10
+def test_ten_processes_that_start_at_once_make_the_tables_once(request, through, spawn):
+    starter = spawn("start_ten", dsn=(dsn := request.getfixturevalue(f"{through}_dsn")))
+    assert starter.stdout.read().split() == ["done"] * 10
     assert execute(dsn, "SELECT * FROM teamrunner_format") == [(1,)]
+    assert execute(dsn, "SELECT count(*) FROM teamrunner_runs") == [(10,)]
+
+
+async def test_tables_of_version_1_are_read_and_resumed(store, postgres_dsn):
+    await sql(postgres_dsn, await anyio.Path(ROOT, "tests/data/postgres-1/tables.sql").read_text())
+    (inner,) = await store.runs(parent="ended", status="ended")
+    assert (await store.result(inner.run_id)).success
+    (run,) = await store.runs(metadata={"ü": [1]}, status="interrupted")
+    assert await get_blob(store.blobs(run.run_id), blob_key(b"\x89PNG")) == b"\x89PNG"
+    for run_id, body in await sql(
+        postgres_dsn, "SELECT run_id, body FROM teamrunner_batches ORDER BY number"
+    ):
+        read = {e.seq: json.loads(e.to_json()) for e in await store.events(run_id.decode())}
+        stored = [*map(json.loads, body.splitlines())]
+        assert only_like(stored, [read[event["seq"]] for event in stored]) == stored
+
+    worker = Script(lambda _: current_call().ask("Which colour?"))
+    result = await stored_runner(store, worker).resume("asked")
+    assert (result.output, len(worker.calls)) == ("sanded\0\n\nblue", 1)
+    assert "Use a brush" in [getattr(event, "text", "") for event in await store.events("asked")]
+    account = await store.account("acme")
+    assert (account.budget.max_calls, account.spent.calls > 1) == (100, True)
+    await store.delete("ended", "asked")
+    assert await store.runs() == []
 
 
 async def test_newer_tables_are_refused(store, postgres_dsn):
@@ -221,11 +242,14 @@ def test_one_store_serves_several_event_loops_at_once_and_in_turn(store):
 
 
 class Relay:
-    """Stands before the server, and drops a connection in place of the reply to a statement."""
+    """Stands before the server, and drops a connection in place of the reply to a statement.
+
+    A connection that sends any text of `hung` passes nothing on, and closes once that is gone.
+    """
 
     def __init__(self, server):
         self.listener, self.target = socket.create_server(("127.0.0.1", 0)), server.port
-        self.doomed, self.meanwhile = [], lambda: None
+        self.doomed, self.meanwhile, self.hung, self.hangs = [], lambda: None, [], 0
         threading.Thread(target=self.accept, daemon=True).start()
 
     def accept(self):
@@ -242,6 +266,12 @@ class Relay:
             suppress(OSError),
         ):
             while data := (source := select.select([client, server], [], [])[0][0]).recv(2**20):
+                if source is client and any(text.encode() in data for text in self.hung):
+                    self.hangs += 1
+                    while any(text.encode() in data for text in self.hung):
+                        if select.select([client], [], [], 0.05)[0] and not client.recv(2**20):
+                            break
+                    return
                 (client if source is server else server).sendall(data)
                 if source is client and self.doomed and self.doomed[0].encode() in data:
                     reply = b""
@@ -259,6 +289,7 @@ def relayed(postgres_server, postgres_dsn):
     with relay.listener as listener:
         port = listener.getsockname()[1]
         yield relay, PostgresStore(postgres_dsn.replace(f":{relay.target}/", f":{port}/"))
+        relay.hung.clear()
         with suppress(OSError):
             listener.shutdown(socket.SHUT_RDWR)
 
@@ -286,6 +317,116 @@ async def test_a_write_to_an_account_knows_its_fate_though_others_followed(relay
     relay.doomed += ["UPDATE teamrunner_accounts"]
     assert not await store.write_account("a", b"stale", 3)
     assert (await store.read_account("a"), relay.doomed) == ((5, b"theirs"), [])
+
+
+async def until(condition):
+    while not condition():  # noqa: ASYNC110
+        await anyio.sleep(0.01)
+
+
+@pytest.fixture
+def hasty(monkeypatch):
+    monkeypatch.setattr(connections, "_SLOW_SECONDS", 0.05)
+    monkeypatch.setattr(postgres, "_SHUTDOWN_SECONDS", 0)
+
+
+async def test_a_statement_that_hangs_is_made_again_on_another_connection(
+    relayed, hasty, monkeypatch
+):
+    relay, store = relayed
+    await store.runs()
+    monkeypatch.setattr(connections, "_HUNG_SECONDS", 0.2)
+    relay.hung += ["WITH moved"]
+    async with anyio.create_task_group() as group:
+        group.start_soon(keep, store, events := (await recorded())[0])
+        await until(lambda: relay.hangs > 1)
+        monkeypatch.undo()
+        relay.hung.clear()
+    assert await store.events("job") == events
+
+
+async def test_a_write_that_takes_long_holds_up_no_lease_and_no_message(relayed, postgres_dsn):
+    (relay, store), (started, *_) = relayed, (await recorded())[0]
+    store._backend.lease_seconds = 1.0
+    async with store.take("job") as busy, store.take("idle") as idle:
+        idle.append([started])
+        await idle.flush()
+        relay.hung += ["WITH moved"]
+        busy.append([started])
+        await until(lambda: relay.hangs)
+        await end_leases(postgres_dsn)
+        await post(store, "idle")
+        # Only an owner with a lease hears of a message.
+        assert (await idle.receive()).number == relay.hangs == 1
+        relay.hung.clear()
+
+
+async def test_a_row_that_is_locked_costs_no_other_run_its_lease(postgres_dsn):
+    store = PostgresStore(postgres_dsn, lease_seconds=1)
+    async with store.take("locked") as locked, store.take("free"):
+        with psycopg.connect(postgres_dsn) as other:
+            other.execute("SELECT FROM teamrunner_runs WHERE run_id = 'locked' FOR UPDATE")
+            query = "SELECT lease_until FROM teamrunner_runs WHERE run_id = 'free'"
+            first = await sql(postgres_dsn, query)
+            while await sql(postgres_dsn, query) == first:  # noqa: ASYNC110
+                await anyio.sleep(0.05)
+        await locked.flush()
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
+@pytest.mark.parametrize("fault", ["hung", "gone"])
+async def test_a_shutdown_does_not_wait_out_an_outage(relayed, hasty, monkeypatch, fault):
+    """Some runs are at work, some are storing their end, and others are starting or reading."""
+    (relay, store), working, failed = relayed, [], anyio.Event()
+    monkeypatch.setattr(connections, "OUTAGE_SECONDS", math.inf)
+    monkeypatch.setattr(connections, "_HUNG_SECONDS", math.inf)
+
+    async def work(prompt):
+        working.append(ends := len(working) % 2)
+        await (failed.wait() if ends else anyio.sleep_forever())
+        return "done"
+
+    async def run():
+        await stored_runner(store, work).run_until_done("Go", tasks=["a"])
+
+    async with anyio.create_task_group() as group:
+        for _ in range(20):
+            group.start_soon(run)
+        await until(lambda: len(working) == 20)
+        if fault == "gone":
+            relay.listener.shutdown(socket.SHUT_RDWR)
+            relay.meanwhile = lambda: relay.doomed.append("")
+            relay.doomed += [""] * 6
+        else:
+            relay.hung += ["teamrunner_"]
+        await until(lambda: store._database.trouble_seconds)
+        failed.set()
+        for other in (run, store.runs) * 10:
+            group.start_soon(other)
+        await anyio.wait_all_tasks_blocked()
+        group.cancel_scope.cancel()
+    assert store._backend.owners == {}
+
+
+async def test_a_lease_that_ran_out_in_an_outage_ends_no_follower_and_is_not_taken(
+    relayed, postgres_dsn, monkeypatch
+):
+    (relay, replica), (started, *_) = relayed, (await recorded())[0]
+    await replica.runs()
+    async with PostgresStore(postgres_dsn, lease_seconds=86_400).take("job") as owner:
+        owner.append([started])
+        await owner.flush()
+        relay.doomed += ["LEFT JOIN LATERAL"]
+        relay.meanwhile = lambda: execute(
+            postgres_dsn, "UPDATE teamrunner_runs SET lease_until = now()"
+        )
+        monkeypatch.setattr(connections, "_CALM_SECONDS", 60)
+        assert (await replica.read("job")).owned
+        assert await replica.runs(status="interrupted") == []
+        with pytest.raises(RunBusyError):
+            await keep(replica, [])
+        monkeypatch.setattr(connections, "_CALM_SECONDS", 0)
+        assert not (await replica.read("job")).owned
 
 
 @pytest.fixture

@@ -23,7 +23,7 @@ from teamrunner import (
 )
 from teamrunner.core.events import QuestionAnswered, RunEnded, RunStopping, TextDelta
 from teamrunner.core.inbox import cancel_message
-from teamrunner.store import following
+from teamrunner.store import following, protocol
 from teamrunner.store.blobs import get_blob, put_blob
 from teamrunner.store.protocol import own
 from tests.store.recording import followed, keep, note, notice, post, recorded, stored_runner
@@ -271,6 +271,7 @@ async def test_pages_give_each_run_once_latest_first_whatever_comes_and_goes(sto
     while pages[-1]:
         pages.append(await store.runs(limit=2, after=pages[-1][-1].cursor))
     assert [[run.run_id for run in page] for page in pages] == [["b", "é"], ["z", "a"], ["c"], []]
+    assert len(await store.runs(limit=2**63)) == 5
 
 
 async def test_a_filter_takes_runs_with_all_of_its_metadata(store):
@@ -394,6 +395,55 @@ async def test_many_followers_that_come_lag_and_time_out_miss_and_double_nothing
                 if seq <= 6:
                     group.start_soon(follow, run_id, seq)
     assert seen == [list(range(1, 25))] * 24
+
+
+async def test_followers_that_start_together_share_what_is_stored(store):
+    events, _ = await recorded()
+    firsts, read = [], store.read
+
+    async def reading(*place):
+        await anyio.wait_all_tasks_blocked()
+        return await read(*place)
+
+    async def follow():
+        firsts.append(await anext(store.follow("job")))
+
+    async with store.take("job") as journal, anyio.create_task_group() as group:
+        journal.append(events[:3])
+        await journal.flush()
+        store.read = reading
+        for _ in range(20):
+            group.start_soon(follow)
+    assert (firsts, len(set(map(id, firsts)))) == (events[:1] * 20, 1)
+
+
+async def test_followers_of_many_runs_hear_of_a_failed_store_together(store, monkeypatch):
+    (started, *_), _ = await recorded()
+    monkeypatch.setattr(following, "_POLL_SECONDS", 0.01)
+    reading, all_read = [], anyio.Event()
+
+    async def failing(*what):
+        """Fail only once all have asked, as an outage makes each wait for minutes."""
+        if isinstance(what[0], str):
+            reading.append(what)
+            await (all_read.wait() if len(reading) < 3 else anyio.lowlevel.checkpoint())
+            all_read.set()
+        raise StoreError("gone")
+
+    async def follow(follower):
+        with pytest.raises(StoreError, match="gone"):
+            await anext(follower)
+
+    async with AsyncExitStack() as taken, anyio.create_task_group() as group:
+        store.changed, followers = failing, []
+        for run_id in "abc":
+            (journal := await taken.enter_async_context(store.take(run_id))).append([started])
+            await journal.flush()
+            followers.append(store.follow(run_id))
+            await anext(followers[-1])
+        store.read = failing
+        for follower in followers:
+            group.start_soon(follow, follower)
 
 
 async def test_an_abandoned_follower_keeps_few_events_and_can_still_go_on(store, monkeypatch):
@@ -587,6 +637,64 @@ async def test_guidance_that_a_run_ends_before_reading_is_reported(store):
     store.add_message = too_late
     with pytest.raises(InboxError, match="ended before it read this"):
         await store.tell("job", "Be brief")
+
+
+async def waiting_for(store, count, monkeypatch):
+    """Store a run that waits for this many answers, and return its runner and its questions."""
+
+    async def ask(prompt):
+        return await current_call().ask("Which?")
+
+    monkeypatch.setattr(protocol, "_LONG_RUN_EVENTS", 0)
+    runner, tasks = stored_runner(store, ask), [f"t{n}" for n in range(count)]
+    return runner, (await runner.run_until_done("Go", tasks=tasks, run_id="job")).questions
+
+
+async def test_to_answer_all_questions_reads_each_event_and_message_once(store, monkeypatch):
+    runner, questions = await waiting_for(store, 12, monkeypatch)
+    stored, parsed, read, unread = len(await store.events("job")), [], store.read, store.unread
+
+    async def reading(*place):
+        parsed.extend((page := await read(*place)).events)
+        return page
+
+    async def reading_messages(*place):
+        parsed.extend(found := await unread(*place))
+        return found
+
+    store.read, store.unread = reading, reading_messages
+    for question in questions[:6]:
+        assert (await store.questions("job"))[0] == question
+        await store.answer("job", question.id, "this")
+    async with anyio.create_task_group() as group:
+        for question in questions[6:]:
+            group.start_soon(store.answer, "job", question.id, "this")
+    assert (await store.questions("job"), len(parsed)) == ([], stored + 12)
+    assert (await runner.resume("job")).success
+
+
+async def test_a_sender_sees_the_run_as_it_is_through_cancels_resumes_and_a_delete(
+    store, monkeypatch
+):
+    runner, (first, second) = await waiting_for(store, 2, monkeypatch)
+    await store.answer("job", first.id, "this")
+    with pytest.raises(InboxError, match="answered already"):
+        await store.answer("job", first.id, "that")
+    with pytest.raises(InboxError, match=f"the open ones are .?{second.id}.?$"):
+        await store.answer("job", "other", "that")
+    await store.cancel("job")
+    assert await store.questions("job") == []
+    with pytest.raises(InboxError, match="was cancelled"):
+        await store.answer("job", second.id, "that")
+    assert [(await runner.resume("job")).stop_reason for _ in "12"] == ["cancelled", "waiting"]
+    assert await store.questions("job") == [second]
+    # As another process would, which leaves what this one remembers.
+    async with store.take("job"):
+        await store.remove(["job"])
+    _, anew = await waiting_for(store, 3, monkeypatch)
+    assert await store.questions("job") == list(anew)
+    await store.delete("job")
+    assert store._views == {}
 
 
 # Accounts

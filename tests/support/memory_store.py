@@ -94,9 +94,9 @@ class MemoryStore(Store):
         run.inbox.append(InboxMessage(len(run.inbox) + 1, deepcopy(message)))
         return True
 
-    async def unread(self, run_id):
+    async def unread(self, run_id, after=0):
         run = self.stored(run_id)
-        return deepcopy(run.inbox[run.acknowledged :])
+        return deepcopy(run.inbox[max(run.acknowledged, after) :])
 
     def stored(self, run_id):
         if not self.by_id[run_id].events:
