@@ -269,13 +269,13 @@ class PostgresStore(Store):
 
     @asynccontextmanager
     async def _watching(self, run_id: str) -> AsyncIterator[None]:
-        owner, left = self._backend.owners[run_id], anyio.Event()
+        owner, left = self._backend.owners.get(run_id), anyio.Event()
 
         async def watch() -> None:
             try:
                 await left.wait()
             finally:
-                if not left.is_set():
+                if owner and not left.is_set():
                     owner.wait_at_most(_SHUTDOWN_SECONDS)
 
         async with plain_task_group() as group:
@@ -397,15 +397,18 @@ class PostgresStore(Store):
             if owner.has_left:
                 return
             writer, since = backend.admit(owner), clocks()
-            # A statement that fails may have taken it all the same.
-            owner.may_have_run = True
-            if not (rows := self._database.shared(_TAKE, values, impatient)):
-                owner.may_have_run = False
+            try:
+                rows = self._database.shared(_TAKE, values, impatient)
+            except pg.Outage:
+                # It may have been taken all the same.
+                owner.may_have_run = True
+                raise
+            if not rows:
                 raise busy(run_id)
             ((posted, *head),) = rows
             owner.begin(writer, Head(*head), posted)
             owner.leased(since, backend.lease_seconds * _SURE_PART)
-            owner.has_run = True
+            owner.has_run = owner.may_have_run = True
             writer.journals[run_id] = owner
 
     def _leave(self, owner: "_Owner", since: float) -> None:

@@ -416,6 +416,8 @@ class _View:
         events, self._page = await _read_on(store, run_id, self._page)
         if events:
             self.state = await anyio.to_thread.run_sync(_folded, self.state, events)
+        elif self.state is None:
+            raise unknown_run(run_id)
         self._moved = self._page.cursor != cursor
         if self._moved and kept:
             await self.update(store, run_id)
@@ -475,7 +477,10 @@ async def _viewing(store: Store, run_id: str) -> AsyncIterator[_View]:
 async def state_with_unread(store: Store, run_id: str) -> RunState:
     # In this order, a message that the owner takes meanwhile is seen twice, and never missed.
     unread = await store.unread(run_id := checked_id(run_id))
-    state = await anyio.to_thread.run_sync(RunState.fold, await store.events(run_id))
+    # A run that is being deleted has an owner, and no event.
+    if not (events := await store.events(run_id)):
+        raise unknown_run(run_id)
+    state = await anyio.to_thread.run_sync(RunState.fold, events)
     apply_unread(state, [each.message for each in unread])
     return state
 

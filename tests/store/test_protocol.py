@@ -779,6 +779,22 @@ async def test_delete_takes_inner_runs_at_any_depth_but_not_those_of_a_namesake(
     assert {run.run_id for run in await store.runs()} == set(list(outers)[3:])
 
 
+@pytest.mark.parametrize("look", [protocol.Store.cancel, protocol.state_with_unread])
+async def test_a_run_that_is_deleted_as_a_sender_looks_at_it_is_unknown(store, look):
+    await keep(store, (await recorded())[0][:3])
+    unread = store.unread
+
+    async def then_deleted(*place):
+        found = await unread(*place)
+        await store.remove(["job"])
+        return found
+
+    async with store.take("job"):
+        store.unread = then_deleted
+        with pytest.raises(UnknownRunError):
+            await look(store, "job")
+
+
 async def test_several_runs_go_together_or_not_at_all(store):
     for name in "abc":
         await keep(store, (await recorded())[0][:1], name)
