@@ -705,7 +705,7 @@ class _Steps:
         self.attachments_dropped = False
         self.guidance: list[object] | None = None
         self._call = call if call and call.journal else None
-        self._redact = toolbox.redact
+        self._redact, self._newly_seen = toolbox.redact, toolbox.newly_seen
         self._unhashed = basis
         # Saved with the first step.
         self._board = "" if call and call.request.steps else board
@@ -738,6 +738,8 @@ class _Steps:
         if not (self._call and self._call.journal):
             return
         step = {"kind": "result", "call": index, "text": result.text, "error": result.is_error}
+        if seen := self._newly_seen():
+            step["seen"] = {self._safe(name): digest for name, digest in seen.items()}
         if result.attachments:
             step["attachments"] = [
                 [await self._call.journal.put_blob(each.data), each.media_type, each.name]

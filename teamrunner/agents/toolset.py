@@ -141,7 +141,7 @@ class SessionTools:
         from teamrunner.tools.builtin.access import Reads
 
         gate, reads = self.gate, Reads()
-        if call and not call.files_kept:
+        if call:
             reads.recall(call.request.steps)
 
         def tools_in(folder: Path) -> list[Tool]:
@@ -157,8 +157,11 @@ class SessionTools:
 
         tools = tools_in(root) if root else self.tools
         if call and call.make_copy:
-            return _CopyOnWrite(tools, gate, mask, call, reads, tools_in if root else None)
-        return Toolbox(tools, gate, mask)
+            box: Toolbox = _CopyOnWrite(tools, gate, mask, call, reads, tools_in if root else None)
+        else:
+            box = Toolbox(tools, gate, mask)
+        box.newly_seen = reads.unsaved
+        return box
 
 
 class _CopyOnWrite(Toolbox):

@@ -203,8 +203,6 @@ class ActiveCall(Call):
     began = 0.0
     # Whether it was begun before, and stopped or killed.
     was_interrupted = False
-    # Whether a call that is resumed finds the files just as it left them.
-    files_kept = False
     # Set while `workspace` is the user's own folder, which must then only be read.
     make_copy: Callable[[], Awaitable[Path]] | None = None
 

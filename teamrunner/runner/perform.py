@@ -189,12 +189,6 @@ class Performer:
         call.journal, call.streams, call.mask = self._journal, self._streams, self._mask
         call.began, call.messenger = run.state.started.time, self._messenger
         call.was_interrupted = request.id in run.state.interrupted_calls
-        # Asked before the copy is made, or made anew.
-        if request.steps and run.repository and request.purpose is Purpose.WORK:
-            has_work = (
-                run.repository.has_work(request.task_id or "") and not run.repository.restored
-            )
-            call.files_kept = has_work and member.id not in self._in_place
         call.workspace = await self._workspace_for(request)
         if run.ledger:
             call.ledger, call.kept = run.ledger, partial(kept_from, run.state, request)

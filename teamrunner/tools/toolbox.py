@@ -3,7 +3,7 @@
 import logging
 import traceback
 from collections import Counter
-from collections.abc import AsyncIterator, Collection, Iterable
+from collections.abc import AsyncIterator, Callable, Collection, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -143,6 +143,8 @@ class Toolbox:
         self._gate = gate
         self._mask = Mask() if mask is None else mask
         self.redact = self._mask.hide
+        # Gives the digests of the files that its tools have seen since it was last called.
+        self.newly_seen: Callable[[], dict[str, str | None]] = dict
         self.schemas = tuple(
             tool.schema
             for tool in self._tools.values()

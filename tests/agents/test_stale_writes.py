@@ -92,17 +92,21 @@ async def test_what_was_read_goes_with_the_call_to_its_copy(tmp_path):
 
 
 @pytest.mark.slow
-async def test_after_a_resume_what_was_read_before_must_be_read_again(tmp_path):
+async def test_what_was_read_is_remembered_through_any_number_of_resumes(tmp_path):
     def stop() -> None:
         raise FatalError("stopped")
 
-    fill(folder := tmp_path / "work", {"a": "one"})
-    steps = [read("a"), ("stop", {}), write("a", "mine"), write("b", "new")]
+    fill(folder := tmp_path / "work", {"a": "one", "b": "one"})
+    # The first write is not run, since the copy that it makes has another "a".
+    steps = [read("a"), read("b"), ("stop", {}), write("b", "new"), write("b", "new")]
+    steps += [("stop", {}), write("a", "mine")]
     with ModelServer(script(results := [], *steps)) as server:
         team = runner_for(agent_for(server)).team
         runner = TeamRunner(team, store=SQLiteStore(tmp_path / "runs.db"))
         runner.bind_session("worker-1", session_for(server, folder, tools=[stop]))
         await runner.run_until_done("Goal", tasks=["Do it"], run_id="run")
+        fill(folder, {"a": "theirs"})
         await runner.resume("run")
-    assert "may have changed since you read" in results[-2]
-    assert {path.name: path.read_text() for path in folder.iterdir()} == {"a": "one", "b": "new"}
+        assert (await runner.resume("run")).success
+    assert "has changed since you read" in results[-1]
+    assert {path.name: path.read_text() for path in folder.iterdir()} == {"a": "theirs", "b": "new"}

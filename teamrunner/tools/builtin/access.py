@@ -297,16 +297,25 @@ class Reads:
 
     def __init__(self) -> None:
         self._digests: dict[str, bytes | None] = {}
+        self._saved: dict[str, bytes | None] = {}
         self._recalled: list[str] = []
         self._lock = threading.Lock()
 
     def recall(self, steps: Iterable[dict[str, Any]]) -> None:
-        """Count as changed each file that was read in a resumed call's saved steps."""
+        """Go on from a resumed call's saved steps. A read with no digest counts as changed."""
         for step in steps:
+            for name, digest in step.get("seen", {}).items():
+                self._digests[name] = self._saved[name] = digest and bytes.fromhex(digest)
             for _, tool, arguments in step["calls"] if step["kind"] == "reply" else ():
                 with suppress(ValueError, LookupError, TypeError, RecursionError):
                     if tool == "read":
                         self._recalled.append(str(json.loads(arguments)["path"]))
+
+    def unsaved(self) -> dict[str, str | None]:
+        """Return the digests that are new since this was last asked, to be saved in a step."""
+        news = dict(self._digests.copy().items() - self._saved.items())
+        self._saved |= news
+        return {name: None if digest is None else digest.hex() for name, digest in news.items()}
 
     def changed(self, root: Path) -> list[str]:
         """Return the files read so far that are now otherwise under `root`. This blocks."""

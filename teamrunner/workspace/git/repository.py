@@ -151,7 +151,7 @@ class RunRepository:
         self.branches = branches
         self.worktrees: dict[str, Worktree] = {}
         self.warnings: list[str] = []
-        self.withdrawn = self.restored = False
+        self.withdrawn = False
         self.is_idle: Callable[[str], bool] = lambda task_id: False
         self._checkout = checkout
         self._folder = folder
@@ -657,7 +657,6 @@ class RunRepository:
 
     def restore(self, patches: Mapping[str, Patch], landing: str | None = None) -> None:
         """Make each task's branch what its patch says. This blocks."""
-        self.restored = True
         restorer = Restorer(self._checkout.git, self.branches, self._folder.path / "restoring")
         if self._user_folder:
             self._user_folder.read()
