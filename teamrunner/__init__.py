@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from teamrunner.core.errors import OutputError as OutputError
     from teamrunner.core.errors import PlanError as PlanError
     from teamrunner.core.errors import PlanRefused as PlanRefused
+    from teamrunner.core.errors import TaskBlocked as TaskBlocked
     from teamrunner.core.errors import TeamConfigError as TeamConfigError
     from teamrunner.core.errors import TeamRunnerError as TeamRunnerError
     from teamrunner.core.errors import UnfinishedError as UnfinishedError
@@ -129,6 +130,7 @@ _HOMES = {
     "Question": "core.questions",
     "TeamConfigError": "core.errors",
     "TeamRunnerError": "core.errors",
+    "TaskBlocked": "core.errors",
     "UnfinishedError": "core.errors",
     "Event": "core.events",
     "TeamRunResult": "core.result",

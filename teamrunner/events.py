@@ -2,6 +2,7 @@
 
 from teamrunner.core.events import (
     ApprovalAsked,
+    BaselineChecked,
     BudgetLeft,
     CallContinued,
     CallCut,
@@ -51,6 +52,7 @@ from teamrunner.core.events import (
 
 __all__ = [
     "ApprovalAsked",
+    "BaselineChecked",
     "BudgetLeft",
     "CallContinued",
     "CallCut",

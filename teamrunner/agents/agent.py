@@ -18,7 +18,14 @@ from teamrunner.agents.options import (
     checked_workspace,
     system_prompt,
 )
-from teamrunner.agents.talk import ASK_USER, LEAVE_NOTE, Listener, board_for
+from teamrunner.agents.talk import (
+    ASK_USER,
+    LEAVE_NOTE,
+    REPORT_BLOCKED,
+    WAY_OUT,
+    Listener,
+    board_for,
+)
 from teamrunner.agents.toolset import AgentTools, SessionTools
 from teamrunner.calls.call import CURRENT, ActiveCall, tool_key
 from teamrunner.calls.executor import BuiltinExecutor, Opened, Resources
@@ -166,6 +173,7 @@ class AgentSession(BuiltinExecutor):
         Raises:
             LLMError: The model gave no whole answer.
             UnfinishedError: In a worker's executor, it ran out of steps or kept repeating itself.
+            TaskBlocked: A tool raised it.
             FatalError: A tool raised it, or no call of the model can succeed.
             TeamConfigError: An MCP server or a local model did not start.
         """
@@ -188,10 +196,11 @@ class AgentSession(BuiltinExecutor):
             system = f"{system}\n\n{IN_A_WORKSPACE}".lstrip("\n")
         request = replace(parts.request, system=system)
         asks = parts.ask_user and tools.may_have(ASK_USER.name)
-        # For a model with no other tool, this one would make a loop of a single call.
-        notes = bool(names) and self._max_steps > 1 and tools.may_have(LEAVE_NOTE.name)
+        # For a model with no other tool, these would make a loop of a single call.
+        loops = bool(names) and self._max_steps > 1
+        notes, blocks = (loops and tools.may_have(t.name) for t in (LEAVE_NOTE, REPORT_BLOCKED))
         session = _OpenSession(
-            models, request, tools, workspace, self._max_steps, saves_steps, asks, notes
+            models, request, tools, workspace, self._max_steps, saves_steps, asks, notes, blocks
         )
         return Opened(
             session.execute,
@@ -223,6 +232,7 @@ class _OpenSession:
     saves_steps: bool
     asks_user: bool
     leaves_notes: bool
+    may_block: bool
     # By model and subject, why it refused. Nobody pays to be refused twice.
     refusals: dict[object, str] = field(default_factory=dict)
 
@@ -237,13 +247,16 @@ class _OpenSession:
         # Nor is the run's guidance for a wrapper's question on the side.
         served = call if asked and asked.prompt and asked.prompt in prompt else None
         talk, board = [ASK_USER] if self.asks_user and call and call.messenger else [], ""
-        if self.leaves_notes and served and served.role is TeamRole.WORKER:
-            board = board_for(served)
+        way_out = ""
+        if served and served.role is TeamRole.WORKER:
+            board = board_for(served) if self.leaves_notes else ""
+            if self.may_block:
+                talk, way_out = [*talk, REPORT_BLOCKED], f"\n\n{WAY_OUT}"
         conversation = Conversation(
             client,
             self.request,
             self.tools.toolbox(await self._folder(call, prompt), call),
-            prompt,
+            prompt + way_out,
             talk=[*talk, LEAVE_NOTE] if board else talk,
             board=board,
             listener=Listener(served),

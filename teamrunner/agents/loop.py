@@ -34,7 +34,7 @@ from teamrunner.calls.interception import INTERCEPTORS, through
 from teamrunner.calls.log import logger
 from teamrunner.calls.task_group import plain_task_group
 from teamrunner.core.content import Attachment
-from teamrunner.core.errors import BudgetExhausted, LLMError, unknown
+from teamrunner.core.errors import BudgetExhausted, LLMError, TaskBlocked, describe, unknown
 from teamrunner.core.events import ToolCalled, ToolReturned
 from teamrunner.core.text import clean, cut, fence, quote
 from teamrunner.core.tool_schema import ToolSchema
@@ -458,7 +458,11 @@ class Conversation:
         async def run(index: int, called: ToolCalled) -> None:
             # Until its result is saved: a call whose other tools all wait may be stopped.
             with in_tool_call(names[index]):
-                results[index] = result = await self._run_tool(calls[index])
+                try:
+                    results[index] = result = await self._run_tool(calls[index])
+                except TaskBlocked as error:
+                    report(ToolReturned(called.call_id, called.tool, describe(error), False))
+                    raise
                 report(ToolReturned(called.call_id, called.tool, result.text, result.is_error))
                 await self._steps.save_result(index, result)
 

@@ -1,4 +1,4 @@
-"""What a session hears and says while it works: guidance, questions to the user, and notes.
+"""What a session hears and says while it works: guidance, questions, notes, and giving up.
 
 The tools here act on the run and on nothing else. So they need no approval and no private copy,
 are safe to run again, and are not among those by which a lead or the scheduler tells members apart.
@@ -9,7 +9,7 @@ from functools import partial
 from teamrunner.calls.call import ActiveCall, current_call
 from teamrunner.calls.interception import INTERCEPTORS, through
 from teamrunner.core import prompts
-from teamrunner.core.errors import InboxError
+from teamrunner.core.errors import InboxError, TaskBlocked
 from teamrunner.core.events import GuidanceGiven, GuidanceRead
 from teamrunner.core.text import fence
 from teamrunner.core.window import Window
@@ -17,6 +17,10 @@ from teamrunner.tools.tool import Tool, ToolError
 
 _SUBJECT_CHARS = 80
 BOARD = "These tasks of your team are unfinished too. Leave them to others."
+WAY_OUT = (
+    "If the task cannot be done honestly, as when its tests contradict it, call report_blocked: "
+    "never fake a result or work around a check."
+)
 
 
 class Listener:
@@ -99,6 +103,24 @@ async def _ask_user(question: str) -> str:
         raise ToolError(f"Not asked: {error}.") from None
 
 
+async def _report_blocked(reason: object) -> str:
+    if not (isinstance(reason, str) and reason.strip()):
+        raise ToolError("Say in words why the task cannot be done.")
+    raise TaskBlocked(reason.strip())
+
+
+REPORT_BLOCKED = Tool(
+    "report_blocked",
+    "Give up the task for good, and tell the user what makes it impossible and what they must "
+    "decide or supply. Not for work that is only hard, or for an error that you can fix.",
+    {
+        "type": "object",
+        "properties": {"reason": {"type": "string"}},
+        "required": ["reason"],
+        "additionalProperties": False,
+    },
+    _report_blocked,
+)
 ASK_USER = Tool(
     "ask_user",
     "Ask the user, and wait for the answer. Use it only for what you cannot find out or sensibly "

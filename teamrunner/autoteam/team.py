@@ -28,7 +28,7 @@ from teamrunner.core.limits import (
 from teamrunner.core.questions import Question
 from teamrunner.core.result import TeamRunResult
 from teamrunner.core.roster import TeamConfig, TeamRole
-from teamrunner.core.tasks import CheckResult
+from teamrunner.core.tasks import Assurance, CheckResult
 from teamrunner.core.team import TeamTaskBoard, checked_role
 from teamrunner.core.text import cut, quote
 from teamrunner.core.usage import Usage
@@ -53,6 +53,7 @@ class TeamResult(BaseModel):
     Attributes:
         output: By formation: all results, the last result, or what the lead wrote.
         success: Whether all the work was accepted.
+        assurance: The evidence for that: `unverified`, `reviewed`, `agreed` or `checked`.
         member_results: By member id, the work that was accepted.
         member_errors: By member id, why work was not: the last error, or the reviewer's feedback.
         changed_files: The paths in the workspace that accepted work changed.
@@ -71,6 +72,7 @@ class TeamResult(BaseModel):
     run: TeamRunResult
     changed_files: list[str] = []
     questions: list[Question] = []
+    assurance: Assurance = "unverified"
 
     @property
     def waiting(self) -> bool:
@@ -287,6 +289,7 @@ class Team:
             run=run,
             changed_files=run.changed_files,
             questions=run.questions,
+            assurance=run.assurance,
         )
 
 

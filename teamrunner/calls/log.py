@@ -23,7 +23,7 @@ _LINES: dict[type, tuple[int, tuple[str, ...]]] = {
     ev.TaskPosted: (logging.INFO, ()),
     ev.TaskStarted: (logging.INFO, ("attempt",)),
     ev.TaskSubmitted: (logging.DEBUG, ()),
-    ev.TaskFailed: (logging.WARNING, ("error",)),
+    ev.TaskFailed: (logging.WARNING, ("error", "blocked")),
     ev.ReviewStarted: (logging.DEBUG, ()),
     ev.ReviewFailed: (logging.WARNING, ("reason",)),
     ev.ReviewOutdated: (logging.INFO, ()),

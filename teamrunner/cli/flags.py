@@ -81,6 +81,10 @@ class TeamFlags:
         None, "N", "How often the lead may plan again after a failure.", shown=1, min=0
     )
     synthesize: bool = _switch("Have the lead write one text from all the results.")
+    require: Literal["unverified", "reviewed", "agreed", "checked"] | None = _flag(
+        None, "GRADE", "The least evidence that counts as done: reviewed, agreed or checked."
+    )
+    no_free_checks: bool = _switch("Do not parse changed files or run the goal's examples.")
     workspace: str | None = _flag(
         None, "DIR", "Let agents read, change and run things in this folder."
     )

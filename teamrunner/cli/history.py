@@ -147,6 +147,8 @@ def _outcome(attempt: Attempt) -> str:
         return "approved"
     if attempt.verdict:
         return f"rejected: {one_line(attempt.verdict.feedback, _MAX_REASON_CHARS)}"
+    if attempt.blocked:
+        return f"blocked: {one_line(attempt.error or '', _MAX_REASON_CHARS)}"
     return (
         f"failed: {one_line(attempt.error, _MAX_REASON_CHARS)}" if attempt.error else "not judged"
     )

@@ -33,6 +33,9 @@ _FLAGS = {
     r"^protect (?!has \")": "--protect ",
     r"^a store needs\b": "--store needs",
     r"isolation=InPlace\(\)(?= \(in a team)": "--in-place",
+    r"^require=\"(\w+)\"": r"--require \1",
+    r"\(checks= or final_checks=\)": "(--check or --final-check)",
+    r"resume the run with a final check, or (?=start anew)": "",
     r"raise max_steps": "raise max_steps in the agent's file",
     r", as in @tool\(.*": "",
 }
@@ -53,6 +56,7 @@ class Status(IntEnum):
     NOT_DONE = 1
     WRONG_SETUP = 2
     WAITING = 3
+    BLOCKED = 4
     INTERRUPTED = 130
 
 

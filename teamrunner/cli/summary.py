@@ -4,11 +4,13 @@ import json
 
 from teamrunner.cli.output import counted, dollars, in_flags, one_line, write_output
 from teamrunner.cli.screen import Screen
+from teamrunner.core.assurance import MEANINGS
 from teamrunner.core.budget import Budget
 from teamrunner.core.errors import listed
 from teamrunner.core.result import TeamRunResult
 from teamrunner.core.state import RunState
 from teamrunner.core.tasks import CheckResult, TaskStatus, TeamTask
+from teamrunner.core.text import quote
 from teamrunner.core.usage import Usage
 from teamrunner.workspace.process import helpful_part
 
@@ -24,8 +26,17 @@ def write_result(result: TeamRunResult, *, as_json: bool) -> None:
 
 
 def write_summary(result: TeamRunResult, state: RunState, screen: Screen) -> None:
-    """Say why the run is not done, if it is not, and what it cost."""
-    if not result.success:
+    """Say how sure "done" is, or else why the run is not done; and what it cost."""
+    for line in skipped_checks(state)[:_MAX_CHECKS_SHOWN]:
+        screen.say(one_line(line, _MAX_FEEDBACK_CHARS), "yellow")
+    if result.success:
+        grade = result.assurance
+        style = "green" if grade in ("agreed", "checked") else "yellow"
+        screen.say(f"done ({grade}): {MEANINGS[grade]}", style)
+    else:
+        for task in list(state.board.blocked.values())[:_MAX_CHECKS_SHOWN]:
+            screen.say(f"{quote(task.id)} is blocked. Its worker says:", "red")
+            screen.show("\n".join(f"  | {line}" for line in (task.error or "").splitlines()))
         for subject, check in _failed_checks(result, state)[:_MAX_CHECKS_SHOWN]:
             how, _, output = check.output.partition("\n")
             screen.say(f"{subject}: {how}", "red")
@@ -39,6 +50,12 @@ def write_summary(result: TeamRunResult, state: RunState, screen: Screen) -> Non
     screen.say(spending(result.usage), "dim")
     if amount := reserved(result.forfeited):
         screen.say(f"the budget also counts {amount}, for calls that ended uncounted", "yellow")
+
+
+def skipped_checks(state: RunState) -> list[str]:
+    """Return why checks could not run on the done work, each reason once."""
+    checks = (check for task in state.done_tasks() for a in task.history[-1:] for check in a.checks)
+    return list(dict.fromkeys(check.output for check in checks if check.skipped))
 
 
 def reserved(usage: Usage) -> str:
@@ -67,7 +84,8 @@ def _work(result: TeamRunResult) -> str:
     left = (*result.unfinished_tasks, *result.rejected_tasks)
     if parts and not (result.success or left):
         # With every task done, nothing else here would tell this from a success.
-        why = "a final check failed" if result.stop_reason == "checks_failed" else "stopped early"
+        whys = {"checks_failed": "a final check failed", "low_assurance": "too little evidence"}
+        why = whys.get(result.stop_reason, "stopped early")
         parts[0] = f"[not done: {why}]\n{parts[0]}"
     for task in left:
         if task.result:
@@ -76,6 +94,8 @@ def _work(result: TeamRunResult) -> str:
 
 
 def _mark(task: TeamTask) -> str:
+    if task.blocked:
+        return "blocked"
     last = task.history[-1] if task.history else None
     if last and task.status is not TaskStatus.REJECTED:
         approved = last.verdict.approved if last.verdict else bool(last.redo)
@@ -122,6 +142,10 @@ def _reason(result: TeamRunResult, state: RunState) -> str:
             return f"the budget has no room for the next call; raise {names}"
         case "checks_failed":
             return f"the final check {listed(c.name for c in state.failed_checks)} failed"
+        case "blocked":
+            behind = [task.id for task in result.unfinished_tasks if task.blocked_by]
+            too = f", and so {listed(behind)} could not start" if behind else ""
+            return f"{listed(state.board.blocked)} cannot be done as it stands{too}"
         case "max_rounds" if result.rejected_tasks:
             advice = "raise --max-rounds, or choose a stronger --model"
             if "changes_tests" in (result.rejected_tasks[0].feedback or ""):
@@ -133,6 +157,8 @@ def _reason(result: TeamRunResult, state: RunState) -> str:
 
 
 def _did_not_pass(tasks: list[TeamTask]) -> str:
+    if tasks[0].blocked:
+        return f"{quote(tasks[0].id)} is blocked"
     last = in_flags(tasks[0].error) if tasks[0].error else tasks[0].feedback
     if check := failed_check(tasks[0]):
         last = check.output.partition("\n")[0]

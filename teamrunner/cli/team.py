@@ -144,6 +144,8 @@ def _with_flags(config: TeamConfig, settings: Settings) -> TeamConfig:
         schedule=settings.schedule or config.schedule,
         max_replans=config.max_replans if settings.max_replans is None else settings.max_replans,
         synthesize=settings.synthesize or config.synthesize,
+        require=settings.require or config.require,
+        free_checks=config.free_checks and not settings.no_free_checks,
     )
 
 

@@ -38,6 +38,7 @@ _LOOKS = {
         _Look("◐", "landing", "green"),
         _Look("◐", "approved", "green"),
         _Look("✗", "rejected", "red"),
+        _Look("✗", "blocked", "yellow"),
         _Look("○", "to do", "dim"),
         _Look("✓", "done", "green"),
         _Look("✗", "replaced", "dim"),
@@ -147,7 +148,10 @@ class Board:
         attempt = f"{task.attempts}/{most}" if task.attempts else ""
         cells = [Text(mark, look.style), _cell(task.id, id_width, "bold")]
         if width >= _WIDTH_FOR_STATUS:
-            cells.append(_cell(look.word, len("in review"), look.style))
+            # The mark says that it is done.
+            word = task.assurance if task.status is TaskStatus.DONE else look.word
+            style = "yellow" if word == "unverified" else look.style
+            cells.append(_cell(word, len("unverified"), style))
         cells.append(
             _cell(attempt, len(f"{most}/{most}"), "yellow" if task.attempts > 1 else "dim")
         )
@@ -176,6 +180,8 @@ class Board:
                 return Text(latest, "dim")
         if task.replaced_by:
             return Text(one_line(f"replaced by {', '.join(task.replaced_by)}"), "dim")
+        if task.blocked_by:
+            return Text(one_line(f"blocked by {', '.join(task.blocked_by)}"), "dim")
         if self.timeline.status(task) == "redo":
             return Text(one_line(task.history[-1].redo or ""), "yellow")
         if task.error:
@@ -339,6 +345,11 @@ def _step(event: ev.Event, state: RunState) -> str | None:
             return f"checking: {_short(checks)}"
         case ev.ChecksPassed():
             return "checks passed, in review" if event.checks else "in review"
+        case ev.BaselineChecked(check=check):
+            how = "passes already, and so shows nothing" if check.passed else "fails, as it should"
+            return f"before the work, the lead's check {how}"
+        case ev.TaskFailed(blocked=True):
+            return f"blocked: {_short(event.error)}"
         case ev.TaskFailed():
             return f"failed: {_short(in_flags(event.error))}"
         case ev.ReviewFailed():
@@ -346,20 +357,23 @@ def _step(event: ev.Event, state: RunState) -> str | None:
         case ev.ReviewOutdated():
             return "in review again, with the new guidance"
         case ev.TaskApproved():
-            return "approved" if state.started.verification.isolated else "done"
+            return "approved" if state.started.verification.isolated else _done(event, state)
         case ev.LandingStarted():
             return "landing"
         case ev.TaskLanded() if event.files and not state.started.verification.branch:
-            return f"done, and changed {_short(', '.join(event.files))}"
+            return f"{_done(event, state)}, and changed {_short(', '.join(event.files))}"
         case ev.TaskLanded():
-            return (
-                f"done, landed as {event.commit[:12]}" if event.commit else "done, with no change"
-            )
+            how = f"landed as {event.commit[:12]}" if event.commit else "with no change"
+            return f"{_done(event, state)}, {how}"
         case ev.TaskBounced():
             return f"could not land, and gets a redo: {_short(event.reason)}"
         case ev.TaskRejected():
             return f"rejected: {_short(event.feedback)}"
     return None
+
+
+def _done(event: ev.TaskEvent, state: RunState) -> str:
+    return f"done ({state.board.tasks[event.task_id].assurance})"
 
 
 def _short(text: str) -> str:

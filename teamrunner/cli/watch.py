@@ -192,10 +192,15 @@ class RunDisplay:
         self._offer_resume(state)
         if result.stop_reason == "waiting" and not state.is_cancelled:
             return Status.WAITING
+        if result.stop_reason == "blocked":
+            self._screen.show(follow_up_line(self._run, state), "bold")
+            return Status.BLOCKED
         return Status.DONE if result.success else Status.NOT_DONE
 
     def _offer_resume(self, state: RunState) -> None:
-        if state.can_resume and _settings_of(state):
+        # A resumed run keeps its flags, and so cannot get the check that its grade lacks.
+        lacks_grade = state.ended and state.ended.stop_reason == "low_assurance"
+        if state.can_resume and not lacks_grade and _settings_of(state):
             flags = [*self.changed_flags, *["--json"] * self._as_json]
             self._screen.show(resume_line(self._run, state, flags), "bold")
 

@@ -63,6 +63,17 @@ class UnfinishedError(TeamRunnerError):
         self.notes = notes
 
 
+class TaskBlocked(TeamRunnerError):
+    """Raise this in a worker's executor or tool to say why its task cannot be done honestly.
+
+    The task gets no further attempts. Unless the lead replans, the run ends with `blocked`.
+    """
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+
 class PlanRefused(TeamRunnerError):
     """Raise this in `approve_plan` to end the run with `plan_refused`."""
 

@@ -16,7 +16,9 @@ StopReason = Literal[
     "done",
     "waiting",
     "max_rounds",
+    "blocked",
     "checks_failed",
+    "low_assurance",
     "plan_refused",
     "budget",
     "timeout",
@@ -176,6 +178,14 @@ class TaskStarted(MemberTaskEvent):
 
 
 @dataclass(slots=True)
+class BaselineChecked(TaskEvent):
+    """The lead's check was run before any work. Only one that fails here can vouch for the work."""
+
+    check: CheckResult
+    type: Literal["baseline_checked"] = "baseline_checked"
+
+
+@dataclass(slots=True)
 class TaskSubmitted(MemberTaskEvent):
     """A worker answered, and the task is in review."""
 
@@ -188,11 +198,13 @@ class TaskFailed(MemberTaskEvent):
     """A worker raised, ran out of time or gave no answer, which used the attempt.
 
     `notes` are what it left for the next one. `refused`: the model would not take the request.
+    `blocked`: the `error` is why the task cannot be done, and there is no next attempt.
     """
 
     error: str
     notes: str = ""
     refused: bool = False
+    blocked: bool = False
     type: Literal["task_failed"] = "task_failed"
 
 
@@ -469,7 +481,7 @@ Activity = UsageReported | TextDelta | ToolCalled | ToolReturned | StepSaved | G
 # What a call that asks a person, or leaves a note, reports.
 Asking = QuestionAsked | CallWaiting | CallContinued | GuidanceGiven
 # What a driver reports about the run as a whole.
-Remark = BudgetLeft | Notice | WorkSaved
+Remark = BudgetLeft | Notice | WorkSaved | BaselineChecked
 
 _Planning = LeadAsked | LeadFailed | PlanProposed | ApprovalAsked | PlanReturned | Planned
 _Working = TaskPosted | TaskStarted | TaskSubmitted | TaskFailed

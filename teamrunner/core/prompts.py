@@ -31,6 +31,11 @@ _FLAGS = {
     "configuration, a Makefile or a script that a check runs.",
 }
 _COMBINES = "The user gets this task's result in place of those above, so it must stand alone."
+CHECKS_REQUIRED = 'The user accepts only checked work, so each task needs a "check" that fails now.'
+_BLOCKED = (
+    "The workers on {} stopped, and say there why it cannot be done honestly. Replace such a task "
+    "only if there is another way that meets the goal in full. Otherwise the user must decide."
+)
 _FINISHED = "These tasks are finished, with these results."
 _INLINE_ARGUMENT_CHARS = 300
 _ESCAPES = {ord(char): f"\\u{ord(char):04x}" for char in "<\x85\u2028\u2029"}
@@ -178,6 +183,8 @@ def why_plan_again(
                 for t in failed
             ],
         ]
+    if blocked := [task.id for task in failed if task.blocked]:
+        parts.append(_BLOCKED.format(listed(blocked)))
     if failed_checks:
         parts += [
             "Every task is done, but the whole fails a check. Write tasks that mend it.",

@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 from teamrunner.core import events as ev
 from teamrunner.core import prompts
+from teamrunner.core.assurance import is_below
 from teamrunner.core.errors import PlanError, listed
 from teamrunner.core.limits import MAX_REPLY_CHARS
 from teamrunner.core.outputs import is_hollow, read_output
@@ -24,6 +25,7 @@ from teamrunner.core.roster import MemberInfo, TeamRole
 from teamrunner.core.stages import CallRequest, Purpose, call_id
 from teamrunner.core.state import ENGINE_MEMBER, RunState
 from teamrunner.core.tasks import (
+    Assurance,
     CheckResult,
     PlannedTask,
     TaskStatus,
@@ -64,6 +66,10 @@ def plan(state: RunState, lead: MemberInfo) -> Start:
     notes += prompts.why_plan_again(
         failed, state.failed_checks, state.returned_plans, follows_up=follows_up
     )
+    unchecked = not (verification.checks or verification.final_checks)
+    best: Assurance = "reviewed" if state.reviewers.members else "unverified"
+    if unchecked and prompts.checks_are_of_use(workers) and is_below(best, state.config.require):
+        notes.append(prompts.CHECKS_REQUIRED)
     window, attempt = Window(lead), len(state.plan_failures) + 1
     failure = state.plan_failures[-1] if state.plan_failures else None
     updates = _updates(state, lead, None, Purpose.PLAN, state.plan_replies)
@@ -154,6 +160,9 @@ def _work(state: RunState, member: MemberInfo, task: TeamTask) -> Start:
     request = CallRequest(
         Purpose.WORK, member, task, attempt, prompt, schema, int(redo), cuts=window.cuts
     )
+    if task.lead_wrote_check and not (task.baseline or task.history):
+        # An interrupted call may have changed files, and then it is too late.
+        request.needs_baseline = request.id not in state.interrupted_calls
     return ev.TaskStarted(attempt, task_id=task.id, member_id=member.id), request
 
 
@@ -293,8 +302,9 @@ def failed(
     *,
     notes: str = "",
     refused: bool = False,
+    blocked: bool = False,
 ) -> ev.Event:
-    """A member raised, ran out of time, or gave a `reply` of no use."""
+    """A member raised, timed out or gave a `reply` of no use. Only a worker can be `blocked`."""
     member_id = request.member.id
     shown = None if reply is None else clean(cut(reply, prompts.LAST_REPLY_CHARS))
     if request.task_id is None:
@@ -304,7 +314,10 @@ def failed(
     # JSON that does not fit is quicker to fix than to write anew.
     if request.output_schema and shown and not shown.isspace():
         notes = shown
-    return ev.TaskFailed(reason, notes, refused, task_id=request.task_id, member_id=member_id)
+    blocked &= request.member.role is TeamRole.WORKER
+    return ev.TaskFailed(
+        reason, notes, refused, blocked, task_id=request.task_id, member_id=member_id
+    )
 
 
 def interrupted(request: CallRequest, *, out_of_budget: bool = False) -> ev.CallCut:

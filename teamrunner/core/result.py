@@ -10,7 +10,7 @@ from teamrunner.core.outputs import Model, read_output
 from teamrunner.core.questions import Question
 from teamrunner.core.replies import UnusableReply
 from teamrunner.core.state import RunState
-from teamrunner.core.tasks import TaskStatus, TeamTask
+from teamrunner.core.tasks import Assurance, TaskStatus, TeamTask
 from teamrunner.core.usage import NO_USAGE, Usage
 
 
@@ -18,11 +18,15 @@ class TeamRunResult(BaseModel):
     """How a run ended, with all its work. Each task is in exactly one list, in plan order.
 
     Attributes:
-        success: Whether every task is done, any output is written and the final checks pass.
-        stop_reason: `done`, `waiting`, `max_rounds`, `checks_failed`, `plan_refused`, `budget`,
-            `timeout`, `cancelled` or `error`.
+        success: Whether every task is done, any output is written, the final checks pass and the
+            grade is what the team requires.
+        stop_reason: `done`, `waiting`, `max_rounds`, `blocked`, `checks_failed`, `low_assurance`,
+            `plan_refused`, `budget`, `timeout`, `cancelled` or `error`.
+        assurance: The evidence for what is done: `checked` if final checks passed, or else the
+            weakest grade among the done tasks and any output of the lead's.
         questions: Those that are open. With `waiting`, answer any of them and resume the run.
-        error: What went wrong, which final check failed, or why the plan was refused.
+        error: What went wrong, which final check failed, or why a task is blocked, the grade too
+            low or the plan refused.
         output: What the lead wrote, or else the done results that no task has combined, with a
             blank line between them.
         done_tasks: The workers' tasks that are done. The lead's task to write the output is never
@@ -55,6 +59,7 @@ class TeamRunResult(BaseModel):
     changed_files: list[str] = []
     forfeited: Usage = NO_USAGE
     questions: list[Question] = []
+    assurance: Assurance = "unverified"
 
     def parsed(self, model: type[Model]) -> Model:
         """Return the output as a `model`, or raise `OutputError` if it is not one."""
@@ -91,4 +96,5 @@ def result_of(state: RunState) -> TeamRunResult:
         changed_files=sorted(state.changed_files),
         forfeited=state.forfeited,
         questions=state.open_questions(),
+        assurance=state.assurance,
     )

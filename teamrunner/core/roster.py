@@ -6,6 +6,7 @@ from typing import Any, Literal, get_args
 
 from teamrunner.core.errors import TeamConfigError, unknown
 from teamrunner.core.limits import check_count, check_seconds
+from teamrunner.core.tasks import GRADES, Assurance
 
 Schedule = Literal["rounds", "pipelined"]
 
@@ -30,6 +31,8 @@ class TeamConfig:
         call_timeout: Seconds for one executor call, or `None` for no limit.
         max_replans: How often in a run the lead may replace failed tasks or add new ones.
         synthesize: Whether the lead writes the output from the results.
+        require: The least `assurance` with which a result is done.
+        free_checks: Whether changed files must still parse, and the goal's examples are run.
     """
 
     max_rounds: int = 3
@@ -38,6 +41,8 @@ class TeamConfig:
     call_timeout: float | None = 1800
     max_replans: int = 0
     synthesize: bool = False
+    require: Assurance | None = None
+    free_checks: bool = True
 
     def __post_init__(self) -> None:
         check_count("max_rounds", self.max_rounds)
@@ -46,8 +51,11 @@ class TeamConfig:
         check_seconds("call_timeout", self.call_timeout)
         if self.schedule not in get_args(Schedule):
             raise TeamConfigError(unknown("schedule", str(self.schedule), get_args(Schedule)))
-        if not isinstance(self.synthesize, bool):
-            raise TeamConfigError(f"synthesize must be True or False, not {self.synthesize!r}")
+        if self.require not in (None, *GRADES):
+            raise TeamConfigError(f"require: {unknown('grade', str(self.require), GRADES)}")
+        for name in ("synthesize", "free_checks"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise TeamConfigError(f"{name} must be True or False, not {value!r}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,6 +118,8 @@ class Verification:
     search_path: str | None = None
     # Names the machine and folder that it last ran in, which alone have its latest copies.
     site: str | None = None
+    # Whether the goal gives examples to run against the work.
+    examples: bool = False
 
     @property
     def isolated(self) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from teamrunner.core import events as ev
 from teamrunner.core import requests
+from teamrunner.core.assurance import is_below, remedy
 from teamrunner.core.budget import Budget
 from teamrunner.core.errors import listed
 from teamrunner.core.forecast import affords
@@ -15,12 +16,13 @@ from teamrunner.core.roster import MemberInfo, Revision
 from teamrunner.core.stages import CallRequest, Purpose
 from teamrunner.core.state import RESUMABLE, RunState
 from teamrunner.core.tasks import TaskStatus, feedback_of
-from teamrunner.core.text import quote
+from teamrunner.core.text import cut, quote
 
 # The events to publish, and the calls to make.
 Step = tuple[list[ev.Event], list[CallRequest]]
 
 _NO_NEW_TASK = "the lead added no task for the follow-up, so only the unfinished tasks will see it"
+_MAX_REASONS_CHARS = 20_000
 
 
 class Scheduler:
@@ -351,6 +353,9 @@ class Scheduler:
         if stopping and (stopping.reason == "error" or not state.finished):
             return stopping.reason, stopping.error
         if state.finished:
+            required = state.config.require
+            if required and is_below(state.assurance, required):
+                return "low_assurance", _shortfall(state)
             return "done", None
         if len(state.plan_failures) == TRIES:
             reason = state.plan_failures[-1].reason
@@ -366,6 +371,10 @@ class Scheduler:
             return "error", f"no verdict on {listed(stuck)} in {TRIES} reviews: {reason}"
         if state.failed_checks:
             return "checks_failed", feedback_of(state.failed_checks)
+        if blocked := state.board.blocked.values():
+            label = "{0}: {1}" if len(blocked) > 1 else "{1}"
+            reasons = "\n".join(label.format(task.id, task.error) for task in blocked)
+            return "blocked", cut(reasons, _MAX_REASONS_CHARS)
         return "max_rounds", None
 
     def _start(self, event: ev.Event, request: CallRequest) -> None:
@@ -400,6 +409,19 @@ class Scheduler:
         step = self._events, self._requests
         self._events, self._requests = [], []
         return step
+
+
+def _shortfall(state: RunState) -> str:
+    """Say which work lacks the required grade, and how it can still get it."""
+    required = state.config.require
+    weak = [task for task in state.done_tasks() if is_below(task.assurance, required)]
+    why = f"no check vouches for {listed(task.id for task in weak) or 'the output'}"
+    if vacuous := [task.id for task in weak if task.baseline and task.baseline.passed]:
+        why += f" (the lead's check for {listed(vacuous)} passed before any work)"
+    return (
+        f'the result is "{state.assurance}", and "{required}" is required: {why}; '
+        f"resume the run with a final check, or start anew with {remedy(required)}"
+    )
 
 
 def _unread_cuts(request: CallRequest) -> ev.Notice:

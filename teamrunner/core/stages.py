@@ -50,7 +50,9 @@ TASK_STAGES = (
         (ev.ChecksPassed,),
         (ev.TaskRejected,),
         # This stage also records what changed in a copy.
-        lambda verification, task: bool(task.check or verification.checks or verification.isolated),
+        lambda verification, task: bool(
+            task.check or verification.checks or verification.isolated or verification.examples
+        ),
     ),
     Stage(
         Purpose.REVIEW,
@@ -95,6 +97,7 @@ class CallRequest:
         steps: What this call saved before it was interrupted.
         cuts: The whole of each text that was cut in the prompt, by the name in its mark.
         guidance_read: How much of the run's guidance there was when the prompt was written.
+        needs_baseline: Whether the lead's check is to be run first, on the untouched workspace.
     """
 
     purpose: Purpose
@@ -107,6 +110,7 @@ class CallRequest:
     steps: tuple[Any, ...] = ()
     cuts: Mapping[str, str] = field(default_factory=dict)
     guidance_read: int = 0
+    needs_baseline: bool = False
     task_id: str | None = field(init=False)
     attempt_id: str | None = field(init=False)
     id: str = field(init=False)

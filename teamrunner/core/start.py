@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import to_json
 
+from teamrunner.core.assurance import check_reachable
 from teamrunner.core.errors import PlanError, TeamConfigError, listed, unknown
 from teamrunner.core.events import RunStarted
 from teamrunner.core.outputs import read_output
@@ -54,6 +55,14 @@ def first_plan(started: RunStarted, given: object) -> tuple[PlannedTask, ...] | 
             "add one with add_member(id, TeamRole.LEAD), or pass a ready plan as tasks="
         )
     return ()
+
+
+def check_require(started: RunStarted) -> None:
+    """Raise `TeamConfigError` if a new run cannot get the grade that it requires."""
+    if started.config.require:
+        undone = [task for task in started.tasks if task.status is not TaskStatus.DONE]
+        tasks = None if started.plan is None else [*undone, *started.plan]
+        check_reachable(started, started.members, started.verification, tasks)
 
 
 def check_same_work(started: RunStarted, goal: str | None, tasks: object) -> None:
@@ -120,6 +129,9 @@ def check_revision(
         misfits += _output_misfits(stored, output_type)
         warnings.append("its output_type has changed")
     _refuse(stored, misfits)
+    if stored.config.require and _changed_checks(was, now):
+        undone = [t for t in stored.tasks() if not (t.status is TaskStatus.DONE or t.replaced_by)]
+        check_reachable(stored.started, members, now, undone if stored.planned else None)
     earlier = {member.id: member for member in stored.members}
     if reworded := [
         member.id

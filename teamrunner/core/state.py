@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from teamrunner.core import events as ev
+from teamrunner.core.assurance import grade_of, vouching, weakest
 from teamrunner.core.budget import NOTHING, ONE_CALL, Amount
 from teamrunner.core.errors import BoardError
 from teamrunner.core.limits import TRIES
@@ -21,6 +22,7 @@ from teamrunner.core.queue import Pool, Takers, TaskQueue
 from teamrunner.core.roster import MemberInfo, Revision, TeamRole
 from teamrunner.core.stages import STAGES, TASK_STAGES, Purpose, Stage
 from teamrunner.core.tasks import (
+    Assurance,
     Attempt,
     CheckResult,
     PlannedTask,
@@ -51,7 +53,7 @@ ENGINE_MEMBER = MemberInfo(ev.ENGINE, TeamRole.REVIEWER, usd_per_token=(0, 0))
 _FILE_TOOLS = frozenset({"read", "write", "edit", "bash"})
 _MOST_EVIDENCE_CHARS = 100_000
 # After any other ending, only a follow-up gives a run more to do.
-RESUMABLE = ("waiting", "budget", "timeout", "cancelled", "error")
+RESUMABLE = ("waiting", "budget", "timeout", "cancelled", "error", "low_assurance")
 
 
 def _assignee_of(task: TeamTask) -> Takers:
@@ -76,6 +78,8 @@ class Board:
         # The lead's tasks to write the output, and the one of them that covers all other tasks.
         self.output_tasks: dict[str, TeamTask] = {}
         self.output_task: TeamTask | None = None
+        # The tasks that their workers have called blocked, and that nothing has replaced.
+        self.blocked: dict[str, TeamTask] = {}
         self._takers = takers
         self._unmet: dict[str, int] = {}
         self._dependents: defaultdict[str, list[TeamTask]] = defaultdict(list)
@@ -125,6 +129,12 @@ class Board:
                 heirs[old_id].append(task.id)
         for old_id, ids in heirs.items():
             self._replace(self.tasks[old_id], ids)
+        if self.blocked:
+            self.blocked = {id_: task for id_, task in self.blocked.items() if not task.replaced_by}
+            for each in self.tasks.values():
+                each.blocked_by = ()
+            for id_ in self.blocked:
+                self._mark_dependents(id_)
 
     def adopt(self, tasks: Iterable[TeamTask]) -> None:
         """Take tasks in any status. They may depend on each other in any order."""
@@ -173,6 +183,20 @@ class Board:
         task.error = task.history[-1].error = error
         self.redos.pop(task.id, None)
         self.offer(task)
+
+    def block(self, task: TeamTask, reason: str) -> None:
+        task.blocked = task.history[-1].blocked = True
+        self.fail(task, reason)
+        self.blocked[task.id] = task
+        self._mark_dependents(task.id)
+
+    def _mark_dependents(self, blocked_id: str) -> None:
+        due = [blocked_id]
+        while due:
+            for dependent in self._dependents.get(due.pop(), ()):
+                if dependent.blocked_by[-1:] != (blocked_id,):
+                    dependent.blocked_by += (blocked_id,)
+                    due.append(dependent.id)
 
     def release(self, task: TeamTask) -> None:
         """Undo the claim, so that it uses no attempt."""
@@ -462,6 +486,7 @@ class RunState:
         for stage in stages:
             if stage.applies(self.started.verification, task):
                 return self._enqueue(task.id, stage.purpose)
+        task.assurance = grade_of(task, self.started.verification)
         self.board.approve(task)
         return self._leave_merge_queue(task.id)
 
@@ -675,6 +700,10 @@ class RunState:
             self.reviewing = False
         self.board.claim(self.board.tasks[event.task_id], event.member_id)
 
+    def _on_baseline_checked(self, event: ev.BaselineChecked) -> None:
+        task = self.board.tasks[event.task_id]
+        task.baseline = task.baseline or event.check
+
     def _on_tool_called(self, event: ev.ToolCalled) -> None:
         if event.task_id and self._does_work(event.member_id):
             use = ToolUse(event.call_id, event.tool, event.arguments)
@@ -703,7 +732,7 @@ class RunState:
     def _on_task_failed(self, event: ev.TaskFailed) -> None:
         task = self.board.tasks[event.task_id]
         task.history[-1].notes, task.history[-1].refused = event.notes, event.refused
-        self.board.fail(task, event.error)
+        (self.board.block if event.blocked else self.board.fail)(task, event.error)
         self._leave_merge_queue(task.id)
 
     # Checks and review
@@ -886,7 +915,8 @@ class RunState:
     # Who may take a task
 
     def _workers_for(self, task: TeamTask) -> Takers:
-        if task.attempts >= self.config.max_rounds or task.assignee in self.leads.members:
+        spent = task.blocked or task.attempts >= self.config.max_rounds
+        if spent or task.assignee in self.leads.members:
             return ()
         if task.assignee is not None:
             return (task.assignee,)
@@ -1030,14 +1060,14 @@ class RunState:
         ]
 
     def exhausted(self) -> list[TeamTask]:
-        """Return the workers' tasks that have used up their attempts and are not replaced."""
+        """Return the workers' tasks that are blocked or out of attempts, and are not replaced."""
         return [task for task in self.board.work.values() if self.is_exhausted(task)]
 
     def is_exhausted(self, task: TeamTask) -> bool:
         if task.status is not TaskStatus.REJECTED or task.replaced_by:
             return False
         if task.id not in self.board.output_tasks:
-            return task.attempts >= self.config.max_rounds
+            return task.blocked or task.attempts >= self.config.max_rounds
         # As with a plan, a lead's replies that cannot be used at all have tries of their own.
         unusable = sum(attempt.error is not None for attempt in task.history)
         return unusable >= TRIES or task.attempts - unusable >= self.config.max_rounds
@@ -1069,6 +1099,18 @@ class RunState:
         if self.unplanned or not (self.planned and self.board.all_done):
             return False
         return not (self.lacks_output or self.lacks_final_checks or self.failed_checks)
+
+    @property
+    def assurance(self) -> Assurance:
+        """The weakest grade of all that is done, unless final checks have passed the whole."""
+        if self.finished and vouching(self.final_checks or ()):
+            return "checked"
+        grades = [task.assurance for task in self.done_tasks()]
+        if self.written_output is not None:
+            # In a migrated run the lead wrote it in no task, and nobody judged it.
+            output = self.board.output_task
+            grades.append(output.assurance if output else "unverified")
+        return weakest(grades)
 
     @property
     def may_replan(self) -> bool:

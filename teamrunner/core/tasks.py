@@ -3,8 +3,13 @@
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, field
 from enum import StrEnum
+from typing import Literal, get_args
 
 from teamrunner.core.usage import NO_USAGE, Usage
+
+# The kinds of evidence that work is right, from the weakest.
+Assurance = Literal["unverified", "reviewed", "agreed", "checked"]
+GRADES: tuple[Assurance, ...] = get_args(Assurance)
 
 
 class TaskStatus(StrEnum):
@@ -36,11 +41,18 @@ class Verdict:
 
 @dataclass(frozen=True, slots=True)
 class CheckResult:
-    """How one check went. `output` says so in a line, and then gives its feedback or output."""
+    """How one check went. `output` says so in a line, and then gives its feedback or output.
+
+    Attributes:
+        kind: `given` by the caller or the lead, or one of the free checks, which raise no grade.
+        skipped: It could not run, and `output` says why. It counts as `passed`.
+    """
 
     name: str
     passed: bool
     output: str = ""
+    kind: Literal["given", "syntax", "examples"] = "given"
+    skipped: bool = False
 
 
 def feedback_of(checks: Iterable[CheckResult]) -> str:
@@ -71,6 +83,7 @@ class Attempt:
         redo_reply: What the worker said then.
         notes: After an `error`, what the worker left for the next attempt.
         refused: Whether the `error` is that the model would not take the request.
+        blocked: Whether the `error` is the worker's reason why the task cannot be done.
     """
 
     number: int
@@ -90,6 +103,7 @@ class Attempt:
     redo_reply: str | None = None
     notes: str = ""
     refused: bool = False
+    blocked: bool = False
 
 
 def attempt_id(task_id: str, number: int) -> str:
@@ -135,6 +149,11 @@ class TeamTask:
         branch: With worktrees, the run's branch once it has landed, else where its work is kept.
         commit: The commit that landed it, unless it changed nothing.
         lead_wrote_check: Whether `check` is a model's command, and so sees no secret files.
+        baseline: How that command went before any work.
+        assurance: Once it is done, the evidence for that: `unverified`, `reviewed`, `agreed` or
+            `checked`.
+        blocked: Whether its worker said that it cannot be done. `error` is the reason.
+        blocked_by: The blocked tasks that it depends on, at any remove.
     """
 
     id: str
@@ -157,3 +176,7 @@ class TeamTask:
     branch: str | None = None
     commit: str | None = None
     lead_wrote_check: bool = False
+    baseline: CheckResult | None = None
+    assurance: Assurance = "unverified"
+    blocked: bool = False
+    blocked_by: tuple[str, ...] = ()

@@ -113,6 +113,7 @@ class TeamTaskBoard:
         board, task = self._unowned(), self.get(id)
         board.note_verdict(task, Verdict(True), None)
         board.approve(task)
+        task.assurance = "reviewed"
 
     def reject(self, id: str, feedback: str) -> None:
         """Send a task in review back, to be claimed again."""

@@ -191,6 +191,8 @@ class Timeline:
         """Say where a task is, more finely than its own `status` does."""
         if task.replaced_by:
             return "replaced"
+        if task.blocked or task.blocked_by:
+            return "blocked"
         if self.is_waiting(task.id):
             return "waiting"
         if task.status is not TaskStatus.IN_REVIEW:

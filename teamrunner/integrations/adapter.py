@@ -21,6 +21,7 @@ from teamrunner.core.errors import (
     BudgetExhausted,
     FatalError,
     LLMError,
+    TaskBlocked,
     TeamConfigError,
     TeamRunnerError,
     describe,
@@ -192,6 +193,9 @@ class Adapter(ABC):
             if not isinstance(error, Exception):
                 raise
             fatal = self._fatal_error_in(error) or calls.exhausted
+            for cause in () if fatal else _causes(error):
+                if isinstance(cause, TaskBlocked):
+                    raise TaskBlocked(redact(str(cause), keys_in_environment())) from None
             if (safe := redact(said := describe(fatal or error), keys_in_environment())) != said:
                 raise (FatalError if fatal else TeamRunnerError)(safe) from None
             if fatal:

@@ -306,7 +306,7 @@ class _Progress:
             case ev.TaskSubmitted():
                 return f"{event.task_id} is in review"
             case ev.TaskFailed():
-                return f"{event.task_id} failed"
+                return f"{event.task_id} {'is blocked' if event.blocked else 'failed'}"
             case ev.TaskRejected():
                 return f"{event.task_id} was rejected"
             case ev.TaskApproved() if self._lands:

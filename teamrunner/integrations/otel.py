@@ -376,6 +376,7 @@ class _TracedRun(RunInterceptor):
             return
         span, usage = self._span, sum(self._state.usage.values(), NO_USAGE)
         span.set_attribute("teamrunner.stop_reason", ended.stop_reason)
+        span.set_attribute("teamrunner.assurance", self._state.assurance)
         _set_usage(span, usage)
         if ended.stop_reason == "done":
             output = [Message("assistant", self._state.output())]
@@ -395,8 +396,11 @@ class _TracedRun(RunInterceptor):
         span, task = self._tasks.pop(task_id), self._state.board.tasks[task_id]
         span.set_attribute("teamrunner.task.status", task.status.value)
         span.set_attribute("teamrunner.task.attempts", task.attempts)
-        if task.status is TaskStatus.REJECTED:
-            self._tracing.fail(span, "rejected", task.error or task.feedback)
+        if task.status is TaskStatus.DONE:
+            span.set_attribute("teamrunner.task.assurance", task.assurance)
+        elif task.status is TaskStatus.REJECTED:
+            how = "blocked" if task.blocked else "rejected"
+            self._tracing.fail(span, how, task.error or task.feedback)
         span.end()
 
 

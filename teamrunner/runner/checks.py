@@ -126,13 +126,19 @@ class Checker:
         results = await self._run(self.checks, task, text, workspace, seconds)
         if not (task.check and all(result.passed for result in results)):
             return results
+        return (*results, await self.own_check(task, workspace, hidden))
+
+    async def own_check(
+        self, task: TeamTask, workspace: Path | None, hidden: "HiddenFiles | None"
+    ) -> CheckResult:
+        assert task.check
         check, sandbox = _command_of(task.check), await self._find_sandbox()
         if sandbox and task.lead_wrote_check:
             from teamrunner.workspace.secrets import HiddenFiles
 
             sandbox = sandbox.hiding(hidden or HiddenFiles())
-        verdict = await check.run(workspace, sandbox, text)
-        return (*results, CheckResult(check.name, verdict.approved, verdict.feedback))
+        verdict = await check.run(workspace, sandbox, task.result or "")
+        return CheckResult(check.name, verdict.approved, verdict.feedback)
 
     async def for_output(
         self, output: str, workspace: Path | None, seconds: float | None

@@ -20,6 +20,7 @@ from teamrunner.core.errors import (
     BudgetExhausted,
     FatalError,
     PlanError,
+    TaskBlocked,
     TeamConfigError,
     TeamRunnerError,
     describe,
@@ -64,12 +65,15 @@ _CANNOT_ANSWER = (
     "You cannot answer through this tool, and another call would start from the beginning. Tell "
     "the user: if the team has a store, they can answer there and resume the run {}."
 )
+_UNVERIFIED = "[This work is unverified: no check or reviewer vouches for all of it.]"
 _MAX_TASKS_LISTED = 20
 _MAX_REASON_CHARS = 500
 _REASONS: dict[StopReason, str] = {
     "waiting": "it needs a person's answer",
     "max_rounds": "a task used up its attempts",
+    "blocked": "a worker says that its task cannot be done",
     "checks_failed": "the final checks failed",
+    "low_assurance": "its work has less evidence than is required",
     "plan_refused": "its plan was refused",
     "budget": "its budget ran out",
     "timeout": "its time ran out",
@@ -170,7 +174,10 @@ class InnerTeam(BuiltinExecutor):
             # The result was stored, and the outer run has heard what it cost.
             call.report_usage(cost_usd=0)
         if result.success:
-            return self._words(result)
+            # The outer run judges it, and gives it a grade of its own.
+            return self._words(result, graded=False)
+        if result.stop_reason == "blocked":
+            raise TaskBlocked(result.error or "")
         cause = run.driver and run.driver.cause
         if result.stop_reason == "error" and isinstance(cause, FatalError):
             raise FatalError(f"{self._name}: {result.error or describe(cause)}") from cause
@@ -179,8 +186,8 @@ class InnerTeam(BuiltinExecutor):
             raise BudgetExhausted(f"the budget has no room for {self._name} to finish")
         raise TeamRunnerError(shortfall_of(result))
 
-    def _words(self, result: TeamRunResult) -> str:
-        return answer_of(result, typed=self._options.get("output_type") is not None)
+    def _words(self, result: TeamRunResult, *, graded: bool = True) -> str:
+        return answer_of(result, typed=self._options.get("output_type") is not None, graded=graded)
 
     def _pass_on(self, call: ActiveCall, event: Event) -> None:
         """Show the outer reviewer which tools the inner workers really called."""
@@ -308,13 +315,15 @@ def _description_of(team: AgentTeam) -> str:
 # A result as the one text that a calling model or team gets
 
 
-def answer_of(result: TeamRunResult, *, typed: bool = False) -> str:
+def answer_of(result: TeamRunResult, *, typed: bool = False, graded: bool = True) -> str:
     """Return the output, after an account of what is missing if the run did not finish.
 
     Nothing is added to a finished output that is `typed`, since it must stay JSON.
     """
     if result.success:
         parts = [result.output]
+        if graded and not typed and result.assurance == "unverified":
+            parts.append(_UNVERIFIED)
     else:
         parts = [shortfall_of(result)]
         if result.output:
@@ -352,6 +361,7 @@ def _question_line(question: Question) -> str:
 
 
 def _line(task: TeamTask) -> str:
-    line = f"- {quote(task.description)} ({task.status.value})"
+    status = "blocked" if task.blocked or task.blocked_by else task.status.value
+    line = f"- {quote(task.description)} ({status})"
     why = task.error or task.feedback
     return f"{line}: {' '.join(cut(why, _MAX_REASON_CHARS).split())}" if why else line

@@ -21,7 +21,13 @@ from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.events import Event, Notice, RunEnded, RunStarted
 from teamrunner.core.roster import Copies, MemberInfo, Revision, TeamRole, Verification
 from teamrunner.core.stages import Purpose
-from teamrunner.core.start import check_revision, check_same_work, first_plan, passed_over
+from teamrunner.core.start import (
+    check_require,
+    check_revision,
+    check_same_work,
+    first_plan,
+    passed_over,
+)
 from teamrunner.core.state import RunState
 from teamrunner.core.tasks import PlannedTask, TaskStatus, TeamTask
 from teamrunner.core.team import TeamTaskBoard, handle_of
@@ -450,6 +456,7 @@ def _new_state(
         run_id=request.run_id,
     )
     started.plan = first_plan(started, request.tasks)
+    check_require(started)
     return RunState(started, posted)
 
 

@@ -25,6 +25,7 @@ from teamrunner.core.errors import (
     BudgetExhausted,
     FatalError,
     PlanRefused,
+    TaskBlocked,
     UnfinishedError,
     describe,
     leaves,
@@ -189,6 +190,8 @@ class Performer:
         call.journal, call.streams, call.mask = self._journal, self._streams, self._mask
         call.began, call.messenger = run.state.started.time, self._messenger
         call.was_interrupted = request.id in run.state.interrupted_calls
+        if request.needs_baseline and request.task and not call.was_interrupted:
+            await self._check_baseline(request, request.task)
         call.workspace = await self._workspace_for(request)
         if run.ledger:
             call.ledger, call.kept = run.ledger, partial(kept_from, run.state, request)
@@ -197,6 +200,19 @@ class Performer:
                 await self._account.prepay()
             self._uncounted[request] = _CALL_OF_UNKNOWN_COST
         return call
+
+    async def _check_baseline(self, request: CallRequest, task: TeamTask) -> None:
+        """Run the lead's check where the work will be done, on none of the worker's time."""
+        if self._repository and request.member.id not in self._in_place:
+            folder: Path | None = await self._repository.workspace(task.id, judging=True)
+        else:
+            folder = await self._workspace_for(request)
+        # One that cannot start has not failed for lack of the work, and so gives no grade.
+        with suppress(FatalError):
+            hidden = self._members[request.member.id].hidden
+            result = await self._checker.own_check(task, folder, hidden)
+            result = replace(result, output=self._mask(result.output))
+            self._emit(ev.BaselineChecked(result, task_id=task.id), None)
 
     def _intercepted(self, call: ActiveCall) -> Awaitable[object]:
         return through(
@@ -243,6 +259,8 @@ class Performer:
                 return requests.interrupted(request)
             if request.member.id != ev.ENGINE:
                 self.cause = error if request.task is None else self.cause
+                if blocked := next((c for c in causes if isinstance(c, TaskBlocked)), None):
+                    return requests.failed(request, describe(blocked, self._mask), blocked=True)
                 notes = next((str(c.notes) for c in causes if isinstance(c, UnfinishedError)), "")
                 return requests.failed(
                     request,

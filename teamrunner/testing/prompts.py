@@ -45,13 +45,15 @@ def of_model(client: LLMClient, request: LLMRequest, brief: str) -> list[Part]:
     """Return a request's parts, the lasting ones first.
 
     What depends on timing is left out: the budget's output cap, and the board with its tool.
+    So is the way out, which is the same for every worker.
     """
     parts: list[Part] = [("model", model_name(client))]
     if request.temperature is not None:
         parts.append(("temperature", repr(float(request.temperature))))
     if request.system:
         parts.append(_part("system", request.system, _share_of_system(request.system)))
-    tools = {tool.name: tool for tool in request.tools if tool != talk.LEAVE_NOTE.schema}
+    ours = (talk.LEAVE_NOTE.schema, talk.REPORT_BLOCKED.schema)
+    tools = {tool.name: tool for tool in request.tools if tool not in ours}
     for name, tool in sorted(tools.items()):
         text = f"{name}\n{tool.description}\n{_json(tool.parameters)}"
         parts.append(_part("tool", text, _share_of_tool(tool, request.system)))
@@ -64,6 +66,7 @@ def of_model(client: LLMClient, request: LLMRequest, brief: str) -> list[Part]:
             parts += (_of_attachment(each, is_users) for each in message.attachments)
         elif message.role == "user":
             text = _BOARD.sub("", message.text) if talk.BOARD in message.text else message.text
+            text = text.replace(f"\n\n{talk.WAY_OUT}", "")
             parts.append(_part("user", text, _share_of_prompt(text, brief)))
             parts += (_of_attachment(each, True) for each in message.attachments)
         elif message.text or not message.tool_calls:

@@ -22,6 +22,7 @@ from teamrunner.core.errors import (
     BudgetExhausted,
     FatalError,
     LLMError,
+    TaskBlocked,
     TeamConfigError,
     TeamRunnerError,
     UnfinishedError,
@@ -62,6 +63,7 @@ _ERRORS: dict[Any, type[Exception]] = {
     "bad_request": BadRequestError,
     "fatal": FatalError,
     "llm": LLMError,
+    "blocked": TaskBlocked,
 }
 
 T = TypeVar("T")
@@ -116,7 +118,15 @@ class Failure:
     """An exception, with all that a run would look at."""
 
     kind: Literal[
-        "budget", "fatal_llm", "overflow", "refusal", "bad_request", "llm", "fatal", "error"
+        "budget",
+        "fatal_llm",
+        "overflow",
+        "refusal",
+        "bad_request",
+        "llm",
+        "fatal",
+        "blocked",
+        "error",
     ]
     message: str
     billed: bool = True
@@ -125,7 +135,8 @@ class Failure:
     @classmethod
     def of(cls, error: Exception) -> Self:
         errors = list(leaves(error))
-        cause = next((each for each in errors if isinstance(each, FatalError)), error)
+        ours = (e for type_ in (FatalError, TaskBlocked) for e in errors if isinstance(e, type_))
+        cause = next(ours, error)
         kinds = (name for name, type_ in _ERRORS.items() if isinstance(cause, type_))
         kind: Any = next(kinds, "error")
         try:

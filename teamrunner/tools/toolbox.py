@@ -18,7 +18,14 @@ from teamrunner.core.content import (
     as_part,
     media_type_of,
 )
-from teamrunner.core.errors import FatalError, TeamConfigError, TeamRunnerError, leaves, unknown
+from teamrunner.core.errors import (
+    FatalError,
+    TaskBlocked,
+    TeamConfigError,
+    TeamRunnerError,
+    leaves,
+    unknown,
+)
 from teamrunner.core.limits import MAX_ID_CHARS, MAX_JSON_CHARS, MAX_NESTING, too_deep
 from teamrunner.core.text import clean, cut, fence
 from teamrunner.tools.mcp import MCPServer
@@ -166,7 +173,7 @@ class Toolbox:
         )
 
     async def run(self, name: str, arguments_json: str) -> ToolResult:
-        """Make the call. Only `FatalError` and cancellation are raised; all else is a result."""
+        """Make the call. All but `FatalError`, `TaskBlocked` and cancellation is a result."""
         attachments: list[Attachment] = []
         feedback = ""
         try:
@@ -182,6 +189,9 @@ class Toolbox:
                 if (said := self.redact(str(leaf))) != str(leaf):
                     raise FatalError(said) from None
                 raise leaf from leaf.__cause__
+            for leaf in leaves(error):
+                if isinstance(leaf, TaskBlocked):
+                    raise TaskBlocked(self.redact(str(leaf))) from None
             text, failed = "; ".join(self._error_text(name, leaf) for leaf in leaves(error)), True
         if feedback:
             text = f"The call was approved, with this:\n{fence('feedback', feedback)}\n\n{text}"

@@ -14,9 +14,10 @@ from typing import Any
 from teamrunner.cli.output import counted, dollars, duration, readable
 from teamrunner.cli.questions import rows_of
 from teamrunner.cli.settings import design_usage
-from teamrunner.cli.summary import failed_check, reserved, spending
+from teamrunner.cli.summary import failed_check, reserved, skipped_checks, spending
 from teamrunner.cli.view import said
 from teamrunner.core import events as ev
+from teamrunner.core.assurance import MEANINGS
 from teamrunner.core.budget import Budget
 from teamrunner.core.errors import listed
 from teamrunner.core.state import RunState
@@ -108,6 +109,7 @@ def _success(state: RunState) -> str:
     few = {1: "The task is done", 2: "Both tasks are done"}
     text = few.get(len(done), f"All {len(done):,} tasks are done")
     text += ", and the final checks passed." if state.final_checks else "."
+    text += f" The result is {state.assurance}: {MEANINGS[state.assurance]}."
     if retried := sum(task.attempts > 1 for task in done):
         text += f" {counted(retried, 'task')} took more than one attempt."
     if state.board.replaced:
@@ -124,6 +126,10 @@ def _failure(state: RunState, stop_reason: ev.StopReason) -> str:
             blocked = len(_blocked(state))
             behind = f", which blocked {counted(blocked, 'other task')}" if blocked else ""
             return f"{who} did not pass in {counted(state.config.max_rounds, 'attempt')}{behind}."
+        case "blocked":
+            return f"Work on {counted(len(state.board.blocked), 'task')} is blocked."
+        case "low_assurance":
+            return f"The result is {state.assurance}, and has to be {state.config.require}."
         case "checks_failed":
             names = listed(check.name for check in state.failed_checks)
             return f"Every task is done, but the final check {names} failed."
@@ -145,14 +151,16 @@ def _causes(timeline: Timeline) -> Iterator[tuple[str, str, str]]:
     for question in state.open_questions():
         (title,), body = rows_of(question, None)
         yield title, "\n".join(body), question.task_id or ""
-    if ended and ended.error and ended.stop_reason != "checks_failed":
-        refused = ended.stop_reason == "plan_refused"
+    if ended and ended.error and ended.stop_reason not in ("checks_failed", "blocked"):
+        refused = ended.stop_reason in ("plan_refused", "low_assurance")
         yield "The reason given" if refused else "The error", ended.error, ""
     for check in state.failed_checks:
         yield f"The final check {quote(check.name)} failed", check.output, ""
     for task in filter(state.is_exhausted, state.tasks()):
         spans, when = timeline.by_task[task.id], f"on attempt {task.attempts}"
-        if task.error or not spans:
+        if task.blocked:
+            yield f"was blocked {when}", task.error or "", task.id
+        elif task.error or not spans:
             yield f"failed {when}", task.error or task.feedback or "", task.id
         elif failed := failed_check(task):
             yield f"failed the check {quote(failed.name)} {when}", failed.output, task.id
@@ -186,6 +194,8 @@ def _settings(state: RunState) -> list[list[str]]:
         "Stop reason": state.ended and state.ended.stop_reason,
         "Schedule": f"{config.schedule}, with {counted(config.max_rounds, 'attempt')} for a task",
         "Replans": config.max_replans and f"{state.replans} of {config.max_replans}",
+        "Required grade": config.require,
+        "Skipped checks": "\n".join(skipped_checks(state)),
         "Budget": _limits(state.budget),
         "Checks": "\n".join(verification.checks),
         "Final checks": "\n".join(verification.final_checks),
@@ -320,6 +330,8 @@ def _tasks(timeline: Timeline) -> Iterator[Facts]:
             "spend": _spend_in(spans),
         } | _not_empty(
             member=task.assigned_to,
+            assurance=task.status is TaskStatus.DONE and task.assurance,
+            baseline=task.baseline and ("passed" if task.baseline.passed else "failed"),
             acceptance=task.acceptance,
             check=task.check,
             branch=task.branch,

@@ -72,7 +72,9 @@ function taskDetails(task) {
       block(task.description, "lede"),
       pairs([
         ["Accepted if", task.acceptance],
+        ["Assurance", task.assurance],
         ["Check", task.check],
+        ["Before the work, it", task.baseline],
         ["Needs", links(task.needs)],
         ["Needed by", links(task.dependents)],
         ["Replaces", links(task.replaces)],
