@@ -136,7 +136,7 @@ def run(
     """Take a goal to a reviewed result.
 
     The output goes to stdout, and progress to stderr. Exit status: 0 done, 1 not done,
-    2 wrong set-up, 3 waiting for an answer, 130 interrupted.
+    2 wrong set-up, 3 waiting for an answer, 4 blocked, 130 interrupted.
     """
     typed = checked_flags(context)
 

@@ -171,7 +171,7 @@ def checked_flags(context: Context) -> Typed:
             raise TeamConfigError(f"{flag(name)} does nothing without --{needed}")
     # A team file may name the folder itself.
     for name in typed.keys() & {"in_place", "protect"}:
-        if not typed.keys() & {"workspace", "worktrees", "team"}:
+        if not typed.keys() & {"workspace", "worktrees", "team", "cases"}:
             raise TeamConfigError(f"{flag(name)} does nothing without --workspace")
     if not context.params["model"] and "team" not in typed:
         raise TeamConfigError(_NO_MODEL)

@@ -16,7 +16,7 @@ from teamrunner.core.plans import PlanRules, read_plan, read_tasks
 from teamrunner.core.replies import UnusableReply
 from teamrunner.core.roster import MemberInfo, Revision, TeamConfig, TeamRole, Verification
 from teamrunner.core.state import RunState
-from teamrunner.core.tasks import PlannedTask, TaskStatus
+from teamrunner.core.tasks import PlannedTask, TaskStatus, TeamTask
 from teamrunner.core.text import quote
 
 _HINT = "pass a list, even for one task"
@@ -61,7 +61,8 @@ def check_require(started: RunStarted) -> None:
     """Raise `TeamConfigError` if a new run cannot get the grade that it requires."""
     if started.config.require:
         undone = [task for task in started.tasks if task.status is not TaskStatus.DONE]
-        tasks = None if started.plan is None else [*undone, *started.plan]
+        given: list[PlannedTask | TeamTask] = [*undone, *(started.plan or ())]
+        tasks = None if started.plan is None else given
         check_reachable(started, started.members, started.verification, tasks)
 
 

@@ -10,7 +10,7 @@ from teamrunner.core import events as ev
 from teamrunner.core import prompts, requests
 from teamrunner.core.plans import read_tasks
 from teamrunner.core.result import result_of
-from teamrunner.core.roster import Copies, MemberInfo, Verification
+from teamrunner.core.roster import Copies, MemberInfo, Revision, Verification
 from teamrunner.core.scheduler import Scheduler
 from teamrunner.core.stages import STAGES, Purpose
 from teamrunner.core.start import first_plan
@@ -18,9 +18,11 @@ from teamrunner.core.state import CallInFlight, RunState
 from teamrunner.core.tasks import CheckResult, Verdict
 from teamrunner.core.window import Window
 from tests.core.conversation import Call, Conversation, answer_to, asked, questions_of
+from tests.core.evidence import Evidence, check_results
 
 MAX_STEPS = 20_000
 BEGINNINGS = {stage.begins for stage in STAGES}
+BLOCKED = object()
 RULES = requests.ReplyRules(may_run=lambda worker_id, command: True)
 
 
@@ -57,13 +59,14 @@ def case_of(seed):
 
     workers, reviewers = members(TeamRole.WORKER, 1), members(TeamRole.REVIEWER, 0)
     density = rng.choice([0, 0.2, 0.7])
+    checking = Random(seed + 1).choice([0.1, 0.1, 1])
     plan = [
         {
             "id": f"t{n}",
             "description": f"do {n}",
             "depends_on": [f"t{m}" for m in range(n) if rng.random() < density],
             "assignee": rng.choice(workers).id if rng.random() < 0.2 else None,
-            "check": "make test" if rng.random() < 0.1 else None,
+            "check": "make test" if rng.random() < checking else None,
             "combines": rng.random() < 0.3,
             "changes_tests": rng.random() < 0.2,
         }
@@ -78,6 +81,7 @@ def case_of(seed):
         max_replans=rng.randint(0, 2 * has_lead),
         schedule=rng.choice(["rounds", "pipelined"]),
         synthesize=has_lead and rng.random() < 0.5,
+        require=Random(seed + 2).choice([None, None, None, "reviewed", "agreed", "checked"]),
     )
     return Case(
         config,
@@ -122,6 +126,7 @@ def new_plan(state, rng):
             "depends_on": [],
             "assignee": None,
             "replaces": replaces,
+            "check": rng.choice([None, "make more"]),
             "changes_tests": rng.random() < 0.5,
         }
         for n, replaces in enumerate(wanted)
@@ -135,9 +140,10 @@ def answer(request, state, case, rng, troubled):
     """
     match request.purpose:
         case Purpose.CHECK | Purpose.FINAL_CHECKS:
-            return requests.checked(
-                request, (CheckResult("check", not troubled, "output"),)
-            ), not troubled
+            results = check_results(request, case.verification, rng, passed=not troubled)
+            return requests.checked(request, results), not troubled
+        case Purpose.WORK if troubled and request.member.id != "lead" and rng.random() < 0.15:
+            return requests.failed(request, "it cannot be done", blocked=True), BLOCKED
         case Purpose.LAND if troubled:
             return requests.not_landed(request, "conflict"), False
         case Purpose.LAND:
@@ -181,6 +187,7 @@ class Witness:
         # Whether the latest follow-up has had no plan, and no worker or reviewer has been shown it.
         self.lacks_plan = self.unheard = False
         self.replans = 0
+        self.evidence, self.blocked = Evidence(case), set()
         self.caller_holds_tests = case.ready_plan and not all(t["changes_tests"] for t in case.plan)
 
     def at(self, stage):
@@ -214,9 +221,11 @@ class Witness:
                 self.may_change_tests.add(task.id)
             self.needs[task.id], self.assignee[task.id] = set(task.depends_on), task.assignee
             self.stage[task.id], self.final_passed = Purpose.WORK, False
+            self.evidence.line[task.id] = task.check
             self.own_check |= {task.id} if task.check else set()
         for old in {old for task in tasks for old in task.replaces}:
-            assert self.attempts[old] == self.case.config.max_rounds, "a live task is replaced"
+            spent = old in self.blocked or self.attempts[old] == self.case.config.max_rounds
+            assert spent, "a live task is replaced"
             heirs = {task.id for task in tasks if old in task.replaces}
             assert old not in self.own_check or heirs & self.own_check, "a replan dodges a check"
             self.replaced.add(old)
@@ -243,6 +252,8 @@ class Witness:
         decides = reply == "APPROVED" or (reply == "REJECTED: no" and is_last)
         if decides and self.said.missed(id_, request.id):
             return
+        self.evidence.hear(request, reply)
+        self.blocked |= {id_} if reply is BLOCKED else set()
         self.landed += [id_] if landing and reply else []
         if landing and not reply and id_ not in self.redone:
             self.redone.add(id_)
@@ -255,11 +266,20 @@ class Witness:
             passed = False
         if passed:
             self.stage[id_] = stages[stages.index(request.purpose) + 1]
+            if self.stage[id_] == "done":
+                self.evidence.note_done(id_)
         elif request.purpose is not Purpose.REVIEW or reply == "REJECTED: no":
             self.stage[id_] = Purpose.WORK
             self.redone.discard(id_)
         if self.redoing == id_ and (self.stage[id_] == "done" or id_ not in self.redone):
             self.redoing = None
+
+    def blockers_of(self, id_):
+        found, due = set(), [id_]
+        while due:
+            due += (fresh := self.needs[due.pop()] - found)
+            found |= fresh
+        return found & self.blocked
 
     def is_overtaken(self, request):
         """With no reviewer: whether a result that is due a verdict missed a word to its task."""
@@ -438,6 +458,8 @@ class Simulation:
             self.max_calls = self.max_calls and self.max_calls + rng.choice([0, 20])
             self.unread += [answer_to(each) for each in result.questions if rng.random() < 0.3]
             self.resume(f"[follow-up {sent}]")
+        elif result.stop_reason == "low_assurance" and rng.random() < 0.5:
+            self.resume(None)
         elif is_waiting or (result.stop_reason == "cancelled" and rng.random() < 0.7):
             self.unread += [answer_to(each) for each in result.questions if rng.random() < 0.7]
             self.resume(None)
@@ -454,7 +476,20 @@ class Simulation:
         if seen.redoing and self.state.board.tasks[seen.redoing].error:
             seen.redoing = None
         members, now = self.case.members, len(self.events)
-        self.take(self.scheduler.resume(members, None, self.room(), now, unread, message))
+        revision = self.deploy() if self.rng.random() < 0.3 else None
+        self.take(self.scheduler.resume(members, None, self.room(), now, unread, message, revision))
+
+    def deploy(self):
+        """Change the checks, unless a result is between its work and its verdict."""
+        seen, was = self.seen, self.case.verification
+        if seen.at(Purpose.CHECK) or seen.at(Purpose.REVIEW):
+            return None
+        checks, final_checks = (
+            self.rng.choice([(), (name,), ("new",)]) for name in ("lint", "tests")
+        )
+        self.case.verification = replace(was, checks=checks, final_checks=final_checks)
+        seen.final_passed &= final_checks == was.final_checks
+        return Revision(self.case.verification, None, None, None)
 
     # The calls
 
@@ -467,6 +502,10 @@ class Simulation:
             if request.member.id != ev.ENGINE:
                 self.pay(request)
             self.send(requests.interrupted(request), request)
+        elif request.needs_baseline and request.task_id not in self.seen.evidence.failed_before:
+            failed = self.seen.evidence.failed_before[request.task_id] = rng.random() < 0.6
+            check = CheckResult(request.task.check, not failed)
+            self.send(ev.BaselineChecked(check, task_id=request.task_id))
         elif call.waits:
             self.wait(call)
         elif talks:
@@ -549,7 +588,9 @@ class Simulation:
         assert request.purpose is seen.stage[id_], (
             "a task goes on without its approval or its checks"
         )
+        seen.evidence.check_start(request)
         if request.purpose is Purpose.WORK:
+            assert id_ not in seen.blocked, "a blocked task is tried again"
             assert request.attempt == seen.attempts[id_] + (id_ not in seen.redone)
             # The lead's replies that are of no use have three tries of their own.
             apart = seen.unusable[id_] if id_ in seen.outputs else 0
@@ -631,6 +672,12 @@ class Simulation:
         for task in tasks:
             assert task.status is not TaskStatus.IN_PROGRESS
             assert task.attempts == len(task.history) == seen.attempts[task.id]
+            assert sorted(task.blocked_by) == sorted(seen.blockers_of(task.id)), "a wrong blocker"
+        whole_passed = seen.final_passed and not seen.lacks_plan
+        counted = (done - seen.outputs) | ({seen.output} & done)
+        seen.evidence.check_the_end(result, tasks, counted, whole_passed=whole_passed)
+        if result.stop_reason in ("blocked", "max_rounds"):
+            assert (result.stop_reason == "blocked") == bool(seen.blocked - seen.replaced)
         assert result.usage.calls == seen.calls
         seen.said.check_the_end(result)
         if result.success:
@@ -648,7 +695,8 @@ class Simulation:
         assert may_not_land or not seen.at(Purpose.LAND), "approved work is left unlanded"
         assert result.stop_reason != "budget" or case.max_calls
         if not (case.trouble or self.aborted or case.max_calls):
-            assert result.success, "a run with nothing in its way fails"
+            finished = result.stop_reason in ("done", "low_assurance")
+            assert finished, "a run with nothing in its way fails"
 
         return result
 

@@ -88,6 +88,8 @@ def ending(state):
         (
             task.id,
             task.status,
+            task.assurance,
+            sorted(task.blocked_by),
             task.replaced_by,
             [(a.error, a.verdict, a.redo) for a in task.history],
         )

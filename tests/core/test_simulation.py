@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from teamrunner.core import events as ev
-from teamrunner.core import forecast, requests, scheduler
+from teamrunner.core import assurance, forecast, requests, scheduler, state
 from teamrunner.core.queue import Pool
 from teamrunner.core.scheduler import Scheduler
 from teamrunner.core.stages import Purpose
@@ -35,7 +35,9 @@ def test_every_kind_of_run_ends_and_keeps_the_rules():
         "error",
         "cancelled",
         "budget",
+        "blocked",
         "checks_failed",
+        "low_assurance",
         "plan_refused",
     }
 
@@ -171,7 +173,7 @@ def count_a_follow_up_again_after_a_crash(monkeypatch):
     resume = Scheduler.resume
 
     def forgetful(self, *args):
-        if args[-1]:
+        if args[-2]:
             self.state.open_follow_up = None
         return resume(self, *args)
 
@@ -180,6 +182,46 @@ def count_a_follow_up_again_after_a_crash(monkeypatch):
 
 def take_no_task_for_a_follow_up(monkeypatch):
     monkeypatch.setattr(RunState, "has_open_work", True)
+
+
+def grade_with(monkeypatch, change):
+    monkeypatch.setattr(state, "grade_of", lambda *given: assurance.grade_of(*change(*given)))
+
+
+def trust_any_check_of_the_leads(monkeypatch):
+    grade_with(monkeypatch, lambda task, rules: (replace(task, lead_wrote_check=False), rules))
+
+
+def count_a_check_that_a_deploy_dropped(monkeypatch):
+    grade_with(monkeypatch, lambda task, rules: (task, replace(rules, checks=("lint", "new"))))
+
+
+def count_a_check_that_never_saw_the_work(monkeypatch):
+    monkeypatch.setattr(
+        state,
+        "grade_of",
+        lambda t, rules: "checked" if rules.checks else assurance.grade_of(t, rules),
+    )
+
+
+def take_acceptance_for_a_review(monkeypatch):
+    def with_a_reviewer(task, rules):
+        return replace(task, history=[replace(task.history[-1], reviewer_id="nobody")]), rules
+
+    grade_with(monkeypatch, with_a_reviewer)
+
+
+def give_a_result_its_best_grade(monkeypatch):
+    best = lambda grades: max(grades, key=assurance.GRADES.index, default="unverified")  # noqa: E731
+    monkeypatch.setattr(state, "weakest", best)
+
+
+def ignore_require(monkeypatch):
+    monkeypatch.setattr(scheduler, "is_below", lambda grade, required: False)
+
+
+def try_a_blocked_task_again(monkeypatch):
+    monkeypatch.setattr(Board, "block", Board.fail)
 
 
 @pytest.mark.parametrize(
@@ -203,6 +245,13 @@ def take_no_task_for_a_follow_up(monkeypatch):
         (forget_answers, "answer is lost"),
         (count_a_follow_up_again_after_a_crash, "follow-up counts twice"),
         (take_no_task_for_a_follow_up, "nobody acted on the follow-up"),
+        (trust_any_check_of_the_leads, "task's false grade"),
+        (count_a_check_that_a_deploy_dropped, "task's false grade"),
+        (count_a_check_that_never_saw_the_work, "task's false grade"),
+        (take_acceptance_for_a_review, "false grade"),
+        (give_a_result_its_best_grade, "result's false grade"),
+        (ignore_require, "below the required grade"),
+        (try_a_blocked_task_again, "blocked task is tried again"),
     ],
 )
 def test_the_simulation_catches_a_broken_core(monkeypatch, fault, complaint):
