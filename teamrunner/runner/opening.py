@@ -96,6 +96,10 @@ async def take_run(
 async def _fold(request: RunRequest, events: list[Event]) -> RunState:
     state = await anyio.to_thread.run_sync(RunState.fold, events)
     await anyio.to_thread.run_sync(check_same_work, state.started, request.goal, request.tasks)
+    if state.is_cancelled and not (state.ended or request.reopen or request.message):
+        # Its owner died as it stopped, and it is listed as cancelled.
+        last = events[-1]
+        state.apply(RunEnded("cancelled", None, run_id=last.run_id, seq=last.seq, time=last.time))
     if request.only_reads(state):
         # Nothing more is opened for a finished run, and it has no more events to warn in.
         RunLog(request.run_id).write(map(Notice, _not_taken(request, state)))
@@ -116,7 +120,7 @@ async def open_run(
         request = await anyio.to_thread.run_sync(in_workspace, request, started)
     setup = request.setup
     budget = request.budget or (stored.budget if stored else None) or setup.budget
-    ledger = _ledger(budget, stored, await _open_account(request, started, resources))
+    ledger = _ledger(budget, stored, await _open_account(request, started, resources, journal))
     if ledger and ledger.account:
         request = replace(request, account=ledger.account.name)
     members = {
@@ -200,7 +204,7 @@ async def open_run(
 
 
 async def _open_account(
-    request: RunRequest, started: RunStarted | None, resources: Resources
+    request: RunRequest, started: RunStarted | None, resources: Resources, journal: Journal | None
 ) -> Account | None:
     """Return the run's account, unless it has none or spends from that of the run around it."""
     stored = started.account if started else None
@@ -217,11 +221,13 @@ async def _open_account(
             f"this run is inside one that spends from the account {quote(outer.name)}, "
             f"so it cannot have {quote(name)}; give account= to the outer run alone"
         )
-    if request.setup.store is None:
+    if request.setup.store is None or journal is None:
         raise TeamConfigError(
             "an account is kept in a store; pass store=SQLiteStore(path) to the runner"
         )
-    return await resources.enter_async_context(open_account(request.setup.store, name))
+    return await resources.enter_async_context(
+        open_account(request.setup.store, name, journal.flush)
+    )
 
 
 async def _check_folder(stored: RunState, now: Verification) -> list[str]:

@@ -193,6 +193,9 @@ class Performer:
         if request.needs_baseline and request.task and not call.was_interrupted:
             await self._check_baseline(request, request.task)
         call.workspace = await self._workspace_for(request)
+        if run.repository and run.journal:
+            # A copy takes long enough to make for the run to have passed to another process.
+            await run.journal.flush()
         if run.ledger:
             call.ledger, call.kept = run.ledger, partial(kept_from, run.state, request)
         if member.usd_per_token is None:
@@ -422,8 +425,9 @@ class Performer:
                 return requests.not_landed(call.request, feedback)
             return ev.TaskLanded(None, task_id=task.id)
         checking, diff = verify if self._has_checks(task) else None, task.history[-1].diff
+        confirm = self._journal.flush if self._journal else None
         outcome = await self._repository.land(
-            task.id, call.request.prompt, checking, diff, unchecked=unchecked
+            task.id, call.request.prompt, checking, diff, unchecked=unchecked, confirm=confirm
         )
         if isinstance(outcome, Landed):
             return ev.TaskLanded(outcome.commit, outcome.files, task_id=task.id)

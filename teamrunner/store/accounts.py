@@ -7,11 +7,11 @@ afterwards. So whenever it dies, the row counts all that it can have spent.
 import random
 import secrets
 import time
-from collections.abc import AsyncIterator, Hashable
+from collections.abc import AsyncIterator, Callable, Coroutine, Hashable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Protocol
+from typing import Any, Protocol
 
 import anyio
 from anyio.lowlevel import EventLoopToken, current_token
@@ -33,6 +33,7 @@ _POLL_SECONDS = 0.1
 # Until then a process that was only frozen can come back, and settle what it held.
 _FORGET_SECONDS = 3_600
 _CLOSING_SECONDS = 10
+_Confirm = Callable[[], Coroutine[Any, Any, None]]
 
 
 class AccountRows(Protocol):
@@ -288,9 +289,9 @@ _OPEN: dict[tuple[int, str, EventLoopToken], _Account] = {}
 class RunAccount:
     """One run's side of its account: the `Account` of its `Ledger`."""
 
-    def __init__(self, account: _Account, name: str) -> None:
+    def __init__(self, account: _Account, name: str, confirm: _Confirm) -> None:
         self.name = name
-        self._account = account
+        self._account, self._confirm = account, confirm
         self._loop = HomeLoop()
         self._keys: set[Hashable] = set()
         # The calls of users' executors that were counted as they began, and not yet in the run.
@@ -308,6 +309,8 @@ class RunAccount:
         await self._loop.wait_for(request.answered.wait)
         if request.error:
             raise FatalError(f"cannot use the account: {describe(request.error)}")
+        # The wait may have been an outage, in which another process took the run.
+        await self._loop.wait_for(self._confirm)
         return request.room
 
     def _ask(self, key: Hashable, need: Amount, kept: Amount) -> _Request:
@@ -347,12 +350,17 @@ class RunAccount:
 
 
 @asynccontextmanager
-async def open_account(store: AccountRows, name: str) -> AsyncIterator[RunAccount]:
-    """Let a run spend from an account. Raises `TeamConfigError` if that has no budget."""
+async def open_account(
+    store: AccountRows, name: str, confirm: _Confirm
+) -> AsyncIterator[RunAccount]:
+    """Let a run spend from an account. Raises `TeamConfigError` if that has no budget.
+
+    `confirm` raises unless the run is still this process's.
+    """
     key = (id(store), name, current_token())
     account = _OPEN[key] = _OPEN.get(key) or _Account(store, name)
     account.runs += 1
-    run = RunAccount(account, name)
+    run = RunAccount(account, name, confirm)
     try:
         await account.sync()
         async with plain_task_group() as group:

@@ -512,6 +512,7 @@ class RunRepository:
         judged: str | None = None,
         *,
         unchecked: bool = False,
+        confirm: Callable[[], Awaitable[None]] | None = None,
     ) -> Landed | Bounced:
         """Put the last snapshot on the run's branch as one commit, and release the worktree.
 
@@ -519,6 +520,7 @@ class RunRepository:
         gives `None` or feedback.
         It must use the path that it is given, and not ask for the task's workspace. `judged` is
         the diff that was approved: work from before a stop bounces if it is no longer that.
+        `confirm` comes last before anything moves, and raises if the run is no longer ours.
         """
         commit = None
         async with self._landing, self._locks[task_id]:
@@ -534,6 +536,8 @@ class RunRepository:
                     if (feedback := await verify(tree.path)) is not None:
                         why = _FAILS_MERGED if candidate.merged else _FAILS_NEW_CHECK
                         return Bounced(f"{why}\n{feedback}")
+                if confirm:
+                    await confirm()
                 await anyio.lowlevel.checkpoint()
             # Once the branch has moved, the caller must get to hear of it.
             with anyio.CancelScope(shield=True):
