@@ -8,7 +8,7 @@ TypeAdapter(int)  # The first one in a process looks on the disk for plugins.
 _SET_UP = {
     "agents/agent": {"session_for_agent"},
     "agents/command": {"__init__"},
-    "runner/runner": {"__init__", "with_agent", "bind_agent", "_add"},
+    "runner/runner": {"__init__", "create", "with_agent", "bind_agent", "_add"},
     "store/sqlite": {"__init__"},
     "workspace/git/isolation": {"__init__"},
 }

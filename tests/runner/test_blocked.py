@@ -3,7 +3,7 @@
 import pytest
 
 from teamrunner import Agent, CommandCheck, Permissions, TaskBlocked, TeamRunner, current_call
-from teamrunner.testing import ScriptedModel, record, replay, tool_call
+from teamrunner.testing import ScriptedModel, tool_call
 from tests.support.agent_runs import run_tasks, runner_for
 from tests.support.teams import Script, ids, plan, task
 from tests.support.verified import run, runner_of
@@ -73,13 +73,6 @@ async def test_an_inner_team_that_is_blocked_blocks_its_task():
 async def look_up() -> str:
     """Look it up."""
     raise TaskBlocked(WHY)
-
-
-async def test_a_tool_blocks_the_task_and_a_replay_does_too(tmp_path):
-    for mode, model in (record, in_turn(tool_call("look_up"))), (replay, in_turn()):
-        with mode(tmp_path / "run.json"):
-            result, _ = await run_tasks(runner_for(Agent(model, tools=[look_up])))
-        assert (result.stop_reason, result.error, result.rounds) == ("blocked", WHY, 1)
 
 
 @pytest.mark.parametrize(

@@ -107,3 +107,9 @@ async def test_it_is_filtered_alike_before_and_after_its_first_write(store):
         (run,) = await store.runs(status="ended", metadata={"ü": [1]}, limit=5)
         assert run == await store.info("merged")
         await store.set_budget("new", Budget())
+
+
+async def test_its_runs_are_graded_by_their_evidence(store):
+    merged, replanned = await store.result("merged"), await store.result("replanned")
+    assert {task.assurance for task in merged.done_tasks} == {merged.assurance} == {"checked"}
+    assert replanned.assurance == "unverified"

@@ -18,6 +18,7 @@ from teamrunner import (
     Budget,
     FatalError,
     GitWorktrees,
+    Permissions,
     SQLiteStore,
     Verdict,
     current_call,
@@ -186,7 +187,27 @@ async def guided(store, folder):
     return await store.events("guided")
 
 
-RUNS = [merged, killed, replanned, asked, guided]
+async def graded(store, folder):
+    """A run with a task that the lead's check vouches for, and one that is blocked."""
+
+    class Model:
+        async def complete(self, request):
+            if current_call().task.id == "a":
+                return LLMResponse(Message("assistant", "did a"))
+            call = ToolCall("call-1", "report_blocked", '{"reason": "There is no b."}')
+            return LLMResponse(Message("assistant", "", (call,)))
+
+    (workspace := folder / "graded").mkdir()
+    lead = Script(plan(task("a", check="grep -q did"), task("b")))
+    runner = stored_runner(store, lead=lead, require="checked")
+    agent = Agent(Model(), permissions=Permissions(allow=["bash"]))
+    runner.bind_agent("worker", agent, workspace, "worker")
+    result = await runner.run_until_done("Do both", run_id="graded")
+    assert (result.stop_reason, result.assurance) == ("blocked", "checked")
+    return await store.events("graded")
+
+
+RUNS = [merged, killed, replanned, asked, guided, graded]
 
 
 async def record(folder):
