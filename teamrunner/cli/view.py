@@ -148,16 +148,14 @@ class Board:
         attempt = f"{task.attempts}/{most}" if task.attempts else ""
         cells = [Text(mark, look.style), _cell(task.id, id_width, "bold")]
         if width >= _WIDTH_FOR_STATUS:
-            # The mark says that it is done.
-            word = task.assurance if task.status is TaskStatus.DONE else look.word
-            style = "yellow" if word == "unverified" else look.style
-            cells.append(_cell(word, len("unverified"), style))
+            cells.append(_cell(look.word, len("in review"), look.style))
         cells.append(
             _cell(attempt, len(f"{most}/{most}"), "yellow" if task.attempts > 1 else "dim")
         )
         if width >= _WIDTH_FOR_MEMBER:
             cells.append(_cell(self._member(task), member_width, "blue"))
-        cells.append(Text(one_line(task.description)))
+        grade = f"({task.assurance}) " if task.status is TaskStatus.DONE else ""
+        cells.append(Text.assemble((grade, "dim"), one_line(task.description)))
         return Text(" " if width < _WIDTH_FOR_MEMBER else "  ").join(
             [Text(" ").join(cells[:2]), *cells[2:]]
         )

@@ -174,8 +174,7 @@ class InnerTeam(BuiltinExecutor):
             # The result was stored, and the outer run has heard what it cost.
             call.report_usage(cost_usd=0)
         if result.success:
-            # The outer run judges it, and gives it a grade of its own.
-            return self._words(result, graded=False)
+            return self._words(result)
         if result.stop_reason == "blocked":
             raise TaskBlocked(result.error or "")
         cause = run.driver and run.driver.cause
@@ -186,8 +185,10 @@ class InnerTeam(BuiltinExecutor):
             raise BudgetExhausted(f"the budget has no room for {self._name} to finish")
         raise TeamRunnerError(shortfall_of(result))
 
-    def _words(self, result: TeamRunResult, *, graded: bool = True) -> str:
-        return answer_of(result, typed=self._options.get("output_type") is not None, graded=graded)
+    def _words(self, result: TeamRunResult) -> str:
+        typed = self._options.get("output_type") is not None
+        # A run around this one judges the work, and gives it a grade of its own.
+        return answer_of(result, typed=typed, graded=CURRENT.get() is None)
 
     def _pass_on(self, call: ActiveCall, event: Event) -> None:
         """Show the outer reviewer which tools the inner workers really called."""

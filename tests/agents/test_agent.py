@@ -67,8 +67,8 @@ async def test_a_team_plans_changes_a_file_and_reviews_it(server, tmp_path):
     assert (result.success, (tmp_path / "a.txt").read_text()) == (True, "hello")
     lead, worker, _, reviewer, _ = server.requests
     assert lead.tools == reviewer.tools == ["read", "glob", "grep", "read_cut"]
-    assert worker.tools[:-1] == ["read", "write", "edit", "glob", "grep", "bash", "lookup"]
-    assert f"worker-1: Does any task. (tools: {', '.join(worker.tools[:-1])})" in lead.prompt
+    assert worker.tools[:-2] == ["read", "write", "edit", "glob", "grep", "bash", "lookup"]
+    assert f"worker-1: Does any task. (tools: {', '.join(worker.tools[:-2])})" in lead.prompt
     assert {id: used.calls for id, used in result.usage_by_member.items()} == {
         "lead": 1,
         "worker-1": 2,

@@ -19,7 +19,7 @@ def test_only_the_output_goes_to_stdout_and_the_last_line_is_the_cost(cli, model
     assert (ran.returncode, ran.stdout) == (0, "did alpha job\n\ndid beta job\n")
     lines = ran.stderr.splitlines()
     assert lines[1:4] == ["lead: planning", "planned 2 tasks", "task-1: alpha job"]
-    assert {"task-1: done", "task-2: done"} <= set(lines)
+    assert {"task-1: done (reviewed)", "task-2: done (reviewed)"} <= set(lines)
     assert lines[-1] == "75 tokens (50 in, 25 out) in 5 calls, cost unknown"
     assert not any(request.tools for request in model.server.requests)
 

@@ -340,5 +340,5 @@ async def test_with_worktrees_of_its_own_it_names_its_branch(tmp_path, monkeypat
     isolate(monkeypatch, tmp_path)
     repo = make_repository(tmp_path / "repo", {"README": "A hive"})
     answer = await team_of(CommandExecutor(WRITE), isolation=GitWorktrees(repo)).as_tool()("goal")
-    branch = answer.removeprefix("written\n\nThe done work is on the git branch ").rstrip(".")
+    branch = answer.partition("\n\nThe done work is on the git branch ")[2].rstrip(".")
     assert git(repo, "show", f"{branch}:hive.txt") == "bees"

@@ -129,7 +129,7 @@ def test_a_replaced_task_leads_to_its_replacement_and_is_no_cause_of_failure(tmp
     lead = Script(plan(task("bad"), task("z", "bad")), plan(task("new", replaces=["bad"])))
     store = journal_of(tmp_path, paid, lead=lead, reviewer=picky, max_rounds=1, max_replans=1)
     facts = facts_of(store)
-    assert facts["headline"] == "Both tasks are done. The lead replaced 1 failed task."
+    assert facts["headline"].endswith("vouches for all of it. The lead replaced 1 failed task.")
     assert column(facts["tasks"], "depth") == {"bad": 0, "new": 1, "z": 2}
     assert (facts["tasks"][0]["status"], facts["tasks"][0]["replacedBy"]) == ("replaced", [2])
 
