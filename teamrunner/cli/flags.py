@@ -173,6 +173,12 @@ def checked_flags(context: Context) -> Typed:
     for name in typed.keys() & {"in_place", "protect"}:
         if not typed.keys() & {"workspace", "worktrees", "team", "cases"}:
             raise TeamConfigError(f"{flag(name)} does nothing without --workspace")
+    # Or it would be found only once the design is paid for.
+    may_check = typed.keys() & {"check", "final_check", "workspace", "worktrees", "cases"}
+    if "auto" in typed and typed.get("require") in ("agreed", "checked") and not may_check:
+        raise TeamConfigError(
+            f"--require {typed['require']} cannot be met; add --check or --final-check"
+        )
     if not context.params["model"] and "team" not in typed:
         raise TeamConfigError(_NO_MODEL)
     return typed

@@ -31,10 +31,11 @@ from teamrunner.core.limits import MAX_GOAL_CHARS, checked_text
 from teamrunner.core.questions import Question
 from teamrunner.core.result import TeamRunResult
 from teamrunner.core.roster import MemberInfo, TeamRole
-from teamrunner.core.start import first_plan
+from teamrunner.core.start import check_require, first_plan
 from teamrunner.core.tasks import TeamTask
 from teamrunner.core.team import AgentTeam
 from teamrunner.core.text import clean, cut, fence, quote
+from teamrunner.runner.opening import verification_of
 from teamrunner.runner.relay import Relay, with_guidance
 from teamrunner.runner.run import Run, TeamRun
 from teamrunner.runner.setup import (
@@ -95,10 +96,17 @@ class InnerTeam(BuiltinExecutor):
     def checked(self) -> RunRequest:
         """Raise `TeamConfigError` or `PlanError` if no goal could be run."""
         request = checked_request(self.setup, "", self._options)
+        team = request.team
+        # Whether a worker can run a lead's check is known only once it is opened.
+        members = tuple(MemberInfo(m.id, m.role, runs_commands=True) for m in team.members.values())
+        started = RunStarted("", team.name, team.config, members, (), request.output_schema, {})
         if request.tasks is not None:
-            team = request.team
-            members = tuple(MemberInfo(member.id, member.role) for member in team.members.values())
-            first_plan(RunStarted("", team.name, team.config, members, (), None, {}), request.tasks)
+            started.plan = first_plan(started, request.tasks)
+        elif not team.members_by_role(TeamRole.LEAD):
+            started.plan = first_plan(started, [_WHOLE_GOAL])
+        if team.config.require:
+            started.verification = verification_of(request)
+            check_require(started)
         return request
 
     def request(self, goal: str, call: ActiveCall | None) -> RunRequest:

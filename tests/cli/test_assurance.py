@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.support.model_server import Reply
 
 
@@ -13,8 +15,9 @@ def test_done_comes_with_its_grade(cli):
     assert "The result is checked" in cli("report", "r", "-o", "-").stdout
 
 
-def test_a_grade_out_of_reach_is_refused_in_flags(cli, model):
-    ran = cli("run", "Goal", "--require", "checked")
+@pytest.mark.parametrize("team", [[], ["--auto"]])
+def test_a_grade_out_of_reach_is_refused_in_flags(cli, model, team):
+    ran = cli("run", "Goal", "--require", "checked", *team)
     assert (ran.returncode, model.server.requests) == (2, [])
     assert "--require checked cannot be met" in ran.stderr
     assert "--final-check" in ran.stderr

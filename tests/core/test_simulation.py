@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from teamrunner.core import events as ev
 from teamrunner.core import assurance, forecast, requests, scheduler, state
+from teamrunner.core import events as ev
 from teamrunner.core.queue import Pool
 from teamrunner.core.scheduler import Scheduler
 from teamrunner.core.stages import Purpose

@@ -114,6 +114,13 @@ async def test_a_grade_out_of_reach_is_refused_before_any_call(require, options,
     assert not worker.calls
 
 
+async def test_an_inner_teams_grade_out_of_reach_is_refused_before_the_outer_plan():
+    lead = Script(plan(task("a")))
+    with pytest.raises(TeamConfigError, match="cannot be met"):
+        await run(runner_of(runner_of(Script("good"), require="checked"), lead=lead))
+    assert not lead.calls
+
+
 def test_a_misspelt_grade_is_named():
     with pytest.raises(TeamConfigError, match='did you mean "checked"'):
         TeamConfig(require="check")
