@@ -66,6 +66,7 @@ class Agent:
         permissions: The ceiling. A definition can only narrow it.
         approver: An async function that answers the calls which the permissions `ask` about.
         ask_user: Whether, in a run, each member's model gets a tool to ask a person a question.
+            A `local/` one with no other tool gets it only if its definition's `tools` names it.
         model_aliases: What names such as "sonnet" in agent files stand for.
         price: The price of `model`, in place of the listed one.
         max_output_tokens: The cap on each reply.
@@ -195,7 +196,10 @@ class AgentSession(BuiltinExecutor):
         if workspace and not set(names).isdisjoint(BUILT_IN):
             system = f"{system}\n\n{IN_A_WORKSPACE}".lstrip("\n")
         request = replace(parts.request, system=system)
-        asks = parts.ask_user and tools.may_have(ASK_USER.name)
+        # With a tool on offer a reply is held to no schema, which a small model's plan needs.
+        is_bare = not names and any(model_name(each).startswith("local/") for each in models)
+        wants_to_ask = not is_bare or ASK_USER.name in (self.definition.tools or ())
+        asks = parts.ask_user and wants_to_ask and tools.may_have(ASK_USER.name)
         # For a model with no other tool, these would make a loop of a single call.
         loops = bool(names) and self._max_steps > 1
         notes, blocks = (loops and tools.may_have(t.name) for t in (LEAVE_NOTE, REPORT_BLOCKED))

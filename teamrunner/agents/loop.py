@@ -314,6 +314,7 @@ class Conversation:
 
     def _add_guidance(self, text: str) -> None:
         """Add it as a user's turn, which no tool can write. Counted turns stay as they are."""
+        self._toolbox.note_users_words(text)
         last = self._messages[-1]
         if last.role == "user":
             self._messages[-1] = replace(last, text=f"{last.text}\n\n{text}")
@@ -515,7 +516,9 @@ class Conversation:
                 how = self._keep_cut(f"output{place}", text, head)
                 mark = f"\n[... {excess:,}{CUT_MARK}{how} ...]\n"
                 text = text[:head] + mark + text[head + excess :]
-            if _USERS_TAG.search(text) and call.name not in self._talk:
+            if call.name in self._talk:
+                self._toolbox.note_users_words(text)
+            elif _USERS_TAG.search(text):
                 text = f"{NOT_THE_USER}\n{text}"
             if warn and place == len(calls):
                 # In a result, since some servers refuse a user's turn after a tool's.

@@ -9,7 +9,7 @@ from teamrunner.core.assurance import is_below, remedy
 from teamrunner.core.budget import Budget
 from teamrunner.core.errors import listed
 from teamrunner.core.forecast import affords
-from teamrunner.core.inbox import Message, reached_nobody, takes
+from teamrunner.core.inbox import Message, reached_nobody, takes, unused_answer
 from teamrunner.core.limits import MAX_PLANS_RETURNED, TRIES
 from teamrunner.core.queue import Pool, Takers
 from teamrunner.core.roster import MemberInfo, Revision
@@ -119,6 +119,8 @@ class Scheduler:
                     del self.in_flight[request]
                     if self._askers:
                         self._forget_questions(request)
+                    if self.state.asked_in and not isinstance(event, ev.CallCut):
+                        self._warn_of_unused_answers(request)
                 if self.state.guidance and isinstance(event, ev.TaskApproved | ev.TaskRejected):
                     event = requests.with_latest_guidance(event, self.state)
                 elif self.state.unplanned and isinstance(event, ev.Planned) and not event.tasks:
@@ -300,6 +302,10 @@ class Scheduler:
                 self._take(message)
             elif isinstance(message, ev.GuidanceGiven):
                 self._record(reached_nobody(message))
+            elif isinstance(message, ev.QuestionAnswered) and (
+                message.question_id not in self.state.answered
+            ):
+                self._record(unused_answer(message.question_id))
 
     def _take(self, message: Message) -> None:
         if isinstance(message, ev.QuestionAnswered):
@@ -338,6 +344,11 @@ class Scheduler:
             member_id = request.member.id
             event = ev.CallContinued(question_id, task_id=request.task_id, member_id=member_id)
             self._record(event, request)
+
+    def _warn_of_unused_answers(self, request: CallRequest) -> None:
+        for asked in self.state.asked_in.get(request.id, ()):
+            if asked.answer is not None and not asked.taken:
+                self._record(unused_answer(asked.question.id))
 
     def _forget_questions(self, request: CallRequest) -> None:
         if calls := self._answered.get((request.purpose, request.member.id)):

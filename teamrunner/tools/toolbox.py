@@ -30,7 +30,7 @@ from teamrunner.core.limits import MAX_ID_CHARS, MAX_JSON_CHARS, MAX_NESTING, to
 from teamrunner.core.text import clean, cut, fence
 from teamrunner.tools.mcp import MCPServer
 from teamrunner.tools.permissions import BUILT_IN, Gate
-from teamrunner.tools.redaction import Mask
+from teamrunner.tools.redaction import MASK, Mask
 from teamrunner.tools.schemas import unquoted
 from teamrunner.tools.tool import (
     MAX_OUTPUT_CHARS,
@@ -164,6 +164,10 @@ class Toolbox:
         alone.redact = self.redact
         return alone
 
+    def note_users_words(self, text: str) -> None:
+        """The inbox masks secrets itself, and its mask must reach no file either."""
+        self._mask.shown |= MASK in text
+
     def may_write(self) -> bool:
         """Whether a call could change a file. Of a user's tool nobody can say that it cannot."""
         return any(
@@ -194,6 +198,7 @@ class Toolbox:
                     raise TaskBlocked(self.redact(str(leaf))) from None
             text, failed = "; ".join(self._error_text(name, leaf) for leaf in leaves(error)), True
         if feedback:
+            self.note_users_words(feedback)
             text = f"The call was approved, with this:\n{fence('feedback', feedback)}\n\n{text}"
         # Redacted first, since a cut through a secret would leave half of it.
         text = clean(cut(self.redact(text), MAX_OUTPUT_CHARS))

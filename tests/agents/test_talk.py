@@ -12,13 +12,14 @@ from teamrunner import (
     TeamConfigError,
     Verdict,
     ask_later,
+    current_call,
 )
 from teamrunner.agents.loop import NOT_THE_USER, SUMMARISE
 from teamrunner.core.usage import Usage
 from teamrunner.llm.protocol import ContextOverflowError, LLMResponse, Message
 from teamrunner.testing import ScriptedModel, tool_call
 from tests.support.teams import plan, task
-from tests.support.verified import run, runner_of
+from tests.support.verified import run, runner_of, warnings_in
 
 pytestmark = pytest.mark.anyio
 ASK = tool_call("ask_user", question="Which colour?")
@@ -93,6 +94,41 @@ async def test_the_tool_is_left_out_by_default_by_a_deny_rule_and_outside_a_run(
     assert list(map(tool_names, model.requests)) == [[], [], []]
     with pytest.raises(TeamConfigError, match="ask_user must be True or False"):
         Agent(model, ask_user="no")
+
+
+@pytest.mark.parametrize(("tools", "offered"), [([], False), (["ask_user"], True), (None, True)])
+async def test_a_local_model_gets_it_only_beside_other_tools_or_by_name(store, tools, offered):
+    model = ScriptedModel("done", lead=[plan(task("a"))])
+    model.model = "local/small"
+    agent = Agent(model, tools=[look], ask_user=True)
+    await run(team_of(agent, "lead", tools=tools, store=store))
+    planning = model.requests[0]
+    assert ("ask_user" in tool_names(planning), not planning.output_schema) == (offered, offered)
+
+
+async def test_the_mask_in_an_answer_reaches_no_file(store, tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", key := "sk-0123456789abcdefghijklmnop")
+    (folder := tmp_path / "work").mkdir()
+    write = tool_call("write", path="key.txt", content="[redacted]")
+    runner = team_of(Agent(ScriptedModel(ASK, write, last_text), ask_user=True), folder=folder)
+    async with runner.stream("Goal", tasks=["a"]) as stream:
+        async for event in stream:
+            if event.type == "question_asked":
+                await stream.answer(event.question.id, key)
+    assert stream.result.output.startswith("Nothing was done")
+
+
+async def test_an_answer_that_its_call_went_on_without_gives_a_warning(store):
+    words = iter(["Which colour?", None])
+
+    async def worker(prompt):
+        return await current_call().ask(text) if (text := next(words)) else "red"
+
+    runner, events = runner_of(worker, store=store), []
+    (question,) = (await run(runner, "a", run_id="job"))[0].questions
+    await store.answer("job", question.id, "blue")
+    await runner.resume("job", on_event=events.append)
+    assert f'question "{question.id}" was not used' in warnings_in(events)[0]
 
 
 # Guidance
