@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from teamrunner.core.roster import MemberInfo
-from teamrunner.core.text import code_fence, fence
+from teamrunner.core.text import code_fence, fence, not_the_users
 
 DEFAULT_CONTEXT_TOKENS = 128_000
 # At three bytes a token, a prompt takes half the window. The rest is for tools and the reply.
@@ -14,6 +14,7 @@ _BYTES_PER_TOKEN = 1.5
 _LOG_SHARE, _LEAST_LOG_BYTES = 1 / 40, 2_000
 _MARK_BYTES = 160
 _LEAST_BYTES = 2 * _MARK_BYTES
+_MAY_BE_THE_USERS = frozenset({"user-guidance", "follow-up", "question", "excerpt"})
 
 
 @dataclass(slots=True)
@@ -30,6 +31,8 @@ class Quote:
     log: bool = False
 
     def around(self, text: str) -> str:
+        if self.tag not in _MAY_BE_THE_USERS:
+            text = not_the_users(text)
         if self.tag is None:
             return self.heading + code_fence(text)
         return fence(self.tag, self.heading + text)

@@ -22,7 +22,7 @@ from teamrunner.core.content import Attachment
 from teamrunner.core.plans import OUTPUT_ID
 from teamrunner.core.questions import Question
 from teamrunner.core.stages import CallRequest
-from teamrunner.core.text import cut
+from teamrunner.core.text import NOT_THE_USER, cut
 from teamrunner.core.tool_schema import ToolSchema
 from teamrunner.llm.protocol import LLMClient, LLMRequest, Message, ToolCall, model_name
 from teamrunner.runner import inner
@@ -174,7 +174,7 @@ def _share_of_tool(tool: ToolSchema, system: str) -> str:
 
 def _share_of_result(result: Message) -> str:
     text = result.text.removesuffix(loop.NOT_SHOWN).removesuffix(loop.REPEATING)
-    text = text.removeprefix(f"{loop.NOT_THE_USER}\n")
+    text = text.removeprefix(f"{NOT_THE_USER}\n")
     text = _ATTACHMENT_LINE.sub("", text)
     may_be_cut = len(text) > loop.SHOWN_CHARS or loop.CUT_MARK in text
     if may_be_cut or result.is_error or text == toolbox.NO_OUTPUT:

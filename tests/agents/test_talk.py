@@ -14,7 +14,8 @@ from teamrunner import (
     ask_later,
     current_call,
 )
-from teamrunner.agents.loop import NOT_THE_USER, SUMMARISE
+from teamrunner.agents.loop import SUMMARISE
+from teamrunner.core.text import NOT_THE_USER
 from teamrunner.core.usage import Usage
 from teamrunner.llm.protocol import ContextOverflowError, LLMResponse, Message
 from teamrunner.testing import ScriptedModel, tool_call
