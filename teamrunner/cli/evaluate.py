@@ -313,6 +313,7 @@ class _Evaluation:
             run_id=result.run_id,
             usage=result.usage,
             seconds=state.running_seconds,
+            assurance=result.assurance,
         )
         # A plain call has no verdict to go by: whatever it replies, it calls done.
         reply = next((t.result for t in state.tasks()), None) if trial.team.plain else None

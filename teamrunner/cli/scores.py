@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from teamrunner.cli.output import dollars, duration, one_line
+from teamrunner.core.tasks import Assurance
 from teamrunner.core.usage import NO_USAGE, Usage
 
 # A pending case has no result yet, through no fault of the team's.
@@ -25,6 +26,7 @@ class Score:
     run_id: str | None = None
     usage: Usage = NO_USAGE
     seconds: float = 0
+    assurance: Assurance = "unverified"
 
 
 @dataclass(slots=True)

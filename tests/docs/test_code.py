@@ -39,6 +39,7 @@ EXAMPLES = [
 ]
 # The failures that these set out to show.
 MEANT = {
+    "docs/assurance.md": ["Tomorrow's sales are not known yet.", "blocked"],
     "docs/durability.md": ["budget"],
     "docs/verification.md": ["plan_refused"],
     "examples/stream_events.py": ["ConnectionError: the source is busy"],

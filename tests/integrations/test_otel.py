@@ -153,6 +153,7 @@ async def test_attributes_say_who_did_what_at_what_cost(spans):
         "teamrunner.task.id": "task-1",
         "teamrunner.task.status": "done",
         "teamrunner.task.attempts": 2,
+        "teamrunner.task.assurance": "reviewed",
     }
     reviews = [span.attributes for span in spans.named("invoke_agent reviewer")]
     verdicts = [(each["teamrunner.attempt"], each["teamrunner.passed"]) for each in reviews]

@@ -31,7 +31,8 @@ function board() {
   if (!run.tasks.length) return section("board", "Board", null, h("p.muted", "There are no tasks."));
   const columns = [
     { name: "Task", look: "name", cell: taskLink },
-    { name: "Status", rank: (task) => -URGENCY.indexOf(toneOf(task.status)), cell: (task) => [badge(task.status), task.assurance && h("span.muted", ` ${task.assurance}`)] },
+    { name: "Status", rank: (task) => -URGENCY.indexOf(toneOf(task.status)), cell: (task) => badge(task.status) },
+    { name: "Assurance", look: "name.wide", cell: (task) => task.assurance ?? NONE },
     { name: "Description", look: "text.wide", cell: (task) => h("bdi", brief(task.description)) },
     { name: "Worker", look: "name.wide", cell: (task) => task.member ?? NONE },
     { name: "Attempts", look: "number.wide", rank: (task) => task.attempts, cell: (task) => task.attempts || NONE },
