@@ -68,6 +68,7 @@ class Tally:
                     "reason": score.reason,
                     "output": score.output,
                     "run_id": score.run_id,
+                    "assurance": score.assurance,
                     **_spending(score.usage, score.seconds),
                 }
                 for score in self.scores.values()
