@@ -122,7 +122,7 @@ def test_the_live_board(shown, monkeypatch):
     seats = (MemberInfo("worker", TeamRole.WORKER, 4), MemberInfo("reviewer", TeamRole.REVIEWER, 4))
     goal, *rows = shown.splitlines()
     progress = Timeline(ev.RunStarted(goal, "team", TeamConfig(), seats, (), None, {}))
-    tasks = re.findall(r"(task-\d).*  (.*)", "\n".join(rows))
+    tasks = re.findall(r"(task-\d).*  (?:\(reviewed\) )?(.*)", "\n".join(rows))
     work = [{"task_id": id, "member_id": "worker", "call": id} for id, _ in tasks]
     review = [each | {"member_id": "reviewer"} for each in work]
     progress.apply(ev.Planned(tuple(PlannedTask(*task) for task in tasks)))
