@@ -216,6 +216,7 @@ class AgentSession(BuiltinExecutor):
             writes=toolbox.may_write(),
             hidden=tools.gate.hidden_files(),
             asks_for_copy=True,
+            grants=tools.gate.grants_command,
             instructions=f"{system}\n{toolbox.schemas}",
         )
 

@@ -63,6 +63,8 @@ class Opened:
     asks_for_copy: bool = False
     # All that its model is told besides a call's prompt, so that a resume can notice a change.
     instructions: str = ""
+    # Whether its operator has said yes to a command that no sandbox holds.
+    grants: Callable[[str], bool] | None = None
 
 
 class BuiltinExecutor(ABC):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from itertools import count
+from itertools import count, islice
 from textwrap import fill, shorten
 
 from pydantic import BaseModel
@@ -22,7 +22,7 @@ from teamrunner.core.plans import (
 )
 from teamrunner.core.replies import UnusableReply, check_size, without_reasoning
 from teamrunner.core.roster import MemberInfo, TeamRole
-from teamrunner.core.stages import CallRequest, Purpose, call_id
+from teamrunner.core.stages import CallRequest, GoalContext, Purpose, call_id
 from teamrunner.core.state import ENGINE_MEMBER, RunState
 from teamrunner.core.tasks import (
     Assurance,
@@ -42,6 +42,7 @@ from teamrunner.core.window import Window
 Start = tuple[ev.Event, CallRequest]
 
 _COMMIT_CHARS = 2_000
+_MAX_TASKS_COMPARED = 100
 _SUBJECT_CHARS = 72
 _HOLLOW = CheckResult(
     "the result",
@@ -169,7 +170,21 @@ def _work(state: RunState, member: MemberInfo, task: TeamTask) -> Start:
 def _check(state: RunState, engine: MemberInfo, task: TeamTask) -> Start:
     redo = task.id in state.board.redos
     request = CallRequest(Purpose.CHECK, engine, task, task.attempts, "", repeat=int(redo))
+    if state.started.verification.examples:
+        request.goal_context = _goal_context(state, task)
     return ev.ChecksStarted(task_id=task.id), request
+
+
+def _goal_context(state: RunState, task: TeamTask) -> GoalContext:
+    work = islice(state.board.work.values(), _MAX_TASKS_COMPARED)
+    others = [each for each in work if each is not task and not each.replaced_by]
+    return GoalContext(
+        state.started.goal,
+        bool(state.follow_ups or state.guidance or state.answers_for(task.id)),
+        not others,
+        tuple(each.description[:1_000] for each in others if each.status is not TaskStatus.DONE),
+        tuple(each.result or "" for each in _needed_by(state, task)[:_MAX_TASKS_COMPARED]),
+    )
 
 
 def _review(state: RunState, member: MemberInfo, task: TeamTask) -> Start:

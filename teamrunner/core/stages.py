@@ -86,6 +86,24 @@ RUN_STAGES = (
 STAGES = (*TASK_STAGES, *RUN_STAGES)
 
 
+@dataclass(frozen=True, slots=True)
+class GoalContext:
+    """What a check needs of the run, to hold one task to the goal's examples.
+
+    Attributes:
+        amended: Whether the user has said more since, which may overrule them.
+        alone: Whether the task is the run's only one.
+        to_come: The descriptions of other tasks that are not done yet.
+        given: The results that the task was given.
+    """
+
+    goal: str
+    amended: bool
+    alone: bool
+    to_come: tuple[str, ...]
+    given: tuple[str, ...]
+
+
 @dataclass(slots=True, eq=False)
 class CallRequest:
     """All that is needed to make one call, in this process or another.
@@ -111,6 +129,7 @@ class CallRequest:
     cuts: Mapping[str, str] = field(default_factory=dict)
     guidance_read: int = 0
     needs_baseline: bool = False
+    goal_context: GoalContext | None = None
     task_id: str | None = field(init=False)
     attempt_id: str | None = field(init=False)
     id: str = field(init=False)

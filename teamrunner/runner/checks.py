@@ -1,6 +1,7 @@
 """A runner's checks: validating them, and running them on a task or on the output."""
 
 import inspect
+import re
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from copy import deepcopy
 from dataclasses import replace
@@ -8,16 +9,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import anyio
+import anyio.to_thread
 
 from teamrunner.calls.call import CURRENT
 from teamrunner.core.errors import FatalError, TeamConfigError, describe, leaves
+from teamrunner.core.stages import GoalContext
 from teamrunner.core.tasks import CheckResult, TeamTask, Verdict
 from teamrunner.core.text import clean, cut, quote
-from teamrunner.runner.members import is_sync
+from teamrunner.runner.members import OpenMember, is_sync
 
 if TYPE_CHECKING:
     from teamrunner.checks import CommandCheck
     from teamrunner.checks.command import CheckCommand
+    from teamrunner.workspace.git.changes import ChangedFile
     from teamrunner.workspace.sandbox import Sandbox
     from teamrunner.workspace.secrets import HiddenFiles
 
@@ -25,6 +29,9 @@ FunctionCheck = Callable[[Any, Path | None], Awaitable[Verdict]]
 Check: TypeAlias = "CommandCheck | FunctionCheck"
 
 _MAX_FEEDBACK_CHARS = 1_000_000
+_ANY_CALL = re.compile(r"\w\(")
+# What a rule must allow, for a model's Python to run with no sandbox.
+_RUNNING_PYTHON = "python -c code"
 
 
 def checked_checks(option: str, given: Iterable[Check]) -> tuple[Check, ...]:
@@ -45,6 +52,24 @@ def checked_checks(option: str, given: Iterable[Check]) -> tuple[Check, ...]:
             subject = "output" if option == "final_checks" else "task"
             raise TeamConfigError(f"the check {name_of(check)} must take ({subject}, workspace)")
     return checks
+
+
+def gives_examples(goal: str) -> bool:
+    if not _ANY_CALL.search(goal):
+        return False
+    from teamrunner.checks.examples import examples_in
+
+    return bool(examples_in(goal))
+
+
+async def syntax_check(files: "Sequence[ChangedFile]", orders: str) -> tuple[CheckResult, ...]:
+    """Return a failure if the change has broken a file. That none is broken is no result."""
+    from teamrunner.checks.syntax import syntax_errors
+
+    if not (errors := await anyio.to_thread.run_sync(syntax_errors, files, orders)):
+        return ()
+    output = "\n".join(("`syntax` failed: these files do not parse", *errors))
+    return (CheckResult("syntax", False, output, "syntax"),)
 
 
 def name_of(check: Check) -> str:
@@ -139,6 +164,43 @@ class Checker:
             sandbox = sandbox.hiding(hidden or HiddenFiles())
         verdict = await check.run(workspace, sandbox, task.result or "")
         return CheckResult(check.name, verdict.approved, verdict.feedback)
+
+    async def for_examples(
+        self,
+        context: GoalContext,
+        work: "str | Sequence[ChangedFile] | None",
+        workspace: Path | None,
+        worker: OpenMember | None,
+    ) -> tuple[CheckResult, ...]:
+        """Hold a result, or the files that changed in `workspace`, to the goal's examples.
+
+        `work` is `None` if it was done in place.
+        """
+        from teamrunner.checks.examples import examples_in
+        from teamrunner.checks.goal import GoalCheck, skipped
+        from teamrunner.workspace.secrets import HiddenFiles
+
+        if work is None:
+            return (skipped("the work was done in place, so what it changed is not known"),)
+        examples = await anyio.to_thread.run_sync(examples_in, context.goal)
+        check = GoalCheck(context.goal, examples, context.alone, context.to_come)
+        if isinstance(work, str):
+            versions = await anyio.to_thread.run_sync(check.in_result, work, context.given)
+            if not versions and await anyio.to_thread.run_sync(check.is_attempted_in, work):
+                return (skipped("the code block that has the function does not parse"),)
+        else:
+            versions = await anyio.to_thread.run_sync(check.in_files, work, workspace)
+        if not versions:
+            return ()
+        if context.amended:
+            return (skipped("later guidance, an answer or a follow-up may have overruled them"),)
+        if sandbox := await self._find_sandbox():
+            sandbox = sandbox.hiding((worker and worker.hidden) or HiddenFiles())
+        elif not (worker and worker.grants and worker.grants(_RUNNING_PYTHON)):
+            why = "there is no sandbox here; install bubblewrap, or allow the worker `bash`"
+            return (skipped(why),)
+        result = await check.run(versions, sandbox)
+        return (result,) if result else ()
 
     async def for_output(
         self, output: str, workspace: Path | None, seconds: float | None

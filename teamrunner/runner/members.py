@@ -30,6 +30,7 @@ class OpenMember:
     may_run: Callable[[str], bool] | None = None
     hidden: "HiddenFiles | None" = None
     asks_for_copy: bool = False
+    grants: Callable[[str], bool] | None = None
 
 
 def binding_for(member_id: str, executor: object) -> Binding:
@@ -129,6 +130,7 @@ async def open_member(
         workspace=binding.workspace,
         may_run=opened.may_run,
         hidden=opened.hidden,
+        grants=opened.grants,
         asks_for_copy=opened.asks_for_copy,
     )
 

@@ -32,7 +32,7 @@ from teamrunner.core.state import RunState
 from teamrunner.core.tasks import PlannedTask, TaskStatus, TeamTask
 from teamrunner.core.team import TeamTaskBoard, handle_of
 from teamrunner.core.text import clean, quote
-from teamrunner.runner.checks import name_of
+from teamrunner.runner.checks import gives_examples, name_of
 from teamrunner.runner.folders import in_workspace
 from teamrunner.runner.members import OpenMember, open_member
 from teamrunner.runner.setup import RunRequest
@@ -356,6 +356,11 @@ def verification_of(
         copies=copies,
         approves_plans=approved_plans or request.approve_plan is not None,
         search_path=clean(os.environ.get("PATH", "")),
+        examples=(
+            stored.started.verification.examples
+            if stored
+            else request.team.config.free_checks and gives_examples(request.goal or "")
+        ),
     )
 
 

@@ -40,7 +40,7 @@ from teamrunner.core.tasks import CheckResult, TeamTask, Verdict, feedback_of
 from teamrunner.core.text import clean, cut, quote
 from teamrunner.core.usage import Usage
 from teamrunner.llm.protocol import RefusalError
-from teamrunner.runner.checks import checked_verdict, with_note
+from teamrunner.runner.checks import checked_verdict, syntax_check, with_note
 from teamrunner.runner.members import OpenMember
 from teamrunner.runner.opening import OpenRun
 from teamrunner.store.blobs import BlobStore, get_blob, put_blob
@@ -48,6 +48,7 @@ from teamrunner.store.protocol import Journal, StoreError
 
 if TYPE_CHECKING:
     from teamrunner.workspace.git import Change
+    from teamrunner.workspace.git.changes import ChangedFile
     from teamrunner.workspace.git.old_tests import Judge
 
 # Takes what happens before a call's end: its activities, and any warning or stop that it causes.
@@ -400,13 +401,37 @@ class Performer:
             results: Results = (CheckResult("the change", False, self._mask(change.refusal)),)
             forbidden = change.protected
         else:
-            results, forbidden = await self._check(task, call.workspace)
+            results, forbidden = await self._free_checks(call, task, change), []
+            if all(result.passed for result in results):
+                given, forbidden = await self._check(task, call.workspace)
+                results += given
         if not (change and self._repository):
             return requests.checked(call.request, results)
         if forbidden:
             await self._repository.put_back(task.id, forbidden)
         results = with_note(results, self._mask(change.left_out))
         return requests.checked(call.request, results, change.diff)
+
+    async def _free_checks(
+        self, call: ActiveCall, task: TeamTask, change: "Change | None"
+    ) -> Results:
+        context, repository, workspace = call.request.goal_context, self._repository, call.workspace
+        results: Results = ()
+        work: str | Sequence[ChangedFile] | None = None if workspace else task.result or ""
+        if repository and change and change.diff and self._state.config.free_checks:
+            from teamrunner.checks.syntax import FORMATS
+
+            if work := await repository.changed_files(task.id, FORMATS):
+                orders = f"{self._state.started.goal}\n{task.description}"
+                results = await syntax_check(work, orders)
+                if context and not (results or workspace):
+                    workspace = await repository.workspace(task.id, judging=True)
+        elif repository and self._worker_of(task) not in self._in_place:
+            work = ()
+        if context and not results:
+            worker = self._members.get(task.history[-1].member_id)
+            results = await self._checker.for_examples(context, work, workspace, worker)
+        return tuple(replace(each, output=self._mask(each.output)) for each in results)
 
     async def _land(self, call: ActiveCall, task: TeamTask) -> ev.Event:
         from teamrunner.workspace.git import Landed

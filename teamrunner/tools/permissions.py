@@ -518,6 +518,15 @@ class Gate:
         """Whether `bash`, with this default, would run the line without asking."""
         return self._decide("bash", [line], "command", default).outcome == "allow"
 
+    def grants_command(self, line: str) -> bool:
+        """Whether `bash` would run the line with no sandbox, and with no person to ask."""
+        outcome = self._decide("bash", [line], "command", "ask").outcome
+        if outcome == "ask" and isinstance(self._approver, RuleApprover):
+            outcome = (
+                ToolRules(self._approver.granted, "bash").decide([line], "command", "ask").outcome
+            )
+        return outcome == "allow"
+
     async def admit(
         self, tool: Tool, arguments: dict[str, Any], hide: Callable[[str], str] = str
     ) -> str:

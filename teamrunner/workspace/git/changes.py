@@ -2,9 +2,11 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from posixpath import basename, splitext
+from typing import NamedTuple
 
 from teamrunner.core.errors import listed
 from teamrunner.core.text import clean, quote
@@ -13,6 +15,8 @@ from teamrunner.workspace.layout import worktrees_home
 from teamrunner.workspace.secrets import is_secret
 
 MAX_DIFF_BYTES = 8_000_000
+MAX_FILE_BYTES = 1_000_000
+_MAX_READ_BYTES = 20_000_000
 _CUT = "\n[... the rest of the diff was cut ...]"
 _MARKER = r"^(<{7}|>{7}|\|{7})( |\r?$)"
 # A heading's underline, and markers of a size set in .gitattributes, count only after a conflict.
@@ -32,6 +36,14 @@ class Change:
     left_out: str = ""
     """A line on the files that were deleted, if any were. The diff ends with it too."""
     protected: list[str] = field(default_factory=list)
+
+
+class ChangedFile(NamedTuple):
+    """A path from the workspace, and its content. `old` is `None` for a new file."""
+
+    path: str
+    old: bytes | None
+    new: bytes
 
 
 class Protection:
@@ -101,6 +113,37 @@ def diff(git: Git, base: str, work: str, edits: Edits) -> str:
         f"[{quote(path)} has changed; it may hold secrets, and is not shown]" for path in hidden
     )
     return "\n".join(filter(None, (text, *named)))
+
+
+def contents(git: Git, edits: Edits, suffixes: Collection[str], prefix: str) -> list[ChangedFile]:
+    """Read the changed files of these types under `prefix`, but for links and the largest."""
+    gone = {path: old for path, (old, new) in edits.items() if not new}
+    # A file that was moved is no new one. Git knows it by its content, or else by its name.
+    moved = {old[7:]: old for old in gone.values()} | {basename(p): old for p, old in gone.items()}
+    blobs = {
+        path: ((old or moved.get(new[7:]) or moved.get(basename(path), ""))[7:], new[7:])
+        for path, (old, new) in edits.items()
+        if new.startswith("100") and path.startswith(prefix)
+        if splitext(path)[1].lower() in suffixes
+    }
+    if not (names := dict.fromkeys(name for pair in blobs.values() for name in pair if name)):
+        return []
+    sizes, room = {}, _MAX_READ_BYTES
+    for line in git("cat-file", "--batch-check", stdin="\n".join(names)).split("\n"):
+        name, kind, *size = line.split()
+        if kind == "blob" and int(size[0]) <= min(MAX_FILE_BYTES, room):
+            sizes[name] = int(size[0])
+            room -= sizes[name]
+    data = git("cat-file", "--batch", stdin="\n".join(sizes)).encode(errors="surrogateescape")
+    read, end = {}, 0
+    for name, count in sizes.items():
+        start = data.index(b"\n", end) + 1
+        read[name], end = data[start : start + count], start + count + 1
+    return [
+        ChangedFile(path.removeprefix(prefix), read.get(old), read[new])
+        for path, (old, new) in blobs.items()
+        if new in read and (not old or old in read)
+    ]
 
 
 def is_shown_by(shown: str, now: str) -> bool:

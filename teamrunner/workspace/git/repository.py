@@ -413,6 +413,21 @@ class RunRepository:
         refusal, protected = self._refusal(task_id, nested)
         return Change("\n".join(filter(None, (diff, left_out))), refusal, left_out, protected)
 
+    async def changed_files(
+        self, task_id: str, suffixes: Collection[str]
+    ) -> list[changes.ChangedFile]:
+        """Return the files of these types in the task's last snapshot."""
+
+        def read() -> list[changes.ChangedFile]:
+            edits = self._edits_between(self.worktrees[task_id].state.base, self._work(task_id))
+            return changes.contents(self._checkout.git, edits, suffixes, self._checkout.prefix)
+
+        async with self._locks[task_id]:
+            if not self.has_work(task_id):
+                return []
+            await self._ensure_worktree(task_id)
+            return await self._in_thread(read)
+
     async def show_old_tests(self, task_id: str | None, judge: old_tests.Judge) -> Edits:
         """In the files that checks have just judged, put the tests back as before the run.
 
