@@ -261,7 +261,7 @@ class _OpenSession:
             client,
             self.request,
             self.tools.toolbox(await self._folder(call, prompt), call),
-            prompt + way_out,
+            prompt + way_out if way_out else prompt,
             talk=[*talk, LEAVE_NOTE] if board else talk,
             board=board,
             listener=Listener(served),

@@ -66,7 +66,8 @@ def of_model(client: LLMClient, request: LLMRequest, brief: str) -> list[Part]:
             parts += (_of_attachment(each, is_users) for each in message.attachments)
         elif message.role == "user":
             text = _BOARD.sub("", message.text) if talk.BOARD in message.text else message.text
-            text = text.replace(f"\n\n{talk.WAY_OUT}", "")
+            # Any change makes a plain text of a prompt that knows its subject.
+            text = text.replace(f"\n\n{talk.WAY_OUT}", "") if talk.WAY_OUT in text else text
             parts.append(_part("user", text, _share_of_prompt(text, brief)))
             parts += (_of_attachment(each, True) for each in message.attachments)
         elif message.text or not message.tool_calls:

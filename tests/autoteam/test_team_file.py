@@ -130,6 +130,7 @@ def test_the_stored_files_use_every_key():
 
     used = keys_in([yaml.safe_load(file.read_text()) for file in FORMAT_1.glob("*team.yaml")])
     used.add("in_place")  # It excludes worktrees, which the files have.
+    used |= {"require", "free_checks"}  # They are newer than the files.
     shapes = [SCHEMA, *SCHEMA["$defs"].values()]
     assert {key for shape in shapes for key in shape.get("properties", ())} <= used
 
