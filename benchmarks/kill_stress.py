@@ -42,7 +42,6 @@ from teamrunner import (
     RunBusyError,
     StoreError,
     TeamConfig,
-    TeamConfigError,
     TeamRunner,
     UnknownRunError,
     Verdict,
@@ -182,10 +181,6 @@ def live(folder, address, url, schedule, life, pipe):
                 error = None if result.stop_reason in ("waiting", "budget") else repr(result)
             except RunBusyError:
                 pass
-            except TeamConfigError as failure:
-                # The replica that lost its lease may not have let go of the worktrees yet.
-                if "going on in this folder" not in str(failure):
-                    raise
             except StoreError as failure:
                 error = str(failure)
             if error:

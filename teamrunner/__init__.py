@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from teamrunner.core.errors import OutputError as OutputError
     from teamrunner.core.errors import PlanError as PlanError
     from teamrunner.core.errors import PlanRefused as PlanRefused
+    from teamrunner.core.errors import RunBusyError as RunBusyError
     from teamrunner.core.errors import TaskBlocked as TaskBlocked
     from teamrunner.core.errors import TeamConfigError as TeamConfigError
     from teamrunner.core.errors import TeamRunnerError as TeamRunnerError
@@ -79,7 +80,6 @@ if TYPE_CHECKING:
     from teamrunner.store.postgres import PostgresStore as PostgresStore
     from teamrunner.store.protocol import InboxMessage as InboxMessage
     from teamrunner.store.protocol import Journal as Journal
-    from teamrunner.store.protocol import RunBusyError as RunBusyError
     from teamrunner.store.protocol import Store as Store
     from teamrunner.store.protocol import StoreError as StoreError
     from teamrunner.store.protocol import UnknownRunError as UnknownRunError
@@ -171,7 +171,7 @@ _HOMES = {
     "PostgresStore": "store.postgres",
     "InboxMessage": "store.protocol",
     "Journal": "store.protocol",
-    "RunBusyError": "store.protocol",
+    "RunBusyError": "core.errors",
     "Store": "store.protocol",
     "StoreError": "store.protocol",
     "UnknownRunError": "store.protocol",

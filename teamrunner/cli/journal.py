@@ -18,11 +18,10 @@ import platformdirs
 from teamrunner.cli.flags import STORE_VARIABLE
 from teamrunner.cli.output import without_passwords
 from teamrunner.cli.screen import Screen
-from teamrunner.core.errors import InboxError, TeamConfigError
+from teamrunner.core.errors import InboxError, RunBusyError, TeamConfigError
 from teamrunner.core.state import RunState
 from teamrunner.core.text import quote
 from teamrunner.store.protocol import (
-    RunBusyError,
     Store,
     StoreError,
     UnknownRunError,

@@ -39,6 +39,10 @@ class BoardError(TeamRunnerError):
     """A move on a task board is not allowed, or names a task that is not there."""
 
 
+class RunBusyError(TeamRunnerError):
+    """The run has an owner, in this process or another."""
+
+
 class InboxError(TeamRunnerError):
     """A run cannot take an answer or guidance: it is too late, too long, or for nothing there."""
 

@@ -66,7 +66,6 @@ _CANNOT_ANSWER = (
     "You cannot answer through this tool, and another call would start from the beginning. Tell "
     "the user: if the team has a store, they can answer there and resume the run {}."
 )
-_UNVERIFIED = "[This work is unverified: no check or reviewer vouches for all of it.]"
 _MAX_TASKS_LISTED = 20
 _MAX_REASON_CHARS = 500
 _REASONS: dict[StopReason, str] = {
@@ -194,9 +193,7 @@ class InnerTeam(BuiltinExecutor):
         raise TeamRunnerError(shortfall_of(result))
 
     def _words(self, result: TeamRunResult) -> str:
-        typed = self._options.get("output_type") is not None
-        # A run around this one judges the work, and gives it a grade of its own.
-        return answer_of(result, typed=typed, graded=CURRENT.get() is None)
+        return answer_of(result, typed=self._options.get("output_type") is not None)
 
     def _pass_on(self, call: ActiveCall, event: Event) -> None:
         """Show the outer reviewer which tools the inner workers really called."""
@@ -324,15 +321,13 @@ def _description_of(team: AgentTeam) -> str:
 # A result as the one text that a calling model or team gets
 
 
-def answer_of(result: TeamRunResult, *, typed: bool = False, graded: bool = True) -> str:
+def answer_of(result: TeamRunResult, *, typed: bool = False) -> str:
     """Return the output, after an account of what is missing if the run did not finish.
 
     Nothing is added to a finished output that is `typed`, since it must stay JSON.
     """
     if result.success:
         parts = [result.output]
-        if graded and not typed and result.assurance == "unverified":
-            parts.append(_UNVERIFIED)
     else:
         parts = [shortfall_of(result)]
         if result.output:

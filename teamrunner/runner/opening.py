@@ -17,7 +17,7 @@ from teamrunner.calls.call import CURRENT
 from teamrunner.calls.executor import Resources
 from teamrunner.calls.log import RunLog
 from teamrunner.core.budget import Account, Amount, Budget, Ledger
-from teamrunner.core.errors import TeamConfigError
+from teamrunner.core.errors import RunBusyError, TeamConfigError
 from teamrunner.core.events import Event, Notice, RunEnded, RunStarted
 from teamrunner.core.roster import Copies, MemberInfo, Revision, TeamRole, Verification
 from teamrunner.core.stages import Purpose
@@ -38,7 +38,7 @@ from teamrunner.runner.members import OpenMember, open_member
 from teamrunner.runner.setup import RunRequest
 from teamrunner.store.accounts import open_account
 from teamrunner.store.blobs import get_blob
-from teamrunner.store.protocol import InboxMessage, Journal, RunBusyError, UnknownRunError, own
+from teamrunner.store.protocol import InboxMessage, Journal, UnknownRunError, own
 from teamrunner.tools.redaction import redact
 from teamrunner.workspace.secrets import learn_secrets
 

@@ -20,7 +20,13 @@ import anyio
 from anyio.lowlevel import current_token
 
 from teamrunner.core.budget import Budget
-from teamrunner.core.errors import FatalError, InboxError, TeamConfigError, TeamRunnerError
+from teamrunner.core.errors import (
+    FatalError,
+    InboxError,
+    RunBusyError,
+    TeamConfigError,
+    TeamRunnerError,
+)
 from teamrunner.core.events import (
     Event,
     GuidanceGiven,
@@ -63,10 +69,6 @@ _KEPT_VIEWS, _LONG_RUN_EVENTS = 16, 200
 
 class StoreError(FatalError):
     """A store cannot be read or written: it is full, damaged, too new or not a journal."""
-
-
-class RunBusyError(TeamRunnerError):
-    """The run has an owner, in this process or another."""
 
 
 class UnknownRunError(TeamRunnerError):

@@ -38,9 +38,6 @@ def runner_of(worker=echo, config=None, **others):
     return runner
 
 
-UNVERIFIED = "\n\n[This work is unverified: no check or reviewer vouches for all of it.]"
-
-
 def saying(text):
     async def executor(prompt):
         return text
@@ -71,7 +68,7 @@ async def test_the_one_tool_takes_only_a_goal_and_runs_with_the_operators_option
         "Writes docs.",
         ["goal", "ticket"],
     )
-    assert (answer.is_error, text_of(answer)) == (False, f"tenant: True{UNVERIFIED}")
+    assert (answer.is_error, text_of(answer)) == (False, "tenant: True")
     assert answer.meta["teamrunner/run"]["stop_reason"] == "done"
 
 
@@ -175,7 +172,7 @@ async def test_calls_past_the_limit_wait_and_hear_so_until_too_many_do(monkeypat
         assert "call again later" in text_of(await ask(client))
         assert len(began) == 1
         release.set()
-    assert answers == [f"did it{UNVERIFIED}"] * 2
+    assert answers == ["did it"] * 2
 
 
 class Slow:
@@ -229,7 +226,7 @@ async def test_a_long_run_outlasts_its_call_and_a_ticket_gets_its_answer(hasty, 
         assert "0 of 1 done" in text_of(await client.call_tool("ask_docs_team", ticket))
         worker.release.set()
         answer = await final_answer(client, ticket)
-        assert (answer.is_error, text_of(answer), worker.calls) == (False, f"did it{UNVERIFIED}", 1)
+        assert (answer.is_error, text_of(answer), worker.calls) == (False, "did it", 1)
         assert "no run has" in text_of(await client.call_tool("ask_docs_team", ticket))
 
 
@@ -243,7 +240,7 @@ async def test_a_client_that_is_known_to_wait_gets_no_ticket(hasty, monkeypatch)
         heard.append(message)
 
     async with Client(team_server(runner_of(worker))) as client:
-        assert text_of(await ask(client, progress_callback=note)) == f"did it{UNVERIFIED}"
+        assert text_of(await ask(client, progress_callback=note)) == "did it"
 
 
 async def test_a_run_that_nobody_asks_for_again_is_stopped(hasty, monkeypatch):

@@ -22,7 +22,6 @@ from tests.support.model_server import ModelServer, Reply
 from tests.support.teams import Script, echo, hang, plan, runner_of, task
 
 pytestmark = pytest.mark.anyio
-UNVERIFIED = "\n\n[This work is unverified: no check or reviewer vouches for all of it.]"
 
 
 def named(name, *descriptions):
@@ -88,14 +87,14 @@ def test_a_team_that_cannot_run_is_refused_when_the_tool_is_made():
 async def test_each_call_is_a_run_with_the_whole_budget_and_plan():
     worker = Script(echo)
     tool = runner_of(worker).as_tool(tasks=["a", "b"], budget=Budget(max_calls=2), context="north")
-    assert [await tool("one"), await tool(goal="two")] == [f"did a\n\ndid b{UNVERIFIED}"] * 2
+    assert [await tool("one"), await tool(goal="two")] == ["did a\n\ndid b"] * 2
     assert len({call.run_id for call in worker.calls}) == 2
     assert {call.context for call in worker.calls} == {"north"}
 
 
 async def test_with_no_lead_and_no_plan_the_goal_is_the_one_task():
     worker = Script("done")
-    assert await runner_of(worker).as_tool()("Count the bees") == f"done{UNVERIFIED}"
+    assert await runner_of(worker).as_tool()("Count the bees") == "done"
     assert [prompt.count("Count the bees") for prompt in worker.prompts] == [1]
 
 

@@ -11,12 +11,11 @@ from itertools import count
 
 import anyio
 
-from teamrunner import Agent, Permissions, Verdict, current_call
+from teamrunner import Agent, Permissions, RunBusyError, StoreError, Verdict, current_call
 from teamrunner.llm.protocol import LLMResponse, Message, ToolCall
 from teamrunner.store.database import Database
 from teamrunner.store.locks import Locks
 from teamrunner.store.migration import migrate
-from teamrunner.store.protocol import RunBusyError, StoreError
 from teamrunner.store.sqlite import SQLiteStore
 from tests.store.recording import keep, notice, recorded, stored_runner
 from tests.support.teams import Script, plan, task

@@ -34,6 +34,7 @@ from teamrunner.core.errors import (
     FatalError,
     InboxError,
     PlanError,
+    RunBusyError,
     TeamConfigError,
     TeamRunnerError,
     describe,
@@ -75,7 +76,7 @@ from teamrunner.runner.setup import (
     checked_metadata,
     schema_of,
 )
-from teamrunner.store.protocol import RunBusyError, UnknownRunError
+from teamrunner.store.protocol import UnknownRunError
 
 T = TypeVar("T")
 

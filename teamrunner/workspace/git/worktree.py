@@ -24,7 +24,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from teamrunner.core.errors import TeamConfigError
+from teamrunner.core.errors import RunBusyError, TeamConfigError
 from teamrunner.workspace.git.checkout import CACHE_MARK, ENVIRONMENT_MARKS, Checkout
 from teamrunner.workspace.git.command import Git, GitError
 from teamrunner.workspace.layout import Layout, worktrees_home
@@ -455,7 +455,8 @@ class RunFolder:
         try:
             self.lock = Lock(self.path / "lock", _LOCK_SECONDS if wait else 0)
         except TimeoutError:
-            raise TeamConfigError(
+            # With a store, the holder is an owner that has lost its lease and will soon let go.
+            raise (RunBusyError if wait else TeamConfigError)(
                 "the run is going on in this folder already; wait for it, or use another run_id"
             ) from None
 

@@ -267,7 +267,7 @@ async def test_a_graph_in_a_team_is_no_subgraph_of_the_graph_that_calls_the_team
     tool, saver = runner_of(make("langgraph").executor(inner)).as_tool(), InMemorySaver()
     outer = graph_of(chat_state(), ask).compile(checkpointer=saver)
     state = await outer.ainvoke({"messages": "Hello"}, {"configurable": {"thread_id": "chat"}})
-    assert state["messages"][-1].text.startswith("done\n")
+    assert state["messages"][-1].text == "done"
     assert {name: list(spaces) for name, spaces in saver.storage.items()} == {"chat": [""]}
 
 
