@@ -357,7 +357,8 @@ async def test_every_kind_of_tool_joins_one_pool(tmp_path):
 
     assert {"search", "borrow", "clock", "bell", "echo", "read", "bash"} <= {*offered(model)}
     assert (await built.runner().run_until_done("a goal")).output == "over MCP"
-    assert [each.name for each in model.asked["work"][0].tools] == ["echo", "read_cut"]
+    tools = [each.name for each in model.asked["work"][0].tools]
+    assert tools == ["echo", "read_cut", "report_blocked"]
 
 
 async def test_two_tools_of_one_name_are_refused_before_any_call(tmp_path):

@@ -169,7 +169,7 @@ def test_a_run_of_another_process_is_answered_guided_and_cancelled(
     (tmp_path / "answer").write_text("Teal\nor blue")
     with (tmp_path / "answer").open() as stdin:
         assert "to resume" not in teamrunner(*answer, "-", stdin=stdin).stderr
-    next(line for line in process.stderr if line == "task-1: done\n")
+    next(line for line in process.stderr if line.startswith("task-1: done"))
     cli("cancel", "job")
     out, err = process.communicate(timeout=60)
     hold.set()

@@ -64,10 +64,10 @@ async def test_the_files_of_an_interrupted_call_are_there_when_it_resumes(run, r
 async def test_no_worktree_is_left_by_the_time_that_the_end_is_journaled(run, monkeypatch):
     append, left = BatchJournal.append, []
 
-    def watching(journal, events):
+    def watching(journal, events, *more):
         if any(event.type == "run_ended" for event in events):
             left.extend(list(folder.glob("*/")) for folder in folders)
-        append(journal, events)
+        append(journal, events, *more)
 
     async def work(prompt):
         folders.extend(await anyio.to_thread.run_sync(worktrees_left))

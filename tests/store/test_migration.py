@@ -7,6 +7,7 @@ import sqlite3
 import tracemalloc
 from contextlib import closing
 from dataclasses import replace
+from random import Random
 
 import anyio
 import pytest
@@ -378,7 +379,8 @@ async def test_a_run_that_was_killed_in_or_after_its_output_ends_with_an_output(
         written, (_, requests) = state.written_output, scheduler.resume(state.members, None, [], 0)
         while requests:
             request = requests.pop()
-            requests += scheduler.step(answer(request, state, None, None, False)[0], 0, request)[1]
+            event, _ = answer(request, state, state.started, Random(cut), False)
+            requests += scheduler.step(event, 0, request)[1]
         assert scheduler.outcome.stop_reason == "done"
         assert state.output() == (written or "this is the result of (output)")
         assert [task.id for task in state.done_tasks()] == ["a", "b"]

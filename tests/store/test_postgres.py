@@ -277,7 +277,9 @@ class Relay:
                     reply = b""
                     # The server says that it is ready again only after the commit.
                     while not reply.endswith(b"Z\0\0\0\5I"):
-                        reply += server.recv(2**20)
+                        if not (more := server.recv(2**20)):
+                            return
+                        reply += more
                     self.doomed.pop(0)
                     self.meanwhile()
                     return
