@@ -312,6 +312,8 @@ class RunMessenger:
             # The inbox may have had an answer first.
             with suppress(InboxError):
                 await self._send(message)
+                # All that it may wait for now is a slot, which is nothing for a person to answer.
+                return
         wait.deciding = False
         caller.changed.ring()
 

@@ -167,6 +167,28 @@ async def test_the_inbox_can_answer_while_an_approver_is_still_deciding(store):
     assert result.output == "refunded 5"
 
 
+async def test_a_call_that_has_its_approval_and_lacks_a_slot_is_not_said_to_need_a_person():
+    async def approver(request):
+        if current_call().task.id == "first":
+            await second_asks.wait()
+        else:
+            second_asks.set()
+            await first_is_answered.wait()
+            await anyio.wait_all_tasks_blocked()
+        return True
+
+    async def on_event(event):
+        if event.type == "question_answered":
+            first_is_answered.set()
+        if event.type == "call_waiting":
+            attended.add(event.attended)
+
+    second_asks, first_is_answered, attended = anyio.Event(), anyio.Event(), set()
+    runner = Shop(tool_call("refund", amount=5), approver).runner()
+    result = await runner.run_until_done("Go", tasks=[task("first"), "second"], on_event=on_event)
+    assert (result.success, attended) == (True, {True})
+
+
 async def test_a_call_that_waits_holds_no_slot_and_is_not_started_again_without_an_answer(store):
     worker = Script(asks)
     runner = runner_of(worker, store=store)

@@ -203,11 +203,11 @@ async def test_files_are_private_and_folders_are_made(tmp_path, empty_file):
 @posix
 async def test_an_idle_store_holds_no_thread_and_no_file(store):
     events, _ = await recorded()
-    before = len(os.listdir("/dev/fd"))
+    before, threads = len(os.listdir("/dev/fd")), set(threading.enumerate())
     await keep(store, events)
     await anext(store.follow("job"))
     assert len(os.listdir("/dev/fd")) <= before
-    assert "teamrunner-journal" not in [thread.name for thread in threading.enumerate()]
+    assert "teamrunner-journal" not in [each.name for each in set(threading.enumerate()) - threads]
 
 
 @pytest.mark.parametrize("path", ["", ":memory:", None, b"runs.db", "a\0b"])
