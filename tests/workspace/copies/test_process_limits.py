@@ -40,7 +40,8 @@ asyncio.run(main())
 
 def endings(answer, *arguments):
     with ModelServer(answer) as server:
-        command = [sys.executable, "-c", RUNS, server.url, *map(str, arguments)]
+        # Under a limit on file sizes, Python would leave cut bytecode behind for all other tests.
+        command = [sys.executable, "-B", "-c", RUNS, server.url, *map(str, arguments)]
         return subprocess.check_output(command, text=True).splitlines()
 
 
