@@ -253,7 +253,7 @@ class UserFolder:
         """Record files. One that is unreadable, or is written to meanwhile, keeps its old entry."""
         began = time.time() - 1
 
-        def is_busy(path: str) -> bool:
+        def is_suspect(path: str) -> bool:
             file = self._top / path
             with suppress(OSError):
                 return file.lstat().st_ctime >= began or not os.access(file, os.R_OK)
@@ -262,12 +262,33 @@ class UserFolder:
         try:
             update_index(git, paths)
         except GitError:
-            if not (busy := set(filter(is_busy, paths))):
+            if not (suspects := set(filter(is_suspect, paths))):
                 raise
             remove(self._index.with_suffix(".lock"))
-            if len(paths) > 1:
-                for some in ([path for path in paths if path not in busy], *([p] for p in busy)):
-                    self._store(git, some)
+            self._store(git, [path for path in paths if path not in suspects])
+            for path in suspects:
+                self._store_alone(git, path)
+
+    def _store_alone(self, git: Git, path: str) -> None:
+        """A file that was saved a moment ago can fail for another reason, such as a full disk."""
+
+        def version() -> tuple[int, int] | None:
+            with suppress(OSError):
+                return (status := (self._top / path).lstat()).st_ctime_ns, status.st_size
+            return None
+
+        # More than once, since the clock of a file's times is coarse.
+        for tries_left in reversed(range(3)):
+            before = version()
+            try:
+                return update_index(git, [path])
+            except GitError:
+                remove(self._index.with_suffix(".lock"))
+                if version() != before or not os.access(self._top / path, os.R_OK):
+                    return None
+                if not tries_left:
+                    raise
+        return None
 
     def _changed_files(self) -> list[str]:
         entered: set[str] = set()

@@ -62,6 +62,15 @@ def test_a_copy_that_meets_the_limit_on_file_sizes_says_so(repo, data, said):
     assert ((repo / "large").read_bytes(), (repo / "new.txt").exists()) == (before, said == "done")
 
 
+def test_a_file_that_was_just_saved_is_not_left_out_of_a_copy_for_meeting_the_limit(repo):
+    def save_and_write(request):
+        (repo / "large").write_bytes(os.urandom(2_000_000))
+        return calling(("write", {"path": "new.txt", "content": "new"}))(request)
+
+    [ending] = endings(save_and_write, repo, "FSIZE", 1_000_000, 1)
+    assert "File size limit exceeded" in ending
+
+
 def test_runs_that_use_up_the_open_files_say_so(tmp_path):
     said = endings("ok", tmp_path, "NOFILE", 256, 300)
     assert len(said) == 300
