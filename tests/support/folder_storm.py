@@ -13,6 +13,7 @@ import random
 import signal
 import subprocess
 import sys
+import threading
 from collections import Counter, defaultdict
 from contextlib import contextmanager
 from pathlib import Path
@@ -62,6 +63,8 @@ class Storm:
         self.good_from = {id_: rng.choice([1, 1, 2, 9]) for id_ in TASKS}
         self.schedule = rng.choice(["rounds", "pipelined"])
         self.log.touch()
+        # A kill comes from another thread, and is for the run, never for the user's editor.
+        self.editing = threading.Lock()
 
     @contextmanager
     def between_landings(self):
@@ -74,7 +77,7 @@ class Storm:
     def user_may_edit(self):
         if self.random.random() < 0.25:
             edit = (self.random.choice(FILES[:3]), self.random.choice(LINES), "user")
-            with self.between_landings(), self.log.open("a") as log:
+            with self.between_landings(), self.editing, self.log.open("a") as log:
                 mark(self.folder, *edit)
                 print(json.dumps(edit), file=log)
 
@@ -128,7 +131,8 @@ class Storm:
         real = subprocess.run
 
         def die(*_):
-            os.kill(os.getpid(), signal.SIGKILL)
+            with self.editing:
+                os.kill(os.getpid(), signal.SIGKILL)
 
         def run(argv, **options):
             nonlocal left
