@@ -84,7 +84,8 @@ async def test_an_id_from_an_enum_is_its_value(store):
     assert await followed(store, job) == await store.events("nightly")
 
 
-async def test_many_callers_at_once_all_get_a_finished_runs_result(store):
+async def test_many_callers_at_once_all_get_a_finished_runs_result(store, monkeypatch):
+    monkeypatch.setattr("teamrunner.store.protocol._HANDOVER_SECONDS", 0)
     runner = stored_runner(store)
     first = await run(runner)
     async with store.take("job"):
