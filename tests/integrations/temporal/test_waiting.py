@@ -170,11 +170,14 @@ async def test_a_run_that_is_replayed_at_every_step_has_the_same_events(site):
 
     async def on_event(event):
         heard.append(event)
-        if event.type == "call_waiting" and not event.attended:
+        # A call that starts again says again that it waits, which is heard here much later.
+        if event.type == "call_waiting" and event.task_id in unanswered and not event.attended:
+            unanswered.remove(event.task_id)
             await site.client.tell(event.run_id, "Be brief.")
             await site.client.answer(event.run_id, event.question_ids[0], Verdict(True))
 
     shop, heard = Shop(tool_call("refund", amount=5), approver=approver), []
+    unanswered = {"task-2", "task-3"}
     async with site.worker(team_of(shop.agent, 3), max_cached_workflows=0):
         result = await site.client.run_until_done("Go", tasks=list("abc"), on_event=on_event)
     assert (result.success, shop.done) == (True, [5] * 3)
