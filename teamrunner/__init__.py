@@ -47,6 +47,7 @@ if TYPE_CHECKING:
     from teamrunner.core.roster import TeamMember as TeamMember
     from teamrunner.core.roster import TeamRole as TeamRole
     from teamrunner.core.tasks import Attempt as Attempt
+    from teamrunner.core.tasks import Candidate as Candidate
     from teamrunner.core.tasks import CheckResult as CheckResult
     from teamrunner.core.tasks import PlannedTask as PlannedTask
     from teamrunner.core.tasks import TaskStatus as TaskStatus
@@ -69,6 +70,7 @@ if TYPE_CHECKING:
     from teamrunner.llm.protocol import OutageError as OutageError
     from teamrunner.llm.protocol import RefusalError as RefusalError
     from teamrunner.llm.protocol import ToolCall as ToolCall
+    from teamrunner.runner.candidates import Consensus as Consensus
     from teamrunner.runner.run import TeamRun as TeamRun
     from teamrunner.runner.runner import TeamRunner as TeamRunner
     from teamrunner.store.accounts import AccountInfo as AccountInfo
@@ -138,6 +140,7 @@ _HOMES = {
     "TeamMember": "core.roster",
     "TeamRole": "core.roster",
     "Attempt": "core.tasks",
+    "Candidate": "core.tasks",
     "CheckResult": "core.tasks",
     "PlannedTask": "core.tasks",
     "TaskStatus": "core.tasks",
@@ -161,6 +164,7 @@ _HOMES = {
     "RefusalError": "llm.protocol",
     "ToolCall": "llm.protocol",
     "TeamRun": "runner.run",
+    "Consensus": "runner.candidates",
     "TeamRunner": "runner.runner",
     "AccountInfo": "store.accounts",
     "Spend": "store.accounts",

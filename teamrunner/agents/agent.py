@@ -1,8 +1,9 @@
 """`Agent`, and the sessions that it makes, which are the built-in executors."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from copy import copy
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,6 +18,13 @@ from teamrunner.agents.options import (
     Workspace,
     checked_workspace,
     system_prompt,
+)
+from teamrunner.agents.reviewing import (
+    IN_SCRATCH,
+    RUN_IT,
+    holds_code,
+    is_built_in_reviewer,
+    scratch_folder,
 )
 from teamrunner.agents.talk import (
     ASK_USER,
@@ -39,6 +47,7 @@ from teamrunner.llm.protocol import LLMClient, LLMRequest, RefusalError, model_n
 from teamrunner.tools.permissions import BUILT_IN, Approver, Permissions
 
 DEFAULT_MAX_STEPS = 50
+_VARIED = 0.8
 # Without the folder's own path, so that all copies of a project share a provider's prompt cache.
 IN_A_WORKSPACE = 'You work in a project folder. Give paths relative to it: "." is its top.'
 
@@ -197,7 +206,7 @@ class AgentSession(BuiltinExecutor):
             system = f"{system}\n\n{IN_A_WORKSPACE}".lstrip("\n")
         request = replace(parts.request, system=system)
         # With a tool on offer a reply is held to no schema, which a small model's plan needs.
-        is_bare = not names and any(model_name(each).startswith("local/") for each in models)
+        is_bare = not names and any(map(_is_local, models))
         wants_to_ask = not is_bare or ASK_USER.name in (self.definition.tools or ())
         asks = parts.ask_user and wants_to_ask and tools.may_have(ASK_USER.name)
         # For a model with no other tool, these would make a loop of a single call.
@@ -206,6 +215,9 @@ class AgentSession(BuiltinExecutor):
         session = _OpenSession(
             models, request, tools, workspace, self._max_steps, saves_steps, asks, notes, blocks
         )
+        session.reviews = is_built_in_reviewer(self.definition) and self._max_steps > 1
+        if session.reviews and not (workspace or is_bare):
+            session.shell_alone = partial(parts.tools.shell_alone, tools)
         return Opened(
             session.execute,
             names,
@@ -213,6 +225,7 @@ class AgentSession(BuiltinExecutor):
             tools.command_test() if workspace and "bash" in names else None,
             context_tokens=min(filter(None, map(context_tokens, models)), default=None),
             reads_cuts=self._max_steps > 1 and READ_CUT.name not in names,
+            quotes=True,
             writes=toolbox.may_write(),
             hidden=tools.gate.hidden_files(),
             asks_for_copy=True,
@@ -240,8 +253,26 @@ class _OpenSession:
     may_block: bool
     # By model and subject, why it refused. Nobody pays to be refused twice.
     refusals: dict[object, str] = field(default_factory=dict)
+    # Whether it is the built-in reviewer and, if that has no workspace, its tools for code.
+    reviews: bool = False
+    shell_alone: Callable[[], Awaitable[SessionTools | None]] | None = None
 
     async def execute(self, prompt: str) -> str:
+        call, tools = CURRENT.get(), self.tools
+        folder = await self._folder(call, prompt)
+        if not self.reviews:
+            return await self._answer(prompt, tools, folder)
+        task = call.task if call and call.request.purpose is Purpose.REVIEW else None
+        result = (task and task.result) or ""
+        if self.shell_alone and holds_code(result) and (shell := await self.shell_alone()):
+            async with scratch_folder(result) as scratch:
+                return await self._answer(f"{prompt}\n\n{RUN_IT} {IN_SCRATCH}", shell, scratch)
+        if tools.sandbox and not (call and call.is_thrown_away and call.request.prompt in prompt):
+            tools = replace(tools, sandbox=tools.sandbox.for_reading())
+        runs = task and folder and "bash" in tools.built_in
+        return await self._answer(f"{prompt}\n\n{RUN_IT}" if runs else prompt, tools, folder)
+
+    async def _answer(self, prompt: str, tools: SessionTools, folder: Path | None) -> str:
         call = CURRENT.get()
         # A tool may ask a question of its own, to which nothing of the run's call applies.
         asked = call.request if call and tool_key() is None else None
@@ -253,14 +284,15 @@ class _OpenSession:
         served = call if asked and asked.prompt and asked.prompt in prompt else None
         talk, board = [ASK_USER] if self.asks_user and call and call.messenger else [], ""
         way_out = ""
-        if served and served.role is TeamRole.WORKER:
-            board = board_for(served) if self.leaves_notes else ""
+        if served and served.request.purpose is Purpose.WORK and served.role is TeamRole.WORKER:
+            # A candidate's note would reach the next one, and others though it is not chosen.
+            board = board_for(served) if self.leaves_notes and not served.candidate else ""
             if self.may_block:
                 talk, way_out = [*talk, REPORT_BLOCKED], f"\n\n{WAY_OUT}"
         conversation = Conversation(
             client,
-            self.request,
-            self.tools.toolbox(await self._folder(call, prompt), call),
+            _varied(self.request, client) if asked and _is_redrawn(asked) else self.request,
+            tools.toolbox(folder, call),
             prompt + way_out if way_out else prompt,
             talk=[*talk, LEAVE_NOTE] if board else talk,
             board=board,
@@ -291,6 +323,22 @@ class _OpenSession:
         # Another question keeps to the session's folder, but from a task's copy nobody reaches
         # the user's checkout.
         return await anyio.to_thread.run_sync(stand_in, self.workspace, call.workspace)
+
+
+def _is_redrawn(asked: CallRequest) -> bool:
+    return asked.purpose is Purpose.WORK and (
+        asked.candidate > 1 or (asked.candidate > 0 and asked.attempt > 1)
+    )
+
+
+def _varied(request: LLMRequest, client: LLMClient) -> LLMRequest:
+    """Raise a low temperature, at which candidates would be one sample, and agree for nothing."""
+    is_low = _is_local(client) if request.temperature is None else request.temperature < _VARIED
+    return replace(request, temperature=_VARIED) if is_low else request
+
+
+def _is_local(client: LLMClient) -> bool:
+    return model_name(client).startswith("local/")
 
 
 def _subject_of(prompt: str, asked: CallRequest | None) -> object:

@@ -70,6 +70,12 @@ def _tool_names(tools: object) -> tuple[str, ...]:
 
 _READ_ONLY = ("read", "glob", "grep")
 
+REVIEWER = AgentDefinition(
+    "reviewer",
+    "Judges whether a task was done.",
+    "You review finished work, by the evidence.",
+    tools=(*_READ_ONLY, "bash"),
+)
 BUILTIN = (
     AgentDefinition(
         "lead",
@@ -82,10 +88,5 @@ BUILTIN = (
         "Does any task.",
         "You do the task that you are given, completely, and report only what you really did.",
     ),
-    AgentDefinition(
-        "reviewer",
-        "Judges whether a task was done.",
-        "You review finished work, by the evidence.",
-        tools=_READ_ONLY,
-    ),
+    REVIEWER,
 )

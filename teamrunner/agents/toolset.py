@@ -5,7 +5,7 @@ What only a workspace needs is imported on first use, to keep other agents light
 
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 import anyio.to_thread
 
 from teamrunner.agents.definition import AgentDefinition
+from teamrunner.agents.reviewing import is_built_in_reviewer
 from teamrunner.calls.call import ActiveCall, clock_stopped
 from teamrunner.calls.executor import Resources
 from teamrunner.calls.questions import ask_later
@@ -78,6 +79,11 @@ class AgentTools:
         tools = [tool for tool in tools if is_wanted(tool, wanted, own)]
 
         sandbox = await self._find_sandbox() if workspace and "bash" in built_in else None
+        if is_built_in_reviewer(definition):
+            # Its shell is ours, and no reason for a review to wait for a person.
+            tools = [tool for tool in tools if tool.name != "bash"]
+            if not _runs_unasked(gate, sandbox):
+                built_in.discard("bash")
         opened: set[str] = set()
         if workspace:
             await learn_secrets(workspace, resources)
@@ -88,6 +94,12 @@ class AgentTools:
                 resources.check_gates.append(self._admit_checks)
         sandbox = sandbox and sandbox.hiding(gate.hidden_files())
         return SessionTools(tools, built_in, gate, sandbox, resources.secrets, opened - {*keys})
+
+    async def shell_alone(self, tools: "SessionTools") -> "SessionTools | None":
+        """Return a session's tools for a folder that is made for one call, if it may use one."""
+        if not ((sandbox := await self._find_sandbox()) and _runs_unasked(tools.gate, sandbox)):
+            return None
+        return replace(tools, built_in={"bash"}, sandbox=sandbox.hiding(tools.gate.hidden_files()))
 
     async def _find_sandbox(self) -> "Sandbox | None":
         if not self._probed:
@@ -206,6 +218,14 @@ class _CopyOnWrite(Toolbox):
         if self._tools_in:
             self._tools = {tool.name: tool for tool in self._tools_in(copy)}
         return await anyio.to_thread.run_sync(self._reads.changed, copy)
+
+
+def _runs_unasked(gate: Gate, sandbox: "Sandbox | None") -> bool:
+    if gate.denies_all("bash"):
+        return False
+    return not gate.asks_all("bash", default="allow" if sandbox else "ask") or gate.grants_command(
+        "python -c code"
+    )
 
 
 def _was_shown_mask(call: ActiveCall) -> bool:

@@ -53,6 +53,7 @@ from teamrunner.core.text import quote
 from teamrunner.llm.client import llm_client
 from teamrunner.llm.prices import Price
 from teamrunner.llm.providers import PROVIDERS
+from teamrunner.runner.candidates import Consensus
 from teamrunner.runner.runner import TeamRunner, build_runner
 from teamrunner.runner.setup import RunnerOptions
 from teamrunner.runner.spec import MemberSpec, TeamSpec, built_in, free_id, slug
@@ -257,6 +258,20 @@ class Worktrees(StrictModel):
     """Further environment variables for setup."""
 
 
+class Candidates(StrictModel):
+    """Makes each attempt out of independent candidates, which must agree."""
+
+    candidates: Count = 5
+    """The most that are drawn for one attempt."""
+    quorum: Count | None = None
+    """How many must be alike. By default a majority."""
+
+    @model_validator(mode="after")
+    def _can_be_met(self) -> Self:
+        Consensus(**vars(self))
+        return self
+
+
 class TeamFile(Endpoint):
     """A team for teamrunner."""
 
@@ -281,6 +296,7 @@ class TeamFile(Endpoint):
     """What each task must pass before its review."""
     final_checks: Checks = Field(default_factory=list)
     """What the whole goal must pass."""
+    consensus: Annotated[Candidates | None, Located] = None
     worktrees: Annotated[
         Worktrees | None, BeforeValidator(_as_worktrees, json_schema_input_type=Worktrees | bool)
     ] = None
@@ -412,6 +428,8 @@ class TeamFileReader:
             for name in ("checks", "final_checks"):
                 if name not in options:
                     options[name] = self._checks(name, getattr(keys, name))
+            if keys.consensus:
+                options.setdefault("consensus", Consensus(**vars(keys.consensus)))
             if "isolation" not in options:
                 options["isolation"] = self._isolation(workspace)
             registry, members = self._registry(), []

@@ -82,6 +82,11 @@ class Call:
         return self._request.attempt
 
     @property
+    def candidate(self) -> int:
+        """Under a `Consensus`, which of the attempt's candidates this is about, from 1; else 0."""
+        return self._request.candidate
+
+    @property
     def output_schema(self) -> dict[str, Any] | None:
         """The JSON schema that the answer should fit, or `None` if text is wanted."""
         return self._request.output_schema
@@ -96,7 +101,9 @@ class Call:
         # The lead's tries start afresh after a crash, and `repeat` alone tells its calls apart.
         attempt = request.attempt if request.task else None
         place = (self.run_id, request.purpose.value, request.task_id, attempt, request.repeat)
-        return self._tool_key or _digest(place)
+        return self._tool_key or _digest(
+            (*place, request.candidate) if request.candidate else place
+        )
 
     def report_usage(
         self,
@@ -203,6 +210,8 @@ class ActiveCall(Call):
     began = 0.0
     # Whether it was begun before, and stopped or killed.
     was_interrupted = False
+    # Whether what is written in its copy is thrown away, as for a review.
+    is_thrown_away = False
     # Set while `workspace` is the user's own folder, which must then only be read.
     make_copy: Callable[[], Awaitable[Path]] | None = None
 

@@ -55,6 +55,8 @@ class Opened:
     context_tokens: int | None = None
     # Whether it offers the tool `read_cut`, for the texts in `CallRequest.cuts`.
     reads_cuts: bool = False
+    # Whether all its tool calls are reported, so that a review's quotes can be looked up.
+    quotes: bool = False
     # False if it can change no file.
     writes: bool = True
     # The `HiddenFiles` of its commands, from which a check that a model wrote is kept too.

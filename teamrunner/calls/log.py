@@ -24,6 +24,8 @@ _LINES: dict[type, tuple[int, tuple[str, ...]]] = {
     ev.TaskStarted: (logging.INFO, ("attempt",)),
     ev.TaskSubmitted: (logging.DEBUG, ()),
     ev.TaskFailed: (logging.WARNING, ("error", "blocked")),
+    ev.CandidateDropped: (logging.INFO, ("candidate",)),
+    ev.CandidatesCompared: (logging.INFO, ("outcome", "candidate")),
     ev.ReviewStarted: (logging.DEBUG, ()),
     ev.ReviewFailed: (logging.WARNING, ("reason",)),
     ev.ReviewOutdated: (logging.INFO, ()),

@@ -181,7 +181,7 @@ def _written(lines: list[str]) -> Iterator[tuple[int, Example, str, str]]:
             continue
         calls_read += len(_CALL.findall(line))
         if line.startswith("assert "):
-            if (example := _asserted(line)) and not re.search(r"(?i)wrong|passes|old\b", heading):
+            if (example := asserted(line)) and not re.search(r"(?i)wrong|passes|old\b", heading):
                 yield number, example, "", line.partition("#")[2]
             continue
         found = list(_inline(line, formulas))
@@ -282,7 +282,7 @@ def _doctest(line: str, following: list[str]) -> Example | None:
     return None
 
 
-def _asserted(line: str) -> Example | None:
+def asserted(line: str) -> Example | None:
     # Read as a tuple, it takes the message that may follow.
     match _expression(f"({line.removeprefix('assert ')}\n,)"):
         case ast.Tuple([ast.Compare(left, [ast.Eq() | ast.Is()], [right]), *_]):

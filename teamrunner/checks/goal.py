@@ -3,14 +3,23 @@
 import ast
 import math
 import re
-import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from teamrunner.checks.examples import Example
 from teamrunner.checks.execution import Code, Execution, Outcome, run_calls
-from teamrunner.checks.syntax import parse_python
+from teamrunner.checks.sources import (
+    TEST_FILE,
+    FunctionNode,
+    blocks_in,
+    context_of,
+    functions_in,
+    is_sketch,
+    is_stub,
+    module_of,
+    parts_of,
+)
 from teamrunner.core.tasks import CheckResult
 from teamrunner.core.text import clean, cut
 from teamrunner.workspace.sandbox import Sandbox
@@ -18,17 +27,9 @@ from teamrunner.workspace.sandbox import Sandbox
 NAME = "the goal's examples"
 _MAX_VERSIONS = 3
 _MAX_FAILURES_SHOWN = 5
-_MAX_BLOCKS = 100
 _MAX_SHOWN_CHARS = 500
-_FENCE = re.compile(r"[ \t]*(`{3,}|~{3,})[ \t]*([^\s`]*)[^`]*")
-_PYTHON = ("", "python", "python3", "py", "py3")
-_DEFINITION = re.compile(
-    r"(?m)^(?:import|from|def|async def|class|[A-Z_]+ =) .*(?:\n(?:[ \t)].*|$))*"
-)
-_TEST_FILE = re.compile(r"(^|/)(tests?/|test_[^/]*$|conftest\.py$)|_test\.py$")
 _NO_RETURN = re.compile(r"(?i)\b(prints?|printed|in.place|mutates?|modif(y|ies))\b")
 _ONLY_USES = re.compile(r"(?i)\b(\w*test|doc|readme|review|verif|explain|using|uses?\b|calls?\b)")
-_Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,15 +61,15 @@ class GoalCheck:
         """Find the functions that a change adds or alters. This blocks."""
         versions = []
         for path, old, new in files:
-            if not path.endswith(".py") or _TEST_FILE.search(path):
+            if not path.endswith(".py") or TEST_FILE.search(path):
                 continue
             if not any(each.function.encode() in new for each in self.examples):
                 continue
-            was, now = _module(old or b""), _module(new)
+            was, now = module_of(old or b""), module_of(new)
             for name, node in self._tried(now):
                 earlier = dict(self._tried(was)).get(name)
                 assert now
-                if was and earlier and _parts_of(earlier, was) == _parts_of(node, now):
+                if was and earlier and parts_of(earlier, was) == parts_of(node, now):
                     continue
                 before = Code((ast.unparse(was),), workspace, path) if was and earlier else None
                 versions.append(Version(name, Code((ast.unparse(now),), workspace, path), before))
@@ -79,11 +80,8 @@ class GoalCheck:
 
         The goal's own imports and helpers are there for them. This blocks.
         """
-        texts = (*_blocks(self.goal), "\n".join(self.goal.removeprefix("\ufeff").splitlines()))
-        chunks = [match[0] for text in texts for match in _DEFINITION.finditer(text)]
-        chunks = [*dict.fromkeys(chunks), *(block for text in given for block in _blocks(text))]
-        known = list(filter(None, map(_module, chunks[:_MAX_BLOCKS])))
-        blocks = list(filter(None, map(_module, _blocks(result) or [result])))
+        known = context_of(self.goal, given)
+        blocks = list(filter(None, map(module_of, blocks_in(result) or [result])))
         earlier = [pair for module in known for pair in self._tried(module)]
         context, sources = tuple(map(ast.unparse, known)), list(map(ast.unparse, blocks))
         versions = []
@@ -94,7 +92,7 @@ class GoalCheck:
                     continue
                 # It comes last too, so that its definitions hold over those of later blocks.
                 again = sources[number : number + 1] if number < len(blocks) - 1 else []
-                before = Code(context) if not all(map(_is_sketch, olds)) else None
+                before = Code(context) if not all(map(is_sketch, olds)) else None
                 versions.append(Version(name, Code((*context, *sources, *again)), before))
         return versions
 
@@ -102,15 +100,13 @@ class GoalCheck:
         """Say whether a block that does not parse begins one of the functions. This blocks."""
         names = "|".join(each.function for each in self.examples)
         begins = re.compile(rf"(?m)^def ({names})\(")
-        return any(begins.search(block) and not _module(block) for block in _blocks(result))
+        return any(begins.search(block) and not module_of(block) for block in blocks_in(result))
 
-    def _tried(self, module: ast.Module | None) -> Iterator[tuple[str, _Function]]:
+    def _tried(self, module: ast.Module | None) -> Iterator[tuple[str, FunctionNode]]:
         names = {each.function for each in self.examples}
-        body = module.body if module else ()
-        last = {node.name: node for node in body if isinstance(node, _Function)}
-        for name, node in last.items():
+        for name, node in functions_in(module).items():
             # A stub in a file is wrong only if no other task is there to fill it in.
-            if name in names and not (_is_sketch(node) and not (self.alone and _is_stub(node))):
+            if name in names and not (is_sketch(node) and not (self.alone and is_stub(node))):
                 yield name, node
 
     async def run(self, versions: Sequence[Version], sandbox: Sandbox | None) -> CheckResult | None:
@@ -146,7 +142,7 @@ class GoalCheck:
         tally = _Tally()
         for example, outcome in zip(examples, ran.outcomes, strict=True):
             call, came = cut(example.call, _MAX_SHOWN_CHARS), _shown(outcome, ran)
-            if self._meets(example, outcome):
+            if meets(example, outcome, self.goal):
                 tally.passed += 1
             elif self._is_in_doubt(example, outcome, ran):
                 tally.doubts.append(f"{call} cannot be judged here: {came}")
@@ -169,26 +165,11 @@ class GoalCheck:
             for each, old in zip(examples, ran.outcomes, strict=True)
             if each.standing == "wanted"
             or (
-                not (self._meets(each, old) or self._is_in_doubt(each, old, ran))
+                not (meets(each, old, self.goal) or self._is_in_doubt(each, old, ran))
                 # Another task may have changed it since the goal was written.
                 and (self.alone or each.standing == "stated")
             )
         ]
-
-    def _meets(self, example: Example, outcome: Outcome) -> bool:
-        if example.raises:
-            return example.expected in outcome.classes
-        if outcome.kind != "value":
-            return False
-        try:
-            got, expected = (ast.literal_eval(each) for each in (outcome.text, example.expected))
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return False
-        lists = isinstance(got, list) and isinstance(expected, list)
-        if lists and re.search(r"(?i)\bany order|order does(n't| not) matter", self.goal):
-            got, expected = sorted(got, key=repr), sorted(expected, key=repr)
-        rounded = not (example.exact or re.search(r"(?i)\bround|decimal places", self.goal))
-        return _equal(got, expected, rounded=rounded)
 
     def _is_in_doubt(self, example: Example, outcome: Outcome, ran: Execution) -> bool:
         """Say whether good code could have missed the example, here or as it is written."""
@@ -225,6 +206,22 @@ def skipped(why: str) -> CheckResult:
     return CheckResult(NAME, True, clean(f"`{NAME}` were skipped: {why}"), "examples", skipped=True)
 
 
+def meets(example: Example, outcome: Outcome, goal: str) -> bool:
+    if example.raises:
+        return example.expected in outcome.classes
+    if outcome.kind != "value":
+        return False
+    try:
+        got, expected = (ast.literal_eval(each) for each in (outcome.text, example.expected))
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return False
+    lists = isinstance(got, list) and isinstance(expected, list)
+    if lists and re.search(r"(?i)\bany order|order does(n't| not) matter", goal):
+        got, expected = sorted(got, key=repr), sorted(expected, key=repr)
+    rounded = not (example.exact or re.search(r"(?i)\bround|decimal places", goal))
+    return _equal(got, expected, rounded=rounded)
+
+
 def _shown(outcome: Outcome, ran: Execution) -> str:
     text = cut(outcome.text, _MAX_SHOWN_CHARS)
     if outcome.kind in ("stopped", "not_run"):
@@ -251,65 +248,9 @@ def _equal(got: object, expected: object, *, rounded: bool) -> bool:
     return got == expected
 
 
-def _blocks(text: str) -> list[str]:
-    """Return the fenced blocks that may be Python. One in a quotation has no fence to us."""
-    blocks, lines, fence, language = [], list[str](), "", ""
-    for line in text.replace("\r\n", "\n").split("\n"):
-        mark = _FENCE.fullmatch(line[:200])
-        if not fence and mark:
-            fence, language, lines = mark[1], mark[2].lower(), []
-        elif fence and mark and mark[1].startswith(fence) and not mark[2]:
-            blocks += [textwrap.dedent("\n".join(lines))] if language in _PYTHON else []
-            fence = ""
-        else:
-            lines.append(line)
-    blocks += [textwrap.dedent("\n".join(lines))] if fence and language in _PYTHON else []
-    return blocks[-_MAX_BLOCKS:]
-
-
-def _module(source: str | bytes) -> ast.Module | None:
-    try:
-        module = parse_python(source)
-        # What is too deep to write out again cannot be compared or run either.
-        ast.unparse(module)
-    except (SyntaxError, ValueError, RecursionError, MemoryError, SystemError):
-        return None
-    assert isinstance(module, ast.Module)
-    return module
-
-
-def _same(one: _Function, other: _Function) -> bool:
+def _same(one: FunctionNode, other: FunctionNode) -> bool:
     return ast.unparse(one) == ast.unparse(other)
-
-
-def _parts_of(function: _Function, module: ast.Module) -> set[str]:
-    """Return the text of a function and of all that it uses in its module, at any remove."""
-    binding: dict[str, list[ast.stmt]] = {}
-    for statement in module.body:
-        targets = getattr(statement, "targets", [getattr(statement, "target", statement)])
-        for target in targets:
-            name = getattr(target, "name", None) or getattr(target, "id", "")
-            binding.setdefault(name, []).append(statement)
-    parts: list[ast.stmt] = [function]
-    for part in parts:
-        for node in ast.walk(part):
-            parts += binding.pop(node.id, ()) if isinstance(node, ast.Name) else ()
-    return set(map(ast.unparse, parts))
 
 
 def _works_on(name: str, description: str) -> bool:
     return bool(re.search(rf"\b{name}\b", description)) and not _ONLY_USES.search(description)
-
-
-def _is_stub(node: _Function) -> bool:
-    """Say whether its body is `pass` or a `NotImplementedError`, after any docstring."""
-    body = node.body[ast.get_docstring(node) is not None :]
-    return len(body) == 1 and bool(re.match("pass$|raise NotImpl", ast.unparse(body[0])))
-
-
-def _is_sketch(node: _Function) -> bool:
-    """Say whether it is a stub, a signature with a docstring, or has `...` for a part left out."""
-    statements = (each.value for each in ast.walk(node) if isinstance(each, ast.Expr))
-    if any(isinstance(each, ast.Constant) and each.value is ... for each in statements):
-        return True
-    return _is_stub(node) or (len(node.body) == 1 and ast.get_docstring(node) is not None)

@@ -36,6 +36,7 @@ _CLASHES = {
     ("team", "workers"): '--team chooses the workers; set their "concurrency" in the file',
     ("auto", "agents"): "--auto and --agents each choose the team; keep one",
     ("in_place", "worktrees"): "--in-place and --worktrees each choose where tasks work; keep one",
+    ("in_place", "candidates"): "--candidates needs a copy for each; drop --in-place",
     ("in_place", "protect"): "--protect needs copies, to see each task's change; drop --in-place",
 }
 _NEEDS = {"trust": "team", "max_agents": "auto", "host": "http", "port": "http"}
@@ -83,6 +84,9 @@ class TeamFlags:
     synthesize: bool = _switch("Have the lead write one text from all the results.")
     require: Literal["unverified", "reviewed", "agreed", "checked"] | None = _flag(
         None, "GRADE", "The least evidence that counts as done: reviewed, agreed or checked."
+    )
+    candidates: int | None = _flag(
+        None, "N", "Make each attempt of up to N candidates, most of which must agree.", min=2
     )
     no_free_checks: bool = _switch("Do not parse changed files or run the goal's examples.")
     workspace: str | None = _flag(
@@ -175,7 +179,8 @@ def checked_flags(context: Context) -> Typed:
             raise TeamConfigError(f"{flag(name)} does nothing without --workspace")
     # Or it would be found only once the design is paid for.
     may_check = typed.keys() & {"check", "final_check", "workspace", "worktrees", "cases"}
-    if "auto" in typed and typed.get("require") in ("agreed", "checked") and not may_check:
+    beyond = ("checked",) if "candidates" in typed else ("agreed", "checked")
+    if "auto" in typed and typed.get("require") in beyond and not may_check:
         raise TeamConfigError(
             f"--require {typed['require']} cannot be met; add --check or --final-check"
         )

@@ -35,6 +35,8 @@ _FLAGS = {
     r"isolation=InPlace\(\)(?= \(in a team)": "--in-place",
     r"^require=\"(\w+)\"": r"--require \1",
     r"\(checks= or final_checks=\)": "(--check or --final-check)",
+    r"candidates \(consensus=\)|(?<=without )consensus=|^candidates(?= must)": "--candidates",
+    r"with no key=, ": "",
     r"resume the run with a final check, or (?=start anew)": "",
     r"raise max_steps": "raise max_steps in the agent's file",
     r", as in @tool\(.*": "",

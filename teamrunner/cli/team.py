@@ -25,6 +25,7 @@ from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.prompts import MAX_LISTED
 from teamrunner.core.roster import TeamConfig
 from teamrunner.core.text import quote
+from teamrunner.runner.candidates import Consensus
 from teamrunner.runner.checks import Checker
 from teamrunner.runner.runner import TeamRunner, build_runner
 from teamrunner.runner.spec import DEFAULT_CONFIG, MemberSpec, TeamSpec, default_team
@@ -46,6 +47,8 @@ def team_of(settings: Settings, store: Store | None, screen: Screen) -> tuple[Te
     for name, lines in ("checks", settings.check), ("final_checks", settings.final_check):
         if lines:
             options[name] = [CommandCheck(line) for line in lines]
+    if settings.candidates:
+        options["consensus"] = Consensus(settings.candidates)
     if settings.team is None:
         spec = _from_flags(settings, options, screen)
     else:

@@ -14,7 +14,7 @@ from teamrunner.cli.output import counted, dollars, duration, in_flags, one_line
 from teamrunner.core import events as ev
 from teamrunner.core.stages import Purpose
 from teamrunner.core.state import RunState
-from teamrunner.core.tasks import PlannedTask, TaskStatus, TeamTask
+from teamrunner.core.tasks import PlannedTask, TaskStatus, TeamTask, feedback_of
 from teamrunner.core.text import quote
 from teamrunner.core.timeline import Span, Timeline
 from teamrunner.core.usage import NO_USAGE
@@ -332,7 +332,18 @@ def _step(event: ev.Event, state: RunState) -> str | None:
         case ev.TaskStarted() if event.task_id in state.board.redos:
             return f"redo started by {event.member_id}"
         case ev.TaskStarted():
-            return f"started by {event.member_id} (attempt {event.attempt})"
+            candidate = f", candidate {event.candidate}" if event.candidate else ""
+            return f"started by {event.member_id} (attempt {event.attempt}{candidate})"
+        case ev.BlindTestsAsked():
+            return f"{event.member_id} writes blind tests"
+        case ev.BlindTestsWritten(error=str(error)):
+            return f"no blind tests: {_short(in_flags(error))}"
+        case ev.CandidateChecked(likeness=None):
+            return f"candidate {event.candidate} is out: {_short(feedback_of(event.checks))}"
+        case ev.CandidateDropped():
+            return f"candidate {event.candidate} is out: {_short(in_flags(event.reason))}"
+        case ev.CandidatesCompared(outcome="agreed" | "chosen"):
+            return f"{_short(event.summary)}; candidate {event.candidate} goes on"
         case ev.ToolCalled():
             return f"{event.member_id} calls {event.tool} {_short(event.arguments)}"
         case ev.ToolReturned(is_error=True):

@@ -142,6 +142,15 @@ def final_answer(reply: str) -> Answer | None:
     return _last_line(lines, end) or (_number(opening) if "\n\n" in start[:40] else None)
 
 
+def is_refusal(reply: str) -> bool:
+    """Say whether a short reply only declines, or says that it does not know."""
+    return (
+        len(reply) <= _MAX_YES_OR_NO_CHARS
+        and "```" not in reply
+        and bool(_REFUSAL.search(_plain(reply)))
+    )
+
+
 def _labelled(line: str) -> Answer | None:
     sentence = _SENTENCE_END.split(line)[0]
     claim = re.split(r",? (?:because|since)\b", sentence)[0]

@@ -10,7 +10,7 @@ from teamrunner.core.tasks import GRADES, Assurance, CheckResult, PlannedTask, T
 MEANINGS: dict[Assurance, str] = {
     "unverified": "no check or reviewer vouches for all of it",
     "reviewed": "a reviewer approved it, but no check vouches for all of it",
-    "agreed": "independent candidates agree on it",
+    "agreed": "independent candidates, or blind tests, agree with it",
     "checked": "it passed its checks",
 }
 
@@ -37,12 +37,15 @@ def grade_of(task: TeamTask, verification: Verification) -> Assurance:
         # One that a deploy has dropped has not seen the work as it was merged.
         if (task.check and telling) or not passed.isdisjoint(verification.checks):
             return "checked"
+    if attempt.agreed:
+        return "agreed"
     return "reviewed" if attempt.reviewer_id else "unverified"
 
 
 def remedy(required: Assurance | None) -> str:
     checks = "a check that the work must pass (checks= or final_checks=)"
-    return f"a reviewer, or {checks}" if required == "reviewed" else checks
+    lesser = {"reviewed": "a reviewer, or ", "agreed": "candidates (consensus=), or "}
+    return lesser.get(required or "", "") + checks
 
 
 def check_reachable(
@@ -58,6 +61,9 @@ def check_reachable(
     best: Assurance = "unverified"
     if any(member.role is TeamRole.REVIEWER for member in members):
         best = "reviewed"
+    # The lead's prose is never compared.
+    if verification.quorum and (started.output_schema is not None or not started.config.synthesize):
+        best = "agreed"
     if tasks is None:
         own_checks = any(each.runs_commands for each in members if each.role is TeamRole.WORKER)
     else:

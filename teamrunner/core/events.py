@@ -9,7 +9,7 @@ from pydantic import Field, TypeAdapter
 from teamrunner.core.budget import Budget
 from teamrunner.core.questions import Answer, Question
 from teamrunner.core.roster import MemberInfo, Revision, TeamConfig, Verification
-from teamrunner.core.tasks import CheckResult, PlannedTask, TeamTask
+from teamrunner.core.tasks import CheckResult, Likeness, PlannedTask, TeamTask
 from teamrunner.core.usage import Usage
 
 StopReason = Literal[
@@ -25,6 +25,7 @@ StopReason = Literal[
     "cancelled",
     "error",
 ]
+Next = Literal["draw", "test", "agreed", "chosen"]
 
 # The `member_id` of what happens inside checks and the engine's other jobs.
 ENGINE = "(engine)"
@@ -171,9 +172,10 @@ class TaskPosted(TaskEvent):
 
 @dataclass(slots=True)
 class TaskStarted(MemberTaskEvent):
-    """A worker began an attempt."""
+    """A worker began an attempt or, if `candidate` is not 0, that candidate of it."""
 
     attempt: int
+    candidate: int = 0
     type: Literal["task_started"] = "task_started"
 
 
@@ -222,6 +224,55 @@ class ChecksPassed(TaskEvent):
     checks: tuple[CheckResult, ...]
     diff: str | None
     type: Literal["checks_passed"] = "checks_passed"
+
+
+@dataclass(slots=True)
+class CandidateChecked(TaskEvent):
+    """A candidate's checks ran. It has a `likeness` unless one failed, and then it is out."""
+
+    candidate: int
+    checks: tuple[CheckResult, ...]
+    diff: str | None
+    likeness: Likeness | None
+    type: Literal["candidate_checked"] = "candidate_checked"
+
+
+@dataclass(slots=True)
+class CandidateDropped(TaskEvent):
+    """A candidate's worker failed, or it was rejected while others are left. The attempt stays."""
+
+    candidate: int
+    reason: str
+    type: Literal["candidate_dropped"] = "candidate_dropped"
+
+
+@dataclass(slots=True)
+class CandidatesCompared(TaskEvent):
+    """What is next for a `candidate`: to `draw` it, to `test` it, or its review.
+
+    It goes to review as `agreed`, or as `chosen` with no agreement.
+    """
+
+    outcome: Next
+    candidate: int
+    summary: str = ""
+    type: Literal["candidates_compared"] = "candidates_compared"
+
+
+@dataclass(slots=True)
+class BlindTestsAsked(MemberTaskEvent):
+    """A worker began to write tests for a task's code, none of which it is shown."""
+
+    type: Literal["blind_tests_asked"] = "blind_tests_asked"
+
+
+@dataclass(slots=True)
+class BlindTestsWritten(MemberTaskEvent):
+    """The worker's `reply`, cut if it was long, or else its `error`."""
+
+    reply: str
+    error: str | None = None
+    type: Literal["blind_tests_written"] = "blind_tests_written"
 
 
 @dataclass(slots=True)
@@ -485,13 +536,14 @@ Remark = BudgetLeft | Notice | WorkSaved | BaselineChecked
 
 _Planning = LeadAsked | LeadFailed | PlanProposed | ApprovalAsked | PlanReturned | Planned
 _Working = TaskPosted | TaskStarted | TaskSubmitted | TaskFailed
-_Checking = ChecksStarted | ChecksPassed
+_Checking = ChecksStarted | ChecksPassed | BlindTestsAsked | BlindTestsWritten
+_Comparing = CandidateChecked | CandidateDropped | CandidatesCompared
 _Judging = ReviewStarted | ReviewFailed | ReviewOutdated | TaskApproved | TaskRejected
 _Landing = LandingStarted | TaskLanded | TaskBounced | WorkKept
 _Finishing = OutputWritten | FinalChecksStarted | FinalChecksEnded
 _Lifetime = RunStarted | RunResumed | FollowedUp | CallCut | RunStopping | RunEnded
 
-_Stages = _Planning | _Working | _Checking | _Judging | _Landing | _Finishing
+_Stages = _Planning | _Working | _Checking | _Comparing | _Judging | _Landing | _Finishing
 
 Event = _Lifetime | _Stages | Activity | Asking | QuestionAnswered | Remark
 

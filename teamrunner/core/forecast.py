@@ -22,6 +22,8 @@ _STEPS_KEPT_FOR_A_REVIEW = 3
 
 def affords(state: RunState, purpose: Purpose, member: MemberInfo) -> bool:
     """Say whether the budget has room for one more call of this stage, beside those in flight."""
+    if purpose is Purpose.BLIND_TESTS:
+        purpose = Purpose.WORK
     if state.out_of_budget and purpose in (Purpose.PLAN, Purpose.WORK):
         return False
     if (room := state.budget_left) is None:
@@ -35,7 +37,7 @@ def affords(state: RunState, purpose: Purpose, member: MemberInfo) -> bool:
 
 def kept_from(state: RunState, request: CallRequest) -> Amount:
     """Return what a call must leave unspent, so that every task that has started can be judged."""
-    if state.budget_left is None or request.purpose is not Purpose.WORK:
+    if state.budget_left is None or request.purpose not in (Purpose.WORK, Purpose.BLIND_TESTS):
         return NOTHING
     # Reviews that are under way have, on average, been half paid for.
     unpaid = _unjudged(state) - state.reviewers.in_flight // 2

@@ -163,7 +163,8 @@ def _why_settled(state: RunState, task: TeamTask) -> str | None:
     if task.status is TaskStatus.DONE:
         return "is done"
     call = state.calls.get(task.id) or state.parked.get(task.id)
-    if task.id in state.waiting[Purpose.LAND] or (call and call.purpose is Purpose.LAND):
+    approved = task.id in state.waiting[Purpose.LAND] or task.id in state.held
+    if approved or (call and call.purpose is Purpose.LAND):
         return "is approved"
     if state.is_exhausted(task) and not (state.may_replan or state.unplanned):
         return "has used up its attempts"

@@ -1,6 +1,6 @@
 """For each stage, the request that makes its call, and the event that the call's outcome means."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, islice
 from textwrap import fill, shorten
@@ -9,8 +9,9 @@ from pydantic import BaseModel
 
 from teamrunner.core import events as ev
 from teamrunner.core import prompts
-from teamrunner.core.assurance import is_below
+from teamrunner.core.assurance import is_below, vouching
 from teamrunner.core.errors import PlanError, listed
+from teamrunner.core.evidence import with_evidence
 from teamrunner.core.limits import MAX_REPLY_CHARS
 from teamrunner.core.outputs import is_hollow, read_output
 from teamrunner.core.plans import (
@@ -22,11 +23,12 @@ from teamrunner.core.plans import (
 )
 from teamrunner.core.replies import UnusableReply, check_size, without_reasoning
 from teamrunner.core.roster import MemberInfo, TeamRole
-from teamrunner.core.stages import CallRequest, GoalContext, Purpose, call_id
+from teamrunner.core.stages import CallRequest, GoalContext, Orders, Purpose, call_id
 from teamrunner.core.state import ENGINE_MEMBER, RunState
 from teamrunner.core.tasks import (
     Assurance,
     CheckResult,
+    Likeness,
     PlannedTask,
     TaskStatus,
     TeamTask,
@@ -50,6 +52,7 @@ _HOLLOW = CheckResult(
     "the result holds nothing from the results that it stands for\n"
     "The user sees none of them, so give the answer itself, in their words.",
 )
+_DRAW_AGAIN = "The result was approved, but did not fit other work that landed before it."
 _OVERTAKEN = "This result was begun before the user's guidance came. Follow that guidance."
 
 
@@ -69,6 +72,7 @@ def plan(state: RunState, lead: MemberInfo) -> Start:
     )
     unchecked = not (verification.checks or verification.final_checks)
     best: Assurance = "reviewed" if state.reviewers.members else "unverified"
+    best = "agreed" if verification.quorum else best
     if unchecked and prompts.checks_are_of_use(workers) and is_below(best, state.config.require):
         notes.append(prompts.CHECKS_REQUIRED)
     window, attempt = Window(lead), len(state.plan_failures) + 1
@@ -137,12 +141,24 @@ def output_task(state: RunState, lead: MemberInfo) -> ev.TaskPosted:
 def _work(state: RunState, member: MemberInfo, task: TeamTask) -> Start:
     started, window = state.started, Window(member)
     redo, needed, schema = task.id in state.board.redos, _needed_by(state, task), None
-    attempt = task.attempts if redo else task.attempts + 1
-    updates = _updates(state, member, task, Purpose.WORK, int(redo), attempt)
+    attempt = task.attempts if redo or task.id in state.board.drawing else task.attempts + 1
+    candidate = 0
+    # The lead's prose could never be agreed on.
+    comparable = member.role is TeamRole.WORKER or started.output_schema is not None
+    if started.verification.quorum and comparable and not redo:
+        candidate = state.board.drawing.get(task.id, 1)
+    updates = _updates(state, member, task, Purpose.WORK, int(redo), attempt, candidate)
     if member.role is TeamRole.LEAD:
         schema = started.output_schema
         prompt = prompts.output(
-            window, started.goal, task, needed, schema, redo=redo, updates=updates
+            window,
+            started.goal,
+            task,
+            needed,
+            schema,
+            redo=redo,
+            updates=updates,
+            candidate=candidate,
         )
     else:
         checks = started.verification.checks + ((task.check,) if task.check else ())
@@ -157,27 +173,61 @@ def _work(state: RunState, member: MemberInfo, task: TeamTask) -> Start:
             old_tests_judge=judged,
             redo=redo,
             updates=updates,
+            candidate=candidate,
         )
     request = CallRequest(
-        Purpose.WORK, member, task, attempt, prompt, schema, int(redo), cuts=window.cuts
+        Purpose.WORK,
+        member,
+        task,
+        attempt,
+        prompt,
+        schema,
+        int(redo),
+        cuts=window.cuts,
+        candidate=candidate,
     )
     if task.lead_wrote_check and not (task.baseline or task.history):
         # An interrupted call may have changed files, and then it is too late.
         request.needs_baseline = request.id not in state.interrupted_calls
-    return ev.TaskStarted(attempt, task_id=task.id, member_id=member.id), request
+    return ev.TaskStarted(attempt, candidate, task_id=task.id, member_id=member.id), request
+
+
+def _blind_tests(state: RunState, member: MemberInfo, task: TeamTask) -> Start:
+    attempt, window, purpose = task.history[-1], Window(member), Purpose.BLIND_TESTS
+    repeat, needed = len(attempt.blind_tests), _needed_by(state, task)
+    updates = _updates(state, member, task, purpose, repeat, task.attempts)
+    prompt = prompts.blind_tests(window, state.started.goal, task, needed, updates)
+    schema = prompts.BLIND_TESTS_SCHEMA
+    request = CallRequest(
+        purpose, member, task, task.attempts, prompt, schema, repeat, cuts=window.cuts
+    )
+    return ev.BlindTestsAsked(task_id=task.id, member_id=member.id), request
 
 
 def _check(state: RunState, engine: MemberInfo, task: TeamTask) -> Start:
-    redo = task.id in state.board.redos
-    request = CallRequest(Purpose.CHECK, engine, task, task.attempts, "", repeat=int(redo))
-    if state.started.verification.examples:
+    repeat, candidate = int(task.id in state.board.redos), _candidate_of(task)
+    if candidate:
+        repeat = len((attempt := task.history[-1]).blind_tests) + (attempt.agreed is not None)
+    request = CallRequest(
+        Purpose.CHECK, engine, task, task.attempts, "", repeat=repeat, candidate=candidate
+    )
+    if state.started.verification.examples or candidate:
         request.goal_context = _goal_context(state, task)
     return ev.ChecksStarted(task_id=task.id), request
 
 
-def _goal_context(state: RunState, task: TeamTask) -> GoalContext:
+def _candidate_of(task: TeamTask) -> int:
+    """Return the candidate whose work the task has. A redo is nobody's."""
+    return attempt.candidate if (attempt := task.history[-1]).redo is None else 0
+
+
+def _others(state: RunState, task: TeamTask) -> list[TeamTask]:
     work = islice(state.board.work.values(), _MAX_TASKS_COMPARED)
-    others = [each for each in work if each is not task and not each.replaced_by]
+    return [each for each in work if each is not task and not each.replaced_by]
+
+
+def _goal_context(state: RunState, task: TeamTask) -> GoalContext:
+    others = _others(state, task)
     return GoalContext(
         state.started.goal,
         bool(state.follow_ups or state.guidance or state.answers_for(task.id)),
@@ -195,14 +245,37 @@ def _review(state: RunState, member: MemberInfo, task: TeamTask) -> Start:
         recorded.append("The result is known to fit the schema, so judge only what it says.")
     failure = failures[-1].reason if (failures := state.review_failures.get(task.id)) else None
     repeat = 2 * state.reviews_repeated.get(task.id, 0) + (attempt.redo is not None)
-    updates = _updates(state, member, task, Purpose.REVIEW, repeat, task.attempts)
+    candidate = _candidate_of(task)
+    updates = _updates(state, member, task, Purpose.REVIEW, repeat, task.attempts, candidate)
     prompt = prompts.review(
-        window, state.started.goal, task, _needed_by(state, task), failure, recorded, updates
+        window,
+        state.started.goal,
+        task,
+        _needed_by(state, task),
+        failure,
+        recorded,
+        updates,
+        quotes=member.quotes,
     )
-    schema = prompts.VERDICT_SCHEMA
+    schema = prompts.QUOTED_VERDICT_SCHEMA if member.quotes else prompts.VERDICT_SCHEMA
     request = CallRequest(
-        Purpose.REVIEW, member, task, task.attempts, prompt, schema, repeat, cuts=window.cuts
+        Purpose.REVIEW,
+        member,
+        task,
+        task.attempts,
+        prompt,
+        schema,
+        repeat,
+        cuts=window.cuts,
+        candidate=candidate,
     )
+    if member.quotes:
+        said = [*updates.follow_ups, *(each.text for each in updates.guidance)]
+        said += [f"{each.question.text} {each.answer}" for each in updates.answers]
+        own = "\n".join([task.description, task.acceptance or "", *said])
+        others = [] if task.combines else _others(state, task)
+        described = tuple(each.description[:1_000] for each in others)
+        request.orders = Orders(own, state.started.goal, described)
     return ev.ReviewStarted(task_id=task.id, member_id=member.id), request
 
 
@@ -214,6 +287,7 @@ def _land(state: RunState, engine: MemberInfo, task: TeamTask) -> Start:
 
 FOR_TASK: dict[Purpose, Callable[[RunState, MemberInfo, TeamTask], Start]] = {
     Purpose.WORK: _work,
+    Purpose.BLIND_TESTS: _blind_tests,
     Purpose.CHECK: _check,
     Purpose.REVIEW: _review,
     Purpose.LAND: _land,
@@ -227,12 +301,13 @@ def _updates(
     purpose: Purpose,
     repeat: int,
     attempt: int = 1,
+    candidate: int = 0,
 ) -> prompts.Updates:
     if not (state.guidance or state.answered or state.follow_ups):
         return prompts.NO_UPDATES
     task_id = task.id if task else None
     # A call that starts again is not shown its own words, so that it takes the same way again.
-    own = call_id(purpose, task_id and attempt_id(task_id, attempt), repeat)
+    own = call_id(purpose, task_id and attempt_id(task_id, attempt), repeat, candidate)
     given = state.guidance_for(task_id, 0, state.guidance_in_prompt(own, member.id))
     return prompts.Updates(
         state.follow_ups,
@@ -283,8 +358,17 @@ class ReplyRules:
     obstacle: Callable[[str], str | None] = lambda command: None
 
 
-def answered(request: CallRequest, reply: object, state: RunState, rules: ReplyRules) -> ev.Event:
-    """Read a member's reply as a plan, a result or a verdict. One that is none is a failure."""
+def answered(
+    request: CallRequest,
+    reply: object,
+    state: RunState,
+    rules: ReplyRules,
+    seen: Sequence[str] = (),
+) -> ev.Event:
+    """Read a member's reply as a plan, a result or a verdict. One that is none is a failure.
+
+    `seen` is what a reviewer's own tools returned.
+    """
     if not isinstance(reply, str):
         return failed(request, f"the executor must return text, not {type(reply).__name__}")
     member_id, task = request.member.id, request.task
@@ -303,11 +387,28 @@ def answered(request: CallRequest, reply: object, state: RunState, rules: ReplyR
             else:
                 _prose(reply)
             return ev.TaskSubmitted(reply, task_id=task.id, member_id=member_id)
+        if request.purpose is Purpose.BLIND_TESTS:
+            tests = cut(_prose(reply), prompts.LAST_REPLY_CHARS)
+            return ev.BlindTestsWritten(tests, task_id=task.id, member_id=member_id)
         verdict = read_verdict(reply, task.result or "")
+        if request.orders:
+            verdict = with_evidence(verdict, reply, request.orders, [*_shown(task), *seen])
     except (UnusableReply, PlanError) as error:
         return failed(request, str(error), reply)
     judged = ev.TaskApproved if verdict.approved else ev.TaskRejected
     return judged(verdict.feedback, task_id=task.id, member_id=member_id)
+
+
+def _shown(task: TeamTask) -> list[str]:
+    """Return the texts of a review's prompt that count as evidence."""
+    attempt = task.history[-1]
+    uses = (use for each in task.history for use in each.tool_calls)
+    texts = [task.result, attempt.redo_reply, attempt.diff, *(c.output for c in attempt.checks)]
+    if attempt.diff == "":
+        texts.append(prompts.NO_CHANGE)
+    if not attempt.tool_calls:
+        texts.append(prompts.NO_TOOL_CALL)
+    return list(filter(None, [*texts, *(t for use in uses for t in (use.arguments, use.output))]))
 
 
 def failed(
@@ -326,6 +427,8 @@ def failed(
         return ev.LeadFailed(reason, shown, member_id=member_id)
     if request.purpose is Purpose.REVIEW:
         return ev.ReviewFailed(reason, task_id=request.task_id, member_id=member_id)
+    if request.purpose is Purpose.BLIND_TESTS:
+        return ev.BlindTestsWritten("", reason, task_id=request.task_id, member_id=member_id)
     # JSON that does not fit is quicker to fix than to write anew.
     if request.output_schema and shown and not shown.isspace():
         notes = shown
@@ -340,19 +443,37 @@ def interrupted(request: CallRequest, *, out_of_budget: bool = False) -> ev.Call
     return ev.CallCut(out_of_budget, task_id=request.task_id, member_id=request.member.id)
 
 
+def compares(request: CallRequest) -> bool:
+    """Say whether a check is of a candidate that has not been chosen yet."""
+    return bool(request.candidate and request.task and request.task.history[-1].agreed is None)
+
+
 def checked(
-    request: CallRequest, checks: tuple[CheckResult, ...], diff: str | None = None
+    request: CallRequest,
+    checks: tuple[CheckResult, ...],
+    diff: str | None = None,
+    likeness: Likeness | None = None,
 ) -> ev.Event:
     """The checks ran, up to the first that failed."""
     if request.task_id is None:
         return ev.FinalChecksEnded(checks)
-    if all(check.passed for check in checks):
+    passed = all(check.passed for check in checks)
+    if compares(request):
+        likeness = likeness if passed else None
+        return ev.CandidateChecked(
+            request.candidate, checks, diff, likeness, task_id=request.task_id
+        )
+    if passed:
         return ev.ChecksPassed(checks, diff, task_id=request.task_id)
     return ev.TaskRejected(feedback_of(checks), checks, diff, task_id=request.task_id)
 
 
 def not_landed(request: CallRequest, reason: str) -> ev.Event:
     """Approved work conflicts, or fails a check once it is merged. An attempt has one free redo."""
+    attempt = request.task.history[-1] if request.task else None
+    # A redo is one worker's, so it would lose the grade that the candidates were paid for.
+    if attempt and attempt.agreed and not vouching(attempt.checks):
+        return ev.TaskRejected(_DRAW_AGAIN, task_id=request.task_id or "")
     kind = ev.TaskRejected if request.repeat else ev.TaskBounced
     return kind(reason, task_id=request.task_id or "")
 

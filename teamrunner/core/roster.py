@@ -83,6 +83,7 @@ class MemberInfo(TeamMember):
         context_tokens: The smallest context window of its models, if that is known.
         reads_cuts: Whether it has the tool `read_cut`, for texts that were cut in a prompt.
         writes: Whether it may be able to change files.
+        quotes: Whether its reviews must quote their evidence. The run sees all that it has seen.
         instructions: A checksum of its system prompt and its tools' descriptions, or 0.
     """
 
@@ -95,6 +96,7 @@ class MemberInfo(TeamMember):
     reads_cuts: bool = False
     writes: bool = True
     instructions: int = 0
+    quotes: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,6 +105,15 @@ class Copies:
 
     folder: str
     key: str
+
+
+@dataclass(frozen=True, slots=True)
+class Quorum:
+    """A `Consensus` as a run stores it: `size` of `candidates`, and the name of any `key`."""
+
+    candidates: int
+    size: int
+    key: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,6 +131,7 @@ class Verification:
     site: str | None = None
     # Whether the goal gives examples to run against the work.
     examples: bool = False
+    quorum: Quorum | None = None
 
     @property
     def isolated(self) -> bool:

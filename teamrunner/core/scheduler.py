@@ -3,9 +3,9 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 
+from teamrunner.core import consensus, requests
 from teamrunner.core import events as ev
-from teamrunner.core import requests
-from teamrunner.core.assurance import is_below, remedy
+from teamrunner.core.assurance import is_below, remedy, weakest
 from teamrunner.core.budget import Budget
 from teamrunner.core.errors import listed
 from teamrunner.core.forecast import affords
@@ -125,6 +125,8 @@ class Scheduler:
                     event = requests.with_latest_guidance(event, self.state)
                 elif self.state.unplanned and isinstance(event, ev.Planned) and not event.tasks:
                     self._record(ev.Notice(_NO_NEW_TASK))
+                if request and request.candidate:
+                    event = consensus.for_candidate(event, self.state)
                 self._record(event, request)
             self._decide()
         return self._flush()
@@ -163,6 +165,8 @@ class Scheduler:
             self._record(ev.Planned(state.proposal))
         if state.unplanned and not (state.lead or state.returned_plans) and state.proposal is None:
             self._record(requests.plan_without_a_lead(state))
+        while state.undecided:
+            self._record(consensus.compare(state, state.board.tasks[next(iter(state.undecided))]))
         if not state.reviewers.members:
             for task_id in list(state.waiting[Purpose.REVIEW].tickets):
                 for event in requests.unreviewed(state, state.board.tasks[task_id]):
@@ -200,6 +204,8 @@ class Scheduler:
     def _start_task_calls(self) -> None:
         state = self.state
         self._fill(Purpose.CHECK)
+        if state.started.verification.quorum:
+            self._fill(Purpose.BLIND_TESTS)
         if state.started.verification.isolated:
             self._move_merge_queue()
         if state.config.schedule == "pipelined":
@@ -386,6 +392,8 @@ class Scheduler:
             label = "{0}: {1}" if len(blocked) > 1 else "{1}"
             reasons = "\n".join(label.format(task.id, task.error) for task in blocked)
             return "blocked", cut(reasons, _MAX_REASONS_CHARS)
+        if state.held:
+            return "low_assurance", _shortfall(state)
         return "max_rounds", None
 
     def _start(self, event: ev.Event, request: CallRequest) -> None:
@@ -426,11 +434,18 @@ def _shortfall(state: RunState) -> str:
     """Say which work lacks the required grade, and how it can still get it."""
     required = state.config.require
     weak = [task for task in state.done_tasks() if is_below(task.assurance, required)]
+    weak += [state.board.tasks[task_id] for task_id in state.held]
     why = f"no check vouches for {listed(task.id for task in weak) or 'the output'}"
     if vacuous := [task.id for task in weak if task.baseline and task.baseline.passed]:
         why += f" (the lead's check for {listed(vacuous)} passed before any work)"
+    if compared := [
+        each.comparison for task in weak for each in task.history[-1:] if each.candidates
+    ]:
+        why += f", and {compared[0]}"
+    grade = weakest(state.held.values()) if state.held else state.assurance
+    kept = "that work has not landed, and is kept; " if state.held else ""
     return (
-        f'the result is "{state.assurance}", and "{required}" is required: {why}; '
+        f'the result is "{grade}", and "{required}" is required: {why}; {kept}'
         f"resume the run with a final check, or start anew with {remedy(required)}"
     )
 

@@ -19,6 +19,7 @@ class Purpose(StrEnum):
     """The name of a stage."""
 
     WORK = "work"
+    BLIND_TESTS = "blind tests"
     CHECK = "check"
     REVIEW = "review"
     LAND = "land"
@@ -42,16 +43,35 @@ class Stage:
 # A task that passes one stage waits for the next that applies to it, and is done after the last.
 # The lead's output is a task too.
 TASK_STAGES = (
-    Stage(Purpose.WORK, TeamRole.WORKER, ev.TaskStarted, (ev.TaskSubmitted,), (ev.TaskFailed,)),
+    Stage(
+        Purpose.WORK,
+        TeamRole.WORKER,
+        ev.TaskStarted,
+        (ev.TaskSubmitted,),
+        (ev.TaskFailed, ev.CandidateDropped),
+    ),
+    Stage(
+        Purpose.BLIND_TESTS,
+        TeamRole.WORKER,
+        ev.BlindTestsAsked,
+        (ev.BlindTestsWritten,),
+        (),
+        # A task comes here only once a check has found that its candidate is code.
+        lambda verification, task: False,
+    ),
     Stage(
         Purpose.CHECK,
         None,
         ev.ChecksStarted,
         (ev.ChecksPassed,),
-        (ev.TaskRejected,),
-        # This stage also records what changed in a copy.
+        (ev.TaskRejected, ev.CandidateChecked, ev.CandidateDropped),
+        # This stage also records what changed in a copy, and what a candidate is like.
         lambda verification, task: bool(
-            task.check or verification.checks or verification.isolated or verification.examples
+            task.check
+            or verification.checks
+            or verification.isolated
+            or verification.examples
+            or verification.quorum
         ),
     ),
     Stage(
@@ -59,7 +79,7 @@ TASK_STAGES = (
         TeamRole.REVIEWER,
         ev.ReviewStarted,
         (ev.TaskApproved,),
-        (ev.TaskRejected, ev.ReviewFailed, ev.ReviewOutdated),
+        (ev.TaskRejected, ev.ReviewFailed, ev.ReviewOutdated, ev.CandidateDropped),
     ),
     Stage(
         Purpose.LAND,
@@ -88,7 +108,7 @@ STAGES = (*TASK_STAGES, *RUN_STAGES)
 
 @dataclass(frozen=True, slots=True)
 class GoalContext:
-    """What a check needs of the run, to hold one task to the goal's examples.
+    """What a check needs of the run, to run one task's code.
 
     Attributes:
         amended: Whether the user has said more since, which may overrule them.
@@ -104,6 +124,18 @@ class GoalContext:
     given: tuple[str, ...]
 
 
+@dataclass(frozen=True, slots=True)
+class Orders:
+    """Where a review may find a requirement: in the task's `own` words, or else in the `goal`.
+
+    A part of the goal that the `others`, the other tasks, ask for is no requirement of this one.
+    """
+
+    own: str
+    goal: str
+    others: tuple[str, ...]
+
+
 @dataclass(slots=True, eq=False)
 class CallRequest:
     """All that is needed to make one call, in this process or another.
@@ -116,6 +148,8 @@ class CallRequest:
         cuts: The whole of each text that was cut in the prompt, by the name in its mark.
         guidance_read: How much of the run's guidance there was when the prompt was written.
         needs_baseline: Whether the lead's check is to be run first, on the untouched workspace.
+        candidate: Which of the attempt's candidates it is about, or 0.
+        orders: Set for a review that must quote its evidence.
     """
 
     purpose: Purpose
@@ -130,6 +164,8 @@ class CallRequest:
     guidance_read: int = 0
     needs_baseline: bool = False
     goal_context: GoalContext | None = None
+    candidate: int = 0
+    orders: Orders | None = None
     task_id: str | None = field(init=False)
     attempt_id: str | None = field(init=False)
     id: str = field(init=False)
@@ -137,13 +173,15 @@ class CallRequest:
     def __post_init__(self) -> None:
         self.task_id = self.task.id if self.task else None
         self.attempt_id = attempt_id(self.task.id, self.attempt) if self.task else None
-        self.id = call_id(self.purpose, self.attempt_id, self.repeat)
+        self.id = call_id(self.purpose, self.attempt_id, self.repeat, self.candidate)
 
 
-def call_id(purpose: Purpose, attempt_id: str | None, repeat: int) -> str:
+def call_id(purpose: Purpose, attempt_id: str | None, repeat: int, candidate: int = 0) -> str:
     """Name a call by its place in the run, so that it has the same name after a crash.
 
     Journals and recordings hold these names, so to change them needs a new format of each.
     """
     name = f"{purpose}-{repeat + 1}" if repeat else f"{purpose}"
+    if candidate:
+        name = f"candidate-{candidate}/{name}"
     return f"{attempt_id}/{name}" if attempt_id else name

@@ -14,7 +14,7 @@ from teamrunner.core.events import RunStarted
 from teamrunner.core.outputs import read_output
 from teamrunner.core.plans import PlanRules, read_plan, read_tasks
 from teamrunner.core.replies import UnusableReply
-from teamrunner.core.roster import MemberInfo, Revision, TeamConfig, TeamRole, Verification
+from teamrunner.core.roster import MemberInfo, Quorum, Revision, TeamConfig, TeamRole, Verification
 from teamrunner.core.state import RunState
 from teamrunner.core.tasks import PlannedTask, TaskStatus, TeamTask
 from teamrunner.core.text import quote
@@ -143,6 +143,17 @@ def check_revision(
     return [f"the run resumes with a new set-up: {warning}" for warning in warnings]
 
 
+def check_same_quorum(stored: RunState, now: Quorum | None) -> list[str]:
+    """A stored run keeps its numbers. Candidates that two keys have seen cannot be compared."""
+    was = stored.started.verification.quorum
+    if was and was.key != (now and now.key):
+        _refuse(stored, [f"its consensus had {f'the key {was.key}' if was.key else 'no key'}"])
+    if was == now:
+        return []
+    kept = f"{was.size} of {was.candidates} candidates" if was else "no candidates"
+    return [f"the stored run keeps {kept}; another consensus is for new runs only"]
+
+
 def check_fits_stored(
     stored: RunState,
     members: Sequence[MemberInfo],
@@ -153,6 +164,7 @@ def check_fits_stored(
     roles = {member.id: member.role for member in members}
     misfits = [_what_became_of(m, roles) for m in stored.members if roles.get(m.id) != m.role]
     misfits += _changed_checks(stored.started.verification, verification)
+    check_same_quorum(stored, verification.quorum)
     if verification.approves_plans and not stored.started.verification.approves_plans:
         misfits.append("it ran without approve_plan")
     if not _same_schema(stored.started.output_schema, output_schema):

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from teamrunner.core import events as ev
-from teamrunner.core.assurance import grade_of, vouching, weakest
+from teamrunner.core.assurance import grade_of, is_below, vouching, weakest
 from teamrunner.core.budget import NOTHING, ONE_CALL, Amount
 from teamrunner.core.errors import BoardError
 from teamrunner.core.limits import TRIES
@@ -24,6 +24,7 @@ from teamrunner.core.stages import STAGES, TASK_STAGES, Purpose, Stage
 from teamrunner.core.tasks import (
     Assurance,
     Attempt,
+    Candidate,
     CheckResult,
     PlannedTask,
     TaskStatus,
@@ -31,6 +32,7 @@ from teamrunner.core.tasks import (
     ToolUse,
     Verdict,
     attempt_id,
+    feedback_of,
 )
 from teamrunner.core.text import quote
 from teamrunner.core.usage import NO_USAGE, Usage
@@ -73,6 +75,8 @@ class Board:
         self.replaces: dict[str, set[str]] = {}
         # The ids of the tasks whose approved attempt is being done again, in order.
         self.redos: dict[str, None] = {}
+        # By task id, the candidate that is being drawn for an attempt that has had others.
+        self.drawing: dict[str, int] = {}
         # By task id. Such an attempt is out of the task's history until it is claimed again.
         self.interrupted_attempts: dict[str, Attempt] = {}
         # The lead's tasks to write the output, and the one of them that covers all other tasks.
@@ -162,7 +166,7 @@ class Board:
         self._move(task, "claim")
         self.ready.discard(task.id)
         task.assigned_to = member_id
-        if task.id not in self.redos:
+        if task.id not in self.redos and task.id not in self.drawing:
             task.attempts += 1
             interrupted = self.interrupted_attempts.pop(task.id, None)
             id_ = attempt_id(task.id, task.attempts)
@@ -171,6 +175,7 @@ class Board:
 
     def complete(self, task: TeamTask, result: str) -> None:
         self._move(task, "complete")
+        self.drawing.pop(task.id, None)
         if task.id in self.redos:
             # A redo is asked only to fix the merge, so its reply is not the task's result.
             task.history[-1].redo_reply = result
@@ -178,8 +183,31 @@ class Board:
             task.result = task.history[-1].result = result
         task.error = None
 
+    def draw(self, task: TeamTask, candidate: int) -> None:
+        """Hand out an attempt again, for one more candidate."""
+        self._move(task, "redo")
+        self.drawing[task.id] = candidate
+        self.offer(task)
+
+    def drop_candidate(self, task: TeamTask, reason: str) -> None:
+        if task.status is TaskStatus.IN_PROGRESS:
+            self._move(task, "complete")
+            self.drawing.pop(task.id, None)
+        attempt = task.history[-1]
+        attempt.candidates[attempt.candidate - 1].error, attempt.agreed = reason, None
+
+    def show_candidate(self, task: TeamTask, number: int) -> None:
+        """Make a candidate's work the attempt's."""
+        attempt = task.history[-1]
+        attempt.candidate, shown = number, attempt.candidates[number - 1]
+        task.assigned_to = attempt.member_id = shown.member_id
+        attempt.result, attempt.tool_calls = shown.result, shown.tool_calls
+        attempt.checks, attempt.diff = shown.checks, shown.diff
+        task.result = shown.result or task.result
+
     def fail(self, task: TeamTask, error: str) -> None:
         self._move(task, "fail")
+        self.drawing.pop(task.id, None)
         task.error = task.history[-1].error = error
         self.redos.pop(task.id, None)
         self.offer(task)
@@ -203,9 +231,10 @@ class Board:
         self._move(task, "release")
         if task.id in self.redos:
             return
-        self.interrupted_attempts[task.id] = task.history.pop()
-        task.attempts -= 1
-        task.assigned_to = task.history[-1].member_id if task.history else task.assignee
+        if task.id not in self.drawing:
+            self.interrupted_attempts[task.id] = task.history.pop()
+            task.attempts -= 1
+            task.assigned_to = task.history[-1].member_id if task.history else task.assignee
         self.offer(task)
 
     def note_verdict(self, task: TeamTask, verdict: Verdict, reviewer_id: str | None) -> None:
@@ -220,6 +249,8 @@ class Board:
         self.redos[task.id] = None
         attempt = task.history[-1]
         attempt.redo, attempt.verdict, attempt.reviewer_id = reason, None, None
+        # What will land is no longer what the candidates agreed on.
+        attempt.agreed = False if attempt.candidates else None
 
     def reject(self, task: TeamTask) -> None:
         self._move(task, "reject")
@@ -389,11 +420,15 @@ class RunState:
         self.reviews_repeated: Counter[str] = Counter()
         # The tasks in review that have not met the checks which the run was resumed with.
         self._unchecked: set[str] = set()
+        # The ids of the tasks whose candidates are to be compared, in order.
+        self.undecided: dict[str, None] = {}
         # Whether the latest call to start was a review: the phase, under the rounds schedule.
         self.reviewing = False
 
         # The task that holds the merge queue, from its landing to the end of any redo.
         self.merging: str | None = None
+        # Approved work that is below the required grade, and lands only if final checks are added.
+        self.held: dict[str, Assurance] = {}
         # The ids of the tasks that have landed, in that order, and the files that they changed.
         self.landed: list[str] = []
         self.changed_files: set[str] = set()
@@ -494,11 +529,23 @@ class RunState:
         if purpose is Purpose.REVIEW and task_id in self._unchecked:
             self.waiting[purpose].discard(task_id)
             purpose = Purpose.CHECK
+        position = self.board.positions[task_id]
         if purpose is Purpose.REVIEW:
-            position = self.board.positions[task_id]
             self.waiting[purpose].put(task_id, position, self.reviewers_for(task_id))
+        elif purpose is Purpose.BLIND_TESTS:
+            self.waiting[purpose].put(task_id, position, self.redoers_for(task_id))
+        elif purpose is Purpose.LAND and (grade := self._too_low_to_land(task_id)):
+            self.held[task_id] = grade
+            self._leave_merge_queue(task_id)
         else:
             self.waiting[purpose].append(task_id)
+
+    def _too_low_to_land(self, task_id: str) -> Assurance | None:
+        verification, required = self.started.verification, self.config.require
+        if required is None or verification.final_checks:
+            return None
+        grade = grade_of(self.board.tasks[task_id], verification)
+        return grade if is_below(grade, required) else None
 
     def _on_call_cut(self, event: ev.CallCut) -> None:
         """The task waits for the same stage again, and has used no attempt."""
@@ -517,7 +564,7 @@ class RunState:
         if parks:
             self._leave_merge_queue(task_id)
         if call.member_id != ev.ENGINE and (
-            call.purpose is Purpose.REVIEW or task_id in self.board.redos
+            call.purpose is not Purpose.WORK or task_id in self.board.redos
         ):
             self._resumers[task_id] = call.member_id
         if call.purpose is Purpose.WORK:
@@ -685,7 +732,7 @@ class RunState:
         if tasks:
             self.written_output = self.final_checks = None
             output = self.board.output_task
-            if output and output.id in self.board.interrupted_attempts:
+            if output and output.status is TaskStatus.TODO:
                 self._withdraw_questions(output.id)
             self.board.add(tasks)
         for task in tasks:
@@ -698,7 +745,12 @@ class RunState:
             self.merging = event.task_id
         else:
             self.reviewing = False
-        self.board.claim(self.board.tasks[event.task_id], event.member_id)
+        self.board.claim(task := self.board.tasks[event.task_id], event.member_id)
+        if event.candidate > len((attempt := task.history[-1]).candidates):
+            attempt.candidates += (Candidate(event.candidate, event.member_id),)
+            self.board.show_candidate(task, event.candidate)
+        elif event.candidate:
+            attempt.candidates[-1].member_id = event.member_id
 
     def _on_baseline_checked(self, event: ev.BaselineChecked) -> None:
         task = self.board.tasks[event.task_id]
@@ -719,11 +771,15 @@ class RunState:
     def _on_task_submitted(self, event: ev.TaskSubmitted) -> None:
         task = self.board.tasks[event.task_id]
         self.board.complete(task, event.result)
-        if self.guidance and task.id in self.calls:
+        attempt = task.history[-1]
+        drawn = attempt.candidates[-1] if attempt.candidates and attempt.redo is None else None
+        if drawn:
+            drawn.result, drawn.tool_calls = event.result, attempt.tool_calls
+        # Any candidate may be chosen, and the first has read the least.
+        if self.guidance and task.id in self.calls and not (drawn and drawn.number > 1):
             self._worked_with[task.id] = self.calls[task.id].guidance_read
         if self.budget_left is not None:
-            attempt = task.history[-1]
-            self.work_cost.add(attempt.usage)
+            self.work_cost.add((drawn or attempt).usage)
             # The reviewer reads what the tools returned too.
             evidence = sum(len(use.arguments) + len(use.output or "") for use in attempt.tool_calls)
             size = len(event.result) + min(evidence, _MOST_EVIDENCE_CHARS)
@@ -734,6 +790,41 @@ class RunState:
         task.history[-1].notes, task.history[-1].refused = event.notes, event.refused
         (self.board.block if event.blocked else self.board.fail)(task, event.error)
         self._leave_merge_queue(task.id)
+
+    # Candidates
+
+    def _on_candidate_checked(self, event: ev.CandidateChecked) -> None:
+        task = self.board.tasks[event.task_id]
+        candidate = task.history[-1].candidates[event.candidate - 1]
+        candidate.checks, candidate.diff = event.checks, event.diff
+        candidate.likeness, candidate.blob = event.likeness, self.saved_work.get(task.id)
+        candidate.error = None if event.likeness else feedback_of(event.checks)
+        self.board.show_candidate(task, event.candidate)
+        self.undecided[task.id] = None
+
+    def _on_candidate_dropped(self, event: ev.CandidateDropped) -> None:
+        self.board.drop_candidate(self.board.tasks[event.task_id], event.reason)
+        self.waiting[Purpose.REVIEW].discard(event.task_id)
+        self.review_failures.pop(event.task_id, None)
+        self.undecided[event.task_id] = None
+
+    def _on_blind_tests_written(self, event: ev.BlindTestsWritten) -> None:
+        self.board.tasks[event.task_id].history[-1].blind_tests += (event.reply,)
+
+    def _on_candidates_compared(self, event: ev.CandidatesCompared) -> None:
+        task = self.board.tasks[event.task_id]
+        del self.undecided[task.id]
+        if event.outcome == "draw":
+            self.board.draw(task, event.candidate)
+        elif event.outcome == "test":
+            self._enqueue(task.id, Purpose.BLIND_TESTS)
+        else:
+            attempt = task.history[-1]
+            attempt.agreed, attempt.comparison = event.outcome == "agreed", event.summary
+            # An earlier one is checked again, with its files put back.
+            passed = ev.ChecksPassed if attempt.candidate == event.candidate else ev.TaskSubmitted
+            self.board.show_candidate(task, event.candidate)
+            self._advance(task, _STAGES_AFTER[passed])
 
     # Checks and review
 
@@ -769,6 +860,7 @@ class RunState:
 
     def _on_task_rejected(self, event: ev.TaskRejected) -> None:
         task = self._judge(event, Verdict(False, event.feedback))
+        self.undecided.pop(task.id, None)
         if event.checks:
             task.history[-1].checks, task.history[-1].diff = event.checks, event.diff
         self.board.reject(task)
@@ -834,6 +926,8 @@ class RunState:
             attempt = self.board.tasks[event.task_id].history[-1]
             if self._does_work(event.member_id):
                 attempt.usage += event.usage
+                if attempt.candidates and attempt.result is None:
+                    attempt.candidates[-1].usage += event.usage
             else:
                 attempt.review_usage += event.usage
 
@@ -882,8 +976,12 @@ class RunState:
         self._resumers = {id_: m for id_, m in self._resumers.items() if m in self._pool_of}
         for task_id in list(self.board.ready.tickets):
             self.board.offer(tasks[task_id])
-        for task_id in list(self.waiting[Purpose.REVIEW].tickets):
-            self._enqueue(task_id, Purpose.REVIEW)
+        for purpose in (Purpose.BLIND_TESTS, Purpose.REVIEW):
+            for task_id in list(self.waiting[purpose].tickets):
+                self._enqueue(task_id, purpose)
+        held, self.held = self.held, {}
+        for task_id in held:
+            self._enqueue(task_id, Purpose.LAND)
 
     def _on_run_stopping(self, event: ev.RunStopping) -> None:
         self.stopping = event
@@ -915,11 +1013,14 @@ class RunState:
     # Who may take a task
 
     def _workers_for(self, task: TeamTask) -> Takers:
-        spent = task.blocked or task.attempts >= self.config.max_rounds
+        candidate = self.board.drawing.get(task.id)
+        spent = task.blocked or (task.attempts >= self.config.max_rounds and not candidate)
         if spent or task.assignee in self.leads.members:
             return ()
         if task.assignee is not None:
             return (task.assignee,)
+        if candidate:
+            return self._workers_to_draw(task.history[-1].candidates, candidate)
         interrupted = self.board.interrupted_attempts.get(task.id)
         if not (last := interrupted or (task.history[-1] if task.history else None)):
             return self._writers
@@ -928,6 +1029,15 @@ class RunState:
         if worker and (interrupted or worker.own_workspace):
             return (worker.id,)
         return self._workers_to_retry(task.history, after_error=last.error is not None)
+
+    def _workers_to_draw(self, drawn: Sequence[Candidate], number: int) -> Takers:
+        """Take turns, since two workers share fewer mistakes than one does with itself."""
+        if number == len(drawn) and drawn[-1].member_id in self.workers.members:
+            return (drawn[-1].member_id,)
+        able = self._writers or tuple(self.workers.members)
+        turns = Counter(each.member_id for each in drawn)
+        least = min(turns[id_] for id_ in able)
+        return tuple(id_ for id_ in able if turns[id_] == least)
 
     def _workers_to_retry(self, history: list[Attempt], *, after_error: bool) -> Takers:
         """Prefer workers that have met no error on the task, then those with an untried tool."""
@@ -971,12 +1081,15 @@ class RunState:
 
     @property
     def has_work_waiting(self) -> bool:
-        return bool(self.board.ready or self.board.waiting_redos() or self.waiting[Purpose.REVIEW])
+        judging = self.waiting[Purpose.BLIND_TESTS] or self.waiting[Purpose.REVIEW]
+        return bool(self.board.ready or self.board.waiting_redos() or judging)
 
     @property
     def has_open_work(self) -> bool:
         """Whether a worker or a reviewer is still to be called on one of the workers' tasks."""
-        judging = (Purpose.CHECK, Purpose.REVIEW) if self.reviewers.members else ()
+        judging = (Purpose.BLIND_TESTS, Purpose.CHECK, Purpose.REVIEW) * bool(
+            self.reviewers.members
+        )
         stages = (Purpose.WORK, *judging)
         ids = [id_ for stage in stages for id_ in self.waiting[stage].tickets]
         ids += [id_ for id_, call in self.parked.items() if id_ and call.purpose in stages]
@@ -1000,6 +1113,7 @@ class RunState:
         authors = set()
         if task and task.status is TaskStatus.IN_REVIEW:
             authors = {*self._first_authors.get(task.id, ()), *(a.member_id for a in task.history)}
+            authors.update(each.member_id for each in task.history[-1].candidates)
         return [
             each
             for each in given

@@ -70,6 +70,53 @@ class ToolUse:
     output: str | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class Likeness:
+    """What a candidate is compared by.
+
+    Attributes:
+        kind: An `answer` has a `value`, and `code` has `outcomes`; it is `untested` until there
+            are blind tests. `prose` is all that cannot be compared, and `void` what should have
+            been, such as code that loops. For those two, `why` gives the reason.
+        detail: What an answer may leave unsaid, such as its unit.
+        functions: The signatures of the functions that the code is tried by.
+        outcomes: By call, the value that came of it, or `None` for an error.
+        missed: How many of the blind `tests` the code does not meet.
+    """
+
+    kind: Literal["answer", "code", "untested", "prose", "void"]
+    _: KW_ONLY
+    value: str = ""
+    detail: str = ""
+    functions: tuple[str, ...] = ()
+    outcomes: dict[str, str | None] = field(default_factory=dict)
+    tests: int = 0
+    missed: int = 0
+    why: str = ""
+
+
+@dataclass(slots=True)
+class Candidate:
+    """One of the independent results that an attempt is made of, under a `Consensus`.
+
+    Attributes:
+        error: Why it has dropped out: its worker's error, a check's output or a review's feedback.
+        blob: Where the run's store has its change.
+    """
+
+    number: int
+    member_id: str
+    _: KW_ONLY
+    result: str | None = None
+    error: str | None = None
+    usage: Usage = NO_USAGE
+    tool_calls: tuple[ToolUse, ...] = ()
+    checks: tuple[CheckResult, ...] = ()
+    diff: str | None = None
+    likeness: Likeness | None = None
+    blob: str | None = None
+
+
 @dataclass(slots=True)
 class Attempt:
     """One worker's try at a task: a `result` or an `error`, and the `verdict` on a result.
@@ -84,6 +131,10 @@ class Attempt:
         notes: After an `error`, what the worker left for the next attempt.
         refused: Whether the `error` is that the model would not take the request.
         blocked: Whether the `error` is the worker's reason why the task cannot be done.
+        candidates: All that were drawn. The `result` is that of the one numbered `candidate`.
+        blind_tests: What workers replied when asked for tests of code that they had not seen.
+        agreed: Once a candidate has been chosen, whether an independent witness agrees with it.
+        comparison: What comparing the candidates showed, in words.
     """
 
     number: int
@@ -104,6 +155,17 @@ class Attempt:
     notes: str = ""
     refused: bool = False
     blocked: bool = False
+    candidates: tuple[Candidate, ...] = ()
+    candidate: int = 0
+    blind_tests: tuple[str, ...] = ()
+    agreed: bool | None = None
+    comparison: str = ""
+
+
+def functions_of(attempt: Attempt) -> tuple[str, ...]:
+    """Return the signatures that its candidates are compared by: those of the first that is code."""
+    likenesses = (each.likeness for each in attempt.candidates)
+    return next((each.functions for each in likenesses if each and each.functions), ())
 
 
 def attempt_id(task_id: str, number: int) -> str:

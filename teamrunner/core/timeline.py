@@ -16,7 +16,7 @@ from teamrunner.core.state import RunState
 from teamrunner.core.tasks import TaskStatus, TeamTask
 from teamrunner.core.usage import Usage
 
-Kind = Literal["plan", "approval", "work", "check", "review", "land", "output", "final"]
+Kind = Literal["plan", "approval", "work", "tests", "check", "review", "land", "output", "final"]
 Outcome = Literal["open", "ok", "rejected", "failed", "cut"]
 
 _STREAMED_CHARS = 500
@@ -30,6 +30,7 @@ _KINDS: dict[Purpose, Kind] = {
     Purpose.PLAN: "plan",
     Purpose.APPROVE: "approval",
     Purpose.WORK: "work",
+    Purpose.BLIND_TESTS: "tests",
     Purpose.CHECK: "check",
     Purpose.REVIEW: "review",
     Purpose.LAND: "land",
@@ -45,6 +46,9 @@ _ENDINGS: dict[type, tuple[Outcome, str]] = {
     ev.TaskSubmitted: ("ok", "result"),
     ev.TaskFailed: ("failed", "error"),
     ev.ChecksPassed: ("ok", ""),
+    ev.BlindTestsWritten: ("ok", "reply"),
+    ev.CandidateChecked: ("ok", ""),
+    ev.CandidateDropped: ("rejected", "reason"),
     ev.ReviewFailed: ("failed", "reason"),
     ev.ReviewOutdated: ("cut", ""),
     ev.TaskApproved: ("ok", "feedback"),
@@ -63,6 +67,8 @@ def outcome_of(ending: ev.Event) -> tuple[Outcome, str]:
     if checks := getattr(ending, "checks", ()):
         # A failed check's feedback only repeats its output.
         return outcome if all(check.passed for check in checks) else "rejected", ""
+    if isinstance(ending, ev.BlindTestsWritten) and ending.error:
+        return "failed", ending.error
     return outcome, getattr(ending, text_field, None) or ""
 
 
@@ -197,13 +203,17 @@ class Timeline:
             return "waiting"
         if task.status is not TaskStatus.IN_REVIEW:
             return "redo" if task.id in self.state.board.redos else _STATUSES[task.status]
-        if task.id in self.state.waiting[Purpose.CHECK]:
+        if any(
+            task.id in self.state.waiting[each] for each in (Purpose.CHECK, Purpose.BLIND_TESTS)
+        ):
             return "checking"
-        if task.id in self.state.waiting[Purpose.LAND]:
+        if task.id in self.state.waiting[Purpose.LAND] or task.id in self.state.held:
             return "approved"
         # Not only open spans: a task stays in its stage when the run's process dies.
         kinds = {span.kind for span in self.by_task[task.id] if span.ended is None}
-        return "checking" if "check" in kinds else "landing" if "land" in kinds else "in review"
+        if kinds & {"check", "tests"}:
+            return "checking"
+        return "landing" if "land" in kinds else "in review"
 
     def _begin(self, event: ev.Event) -> None:
         board, now, task_id = self.state.board, self.state.running_seconds, event.task_id

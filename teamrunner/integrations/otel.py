@@ -70,6 +70,7 @@ _HOSTS = {
     "api.x.ai": "x_ai",
     "generativelanguage.googleapis.com": "gcp.gemini",
 }
+_JUDGE_NOTHING = (Purpose.PLAN, Purpose.WORK, Purpose.BLIND_TESTS)
 _TALK = (
     ev.QuestionAsked
     | ev.CallWaiting
@@ -328,7 +329,7 @@ class _TracedRun(RunInterceptor):
             self._tracing.fail(span, "unusable_reply", text)
         elif outcome == "failed" and traced.timed_out:
             self._tracing.fail(span, "timeout", None)
-        elif outcome != "failed" and request.purpose not in (Purpose.PLAN, Purpose.WORK):
+        elif outcome != "failed" and request.purpose not in _JUDGE_NOTHING:
             span.set_attribute("teamrunner.passed", outcome == "ok")
         if traced.usage is not NO_USAGE:
             _set_usage(span, traced.usage)

@@ -32,6 +32,7 @@ _MAX_FEEDBACK_CHARS = 1_000_000
 _ANY_CALL = re.compile(r"\w\(")
 # What a rule must allow, for a model's Python to run with no sandbox.
 _RUNNING_PYTHON = "python -c code"
+NO_SANDBOX = "there is no sandbox here; install bubblewrap, or allow the worker `bash`"
 
 
 def checked_checks(option: str, given: Iterable[Check]) -> tuple[Check, ...]:
@@ -48,7 +49,7 @@ def checked_checks(option: str, given: Iterable[Check]) -> tuple[Check, ...]:
             raise TeamConfigError(
                 f"each of {option} must be a CommandCheck or an async function, not {check!r:.80}"
             )
-        if callable(check) and not _takes_two_arguments(check):
+        if callable(check) and not takes_two_arguments(check):
             subject = "output" if option == "final_checks" else "task"
             raise TeamConfigError(f"the check {name_of(check)} must take ({subject}, workspace)")
     return checks
@@ -72,7 +73,7 @@ async def syntax_check(files: "Sequence[ChangedFile]", orders: str) -> tuple[Che
     return (CheckResult("syntax", False, output, "syntax"),)
 
 
-def name_of(check: Check) -> str:
+def name_of(check: "CommandCheck | Callable[..., object]") -> str:
     if not callable(check):
         return check.name
     function = getattr(check, "func", check)
@@ -178,7 +179,6 @@ class Checker:
         """
         from teamrunner.checks.examples import examples_in
         from teamrunner.checks.goal import GoalCheck, skipped
-        from teamrunner.workspace.secrets import HiddenFiles
 
         if work is None:
             return (skipped("the work was done in place, so what it changed is not known"),)
@@ -194,13 +194,19 @@ class Checker:
             return ()
         if context.amended:
             return (skipped("later guidance, an answer or a follow-up may have overruled them"),)
-        if sandbox := await self._find_sandbox():
-            sandbox = sandbox.hiding((worker and worker.hidden) or HiddenFiles())
-        elif not (worker and worker.grants and worker.grants(_RUNNING_PYTHON)):
-            why = "there is no sandbox here; install bubblewrap, or allow the worker `bash`"
-            return (skipped(why),)
+        may_run, sandbox = await self.sandbox_for(worker)
+        if not may_run:
+            return (skipped(NO_SANDBOX),)
         result = await check.run(versions, sandbox)
         return (result,) if result else ()
+
+    async def sandbox_for(self, worker: OpenMember | None) -> "tuple[bool, Sandbox | None]":
+        """Say whether a worker's code may be run, and in what. With no sandbox it needs a yes."""
+        from teamrunner.workspace.secrets import HiddenFiles
+
+        if sandbox := await self._find_sandbox():
+            return True, sandbox.hiding((worker and worker.hidden) or HiddenFiles())
+        return bool(worker and worker.grants and worker.grants(_RUNNING_PYTHON)), None
 
     async def for_output(
         self, output: str, workspace: Path | None, seconds: float | None
@@ -276,7 +282,7 @@ def _is_function(check: object) -> bool:
     return callable(check) and not isinstance(check, type) and not is_sync(check)
 
 
-def _takes_two_arguments(check: FunctionCheck) -> bool:
+def takes_two_arguments(check: Callable[..., object]) -> bool:
     try:
         inspect.signature(check).bind(None, None)
     except TypeError:

@@ -121,6 +121,7 @@ async def open_member(
         context_tokens=opened.context_tokens,
         reads_cuts=opened.reads_cuts,
         writes=opened.writes,
+        quotes=opened.quotes,
         instructions=zlib.crc32(opened.instructions.encode(errors="replace")),
     )
     return OpenMember(

@@ -24,6 +24,7 @@ from teamrunner.core.stages import Purpose
 from teamrunner.core.start import (
     check_require,
     check_revision,
+    check_same_quorum,
     check_same_work,
     first_plan,
     passed_over,
@@ -32,6 +33,7 @@ from teamrunner.core.state import RunState
 from teamrunner.core.tasks import PlannedTask, TaskStatus, TeamTask
 from teamrunner.core.team import TeamTaskBoard, handle_of
 from teamrunner.core.text import clean, quote
+from teamrunner.runner.candidates import quorum_of
 from teamrunner.runner.checks import gives_examples, name_of
 from teamrunner.runner.folders import in_workspace
 from teamrunner.runner.members import OpenMember, open_member
@@ -139,11 +141,14 @@ async def open_run(
 
         verification = replace(verification, site=await anyio.to_thread.run_sync(site_of, folder))
     infos = _member_infos(request, members, verification, shared)
+    if verification.quorum:
+        _check_candidates_are_apart(members, infos, None if isolation else shared)
     revision, changes = None, []
     if stored:
         own = None if request.workspace is None else str(request.workspace)
         revision = Revision(verification, request.output_schema, request.account, own)
         changes = check_revision(stored, infos, revision, request.output_type)
+        changes += check_same_quorum(stored, quorum_of(setup.consensus))
         changes += await _check_folder(stored, verification)
     # Made now to find its mistakes early, from copies, so that a refusal leaves the board alone.
     posted = () if stored else deepcopy(tuple(_free_board(request, None)))
@@ -361,7 +366,21 @@ def verification_of(
             if stored
             else request.team.config.free_checks and gives_examples(request.goal or "")
         ),
+        quorum=stored.started.verification.quorum if stored else quorum_of(setup.consensus),
     )
+
+
+def _check_candidates_are_apart(
+    members: Mapping[str, OpenMember], infos: Sequence[MemberInfo], in_place: Path | None
+) -> None:
+    """In one folder, each would build on the last, and the edits of all would stay."""
+    for info in infos:
+        folder = members[info.id].workspace if info.own_workspace else in_place
+        if folder and info.role is TeamRole.WORKER and info.writes:
+            raise TeamConfigError(
+                f"each candidate needs a copy of its own, but {quote(info.id)} works in place, in "
+                f"{folder}; let the run make copies, or do without consensus="
+            )
 
 
 def _ledger(

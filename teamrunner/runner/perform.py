@@ -36,10 +36,11 @@ from teamrunner.core.limits import MAX_REPLY_CHARS
 from teamrunner.core.prompts import checks_are_of_use
 from teamrunner.core.questions import Question
 from teamrunner.core.stages import CallRequest, Purpose
-from teamrunner.core.tasks import CheckResult, TeamTask, Verdict, feedback_of
+from teamrunner.core.tasks import CheckResult, Likeness, TeamTask, Verdict, feedback_of
 from teamrunner.core.text import clean, cut, quote
 from teamrunner.core.usage import Usage
 from teamrunner.llm.protocol import RefusalError
+from teamrunner.runner.candidates import Comparison
 from teamrunner.runner.checks import checked_verdict, syntax_check, with_note
 from teamrunner.runner.members import OpenMember
 from teamrunner.runner.opening import OpenRun
@@ -50,6 +51,7 @@ if TYPE_CHECKING:
     from teamrunner.workspace.git import Change
     from teamrunner.workspace.git.changes import ChangedFile
     from teamrunner.workspace.git.old_tests import Judge
+    from teamrunner.workspace.git.patches import Patch
 
 # Takes what happens before a call's end: its activities, and any warning or stop that it causes.
 Emit = Callable[[ev.Event, CallRequest | None], None]
@@ -62,6 +64,7 @@ _SOURCES = {
     Purpose.LAND: "landing",
     Purpose.APPROVE: "approve_plan",
 }
+_OUTDATED = "Others have changed the files that this candidate did."
 _CALL_OF_UNKNOWN_COST = Usage(calls=1, cost_usd=None)
 _CALL_ALREADY_PRICED = Usage(calls=1)
 
@@ -115,9 +118,13 @@ class Performer:
         )
         # What each call of a user's executor will be counted as, unless it counts itself.
         self._uncounted: dict[CallRequest, Usage] = {}
+        # What the tools of each review in flight have returned, which it may quote.
+        self._seen: dict[CallRequest, list[str]] = {}
         self._unpriced: set[str] = set()
         self._account = run.ledger.account if run.ledger else None
         self._changes: dict[str, Change] = {}
+        # By task id and number, each candidate's change, in a run with no store to keep it.
+        self._patches: dict[tuple[str, int], Patch | None] = {}
         self._plan: tuple[int, str, set[str]] | None = None
         if run.repository:
             calls = run.state.calls
@@ -168,6 +175,7 @@ class Performer:
                 raise
             return self._read_error(request, error, timed_out=timed_out)
         finally:
+            self._seen.pop(request, None)
             if self._messenger:
                 self._messenger.end(request.id)
             if usage := self._uncounted.get(request):
@@ -191,6 +199,8 @@ class Performer:
         call.journal, call.streams, call.mask = self._journal, self._streams, self._mask
         call.began, call.messenger = run.state.started.time, self._messenger
         call.was_interrupted = request.id in run.state.interrupted_calls
+        if request.orders:
+            self._seen[request] = [s["text"] for s in request.steps if s["kind"] == "result"]
         if request.needs_baseline and request.task and not call.was_interrupted:
             await self._check_baseline(request, request.task)
         call.workspace = await self._workspace_for(request)
@@ -246,7 +256,9 @@ class Performer:
         # Any executor can read secret files. One with our tools masks for itself.
         if isinstance(outcome, str) and not request.member.tools:
             outcome = self._mask(outcome)
-        return requests.answered(request, outcome, self._state, self._rules)
+        return requests.answered(
+            request, outcome, self._state, self._rules, self._seen.get(request, ())
+        )
 
     def _read_error(
         self, request: CallRequest, error: BaseException, *, timed_out: bool
@@ -289,6 +301,8 @@ class Performer:
     def _record(self, request: CallRequest, activity: ev.Activity) -> None:
         self._emit(activity, request)
         if not isinstance(activity, ev.UsageReported):
+            if isinstance(activity, ev.ToolReturned) and request in self._seen:
+                self._seen[request].append(activity.output)
             return
         usage, member_id = activity.usage, request.member.id
         if request in self._uncounted:
@@ -325,24 +339,50 @@ class Performer:
                 # A run inside a task stays in that task's worktree.
                 return await anyio.to_thread.run_sync(stand_in, folder, self._outer_workspace)
             return folder
+        applies = True
+        if task and (request.candidate or purpose is Purpose.BLIND_TESTS):
+            applies = await self._switch_candidate(request, task)
         if self._needs_no_copy(request):
             return self._run.workspace
         if task is None:
             return await repository.head_workspace()
         if purpose is Purpose.WORK:
             anew = (request.repeat or request.attempt > 1) and not request.steps
-            folder = await repository.workspace(task.id, redo=bool(anew))
+            # An attempt's candidates all start from the same files.
+            folder = await repository.workspace(task.id, redo=bool(anew) and request.candidate < 2)
             # Once the call has a step, the head is not merged in again, here or anywhere else.
-            if anew and self._saves_work:
+            if (anew or request.candidate) and self._saves_work:
                 await self._save_work(task.id)
             return folder
         if purpose is Purpose.CHECK:
             # What the worker left is recorded before anything else can write there.
-            self._changes[task.id] = await repository.snapshot(task.id)
+            change = await repository.snapshot(task.id)
+            self._changes[task.id] = change if applies else replace(change, refusal=_OUTDATED)
         # Putting a worktree in order takes time, so it is done only for one who will look.
-        if purpose is Purpose.LAND or (purpose is Purpose.CHECK and not self._has_checks(task)):
+        looks = self._has_checks(task) or request.candidate
+        if purpose is Purpose.LAND or (purpose is Purpose.CHECK and not looks):
             return None
         return await repository.workspace(task.id, judging=True)
+
+    async def _switch_candidate(self, request: CallRequest, task: TeamTask) -> bool:
+        """Candidates take turns in the task's copy: clear it, or put an earlier one's work back.
+
+        Say whether that work still applies.
+        """
+        from teamrunner.workspace.git.patches import read_patch
+
+        repository, purpose = self._repository, request.purpose
+        assert repository
+        if purpose is Purpose.BLIND_TESTS or (purpose is Purpose.WORK and not request.steps):
+            return await repository.replace_work(task.id, None)
+        if purpose is not Purpose.CHECK:
+            return True
+        if (candidate := task.history[-1].candidates[request.candidate - 1]).likeness is None:
+            return True
+        patch = self._patches.get((task.id, candidate.number))
+        if self._journal and candidate.blob:
+            patch = await read_patch(candidate.blob, self._journal.get_blob)
+        return await repository.replace_work(task.id, patch)
 
     def _needs_no_copy(self, request: CallRequest) -> bool:
         """Say whether a call can do with the user's folder: it only reads, or asks before more."""
@@ -350,7 +390,7 @@ class Performer:
         if not (repository and repository.copies_all) or request.member.id in self._in_place:
             return False
         member = self._members.get(request.member.id)
-        asks = member and member.asks_for_copy and request.purpose is Purpose.WORK
+        asks = member and member.asks_for_copy and request.purpose in (Purpose.WORK, Purpose.REVIEW)
         reads = asks or not request.member.writes or request.purpose is Purpose.APPROVE
         return bool(reads) and not (task and repository.has_work(task.id))
 
@@ -370,6 +410,11 @@ class Performer:
             # A redo's reason tells of them, but a retry's prompt was written before the merge.
             elif not request.repeat and (clash := repository.conflicts(request.task_id)):
                 prompt += f"\n\n{clash}"
+        elif repository and request.task and request.purpose is Purpose.REVIEW:
+            judged = self._worker_of(request.task) or request.member.id
+            call.is_thrown_away = judged not in self._in_place
+            if call.is_thrown_away and request.member.writes and self._needs_no_copy(request):
+                call.make_copy = partial(repository.workspace, request.task.id, judging=True)
         if self._interceptors and not member.built_in:
             execute = partial(member.execute, prompt)
             reply = await through(self._interceptors, lambda i, on: i.executor(call, on), execute)
@@ -396,26 +441,51 @@ class Performer:
         return requests.plan_judged(cast(Verdict, await call.put(question, decide)), state)
 
     async def _check_task(self, call: ActiveCall, task: TeamTask) -> ev.Event:
-        change = self._changes.pop(task.id, None)
+        change, likeness = self._changes.pop(task.id, None), None
         if change and change.refusal:
             results: Results = (CheckResult("the change", False, self._mask(change.refusal)),)
             forbidden = change.protected
         else:
             results, forbidden = await self._free_checks(call, task, change), []
-            if all(result.passed for result in results):
+        if all(result.passed for result in results):
+            if requests.compares(call.request):
+                likeness = await self._likeness(call, task)
+            # Code comes back here once it has blind tests, and the checks can wait for that.
+            if not (likeness and likeness.kind == "untested"):
                 given, forbidden = await self._check(task, call.workspace)
                 results += given
         if not (change and self._repository):
-            return requests.checked(call.request, results)
+            return requests.checked(call.request, results, None, likeness)
         if forbidden:
             await self._repository.put_back(task.id, forbidden)
         results = with_note(results, self._mask(change.left_out))
-        return requests.checked(call.request, results, change.diff)
+        return requests.checked(call.request, results, change.diff, likeness)
+
+    async def _likeness(self, call: ActiveCall, task: TeamTask) -> Likeness:
+        request, repository, setup = call.request, self._repository, self._run.request.setup
+        patch = await repository.patch_of(task.id) if repository else None
+        if repository and not self._saves_work:
+            self._patches[task.id, request.candidate] = patch
+        assert request.goal_context
+        comparison = Comparison(
+            task,
+            request.goal_context,
+            call.workspace,
+            repository.relative(patch.edits) if repository and patch else (),
+            await repository.changed_files(task.id, [".py"]) if repository else (),
+            self._checker,
+            self._members.get(task.history[-1].member_id),
+            self._mask,
+        )
+        if setup.consensus and setup.consensus.key:
+            return await comparison.by_key(setup.consensus.key, setup.team.config.call_timeout)
+        return await comparison.by_default()
 
     async def _free_checks(
         self, call: ActiveCall, task: TeamTask, change: "Change | None"
     ) -> Results:
         context, repository, workspace = call.request.goal_context, self._repository, call.workspace
+        context = context if self._state.started.verification.examples else None
         results: Results = ()
         work: str | Sequence[ChangedFile] | None = None if workspace else task.result or ""
         if repository and change and change.diff and self._state.config.free_checks:

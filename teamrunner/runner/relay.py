@@ -21,7 +21,7 @@ from teamrunner.runner.run import Run, TeamRun
 from teamrunner.runner.setup import RunRequest
 from teamrunner.store.protocol import UnknownRunError, state_with_unread
 
-_READING = ev.LeadAsked | ev.TaskStarted | ev.ReviewStarted | ev.GuidanceRead
+_READING = ev.LeadAsked | ev.TaskStarted | ev.BlindTestsAsked | ev.ReviewStarted | ev.GuidanceRead
 
 
 async def stop_waiting(run: TeamRun) -> None:

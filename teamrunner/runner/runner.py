@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from teamrunner.core.result import TeamRunResult
     from teamrunner.core.roster import TeamConfig
     from teamrunner.llm.protocol import LLMClient
+    from teamrunner.runner.candidates import Consensus
     from teamrunner.store.protocol import Store
     from teamrunner.workspace.git import InPlace, Isolation
 
@@ -56,6 +57,7 @@ class TeamRunner:
             only approved work. `GitWorktrees` lands it on a branch, and `InPlace` makes no copies.
         store: A journal, so that runs can resume after a stop or a crash.
         budget: The ceiling for each run that is given none of its own.
+        consensus: Makes each attempt out of independent candidates, which must agree.
 
     Raises:
         TeamConfigError: An argument is of the wrong kind.
@@ -70,8 +72,10 @@ class TeamRunner:
         isolation: Isolation | InPlace | None = None,
         store: Store | None = None,
         budget: Budget | None = None,
+        consensus: Consensus | None = None,
     ) -> None:
-        self._setup = checked_setup(team, Checker(checks, final_checks), isolation, store, budget)
+        checker = Checker(checks, final_checks)
+        self._setup = checked_setup(team, checker, isolation, store, budget, consensus)
         self._factory: MemberFactory | None = None
 
     @classmethod

@@ -24,6 +24,7 @@ from teamrunner.core.state import RunState
 from teamrunner.core.tasks import PlannedTask, Verdict
 from teamrunner.core.team import AgentTeam
 from teamrunner.core.text import clean, quote
+from teamrunner.runner.candidates import Consensus
 from teamrunner.runner.checks import Check, Checker
 from teamrunner.runner.members import Binding, is_sync
 
@@ -44,6 +45,7 @@ class RunnerOptions(TypedDict, total=False):
     isolation: "Isolation | InPlace | None"
     store: "Store | None"
     budget: Budget | None
+    consensus: Consensus | None
 
 
 class ResumeOptions(TypedDict, total=False):
@@ -86,6 +88,7 @@ class RunnerSetup:
     in_place: bool
     store: "Store | None"
     budget: Budget | None
+    consensus: Consensus | None
     workspace: Path | None = None
     bindings: dict[str, Binding] = field(default_factory=dict)
     # The most calls that the members of one role have in flight together.
@@ -135,6 +138,7 @@ def checked_setup(
     isolation: "Isolation | InPlace | None",
     store: "Store | None",
     budget: Budget | None,
+    consensus: Consensus | None,
 ) -> RunnerSetup:
     if not isinstance(team, AgentTeam):
         raise TeamConfigError(f"team must be an AgentTeam, not {type(team).__name__}")
@@ -155,9 +159,13 @@ def checked_setup(
             raise TeamConfigError(
                 f"store must be a Store, such as SQLiteStore(path), not {store!r:.80}"
             )
+    if not isinstance(consensus, Consensus | None):
+        raise TeamConfigError(f"consensus must be Consensus(candidates=N), not {consensus!r:.80}")
     folder = isolated.repo.resolve() if isolated else None
     in_place = isolation is not isolated
-    return RunnerSetup(team, checker, isolated, folder, in_place, store, checked_budget(budget))
+    return RunnerSetup(
+        team, checker, isolated, folder, in_place, store, checked_budget(budget), consensus
+    )
 
 
 def checked_request(setup: RunnerSetup, goal: str | None, options: RunOptions) -> RunRequest:

@@ -28,6 +28,7 @@ from teamrunner.llm.protocol import LLMClient, LLMRequest, Message, ToolCall, mo
 from teamrunner.runner import inner
 from teamrunner.testing.recording import Part
 from teamrunner.tools import toolbox
+from teamrunner.tools.builtin import SHELL
 from teamrunner.tools.permissions import BUILT_IN
 
 _SLOT_HEADINGS = ("Guidelines:\n", "Response style:\n")
@@ -189,7 +190,8 @@ def _is_users(tool: ToolSchema | None, system: str) -> bool:
 
 def _is_built_in(tool: ToolSchema, system: str) -> bool:
     # With no workspace, a user's tool may have such a name.
-    in_workspace = tool.name in BUILT_IN and agent.IN_A_WORKSPACE in system
+    has_folder = agent.IN_A_WORKSPACE in system or tool.description.startswith(SHELL)
+    in_workspace = tool.name in BUILT_IN and has_folder
     return in_workspace or tool.description in (
         loop.READ_CUT.description,
         talk.ASK_USER.schema.description,

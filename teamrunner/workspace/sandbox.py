@@ -38,6 +38,11 @@ class Sandbox:
     _shown: Sequence[Path]
     _hidden: Sequence[Path]
     _secrets: HiddenFiles | None = None
+    _writes: bool = True
+
+    def for_reading(self) -> "Sandbox":
+        """Return the sandbox in which no command can write to its workspace."""
+        return replace(self, _writes=False)
 
     def hiding(self, files: HiddenFiles) -> "Sandbox":
         """Return the sandbox for a model's commands, from which these files are kept."""
@@ -67,7 +72,7 @@ class Sandbox:
         A program that is missing gives status 1 and a line from bubblewrap on stderr.
         """
         options, layout = await anyio.to_thread.run_sync(
-            self._options_for, workspace, writable, cwd, network, read_only
+            self._options_for, workspace, writable and self._writes, cwd, network, read_only
         )
         env = {**_SCRATCH, **(layout.environment(env) if layout else env or {})}
         covers = _Covers()

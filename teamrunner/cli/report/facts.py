@@ -30,7 +30,18 @@ Facts = dict[str, Any]
 
 _MAX_CAUSE_CHARS = 1_500
 _ROLES = ("lead", "worker", "reviewer", "engine")
-_ACTIVITIES = ("plan", "approval", "work", "wasted", "check", "review", "land", "output", "final")
+_ACTIVITIES = (
+    "plan",
+    "approval",
+    "work",
+    "wasted",
+    "tests",
+    "check",
+    "review",
+    "land",
+    "output",
+    "final",
+)
 
 
 def facts_of(events: Sequence[ev.Event], status: str, now: float) -> Facts:

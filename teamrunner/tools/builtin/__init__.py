@@ -11,6 +11,7 @@ from teamrunner.tools.redaction import Mask
 from teamrunner.tools.tool import GuardedTool, Tool, ToolError
 from teamrunner.workspace.sandbox import Sandbox
 
+SHELL = "Run a command in a new shell in the workspace. Background jobs end with it."
 _TYPE_WORDS = {"string": "a string", "integer": "a whole number from 0 up", "boolean": "a boolean"}
 
 
@@ -92,8 +93,7 @@ def workspace_tools(
         ),
         _Builtin(
             "bash",
-            "Run a command in a new shell in the workspace. Background jobs end with it."
-            + (" There is no network, and git can only read." if sandbox else ""),
+            SHELL + (" There is no network, and git can only read." if sandbox else ""),
             run_command,
             {"command": _argument("string", "The command line")},
             {"timeout": _argument("integer", f"Seconds; default: {bash.DEFAULT_SECONDS}")},

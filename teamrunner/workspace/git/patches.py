@@ -160,6 +160,12 @@ class Restorer:
         if tip is None or (branches.tree_of(tip), branches.fork_point(tip)) != (tree, patch.base):
             branches.keep(task_id, branches.commit(tree, [patch.base], work_message(task_id, {})))
 
+    def applied(self, task_id: str, patch: Patch, base: str) -> str | None:
+        """Return the tree of `base` with the patch, unless its files have changed since."""
+        self._import(task_id, patch, sides=(1,))
+        unchanged = self._tree(base, patch.edits, 0) == self._branches.tree_of(base)
+        return self._tree(base, patch.edits, 1) if unchanged else None
+
     def _tree(self, commit: str, edits: Edits, side: int) -> str:
         try:
             entries = {path: edit[side] for path, edit in edits.items()}

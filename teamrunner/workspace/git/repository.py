@@ -467,6 +467,37 @@ class RunRepository:
         async with self._locks[task_id]:
             await self._in_thread(revert)
 
+    async def patch_of(self, task_id: str) -> Patch | None:
+        async with self._locks[task_id]:
+            return await self._in_thread(self._patch_of, task_id)
+
+    async def replace_work(self, task_id: str, patch: Patch | None) -> bool:
+        """Make the task's change an earlier one, or none. Say whether that still applies.
+
+        What it replaces stays in the history of the task's branch.
+        """
+
+        def replace() -> bool:
+            tree, branches = self.worktrees[task_id], self.branches
+            self._record(task_id)
+            base, work, modes = tree.state.base, self._work(task_id), patch.modes if patch else {}
+            restorer = Restorer(self._checkout.git, branches, tree.slot / "restoring")
+            files = restorer.applied(task_id, patch, base) if patch else branches.tree_of(base)
+            if files is None:
+                return False
+            tree.update(open=False, recorded=True, modes=modes, conflicts=[])
+            if files != branches.tree_of(work) or modes != self._modes_of(task_id):
+                self._commit_work(task_id, files, [work])
+            self._untouched.discard(task_id)
+            return True
+
+        async with self._locks[task_id]:
+            self._left_out.pop(task_id, None)
+            if not (self.has_work(task_id) or (patch and (patch.edits or patch.modes))):
+                return True
+            await self._ensure_worktree(task_id)
+            return await self._in_thread(replace)
+
     def _close(self, task_id: str) -> list[str]:
         """Do as `_record` does, and leave only what would land, for the checks to see."""
         tree = self.worktrees[task_id]
@@ -596,8 +627,11 @@ class RunRepository:
         self._finish(task_id)
         if (landed := self.branches.landed.get(task_id)) is None:
             return Landed(None)
-        start = self._checkout.prefix or "."
-        return Landed(landed, tuple(clean(relpath(p, start)) for p in self._landed_by(task_id)))
+        return Landed(landed, self.relative(self._landed_by(task_id)))
+
+    def relative(self, edits: Edits) -> tuple[str, ...]:
+        """Return the paths as seen from the workspace."""
+        return tuple(clean(relpath(path, self._checkout.prefix or ".")) for path in edits)
 
     def _landed_by(self, task_id: str) -> Edits:
         if task_id not in self._landed_edits:

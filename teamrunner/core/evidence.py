@@ -1,0 +1,113 @@
+"""Holding a verdict to the evidence that it quotes. One that the work does not bear out is unclear."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from teamrunner.core.replies import UnusableReply, find_json, without_reasoning
+from teamrunner.core.stages import Orders
+from teamrunner.core.tasks import Verdict
+from teamrunner.core.text import clean, cut, quote
+
+_MAX_FINDINGS = 50
+_MAX_PIECES = 20
+_MAX_SHOWN_CHARS = 500
+# What a model changes as it copies: spacing, quotation marks, Markdown, and a diff's margin.
+_DRESSING = re.compile(r"""^[-+]|\\[nt]|\*\*|[\s"'`\\\u2018\u2019\u201c\u201d]""", re.MULTILINE)
+_GAP = re.compile(r"\n|\[?(?:\.{3}|…)\]?")
+# In scripts that have no spaces, each character stands for a word.
+_WORD = re.compile(r"[\u0e00-\u0eff\u2e80-\u9fff]|[^\W\u0e00-\u0eff\u2e80-\u9fff]+")
+
+
+@dataclass(frozen=True, slots=True)
+class _Finding:
+    requirement: str
+    quote: str
+    met: bool
+
+
+def with_evidence(verdict: Verdict, reply: str, orders: Orders, texts: Iterable[str]) -> Verdict:
+    """Return the verdict, a rejection with its evidence added, or raise `UnusableReply`.
+
+    `texts` are all that may be quoted. A verdict in a form that has no "evidence" stands as it is.
+    """
+    if (findings := _findings(reply)) is None:
+        return verdict
+    whole, unmet = "\n".join(map(_bare, texts)), [each for each in findings if not each.met]
+    # Nothing may be rejected, or held up, for what its task does not ask.
+    faults = [each for each in unmet if _is_asked(each.requirement, orders)]
+    if verdict.approved:
+        if faults:
+            raise UnusableReply(
+                f"it approves, but says that {quote(faults[0].requirement)} is not met"
+            )
+        quotes = [each.quote for each in findings if each.met and _pieces(each.quote)]
+        if not quotes:
+            raise UnusableReply("it approves, but quotes nothing from the work")
+        for text in quotes:
+            if not _is_in(text, whole):
+                raise _not_found(text)
+        return verdict
+    if not unmet:
+        raise UnusableReply("it rejects, but names no requirement that is not met")
+    if not faults:
+        raise UnusableReply(
+            f"this task does not ask for {quote(unmet[0].requirement)}; judge it by its own words alone"
+        )
+    if not (shown := [each for each in faults if _is_in(each.quote, whole)]):
+        raise _not_found(faults[0].quote)
+    return Verdict(False, "\n".join(filter(None, [verdict.feedback, *map(_described, shown)])))
+
+
+def _findings(reply: str) -> list[_Finding] | None:
+    if '"evidence"' not in reply:
+        return None
+    objects = (found.value for found in find_json(without_reasoning(reply)))
+    verdicts = [each for each in objects if isinstance(each, dict) and "approved" in each]
+    if not (verdicts and isinstance(items := verdicts[-1].get("evidence"), list)):
+        return None
+    findings = []
+    for item in items[:_MAX_FINDINGS]:
+        if not (isinstance(item, dict) and isinstance(item.get("met"), bool)):
+            raise UnusableReply('each item of "evidence" needs "requirement", "quote" and "met"')
+        texts = (clean(str(item.get(key) or "")) for key in ("requirement", "quote"))
+        findings.append(_Finding(next(texts), next(texts), item["met"]))
+    return findings
+
+
+def _bare(text: str) -> str:
+    return _DRESSING.sub("", text).casefold()
+
+
+def _pieces(text: str) -> list[str]:
+    pieces = (_bare(piece).strip(".,;:") for piece in _GAP.split(text))
+    return list(filter(None, pieces))[:_MAX_PIECES]
+
+
+def _is_in(text: str, whole: str) -> bool:
+    return all(piece in whole for piece in _pieces(text))
+
+
+def _not_found(text: str) -> UnusableReply:
+    return UnusableReply(
+        f"the quote {quote(text)} is not in the result, its diff or a tool's output; "
+        "copy a few words exactly"
+    )
+
+
+def _is_asked(requirement: str, orders: Orders) -> bool:
+    """Go by its words, most of which must be there, since a model seldom copies them all."""
+    words = set(_WORD.findall(requirement.casefold()))
+
+    def share(text: str) -> float:
+        return len(words.intersection(_WORD.findall(text.casefold()))) / max(len(words), 1)
+
+    own = share(orders.own)
+    if any(share(other) > max(own, 2 / 3) for other in orders.others):
+        return False
+    return share(f"{orders.own}\n{orders.goal}") >= 2 / 3
+
+
+def _described(fault: _Finding) -> str:
+    where = f"\n  See: {cut(fault.quote, _MAX_SHOWN_CHARS)}" if fault.quote.strip() else ""
+    return f"Not met: {cut(fault.requirement, _MAX_SHOWN_CHARS)}{where}"
