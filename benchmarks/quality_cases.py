@@ -2,17 +2,20 @@
 
     python -m benchmarks.quality_cases quality --humaneval HumanEval.jsonl.gz --mbpp mbpp.jsonl
 
-Each set becomes NAME-tune.jsonl, to try changes on, and NAME-report.jsonl, for the figures alone.
+Each set becomes NAME-tune.jsonl, to try changes on, and NAME-report.jsonl, a seeded sample of the
+other half, for the figures alone.
 """
 
 import argparse
 import gzip
 import json
+import random
 import shutil
 from pathlib import Path
 
 GOAL = "Write this Python function. Reply with its code in one block.\n\n```python\n{}\n```"
 SECONDS = 20
+REPORTED = 30
 
 
 def read_problems(path: Path) -> list[dict[str, str]]:
@@ -36,6 +39,11 @@ def write_cases(folder: Path, name: str, problems: list[dict[str, str]]) -> None
     (folder / f"{name}.jsonl").write_text("".join(lines), encoding="utf-8")
 
 
+def sample(problems: list[dict[str, str]]) -> list[dict[str, str]]:
+    chosen = random.Random(0).sample(range(len(problems)), min(REPORTED, len(problems)))
+    return [problems[number] for number in sorted(chosen)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("folder", type=Path, help="where to write the cases")
@@ -47,11 +55,11 @@ def main() -> None:
     if options.humaneval:
         problems = read_problems(options.humaneval)
         write_cases(options.folder, "humaneval-tune", problems[::2])
-        write_cases(options.folder, "humaneval-report", problems[1::2])
+        write_cases(options.folder, "humaneval-report", sample(problems[1::2]))
     if options.mbpp:
         problems = read_problems(options.mbpp)
         write_cases(options.folder, "mbpp-tune", problems[: len(problems) // 2])
-        write_cases(options.folder, "mbpp-report", problems[len(problems) // 2 :])
+        write_cases(options.folder, "mbpp-report", sample(problems[len(problems) // 2 :]))
 
 
 if __name__ == "__main__":

@@ -326,9 +326,11 @@ class _OpenSession:
 
 
 def _is_redrawn(asked: CallRequest) -> bool:
-    return asked.purpose is Purpose.WORK and (
-        asked.candidate > 1 or (asked.candidate > 0 and asked.attempt > 1)
-    )
+    """Say whether a call asks again for what an earlier one gave, to get another sample."""
+    if asked.purpose is Purpose.BLIND_TESTS:
+        return asked.repeat > 0 or asked.attempt > 1
+    is_candidate = asked.purpose is Purpose.WORK and asked.candidate > 0
+    return is_candidate and (asked.candidate > 1 or asked.attempt > 1)
 
 
 def _varied(request: LLMRequest, client: LLMClient) -> LLMRequest:

@@ -102,9 +102,9 @@ def _signature(node: ast.FunctionDef | ast.AsyncFunctionDef) -> str:
 
 
 def read_tests(replies: Iterable[str], names: Sequence[str], orders: str) -> list[Example] | None:
-    """Return the blind tests, or `None` if some function has too few. This blocks.
+    """Return the examples of the orders and then the blind tests. This blocks.
 
-    One that repeats an example of the orders is left out, as every candidate has seen that.
+    It is `None` if some function has too few blind ones: every candidate has seen the examples.
     """
     seen = {each.call for each in examples_in(orders)}
     tests: dict[str, Example] = {}
@@ -114,7 +114,12 @@ def read_tests(replies: Iterable[str], names: Sequence[str], orders: str) -> lis
         if test and test.function in names and test.call not in seen and len(tests) < MAX_TESTS:
             tests.setdefault(test.call, test)
     counts = (sum(test.function == name for test in tests.values()) for name in names)
-    return list(tests.values()) if min(counts) >= LEAST_TESTS else None
+    return [*examples_of(names, orders), *tests.values()] if min(counts) >= LEAST_TESTS else None
+
+
+def examples_of(names: Sequence[str], orders: str) -> list[Example]:
+    found = (each for each in examples_in(orders) if each.standing != "doubtful")
+    return list({each.call: each for each in found if each.function in names}.values())[:MAX_TESTS]
 
 
 def _lines(reply: str) -> list[str]:

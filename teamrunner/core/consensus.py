@@ -109,7 +109,7 @@ def _is_doubted(likeness: Likeness) -> bool:
 def _witnesses(candidate: Candidate, candidates: Sequence[Candidate], quorum: Quorum) -> str:
     """Say what agrees with a candidate, if that is enough."""
     for likeness in _comparable([candidate]):
-        met = f"{likeness.tests - likeness.missed} of {likeness.tests} blind tests"
+        met = f"{likeness.tests - likeness.missed} of {likeness.tests} tests"
         if likeness.tests and not likeness.missed:
             return f"candidate {candidate.number} meets {met}"
         if (count := _count_alike(likeness, candidates)) >= quorum.size and not _is_doubted(

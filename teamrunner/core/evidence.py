@@ -41,9 +41,12 @@ def with_evidence(verdict: Verdict, reply: str, orders: Orders, texts: Iterable[
             raise UnusableReply(
                 f"it approves, but says that {quote(faults[0].requirement)} is not met"
             )
+        # To repeat the task is to quote nothing, but it makes nothing up.
+        asked = _bare(f"{orders.own}\n{orders.goal}")
         quotes = [each.quote for each in findings if each.met and _pieces(each.quote)]
+        quotes = [text for text in quotes if _is_in(text, whole) or not _is_in(text, asked)]
         if not quotes:
-            raise UnusableReply("it approves, but quotes nothing from the work")
+            raise UnusableReply('it approves, but "result_says" copies nothing from the result')
         for text in quotes:
             if not _is_in(text, whole):
                 raise _not_found(text)
@@ -69,8 +72,8 @@ def _findings(reply: str) -> list[_Finding] | None:
     findings = []
     for item in items[:_MAX_FINDINGS]:
         if not (isinstance(item, dict) and isinstance(item.get("met"), bool)):
-            raise UnusableReply('each item of "evidence" needs "requirement", "quote" and "met"')
-        texts = (clean(str(item.get(key) or "")) for key in ("requirement", "quote"))
+            raise UnusableReply('"evidence" needs "requirement", "result_says" and "met"')
+        texts = (clean(str(item.get(key) or "")) for key in ("requirement", "result_says"))
         findings.append(_Finding(next(texts), next(texts), item["met"]))
     return findings
 

@@ -171,6 +171,7 @@ def _work(state: RunState, member: MemberInfo, task: TeamTask) -> Start:
             needed,
             checks,
             old_tests_judge=judged,
+            whole=_is_whole_goal(state, task),
             redo=redo,
             updates=updates,
             candidate=candidate,
@@ -197,7 +198,7 @@ def _blind_tests(state: RunState, member: MemberInfo, task: TeamTask) -> Start:
     repeat, needed = len(attempt.blind_tests), _needed_by(state, task)
     updates = _updates(state, member, task, purpose, repeat, task.attempts)
     prompt = prompts.blind_tests(window, state.started.goal, task, needed, updates)
-    schema = prompts.BLIND_TESTS_SCHEMA
+    schema = prompts.blind_tests_schema(attempt)
     request = CallRequest(
         purpose, member, task, task.attempts, prompt, schema, repeat, cuts=window.cuts
     )
@@ -256,6 +257,7 @@ def _review(state: RunState, member: MemberInfo, task: TeamTask) -> Start:
         recorded,
         updates,
         quotes=member.quotes,
+        whole=_is_whole_goal(state, task),
     )
     schema = prompts.QUOTED_VERDICT_SCHEMA if member.quotes else prompts.VERDICT_SCHEMA
     request = CallRequest(
@@ -314,6 +316,12 @@ def _updates(
         [each for each in state.answers_for(task_id) if each.call != own],
         [each for each in given if each.call != own],
     )
+
+
+def _is_whole_goal(state: RunState, task: TeamTask) -> bool:
+    """Say whether the lead's plan is this one task. A caller's one task is meant as it is."""
+    started, work = state.started, state.board.work
+    return len(work) == 1 and task.id in work and not (started.plan or started.tasks)
 
 
 def _is_replan(state: RunState) -> bool:

@@ -81,7 +81,8 @@ class Likeness:
         detail: What an answer may leave unsaid, such as its unit.
         functions: The signatures of the functions that the code is tried by.
         outcomes: By call, the value that came of it, or `None` for an error.
-        missed: How many of the blind `tests` the code does not meet.
+        tests: How many there are for its functions: the goal's examples, and any blind ones.
+        missed: How many of those the code does not meet.
     """
 
     kind: Literal["answer", "code", "untested", "prose", "void"]

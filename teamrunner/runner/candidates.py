@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from teamrunner.workspace.git.changes import ChangedFile
 
 MAX_CANDIDATES = 25
-_LACKS = "a candidate has other functions than the first one"
+_LACKS = "a candidate lacks the functions that the first one has"
 Key = Callable[[TeamTask, Path | None], object]
 
 
@@ -97,7 +97,7 @@ class Comparison:
 
     async def by_default(self) -> Likeness:
         result, attempt = self.task.result or "", self.task.history[-1]
-        if not (self.paths or "def " in result):
+        if not (self.paths or "def " in result or functions_of(attempt)):
             return likeness_of_reply(result)
         from teamrunner.checks import behaviour
 
@@ -129,7 +129,8 @@ class Comparison:
             likeness = await behaviour.behaviour_of(found, tests, orders, sandbox, self.mask)
             return replace(likeness, functions=signatures)
         if len(attempt.blind_tests) < TEST_TRIES:
-            return Likeness("untested", functions=signatures)
+            examples = await in_thread(behaviour.examples_of, names, orders)
+            return Likeness("untested", functions=signatures, tests=len(examples))
         why = "no usable blind tests were written for the code"
         return Likeness("prose", functions=signatures, why=why)
 
