@@ -506,6 +506,9 @@ def evaluate(
     baseline: Annotated[
         bool, Option("--baseline", help="Also measure one plain call of the model.")
     ] = False,
+    solo: Annotated[
+        bool, Option("--solo", help="Also measure one worker, given the team's tokens to retry.")
+    ] = False,
     max_cost: MaxCost = None,
     max_total_tokens: MaxTotalTokens = None,
     store: Store = None,

@@ -47,6 +47,11 @@ from teamrunner.workspace.git import GitWorktrees
 from teamrunner.workspace.sandbox import Sandbox, find_sandbox
 
 _BASELINE = "baseline"
+_SOLO = "solo"
+# Its tokens are what should stop it.
+_SOLO_ATTEMPTS = 50
+# A call reserves more than it spends, so a budget with nothing added could never be used up.
+_TO_RESERVE = 4_000
 _COPY = "workspace"
 _WRONG_SHOWN = 10
 _NO_ROOM = "the budget has no room for the next call; raise --max-cost or --max-total-tokens"
@@ -78,18 +83,14 @@ class _Unattended(Screen):
 
 @dataclass(frozen=True, slots=True)
 class _Team:
-    """A column of the table. The baseline is one `plain` call of the model of its `spec`."""
+    """A column of the table: its `spec`, one `plain` call of its model, or its worker `solo`."""
 
     tally: Tally
     settings: Settings
     spec: TeamSpec
     digest: str
     plain: bool = False
-
-    @property
-    def budget(self) -> Budget:
-        """The team file's limit for each run."""
-        return (None if self.plain else self.spec.options.get("budget")) or Budget()
+    solo: bool = False
 
 
 @dataclass(slots=True)
@@ -100,6 +101,8 @@ class _Trial:
     team: _Team
     run: RunRef
     snapshot: Snapshot | None
+    # For a solo worker, the first team's trial of the same case.
+    rival: "_Trial | None"
     spent: Amount = NOTHING
     began: bool = False
     # Whether it was stopped by an error that was not the team's.
@@ -108,6 +111,13 @@ class _Trial:
     @property
     def score(self) -> Score:
         return self.team.tally.scores[self.case.name]
+
+    @property
+    def budget(self) -> Budget:
+        """The limit for this run alone: its team file's, or the tokens that its rival took."""
+        if self.rival:
+            return Budget(max_total_tokens=self.rival.score.usage.total_tokens + _TO_RESERVE)
+        return (None if self.team.plain else self.team.spec.options.get("budget")) or Budget()
 
 
 def evaluate(name: str, typed: Typed) -> Status:
@@ -150,8 +160,10 @@ def _teams(typed: Typed, store: Store, screen: Screen) -> list[_Team]:
                 "change for the next; drop it"
             )
         teams.append(_Team(Tally(label), settings, spec, _team_digest(settings, spec)))
+    first = teams[0]
+    if "solo" in typed:
+        teams.append(replace(first, tally=Tally(_SOLO), digest=_digest(first.digest), solo=True))
     if "baseline" in typed:
-        first = teams[0]
         if first.spec.agent is None:
             raise TeamConfigError("--baseline needs a model, and the first team has none")
         digest = _digest(_BASELINE, _model_of(first.spec))
@@ -215,13 +227,16 @@ def _trials(cases: Sequence[Case], teams: Sequence[_Team], store: Store) -> Iter
 
     repeats = Counter[str]()
     for case in cases:
+        first = None
         for team in teams:
             folder = case.workspace or team.spec.workspace
             snapshot, files = snapshot_of(folder) if folder else (None, None)
             # A goal that is given again is a new sample.
             repeats[given := _digest(team.digest, case.goal, files)] += 1
             team.tally.scores[case.name] = Score(case.name)
-            yield _Trial(case, team, RunRef(store, _run_id(given, repeats[given])), snapshot)
+            run = RunRef(store, _run_id(given, repeats[given]))
+            yield (trial := _Trial(case, team, run, snapshot, first if team.solo else None))
+            first = first or trial
 
 
 class _Evaluation:
@@ -243,7 +258,7 @@ class _Evaluation:
             self._screen.say(f"scored {counted(self._scored, 'run')} from the journal", "dim")
         pending = [trial for trial in self._trials if trial.score.outcome == "pending"]
         # One that fails every time must not hold up the others.
-        for trial in sorted(pending, key=lambda each: each.failed):
+        for trial in sorted(pending, key=lambda each: each.failed or (each.rival or each).failed):
             try:
                 with trial.run.errors():
                     self._run(trial)
@@ -274,9 +289,9 @@ class _Evaluation:
         team, options = trial.team, RunOptions(run_id=trial.run.run_id)
         if not self._room.covers(NOTHING):
             raise TeamRunnerError(_NO_ROOM)
-        tokens, usd, _ = ((self._room + trial.spent) & Amount.allowed_by(team.budget)).limits()
+        tokens, usd, _ = ((self._room + trial.spent) & Amount.allowed_by(trial.budget)).limits()
         whole = None if tokens is None else int(tokens)
-        budget = replace(team.budget, max_total_tokens=whole, max_cost_usd=usd)
+        budget = replace(trial.budget, max_total_tokens=whole, max_cost_usd=usd)
         if trial.began or budget != Budget():
             options["budget"] = budget
         if trial.began:
@@ -287,10 +302,12 @@ class _Evaluation:
         try:
             if team.plain:
                 runner = _one_call(team.spec, trial.case.goal, trial.run.store)
-                options["tasks"] = [trial.case.goal]
             else:
                 settings = replace(team.settings, workspace=str(copy) if copy else None)
-                runner = runner_of(team_of(settings, trial.run.store, self._screen)[0], settings)
+                spec = team_of(settings, trial.run.store, self._screen)[0]
+                runner = runner_of(_solo(spec) if team.solo else spec, settings)
+            if team.plain or team.solo:
+                options["tasks"] = [trial.case.goal]
             run_until_signal(partial(runner.run_until_done, trial.case.goal, **options))
         except (PlanError, FatalError):
             if _stored(trial.run) is None:
@@ -349,9 +366,9 @@ def _overload_in(state: RunState) -> str | None:
 
 
 def _met_its_own_limit(trial: _Trial, state: RunState) -> bool:
-    """Say whether the limit that a run came nearest to was its team file's."""
+    """Say whether the limit that a run came nearest to was its own, and not the evaluation's."""
     need = trial.spent + A_SMALL_CALL
-    own, given = Amount.allowed_by(trial.team.budget), Amount.allowed_by(state.budget)
+    own, given = Amount.allowed_by(trial.budget), Amount.allowed_by(state.budget)
     return need.fits_in(own) <= need.fits_in(given)
 
 
@@ -383,6 +400,19 @@ def _copy_of(run: RunRef, state: RunState) -> Path | None:
             + run.command("delete")
         )
     return Path(copy)
+
+
+def _solo(spec: TeamSpec) -> TeamSpec:
+    """Keep the first worker and the checks, which are all that can send it back."""
+    config = replace(
+        spec.config or TeamConfig(),
+        max_rounds=_SOLO_ATTEMPTS,
+        max_replans=0,
+        synthesize=False,
+        require=None,
+    )
+    options = {**spec.options, "consensus": None, "budget": None}
+    return replace(spec, members=spec.workers[:1], config=config, options=options)
 
 
 def _one_call(spec: TeamSpec, goal: str, store: Store) -> TeamRunner:

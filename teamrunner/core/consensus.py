@@ -112,9 +112,8 @@ def _witnesses(candidate: Candidate, candidates: Sequence[Candidate], quorum: Qu
         met = f"{likeness.tests - likeness.missed} of {likeness.tests} tests"
         if likeness.tests and not likeness.missed:
             return f"candidate {candidate.number} meets {met}"
-        if (count := _count_alike(likeness, candidates)) >= quorum.size and not _is_doubted(
-            likeness
-        ):
+        count = _count_alike(likeness, candidates)
+        if count >= quorum.size and not _is_doubted(likeness):
             alike = f"{count} of {len(candidates)} candidates are alike"
             return f"{alike}, and meet {met}" if likeness.tests else alike
     return ""
@@ -127,7 +126,7 @@ def _can_be_decided(attempt: Attempt, quorum: Quorum) -> bool:
     counts = (_count_alike(each, candidates) for each in _comparable(candidates))
     if max(counts, default=0) + left >= quorum.size:
         return True
-    # One more may be enough: if it meets the blind tests, or passes the checks that all have failed.
+    # One more may be enough: if it meets the blind tests, or passes checks that all have failed.
     kinds = set(map(_kind, candidates))
     return "code" in kinds or (kinds == {None} and any(each.checks for each in candidates))
 
@@ -149,7 +148,7 @@ def _rank(candidate: Candidate, candidates: Sequence[Candidate]) -> tuple[bool, 
 
 
 def _has_prose(candidate: Candidate) -> bool:
-    """Say whether it is JSON with a sentence in it, which two right answers may word differently."""
+    """Say whether it is JSON with a sentence, which two right answers may word differently."""
     value = candidate.likeness.value if candidate.likeness else ""
     if not value.startswith(("{", "[")):
         return False

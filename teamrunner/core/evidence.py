@@ -1,4 +1,4 @@
-"""Holding a verdict to the evidence that it quotes. One that the work does not bear out is unclear."""
+"""Holding a verdict to the evidence that it quotes. One that is not borne out is unclear."""
 
 import re
 from collections.abc import Iterable
@@ -54,9 +54,8 @@ def with_evidence(verdict: Verdict, reply: str, orders: Orders, texts: Iterable[
     if not unmet:
         raise UnusableReply("it rejects, but names no requirement that is not met")
     if not faults:
-        raise UnusableReply(
-            f"this task does not ask for {quote(unmet[0].requirement)}; judge it by its own words alone"
-        )
+        wanted = quote(unmet[0].requirement)
+        raise UnusableReply(f"this task does not ask for {wanted}; judge it by its own words alone")
     if not (shown := [each for each in faults if _is_in(each.quote, whole)]):
         raise _not_found(faults[0].quote)
     return Verdict(False, "\n".join(filter(None, [verdict.feedback, *map(_described, shown)])))

@@ -268,7 +268,7 @@ def work(
     candidate: int = 0,
     whole: bool = False,
 ) -> str:
-    """With `whole`, the lead has made this one task of the goal, and may have left some of it out."""
+    """With `whole`, the task is the lead's only one, and may leave some of the goal out."""
     parts = [
         "Do all of this goal." if whole else "Background: your team is working on this goal.",
         fence("goal", goal),

@@ -164,7 +164,7 @@ class Attempt:
 
 
 def functions_of(attempt: Attempt) -> tuple[str, ...]:
-    """Return the signatures that its candidates are compared by: those of the first that is code."""
+    """Return the signatures that its candidates are compared by: those of the first with code."""
     likenesses = (each.likeness for each in attempt.candidates)
     return next((each.functions for each in likenesses if each and each.functions), ())
 

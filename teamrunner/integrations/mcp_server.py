@@ -302,7 +302,9 @@ class _Progress:
             case ev.TaskPosted():
                 self._tasks.add(event.task_id)
             case ev.TaskStarted():
-                return f"{event.task_id} started by {event.member_id} (attempt {event.attempt})"
+                which = f"attempt {event.attempt}"
+                which += f", candidate {event.candidate}" if event.candidate else ""
+                return f"{event.task_id} started by {event.member_id} ({which})"
             case ev.TaskSubmitted():
                 return f"{event.task_id} is in review"
             case ev.TaskFailed():

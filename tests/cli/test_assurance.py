@@ -37,3 +37,16 @@ def test_a_blocked_run_gives_the_reason_as_text_and_exits_with_4(cli, model, tmp
     assert "\nto resume" not in ran.stderr
     assert "--message" in ran.after("to ask for more")
     assert "was blocked on attempt 1" in cli("report", "r", "-o", "-").stdout
+
+
+def test_candidates_that_agree_are_shown_wherever_done_is(cli, model):
+    model.tasks, model.work = ["add"], "The answer is 4."
+    ran = cli("run", "Goal", "--candidates", 3, "--require", "agreed", "--run-id", "r")
+    assert "(attempt 1, candidate 2)" in ran.stderr
+    assert "done (agreed)" in ran.stderr
+    assert "2 of 2 candidates are alike" in cli("report", "r", "-o", "-").stdout
+
+
+def test_agreement_without_candidates_is_refused_in_flags(cli):
+    ran = cli("run", "Goal", "--require", "agreed")
+    assert (ran.returncode, "add --candidates, or a check" in ran.stderr) == (2, True)

@@ -262,3 +262,16 @@ def test_the_baseline_too_reserves_before_its_call(measure, model, write):
     calls = len(model.server.requests)
     _, plain = measure("--baseline", "--max-total-tokens", team["tokens"] + 1, status=1)
     assert (outcomes(plain), len(model.server.requests)) == (["pending"], calls)
+
+
+def test_a_solo_worker_retries_with_the_tokens_that_the_team_took(measure, model, write):
+    write(SUM)
+    team, solo = measure("--solo")
+    assert (solo["team"], outcomes(solo)) == ("solo", ["right"])
+    before = len(model.server.requests)
+    team, solo = measure("--solo", "--check", "grep -q five")
+    assert (outcomes(team), outcomes(solo)) == (["not_done"], ["not_done"])
+    assert team["tokens"] <= solo["tokens"] <= team["tokens"] + 4_000
+    made = len(model.server.requests)
+    assert measure("--solo", "--check", "grep -q five") == [team, solo]
+    assert len(model.server.requests) == made > before

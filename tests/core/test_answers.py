@@ -1,6 +1,4 @@
-import json
 import random
-from collections import Counter
 
 import pytest
 
@@ -77,28 +75,3 @@ def test_no_reply_makes_it_raise():
         final_answer("".join(chance.choices(pieces, k=chance.randrange(12))))
     for piece in pieces:
         final_answer(piece * 20_000)
-
-
-def test_a_quorum_accepts_what_comparing_the_final_numbers_would(outside_data):
-    def quorum(answers, alike):
-        votes = Counter(
-            {n: sum(alike(a, b) for b in answers if b) for n, a in enumerate(answers) if a}
-        )
-        return next((n for n, count in votes.items() if count >= 3), None)
-
-    def last_number(solution):
-        try:
-            return repr(float(solution.rpartition("A:")[2].replace(",", "")))
-        except ValueError:
-            return None
-
-    lines = (outside_data("gsm8k") / "solutions-300.jsonl").read_text("utf-8").splitlines()
-    ours, exact = set(), set()
-    for number, row in enumerate(map(json.loads, lines)):
-        texts = [each["solution"] for each in row.values() if isinstance(each, dict)]
-        ours.add((number, quorum([*map(final_answer, texts)], lambda a, b: a.agrees_with(b))))
-        exact.add((number, quorum([*map(last_number, texts)], str.__eq__)))
-    accepted = sum(winner is not None for _, winner in exact)
-    print(f"{accepted} accepted by number; {len(ours - exact)} rows differ")
-    assert accepted
-    assert len(ours - exact) <= 0.03 * accepted

@@ -113,3 +113,11 @@ async def test_its_runs_are_graded_by_their_evidence(store):
     merged, replanned = await store.result("merged"), await store.result("replanned")
     assert {task.assurance for task in merged.done_tasks} == {merged.assurance} == {"checked"}
     assert replanned.assurance == "unverified"
+
+
+@latest_format
+async def test_its_candidates_are_read(store):
+    (task,) = (await store.result("agreed")).done_tasks
+    failed, chosen = task.history[0].candidates
+    assert (task.assurance, failed.result, chosen.result) == ("agreed", None, task.result)
+    assert chosen.likeness.outcomes["double(2)"] == "4"

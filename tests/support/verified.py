@@ -5,7 +5,7 @@ import anyio.to_thread
 from teamrunner import AgentTeam, TeamConfig, TeamRunner, Verdict, current_call
 from tests.support.repositories import put
 
-_RUNNER_OPTIONS = ("checks", "final_checks", "isolation", "store")
+_RUNNER_OPTIONS = ("checks", "final_checks", "isolation", "store", "consensus")
 
 
 def runner_of(worker, *, lead=None, reviewer=None, concurrency=1, **options):

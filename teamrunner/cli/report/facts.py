@@ -335,6 +335,7 @@ def _tasks(timeline: Timeline) -> Iterator[Facts]:
             "description": task.description,
             "status": status,
             "attempts": task.attempts,
+            "comparison": task.history[-1].comparison if task.history else "",
             "depth": depths[task.id],
             "needs": [positions[id_] for id_ in task.depends_on],
             "replacedBy": [positions[id_] for id_ in task.replaced_by],
@@ -395,6 +396,7 @@ def _spans(timeline: Timeline, members: Sequence[Facts]) -> Iterator[Facts]:
         } | _not_empty(
             attemptId=span.began.attempt_id,
             redo=span.redo,
+            candidate=getattr(span.began, "candidate", 0),
             wasted=span.wasted,
             text=span.text,
             reply=getattr(span.ended, "reply", None),

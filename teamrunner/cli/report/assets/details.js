@@ -49,7 +49,7 @@ function step(span) {
     `li.step.${span.wasted ? "wasted" : span.kind}`,
     h(
       "header",
-      h("b", title),
+      h("b", span.candidate ? `Candidate ${span.candidate}` : title),
       span.member.role !== "engine" && h("bdi", span.member.id),
       badge(outcomeOf(span), toneOf(span.outcome)),
       h("span.muted", joined(duration(span.seconds), spent(span))),
@@ -88,6 +88,7 @@ function taskDetails(task) {
         h("h3", `Attempt ${attempt} of ${run.maxRounds}`),
         h("ol.steps", task.spans.filter((span) => span.attempt === attempt).map(step)),
       ]),
+      task.comparison && h("p.muted", `Candidates: ${task.comparison}`),
       !attempts.length && !task.earlier && h("p.muted", "No attempt was made."),
     ],
   };

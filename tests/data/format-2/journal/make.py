@@ -16,6 +16,7 @@ from teamrunner import (
     Agent,
     Attachment,
     Budget,
+    Consensus,
     FatalError,
     GitWorktrees,
     Permissions,
@@ -207,7 +208,17 @@ async def graded(store, folder):
     return await store.events("graded")
 
 
-RUNS = [merged, killed, replanned, asked, guided, graded]
+async def agreed(store, folder):
+    """A run whose first candidate failed, and whose second met the blind tests."""
+    tests = json.dumps({"tests": [f"assert double({n}) == {2 * n}" for n in range(3)]})
+    worker = Script(OSError("no network"), "def double(n): return 2 * n", tests)
+    runner = stored_runner(store, worker, options={"consensus": Consensus(3)})
+    result = await runner.run_until_done("Write double(n)", run_id="agreed", tasks=["Write it"])
+    assert result.assurance == "agreed"
+    return await store.events("agreed")
+
+
+RUNS = [merged, killed, replanned, asked, guided, graded, agreed]
 
 
 async def record(folder):
