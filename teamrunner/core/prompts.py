@@ -169,8 +169,7 @@ def plan(
     form = json.dumps({"tasks": samples}, separators=(",", ":"))
     parts: list[Part] = [
         "Split the goal into tasks for workers: one task for each thing that the goal asks for, "
-        "and no others. Add no steps of research, checking or polish, and never split the writing "
-        "of one function or one text. "
+        "and no others. Add no steps of research, checking or polish. "
         f"Use as few tasks as the goal needs, {room} at most: one is a good plan. "
         f"Reply with only JSON, in this form: {form}\n"
         "A description is an order that tells the worker in full what to produce. "
