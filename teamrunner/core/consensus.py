@@ -102,7 +102,7 @@ def _count_alike(likeness: Likeness, candidates: Sequence[Candidate]) -> int:
 
 
 def _is_doubted(likeness: Likeness) -> bool:
-    """Some blind tests are wrong. But code that misses many may have a mistake that all share."""
+    """Some blind tests are wrong. But code that misses many may have a mistake that most share."""
     return likeness.missed * 3 > likeness.tests
 
 
@@ -113,7 +113,8 @@ def _witnesses(candidate: Candidate, candidates: Sequence[Candidate], quorum: Qu
         if likeness.tests and not likeness.missed:
             return f"candidate {candidate.number} meets {met}"
         count = _count_alike(likeness, candidates)
-        if count >= quorum.size and not _is_doubted(likeness):
+        # Where every candidate is alike, it is more often the tests that have misread the task.
+        if count >= (quorum.candidates if _is_doubted(likeness) else quorum.size):
             alike = f"{count} of {len(candidates)} candidates are alike"
             return f"{alike}, and meet {met}" if likeness.tests else alike
     return ""
@@ -165,7 +166,7 @@ def _why_no_quorum(candidates: Sequence[Candidate], quorum: Quorum) -> str:
         values = dict.fromkeys(each.outcomes.get(call) or "an error" for each in likenesses)
         if len(values) > 1:
             return f"{start}: {call} gives {', or '.join(values)}. Work out what it should give."
-    if any(map(_is_doubted, likenesses)):
+    if len(likenesses) >= quorum.size and any(map(_is_doubted, likenesses)):
         return "the candidates behave alike, but not as tests written from the task alone expect"
     answers = dict.fromkeys(str(Answer(each.value, each.detail)) for each in likenesses)
     if len(answers) > 1 and not quorum.key:

@@ -59,11 +59,14 @@ async def compared(tests, *candidates, goal=GOAL, max_rounds=1):
         (TRUE, [WRONG, "Multiply by two.", GOOD], 3),
         (ONE_FALSE, [GOOD, WRONG, SAME], 3),
         (ONE_FALSE, [GOOD, WRONG, WORSE], None),
-        (MOSTLY_FALSE, [GOOD], None),
+        (MOSTLY_FALSE, [GOOD, GOOD, WRONG], None),
+        (MOSTLY_FALSE, [GOOD], 3),
         (TRUE, [WRONG, "n * 2", "n * 2"], None),
     ],
 )
-async def test_either_witness_accepts_unless_the_tests_cast_doubt(tests, candidates, accepted):
+async def test_either_witness_accepts_but_failing_many_tests_needs_all_to_agree(
+    tests, candidates, accepted
+):
     task, coder = await compared([tests], *candidates)
     assert (task.history[0].candidate if task.assurance == "agreed" else None) == accepted
     assert (task.status == "done") == bool(accepted)

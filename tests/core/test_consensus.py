@@ -144,7 +144,7 @@ class Drawing:
     def grade(self, work):
         mine = work.likeness
         alike = sum(each.compared and each.likeness == mine for each in work.rivals)
-        enough = alike >= self.quorum.size and mine.missed < 3
+        enough = alike >= (self.quorum.size if mine.missed < 3 else self.quorum.candidates)
         if work.passed:
             return "checked"
         if mine.kind in ("answer", "code") and (enough or (mine.tests and not mine.missed)):
