@@ -66,7 +66,8 @@ async def test_a_team_plans_changes_a_file_and_reviews_it(server, tmp_path):
     result = await runner.run_until_done("Greet")
     assert (result.success, (tmp_path / "a.txt").read_text()) == (True, "hello")
     lead, worker, _, reviewer, _ = server.requests
-    assert lead.tools == reviewer.tools == ["read", "glob", "grep", "read_cut"]
+    assert lead.tools == ["read", "glob", "grep", "read_cut"]
+    assert {*reviewer.tools} - {"bash"} == {*lead.tools}
     assert worker.tools[:-2] == ["read", "write", "edit", "glob", "grep", "bash", "lookup"]
     assert f"worker-1: Does any task. (tools: {', '.join(worker.tools[:-2])})" in lead.prompt
     assert {id: used.calls for id, used in result.usage_by_member.items()} == {

@@ -20,13 +20,13 @@ def names(report):
     return [definition.name for definition in report.loaded]
 
 
-def test_a_registry_starts_with_a_worker_and_a_lead_and_reviewer_that_only_read():
+def test_a_registry_starts_with_a_worker_and_a_lead_and_reviewer_with_fewer_tools():
     registry = AgentRegistry()
     assert len(registry) == 3
     assert {each.name: each.tools for each in registry} == {
         "lead": ("read", "glob", "grep"),
         "worker": None,
-        "reviewer": ("read", "glob", "grep"),
+        "reviewer": ("read", "glob", "grep", "bash"),
     }
 
 

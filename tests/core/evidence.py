@@ -46,13 +46,21 @@ class Evidence:
             self.approved.add(request.task_id)
 
     def note_done(self, id_):
+        self.grades[id_] = self.grade(id_)
+
+    def may_land(self, id_):
+        required = self.case.config.require or "unverified"
+        is_enough = ORDER.index(self.grade(id_)) >= ORDER.index(required)
+        return is_enough or bool(self.case.verification.final_checks)
+
+    def grade(self, id_):
         counting = set(self.case.verification.checks)
         if (line := self.line[id_]) and (line in self.callers_lines or self.failed_before.get(id_)):
             counting.add(line)
         unchecked = "reviewed" if id_ in self.approved else "unverified"
-        self.grades[id_] = "checked" if counting & self.passed[id_] else unchecked
+        return "checked" if counting & self.passed[id_] else unchecked
 
-    def check_the_end(self, result, tasks, counted, *, whole_passed):
+    def check_the_end(self, result, tasks, counted, unlanded, *, whole_passed):
         """`counted` are the ids of the done tasks that the result rests on."""
         for task in tasks:
             assert task.assurance == self.grades.get(task.id, "unverified"), "a task's false grade"
@@ -61,4 +69,5 @@ class Evidence:
         assert result.assurance == grade, "a result's false grade"
         is_enough = ORDER.index(grade) >= ORDER.index(self.case.config.require or "unverified")
         assert is_enough or not result.success, "done below the required grade"
-        assert result.stop_reason != "low_assurance" or not is_enough
+        is_held = not all(map(self.may_land, unlanded))
+        assert result.stop_reason != "low_assurance" or is_held or not is_enough

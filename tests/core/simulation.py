@@ -603,6 +603,7 @@ class Simulation:
             working = any(other.member.role is TeamRole.WORKER for other in self.running)
             assert config.schedule == "pipelined" or not working, "a review starts during work"
         elif request.purpose is Purpose.LAND:
+            assert seen.evidence.may_land(id_), "work lands below the required grade"
             assert all(other.purpose is not Purpose.LAND for other in self.in_flight), (
                 "two land at once"
             )
@@ -674,8 +675,9 @@ class Simulation:
             assert task.attempts == len(task.history) == seen.attempts[task.id]
             assert sorted(task.blocked_by) == sorted(seen.blockers_of(task.id)), "a wrong blocker"
         whole_passed = seen.final_passed and not seen.lacks_plan
+        unlanded = seen.at(Purpose.LAND)
         counted = (done - seen.outputs) | ({seen.output} & done)
-        seen.evidence.check_the_end(result, tasks, counted, whole_passed=whole_passed)
+        seen.evidence.check_the_end(result, tasks, counted, unlanded, whole_passed=whole_passed)
         if result.stop_reason in ("blocked", "max_rounds"):
             assert (result.stop_reason == "blocked") == bool(seen.blocked - seen.replaced)
         assert result.usage.calls == seen.calls
@@ -692,7 +694,8 @@ class Simulation:
             assert used == {case.config.max_rounds}
             assert not any(seen.needs[t.id] <= seen.at("done") for t in result.unfinished_tasks)
         may_not_land = self.aborted or seen.lacks_plan or result.stop_reason == "plan_refused"
-        assert may_not_land or not seen.at(Purpose.LAND), "approved work is left unlanded"
+        due = any(map(seen.evidence.may_land, unlanded))
+        assert may_not_land or not due, "approved work is left unlanded"
         assert result.stop_reason != "budget" or case.max_calls
         if not (case.trouble or self.aborted or case.max_calls):
             finished = result.stop_reason in ("done", "low_assurance")

@@ -109,7 +109,7 @@ async def test_a_check_that_comes_with_a_follow_up_grades_only_the_new_work(tmp_
 )
 async def test_a_grade_out_of_reach_is_refused_before_any_call(require, options, tasks):
     worker = Script("good")
-    with pytest.raises(TeamConfigError, match=f'require="{require}" cannot be met.*; add a'):
+    with pytest.raises(TeamConfigError, match=f'require="{require}" cannot be met.*; add '):
         await run(runner_of(worker, require=require, **options), *tasks)
     assert not worker.calls
 

@@ -165,14 +165,14 @@ async def test_a_low_temperature_is_raised_for_all_but_the_first(given, sent):
     assert model.requests[0].messages != model.requests[1].messages
 
 
-async def test_a_recording_plays_each_candidate_back(tmp_path):
+def test_a_recording_plays_each_candidate_back(tmp_path):
     def runner(worker):
         return runner_of(worker, lead=Script(plan(task("a"))), consensus=Consensus(3))
 
     with record(tmp_path / "run.json"):
-        await run(runner(Script("1", "2", "2.0")))
+        anyio.run(run, runner(Script("1", "2", "2.0")))
     with replay(tmp_path / "run.json"):
-        assert (await run(runner(Script("unused"))))[0].output == "2.0"
+        assert anyio.run(run, runner(Script("unused")))[0].output == "2.0"
 
 
 @pytest.mark.slow
