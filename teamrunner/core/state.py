@@ -20,7 +20,7 @@ from teamrunner.core.plans import PlanRules
 from teamrunner.core.questions import AskedQuestion, Question
 from teamrunner.core.queue import Pool, Takers, TaskQueue
 from teamrunner.core.roster import MemberInfo, Revision, TeamRole
-from teamrunner.core.stages import STAGES, TASK_STAGES, Purpose, Stage
+from teamrunner.core.stages import STAGES, TASK_STAGES, Purpose, Stage, call_id
 from teamrunner.core.tasks import (
     Assurance,
     Attempt,
@@ -544,7 +544,12 @@ class RunState:
         verification, required = self.started.verification, self.config.require
         if required is None or verification.final_checks:
             return None
-        grade = grade_of(self.board.tasks[task_id], verification)
+        task = self.board.tasks[task_id]
+        landing = call_id(Purpose.LAND, task.history[-1].id, int(task_id in self.board.redos))
+        # One that was interrupted may have reached the folder already.
+        if landing in self.interrupted_calls:
+            return None
+        grade = grade_of(task, verification)
         return grade if is_below(grade, required) else None
 
     def _on_call_cut(self, event: ev.CallCut) -> None:
@@ -979,8 +984,9 @@ class RunState:
         for purpose in (Purpose.BLIND_TESTS, Purpose.REVIEW):
             for task_id in list(self.waiting[purpose].tickets):
                 self._enqueue(task_id, purpose)
-        held, self.held = self.held, {}
-        for task_id in held:
+        approved, self.held = [*self.waiting[Purpose.LAND].tickets, *self.held], {}
+        for task_id in approved:
+            self.waiting[Purpose.LAND].discard(task_id)
             self._enqueue(task_id, Purpose.LAND)
 
     def _on_run_stopping(self, event: ev.RunStopping) -> None:

@@ -603,7 +603,8 @@ class Simulation:
             working = any(other.member.role is TeamRole.WORKER for other in self.running)
             assert config.schedule == "pipelined" or not working, "a review starts during work"
         elif request.purpose is Purpose.LAND:
-            assert seen.evidence.may_land(id_), "work lands below the required grade"
+            began = request.id in self.state.interrupted_calls
+            assert began or seen.evidence.may_land(id_), "work lands below the required grade"
             assert all(other.purpose is not Purpose.LAND for other in self.in_flight), (
                 "two land at once"
             )

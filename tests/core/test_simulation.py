@@ -86,8 +86,8 @@ def ignore_concurrency(monkeypatch):
 def approve_when_review_fails(monkeypatch):
     failed = requests.failed
 
-    def lenient(*args):
-        event = failed(*args)
+    def lenient(*args, **options):
+        event = failed(*args, **options)
         if isinstance(event, ev.ReviewFailed):
             return ev.TaskApproved("", task_id=event.task_id, member_id=event.member_id)
         return event
