@@ -267,8 +267,8 @@ class _OpenSession:
         if self.shell_alone and holds_code(result) and (shell := await self.shell_alone()):
             async with scratch_folder(result) as scratch:
                 return await self._answer(f"{prompt}\n\n{RUN_IT} {IN_SCRATCH}", shell, scratch)
-        if tools.sandbox and not (call and call.is_thrown_away and call.request.prompt in prompt):
-            tools = replace(tools, sandbox=tools.sandbox.for_reading())
+        if not (call and call.is_thrown_away and call.request.prompt in prompt):
+            tools = tools.for_reading()
         runs = task and folder and "bash" in tools.built_in
         return await self._answer(f"{prompt}\n\n{RUN_IT}" if runs else prompt, tools, folder)
 

@@ -135,6 +135,12 @@ class SessionTools:
         """Whether a tool of ours may join these: no rule denies it, and none has its name."""
         return not (self.gate.denies_all(name) or any(tool.name == name for tool in self.tools))
 
+    def for_reading(self) -> "SessionTools":
+        """Return these with a shell that cannot write or, if there is no sandbox, with none."""
+        if self.sandbox:
+            return replace(self, sandbox=self.sandbox.for_reading())
+        return replace(self, built_in={*self.built_in} - {"bash"})
+
     def command_test(self) -> Callable[[str], bool] | None:
         """Return a test of whether `bash` would run a line unasked, or `None` if it never would."""
         from teamrunner.tools.builtin import bash_default

@@ -1,6 +1,7 @@
 """What a candidate's Python does on the inputs of blind tests, as a `Likeness` to compare it by."""
 
 import ast
+import builtins
 import hashlib
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -16,6 +17,7 @@ from teamrunner.checks.sources import (
     blocks_in,
     context_of,
     functions_in,
+    is_sketch,
     module_of,
     parts_of,
 )
@@ -33,6 +35,7 @@ _MAX_VALUE_CHARS = 200
 _STOPPED = ("stopped", "not_run")
 _DOCUMENT = re.compile(r"(?i)\.(md|rst)$")
 _ASKS_FOR_CODE = re.compile(r"(?i)\b(functions?|python|implement\w*|code)\b")
+_CALLED = re.compile(r"(?<![\w.])([a-z_]\w{2,}+)\((?!s\))")
 _NO_PART_OF_THE_WORK = re.compile(r"_|test|main$")
 
 
@@ -52,7 +55,10 @@ def functions_in_result(result: str, orders: str, given: Iterable[str]) -> list[
     known = context_of(orders, given)
     old = {ast.unparse(statement) for each in known for statement in each.body}
     new = {n: f for n, f in functions_in(whole).items() if ast.unparse(f) not in old}
-    names = [name for name in new if re.search(rf"\b{name}(\(|`)|(?i:function) {name}\b", orders)]
+    names = [name for name in new if _is_named(name, orders)]
+    # A helper that the goal has written out may be copied along, in other words.
+    helpers = {n for each in known for n, f in functions_in(each).items() if not is_sketch(f)}
+    names = [name for name in names if name not in helpers] or names
     has_class = any(isinstance(statement, ast.ClassDef) for statement in whole.body)
     # Prose may show code in passing, and tests of a function say little of a class beside it.
     if not names and _ASKS_FOR_CODE.search(orders) and not has_class:
@@ -64,14 +70,17 @@ def functions_in_result(result: str, orders: str, given: Iterable[str]) -> list[
 
 
 def functions_in_files(
-    paths: Iterable[str], files: Iterable[tuple[str, bytes | None, bytes]], workspace: Path | None
+    paths: Iterable[str],
+    files: Iterable[tuple[str, bytes | None, bytes]],
+    workspace: Path | None,
+    orders: str,
 ) -> list[Function]:
     """Return the functions that a change alters, or none unless they are all of it. This blocks.
 
     `paths` are all that changed, and `files` the Python among them, with old and new content.
     """
     contents = {path: (old, new) for path, old, new in files}
-    functions = []
+    functions, is_the_work = [], bool(_ASKS_FOR_CODE.search(orders))
     for path in paths:
         if TEST_FILE.search(path) or _DOCUMENT.search(path):
             continue
@@ -89,7 +98,35 @@ def functions_in_files(
                 covered |= parts | old_parts
         if not covered >= _statements(was) ^ _statements(now):
             return []
-    return functions
+        rebound = {name for name, _ in _imports(was) ^ _imports(now)}
+        untried = set(re.findall(r"\w+", "\n".join(_statements(now) - covered)))
+        if untried and not rebound.isdisjoint({"*", *untried}):
+            return []
+        # A new file may be no more than a worker's notepad.
+        is_the_work |= old is not None or any(_is_named(name, orders) for name in functions_in(now))
+    return functions if is_the_work else []
+
+
+def are_as_asked(functions: Sequence[Function], orders: str) -> bool:
+    """Say whether the orders name each function, and none that the code lacks. This blocks."""
+    modules = (module_of(source) for each in functions for source in each.code.sources)
+    defined = {n for each in modules for n, f in functions_in(each).items() if not is_sketch(f)}
+    is_whole = defined.union(dir(builtins)).issuperset(_CALLED.findall(orders))
+    return is_whole and all(_is_named(each.name, orders) for each in functions)
+
+
+def _is_named(name: str, orders: str) -> bool:
+    return bool(re.search(rf"\b{name}(\(|`)|(?i:function) {name}\b", orders))
+
+
+def _imports(module: ast.Module) -> set[tuple[str, str]]:
+    """Return each name that an import binds, with where it is from."""
+    return {
+        (alias.asname or alias.name.partition(".")[0], getattr(each, "module", None) or alias.name)
+        for each in module.body
+        if isinstance(each, ast.Import | ast.ImportFrom)
+        for alias in each.names
+    }
 
 
 def _statements(module: ast.Module) -> set[str]:
@@ -104,7 +141,8 @@ def _signature(node: ast.FunctionDef | ast.AsyncFunctionDef) -> str:
 def read_tests(replies: Iterable[str], names: Sequence[str], orders: str) -> list[Example] | None:
     """Return the examples of the orders and then the blind tests. This blocks.
 
-    It is `None` if some function has too few blind ones: every candidate has seen the examples.
+    It is `None` if some function has too few blind ones, for every candidate has seen the
+    examples, or if a stub could meet all its tests.
     """
     seen = {each.call for each in examples_in(orders)}
     tests: dict[str, Example] = {}
@@ -113,8 +151,12 @@ def read_tests(replies: Iterable[str], names: Sequence[str], orders: str) -> lis
         test = asserted(line) if len(line) <= _MAX_TEST_CHARS else None
         if test and test.function in names and test.call not in seen and len(tests) < MAX_TESTS:
             tests.setdefault(test.call, test)
-    counts = (sum(test.function == name for test in tests.values()) for name in names)
-    return [*examples_of(names, orders), *tests.values()] if min(counts) >= LEAST_TESTS else None
+    found = [*examples_of(names, orders), *tests.values()]
+    for name in names:
+        expected = {test.expected for test in found if test.function == name}
+        if len(expected) < 2 or sum(test.function == name for test in tests.values()) < LEAST_TESTS:
+            return None
+    return found
 
 
 def examples_of(names: Sequence[str], orders: str) -> list[Example]:

@@ -343,7 +343,7 @@ def _step(event: ev.Event, state: RunState) -> str | None:
         case ev.CandidateDropped():
             return f"candidate {event.candidate} is out: {_short(in_flags(event.reason))}"
         case ev.CandidatesCompared(outcome="agreed" | "chosen"):
-            return f"{_short(event.summary)}; candidate {event.candidate} goes on"
+            return f"{_short(in_flags(event.summary))}; candidate {event.candidate} goes on"
         case ev.ToolCalled():
             return f"{event.member_id} calls {event.tool} {_short(event.arguments)}"
         case ev.ToolReturned(is_error=True):

@@ -66,6 +66,7 @@ _LABEL = re.compile(
     r"(?:\banswer(?: is\b:?| ?[:=])|^\W*(?:final )?(?:answer$|result ?:))\s*+(.*)",
     re.IGNORECASE | re.MULTILINE,
 )
+_UNFENCED_CODE = re.compile(r"[{;]$[^}]*+}[;)]*+$|^\s*+return\b.*+\s*+\Z", re.MULTILINE)
 _NAMED_VALUE = re.compile(r"[^\W\d][\w ]{0,40}[:=] ?(.+)")
 _SUM = re.compile(r"\b(?:total|sum|altogether)\b", re.IGNORECASE)
 _SENTENCE_END = re.compile(r"(?<=[^\sA-Z][.!?])\s+(?=[A-Z])")
@@ -129,6 +130,8 @@ def final_answer(reply: str) -> Answer | None:
     if boxes := _BOXED.findall(end):
         answers = {_short("".join(box)) for box in boxes}
         return answers.pop() if len(answers) == 1 else None
+    if _UNFENCED_CODE.search(end):
+        return None
     if "```" not in end and (labelled := _LABEL.findall(_unmarked(end))):
         return _labelled(labelled[-1])
     opening = _unmarked(start).partition("\n")[0].strip()
@@ -140,6 +143,11 @@ def final_answer(reply: str) -> Answer | None:
         return _number(opening) or _concluded(lines[0], end) or _short(opening)
     # An answer may also come first, with its reasons below.
     return _last_line(lines, end) or (_number(opening) if "\n\n" in start[:40] else None)
+
+
+def states_an_answer(reply: str) -> bool:
+    """Say whether a reply labels an answer after any code, which may then be only its working."""
+    return bool(_LABEL.search(_unmarked(_plain(reply[-_END_CHARS:].rpartition("```")[2]))))
 
 
 def is_refusal(reply: str) -> bool:

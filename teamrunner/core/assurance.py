@@ -28,15 +28,21 @@ def vouching(checks: Iterable[CheckResult]) -> set[str]:
     return {c.name for c in checks if c.kind == "given" and c.passed and not c.skipped}
 
 
+def is_checked(task: TeamTask, checks: Sequence[CheckResult], verification: Verification) -> bool:
+    """Say whether these checks, of some work on the task, vouch for it."""
+    if not (checks and (passed := vouching(checks))):
+        return False
+    # A lead's check that passed before the work shows nothing about the work.
+    telling = not task.lead_wrote_check or (task.baseline and not task.baseline.passed)
+    # One that a deploy has dropped has not seen the work as it was merged.
+    return bool(task.check and telling) or not passed.isdisjoint(verification.checks)
+
+
 def grade_of(task: TeamTask, verification: Verification) -> Assurance:
     """Grade a task as it becomes done, by the evidence on its last attempt alone."""
     attempt = task.history[-1]
-    if attempt.checks and (passed := vouching(attempt.checks)):
-        # A lead's check that passed before the work shows nothing about the work.
-        telling = not task.lead_wrote_check or (task.baseline and not task.baseline.passed)
-        # One that a deploy has dropped has not seen the work as it was merged.
-        if (task.check and telling) or not passed.isdisjoint(verification.checks):
-            return "checked"
+    if is_checked(task, attempt.checks, verification):
+        return "checked"
     if attempt.agreed:
         return "agreed"
     return "reviewed" if attempt.reviewer_id else "unverified"

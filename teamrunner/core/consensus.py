@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from teamrunner.core import events as ev
 from teamrunner.core.answers import MAX_PHRASE_WORDS, Answer, final_answer, is_refusal
-from teamrunner.core.assurance import vouching
+from teamrunner.core.assurance import is_checked
 from teamrunner.core.roster import Quorum
 from teamrunner.core.state import RunState
 from teamrunner.core.tasks import Attempt, Candidate, Likeness, TeamTask
@@ -16,7 +16,10 @@ from teamrunner.core.text import cut
 TEST_TRIES = 2
 REFUSAL = Likeness("void", why="the reply is a refusal")
 _PROSE = Likeness("prose", why="prose cannot be compared")
-_ACKNOWLEDGEMENT = re.compile(r"(all |task )?(done|ok|okay|completed?|finished|fixed|success)")
+_ACKNOWLEDGEMENT = re.compile(
+    r"\b(done|ok|okay|completed?|finished|success\w*|wrote|written|made"
+    r"|(fix|add|updat|chang|creat|remov|implement|resolv)ed)\b"
+)
 _MAX_SHOWN_CHARS = 300
 
 
@@ -25,7 +28,7 @@ def likeness_of_reply(reply: str) -> Likeness:
     answer = final_answer(reply)
     if answer is None:
         return REFUSAL if is_refusal(reply) else _PROSE
-    if _ACKNOWLEDGEMENT.fullmatch(answer.value):
+    if not answer.value.startswith(("{", "[")) and _ACKNOWLEDGEMENT.search(answer.value):
         return Likeness("prose", why="a reply that only says that it is done cannot be compared")
     return Likeness("answer", value=answer.value, detail=answer.detail)
 
@@ -34,14 +37,15 @@ def for_candidate(event: ev.Event, state: RunState) -> ev.Event:
     """Turn a candidate's failure into its dropping out, unless that is the attempt's end."""
     if not isinstance(event, ev.TaskFailed | ev.TaskRejected):
         return event
-    attempt, quorum = state.board.tasks[event.task_id].history[-1], _quorum(state)
+    task = state.board.tasks[event.task_id]
+    attempt, quorum = task.history[-1], _quorum(state)
     others = [each for each in attempt.candidates if each.number != attempt.candidate]
     if isinstance(event, ev.TaskFailed):
         hopeless = quorum.candidates - attempt.candidate < quorum.size
         ends = event.blocked or (hopeless and not any(each.result for each in others))
         reason = event.error
     else:
-        ends = bool(attempt.agreed) or not _fallbacks(others)
+        ends = bool(attempt.agreed) or not _fallbacks(others, task, state)
         reason = event.feedback
     if ends:
         return event
@@ -69,7 +73,7 @@ def compare(state: RunState, task: TeamTask) -> ev.Event:
     if _can_be_decided(attempt, quorum):
         return then("draw", drawn + 1)
     summary = _why_no_quorum(attempt.candidates, quorum)
-    if fallbacks := _fallbacks(attempt.candidates):
+    if fallbacks := _fallbacks(attempt.candidates, task, state):
         return then("chosen", fallbacks[0].number, summary)
     failures = [each.error for each in attempt.candidates if each.error]
     feedback = "\n\n".join([summary, *failures[-1:]])
@@ -110,7 +114,7 @@ def _witnesses(candidate: Candidate, candidates: Sequence[Candidate], quorum: Qu
     """Say what agrees with a candidate, if that is enough."""
     for likeness in _comparable([candidate]):
         met = f"{likeness.tests - likeness.missed} of {likeness.tests} tests"
-        if likeness.tests and not likeness.missed:
+        if likeness.as_asked and likeness.tests and not likeness.missed:
             return f"candidate {candidate.number} meets {met}"
         count = _count_alike(likeness, candidates)
         # Where every candidate is alike, it is more often the tests that have misread the task.
@@ -132,10 +136,12 @@ def _can_be_decided(attempt: Attempt, quorum: Quorum) -> bool:
     return "code" in kinds or (kinds == {None} and any(each.checks for each in candidates))
 
 
-def _fallbacks(candidates: Sequence[Candidate]) -> list[Candidate]:
+def _fallbacks(candidates: Sequence[Candidate], task: TeamTask, state: RunState) -> list[Candidate]:
     """Return those that may go on with no agreement, the best first."""
     left = [each for each in candidates if _kind(each)]
-    if checked := [each for each in left if vouching(each.checks)]:
+    if checked := [
+        each for each in left if is_checked(task, each.checks, state.started.verification)
+    ]:
         return sorted(checked, key=lambda each: _rank(each, candidates))
     # What cannot be compared does not disagree either, and so is left to the reviewer.
     prose = [each for each in left if _kind(each) == "prose" or _has_prose(each)]
@@ -161,7 +167,7 @@ def _why_no_quorum(candidates: Sequence[Candidate], quorum: Quorum) -> str:
     """Give an input on which they differ, and never what a blind test expects of it."""
     likenesses = _comparable(candidates)
     whys = [each.likeness.why for each in candidates if each.likeness and each.likeness.why]
-    start = f"no {quorum.size} of {len(candidates)} candidates agree"
+    start = f"fewer than {quorum.size} candidates agree"
     for call in next((each.outcomes for each in likenesses if each.outcomes), ()):
         values = dict.fromkeys(each.outcomes.get(call) or "an error" for each in likenesses)
         if len(values) > 1:
@@ -172,4 +178,6 @@ def _why_no_quorum(candidates: Sequence[Candidate], quorum: Quorum) -> str:
     if len(answers) > 1 and not quorum.key:
         shown = (json.dumps(cut(each, _MAX_SHOWN_CHARS), ensure_ascii=False) for each in answers)
         return f"{start}: their answers are {', '.join(shown)}"
+    if any(_kind(each) == "prose" for each in candidates) and not likenesses:
+        start = "nothing is agreed on"
     return f"{start}: {whys[0]}" if whys else start

@@ -12,6 +12,10 @@ from teamrunner.core.text import clean, cut, quote
 _MAX_FINDINGS = 50
 _MAX_PIECES = 20
 _MAX_SHOWN_CHARS = 500
+# A model seldom copies all the words of a requirement.
+_MOST = 2 / 3
+# What a model writes for a part that is missing, and so cannot be quoted.
+_NOTHING = re.compile(r"(?i)n/?a|none|nothing|missing|[(\[].*[)\]]")
 # What a model changes as it copies: spacing, quotation marks, Markdown, and a diff's margin.
 _DRESSING = re.compile(r"""^[-+]|\\[nt]|\*\*|[\s"'`\\\u2018\u2019\u201c\u201d]""", re.MULTILINE)
 _GAP = re.compile(r"\n|\[?(?:\.{3}|…)\]?")
@@ -34,13 +38,10 @@ def with_evidence(verdict: Verdict, reply: str, orders: Orders, texts: Iterable[
     if (findings := _findings(reply)) is None:
         return verdict
     whole, unmet = "\n".join(map(_bare, texts)), [each for each in findings if not each.met]
-    # Nothing may be rejected, or held up, for what its task does not ask.
-    faults = [each for each in unmet if _is_asked(each.requirement, orders)]
+    own = [each for each in unmet if not _is_another_tasks(each.requirement, orders)]
     if verdict.approved:
-        if faults:
-            raise UnusableReply(
-                f"it approves, but says that {quote(faults[0].requirement)} is not met"
-            )
+        if own:
+            raise UnusableReply(f"it approves, but says {quote(own[0].requirement)} is not met")
         # To repeat the task is to quote nothing, but it makes nothing up.
         asked = _bare(f"{orders.own}\n{orders.goal}")
         quotes = [each.quote for each in findings if each.met and _pieces(each.quote)]
@@ -53,10 +54,15 @@ def with_evidence(verdict: Verdict, reply: str, orders: Orders, texts: Iterable[
         return verdict
     if not unmet:
         raise UnusableReply("it rejects, but names no requirement that is not met")
-    if not faults:
+    asked = f"{orders.own}\n{orders.goal}"
+    if not (faults := [each for each in own if _share(each.requirement, asked) >= _MOST]):
         wanted = quote(unmet[0].requirement)
         raise UnusableReply(f"this task does not ask for {wanted}; judge it by its own words alone")
-    if not (shown := [each for each in faults if _is_in(each.quote, whole)]):
+    if not (
+        shown := [
+            each for each in faults if _is_in(each.quote, whole) or _NOTHING.fullmatch(each.quote)
+        ]
+    ):
         raise _not_found(faults[0].quote)
     return Verdict(False, "\n".join(filter(None, [verdict.feedback, *map(_described, shown)])))
 
@@ -97,17 +103,15 @@ def _not_found(text: str) -> UnusableReply:
     )
 
 
-def _is_asked(requirement: str, orders: Orders) -> bool:
-    """Go by its words, most of which must be there, since a model seldom copies them all."""
+def _share(requirement: str, text: str) -> float:
+    """Return the share of a requirement's words that a text has."""
     words = set(_WORD.findall(requirement.casefold()))
+    return len(words.intersection(_WORD.findall(text.casefold()))) / max(len(words), 1)
 
-    def share(text: str) -> float:
-        return len(words.intersection(_WORD.findall(text.casefold()))) / max(len(words), 1)
 
-    own = share(orders.own)
-    if any(share(other) > max(own, 2 / 3) for other in orders.others):
-        return False
-    return share(f"{orders.own}\n{orders.goal}") >= 2 / 3
+def _is_another_tasks(requirement: str, orders: Orders) -> bool:
+    least = max(_share(requirement, orders.own), _MOST)
+    return any(_share(requirement, other) > least for other in orders.others)
 
 
 def _described(fault: _Finding) -> str:

@@ -319,7 +319,9 @@ def blind_tests(
         "arguments, ==, and the literal that it must return.",
     ]
     if attempt.blind_tests:
-        parts.append("The last reply had too few tests in that form. Use no variable or helper.")
+        parts.append(
+            "The tests so far are too few. Use no variable or helper, and expect differing results."
+        )
     return window.fit(parts)
 
 

@@ -9,10 +9,10 @@ from pydantic import BaseModel
 
 from teamrunner.core import events as ev
 from teamrunner.core import prompts
-from teamrunner.core.assurance import is_below, vouching
+from teamrunner.core.assurance import grade_of, is_below
 from teamrunner.core.errors import PlanError, listed
 from teamrunner.core.evidence import with_evidence
-from teamrunner.core.limits import MAX_REPLY_CHARS
+from teamrunner.core.limits import MAX_REPLY_CHARS, TRIES
 from teamrunner.core.outputs import is_hollow, read_output
 from teamrunner.core.plans import (
     OUTPUT_ID,
@@ -399,7 +399,9 @@ def answered(
             tests = cut(_prose(reply), prompts.LAST_REPLY_CHARS)
             return ev.BlindTestsWritten(tests, task_id=task.id, member_id=member_id)
         verdict = read_verdict(reply, task.result or "")
-        if request.orders:
+        # At the last try, even an ill-founded rejection is of more use than the run's end.
+        is_last = len(state.review_failures.get(task.id, ())) >= TRIES - 1
+        if request.orders and (verdict.approved or not is_last):
             verdict = with_evidence(verdict, reply, request.orders, [*_shown(task), *seen])
     except (UnusableReply, PlanError) as error:
         return failed(request, str(error), reply)
@@ -476,14 +478,16 @@ def checked(
     return ev.TaskRejected(feedback_of(checks), checks, diff, task_id=request.task_id)
 
 
-def not_landed(request: CallRequest, reason: str) -> ev.Event:
+def not_landed(request: CallRequest, reason: str, state: RunState) -> ev.Event:
     """Approved work conflicts, or fails a check once it is merged. An attempt has one free redo."""
-    attempt = request.task.history[-1] if request.task else None
-    # A redo is one worker's, so it would lose the grade that the candidates were paid for.
-    if attempt and attempt.agreed and not vouching(attempt.checks):
-        return ev.TaskRejected(_DRAW_AGAIN, task_id=request.task_id or "")
+    task, verification = request.task, state.started.verification
+    assert task
+    # A redo is one worker's, so it loses the grade that the candidates gave.
+    needs_agreement = state.config.require == "agreed" and not verification.final_checks
+    if needs_agreement and grade_of(task, verification) == "agreed":
+        return ev.TaskRejected(_DRAW_AGAIN, task_id=task.id)
     kind = ev.TaskRejected if request.repeat else ev.TaskBounced
-    return kind(reason, task_id=request.task_id or "")
+    return kind(reason, task_id=task.id)
 
 
 def plan_judged(verdict: Verdict, state: RunState) -> ev.Event:

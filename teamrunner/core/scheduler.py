@@ -443,10 +443,11 @@ def _shortfall(state: RunState) -> str:
     ]:
         why += f", and {compared[0]}"
     grade = weakest(state.held.values()) if state.held else state.assurance
+    lacking = "checked" if state.started.verification.quorum else required
     kept = "that work has not landed, and is kept; " if state.held else ""
     return (
         f'the result is "{grade}", and "{required}" is required: {why}; {kept}'
-        f"resume the run with a final check, or start anew with {remedy(required)}"
+        f"resume the run with a final check, or start anew with {remedy(lacking)}"
     )
 
 

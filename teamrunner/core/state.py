@@ -547,7 +547,7 @@ class RunState:
         task = self.board.tasks[task_id]
         landing = call_id(Purpose.LAND, task.history[-1].id, int(task_id in self.board.redos))
         # One that was interrupted may have reached the folder already.
-        if landing in self.interrupted_calls:
+        if landing in self.interrupted_calls or task.history[-1].diff == "":
             return None
         grade = grade_of(task, verification)
         return grade if is_below(grade, required) else None
@@ -658,8 +658,8 @@ class RunState:
     def _withdraw_questions(self, task_id: str | None) -> None:
         """Forget an interrupted call that will not be made again."""
         self.parked.pop(task_id, None)
-        for call_id in {each.call for each in self.questions.values() if each.task_id == task_id}:
-            for asked in self.asked_in.pop(call_id):
+        for id_ in {each.call for each in self.questions.values() if each.task_id == task_id}:
+            for asked in self.asked_in.pop(id_):
                 del self.questions[asked.question.id]
 
     def _on_guidance_given(self, event: ev.GuidanceGiven) -> None:

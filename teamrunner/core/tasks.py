@@ -83,6 +83,7 @@ class Likeness:
         outcomes: By call, the value that came of it, or `None` for an error.
         tests: How many there are for its functions: the goal's examples, and any blind ones.
         missed: How many of those the code does not meet.
+        as_asked: Whether the task or the goal names these functions, and none that is missing.
     """
 
     kind: Literal["answer", "code", "untested", "prose", "void"]
@@ -93,6 +94,7 @@ class Likeness:
     outcomes: dict[str, str | None] = field(default_factory=dict)
     tests: int = 0
     missed: int = 0
+    as_asked: bool = False
     why: str = ""
 
 
@@ -164,9 +166,9 @@ class Attempt:
 
 
 def functions_of(attempt: Attempt) -> tuple[str, ...]:
-    """Return the signatures that its candidates are compared by: those of the first with code."""
+    """Return the signatures that its candidates are compared by: the longest list, or the first."""
     likenesses = (each.likeness for each in attempt.candidates)
-    return next((each.functions for each in likenesses if each and each.functions), ())
+    return max((each.functions for each in likenesses if each), key=len, default=())
 
 
 def attempt_id(task_id: str, number: int) -> str:

@@ -13,7 +13,7 @@ import anyio
 import anyio.to_thread
 from pydantic_core import to_jsonable_python
 
-from teamrunner.core.answers import is_refusal
+from teamrunner.core.answers import is_refusal, states_an_answer
 from teamrunner.core.consensus import REFUSAL, TEST_TRIES, likeness_of_reply
 from teamrunner.core.errors import FatalError, TeamConfigError, describe, leaves
 from teamrunner.core.limits import check_count
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from teamrunner.workspace.git.changes import ChangedFile
 
 MAX_CANDIDATES = 25
-_LACKS = "a candidate lacks the functions that the first one has"
+_LACKS = "a candidate lacks a function that an earlier one has"
 Key = Callable[[TeamTask, Path | None], object]
 
 
@@ -105,7 +105,7 @@ class Comparison:
         orders = "\n\n".join([self.context.goal, self.task.description, self.task.acceptance or ""])
         if self.paths:
             found = await in_thread(
-                behaviour.functions_in_files, self.paths, self.files, self.workspace
+                behaviour.functions_in_files, self.paths, self.files, self.workspace, orders
             )
         else:
             found = await in_thread(
@@ -118,16 +118,20 @@ class Comparison:
         if not 0 < len(found) <= behaviour.MAX_FUNCTIONS:
             what = f"up to {behaviour.MAX_FUNCTIONS} Python functions"
             return Likeness("prose", why=f"with no key=, only a change to {what} can be compared")
+        as_asked = await in_thread(behaviour.are_as_asked, found, orders)
+        if not as_asked and states_an_answer(result):
+            return Likeness("prose", why="an answer that comes with code cannot be compared")
         may_run, sandbox = await self.checker.sandbox_for(self.worker)
         if not may_run:
             return Likeness("prose", why=f"the code was not run, as {NO_SANDBOX}")
-        signatures = functions_of(attempt) or tuple(self.mask(each.signature) for each in found)
-        names = [each.partition("(")[0] for each in signatures]
-        if sorted(names) != sorted(each.name for each in found):
+        names, signatures = [each.name for each in found], functions_of(attempt)
+        if not {each.partition("(")[0] for each in signatures}.issubset(names):
             return Likeness("void", why=_LACKS)
+        if len(names) > len(signatures):
+            signatures = tuple(self.mask(each.signature) for each in found)
         if tests := await in_thread(behaviour.read_tests, attempt.blind_tests, names, orders):
             likeness = await behaviour.behaviour_of(found, tests, orders, sandbox, self.mask)
-            return replace(likeness, functions=signatures)
+            return replace(likeness, functions=signatures, as_asked=as_asked)
         if len(attempt.blind_tests) < TEST_TRIES:
             examples = await in_thread(behaviour.examples_of, names, orders)
             return Likeness("untested", functions=signatures, tests=len(examples))

@@ -517,7 +517,7 @@ class Performer:
         unchecked = not passed.issuperset(self._state.started.verification.checks)
         if self._worker_of(task) in self._in_place:
             if unchecked and call.workspace and (feedback := await verify(call.workspace)):
-                return requests.not_landed(call.request, feedback)
+                return requests.not_landed(call.request, feedback, self._state)
             return ev.TaskLanded(None, task_id=task.id)
         checking, diff = verify if self._has_checks(task) else None, task.history[-1].diff
         confirm = self._journal.flush if self._journal else None
@@ -526,7 +526,7 @@ class Performer:
         )
         if isinstance(outcome, Landed):
             return ev.TaskLanded(outcome.commit, outcome.files, task_id=task.id)
-        return requests.not_landed(call.request, self._mask(outcome.reason))
+        return requests.not_landed(call.request, self._mask(outcome.reason), self._state)
 
     async def _check(
         self, task: TeamTask | None, workspace: Path | None

@@ -51,6 +51,8 @@ async def reviewed(model, result=TIP, folder=None, *, rules=None, **options):
         (verdict(True, (SLEEP, "yes", "bedtime")), "needs"),
         (verdict(False, ("a tip for sleeping", False, "even at weekends")), "task_rejected"),
         (verdict(False, (SLEEP, False, "")), "task_rejected"),
+        (verdict(False, (SLEEP, False, "N/A")), "task_rejected"),
+        (verdict(True, (SLEEP, True, "bedtime"), ("Is sound advice", False, "")), "is not met"),
         (verdict(False, (SLEEP, True, "bedtime")), "names no requirement"),
         (verdict(False, (MONEY, False, "")), "does not ask for"),
         (verdict(False, ("Cite a medical study", False, "")), "does not ask for"),
@@ -67,6 +69,14 @@ async def test_the_worker_is_told_what_a_rejection_rests_on():
     assert event.feedback == f"So.\nNot met: {SLEEP}\n  See: at weekends"
 
 
+@pytest.mark.parametrize(("approved", "ending"), [(False, "max_rounds"), (True, "error")])
+async def test_only_a_rejection_stands_with_no_evidence_at_the_last_try(approved, ending):
+    model = ScriptedModel(TIP, reviewer=verdict(approved, (SLEEP, approved, "Drink coffee")))
+    runner = TeamRunner.create(model, config=TeamConfig(max_rounds=1))
+    result = await runner.run_until_done(GOAL, tasks=[SLEEP])
+    assert (result.stop_reason, result.usage.calls) == (ending, 4)
+
+
 async def test_a_leads_only_task_is_the_whole_goal_for_worker_and_reviewer():
     model = ScriptedModel(TIP, lead=plan(task(SLEEP)), reviewer=verdict(False, (MONEY, False, "")))
     runner = TeamRunner.create(model, config=TeamConfig(max_rounds=1))
@@ -74,6 +84,10 @@ async def test_a_leads_only_task_is_the_whole_goal_for_worker_and_reviewer():
     _, work, review = (request.messages[0].text for request in model.requests)
     assert work.startswith("Do all of this goal")
     assert "task was all of that goal" in review
+
+
+async def no_sandbox():
+    return None
 
 
 def running(command, quote):
@@ -102,11 +116,15 @@ async def test_nothing_that_it_writes_reaches_the_folder(require, tmp_path, isol
 @pytest.mark.parametrize("in_folder", [False, True])
 @pytest.mark.parametrize("rules", [None, Permissions(ask=["bash"]), Permissions(deny=["bash"])])
 async def test_it_has_no_shell_that_needs_a_yes(monkeypatch, tmp_path, rules, in_folder):
-    async def none():
-        return None
-
     if rules is None:
-        monkeypatch.setattr(sandbox, "find_sandbox", none)
+        monkeypatch.setattr(sandbox, "find_sandbox", no_sandbox)
     model = ScriptedModel("APPROVED")
     await reviewed(model, "def f(): pass", tmp_path if in_folder else None, rules=rules)
+    assert "bash" not in [tool.name for tool in model.requests[0].tools]
+
+
+async def test_with_neither_a_copy_nor_a_sandbox_it_has_no_shell(monkeypatch, tmp_path):
+    monkeypatch.setattr(sandbox, "find_sandbox", no_sandbox)
+    model, rules = ScriptedModel("APPROVED"), Permissions(allow=["bash"])
+    await reviewed(model, folder=tmp_path, rules=rules, isolation=InPlace())
     assert "bash" not in [tool.name for tool in model.requests[0].tools]

@@ -89,10 +89,37 @@ async def test_the_goals_examples_are_no_blind_tests():
     assert "no usable blind tests" in task.history[0].comparison
 
 
-@pytest.mark.parametrize("first", [OSError("down"), "def double(n): pass", '{"tests": ["1 +"]}'])
+HALVE = "```python\ndef halve(n):\n    return n / 2\n```"
+HALVES = json.dumps({"tests": [f"assert halve({2 * n}) == {n}" for n in range(3)]})
+
+
+@pytest.mark.parametrize(
+    ("goal", "candidates", "accepted"),
+    [
+        ("Write double(n) and halve(n).", [GOOD, GOOD + "\n" + HALVE], 2),
+        ("Write:\ndef double(n): ...\ndef halve(n): ...", [GOOD, GOOD + "\n" + HALVE], 2),
+        ("Write double(n).\ndef halve(n):\n    return n * 0.5", [GOOD + "\n" + HALVE], 1),
+        ("Write a function that doubles a number.", [GOOD], 2),
+        ("What is twice 21? You may use Python.", [f"{GOOD}\nThe answer is 999."], None),
+    ],
+)
+async def test_blind_tests_alone_vouch_only_for_just_what_was_asked(goal, candidates, accepted):
+    task, _ = await compared([TRUE, HALVES], *candidates, goal=goal)
+    assert (task.history[0].candidate if task.assurance == "agreed" else None) == accepted
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        OSError("down"),
+        "def double(n): pass",
+        '{"tests": ["1 +"]}',
+        blind(9, 9, 9).replace("(", "(1"),
+    ],
+)
 async def test_tests_of_no_use_are_asked_for_again(first):
-    task, _ = await compared([first, f"Sure:\n```json\n{TRUE}\n```"], GOOD)
-    assert task.assurance == "agreed"
+    task, coder = await compared([first, f"Sure:\n```json\n{TRUE}\n```"], GOOD)
+    assert (task.assurance, len(coder.tests.calls)) == ("agreed", 2)
 
 
 @pytest.mark.parametrize(
@@ -111,7 +138,7 @@ async def test_tests_of_no_use_are_asked_for_again(first):
     ],
 )
 async def test_code_that_misbehaves_or_does_nothing_agrees_with_no_copy_of_itself(body):
-    task, _ = await compared([blind(0, 0, 0)], f"def double(n):\n    {body}")
+    task, _ = await compared([TRUE], f"def double(n):\n    {body}")
     assert task.assurance == "unverified"
 
 

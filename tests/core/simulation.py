@@ -145,7 +145,7 @@ def answer(request, state, case, rng, troubled):
         case Purpose.WORK if troubled and request.member.id != "lead" and rng.random() < 0.15:
             return requests.failed(request, "it cannot be done", blocked=True), BLOCKED
         case Purpose.LAND if troubled:
-            return requests.not_landed(request, "conflict"), False
+            return requests.not_landed(request, "conflict", state), False
         case Purpose.LAND:
             return ev.TaskLanded("c", (request.task_id,), task_id=request.task_id), True
         case Purpose.APPROVE:

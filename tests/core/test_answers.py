@@ -41,6 +41,8 @@ DIFFERENT = [
     ("no", "No one knows"), ("0.33", "1/3"), ("12345678901234567890", "12345678901234567891"),
 ]  # fmt: skip
 NONE = [
+    "function f(a) {\n  let answer = 0;\n  for (const x of a) answer += x;\n  return answer;\n}",
+    "def f(a):\n    answer = 0\n    return answer + a",
     "", " \n", "...", "<think>It is 5", "I don't know.", "Unknown", "N/A", "Answer: unknown",
     "I'm sorry, but I can't help with that.", "No, I cannot do that.", "The answer is:",
     "I cannot answer that.\n\nSo call 112.", "It cannot be determined.", "Which file?",

@@ -21,7 +21,7 @@ from tests.core.simulation import MAX_STEPS, RULES, begin, case_of, picture
 LIKENESSES = {
     "answer": [Likeness("answer", value=value) for value in "aab"],
     "code": [
-        Likeness("code", outcomes={"f(1)": value}, tests=6, missed=missed)
+        Likeness("code", outcomes={"f(1)": value}, tests=6, missed=missed, as_asked=True)
         for value, missed in [("a", 1), ("a", 1), ("b", 0), ("c", 3), ("c", 3)]
     ],
     "prose": [Likeness("prose")] * 3,
@@ -108,7 +108,7 @@ class Drawing:
                 likeness = task and self.note_check(request, passed=not troubled)
                 return requests.checked(request, results, None, likeness)
             case Purpose.LAND if troubled:
-                return requests.not_landed(request, "conflict")
+                return requests.not_landed(request, "conflict", self.scheduler.state)
             case Purpose.LAND:
                 return ev.TaskLanded("c", (), task_id=task.id)
             case _ if troubled and rng.random() < 0.5:

@@ -4,6 +4,7 @@ import pytest
 
 from teamrunner import (
     Agent,
+    Consensus,
     InPlace,
     Permissions,
     SQLiteStore,
@@ -67,6 +68,12 @@ async def test_a_leads_check_counts_only_if_it_failed_before(tmp_path, options, 
     assert (grades(result), result.rounds) == (([grade], grade), 2)
     (baseline,) = (each for each in events if each.type == "baseline_checked")
     assert baseline.check.passed == (grade == "reviewed")
+
+
+async def test_a_leads_check_that_passed_before_lets_no_lone_candidate_through(tmp_path):
+    consensus = Consensus(2, key=lambda task, workspace: len(task.history[-1].candidates))
+    result, _ = await run(led(tmp_path, "true", consensus=consensus))
+    assert (result.stop_reason, result.changed_files) == ("max_rounds", [])
 
 
 async def test_what_a_check_writes_before_the_work_does_not_land(tmp_path):

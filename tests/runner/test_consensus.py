@@ -70,7 +70,7 @@ async def test_workers_take_turns():
     assert [each.member_id for each in done.history[0].candidates][:2] == ["worker", "other"]
 
 
-@pytest.mark.parametrize("reply", [PROSE, "Done."])
+@pytest.mark.parametrize("reply", [PROSE, "Done.", "I fixed the bug."])
 async def test_what_cannot_be_compared_is_left_to_the_reviewer(reply):
     reviewer = Script("REJECTED: dull", "APPROVED")
     result, _ = await drawn(*map(reply.format, "abc"), reviewer=reviewer)

@@ -17,7 +17,7 @@ from teamrunner import (
 from teamrunner.testing import ScriptedModel
 from teamrunner.workspace.sandbox import find_sandbox
 from tests.support.copies import copying, sh
-from tests.support.teams import Script
+from tests.support.teams import Script, task
 from tests.support.verified import run, write
 
 pytestmark = pytest.mark.anyio
@@ -34,7 +34,7 @@ def writing(*texts):
     return work
 
 
-def by_text(task, workspace):
+def by_text(_, workspace):
     return (workspace / "out.txt").read_text()
 
 
@@ -73,10 +73,24 @@ async def test_work_below_the_required_grade_stays_out_of_the_folder(folder):
     assert not (folder / "out.txt").exists()
 
 
+AREA = "def area(r):\n    return math.pi * r * r\n"
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(("more", "grade"), [({}, "agreed"), ({"run.sh": "x"}, "unverified")])
-async def test_python_functions_agree_if_they_are_all_of_the_change(folder, require, more, grade):
+@pytest.mark.parametrize(
+    ("orders", "more", "grade"),
+    [
+        ("Write twice(n)", {}, "agreed"),
+        ("Write twice(n)", {"run.sh": "x"}, "unverified"),
+        ("Write twice(n)", {"area.py": AREA}, "unverified"),
+        ("What is twice 21?", {}, "unverified"),
+    ],
+)
+async def test_python_functions_agree_if_they_are_all_of_the_work(
+    folder, require, orders, more, grade
+):
     require(await find_sandbox(), "bubblewrap")
+    (folder / "area.py").write_text(f"import math\n{AREA}")
 
     async def work(prompt):
         if not (number := current_call().candidate):
@@ -84,9 +98,31 @@ async def test_python_functions_agree_if_they_are_all_of_the_change(folder, requ
             return json.dumps({"tests": [f"assert twice({n}) == {n * 2}" for n in range(3)]})
         return await write({"twice.py": f"def twice(n):\n    return n * {number}\n", **more})
 
-    result, _ = await run(copying(folder, work, consensus=Consensus(3)), "a")
+    result, _ = await run(copying(folder, work, consensus=Consensus(3)), orders)
     assert (result.success, result.assurance) == (True, grade)
-    assert more or "n * 2" in (folder / "twice.py").read_text()
+    assert grade != "agreed" or "n * 2" in (folder / "twice.py").read_text()
+
+
+@pytest.mark.parametrize(
+    ("required", "attempts", "grade"), [(None, 1, "unverified"), ("agreed", 2, "agreed")]
+)
+async def test_agreed_work_that_conflicts_is_drawn_again_only_if_it_must_be(
+    folder, required, attempts, grade
+):
+    async def work(prompt):
+        if current_call().attempt == 1 and current_call().candidate == 2:
+            (folder / "out.txt").write_text("the user's")
+        return await write({"out.txt": "ours"})
+
+    runner = copying(folder, work, consensus=Consensus(2, key=by_text), require=required)
+    result, _ = await run(runner, "a")
+    assert (result.success, result.rounds, result.assurance) == (True, attempts, grade)
+
+
+async def test_a_task_that_changes_nothing_holds_up_no_other(folder):
+    runner = copying(folder, Script("Done."), consensus=Consensus(2), require="agreed")
+    result, _ = await run(runner, task("a"), task("b", "a"))
+    assert (result.stop_reason, len(result.done_tasks)) == ("low_assurance", 2)
 
 
 async def test_workers_in_place_cannot_be_candidates(folder):
