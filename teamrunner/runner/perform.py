@@ -466,12 +466,15 @@ class Performer:
         patch = await repository.patch_of(task.id) if repository else None
         if repository and not self._saves_work:
             self._patches[task.id, request.candidate] = patch
+        paths: Sequence[str] = ()
+        if repository and patch:
+            paths = await anyio.to_thread.run_sync(repository.relative, patch.edits)
         assert request.goal_context
         comparison = Comparison(
             task,
             request.goal_context,
             call.workspace,
-            repository.relative(patch.edits) if repository and patch else (),
+            paths,
             await repository.changed_files(task.id, [".py"]) if repository else (),
             self._checker,
             self._members.get(task.history[-1].member_id),

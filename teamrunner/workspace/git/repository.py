@@ -630,7 +630,7 @@ class RunRepository:
         return Landed(landed, self.relative(self._landed_by(task_id)))
 
     def relative(self, edits: Edits) -> tuple[str, ...]:
-        """Return the paths as seen from the workspace."""
+        """Return the paths as seen from the workspace. This blocks."""
         return tuple(clean(relpath(path, self._checkout.prefix or ".")) for path in edits)
 
     def _landed_by(self, task_id: str) -> Edits:
