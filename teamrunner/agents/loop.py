@@ -35,7 +35,7 @@ from teamrunner.calls.task_group import plain_task_group
 from teamrunner.core.content import Attachment
 from teamrunner.core.errors import BudgetExhausted, LLMError, TaskBlocked, describe, unknown
 from teamrunner.core.events import ToolCalled, ToolReturned
-from teamrunner.core.prompts import QUOTED_VERDICT_SCHEMA, VERDICT_SCHEMA
+from teamrunner.core.prompts import least_of
 from teamrunner.core.text import clean, cut, fence, not_the_users, quote
 from teamrunner.core.tool_schema import ToolSchema
 from teamrunner.llm.protocol import (
@@ -261,9 +261,7 @@ class Conversation:
         return text if text.strip() and not self._is_written_call(text) else ""
 
     def _fits_schema(self, text: str) -> bool:
-        # A verdict is read in its plain form too.
-        schema = VERDICT_SCHEMA if self._schema == QUOTED_VERDICT_SCHEMA else self._schema
-        return schema is None or has_required_keys(text, schema)
+        return self._schema is None or has_required_keys(text, least_of(self._schema))
 
     def _final(self, text: str) -> str:
         # Some models give their report beside their last tool calls, and then only say "Done".

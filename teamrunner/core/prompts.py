@@ -60,6 +60,7 @@ _APPROACHES = (
     "Take another approach than the first that comes to mind.",
 )
 _BLIND_TESTS = 6
+_CHARS_A_REQUIREMENT = 100
 _INLINE_ARGUMENT_CHARS = 300
 _ESCAPES = {ord(char): f"\\u{ord(char):04x}" for char in "<\x85\u2028\u2029"}
 _OUTCOMES = {True: "ok", False: "failed", None: "interrupted"}
@@ -94,12 +95,24 @@ VERDICT_SCHEMA = _object(feedback={"type": "string"}, approved={"type": "boolean
 _FINDING = _object(
     requirement={"type": "string"}, met={"type": "boolean"}, result_says={"type": "string"}
 )
-# With the evidence first, a small model hunts for faults, and rejects a third of what is right.
-QUOTED_VERDICT_SCHEMA = _object(
-    feedback={"type": "string"},
-    evidence={"type": "array", "items": _FINDING, "minItems": 1, "maxItems": 20},
-    approved={"type": "boolean"},
-)
+
+
+def quoted_verdict_schema(task: str) -> dict[str, Any]:
+    """Describe a verdict with its evidence, in as many items as the task's words can ask for.
+
+    With more room, a small model makes up requirements until its reply is cut off. With the
+    evidence first, it hunts for faults, and rejects much that is right.
+    """
+    most = min(3 + len(task) // _CHARS_A_REQUIREMENT, 20)
+    evidence = {"type": "array", "items": _FINDING, "minItems": 1, "maxItems": most}
+    return _object(feedback={"type": "string"}, evidence=evidence, approved={"type": "boolean"})
+
+
+def least_of(schema: dict[str, Any]) -> dict[str, Any]:
+    """Return what a reply to the schema must have. A verdict is read in its plain form too."""
+    evidence = schema.get("properties", {}).get("evidence")
+    is_verdict = isinstance(evidence, dict) and evidence.get("items") == _FINDING
+    return VERDICT_SCHEMA if is_verdict else schema
 
 
 def blind_tests_schema(attempt: Attempt) -> dict[str, Any]:

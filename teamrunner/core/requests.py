@@ -259,14 +259,13 @@ def _review(state: RunState, member: MemberInfo, task: TeamTask) -> Start:
         quotes=member.quotes,
         whole=_is_whole_goal(state, task),
     )
-    schema = prompts.QUOTED_VERDICT_SCHEMA if member.quotes else prompts.VERDICT_SCHEMA
     request = CallRequest(
         Purpose.REVIEW,
         member,
         task,
         task.attempts,
         prompt,
-        schema,
+        prompts.VERDICT_SCHEMA,
         repeat,
         cuts=window.cuts,
         candidate=candidate,
@@ -278,6 +277,8 @@ def _review(state: RunState, member: MemberInfo, task: TeamTask) -> Start:
         others = [] if task.combines else _others(state, task)
         described = tuple(each.description[:1_000] for each in others)
         request.orders = Orders(own, state.started.goal, described)
+        asked = own if others else f"{own}\n{state.started.goal}"
+        request.output_schema = prompts.quoted_verdict_schema(asked)
     return ev.ReviewStarted(task_id=task.id, member_id=member.id), request
 
 
