@@ -40,6 +40,7 @@ from teamrunner.calls.executor import BuiltinExecutor, Opened, Resources
 from teamrunner.calls.interception import keep_secret
 from teamrunner.core.errors import TeamConfigError, UnfinishedError
 from teamrunner.core.limits import check_count, check_temperature
+from teamrunner.core.prompts import with_quotes_from
 from teamrunner.core.roster import TeamRole
 from teamrunner.core.stages import CallRequest, Purpose
 from teamrunner.llm.prices import Price
@@ -289,6 +290,10 @@ class _OpenSession:
             board = board_for(served) if self.leaves_notes and not served.candidate else ""
             if self.may_block:
                 talk, way_out = [*talk, REPORT_BLOCKED], f"\n\n{WAY_OUT}"
+        schema = _schema_for(prompt, asked)
+        # With no folder, there is little but the result to quote.
+        if schema and served and served.task and _is_local(client) and not folder:
+            schema = with_quotes_from(schema, served.task.result or "")
         conversation = Conversation(
             client,
             _varied(self.request, client) if asked and _is_redrawn(asked) else self.request,
@@ -297,7 +302,7 @@ class _OpenSession:
             talk=[*talk, LEAVE_NOTE] if board else talk,
             board=board,
             listener=Listener(served),
-            schema=_schema_for(prompt, asked),
+            schema=schema,
             cuts={name: cut for name, cut in asked.cuts.items() if name in prompt} if asked else {},
             secrets=self.tools.secrets,
             durable=call if self.saves_steps else None,

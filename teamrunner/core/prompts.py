@@ -5,8 +5,10 @@ cut. All else that is quoted shares the room left.
 """
 
 import json
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import asdict, dataclass
+from itertools import islice
 from typing import Any
 
 from teamrunner.core.errors import listed
@@ -61,6 +63,8 @@ _APPROACHES = (
 )
 _BLIND_TESTS = 6
 _CHARS_A_REQUIREMENT = 100
+_QUOTE_CHARS = 100
+_MAX_QUOTES = 200
 _INLINE_ARGUMENT_CHARS = 300
 _ESCAPES = {ord(char): f"\\u{ord(char):04x}" for char in "<\x85\u2028\u2029"}
 _OUTCOMES = {True: "ok", False: "failed", None: "interrupted"}
@@ -87,8 +91,9 @@ def _object(**properties: Any) -> dict[str, Any]:
     }
 
 
-# Held to strings, a small model that wants to write a number writes "{0}".
-_ID = {"anyOf": [{"type": "integer"}, {"type": "string"}]}
+# Where it may write a string, a small model that wants a number writes "{0}" or "id:1".
+_NUMBER = {"type": "integer"}
+_ID = {"anyOf": [_NUMBER, {"type": "string"}]}
 
 # Keys are generated in this order, so the reasons come before the decision.
 VERDICT_SCHEMA = _object(feedback={"type": "string"}, approved={"type": "boolean"})
@@ -108,10 +113,23 @@ def quoted_verdict_schema(task: str) -> dict[str, Any]:
     return _object(feedback={"type": "string"}, evidence=evidence, approved={"type": "boolean"})
 
 
+def with_quotes_from(schema: dict[str, Any], result: str) -> dict[str, Any]:
+    """Let a verdict quote only the result's own lines. A small model rewords what it copies."""
+    if least_of(schema) is schema:
+        return schema
+    pieces = (each.strip()[:_QUOTE_CHARS] for each in re.split(r"\n|(?<=[.!?]) ", result))
+    lines = [*islice(dict.fromkeys(p for p in pieces if any(map(str.isalnum, p))), _MAX_QUOTES)]
+    said = {"type": "string", "enum": [*lines, ""]}
+    finding = _object(**_FINDING["properties"] | {"result_says": said})
+    evidence = schema["properties"]["evidence"] | {"items": finding}
+    return _object(**schema["properties"] | {"evidence": evidence}) if lines else schema
+
+
 def least_of(schema: dict[str, Any]) -> dict[str, Any]:
     """Return what a reply to the schema must have. A verdict is read in its plain form too."""
     evidence = schema.get("properties", {}).get("evidence")
-    is_verdict = isinstance(evidence, dict) and evidence.get("items") == _FINDING
+    finding = evidence.get("items") if isinstance(evidence, dict) else None
+    is_verdict = isinstance(finding, dict) and finding.get("required") == _FINDING["required"]
     return VERDICT_SCHEMA if is_verdict else schema
 
 
@@ -129,7 +147,7 @@ def _tests_to_write(attempt: Attempt) -> int:
     return wanted + min(max(likeness.tests - 2, 0) if likeness else 0, _BLIND_TESTS)
 
 
-def _workers_differ(workers: Collection[MemberInfo]) -> bool:
+def workers_differ(workers: Collection[MemberInfo]) -> bool:
     """Say whether naming a worker can help. Among equals it only keeps the others idle."""
     return len({(worker.description, worker.tools) for worker in workers}) > 1
 
@@ -139,20 +157,25 @@ def checks_are_of_use(workers: Collection[MemberInfo]) -> bool:
     return any(worker.runs_commands for worker in workers)
 
 
+def _next_id(taken: Iterable[str]) -> int:
+    return max((int(id_) for id_ in taken if id_.isdecimal()), default=0) + 1
+
+
 def plan_schema(
     workers: Collection[MemberInfo],
     room: int,
     flags: Sequence[str] = (),
     failed: Sequence[str] = (),
+    taken: Collection[str] = (),
 ) -> dict[str, Any]:
-    """Describe a plan of at most `room` tasks with these `flags`, for any tasks that `failed`."""
+    """Describe a plan of at most `room` tasks with these `flags`, and none of the ids `taken`."""
     fields: dict[str, Any] = {
-        "id": _ID,
+        "id": {**_NUMBER, "minimum": _next_id(taken)} if taken else _NUMBER,
         "description": {"type": "string"},
-        "depends_on": {"type": "array", "items": _ID},
+        "depends_on": {"type": "array", "items": _ID if taken else _NUMBER},
         **{flag: {"type": "boolean"} for flag in flags},
     }
-    if _workers_differ(workers):
+    if workers_differ(workers):
         fields["assignee"] = {"type": "string", "enum": [worker.id for worker in workers]}
     if checks_are_of_use(workers):
         fields["check"] = {"type": ["string", "null"]}
@@ -172,13 +195,11 @@ def plan(
     notes: Sequence[Part] = (),
     updates: Updates = NO_UPDATES,
 ) -> str:
-    assignee = ' Add "assignee", the worker who should do it.' if _workers_differ(workers) else ""
+    assignee = ' Add "assignee", the worker who should do it.' if workers_differ(workers) else ""
     # A small model copies the form, so the form has each flag at its safe value.
     samples = [sample | dict.fromkeys(flags, False) for sample in SAMPLE_TASKS]
-    if updates.follow_ups:
-        # It copies the ids too, and the first few are taken by now.
-        taken = (int(task.id) for task in posted if task.id.isdecimal())
-        samples = [s | {"id": n} for n, s in enumerate(samples, max(taken, default=0) + 1)]
+    # It copies the ids too.
+    samples = [s | {"id": n} for n, s in enumerate(samples, _next_id(task.id for task in posted))]
     form = json.dumps({"tasks": samples}, separators=(",", ":"))
     parts: list[Part] = [
         "Split the goal into tasks for workers: one task for each thing that the goal asks for, "
@@ -192,7 +213,7 @@ def plan(
         fence("goal", goal),
         *_follow_ups(updates.follow_ups),
     ]
-    if _workers_differ(workers) or any(worker.description or worker.tools for worker in workers):
+    if workers_differ(workers) or any(worker.description or worker.tools for worker in workers):
         parts.append([_introduce(worker) for worker in workers])
     if checks_are_of_use(workers):
         able = [worker.id for worker in workers if worker.runs_commands]
@@ -328,8 +349,8 @@ def blind_tests(
         f"Write {_tests_to_write(attempt)} tests that cover them all, each unlike the others and "
         "unlike any example above: usual cases first, then edge cases that the goal allows. "
         "Keep the inputs small. "
-        'Reply with only JSON, on one line. Each of "tests" is Python: assert, a call with literal '
-        "arguments, ==, and the literal that it must return.",
+        'Reply with only JSON, on one line. Each of "tests" has the form '
+        '"name(arguments) == value", with Python literals alone.',
     ]
     if attempt.blind_tests:
         parts.append(

@@ -1,5 +1,6 @@
 """For each stage, the request that makes its call, and the event that the call's outcome means."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, islice
@@ -43,6 +44,9 @@ from teamrunner.core.window import Window
 # The event that begins a call, and the request for it.
 Start = tuple[ev.Event, CallRequest]
 
+_ONE_FUNCTION = re.compile(
+    r"(?i)\s*(write|implement|complete|create) (an?|one|this|the) (\w+ )?function\b"
+)
 _COMMIT_CHARS = 2_000
 _MAX_TASKS_COMPARED = 100
 _SUBJECT_CHARS = 72
@@ -61,6 +65,8 @@ def plan(state: RunState, lead: MemberInfo) -> Start:
     failed = state.exhausted() if state.planned else []
     posted = [task for task in state.board.work.values() if not task.replaced_by]
     room = max((state.plan_rules.max_tasks or 0) - len(state.board.work) + len(failed), 0)
+    if _is_one_piece(state):
+        room = min(room, 1)
     flags = ["combines"] if room + len(posted) > 1 else []
     checked = verification.checks or verification.final_checks or prompts.checks_are_of_use(workers)
     if checked and state.has_files and not _is_replan(state):
@@ -81,7 +87,9 @@ def plan(state: RunState, lead: MemberInfo) -> Start:
     prompt = prompts.plan(
         window, state.started.goal, workers, posted, room, flags, failure, notes, updates
     )
-    schema = prompts.plan_schema(workers, room, flags, [task.id for task in failed])
+    schema = prompts.plan_schema(
+        workers, room, flags, [task.id for task in failed], state.board.work
+    )
     request = CallRequest(
         Purpose.PLAN, lead, None, attempt, prompt, schema, state.plan_replies, cuts=window.cuts
     )
@@ -321,8 +329,22 @@ def _updates(
 
 def _is_whole_goal(state: RunState, task: TeamTask) -> bool:
     """Say whether the lead's plan is this one task. A caller's one task is meant as it is."""
-    started, work = state.started, state.board.work
-    return len(work) == 1 and task.id in work and not (started.plan or started.tasks)
+    started, board = state.started, state.board
+    is_alone = len(board.work) - board.replaced == 1 and task.id in board.work
+    return is_alone and not (started.plan or started.tasks)
+
+
+def _is_one_piece(state: RunState) -> bool:
+    """Say whether the goal is one function, with no file in which steps could build it up.
+
+    Whatever it is told, a small model often splits that into steps, whose results are fragments.
+    """
+    apart = (
+        state.has_files
+        or state.follow_ups
+        or prompts.workers_differ(state.workers.members.values())
+    )
+    return not apart and bool(_ONE_FUNCTION.match(state.started.goal))
 
 
 def _is_replan(state: RunState) -> bool:

@@ -86,6 +86,17 @@ async def test_a_leads_only_task_is_the_whole_goal_for_worker_and_reviewer():
     assert "task was all of that goal" in review
 
 
+@pytest.mark.parametrize("name", ["local/medium", "openai/large"])
+async def test_only_a_local_model_is_held_to_the_results_own_lines(name):
+    model = ScriptedModel("APPROVED")
+    model.model = name
+    await reviewed(model, "Sleep well. Rise early.\n```\n")
+    evidence = model.requests[0].output_schema["properties"]["evidence"]
+    quotes = evidence["items"]["properties"]["result_says"].get("enum")
+    assert quotes == (["Sleep well.", "Rise early.", ""] if "local" in name else None)
+    assert evidence["maxItems"] == 3
+
+
 async def no_sandbox():
     return None
 

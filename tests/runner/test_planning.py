@@ -129,3 +129,17 @@ async def test_a_task_posted_during_a_run_is_done_in_it(in_thread):
     worker = Script(lambda _: anyio.to_thread.run_sync(post) if in_thread else post(), echo)
     runner = runner_of(worker, max_tasks=2)
     assert (await runner.run_until_done("goal", tasks=["A"])).output == "posted\n\ndid B"
+
+
+@pytest.mark.parametrize(
+    ("goal", "is_one"),
+    [("Write a Python function that sorts", True), ("Write three functions that sort", False)],
+)
+async def test_a_lead_is_asked_for_one_task_for_one_function_and_for_new_ids(goal, is_one):
+    lead, worker = Script(plan(task("7")), plan(task("8"))), Script("", "sorted")
+    await runner_of(worker, lead=lead, max_rounds=1, max_replans=1).run_until_done(goal)
+    first, again = (call.output_schema["properties"]["tasks"] for call in lead.calls)
+    assert (first["maxItems"] == 1, again["maxItems"] == 1) == (is_one, is_one)
+    assert again["items"]["properties"]["id"]["minimum"] == 8
+    assert '{"id":8,' in lead.prompts[1]
+    assert worker.prompts[1].startswith("Do all of this goal")
