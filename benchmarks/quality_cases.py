@@ -40,8 +40,9 @@ def write_cases(folder: Path, name: str, problems: list[dict[str, str]]) -> None
 
 
 def sample(problems: list[dict[str, str]]) -> list[dict[str, str]]:
-    chosen = random.Random(0).sample(range(len(problems)), min(REPORTED, len(problems)))
-    return [problems[number] for number in sorted(chosen)]
+    """Take the end of a seeded order, whose first 30 have been tuned on too."""
+    order = random.Random(0).sample(range(len(problems)), len(problems))
+    return [problems[number] for number in sorted(order[-REPORTED:])]
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
 """`teamrunner run` from a clone, with nothing installed beforehand.
 
-python3 scripts/run.py "GOAL" --model local/small
+python3 scripts/run.py "GOAL" --model local/medium
 """
 
 import os

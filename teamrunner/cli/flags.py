@@ -23,7 +23,7 @@ Typed = Mapping[str, Any]
 EXAMPLE_MODEL = "anthropic/claude-sonnet-5-5"
 _NO_MODEL = (
     f"choose a model with --model or TEAMRUNNER_MODEL: {EXAMPLE_MODEL} or "
-    "openai/gpt-5.4-mini (with an API key), ollama/NAME, or local/small (a 3.4 GB download)"
+    "openai/gpt-5.4-mini (with an API key), ollama/NAME, or local/medium (a 6.2 GB download)"
 )
 DEFAULT_MAX_AGENTS = 10
 STORE_VARIABLE = "TEAMRUNNER_STORE"
@@ -64,7 +64,7 @@ class TeamFlags:
     model: str | None = _flag(
         None,
         "PROVIDER/NAME",
-        f"Such as {EXAMPLE_MODEL}, ollama/NAME or local/small.",
+        f"Such as {EXAMPLE_MODEL}, ollama/NAME or local/medium.",
         envvar="TEAMRUNNER_MODEL",
     )
     base_url: str | None = _flag(None, "URL", "The provider's endpoint, if not its usual one.")

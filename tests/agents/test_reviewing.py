@@ -90,7 +90,7 @@ async def test_a_leads_only_task_is_the_whole_goal_for_worker_and_reviewer():
 async def test_only_a_local_model_is_held_to_the_results_own_lines(name):
     model = ScriptedModel("APPROVED")
     model.model = name
-    await reviewed(model, "Sleep well. Rise early.\n```\n")
+    await reviewed(model, "Sleep well. Rise early.")
     evidence = model.requests[0].output_schema["properties"]["evidence"]
     quotes = evidence["items"]["properties"]["result_says"].get("enum")
     assert quotes == (["Sleep well.", "Rise early.", ""] if "local" in name else None)

@@ -69,7 +69,7 @@ def test_a_refused_key_is_a_wrong_setup(cli, model):
 @pytest.mark.parametrize(
     ("arguments", "advice"),
     [
-        (["Go", "--model", ""], "local/small (a 3.4 GB download)"),
+        (["Go", "--model", ""], "local/medium (a 6.2 GB download)"),
         (["Go", "--model", "gpt"], '--model must be "provider/name"'),
         (["Go", "--model", "anthropic/claude"], "set ANTHROPIC_API_KEY\n"),
         (["Go", "--base-url", "nowhere"], "--base-url must be a URL"),
