@@ -928,8 +928,8 @@ def _lack_of_files(error: BaseException) -> OSError | None:
     for leaf in leaves(error):
         if isinstance(leaf, OSError) and leaf.errno in _OUT_OF_FILES:
             return leaf
-        if isinstance(leaf, socket.gaierror):
-            # A resolver that can open nothing says only that the name is unknown.
+        if isinstance(leaf, socket.gaierror) or getattr(leaf, "errno", None) == errno.EBUSY:
+            # A resolver that can open nothing says that the name is unknown or, with mDNS, busy.
             try:
                 os.close(os.open(os.devnull, os.O_RDONLY))
             except OSError as lack:

@@ -130,7 +130,7 @@ def test_the_stored_files_use_every_key():
 
     used = keys_in([yaml.safe_load(file.read_text()) for file in FORMAT_1.glob("*team.yaml")])
     used.add("in_place")  # It excludes worktrees, which the files have.
-    used |= {"require", "free_checks"}  # They are newer than the files.
+    used |= {"require", "free_checks", "consensus", "candidates", "quorum"}  # They are newer.
     shapes = [SCHEMA, *SCHEMA["$defs"].values()]
     assert {key for shape in shapes for key in shape.get("properties", ())} <= used
 
@@ -220,6 +220,14 @@ def test_a_mistake_names_the_file_the_key_and_the_nearest_valid_one(write, old, 
 
 
 @pytest.mark.anyio
+async def test_a_file_can_ask_for_candidates(write):
+    text = "members: [{id: a}]\nconsensus: {candidates: 4, quorum: 2}"
+    result = await load_team(write(text), model=Model()).run_until_done("a goal")
+    assert len(result.done_tasks[0].history[0].candidates) == 2
+    with pytest.raises(TeamConfigError, match=r"team.yaml.*consensus.*a quorum of 5"):
+        load_team(write(text.replace("2", "5")), model=Model())
+
+
 async def test_the_least_file_gets_a_lead_and_the_callers_tools(write):
     def search(query: str) -> str:
         """Search."""

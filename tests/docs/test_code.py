@@ -60,6 +60,9 @@ def pages_with(language):
 def prepare_for(page):
     """Make what the page's commands take for granted."""
     match page.name:
+        case "benchmarks.md":
+            cases = Path("benchmarks", "first_goals.jsonl")
+            put(Path(), {str(cases): (ROOT / cases).read_text("utf-8").partition("\n")[0]})
         case "cli.md":
             git(".", "init", "-q")
             commit(Path(), PROJECT)
