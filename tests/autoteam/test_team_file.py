@@ -228,6 +228,7 @@ async def test_a_file_can_ask_for_candidates(write):
         load_team(write(text.replace("2", "5")), model=Model())
 
 
+@pytest.mark.anyio
 async def test_the_least_file_gets_a_lead_and_the_callers_tools(write):
     def search(query: str) -> str:
         """Search."""
