@@ -18,7 +18,7 @@ from teamrunner.calls.call import ActiveCall, clock_stopped
 from teamrunner.calls.executor import Resources
 from teamrunner.calls.questions import ask_later
 from teamrunner.core.errors import TeamConfigError, listed
-from teamrunner.tools.permissions import BUILT_IN, Approver, Gate, Permissions
+from teamrunner.tools.permissions import BUILT_IN, RUNNING_PYTHON, Approver, Gate, Permissions
 from teamrunner.tools.redaction import MASK, Mask
 from teamrunner.tools.tool import Tool
 from teamrunner.tools.toolbox import CHANGE_FILES, Toolbox, ToolPool, ToolResult, is_wanted
@@ -82,7 +82,7 @@ class AgentTools:
         if is_built_in_reviewer(definition):
             # Its shell is ours, and no reason for a review to wait for a person.
             tools = [tool for tool in tools if tool.name != "bash"]
-            if not _runs_unasked(gate, sandbox):
+            if not (workspace and _runs_unasked(gate, sandbox)):
                 built_in.discard("bash")
         opened: set[str] = set()
         if workspace:
@@ -227,11 +227,12 @@ class _CopyOnWrite(Toolbox):
 
 
 def _runs_unasked(gate: Gate, sandbox: "Sandbox | None") -> bool:
+    from teamrunner.tools.builtin import bash_default
+
     if gate.denies_all("bash"):
         return False
-    return not gate.asks_all("bash", default="allow" if sandbox else "ask") or gate.grants_command(
-        "python -c code"
-    )
+    asks = gate.asks_all("bash", default=bash_default(sandbox))
+    return not asks or gate.grants_command(RUNNING_PYTHON)
 
 
 def _was_shown_mask(call: ActiveCall) -> bool:

@@ -39,32 +39,33 @@ def with_evidence(verdict: Verdict, reply: str, orders: Orders, texts: Iterable[
         return verdict
     whole, unmet = "\n".join(map(_bare, texts)), [each for each in findings if not each.met]
     own = [each for each in unmet if not _is_another_tasks(each.requirement, orders)]
+    asked = f"{orders.own}\n{orders.goal}"
     if verdict.approved:
         if own:
             raise UnusableReply(f"it approves, but says {quote(own[0].requirement)} is not met")
-        # To repeat the task is to quote nothing, but it makes nothing up.
-        asked = _bare(f"{orders.own}\n{orders.goal}")
-        quotes = [each.quote for each in findings if each.met and _pieces(each.quote)]
-        quotes = [text for text in quotes if _is_in(text, whole) or not _is_in(text, asked)]
-        if not quotes:
-            raise UnusableReply('it approves, but "result_says" copies nothing from the result')
-        for text in quotes:
-            if not _is_in(text, whole):
-                raise _not_found(text)
+        _check_quotes([each.quote for each in findings if each.met], whole, _bare(asked))
         return verdict
     if not unmet:
         raise UnusableReply("it rejects, but names no requirement that is not met")
-    asked = f"{orders.own}\n{orders.goal}"
     if not (faults := [each for each in own if _share(each.requirement, asked) >= _MOST]):
         wanted = quote(unmet[0].requirement)
         raise UnusableReply(f"this task does not ask for {wanted}; judge it by its own words alone")
-    if not (
-        shown := [
-            each for each in faults if _is_in(each.quote, whole) or _NOTHING.fullmatch(each.quote)
-        ]
-    ):
+    shown = [each for each in faults if _is_in(each.quote, whole) or _NOTHING.fullmatch(each.quote)]
+    if not shown:
         raise _not_found(faults[0].quote)
     return Verdict(False, "\n".join(filter(None, [verdict.feedback, *map(_described, shown)])))
+
+
+def _check_quotes(quotes: Iterable[str], whole: str, asked: str) -> None:
+    """An approval must quote some of the work. To repeat the task shows nothing, but is no lie."""
+    found = False
+    for text in filter(_pieces, quotes):
+        if _is_in(text, whole):
+            found = True
+        elif not _is_in(text, asked):
+            raise _not_found(text)
+    if not found:
+        raise UnusableReply('it approves, but "result_says" copies nothing from the result')
 
 
 def _findings(reply: str) -> list[_Finding] | None:

@@ -30,8 +30,6 @@ Check: TypeAlias = "CommandCheck | FunctionCheck"
 
 _MAX_FEEDBACK_CHARS = 1_000_000
 _ANY_CALL = re.compile(r"\w\(")
-# What a rule must allow, for a model's Python to run with no sandbox.
-_RUNNING_PYTHON = "python -c code"
 NO_SANDBOX = "there is no sandbox here; install bubblewrap, or allow the worker `bash`"
 
 
@@ -202,11 +200,12 @@ class Checker:
 
     async def sandbox_for(self, worker: OpenMember | None) -> "tuple[bool, Sandbox | None]":
         """Say whether a worker's code may be run, and in what. With no sandbox it needs a yes."""
+        from teamrunner.tools.permissions import RUNNING_PYTHON
         from teamrunner.workspace.secrets import HiddenFiles
 
         if sandbox := await self._find_sandbox():
             return True, sandbox.hiding((worker and worker.hidden) or HiddenFiles())
-        return bool(worker and worker.grants and worker.grants(_RUNNING_PYTHON)), None
+        return bool(worker and worker.grants and worker.grants(RUNNING_PYTHON)), None
 
     async def for_output(
         self, output: str, workspace: Path | None, seconds: float | None

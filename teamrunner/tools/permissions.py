@@ -29,6 +29,8 @@ from teamrunner.workspace.shell import UNKNOWN, Part, Unreadable, split
 # One rule, and the tools, paths and commands that it names
 
 
+# What a rule must allow, for a model's Python to run with no sandbox.
+RUNNING_PYTHON = "python -c code"
 BUILT_IN = ("read", "write", "edit", "glob", "grep", "bash")
 MAX_RULE_CHARS = 4_000
 MAX_CHOICES = 100

@@ -10,7 +10,7 @@ from teamrunner.workspace import sandbox
 from tests.support.teams import Script
 from tests.support.verified import runner_of
 
-pytestmark = [pytest.mark.anyio, pytest.mark.slow]
+pytestmark = [pytest.mark.anyio, pytest.mark.slow, pytest.mark.usefixtures("has_sandbox")]
 
 GOAL = "Write the Python function double(n)."
 GOOD, SAME, WRONG, WORSE = (
@@ -29,11 +29,6 @@ TRUE, ONE_FALSE, MOSTLY_FALSE = blind(0, 2, 4, 6), blind(0, 2, 4, 777), blind(0,
 @pytest.fixture
 def anyio_backend():
     return "asyncio"
-
-
-@pytest.fixture(autouse=True)
-async def has_sandbox(require):
-    require(await sandbox.find_sandbox(), "bubblewrap")
 
 
 class Coder:

@@ -14,7 +14,7 @@ from tests.support.copies import copying, doing
 from tests.support.repositories import put
 from tests.support.verified import runner_of, write
 
-pytestmark = [pytest.mark.anyio, pytest.mark.slow]
+pytestmark = [pytest.mark.anyio, pytest.mark.slow, pytest.mark.usefixtures("has_sandbox")]
 
 GOAL = "Write double(n). For example, double(2) -> 4 and double(3) -> 6."
 GOOD, WRONG = (f"def double(n):\n    return n {how} 2\n" for how in "*+")
@@ -23,11 +23,6 @@ GOOD, WRONG = (f"def double(n):\n    return n {how} 2\n" for how in "*+")
 @pytest.fixture
 def anyio_backend():
     return "asyncio"
-
-
-@pytest.fixture(autouse=True)
-async def has_sandbox(require):
-    require(await sandbox.find_sandbox(), "bubblewrap")
 
 
 def block(code, language="python"):
