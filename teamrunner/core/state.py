@@ -354,7 +354,7 @@ class RunState:
         self.config = started.config
         self.seq = 0
         self.running_seconds = 0.0
-        self._time: float | None = None
+        self.time: float | None = None
         self.stopping: ev.RunStopping | None = None
         self.ended: ev.RunEnded | None = None
         self.usage: dict[str, Usage] = {}
@@ -477,9 +477,9 @@ class RunState:
         """Begin or end a call, as the table of stages says, around the event's `_on_<type>`."""
         self.seq, kind = event.seq, type(event)
         idle = self.questions and self.is_idle
-        if self._time is not None and event.time > self._time and not idle:
-            self.running_seconds += event.time - self._time
-        self._time = event.time
+        if self.time is not None and event.time > self.time and not idle:
+            self.running_seconds += event.time - self.time
+        self.time = event.time
         if stage := _BEGUN_BY.get(kind):
             self._begin_call(stage, event)
         if handler := _HANDLERS.get(event.type):

@@ -1,6 +1,7 @@
 """One call in an activity: what it reports to the workflow, and what it draws from there."""
 
 import asyncio
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import timedelta
@@ -212,11 +213,11 @@ class _Reporter:
                 self._take(News.model_validate_json(news))
 
     async def _deliver(self, report: Report) -> Any:
-        text = report.model_dump_json()
         if report.message or any(isinstance(event, ev.Asking) for event in report.events):
-            return await execute_update(self._run, messages.REPORT_UPDATE, text)
+            return await execute_update(self._run, messages.REPORT_UPDATE, report.model_dump_json())
         # A signal is durable with no worker's help, and any number may be in flight.
-        return await self._run.signal(messages.STEPS_SIGNAL, text)
+        report.sent = time.time()
+        return await self._run.signal(messages.STEPS_SIGNAL, report.model_dump_json())
 
     async def _poll(self) -> None:
         """Fetch any news. With the server or the workflow out of reach, the call does without."""

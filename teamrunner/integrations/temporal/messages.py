@@ -166,9 +166,11 @@ class Report(BaseModel):
         message: An approver's answer or a member's note, which the workflow may refuse.
         question_ids: The questions that it wants news of.
         guidance_read: How much of the run's guidance it has.
+        sent: When it was sent as a signal, by the worker's clock.
     """
 
     serial: int
+    sent: float | None = None
     start: int = 0
     events: list[Event] = []
     message: QuestionAnswered | GuidanceGiven | None = None

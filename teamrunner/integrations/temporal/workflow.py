@@ -436,9 +436,13 @@ class _Driver:
             else:
                 self._stops.append(stop)
 
-    def _step(self, event: ev.Event, request: CallRequest | None = None) -> None:
-        was_stopping = self.state.stopping
-        self._obey(self._scheduler.step(event, workflow.time(), request))
+    def _step(
+        self, event: ev.Event, request: CallRequest | None = None, sent: float | None = None
+    ) -> None:
+        was_stopping, now = self.state.stopping, workflow.time()
+        # A signal's step has no command, so a replay may join it to the next, and give it that time.
+        now = min(max(sent, self.state.time or 0), now) if sent else now
+        self._obey(self._scheduler.step(event, now, request))
         if self.state.stopping and not was_stopping:
             for call in self._calls.values():
                 call.activity.cancel()
@@ -513,7 +517,7 @@ class _Driver:
             self._step(room)
         self._step(output.ending or requests.interrupted(call.request), call.request)
 
-    def _hear(self, call: _Call, events: Sequence[ev.Event]) -> None:
+    def _hear(self, call: _Call, events: Sequence[ev.Event], sent: float | None = None) -> None:
         for event in events:
             call.heard += 1
             if isinstance(event, ev.Notice):
@@ -523,7 +527,7 @@ class _Driver:
                 self._warnings.add(event.message)
             elif isinstance(event, ev.UsageReported):
                 call.spent.append(event)
-            self._step(event, call.request)
+            self._step(event, call.request, sent)
 
     def _after_loss(
         self, request: CallRequest, credit: Amount, error: ActivityError
@@ -553,7 +557,7 @@ class _Driver:
         if (call := self._calls.get(report.serial)) is None:
             return
         # It sends again what it has had no reply to.
-        self._hear(call, report.events[call.heard - report.start :])
+        self._hear(call, report.events[call.heard - report.start :], report.sent)
         if isinstance(message := report.message, ev.GuidanceGiven):
             self._step(message, call.request)
         elif message and self.is_ready_for(message):
