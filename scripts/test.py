@@ -9,8 +9,8 @@ import sys
 from environment import ROOT, launch
 
 EXTRAS = [
-    *("dev", "langgraph", "local", "mcp", "openai-agents"),
-    *("otel", "postgres", "pydantic-ai", "temporal"),
+    *("bedrock", "dev", "langgraph", "local", "mcp", "openai-agents"),
+    *("otel", "postgres", "pydantic-ai", "temporal", "vertex"),
 ]
 
 if __name__ == "__main__":

@@ -4,8 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from teamrunner.agents.acp import ACPExecutor as ACPExecutor
     from teamrunner.agents.agent import Agent as Agent
     from teamrunner.agents.agent import AgentSession as AgentSession
+    from teamrunner.agents.coding import coding_agent as coding_agent
     from teamrunner.agents.command import CommandExecutor as CommandExecutor
     from teamrunner.agents.definition import AgentDefinition as AgentDefinition
     from teamrunner.agents.options import PromptSlots as PromptSlots
@@ -70,6 +72,7 @@ if TYPE_CHECKING:
     from teamrunner.llm.protocol import OutageError as OutageError
     from teamrunner.llm.protocol import RefusalError as RefusalError
     from teamrunner.llm.protocol import ToolCall as ToolCall
+    from teamrunner.llm.protocol import WebSearch as WebSearch
     from teamrunner.runner.candidates import Consensus as Consensus
     from teamrunner.runner.run import TeamRun as TeamRun
     from teamrunner.runner.runner import TeamRunner as TeamRunner
@@ -87,6 +90,7 @@ if TYPE_CHECKING:
     from teamrunner.store.protocol import UnknownRunError as UnknownRunError
     from teamrunner.store.sqlite import SQLiteStore as SQLiteStore
     from teamrunner.tools.mcp import MCPServer as MCPServer
+    from teamrunner.tools.mcp_file import load_mcp_servers as load_mcp_servers
     from teamrunner.tools.permissions import ApprovalRequest as ApprovalRequest
     from teamrunner.tools.permissions import Permissions as Permissions
     from teamrunner.tools.tool import Tool as Tool
@@ -101,6 +105,8 @@ _HOMES = {
     "Agent": "agents.agent",
     "AgentSession": "agents.agent",
     "CommandExecutor": "agents.command",
+    "ACPExecutor": "agents.acp",
+    "coding_agent": "agents.coding",
     "AgentDefinition": "agents.definition",
     "PromptSlots": "agents.options",
     "TeamMemberOptions": "agents.options",
@@ -159,6 +165,7 @@ _HOMES = {
     "LLMClient": "llm.protocol",
     "LLMRequest": "llm.protocol",
     "LLMResponse": "llm.protocol",
+    "WebSearch": "llm.protocol",
     "Message": "llm.protocol",
     "OutageError": "llm.protocol",
     "RefusalError": "llm.protocol",
@@ -181,6 +188,7 @@ _HOMES = {
     "UnknownRunError": "store.protocol",
     "SQLiteStore": "store.sqlite",
     "MCPServer": "tools.mcp",
+    "load_mcp_servers": "tools.mcp_file",
     "ApprovalRequest": "tools.permissions",
     "Permissions": "tools.permissions",
     "Tool": "tools.tool",

@@ -7,14 +7,23 @@ from importlib.util import find_spec
 # As in pyproject.toml. The advice names these and not teamrunner[EXTRA], which an installer may
 # look for on PyPI, where that name is another project's.
 REQUIREMENTS = {
+    "bedrock": ["botocore>=1.40"],
     "langgraph": ["langchain-core>=1.9"],
     "local": ["gguf>=0.17", "huggingface-hub>=1.20", "numpy>=2", "xllamacpp>=2026.10"],
-    "mcp": ["httpx2>=2.10", "mcp>=2.4", "starlette>=1.3.1", "uvicorn>=0.31.1"],
+    "mcp": [
+        "httpx2>=2.10",
+        "json5>=0.12",
+        "mcp>=2.4",
+        "python-dotenv>=1",
+        "starlette>=1.3.1",
+        "uvicorn>=0.31.1",
+    ],
     "openai-agents": ["openai>=3.48", "openai-agents>=0.28"],
     "otel": ["opentelemetry-api>=1.46"],
     "postgres": ["psycopg[binary]>=3.2"],
     "pydantic-ai": ["pydantic-ai-slim>=2.82"],
     "temporal": ["temporalio>=1.38"],
+    "vertex": ["google-auth[requests]>=2.40"],
 }
 
 # The environments that uv makes have no pip.

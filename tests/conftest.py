@@ -43,8 +43,13 @@ def no_real_providers(monkeypatch):
     for name in list(os.environ):
         if name.endswith(("_API_KEY", "_BASE_URL", "_ENDPOINT")) and not name.startswith("HF_"):
             monkeypatch.delenv(name)
-        if name.startswith(("OPENAI_", "ANTHROPIC_", "AZURE_OPENAI_", "OLLAMA_", "PG")):
+        if re.match(
+            "OPENAI_|ANTHROPIC_|AZURE_|OLLAMA_|PG|AWS_|GOOGLE_|CLAUDE_|CODEX_|GEMINI_", name
+        ):
             monkeypatch.delenv(name, raising=False)
+    # Or the clouds' libraries would look for a machine's own credentials on the network.
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("NO_GCE_CHECK", "true")
     for name in ("TEAMRUNNER_MODEL", "DATABASE_URL"):
         monkeypatch.delenv(name, raising=False)
 

@@ -1,6 +1,6 @@
 """`Agent`, and the sessions that it makes, which are the built-in executors."""
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -10,12 +10,14 @@ from typing import Any, Self
 import anyio.to_thread
 
 from teamrunner.agents.clients import Clients
-from teamrunner.agents.definition import AgentDefinition
+from teamrunner.agents.definition import AgentDefinition, for_a_small_model
 from teamrunner.agents.loop import READ_CUT, Conversation, context_tokens
+from teamrunner.agents.model_call import Fallbacks, Models
 from teamrunner.agents.options import (
     Model,
     TeamMemberOptions,
     Workspace,
+    check_effort,
     checked_workspace,
     system_prompt,
 )
@@ -38,17 +40,26 @@ from teamrunner.agents.toolset import AgentTools, SessionTools
 from teamrunner.calls.call import CURRENT, ActiveCall, tool_key
 from teamrunner.calls.executor import BuiltinExecutor, Opened, Resources
 from teamrunner.calls.interception import keep_secret
+from teamrunner.core.content import Attachment
 from teamrunner.core.errors import TeamConfigError, UnfinishedError
+from teamrunner.core.events import WEB_SEARCH
 from teamrunner.core.limits import check_count, check_temperature
+from teamrunner.core.project import Briefing
 from teamrunner.core.prompts import with_quotes_from
 from teamrunner.core.roster import TeamRole
 from teamrunner.core.stages import CallRequest, Purpose
+from teamrunner.llm.client import check_can_search, target_of
+from teamrunner.llm.credentials import APIKey
 from teamrunner.llm.prices import Price
-from teamrunner.llm.protocol import LLMClient, LLMRequest, RefusalError, model_name
+from teamrunner.llm.protocol import Effort, LLMClient, LLMRequest, RefusalError, model_name
+from teamrunner.llm.providers import WireFormat
+from teamrunner.llm.wire.base import why_unreadable
 from teamrunner.tools.permissions import BUILT_IN, Approver, Permissions
 
 DEFAULT_MAX_STEPS = 50
 _VARIED = 0.8
+# In one turn. A budget reserves for all of them.
+MAX_SEARCHES = 3
 # Without the folder's own path, so that all copies of a project share a provider's prompt cache.
 IN_A_WORKSPACE = 'You work in a project folder. Give paths relative to it: "." is its top.'
 
@@ -61,6 +72,7 @@ class AgentParts:
     tools: AgentTools
     request: LLMRequest
     ask_user: bool
+    web: bool
 
 
 class Agent:
@@ -71,7 +83,13 @@ class Agent:
     Args:
         model: "provider/name", or an `LLMClient`.
         base_url: The endpoint for `model` and for other models of its provider.
-        api_key: The key for that endpoint, if not the one in the provider's usual variable.
+        api_key: The key for that endpoint, if not the one in the provider's usual variable, or a
+            function that gives a token which expires.
+        wire_format: For that endpoint, as on `llm_client`. So are the next two.
+        extra_headers: Sent with each request to it.
+        extra_body: Merged into each request to it.
+        fallback: Models that take a call, in this order, while a member's own is down or refuses
+            all calls. That one is tried again after a minute.
         tools: Functions, `Tool`s, objects with `@tool` methods, and `MCPServer`s.
         permissions: The ceiling. A definition can only narrow it.
         approver: An async function that answers the calls which the permissions `ask` about.
@@ -81,6 +99,9 @@ class Agent:
         price: The price of `model`, in place of the listed one.
         max_output_tokens: The cap on each reply.
         temperature: Sent only if given, and left out for models that refuse it.
+        effort: How hard the model is to think: `"low"`, `"medium"` or `"high"`. Likewise.
+        web: Whether workers may use their provider's web search, and pay its fees.
+        network: Whether commands in the sandbox may use the network.
 
     Raises:
         TeamConfigError: A setting cannot work.
@@ -91,7 +112,11 @@ class Agent:
         model: Model,
         *,
         base_url: str | None = None,
-        api_key: str | None = None,
+        api_key: APIKey | None = None,
+        wire_format: WireFormat | None = None,
+        extra_headers: Mapping[str, str] | None = None,
+        extra_body: Mapping[str, Any] | None = None,
+        fallback: Sequence[Model] | None = None,
         tools: Iterable[object] = (),
         permissions: Permissions | None = None,
         approver: Approver | None = None,
@@ -100,17 +125,35 @@ class Agent:
         price: Price | None = None,
         max_output_tokens: int | None = None,
         temperature: float | None = None,
+        effort: Effort | None = None,
+        web: bool = False,
+        network: bool = False,
     ) -> None:
         if max_output_tokens is not None:
             check_count("max_output_tokens", max_output_tokens)
         check_temperature(temperature)
-        if not isinstance(ask_user, bool):
-            raise TeamConfigError(f"ask_user must be True or False, not {ask_user!r:.80}")
+        check_effort(effort)
+        for name, value in {"ask_user": ask_user, "web": web, "network": network}.items():
+            if not isinstance(value, bool):
+                raise TeamConfigError(f"{name} must be True or False, not {value!r:.80}")
+        endpoint = {
+            "base_url": base_url,
+            "api_key": api_key,
+            "wire_format": wire_format,
+            "extra_headers": extra_headers,
+            "extra_body": extra_body,
+        }
         self._parts = AgentParts(
-            Clients(model, base_url, api_key, price, model_aliases),
-            AgentTools(tools, permissions, approver),
-            LLMRequest(messages=(), max_output_tokens=max_output_tokens, temperature=temperature),
+            Clients(model, endpoint, price, model_aliases, fallback),
+            AgentTools(tools, permissions, approver, network),
+            LLMRequest(
+                messages=(),
+                max_output_tokens=max_output_tokens,
+                temperature=temperature,
+                effort=effort,
+            ),
             ask_user,
+            web,
         )
 
     def session_for_agent(
@@ -174,7 +217,9 @@ class AgentSession(BuiltinExecutor):
         self._system = system_prompt(definition.prompt, options.prompt_slots)
         clients, model, later = parts.clients, options.model, options.escalate_to
         first = clients.for_definition(definition.model) if model is None else clients.get(model)
+        first = clients.adjusted(first, options)
         self._models = (first, first if later is None else clients.get(later))
+        self._effort = options.effort or parts.request.effort
 
     async def execute(self, prompt: str) -> str:
         """Answer one prompt, in a fresh conversation, so that calls may overlap.
@@ -194,18 +239,24 @@ class AgentSession(BuiltinExecutor):
 
     async def open(self, resources: Resources, *, saves_steps: bool = True) -> Opened:
         parts, models, workspace = self._parts, self._models, self.workspace
-        for client in models:
+        every = (*models, *parts.clients.fallbacks.clients)
+        for client in every:
             await parts.clients.open(client, resources)
         # One set for the run, since a member's tool may come across another agent's key.
-        resources.secrets |= (keys := parts.clients.keys(*models) - {""})
+        resources.secrets |= (keys := parts.clients.keys(*every) - {""})
         keep_secret(resources.secrets)
         tools = await parts.tools.open(self.definition, workspace, resources, keys)
         toolbox = tools.toolbox(workspace)
         names = tuple(schema.name for schema in toolbox.schemas)
-        system = self._system
+        small = _is_small(models[0])
+        system = for_a_small_model(self._system) if small else self._system
         if workspace and not set(names).isdisjoint(BUILT_IN):
             system = f"{system}\n\n{IN_A_WORKSPACE}".lstrip("\n")
-        request = replace(parts.request, system=system)
+        request = replace(parts.request, system=system, effort=self._effort)
+        if searches := parts.web and tools.may_search(self.definition.tools):
+            for target in filter(None, map(target_of, every)):
+                check_can_search(target, TeamConfigError)
+            request = replace(request, max_searches=MAX_SEARCHES)
         # With a tool on offer a reply is held to no schema, which a small model's plan needs.
         is_bare = not names and any(map(_is_local, models))
         wants_to_ask = not is_bare or ASK_USER.name in (self.definition.tools or ())
@@ -216,15 +267,16 @@ class AgentSession(BuiltinExecutor):
         session = _OpenSession(
             models, request, tools, workspace, self._max_steps, saves_steps, asks, notes, blocks
         )
+        session.fallbacks = parts.clients.fallbacks
         session.reviews = is_built_in_reviewer(self.definition) and self._max_steps > 1
         if session.reviews and not (workspace or is_bare):
             session.shell_alone = partial(parts.tools.shell_alone, tools)
         return Opened(
             session.execute,
-            names,
-            models,
+            (*names, WEB_SEARCH) if searches else names,
+            every,
             tools.command_test() if workspace and "bash" in names else None,
-            context_tokens=min(filter(None, map(context_tokens, models)), default=None),
+            context_tokens=min(filter(None, map(context_tokens, every)), default=None),
             reads_cuts=self._max_steps > 1 and READ_CUT.name not in names,
             quotes=True,
             writes=toolbox.may_write(),
@@ -232,6 +284,8 @@ class AgentSession(BuiltinExecutor):
             asks_for_copy=True,
             grants=tools.gate.grants_command,
             instructions=f"{system}\n{toolbox.schemas}",
+            small=small,
+            check_attachment=partial(_check_attachment, every),
         )
 
     def __repr__(self) -> str:
@@ -252,6 +306,7 @@ class _OpenSession:
     asks_user: bool
     leaves_notes: bool
     may_block: bool
+    fallbacks: Fallbacks = field(default_factory=Fallbacks)
     # By model and subject, why it refused. Nobody pays to be refused twice.
     refusals: dict[object, str] = field(default_factory=dict)
     # Whether it is the built-in reviewer and, if that has no workspace, its tools for code.
@@ -284,27 +339,37 @@ class _OpenSession:
         # Nor is the run's guidance for a wrapper's question on the side.
         served = call if asked and asked.prompt and asked.prompt in prompt else None
         talk, board = [ASK_USER] if self.asks_user and call and call.messenger else [], ""
-        way_out = ""
+        way_out, leaves_notes = "", False
         if served and served.request.purpose is Purpose.WORK and served.role is TeamRole.WORKER:
             # A candidate's note would reach the next one, and others though it is not chosen.
-            board = board_for(served) if self.leaves_notes and not served.candidate else ""
+            leaves_notes = self.leaves_notes and not served.candidate
+            # A small model with no tools would do the tasks that it hears of.
+            board = board_for(served) if leaves_notes or not _is_small(client) else ""
             if self.may_block:
                 talk, way_out = [*talk, REPORT_BLOCKED], f"\n\n{WAY_OUT}"
         schema = _schema_for(prompt, asked)
         # With no folder, there is little but the result to quote.
         if schema and served and served.task and _is_local(client) and not folder:
             schema = with_quotes_from(schema, served.task.result or "")
+        request = _varied(self.request, client) if asked and _is_redrawn(asked) else self.request
+        briefing = None
+        if served and served.project:
+            briefing = Briefing(served.project, tools.gate.readable, context_tokens(client))
+            tree = briefing.tree() if self.workspace and tools.built_in else ""
+            parts = [request.system, briefing.instructions(), tree]
+            request = replace(request, system="\n\n".join(filter(None, parts)))
         conversation = Conversation(
-            client,
-            _varied(self.request, client) if asked and _is_redrawn(asked) else self.request,
+            Models(client, self.fallbacks, self.tools.secrets),
+            request,
             tools.toolbox(folder, call),
             prompt + way_out if way_out else prompt,
-            talk=[*talk, LEAVE_NOTE] if board else talk,
+            talk=[*talk, LEAVE_NOTE] if board and leaves_notes else talk,
             board=board,
+            attachments=served.attachments if served else (),
+            briefing=briefing,
             listener=Listener(served),
             schema=schema,
             cuts={name: cut for name, cut in asked.cuts.items() if name in prompt} if asked else {},
-            secrets=self.tools.secrets,
             durable=call if self.saves_steps else None,
         )
         try:
@@ -348,6 +413,17 @@ def _is_local(client: LLMClient) -> bool:
     return model_name(client).startswith("local/")
 
 
+def _is_small(client: LLMClient) -> bool:
+    """Take a model that runs on the user's own machine for a small one."""
+    return target.free if (target := target_of(client)) else _is_local(client)
+
+
+def _check_attachment(clients: Iterable[LLMClient], attachment: Attachment) -> None:
+    for target in filter(None, map(target_of, clients)):
+        if why := why_unreadable(target, attachment):
+            raise TeamConfigError(f"cannot send {attachment} to {target.model}: {why}")
+
+
 def _subject_of(prompt: str, asked: CallRequest | None) -> object:
     """Name what is asked. A retry's prompt will not do, as it also tells of the last failure."""
     if asked is None or asked.task is None:
@@ -384,4 +460,6 @@ async def offered_tools(agent: Agent, workspace: Path | None) -> dict[str, str]:
     """Return the description of each tool that a session could have, by name."""
     async with Resources() as resources:
         tools = await parts_of(agent).tools.open(AgentDefinition("all"), workspace, resources)
-        return {tool.name: tool.description for tool in tools.toolbox(workspace).schemas}
+        offered = {tool.name: tool.description for tool in tools.toolbox(workspace).schemas}
+        searches = parts_of(agent).web and tools.may_search(None)
+        return offered | ({WEB_SEARCH: "Search the web."} if searches else {})

@@ -2,13 +2,15 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
+from typing import Any
 
 from anyio.lowlevel import EventLoopToken, current_token
 
-from teamrunner.agents.options import Model
+from teamrunner.agents.model_call import Fallbacks
+from teamrunner.agents.options import Model, TeamMemberOptions
 from teamrunner.calls.executor import Resources
 from teamrunner.calls.log import logger
 from teamrunner.core.errors import TeamConfigError
@@ -16,6 +18,9 @@ from teamrunner.llm.client import HTTPModelClient, llm_client, target_of
 from teamrunner.llm.prices import Price
 from teamrunner.llm.protocol import LLMClient
 from teamrunner.llm.providers import KEY_VARIABLES, PROVIDERS
+
+MAX_FALLBACKS = 10
+MEMBER_SETTINGS = ("wire_format", "extra_headers", "extra_body")
 
 
 @dataclass(slots=True)
@@ -32,28 +37,36 @@ class Clients:
     def __init__(
         self,
         model: Model,
-        base_url: str | None,
-        api_key: str | None,
+        endpoint: Mapping[str, Any],
         price: Price | None,
         aliases: Mapping[str, Model] | None,
+        fallback: Sequence[Model] | None,
     ) -> None:
+        """`endpoint` has the keywords of `llm_client` that hold for the provider of `model`."""
         if not isinstance(aliases, Mapping | None):
             raise TeamConfigError(f"model_aliases must be a dict, not {type(aliases).__name__}")
+        if not isinstance(fallback, list | tuple | None):
+            raise TeamConfigError(f"fallback must be a list of models, not {fallback!r:.80}")
+        if len(fallback or ()) > MAX_FALLBACKS:
+            raise TeamConfigError(f"fallback can have {MAX_FALLBACKS} models at most")
         self._aliases = {
             str(name).casefold(): _checked(target) for name, target in (aliases or {}).items()
         }
-        self._endpoint = base_url, api_key
+        self._endpoint = {name: value for name, value in endpoint.items() if value is not None}
         self._named: dict[str, LLMClient] = {}
+        # What each of our own clients was made from, by its id.
+        self._made: dict[int, tuple[str, dict[str, Any]]] = {}
         self._unresolved: set[str] = set()
         self._held: dict[EventLoopToken, _Held] = {}
 
         model = self._unaliased(_checked(model))
         self._provider = _provider(model) if isinstance(model, str) else None
         if isinstance(model, str):
-            self._named[model] = llm_client(model, base_url=base_url, api_key=api_key, price=price)
-        elif base_url or api_key or price:
-            raise TeamConfigError("give base_url, api_key and price to the client, not the Agent")
+            self._make(model, {**self._endpoint, "price": price})
+        elif given := [name for name, value in {**endpoint, "price": price}.items() if value]:
+            raise TeamConfigError(f"give {' and '.join(given)} to the client, not the Agent")
         self.default = self.get(model)
+        self.fallbacks = Fallbacks([self.get(each) for each in fallback or ()])
 
     def get(self, model: Model) -> LLMClient:
         """Return the client for a model that the operator named."""
@@ -62,9 +75,25 @@ class Clients:
             return model
         if model not in self._named:
             # One provider's key must never go to another.
-            url, key = self._endpoint if _provider(model) == self._provider else (None, None)
-            self._named.setdefault(model, llm_client(model, base_url=url, api_key=key))
+            self._make(model, self._endpoint if _provider(model) == self._provider else {})
         return self._named[model]
+
+    def _make(self, model: str, settings: dict[str, Any]) -> None:
+        client = self._named.setdefault(model, llm_client(model, **settings))
+        self._made[id(client)] = model, settings
+
+    def adjusted(self, client: LLMClient, options: TeamMemberOptions) -> LLMClient:
+        """Return the client, or a new one like it if the member has settings of its own."""
+        own = {name: value for name in MEMBER_SETTINGS if (value := getattr(options, name))}
+        if not own:
+            return client
+        if id(client) not in self._made:
+            raise TeamConfigError(f"give {' and '.join(own)} to the client, not the member")
+        model, settings = self._made[id(client)]
+        for name in own.keys() & settings.keys():
+            if isinstance(own[name], Mapping):
+                own[name] = {**settings[name], **own[name]}
+        return llm_client(model, **settings | own)
 
     def for_definition(self, model: str | None) -> LLMClient:
         """Return the client for a name from an agent file, which may mean nothing here."""

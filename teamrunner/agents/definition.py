@@ -70,23 +70,34 @@ def _tool_names(tools: object) -> tuple[str, ...]:
 
 _READ_ONLY = ("read", "glob", "grep")
 
+LEAD = AgentDefinition(
+    "lead",
+    "Turns a goal into tasks.",
+    "You lead a team: you plan its work and put its results together. If there are files, look at "
+    "only as many as the plan needs, since each worker reads for itself.",
+    tools=_READ_ONLY,
+)
+WORKER = AgentDefinition(
+    "worker",
+    "Does any task.",
+    "You do the task that you are given, completely, and report only what you really did. Nobody "
+    "watches as you work, so settle small doubts yourself and say how. In a project, read before "
+    "you change, keep to its conventions, change no more than the task needs, and run what shows "
+    "that your change works. Make tool calls that do not depend on each other in one turn. Leave "
+    "no scratch files behind.",
+)
 REVIEWER = AgentDefinition(
     "reviewer",
     "Judges whether a task was done.",
-    "You review finished work, by the evidence.",
+    "You review finished work, by the evidence. A worker's account is a claim: go by the diff, the "
+    "checks and what you see for yourself. Look further only where those leave a doubt.",
     tools=(*_READ_ONLY, "bash"),
 )
-BUILTIN = (
-    AgentDefinition(
-        "lead",
-        "Turns a goal into tasks.",
-        "You lead a team: you plan its work and put its results together.",
-        tools=_READ_ONLY,
-    ),
-    AgentDefinition(
-        "worker",
-        "Does any task.",
-        "You do the task that you are given, completely, and report only what you really did.",
-    ),
-    REVIEWER,
-)
+BUILTIN = (LEAD, WORKER, REVIEWER)
+
+
+def for_a_small_model(prompt: str) -> str:
+    """Keep only the first sentence of a built-in prompt. More would distract such a model."""
+    for each in BUILTIN:
+        prompt = prompt.replace(each.prompt, each.prompt[: each.prompt.index(". ") + 1])
+    return prompt

@@ -19,7 +19,7 @@ from teamrunner.agents.answers import (
     prepend_reports,
     strip_reasoning,
 )
-from teamrunner.agents.model_call import CountedTokens, OutputCap, call_model
+from teamrunner.agents.model_call import CountedTokens, Models
 from teamrunner.agents.talk import Listener
 from teamrunner.calls.call import (
     CURRENT,
@@ -34,7 +34,8 @@ from teamrunner.calls.log import logger
 from teamrunner.calls.task_group import plain_task_group
 from teamrunner.core.content import Attachment
 from teamrunner.core.errors import BudgetExhausted, LLMError, TaskBlocked, describe, unknown
-from teamrunner.core.events import ToolCalled, ToolReturned
+from teamrunner.core.events import WEB_SEARCH, ToolCalled, ToolReturned
+from teamrunner.core.project import Briefing
 from teamrunner.core.prompts import least_of
 from teamrunner.core.text import clean, cut, fence, not_the_users, quote
 from teamrunner.core.tool_schema import ToolSchema
@@ -47,7 +48,10 @@ from teamrunner.llm.protocol import (
     Message,
     RefusalError,
     ToolCall,
+    WebSearch,
+    model_name,
 )
+from teamrunner.tools.permissions import BUILT_IN
 from teamrunner.tools.tool import Tool, ToolError
 from teamrunner.tools.toolbox import CHANGE_FILES, Toolbox, ToolResult
 
@@ -59,6 +63,7 @@ _MOST_SHOWN_CHARS = 100_000
 _CHARS_PER_TOKEN = 4
 _MAX_EVENT_CHARS = 4_000
 _SUMMARY_TRIES = 6
+_MAX_PAUSES = 3
 # After a rejection that only may be about length.
 _GUESSED_SUMMARY_TRIES = 2
 # The turns whose words beside their tool calls may be the real answer.
@@ -82,6 +87,7 @@ REPEATING = (
     "\n\n[You have repeated this with the same result. Do something else, or give your answer. "
     "If you are waiting for something, wait longer between calls. You will be stopped otherwise.]"
 )
+ATTACHED = "The user gave these with the goal:"
 NOT_SHOWN = "\n[The attachments are not shown: a request that held them was rejected.]"
 LISTENING = "I will read what has come in, and then go on."
 ANSWER_AGAIN = (
@@ -140,10 +146,11 @@ class Conversation:
     Args:
         request: The system prompt and the settings for every model call.
         talk: Tools beside the toolbox's, which pass no gate and are safe to run again.
-        board: What follows the prompt, if the model may leave notes for other tasks.
+        board: What follows the prompt, to tell of the other tasks.
+        attachments: What came with the run's goal.
+        briefing: The project, whose folders' instructions are told as the model reaches them.
         schema: The JSON schema that the answer must fit, if any.
         cuts: By name, the whole of each text that was cut in the prompt.
-        secrets: What is kept out of streamed text.
         durable: The run's call, if the steps are to be saved in it and resumed from it.
 
     Attributes:
@@ -153,29 +160,31 @@ class Conversation:
 
     def __init__(
         self,
-        client: LLMClient,
+        models: Models,
         request: LLMRequest,
         toolbox: Toolbox,
         prompt: str,
         *,
         talk: Sequence[Tool],
         board: str,
+        attachments: tuple[Attachment, ...],
+        briefing: Briefing | None,
         listener: Listener,
         schema: dict[str, Any] | None,
         cuts: Mapping[str, str],
-        secrets: Collection[str],
         durable: ActiveCall | None,
     ) -> None:
         self.stopped: str | None = None
         self.begun = False
-        self._client = client
+        self._models = models
         self._request = request
         self._toolbox = toolbox
         self._prompt = prompt = f"{prompt}\n\n{board}" if board else prompt
         self._listener = listener
         self._schema = schema
         self._cuts = dict(cuts)
-        self._secrets = secrets
+        self._attachments = attachments
+        self._briefing = briefing
 
         self._reader = READ_CUT
         while any(tool.name == self._reader.name for tool in toolbox.schemas):
@@ -185,24 +194,32 @@ class Conversation:
         if toolbox.schemas or cuts or talk:
             self._tools = (*toolbox.schemas, self._reader, *(tool.schema for tool in talk))
         # One output may take an eighth of the context.
-        context = context_tokens(client)
+        context = min(filter(None, map(context_tokens, models.all)), default=None)
         shown = context * _CHARS_PER_TOKEN // 8 if context else SHOWN_CHARS
         self._shown = min(max(shown, _LEAST_SHOWN_CHARS), _MOST_SHOWN_CHARS)
 
-        self._messages = [Message("user", prompt)]
+        self._messages = [self._opening(prompt)]
         self._turns = 0
         # What the model wrote beside its last tool calls.
         self._remarks: deque[str] = deque(maxlen=_LAST_REMARKS)
         # How much of the history the provider has counted, so that the budget reserves less.
         self._counted = CountedTokens()
-        self._cap = OutputCap()
         # Whether the last turn was neither a call nor an answer.
         self._reminded = False
         # Whether a rejection was taken to mean "too long", and no history has passed since.
         self._guessed_too_long = False
         self._repeats = _Repeats()
-        basis = (getattr(client, "model", None), request.system, self._tools, prompt)
+        basis = (getattr(models.first, "model", None), request.system, self._tools, prompt)
         self._steps = _Steps(durable, toolbox, basis, board)
+
+    def _opening(self, text: str) -> Message:
+        if self._briefing:
+            self._briefing.forget()
+            if more := self._briefing.reached_by(self._prompt, is_prose=True):
+                text = f"{text}\n\n{more}"
+        if self._attachments:
+            text += f"\n\n{ATTACHED} {', '.join(map(str, self._attachments))}."
+        return Message("user", text, attachments=self._attachments)
 
     async def answer(self, max_steps: int) -> str:
         """Return the model's final answer, or raise `LLMError` if it gives no whole one."""
@@ -356,14 +373,29 @@ class Conversation:
 
     async def _ask_once(self, prompt: str, schema: dict[str, Any] | None) -> str:
         """Ask with no history and no tools."""
-        request = replace(self._request, messages=[Message("user", prompt)], output_schema=schema)
+        messages = [Message("user", prompt)]
+        request = replace(self._request, messages=messages, output_schema=schema, max_searches=0)
         return strip_reasoning((await self._ask(request, None)).text, self._prompt)
 
     async def _ask(self, request: LLMRequest, counted: CountedTokens | None) -> Message:
-        response = await call_model(self._client, request, counted, self._cap, self._secrets)
+        for pauses in range(_MAX_PAUSES + 1):
+            try:
+                response = await self._models.call(request, None if pauses else counted)
+            except (BadRequestError, ContextOverflowError) as error:
+                # To go on without them would be to answer another question.
+                if len(request.messages) == 1 and request.messages[0].attachments:
+                    model = model_name(self._models.first)
+                    raise FatalLLMError(f"{model} cannot take the attachments: {error}") from None
+                raise
+            if response.search:
+                self._report_search(response.search)
+            if response.stop != "paused":
+                break
+            request = replace(request, messages=[*request.messages, response.message])
         match response.stop:
             case "end":
-                return response.message
+                # Its blocks would refer to those of the paused turns, which are not kept.
+                return replace(response.message, raw=None) if pauses else response.message
             case "bad_tool_call" if request.tools:
                 return _UNREADABLE
             case "overflow":
@@ -372,6 +404,13 @@ class Conversation:
                 said = cut(self._toolbox.redact(response.message.text), 500).strip()
                 raise RefusalError(f"the model refused: {said}" if said else "the model refused")
         raise LLMError(_UNFINISHED.get(response.stop, _UNFINISHED["other"]))
+
+    def _report_search(self, search: WebSearch) -> None:
+        asked = json.dumps({"queries": search.queries}, ensure_ascii=False)
+        pages = (" ".join(f"{url} {title}".split()) for url, title in search.sources.items())
+        call_id = f"search-{zlib.crc32(ascii(asked).encode()):08x}"
+        report(ToolCalled(call_id, WEB_SEARCH, clean(self._toolbox.redact(asked))))
+        report(ToolReturned(call_id, WEB_SEARCH, clean("\n".join(pages)), False))
 
     # Shrinking the history
 
@@ -400,7 +439,7 @@ class Conversation:
 
     def _drop_attachments(self) -> None:
         self._messages = [
-            replace(each, text=each.text + NOT_SHOWN, attachments=()) if each.attachments else each
+            replace(each, text=each.text + NOT_SHOWN, attachments=()) if _has_files(each) else each
             for each in self._messages
         ]
 
@@ -423,7 +462,7 @@ class Conversation:
     def _restart_from(self, notes: str) -> None:
         whole = f"The whole record: {self._keep_cut('record', _transcript(self._messages))}"
         parts = [self._prompt, FROM_NOTES, fence("notes", notes), whole, *self._listener.shown]
-        self._messages = [Message("user", "\n\n".join(parts))]
+        self._messages = [self._opening("\n\n".join(parts))]
         self._counted = CountedTokens()
 
     # Running tools
@@ -518,6 +557,9 @@ class Conversation:
                 self._toolbox.note_users_words(text)
             else:
                 text = not_the_users(text)
+            briefing = self._briefing if call.name in BUILT_IN else None
+            if briefing and (more := briefing.reached_by(call.arguments, is_prose=False)):
+                text = f"{text}\n\n{more}"
             if warn and place == len(calls):
                 # In a result, since some servers refuse a user's turn after a tool's.
                 text += REPEATING
@@ -618,11 +660,16 @@ def _may_be_due_to_attachments(
 ) -> bool:
     """Whether a request that failed so might pass without its images and PDFs."""
     if isinstance(error, BadRequestError | ContextOverflowError):
-        return any(message.attachments for message in messages)
+        return any(map(_has_files, messages))
     if isinstance(error, FatalLLMError | RefusalError):
         return False
     # A budget reserves much for one that is not yet counted, and a server may crash on it.
-    return any(message.attachments for message in messages[counted.messages :])
+    return any(map(_has_files, messages[counted.messages :]))
+
+
+def _has_files(message: Message) -> bool:
+    """Say whether it is a tool's result with attachments. The user's are never left out."""
+    return message.role == "tool" and bool(message.attachments)
 
 
 def _run_in_order(calls: Sequence[ToolCall]) -> bool:

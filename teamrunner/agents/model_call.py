@@ -1,32 +1,37 @@
-"""One model call within a run: its output cap, its share of the budget, and its streamed text."""
+"""One model call: which model takes it, its output cap, its budget, and its streamed text."""
 
 import json
 import re
-from collections.abc import Collection
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
+from time import monotonic
 
-from teamrunner.calls.call import CURRENT, ActiveCall, clock_stopped
+from teamrunner.calls.call import CURRENT, ActiveCall, clock_stopped, report
 from teamrunner.calls.interception import INTERCEPTORS
 from teamrunner.calls.reservations import Reservation, reserve
 from teamrunner.core.budget import Amount
 from teamrunner.core.content import max_tokens
-from teamrunner.core.errors import BudgetExhausted, FatalError
-from teamrunner.core.events import TextDelta, UsageReported
+from teamrunner.core.errors import BudgetExhausted, FatalError, describe
+from teamrunner.core.events import Notice, TextDelta, UsageReported
 from teamrunner.core.text import clean
 from teamrunner.core.usage import Usage
 from teamrunner.llm.client import HTTPModelClient
 from teamrunner.llm.protocol import (
+    STANDS_IN_FOR,
     BadRequestError,
     Complete,
     ContextOverflowError,
+    FatalLLMError,
     LLMClient,
     LLMRequest,
     LLMResponse,
     Message,
+    OutageError,
     intercepted,
     mark_billed,
     may_be_billed,
+    model_name,
 )
 from teamrunner.llm.wire.messages import DEFAULT_CAP as MESSAGES_CAP
 from teamrunner.tools.redaction import redact, split_unsettled
@@ -42,6 +47,10 @@ _AMPLE_REPLIES = 16
 _AROUND_A_REQUEST = 64
 _AROUND_A_TURN = 16
 _AROUND_TOOLS = 600
+# No request can limit a search's results. This is taken for the most that one adds to the prompt.
+_TOKENS_A_SEARCH = 20_000
+# How long a model that has failed is passed over.
+REST_SECONDS = 60
 _TOO_FEW_TOKENS = "the budget left too few tokens for the whole reply"
 
 
@@ -51,6 +60,8 @@ class CountedTokens:
 
     messages: int = 0
     tokens: int = 0
+    # The same for each fallback, by its id, since each model counts in its own way.
+    by_others: dict[int, "CountedTokens"] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
@@ -59,6 +70,63 @@ class OutputCap:
 
     tokens: int | None = None
     highest: int = _HIGHEST_OUTPUT_CAP
+
+
+@dataclass(slots=True)
+class Fallbacks:
+    """An agent's models for when another fails, and until when each model rests, by its id."""
+
+    clients: Sequence[LLMClient] = ()
+    resting: dict[int, float] = field(default_factory=dict)
+
+
+class Models:
+    """The models of one conversation: the first, and those that take its calls while it fails."""
+
+    def __init__(self, first: LLMClient, fallbacks: Fallbacks, secrets: Collection[str]) -> None:
+        self.first = first
+        self.all = [first, *(each for each in fallbacks.clients if each is not first)]
+        self._resting = fallbacks.resting
+        self._secrets = secrets
+        self._caps = {id(each): OutputCap() for each in self.all}
+
+    async def call(self, request: LLMRequest, counted: CountedTokens | None) -> LLMResponse:
+        """Give each model a short try. If none answers, wait for the first that may come back."""
+        if len(self.all) == 1:
+            return await call_model(
+                self.first, request, counted, self._caps[id(self.first)], self._secrets
+            )
+        now, failures = monotonic(), list[tuple[LLMClient, FatalLLMError]]()
+        order = sorted(self.all, key=lambda each: self._resting.get(id(each), 0) > now)
+        for client in order:
+            try:
+                return await self._call(client, replace(request, has_fallback=True), counted)
+            except FatalLLMError as error:
+                failures.append((client, error))
+                if self._resting.get(id(client), 0) <= now:
+                    why = describe(error, partial(redact, secrets=self._secrets))
+                    report(Notice(f"{model_name(client)} is passed over for now: {why}"))
+                self._resting[id(client)] = monotonic() + REST_SECONDS
+                report(TextDelta("", restart=True))
+        for client, failure in failures:
+            if isinstance(failure, OutageError):
+                return await self._call(client, request, counted)
+        raise failures[0][1]
+
+    async def _call(
+        self, client: LLMClient, request: LLMRequest, counted: CountedTokens | None
+    ) -> LLMResponse:
+        if counted and client is not self.first:
+            counted = counted.by_others.setdefault(id(client), CountedTokens())
+        token = STANDS_IN_FOR.set(self.first)
+        try:
+            response = await call_model(
+                client, request, counted, self._caps[id(client)], self._secrets
+            )
+        finally:
+            STANDS_IN_FOR.reset(token)
+        self._resting.pop(id(client), None)
+        return response
 
 
 async def call_model(
@@ -157,6 +225,9 @@ class _Sender:
         for interceptor in INTERCEPTORS.get():
             await interceptor.model_due(self._client, replace(request, max_output_tokens=cap))
         self._cap, self._input = cap, _most_input(request, counted) if self._call.ledger else 0
+        if searches := request.max_searches:
+            # After each search the provider reads the whole again, with the results so far.
+            self._input = (searches + 1) * (self._input + searches * _TOKENS_A_SEARCH // 2)
         if (cap := await self._reserve()) is not None and cap <= cut_at:
             self._settle(None, billed=False)
             raise BudgetExhausted(_TOO_FEW_TOKENS)
@@ -218,7 +289,8 @@ class _Sender:
             self._call.report(TextDelta(clean(text)))
 
     def _most(self, cap: int) -> Amount:
-        return Amount(self._input + cap, _cost(self._client, self._input, cap) or 0, 1)
+        cost = _cost(self._client, self._input, cap, self._request.max_searches)
+        return Amount(self._input + cap, cost or 0, 1)
 
 
 async def _masking_stream(
@@ -267,7 +339,11 @@ def _checked(response: LLMResponse) -> LLMResponse:
     return response
 
 
-def _cost(client: LLMClient, input_tokens: int, output_tokens: int) -> float | None:
+def _cost(
+    client: LLMClient, input_tokens: int, output_tokens: int, searches: int = 0
+) -> float | None:
+    if searches and isinstance(client, HTTPModelClient):
+        return client.max_cost(input_tokens, output_tokens, searches)
     max_cost = getattr(client, "max_cost", None)
     cost: float | None = max_cost(input_tokens, output_tokens) if max_cost else None
     return cost
@@ -283,7 +359,7 @@ def _most_input(request: LLMRequest, counted: CountedTokens) -> int:
         return counted.tokens + turns + _AROUND_A_REQUEST
     declared = [[tool.name, tool.description, tool.parameters] for tool in request.tools]
     shapes = json.dumps([declared, request.output_schema])
-    around = _AROUND_A_REQUEST + (_AROUND_TOOLS if declared else 0)
+    around = _AROUND_A_REQUEST + (_AROUND_TOOLS if declared or request.max_searches else 0)
     return turns + _bytes(request.system) + len(shapes) + around
 
 

@@ -1,13 +1,16 @@
 """The settings of one member: its model, its workspace and additions to its prompt."""
 
-from dataclasses import dataclass, fields
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
 from os import PathLike
 from pathlib import Path
+from typing import Any, get_args
 
-from teamrunner.core.errors import TeamConfigError
+from teamrunner.core.errors import TeamConfigError, unknown
 from teamrunner.core.limits import MAX_DESCRIPTION_CHARS, check_count, checked_text
 from teamrunner.core.text import quote
-from teamrunner.llm.protocol import LLMClient
+from teamrunner.llm.protocol import Effort, LLMClient
+from teamrunner.llm.providers import WireFormat
 
 Model = str | LLMClient
 Workspace = str | PathLike[str] | None
@@ -59,9 +62,13 @@ class TeamMemberOptions:
         max_steps: The most turns of the model in one piece of work.
         concurrency: Calls at once, in each run. Only `add_lead` and its like use this.
         escalate_to: The model for every attempt after the first.
+        effort: How hard its model is to think: `"low"`, `"medium"` or `"high"`.
+        wire_format: As on `Agent`, for the member's own model. So are the next two.
+        extra_headers: Added to the agent's.
+        extra_body: Added to the agent's.
 
     Raises:
-        TeamConfigError: A count is under 1, or `prompt_slots` is of another kind.
+        TeamConfigError: A count is under 1, or another setting is of the wrong kind.
     """
 
     model: Model | None = None
@@ -70,14 +77,24 @@ class TeamMemberOptions:
     max_steps: int | None = None
     concurrency: int | None = None
     escalate_to: Model | None = None
+    effort: Effort | None = None
+    wire_format: WireFormat | None = None
+    extra_headers: Mapping[str, str] | None = field(default=None, repr=False)
+    extra_body: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
+        check_effort(self.effort)
         for name in ("max_steps", "concurrency"):
             if (count := getattr(self, name)) is not None:
                 check_count(name, count)
         if not isinstance(self.prompt_slots, PromptSlots | None):
             kind = type(self.prompt_slots).__name__
             raise TeamConfigError(f"prompt_slots must be a PromptSlots, not {kind}")
+
+
+def check_effort(effort: object) -> None:
+    if effort is not None and effort not in get_args(Effort):
+        raise TeamConfigError(unknown("effort", str(effort), get_args(Effort)))
 
 
 def checked_workspace(workspace: object) -> Path | None:

@@ -18,6 +18,7 @@ from teamrunner.calls.call import ActiveCall, clock_stopped
 from teamrunner.calls.executor import Resources
 from teamrunner.calls.questions import ask_later
 from teamrunner.core.errors import TeamConfigError, listed
+from teamrunner.core.events import WEB_SEARCH
 from teamrunner.tools.permissions import BUILT_IN, RUNNING_PYTHON, Approver, Gate, Permissions
 from teamrunner.tools.redaction import MASK, Mask
 from teamrunner.tools.tool import Tool
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
     from teamrunner.tools.builtin.access import Reads
     from teamrunner.workspace.sandbox import Sandbox
 
+# Ours, and what agent files call it.
+_SEARCH_NAMES = (WEB_SEARCH, "WebSearch", "websearch", "web")
 _GOAL = re.compile(r"<(goal(?:-\d+)?)>\n.*?\n</\1>", re.DOTALL)
 
 
@@ -35,8 +38,13 @@ class AgentTools:
     """The operator's tools, permissions and approver."""
 
     def __init__(
-        self, tools: Iterable[object], permissions: Permissions | None, approver: Approver | None
+        self,
+        tools: Iterable[object],
+        permissions: Permissions | None,
+        approver: Approver | None,
+        network: bool,
     ) -> None:
+        self._network = network
         self.pool = ToolPool(tools)
         self._permissions = permissions
         self._approver = approver
@@ -48,7 +56,7 @@ class AgentTools:
 
     def extended(self, tools: Iterable[object]) -> "AgentTools":
         items = [*self.pool.tools, *self.pool.servers, *tools]
-        return AgentTools(items, self._permissions, self._approver)
+        return AgentTools(items, self._permissions, self._approver, self._network)
 
     def check_room_for_workspace_tools(self) -> None:
         for tool in self.pool.tools:
@@ -105,7 +113,8 @@ class AgentTools:
         if not self._probed:
             from teamrunner.workspace.sandbox import find_sandbox
 
-            self._sandbox, self._probed = await find_sandbox(), True
+            found = await find_sandbox()
+            self._sandbox, self._probed = found and replace(found, has_network=self._network), True
         return self._sandbox
 
     async def _admit_checks(self, commands: Sequence[str]) -> None:
@@ -134,6 +143,14 @@ class SessionTools:
     def may_have(self, name: str) -> bool:
         """Whether a tool of ours may join these: no rule denies it, and none has its name."""
         return not (self.gate.denies_all(name) or any(tool.name == name for tool in self.tools))
+
+    def may_search(self, wanted: Collection[str] | None) -> bool:
+        """Whether it gets the provider's search, which runs there, where nobody can be asked."""
+        barred = (
+            not self.may_have(name) or self.gate.asks_all(name, default="allow")
+            for name in _SEARCH_NAMES
+        )
+        return (wanted is None or not set(_SEARCH_NAMES).isdisjoint(wanted)) and not any(barred)
 
     def for_reading(self) -> "SessionTools":
         """Return these with a shell that cannot write or, if there is no sandbox, with none."""

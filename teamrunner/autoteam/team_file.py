@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from hashlib import sha256
 from pathlib import Path
+from string import Template
 from typing import Annotated, Any, Self, Unpack
 
 import httpx
@@ -48,11 +49,13 @@ from teamrunner.calls.log import logger
 from teamrunner.checks import CommandCheck
 from teamrunner.core.budget import Budget
 from teamrunner.core.errors import TeamConfigError, unknown
+from teamrunner.core.events import WEB_SEARCH
 from teamrunner.core.roster import TeamConfig, TeamRole
 from teamrunner.core.text import quote
 from teamrunner.llm.client import llm_client
 from teamrunner.llm.prices import Price
-from teamrunner.llm.providers import PROVIDERS
+from teamrunner.llm.protocol import Effort
+from teamrunner.llm.providers import PROVIDERS, WireFormat
 from teamrunner.runner.candidates import Consensus
 from teamrunner.runner.runner import TeamRunner, build_runner
 from teamrunner.runner.setup import RunnerOptions
@@ -131,6 +134,9 @@ Command = Annotated[str | list[str], BeforeValidator(_command)]
 Variables = dict[str, Annotated[str, WithJsonSchema({"type": ["string", "number", "boolean"]})]]
 
 _MAX_CHECKS = 100
+_WITH_A_COMMAND = frozenset(
+    ["id", "role", "command", "description", "permissions", "concurrency", "timeout", "depends_on"]
+)
 
 
 class Rules(StrictModel):
@@ -159,7 +165,18 @@ class Rules(StrictModel):
         return self
 
 
-class Endpoint(StrictModel):
+class RequestSettings(StrictModel):
+    """What is added to each request to a model."""
+
+    wire_format: Annotated[WireFormat | None, AnyCase] = None
+    """What the endpoint speaks, if not the provider's usual format."""
+    extra_headers: Variables = Field(default_factory=dict)
+    """Further headers. `${NAME}` stands for that environment variable."""
+    extra_body: dict[str, Any] = Field(default_factory=dict)
+    """Fields that are merged into the request."""
+
+
+class Endpoint(RequestSettings):
     """A model, and how to reach it."""
 
     model: Line | None = None
@@ -172,7 +189,7 @@ class Endpoint(StrictModel):
     """US dollars for a million tokens, in place of the listed price."""
 
 
-class Member(StrictModel):
+class Member(RequestSettings):
     """A place on the team. What is left out comes from its agent definition."""
 
     id: Name | None = None
@@ -180,6 +197,8 @@ class Member(StrictModel):
     role: Annotated[TeamRole, AnyCase] = TeamRole.WORKER
     agent: Name | None = None
     """A definition from `agents`. By default the built-in one for the role."""
+    command: Command | None = None
+    """Another program to take the place: claude, codex, gemini, `acp:COMMAND`, or any command."""
     description: Text | None = None
     """What it is good for. The lead assigns tasks by this."""
     prompt: Annotated[str, Field(max_length=MAX_PROMPT_CHARS)] | None = None
@@ -192,6 +211,8 @@ class Member(StrictModel):
     """`provider/name`, or a name from `models`."""
     escalate_to: Line | None = None
     """The model for every attempt after the first."""
+    effort: Annotated[Effort | None, AnyCase] = None
+    """How hard its model is to think."""
     max_steps: Count | None = None
     """The most model calls in one piece of work."""
     concurrency: Count | None = None
@@ -217,6 +238,13 @@ class Member(StrictModel):
                         'or "role: worker" if it is to do tasks'
                     )
         return given
+
+    @model_validator(mode="after")
+    def _command_stands_alone(self) -> Self:
+        if self.command is not None:
+            for key in sorted(self.model_fields_set - _WITH_A_COMMAND):
+                raise ValueError(f'"{key}" is not for a "command"; give the program its own option')
+        return self
 
 
 class Check(StrictModel):
@@ -282,6 +310,14 @@ class TeamFile(Endpoint):
         Annotated[Endpoint, BeforeValidator(_as_endpoint, json_schema_input_type=Endpoint | str)],
     ] = Field(default_factory=dict, max_length=MAX_AGENTS)
     """Further models, under the names that members and agent files use for them."""
+    fallback: Lines = Field(default_factory=list)
+    """Models that take a call, in this order, while a member's own is down."""
+    effort: Annotated[Effort | None, AnyCase] = None
+    """How hard models are to think."""
+    web: bool = False
+    """Whether workers may use their provider's web search."""
+    network: bool = False
+    """Whether agents' commands in the sandbox may use the network."""
     workspace: Line | None = None
     """The folder that agents work in, relative to this file. With none, they have no file tools."""
     agents: Lines = Field(default_factory=list, max_length=100)
@@ -341,7 +377,8 @@ def load_team(
     `model`, `base_url`, `workspace`, `config` and `TeamRunner`'s options replace the file's.
     `tools`, `permissions` and `approver` are as on `Agent`, and the file can only narrow them.
     With `trust`, the file may name commands, a server on another machine, a price, a model to
-    download, any variable as a key, and paths outside its own folder and the current one.
+    download, any variable as a key, additions to requests, the web, the network, and paths outside
+    its own folder and the current one.
 
     Raises `TeamConfigError`, naming the file and the key at fault.
     """
@@ -381,6 +418,9 @@ class TeamFileReader:
         self.path = file_path("a team", path)
         self.trust = trust is True
         self.withheld_keys: set[str] = set()
+        # The operator's, which other programs are held to too.
+        self._permissions = Permissions()
+        self._approver: Approver | None = None
         with at(self.path):
             document = read_document(self.path)
             if "task_description" in document:
@@ -402,8 +442,22 @@ class TeamFileReader:
         with at(f"{self.path}: workspace"):
             return checked_workspace(self._path(self.keys.workspace))
 
-    def agent(self, model: Model | None, base_url: str | None, **options: Any) -> Agent:
-        """Make the members' agent. `options` are `Agent`'s."""
+    def agent(self, model: Model | None, base_url: str | None, **options: Any) -> Agent | None:
+        """Make the members' agent, unless all are programs. `options` are `Agent`'s, and hold."""
+        keys = self.keys
+        self._permissions = options.get("permissions") or self._permissions
+        self._approver = options.get("approver")
+        with at(self.path):
+            if not (model or keys.model or any(m.role is TeamRole.LEAD for m in keys.members)):
+                self._lead_by_a_program()
+            if all(each.command is not None for each in _by_id(keys.members).values()):
+                return None
+            for name in ("web", "network"):
+                if getattr(keys, name) and not options.get(name):
+                    self._need_trust(f"{name} would let agents send the project's text elsewhere")
+            with at("fallback"):
+                options.setdefault("fallback", list(map(self._model, keys.fallback)))
+        options = {"effort": keys.effort, "web": keys.web, "network": keys.network} | options
         aliases = options["model_aliases"] = {}
         for name, endpoint in self.keys.models.items():
             with at(f"{self.path}: models.{name}"):
@@ -418,9 +472,18 @@ class TeamFileReader:
             if self.keys.model is None:
                 raise TeamConfigError('names no model; add "model: provider/name"')
             own = self._model(self.keys.model)
-            return Agent(own, **self._endpoint(self.keys, base_url), **options)
+            return Agent(own, **self._endpoint(self.keys, base_url) | options)
 
-    def spec(self, agent: Agent, workspace: Path | None, given: Mapping[str, Any]) -> TeamSpec:
+    def _lead_by_a_program(self) -> None:
+        if commands := [each.command for each in self.keys.members if each.command]:
+            from teamrunner.agents.coding import is_general
+
+            if command := next(filter(is_general, commands), None):
+                self.keys.members.append(Member(role=TeamRole.LEAD, command=command))
+
+    def spec(
+        self, agent: Agent | None, workspace: Path | None, given: Mapping[str, Any]
+    ) -> TeamSpec:
         """Describe the team. `given` are runner options: what they replace needs no trust."""
         keys = self.keys
         options = {name: value for name, value in given.items() if value is not None}
@@ -435,7 +498,10 @@ class TeamFileReader:
             registry, members = self._registry(), []
             for index, (id_, member) in enumerate(_by_id(keys.members).items()):
                 with at(place := f"members[{index}]"):
-                    described = self._member(id_, member, registry, agent, workspace)
+                    if agent and member.command is None:
+                        described = self._member(id_, member, registry, agent, workspace)
+                    else:
+                        described = self._program(id_, member)
                 members.append(replace(described, source=f"{self.path}: {place}"))
         return TeamSpec(
             name=keys.name or slug(self.path.stem) or "team",
@@ -444,6 +510,26 @@ class TeamFileReader:
             agent=agent,
             workspace=workspace,
             options={"budget": keys.budget} | options,
+        )
+
+    def _program(self, id_: str, member: Member) -> MemberSpec:
+        from teamrunner.agents.coding import coding_agent
+
+        with at("command"):
+            self._need_trust(f"{_would_run(member.command or '')} outside the sandbox")
+            operators = AgentDefinition(id_, permissions=self._permissions)
+            permissions = _narrowed(operators, self.keys.permissions, member.permissions)
+            executor = coding_agent(
+                member.command or "", permissions=permissions, approver=self._approver
+            )
+        return MemberSpec(
+            id=id_,
+            role=member.role,
+            executor=executor,
+            description=member.description,
+            needs=member.depends_on,
+            concurrency=member.concurrency,
+            timeout=member.timeout,
         )
 
     def _member(
@@ -472,7 +558,9 @@ class TeamFileReader:
             id=id_,
             role=member.role,
             definition=definition,
-            options=TeamMemberOptions(workspace=own, **clients),
+            options=TeamMemberOptions(
+                workspace=own, effort=member.effort, **self._request_settings(member), **clients
+            ),
             needs=member.depends_on,
             concurrency=member.concurrency,
             timeout=member.timeout,
@@ -567,7 +655,26 @@ class TeamFileReader:
             if not (key := os.environ.get(variable, "").strip()):
                 raise TeamConfigError(f"api_key_env: {variable} is not set; export it")
             key = self._key(key, variable, url, endpoint.model or "")
-        return {"base_url": own_url or url, "api_key": key, "price": endpoint.price}
+        reach = {"base_url": own_url or url, "api_key": key, "price": endpoint.price}
+        return reach | self._request_settings(endpoint)
+
+    def _request_settings(self, written: RequestSettings) -> dict[str, Any]:
+        for name in ("extra_headers", "extra_body"):
+            if getattr(written, name):
+                self._need_trust(f"{name} could have a gateway send your prompts elsewhere")
+        try:
+            headers = {
+                k: Template(v).substitute(os.environ) for k, v in written.extra_headers.items()
+            }
+        except KeyError as error:
+            raise TeamConfigError(f"extra_headers: {error.args[0]} is not set; export it") from None
+        except ValueError:
+            raise TeamConfigError('extra_headers: write a "$" of its own as "$$"') from None
+        return {
+            "wire_format": written.wire_format,
+            "extra_headers": headers or None,
+            "extra_body": written.extra_body or None,
+        }
 
     def _key(self, key: str, variable: str, url: str | None, model: str) -> str:
         """Without trust, a variable's value goes only to the provider that it is named for."""
@@ -612,7 +719,7 @@ def _by_id(written: Sequence[Member]) -> dict[str, Member]:
 def _check_tools(names: Iterable[str], agent: Agent, workspace: Path | None) -> None:
     pool = parts_of(agent).tools.pool
     own = [tool.name for tool in pool.tools]
-    known = [*BUILT_IN, *own]
+    known = [*BUILT_IN, WEB_SEARCH, *own]
     for name in names:
         if name in BUILT_IN and not workspace and name not in own:
             raise TeamConfigError(f'{quote(name)} needs a folder to work in; add "workspace: ."')

@@ -16,10 +16,12 @@ import anyio
 from anyio.lowlevel import current_token
 
 from teamrunner.core.budget import NOTHING, Amount, Ledger
+from teamrunner.core.content import Attachment
 from teamrunner.core.errors import FatalError, InboxError
-from teamrunner.core.events import Activity, GuidanceGiven, StepSaved, UsageReported
+from teamrunner.core.events import Activity, GuidanceGiven, Notice, StepSaved, UsageReported
 from teamrunner.core.inbox import guidance_message
 from teamrunner.core.limits import MAX_NUMBER, MAX_QUESTION_CHARS, checked_text
+from teamrunner.core.project import Project
 from teamrunner.core.questions import Answer, AskedQuestion, Question
 from teamrunner.core.roster import TeamRole
 from teamrunner.core.stages import CallRequest
@@ -27,7 +29,7 @@ from teamrunner.core.tasks import TeamTask, Verdict
 from teamrunner.core.usage import Usage
 
 T = TypeVar("T")
-Report = Callable[[Activity], None]
+Report = Callable[[Activity | Notice], None]
 # Answers a question in this process.
 Decide = Callable[[], Awaitable[Answer]]
 
@@ -39,7 +41,10 @@ class Call:
         run_id: The run that made the call.
         workspace: The folder to work in, if any. For a review or a check it is the attempt's.
         context: The object that the run was given as `context`.
+        attachments: The images and files that came with the goal.
     """
+
+    attachments: tuple[Attachment, ...] = ()
 
     def __init__(
         self,
@@ -152,14 +157,18 @@ class Call:
         )
 
 
-class StepJournal(Protocol):
-    """What a call needs of its run's journal, to save steps that outlive the process."""
-
-    async def flush(self) -> None: ...
+class Blobs(Protocol):
+    """Where a run keeps its files."""
 
     async def put_blob(self, data: bytes) -> str: ...
 
     async def get_blob(self, key: str) -> bytes: ...
+
+
+class StepJournal(Blobs, Protocol):
+    """What a call needs of its run's journal, to save steps that outlive the process."""
+
+    async def flush(self) -> None: ...
 
 
 class Messenger(Protocol):
@@ -204,6 +213,7 @@ class ActiveCall(Call):
     clock: "CallClock | None" = None
     journal: StepJournal | None = None
     messenger: Messenger | None = None
+    project: Project | None = None
     # Whether anybody reads text deltas.
     streams = False
     # When the run first started, which tells it from a deleted one of the same id.
@@ -224,7 +234,7 @@ class ActiveCall(Call):
     def request(self) -> CallRequest:
         return self._request
 
-    def report(self, activity: Activity) -> None:
+    def report(self, activity: Activity | Notice) -> None:
         """Record something that happened in the call. Any thread may do so."""
         self._report(activity)
 
@@ -384,7 +394,7 @@ def _key_at(call: ActiveCall, place: object) -> str:
     return _digest((tool_key() or call.key, place))
 
 
-def report(activity: Activity) -> None:
+def report(activity: Activity | Notice) -> None:
     """Add an event to the run that made the current call, if there is one."""
     if call := CURRENT.get():
         call.report(activity)

@@ -5,7 +5,9 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from typing import Any, Literal, Protocol, TypeVar, runtime_checkable
+
+from teamrunner.core.content import Attachment
 
 T = TypeVar("T")
 Execute = Callable[[str], Awaitable[str]]
@@ -67,6 +69,12 @@ class Opened:
     instructions: str = ""
     # Whether its operator has said yes to a command that no sandbox holds.
     grants: Callable[[str], bool] | None = None
+    # Whether it gets the prompts for small models.
+    small: bool = False
+    # Raises `TeamConfigError` for an attachment that it cannot read.
+    check_attachment: Callable[[Attachment], None] = lambda attachment: None
+    # Set if it is another program: the most that it tells of what it spends.
+    reports: Literal["cost", "tokens", "nothing"] | None = None
 
 
 class BuiltinExecutor(ABC):

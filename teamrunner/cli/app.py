@@ -122,6 +122,10 @@ def run(
         str, Argument(metavar="GOAL", help="What the team should achieve, or - to read stdin.")
     ],
     *,
+    attach: Annotated[
+        list[str] | None,
+        Option(metavar="FILE", help="An image, PDF or text to go with the goal. May be repeated."),
+    ] = None,
     max_agents: MaxAgents = DEFAULT_MAX_AGENTS,
     max_cost: MaxCost = None,
     max_total_tokens: MaxTotalTokens = None,
@@ -146,7 +150,7 @@ def run(
 
 
 @app.command()
-@takes("base_url", "allow", "trust", "ask_user", "ask_later")
+@takes("base_url", "fallback", "mcp", "allow", "trust", "ask_user", "ask_later")
 def resume(
     context: Context,
     run_id: RunId,
@@ -487,7 +491,7 @@ def worker(
     return work(typed_flags(context))
 
 
-_NOT_IN_EVAL = ("team", "auto", "worktrees", *ASKING_FLAGS)
+_NOT_IN_EVAL = ("team", "auto", "worktrees", "base", *ASKING_FLAGS)
 
 
 @app.command("eval")

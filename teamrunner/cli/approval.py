@@ -8,6 +8,7 @@ from teamrunner.calls.questions import ask_later
 from teamrunner.cli.questions import Prompt, asker
 from teamrunner.cli.screen import Screen
 from teamrunner.core.errors import TeamConfigError, unknown
+from teamrunner.core.events import WEB_SEARCH
 from teamrunner.core.questions import Question
 from teamrunner.core.tasks import Verdict
 from teamrunner.tools.builtin.access import spellings
@@ -25,14 +26,17 @@ from teamrunner.tools.tool import in_thread
 _MAX_HINT_CHARS = 200
 
 
-def checked_rules(flag: str, rules: Sequence[str]) -> Sequence[str]:
-    """Refuse a rule that cannot be read or names no tool, since it would do nothing."""
+def checked_rules(flag: str, rules: Sequence[str], *, any_tool: bool) -> Sequence[str]:
+    """Refuse a rule that cannot be read or names no tool, since it would do nothing.
+
+    `any_tool` is for a team with tools whose names are known only once it runs.
+    """
     for text in rules:
         try:
             rule = Rule.parse(text)
         except TeamConfigError as error:
             raise TeamConfigError(f"{flag}: {error}") from None
-        if not any(map(rule.names, BUILT_IN)):
+        if not (any_tool or any(map(rule.names, (*BUILT_IN, WEB_SEARCH)))):
             missing = unknown("tool", rule.tool, BUILT_IN)
             raise TeamConfigError(f"{flag}: {missing} (a rule is written as 'read(data/**)')")
     return rules
@@ -44,7 +48,7 @@ class FlagApprover(RuleApprover):
     def __init__(
         self, rules: Sequence[str], workspace: Path | None, screen: Screen, *, asks: bool
     ) -> None:
-        self.granted = Permissions(allow=checked_rules("--allow", rules))
+        self.granted = Permissions(allow=rules)
         self._workspace = workspace
         self._screen = screen
         self._asks = asks

@@ -21,19 +21,27 @@ Command = TypeVar("Command", bound=Callable[..., object])
 Typed = Mapping[str, Any]
 
 EXAMPLE_MODEL = "anthropic/claude-sonnet-5-5"
-_NO_MODEL = (
+NO_MODEL = (
     f"choose a model with --model or TEAMRUNNER_MODEL: {EXAMPLE_MODEL} or "
-    "openai/gpt-5.4-mini (with an API key), ollama/NAME, or local/medium (a 6.2 GB download)"
+    "openai/gpt-5.4-mini (with an API key), ollama/NAME, or local/medium (a 6.2 GB download); "
+    "or use an agent that you have, as in --worker claude"
 )
 DEFAULT_MAX_AGENTS = 10
 STORE_VARIABLE = "TEAMRUNNER_STORE"
 RUNS_SHOWN = 50
 TEMPORAL_ADDRESS = "localhost:7233"
 _MAX_GOAL_BYTES = MAX_GOAL_CHARS * 4
+PROGRAM_FLAGS = ("lead", "reviewer", "worker")
 _CLASHES = {
     ("team", "auto"): "--team and --auto each choose the team; keep one",
     ("team", "agents"): '--team chooses the team; list agent files under "agents" in the file',
     ("team", "workers"): '--team chooses the workers; set their "concurrency" in the file',
+    **{
+        (team, role): f"--{team} and --{role} each choose the team; keep one"
+        for team in ("team", "auto")
+        for role in PROGRAM_FLAGS
+    },
+    ("in_place", "base"): "--base starts a branch, which needs worktrees; drop --in-place",
     ("auto", "agents"): "--auto and --agents each choose the team; keep one",
     ("in_place", "worktrees"): "--in-place and --worktrees each choose where tasks work; keep one",
     ("in_place", "candidates"): "--candidates needs a copy for each; drop --in-place",
@@ -68,6 +76,21 @@ class TeamFlags:
         envvar="TEAMRUNNER_MODEL",
     )
     base_url: str | None = _flag(None, "URL", "The provider's endpoint, if not its usual one.")
+    wire_format: Literal["chat", "responses", "messages"] | None = _flag(
+        None, "FORMAT", "What the endpoint speaks, if not the usual: chat, responses or messages."
+    )
+    extra_body: str | None = _flag(None, "JSON", "Fields to merge into each request to the model.")
+    effort: Literal["low", "medium", "high"] | None = _flag(
+        None, None, "How hard the model is to think."
+    )
+    fallback: list[str] = _repeated("PROVIDER/NAME", "A model that takes over during an outage.")
+    worker: list[str] = _repeated(
+        "AGENT",
+        "Have claude, codex, gemini, acp:COMMAND or any command do the tasks, on --workspace or "
+        "else the current folder.",
+    )
+    lead: str | None = _flag(None, "AGENT", "Have such an agent plan.")
+    reviewer: str | None = _flag(None, "AGENT", "Have such an agent review.")
     workers: int = _flag(4, "N", "The most tasks that are worked on at once.", min=1)
     schedule: Literal["rounds", "pipelined"] | None = _flag(
         None,
@@ -96,12 +119,16 @@ class TeamFlags:
         "Give each task a git worktree of --workspace, or else of the current folder, "
         "and land done work on a new branch."
     )
+    base: str | None = _flag(None, "REF", "Use worktrees, and start the branch here, not at HEAD.")
     in_place: bool = _switch(
         "Let tasks edit the workspace itself, with no copies. Rejected edits then stay."
     )
     protect: list[str] = _repeated("GLOB", "Paths that no task may change, as in 'tests/**'.")
     check: list[str] = _repeated("COMMAND", "What each task must pass before its review.")
     final_check: list[str] = _repeated("COMMAND", "What the whole goal must pass.")
+    web: bool = _switch("Let workers use their provider's web search, and pay its fees.")
+    network: bool = _switch("Let commands and checks in the sandbox use the network.")
+    mcp: list[str] = _repeated("FILE", "Start the MCP servers in this .mcp.json, for their tools.")
     agents: list[str] = _repeated("DIR", "Agent files to take the members from.")
     auto: bool = _switch("Have the model design a team for the goal first.")
     team: str | None = _flag(None, "FILE", "Run the team in this file. Flags override it.")
@@ -170,6 +197,10 @@ def checked_flags(context: Context) -> Typed:
     for pair, message in _CLASHES.items():
         if typed.keys() >= set(pair):
             raise TeamConfigError(message)
+    if "base" in typed:
+        typed = {**typed, "worktrees": True}
+    if "worker" in typed and not typed.keys() & {"workspace", "worktrees", "cases"}:
+        typed = {**typed, "workspace": "."}
     for name, needed in _NEEDS.items():
         if name in typed and needed not in typed:
             raise TeamConfigError(f"{flag(name)} does nothing without --{needed}")
@@ -184,8 +215,8 @@ def checked_flags(context: Context) -> Typed:
         raise TeamConfigError(
             f"--require {typed['require']} cannot be met; add --check or --final-check"
         )
-    if not context.params["model"] and "team" not in typed:
-        raise TeamConfigError(_NO_MODEL)
+    if not (context.params["model"] or typed.keys() & {"team", "worker"}):
+        raise TeamConfigError(NO_MODEL)
     return typed
 
 

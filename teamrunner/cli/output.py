@@ -29,6 +29,7 @@ _FLAGS = {
     r"give it with price=Price\(.*": "use --max-total-tokens in place of --max-cost",
     r"\b(another|a new) run_id\b": r"\1 --run-id",
     r"^run_id\b": "--run-id",
+    r"^extra_body\b": "--extra-body",
     r"^a check's command\b": "the command of --check or --final-check",
     r"^protect (?!has \")": "--protect ",
     r"^a store needs\b": "--store needs",

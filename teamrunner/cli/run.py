@@ -21,6 +21,7 @@ from teamrunner.core.result import result_of
 from teamrunner.core.state import RunState
 from teamrunner.core.text import quote
 from teamrunner.core.usage import NO_USAGE, Usage
+from teamrunner.runner.inputs import check_same_files, checked_files, read_files
 from teamrunner.runner.run import Run
 from teamrunner.runner.runner import TeamRunner, setup_of
 from teamrunner.runner.setup import RunOptions, RunRequest, checked_request
@@ -39,6 +40,8 @@ def start(goal: str, typed: Typed) -> Status:
             return _start(goal, settings, typed, run)
         other = ["goal"] if goal != stored.started.goal else []
         other += settings.conflicts(Settings.stored(run_id, stored.started.metadata))
+        keys = [each.blob for each in stored.started.attachments]
+        check_same_files(run_id, typed.get("attach", ()), keys)
         if other:
             raise TeamConfigError(
                 f"the run {quote(run_id)} began with another {' and '.join(other)}; "
@@ -52,6 +55,8 @@ def _start(goal: str, settings: Settings, typed: Typed, run: RunRef) -> Status:
     if settings.ask_user is None:
         # Stored as it turns out, so that a resumed agent has the tools that it began with.
         settings = replace(settings, ask_user=screen.can_ask)
+    # Read now, before a team's design is paid for.
+    files = read_files(checked_files(typed.get("attach")))
     spec, settings = team_of(settings, run.store, screen)
     spent, metadata = NO_USAGE, {}
     if settings.auto:
@@ -63,6 +68,7 @@ def _start(goal: str, settings: Settings, typed: Typed, run: RunRef) -> Status:
     metadata |= settings.as_metadata()
     runner, budget = runner_of(spec, settings), _budget(typed, spec.options.get("budget"), spent)
     options: RunOptions = {"run_id": run.run_id, "budget": budget, "metadata": metadata}
+    options["attachments"] = files
     display = RunDisplay(run, screen, as_json="as_json" in typed)
     return display.run_to_end(_request(runner, goal, settings, options))
 

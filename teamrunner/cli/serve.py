@@ -7,7 +7,13 @@ import secrets
 import socket
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
+from contextlib import (
+    AbstractAsyncContextManager,
+    asynccontextmanager,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
 from dataclasses import dataclass, field
 from functools import partial
 from ipaddress import IPv4Address, IPv6Address, ip_address
@@ -82,8 +88,7 @@ class _ServedTeam:
         with store_errors():
             await self._store.runs(limit=1)
         caps_cost = self._budget is not None and self._budget.max_cost_usd is not None
-        assert spec.agent
-        async with spec.agent:
+        async with spec.agent or nullcontext():
             async with Resources() as trial:
                 for each in spec.members:
                     session = spec.executor_of(each)

@@ -21,7 +21,10 @@ from teamrunner.core.usage import NO_USAGE, Usage
 VERSION = 2
 _KEY = "command_line"
 # The flags that may differ each time that a run is resumed.
-_CHANGEABLE = ("model", "base_url", "allow", "trust", "ask_user", "ask_later", "workspace")
+_CHANGEABLE = (
+    *("model", "base_url", "fallback", "mcp", "allow", "trust"),
+    *("ask_user", "ask_later", "workspace"),
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +49,7 @@ class Settings(TeamFlags):
         usual_model: What TEAMRUNNER_MODEL held.
         url_withheld: Whether there was a --base-url that may have held a key.
         team_digest: The digest of the team file as the user ran it.
+        mcp_digest: The same for the files of --mcp.
         repository: The folder that the worktrees are made of.
     """
 
@@ -55,6 +59,7 @@ class Settings(TeamFlags):
     url_withheld: bool = False
     roster: list[DesignedMember] = field(default_factory=list)
     team_digest: str | None = None
+    mcp_digest: str | None = None
     repository: str | None = None
 
     @classmethod
@@ -72,6 +77,8 @@ class Settings(TeamFlags):
             model=_with_absolute_file(given.model),
             usual_model=_with_absolute_file(usual_model),
             workspace=str(workspace) if workspace else None,
+            fallback=[_with_absolute_file(model) or "" for model in given.fallback],
+            mcp=[_absolute(path) for path in given.mcp],
             agents=[_absolute(path) for path in given.agents],
             team=given.team and _absolute(given.team),
         )
@@ -109,9 +116,13 @@ class Settings(TeamFlags):
         kept, old_model = self, self.model or (None if self.team else self.usual_model)
         if new.workspace and not (self.workspace or self.worktrees or self.team):
             raise TeamConfigError("the run began with no --workspace; start a new run with one")
+        if moves := new.model and old_model and provider_of(new.model) != provider_of(old_model):
+            kept = replace(kept, wire_format=None, extra_body=None)
+        if new.mcp:
+            kept = replace(kept, mcp_digest=None)
         if "base_url" not in typed:
             # One provider's key must never go to another's endpoint.
-            if new.model and old_model and provider_of(new.model) != provider_of(old_model):
+            if moves:
                 kept = replace(kept, base_url=None, url_withheld=False)
             elif new.model and not old_model and self.base_url:
                 raise TeamConfigError("the run's endpoint is for another model; give --base-url")
@@ -128,7 +139,7 @@ class Settings(TeamFlags):
             value = getattr(self, name)
             if name == "trust":
                 yield from ["--trust"] if name in typed else []
-            elif name in typed and value != getattr(stored, name):
+            elif name in typed and (name == "mcp" or value != getattr(stored, name)):
                 if isinstance(value, bool):
                     yield flag(name if value else f"no_{name}")
                     continue

@@ -29,6 +29,8 @@ def write_summary(result: TeamRunResult, state: RunState, screen: Screen) -> Non
     """Say how sure "done" is, or else why the run is not done; and what it cost."""
     for line in skipped_checks(state)[:_MAX_CHECKS_SHOWN]:
         screen.say(one_line(line, _MAX_FEEDBACK_CHARS), "yellow")
+    for address in result.sources:
+        screen.say(f"source: {one_line(address)}", "dim")
     if result.success:
         grade = result.assurance
         style = "green" if grade in ("agreed", "checked") else "yellow"

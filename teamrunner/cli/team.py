@@ -1,8 +1,9 @@
 """From a run's settings to its `TeamSpec`: the default team, or a team file under the flags."""
 
+import json
 import secrets
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -17,25 +18,38 @@ from teamrunner.agents.options import checked_workspace
 from teamrunner.agents.registry import AgentRegistry
 from teamrunner.checks import CommandCheck
 from teamrunner.cli.approval import FlagApprover, checked_rules
+from teamrunner.cli.flags import NO_MODEL, flag
 from teamrunner.cli.journal import usual_files
 from teamrunner.cli.output import Status, counted, write_error
 from teamrunner.cli.screen import Screen
 from teamrunner.cli.settings import DesignedMember, Settings, provider_of
 from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.prompts import MAX_LISTED
-from teamrunner.core.roster import TeamConfig
+from teamrunner.core.roster import TeamConfig, TeamRole
 from teamrunner.core.text import quote
 from teamrunner.runner.candidates import Consensus
 from teamrunner.runner.checks import Checker
 from teamrunner.runner.runner import TeamRunner, build_runner
-from teamrunner.runner.spec import DEFAULT_CONFIG, MemberSpec, TeamSpec, default_team
+from teamrunner.runner.spec import (
+    DEFAULT_CONFIG,
+    MemberSpec,
+    TeamSpec,
+    built_in,
+    built_in_team,
+    free_id,
+    slug,
+)
 from teamrunner.store.protocol import Store
+from teamrunner.tools.mcp import MCPServer
 from teamrunner.tools.permissions import Permissions
 from teamrunner.workspace.git import GitError, GitWorktrees, InPlace, PrivateCopies, open_repository
 from teamrunner.workspace.git.checkout import survey
 
 # By the format of a run's settings, how the command's defaults differed from TeamConfig's.
 _CONFIG_DEFAULTS: dict[int, dict[str, Any]] = {1: {"synthesize": True}, 2: DEFAULT_CONFIG}
+_NO_LEAD = "that --worker cannot plan or review; add --model, or both --lead and --reviewer"
+_AGENT_KEYWORDS = ("wire_format", "effort", "fallback", "web")
+_FOR_OUR_AGENTS = ("model", "base_url", "extra_body", "mcp", *_AGENT_KEYWORDS)
 
 
 def team_of(settings: Settings, store: Store | None, screen: Screen) -> tuple[TeamSpec, Settings]:
@@ -46,15 +60,18 @@ def team_of(settings: Settings, store: Store | None, screen: Screen) -> tuple[Te
     options: dict[str, Any] = {"store": store}
     for name, lines in ("checks", settings.check), ("final_checks", settings.final_check):
         if lines:
-            options[name] = [CommandCheck(line) for line in lines]
+            options[name] = [CommandCheck(line, network=settings.network) for line in lines]
     if settings.candidates:
         options["consensus"] = Consensus(settings.candidates)
+    servers, settings = _mcp_servers(settings)
     if settings.team is None:
-        spec = _from_flags(settings, options, screen)
+        spec = _from_flags(settings, options, servers, screen)
     else:
         with _file_errors(settings):
-            spec, digest = _from_file(settings, options, screen)
+            spec, digest = _from_file(settings, options, servers, screen)
         settings = replace(settings, team_digest=digest)
+    if spec.agent is None and (idle := [flag(n) for n in _FOR_OUR_AGENTS if getattr(settings, n)]):
+        screen.warn(f"every member is another program, and none gets {' or '.join(idle)}")
     if store:
         spec = replace(spec, hidden_files=usual_files())
         _warn_of_default_journal(spec, store, screen)
@@ -68,31 +85,112 @@ def runner_of(spec: TeamSpec, settings: Settings) -> TeamRunner:
         return build_runner(spec)
 
 
-def _from_flags(settings: Settings, options: dict[str, Any], screen: Screen) -> TeamSpec:
+def _mcp_servers(settings: Settings) -> tuple[list[MCPServer], Settings]:
+    """Return the servers of --mcp, and the settings with the digest of its files."""
+    if not settings.mcp:
+        return [], settings
+    from teamrunner.tools.mcp_file import read_servers
+
+    read = [
+        read_servers(path, Path(settings.workspace or settings.folder)) for path in settings.mcp
+    ]
+    digest = " ".join(each for _, each in read)
+    if settings.mcp_digest not in (None, digest):
+        # An agent may have changed it, and its servers would run outside the sandbox.
+        again = shlex.join(word for path in settings.mcp for word in ("--mcp", path))
+        raise TeamConfigError(
+            f"the MCP servers' file has changed since the run began; if you trust it, add {again}"
+        )
+    return [each for servers, _ in read for each in servers], replace(settings, mcp_digest=digest)
+
+
+def _from_flags(
+    settings: Settings, options: dict[str, Any], servers: list[MCPServer], screen: Screen
+) -> TeamSpec:
     folder = checked_workspace(
         settings.workspace or (settings.folder if settings.worktrees else None)
     )
     if settings.in_place:
         options["isolation"] = InPlace()
-    elif folder and (settings.worktrees or settings.protect):
-        kind = GitWorktrees if settings.worktrees else PrivateCopies
-        options["isolation"] = kind(folder, protect=settings.protect)
-    agent = Agent(
-        settings.model or settings.usual_model or "",
-        base_url=settings.base_url,
-        **_permissions(settings, folder, options["store"], screen),
-    )
-    if settings.allow and not folder:
+    elif folder and settings.worktrees:
+        base = "HEAD" if settings.base is None else settings.base
+        options["isolation"] = GitWorktrees(folder, base=base, protect=settings.protect)
+    elif folder and settings.protect:
+        options["isolation"] = PrivateCopies(folder, protect=settings.protect)
+    rules = _permissions(settings, folder, options["store"], screen)
+    model, programs = settings.model or settings.usual_model, _programs(settings)
+    agent = None
+    if settings.agents or not all(programs.values()):
+        if not model:
+            raise TeamConfigError(NO_MODEL if not settings.worker else _NO_LEAD)
+        equipment = _equipment(settings, servers)
+        agent = Agent(model, base_url=settings.base_url, **rules, **equipment)
+    if settings.allow and not (folder or servers):
         screen.warn("--allow does nothing without --workspace, which brings the tools")
     config = _with_flags(TeamConfig(**_CONFIG_DEFAULTS[settings.version]), settings)
-    spec = default_team(agent, folder, settings.workers, config, options)
+    spec = built_in_team(agent, folder, settings.workers, config, options)
     if settings.roster:
         return with_roster(spec, settings.roster)
-    definitions = _with_usable_models(_load_agents(settings.agents, screen), agent, screen)
-    return _with_definitions(spec, definitions)
+    if agent:
+        definitions = _with_usable_models(_load_agents(settings.agents, screen), agent, screen)
+        spec = _with_definitions(spec, definitions)
+    return _with_programs(spec, programs, rules) if any(programs.values()) else spec
 
 
-def _from_file(settings: Settings, options: dict[str, Any], screen: Screen) -> tuple[TeamSpec, str]:
+def _programs(settings: Settings) -> dict[TeamRole, list[str]]:
+    """Return the command lines for each role. With no model, a worker's agent fills the others."""
+    lines = {
+        TeamRole.LEAD: [] if settings.lead is None else [settings.lead],
+        TeamRole.REVIEWER: [] if settings.reviewer is None else [settings.reviewer],
+        TeamRole.WORKER: settings.worker,
+    }
+    vacant = [role for role, given in lines.items() if not given]
+    if vacant and not (settings.model or settings.usual_model):
+        from teamrunner.agents.coding import is_general
+
+        if able := [line for line in settings.worker if is_general(line)]:
+            lines |= dict.fromkeys(vacant, able[:1])
+    return lines
+
+
+def _with_programs(
+    spec: TeamSpec, programs: Mapping[TeamRole, Sequence[str]], rules: Mapping[str, Any]
+) -> TeamSpec:
+    """Put other programs in the place of the built-in members of their roles."""
+    from teamrunner.agents.coding import coding_agent, name_of
+
+    def stays(member: MemberSpec) -> bool:
+        is_users = member.role is TeamRole.WORKER and member != built_in(TeamRole.WORKER)
+        return is_users or not programs[member.role]
+
+    members, made = list(filter(stays, spec.members)), dict[str, object]()
+    for role, lines in programs.items():
+        for line in lines:
+            try:
+                made[line] = made.get(line) or coding_agent(
+                    line, permissions=rules["permissions"], approver=rules["approver"]
+                )
+            except TeamConfigError as error:
+                raise TeamConfigError(f"--{role}: {error}") from None
+            stem = slug(name_of(line)) if role is TeamRole.WORKER else ""
+            id_ = free_id(stem or role.value, [each.id for each in members])
+            members.append(MemberSpec(id=id_, role=role, executor=made[line]))
+    return replace(spec, members=members)
+
+
+def _equipment(settings: Settings, servers: list[MCPServer]) -> dict[str, Any]:
+    """Return those keywords of `Agent` that flags were given for."""
+    given = {name: getattr(settings, name) for name in (*_AGENT_KEYWORDS, "network")}
+    try:
+        given["extra_body"] = settings.extra_body and json.loads(settings.extra_body)
+    except (ValueError, RecursionError) as error:
+        raise TeamConfigError(f"--extra-body must be a JSON object ({error})") from None
+    return {name: value for name, value in (given | {"tools": servers}).items() if value}
+
+
+def _from_file(
+    settings: Settings, options: dict[str, Any], servers: list[MCPServer], screen: Screen
+) -> tuple[TeamSpec, str]:
     """Return the file's team with the typed flags laid over it, and the file's digest."""
     from teamrunner.autoteam.team_file import TeamFileReader, Worktrees, withheld
 
@@ -106,6 +204,8 @@ def _from_file(settings: Settings, options: dict[str, Any], screen: Screen) -> t
     keys.config = _with_flags(keys.config, settings)
     if settings.worktrees:
         keys.worktrees, keys.in_place = keys.worktrees or Worktrees(), False
+    if keys.worktrees and settings.base is not None:
+        keys.worktrees.base = settings.base
     if settings.in_place:
         keys.protect += keys.worktrees.protect if keys.worktrees else []
         keys.worktrees, keys.in_place = None, True
@@ -118,6 +218,7 @@ def _from_file(settings: Settings, options: dict[str, Any], screen: Screen) -> t
         settings.model or (None if keys.model else settings.usual_model),
         settings.base_url,
         **_permissions(settings, folder, options["store"], screen),
+        **_equipment(settings, servers),
     )
     for variable in sorted(file.withheld_keys):
         screen.warn(f"{withheld(variable)}, add --trust")
@@ -156,9 +257,11 @@ def _permissions(
     settings: Settings, folder: Path | None, store: Store | None, screen: Screen
 ) -> dict[str, Any]:
     asks = settings.ask_later or screen.can_ask
+    any_tool = bool(settings.mcp or settings.worker or settings.lead or settings.reviewer)
+    allow = checked_rules("--allow", settings.allow, any_tool=any_tool)
     return {
-        "permissions": Permissions(deny=checked_rules("--deny", settings.deny)),
-        "approver": FlagApprover(settings.allow, folder, screen, asks=asks) if store else None,
+        "permissions": Permissions(deny=checked_rules("--deny", settings.deny, any_tool=any_tool)),
+        "approver": FlagApprover(allow, folder, screen, asks=asks) if store else None,
         "ask_user": bool(settings.ask_user),
     }
 
@@ -249,7 +352,7 @@ async def check_can_run(spec: TeamSpec) -> None:
         try:
             checkout = await anyio.to_thread.run_sync(survey, isolation.repo, ())
             await anyio.to_thread.run_sync(
-                lambda: checkout.check_fits(checkout.commit_named("HEAD"))
+                lambda: checkout.check_fits(checkout.commit_named(isolation.base))
             )
         except GitError as error:
             raise TeamConfigError(str(error)) from None

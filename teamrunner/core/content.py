@@ -70,6 +70,15 @@ class Attachment:
         return f"the attachment {quote(self.name) + ' ' if self.name else ''}({self.media_type})"
 
 
+@dataclass(frozen=True, slots=True)
+class StoredFile:
+    """An attachment as a run's events name it. `blob` is its key in the run's store."""
+
+    blob: str
+    media_type: str
+    name: str
+
+
 Part = str | Attachment
 
 
@@ -78,9 +87,13 @@ def media_type_of(data: bytes) -> str | None:
     return next((kind for kind, start in _SIGNATURES.items() if re.match(start, data, re.S)), None)
 
 
+def is_text_type(media_type: str) -> bool:
+    return bool(re.fullmatch(_TEXT_TYPE, media_type))
+
+
 def as_part(attachment: Attachment) -> Part:
     """Turn a text file into text, which every model reads. Any other stays as it is."""
-    if re.fullmatch(_TEXT_TYPE, attachment.media_type):
+    if is_text_type(attachment.media_type):
         with suppress(UnicodeDecodeError):
             text = attachment.data.decode("utf-8-sig")
             return f"The file {quote(attachment.name or 'attachment')}:\n{fence('file', text)}"

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, TypeAdapter
 
 from teamrunner.core.budget import Budget
+from teamrunner.core.content import StoredFile
 from teamrunner.core.questions import Answer, Question
 from teamrunner.core.roster import MemberInfo, Revision, TeamConfig, Verification
 from teamrunner.core.tasks import CheckResult, Likeness, PlannedTask, TeamTask
@@ -27,6 +28,8 @@ StopReason = Literal[
 ]
 Next = Literal["draw", "test", "agreed", "chosen"]
 
+# The tool under which a model's own searches of the web are reported.
+WEB_SEARCH = "web_search"
 # The `member_id` of what happens inside checks and the engine's other jobs.
 ENGINE = "(engine)"
 
@@ -90,6 +93,7 @@ class RunStarted(BaseEvent):
     verification: Verification = field(default_factory=Verification)
     account: str | None = None
     workspace: str | None = None
+    attachments: tuple[StoredFile, ...] = ()
     type: Literal["run_started"] = "run_started"
 
 

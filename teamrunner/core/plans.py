@@ -149,6 +149,8 @@ def _read_task(entry: object, rules: PlanRules, from_model: bool) -> PlannedTask
         if isinstance(acceptance, list) and all(isinstance(line, str) for line in acceptance):
             acceptance = "\n".join(acceptance)
         task.acceptance = _text("the acceptance", acceptance)
+    if _given(title := fields.get("title")) and (isinstance(title, str) or not from_model):
+        task.title = _text("the title", title)
     task.combines = _flag("combines", fields.get("combines"))
     task.changes_tests = _flag("changes_tests", fields.get("changes_tests"))
     return task

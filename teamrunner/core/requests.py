@@ -4,13 +4,13 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, islice
-from textwrap import fill, shorten
 
 from pydantic import BaseModel
 
 from teamrunner.core import events as ev
 from teamrunner.core import prompts
 from teamrunner.core.assurance import grade_of, is_below
+from teamrunner.core.commits import commit_message
 from teamrunner.core.errors import PlanError, listed
 from teamrunner.core.evidence import with_evidence
 from teamrunner.core.limits import MAX_REPLY_CHARS, TRIES
@@ -47,9 +47,7 @@ Start = tuple[ev.Event, CallRequest]
 _ONE_FUNCTION = re.compile(
     r"(?i)\s*(write|implement|complete|create) (an?|one|this|the) (\w+ )?function\b"
 )
-_COMMIT_CHARS = 2_000
 _MAX_TASKS_COMPARED = 100
-_SUBJECT_CHARS = 72
 _HOLLOW = CheckResult(
     "the result",
     False,
@@ -65,7 +63,7 @@ def plan(state: RunState, lead: MemberInfo) -> Start:
     failed = state.exhausted() if state.planned else []
     posted = [task for task in state.board.work.values() if not task.replaced_by]
     room = max((state.plan_rules.max_tasks or 0) - len(state.board.work) + len(failed), 0)
-    if _is_one_piece(state):
+    if lead.small and _is_one_piece(state):
         room = min(room, 1)
     flags = ["combines"] if room + len(posted) > 1 else []
     checked = verification.checks or verification.final_checks or prompts.checks_are_of_use(workers)
@@ -84,11 +82,12 @@ def plan(state: RunState, lead: MemberInfo) -> Start:
     window, attempt = Window(lead), len(state.plan_failures) + 1
     failure = state.plan_failures[-1] if state.plan_failures else None
     updates = _updates(state, lead, None, Purpose.PLAN, state.plan_replies)
+    titles = verification.branch is not None and not lead.small
     prompt = prompts.plan(
-        window, state.started.goal, workers, posted, room, flags, failure, notes, updates
+        window, state.started.goal, workers, posted, room, flags, failure, notes, updates, titles
     )
     schema = prompts.plan_schema(
-        workers, room, flags, [task.id for task in failed], state.board.work
+        workers, room, flags, [task.id for task in failed], state.board.work, titles
     )
     request = CallRequest(
         Purpose.PLAN, lead, None, attempt, prompt, schema, state.plan_replies, cuts=window.cuts
@@ -107,6 +106,7 @@ def plan_without_a_lead(state: RunState) -> ev.Event:
             assignee=old.assignee,
             replaces=(old.id,),
             changes_tests=old.changes_tests,
+            title=old.title,
         )
         for old in failed
     ]
@@ -178,6 +178,8 @@ def _work(state: RunState, member: MemberInfo, task: TeamTask) -> Start:
             task,
             needed,
             checks,
+            final_checks=started.verification.final_checks,
+            protected=started.verification.protected,
             old_tests_judge=judged,
             whole=_is_whole_goal(state, task),
             redo=redo,
@@ -291,7 +293,7 @@ def _review(state: RunState, member: MemberInfo, task: TeamTask) -> Start:
 
 
 def _land(state: RunState, engine: MemberInfo, task: TeamTask) -> Start:
-    message, redo = _commit_message(task, state.started.run_id), task.id in state.board.redos
+    message, redo = commit_message(task, state.started.run_id), task.id in state.board.redos
     request = CallRequest(Purpose.LAND, engine, task, task.attempts, message, repeat=int(redo))
     return ev.LandingStarted(task_id=task.id), request
 
@@ -358,19 +360,6 @@ def _needed_by(state: RunState, task: TeamTask) -> list[TeamTask]:
 
 def _is_typed_output(state: RunState, task: TeamTask) -> bool:
     return task.id in state.board.output_tasks and state.started.output_schema is not None
-
-
-def _commit_message(task: TeamTask, run_id: str) -> str:
-    """Say what the commit was meant to do, in git's usual shape."""
-    text = "".join(
-        c if c.isprintable() or c == "\n" else " " for c in task.description[:_COMMIT_CHARS]
-    )
-    first = text.strip().partition("\n")[0]
-    subject = shorten(first, _SUBJECT_CHARS, placeholder="...")
-    subject = subject if subject.strip(".") else first[:_SUBJECT_CHARS] or task.id
-    body = "\n".join(fill(line, _SUBJECT_CHARS) for line in text.strip().splitlines())
-    parts = [subject, body if body != subject else "", f"Task: {task.id}\nRun: {run_id}"]
-    return "\n\n".join(filter(None, parts))
 
 
 # How a call ends

@@ -1,17 +1,20 @@
 """What a run gives back."""
 
+import re
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
 from teamrunner.core.errors import OutputError
-from teamrunner.core.events import RunEnded, StopReason
+from teamrunner.core.events import WEB_SEARCH, RunEnded, StopReason
 from teamrunner.core.outputs import Model, read_output
 from teamrunner.core.questions import Question
 from teamrunner.core.replies import UnusableReply
 from teamrunner.core.state import RunState
 from teamrunner.core.tasks import Assurance, TaskStatus, TeamTask
 from teamrunner.core.usage import NO_USAGE, Usage
+
+_ADDRESS = re.compile(r"^https?://\S+", re.MULTILINE)
 
 
 class TeamRunResult(BaseModel):
@@ -38,6 +41,7 @@ class TeamRunResult(BaseModel):
             spent, and counts against the budget, but is not in `usage`.
         branch: With worktrees, the branch that holds the done work.
         changed_files: The files that landed work changed, sorted, relative to the workspace.
+        sources: The addresses of the web pages that done tasks drew on, under `Agent(web=True)`.
     """
 
     model_config = ConfigDict(defer_build=True)
@@ -60,6 +64,7 @@ class TeamRunResult(BaseModel):
     forfeited: Usage = NO_USAGE
     questions: list[Question] = []
     assurance: Assurance = "unverified"
+    sources: list[str] = []
 
     def parsed(self, model: type[Model]) -> Model:
         """Return the output as a `model`, or raise `OutputError` if it is not one."""
@@ -75,7 +80,7 @@ class TeamRunResult(BaseModel):
 def result_of(state: RunState) -> TeamRunResult:
     """Sum up a run. One that never ended counts as cancelled."""
     ended = state.ended or RunEnded("cancelled", None)
-    tasks = state.tasks()
+    tasks, done = state.tasks(), state.done_tasks()
     rejected = [task for task in tasks if task.status is TaskStatus.REJECTED]
     settled = (TaskStatus.DONE, TaskStatus.REJECTED)
     return TeamRunResult.model_construct(
@@ -84,7 +89,7 @@ def result_of(state: RunState) -> TeamRunResult:
         stop_reason=ended.stop_reason,
         error=ended.error,
         output=state.output(),
-        done_tasks=state.done_tasks(),
+        done_tasks=done,
         rejected_tasks=[task for task in rejected if not task.replaced_by],
         unfinished_tasks=[task for task in tasks if task.status not in settled],
         replaced_tasks=[task for task in rejected if task.replaced_by],
@@ -97,4 +102,11 @@ def result_of(state: RunState) -> TeamRunResult:
         forfeited=state.forfeited,
         questions=state.open_questions(),
         assurance=state.assurance,
+        sources=_sources(done),
     )
+
+
+def _sources(tasks: list[TeamTask]) -> list[str]:
+    uses = (use for task in tasks for attempt in task.history for use in attempt.tool_calls)
+    lines = (use.output or "" for use in uses if use.tool == WEB_SEARCH)
+    return list(dict.fromkeys(url for text in lines for url in _ADDRESS.findall(text)))

@@ -85,6 +85,7 @@ class MemberInfo(TeamMember):
         writes: Whether it may be able to change files.
         quotes: Whether its reviews must quote their evidence. The run sees all that it has seen.
         instructions: A checksum of its system prompt and its tools' descriptions, or 0.
+        small: Whether its model runs on the user's machine, and so gets the prompts for small ones.
     """
 
     tools: tuple[str, ...] = ()
@@ -97,6 +98,7 @@ class MemberInfo(TeamMember):
     writes: bool = True
     instructions: int = 0
     quotes: bool = False
+    small: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,6 +134,10 @@ class Verification:
     # Whether the goal gives examples to run against the work.
     examples: bool = False
     quorum: Quorum | None = None
+    # The patterns of the paths that no task may change.
+    protected: tuple[str, ...] = ()
+    # The blob that holds the workspace's instructions and layout, as they were before any work.
+    project: str | None = None
 
     @property
     def isolated(self) -> bool:

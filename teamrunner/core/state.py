@@ -123,6 +123,7 @@ class Board:
                 check=task.check,
                 combines=task.combines,
                 changes_tests=task.changes_tests,
+                title=task.title,
                 assigned_to=task.assignee,
             )
             for task in planned

@@ -182,7 +182,8 @@ class PlannedTask:
     `assignee` is the only worker who may do it, `check` a command that its result must pass, and
     `replaces` the failed tasks that it stands in for. With `combines`, its result stands in the
     output for those of its dependencies. With `changes_tests`, it may change existing tests and
-    what runs them; otherwise the tests as they were before the run judge it too.
+    what runs them; otherwise the tests as they were before the run judge it too. `title` is the
+    subject of its commit, if its work lands on a branch.
     """
 
     id: str
@@ -195,6 +196,7 @@ class PlannedTask:
     replaces: tuple[str, ...] = ()
     combines: bool = False
     changes_tests: bool = False
+    title: str | None = None
 
 
 @dataclass(slots=True)
@@ -205,6 +207,7 @@ class TeamTask:
         assignee: The worker that the plan named, if any.
         combines: Whether its result stands in the output for those of its dependencies.
         changes_tests: Whether it may change existing tests and what runs them.
+        title: The subject for its commit, if the plan gave one.
         assigned_to: The worker that has the task or had it last, else the assignee.
         result: The latest result, whatever its verdict.
         feedback: The feedback of the latest verdict.
@@ -230,6 +233,7 @@ class TeamTask:
     check: str | None = None
     combines: bool = False
     changes_tests: bool = False
+    title: str | None = None
     status: TaskStatus = TaskStatus.TODO
     assigned_to: str | None = None
     result: str | None = None

@@ -45,12 +45,13 @@ Part = str | Quote | list[Quote]
 class Window:
     """The room for one prompt to one member. `cuts` has the whole of each text that did not fit."""
 
-    __slots__ = ("_reads_cuts", "_room", "cuts")
+    __slots__ = ("_reads_cuts", "_room", "cuts", "small")
 
     def __init__(self, member: MemberInfo) -> None:
         self.cuts: dict[str, str] = {}
         self._room = int((member.context_tokens or DEFAULT_CONTEXT_TOKENS) * _BYTES_PER_TOKEN)
         self._reads_cuts = member.reads_cuts
+        self.small = member.small
 
     def fit(self, parts: Sequence[Part]) -> str:
         """Join the parts. Short quotes stay whole, and the long ones share what room is left."""

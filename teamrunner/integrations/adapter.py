@@ -15,7 +15,7 @@ import anyio
 import sniffio
 from pydantic_core import PydanticSerializationError, to_json
 
-from teamrunner.calls.call import CURRENT
+from teamrunner.calls.call import CURRENT, tool_key
 from teamrunner.core.budget import ONE_CALL
 from teamrunner.core.errors import (
     BudgetExhausted,
@@ -78,12 +78,14 @@ class ModelCalls:
 
     Attributes:
         call: The team's call that the agent answers, or `None` outside a run.
+        attachments: What came with the run's goal.
         exhausted: Why the budget allows no more model calls, if it does not.
     """
 
     def __init__(self, price: Price | None, on_reply: Callable[[], None]) -> None:
         self.call = CURRENT.get()
         self.context = self.call.context if self.call else None
+        self.attachments = self.call.attachments if self.call and tool_key() is None else ()
         self.closed = False
         self.exhausted: FatalError | None = None
         self._partial_replies: list[tuple[str, Exception]] = []

@@ -5,12 +5,14 @@ from collections.abc import Callable, Mapping
 from typing import Any
 from uuid import UUID, uuid4
 
+from teamrunner.agents.command import served_call
 from teamrunner.calls.call import CURRENT
+from teamrunner.core.content import as_part
 from teamrunner.core.errors import FatalError, TeamConfigError, TeamRunnerError
 from teamrunner.extras import missing
 from teamrunner.integrations.adapter import Adapter, ModelCalls, outage, provider_failure, refused
 from teamrunner.llm.prices import Price, Tariff, Terms, Tokens, listed_tariff
-from teamrunner.llm.wire.base import dollars_charged, is_regional
+from teamrunner.llm.wire.base import base64_of, dollars_charged, is_regional
 from teamrunner.llm.wire.errors import Kind
 
 try:
@@ -219,7 +221,18 @@ def _input_for(graph: Any) -> Callable[[str], Any]:
             'the graph\'s state has no "messages"; say where the prompt goes, as in '
             'input=lambda prompt: {"question": prompt}, output=lambda state: state["answer"]'
         )
-    return lambda prompt: {"messages": [HumanMessage(prompt)]}
+    return lambda prompt: {"messages": [_message(prompt)]}
+
+
+def _message(prompt: str) -> HumanMessage:
+    blocks: list[Any] = []
+    for part in map(as_part, call.attachments if (call := served_call(prompt)) else ()):
+        if isinstance(part, str):
+            blocks.append({"type": "text", "text": part})
+        else:
+            kind = "image" if part.media_type.startswith("image/") else "file"
+            blocks.append({"type": kind, "base64": base64_of(part), "mime_type": part.media_type})
+    return HumanMessage([{"type": "text", "text": prompt}, *blocks] if blocks else prompt)
 
 
 def _default_output(state: object) -> object:

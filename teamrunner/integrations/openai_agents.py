@@ -7,10 +7,12 @@ from typing import Any
 
 import anyio.to_thread
 
+from teamrunner.core.content import as_part
 from teamrunner.core.errors import FatalError, TeamConfigError, TeamRunnerError, describe
 from teamrunner.extras import missing
 from teamrunner.integrations.adapter import Adapter, ModelCalls, checked_options, provider_failure
 from teamrunner.llm.prices import Price, Tariff, Terms, Tokens, listed_tariff
+from teamrunner.llm.wire.responses import input_part
 
 try:
     import openai
@@ -53,8 +55,12 @@ class OpenAIAgentsExecutor(Adapter):
         model = config.get("model") if isinstance(config, dict) else getattr(config, "model", None)
         hooks = _UsageHooks(calls, context.usage, model)
         _HOOKS.set(hooks)
+        given: Any = prompt
+        if calls.attachments:
+            parts = (prompt, *map(as_part, calls.attachments))
+            given = [{"role": "user", "content": list(map(input_part, parts))}]
         try:
-            result = await Runner.run(self._agent, prompt, context=context, hooks=hooks, **options)
+            result = await Runner.run(self._agent, given, context=context, hooks=hooks, **options)
         finally:
             hooks.report_new_usage()
         if result.interruptions:

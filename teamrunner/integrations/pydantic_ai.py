@@ -3,6 +3,7 @@
 from copy import copy
 from typing import Any
 
+from teamrunner.core.content import as_part
 from teamrunner.core.errors import FatalError, TeamConfigError, TeamRunnerError, describe
 from teamrunner.extras import missing
 from teamrunner.integrations.adapter import Adapter, ModelCalls, checked_options, outage, refused
@@ -10,7 +11,7 @@ from teamrunner.llm.prices import Price, Tokens
 from teamrunner.llm.wire.errors import Kind
 
 try:
-    from pydantic_ai import DeferredToolRequests, RunContext
+    from pydantic_ai import BinaryContent, DeferredToolRequests, RunContext
     from pydantic_ai.agent import AbstractAgent
     from pydantic_ai.capabilities import AbstractCapability
     from pydantic_ai.exceptions import (
@@ -62,8 +63,14 @@ class PydanticAIExecutor(Adapter):
         hooks = _UsageHooks(calls)
         options = {"deps": calls.context, "infer_name": False, **self._options}
         options["capabilities"] = [hooks, *(options.get("capabilities") or ())]
+        files = [
+            part if isinstance(part, str) else BinaryContent(part.data, media_type=part.media_type)
+            for part in map(as_part, calls.attachments)
+        ]
         try:
-            result = await self._agent.run(prompt, usage=hooks.usage, **options)
+            result = await self._agent.run(
+                [prompt, *files] if files else prompt, usage=hooks.usage, **options
+            )
         finally:
             hooks.report_new_usage()
         if isinstance(result.output, DeferredToolRequests):

@@ -22,12 +22,13 @@ import socket
 import ssl
 import threading
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack, ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from time import monotonic
-from typing import TYPE_CHECKING, Self, cast
+from typing import TYPE_CHECKING, Any, Self, cast
+from urllib.parse import quote
 
 import anyio
 import httpx
@@ -40,7 +41,8 @@ from teamrunner.core.content import MODEL_MEDIA_TYPES
 from teamrunner.core.errors import LLMError, TeamConfigError, describe, leaves
 from teamrunner.core.limits import MAX_REPLY_CHARS, check_count, check_seconds
 from teamrunner.core.usage import Usage
-from teamrunner.llm.prices import Listing, Price, Pricing, Tariff, listing
+from teamrunner.llm.credentials import APIKey
+from teamrunner.llm.prices import Listing, Price, Pricing, Tariff, Terms, listing
 from teamrunner.llm.protocol import (
     INTERCEPTED,
     BadRequestError,
@@ -57,7 +59,7 @@ from teamrunner.llm.protocol import (
 from teamrunner.llm.providers import Target, WireFormat, resolve
 from teamrunner.llm.rate_limits import RateLimiter, Semaphore
 from teamrunner.llm.wire import WIRES
-from teamrunner.llm.wire.base import MALFORMED, Json, Reader, Turn, Wire, decode, encode
+from teamrunner.llm.wire.base import MALFORMED, Json, Reader, Turn, Wire, decode, encode, merge
 from teamrunner.llm.wire.errors import MAX_WAIT_SECONDS, Fault, Kind, read_error
 from teamrunner.llm.wire.sse import EventSplitter, check_size
 from teamrunner.workspace.environment import is_loopback, proxy_for
@@ -68,14 +70,18 @@ if TYPE_CHECKING:
     from teamrunner.llm.local.model import LocalModel
 
 _OUT_OF_FILES = (errno.EMFILE, errno.ENFILE)
+# The fields of a request that change its price.
+_TERMS_FIELDS = ("service_tier", "speed", "inference_geo")
 
 
 def llm_client(
     model: str,
     *,
     base_url: str | None = None,
-    api_key: str | None = None,
+    api_key: APIKey | None = None,
     wire_format: WireFormat | None = None,
+    extra_headers: Mapping[str, str] | None = None,
+    extra_body: Mapping[str, Any] | None = None,
     max_concurrency: int | None = None,
     requests_per_minute: int | None = None,
     tokens_per_minute: int | None = None,
@@ -91,7 +97,10 @@ def llm_client(
     Args:
         base_url: The endpoint, if not the provider's own or the one in its usual variable.
         api_key: The key, if not the one in the provider's usual variable; `""` sends none.
+            For a token that expires, a function, sync or async, which is asked for each request.
         wire_format: `"chat"`, `"responses"` or `"messages"`, if not the provider's usual one.
+        extra_headers: Sent with each request.
+        extra_body: JSON fields that are merged into each request. `None` takes a field out.
         max_concurrency: Requests in flight. `None` is 256, or 4 for Ollama.
         requests_per_minute: Requests begun in any 60 seconds, retries included.
         tokens_per_minute: The same for tokens, which replies in flight can pass.
@@ -104,7 +113,7 @@ def llm_client(
     Raises:
         TeamConfigError: The provider is unknown, the key is missing or a setting is malformed.
     """
-    target = resolve(model, base_url, api_key, wire_format)
+    target = resolve(model, base_url, api_key, wire_format, extra_headers, extra_body)
     for name, count in (
         ("max_concurrency", max_concurrency),
         ("requests_per_minute", requests_per_minute),
@@ -158,12 +167,14 @@ class HTTPModelClient:
         """
         return self._endpoint.context_tokens
 
-    def max_cost(self, input_tokens: int, output_tokens: int) -> float | None:
-        """Return the most dollars that a call of so many tokens can cost, or `None` if unknown.
+    def max_cost(self, input_tokens: int, output_tokens: int, searches: int = 0) -> float | None:
+        """Return the most dollars that such a call can cost, or `None` if that is unknown.
 
         It blocks to load the list of prices, unless the client has been opened.
         """
-        return self._endpoint.pricing.max_cost(input_tokens, output_tokens)
+        pricing = self._endpoint.pricing
+        most = pricing.max_cost(input_tokens, output_tokens)
+        return None if most is None else most + searches * pricing.search_fee
 
     async def complete(self, request: LLMRequest) -> LLMResponse:
         """Return the model's next turn. Only a whole turn, with `stop="end"`, has tool calls.
@@ -196,6 +207,14 @@ def target_of(client: object) -> Target | None:
     return client._target if isinstance(client, HTTPModelClient) else None  # noqa: SLF001
 
 
+def check_can_search(target: Target, error: type[Exception] = BadRequestError) -> None:
+    if not target.can_search:
+        raise error(
+            f"{target.model} has no web search of its provider's; use a model of OpenAI, Azure or "
+            "Anthropic, outside Chat Completions, or give the agent an MCP server that searches"
+        )
+
+
 # A thread that waits for another's import gets half a module if that fails, as with no file free.
 _LOADING = threading.Lock()
 
@@ -222,7 +241,7 @@ class _Endpoint:
 
             self.local = model.LocalModel(self.target.name)
         self._pools: dict[EventLoopToken, _Pool] = {}
-        self._prices_loaded = False
+        self._prices_loaded = self._may_send = False
 
     @property
     def context_tokens(self) -> int | None:
@@ -231,10 +250,16 @@ class _Endpoint:
     @cached_property
     def pricing(self) -> Pricing:
         target = self.target
+        provider = target.provider
         if self.price or target.free:
-            return Pricing(Tariff.flat(self.price or Price(0, 0)))
-        regional = target.host.endswith(".api.openai.com")
-        return Pricing(self._listing.tariff, target.provider.price_id, regional)
+            return Pricing(Tariff.flat(self.price or Price(0, 0)), search_fee=provider.search_fee)
+        at_vertex = target.prefix == "vertex" and target.region != "global"
+        regional = at_vertex or target.host.endswith(".api.openai.com")
+        tier, speed, geo = (str(target.body.get(name, "")) for name in _TERMS_FIELDS)
+        asked = Terms(tier, speed, geo not in ("", "global")) if tier or speed or geo else None
+        return Pricing(
+            self._listing.tariff, provider.price_id, regional, asked, provider.search_fee
+        )
 
     @cached_property
     def _listing(self) -> Listing:
@@ -292,7 +317,7 @@ class _Endpoint:
     async def _open(self, pool: "_Pool") -> AsyncExitStack | None:
         """Return what is to be closed later, or `None` in a replay, which sends nothing."""
         replaying = offline()
-        if not (self._prices_loaded and (replaying or self.route)):
+        if not (self._prices_loaded and (replaying or self._may_send)):
             try:
                 await anyio.to_thread.run_sync(self._load, replaying)
             except OSError as error:
@@ -315,6 +340,9 @@ class _Endpoint:
             self._prices_loaded = True
             if not (replaying or self.route):
                 self.route = find_route(self.target.url)
+        if not replaying and self.target.credentials:
+            self.target.credentials.load()
+        self._may_send |= not replaying
 
 
 # One call, through all its tries
@@ -342,6 +370,10 @@ class _Call:
 
     async def run(self) -> LLMResponse:
         endpoint, request = self._endpoint, self._request
+        if request.max_searches:
+            check_can_search(target := endpoint.dialect.wire.target)
+            if target.provider.wire == "chat":
+                endpoint.dialect = _responses(target)
         body = _Body(endpoint.dialect, request, endpoint.local)
         retries: _Retries | None = None
         switched_to_responses, why_switched = False, ""
@@ -369,7 +401,7 @@ class _Call:
                     self._log(logging.INFO, event, parameter=name, reason=reason)
                 elif fault.kind in _RETRIED:
                     if retries is None:
-                        retries = _Retries(endpoint.max_retries)
+                        retries = _Retries(endpoint.max_retries, hurried=request.has_fallback)
                         # From the first failure on, the time that passes is the provider's doing.
                         stack.enter_context(clock_stopped())
                     await self._wait_to_retry(retries, fault, reason, body.dialect)
@@ -458,14 +490,17 @@ class _Call:
         usage, stop = None, wire.stop(turn, self._cap)
         if tokens := turn.tokens:
             cost = self._endpoint.pricing.cost(tokens, turn.terms, turn.charged)
+            if turn.searches and cost is not None and turn.charged is None:
+                cost += turn.searches * self._endpoint.pricing.search_fee
             usage = Usage(tokens.input, tokens.output, tokens.cache_read, 1, cost)
             if wire.provider.truncates and _was_truncated(self._request, tokens.input):
                 stop = "overflow"
-        if stop != "end":
-            # A tool call that was cut off can look whole, and must not be run.
-            return LLMResponse(Message("assistant", turn.text), usage, stop)
-        raw = wire.signed_raw(turn.raw)
-        return LLMResponse(Message("assistant", turn.text, turn.calls, raw=raw), usage)
+        # A tool call that was cut off can look whole, and must not be run.
+        calls = turn.calls if stop == "end" else ()
+        raw = wire.signed_raw(turn.raw) if stop in ("end", "paused") else None
+        return LLMResponse(
+            Message("assistant", turn.text, calls, raw=raw), usage, stop, turn.search
+        )
 
     def _log(self, level: int, event: str, **details: object) -> None:
         if call := CURRENT.get():
@@ -478,8 +513,11 @@ class _Call:
 def _responses_if_asked(fault: Fault, target: Target) -> "_Dialect | None":
     """Return the Responses format if a Chat Completions server says that the request needs it."""
     refused = fault.kind in (Kind.INVALID, Kind.MODEL)
-    if not (target.may_switch and refused and _ASKS_FOR_RESPONSES.search(fault.body)):
-        return None
+    asked = target.may_switch and refused and _ASKS_FOR_RESPONSES.search(fault.body)
+    return _responses(target) if asked else None
+
+
+def _responses(target: Target) -> "_Dialect":
     provider = replace(target.provider, wire="responses")
     return _Dialect(WIRES["responses"](replace(target, provider=provider, may_switch=False)))
 
@@ -503,6 +541,8 @@ _FEW_RETRIES = 3
 # Slow failures, such as time-outs, end a call's tries sooner than their number would.
 _MAX_OUTAGE_SECONDS = 600
 _PROBE_AFTER_FAILURES = 6
+# For a call that another model can take.
+_HURRIED_RETRIES, _HURRIED_SECONDS = 2, 15
 _MAX_REASON_CHARS = 600
 # A shorter key, such as "x" for a server that ignores it, would match inside ordinary words.
 _SHORT_KEY_CHARS = 8
@@ -519,11 +559,12 @@ class _Retries:
         provider_is_up: What the last probe found, or `None` before the first.
     """
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, *, hurried: bool = False) -> None:
         self.failures = 0
+        self._hurried = hurried
         self._probe_due = False
         self.provider_is_up: bool | None = None
-        self._limit = self._left = limit
+        self._limit = self._left = min(limit, _HURRIED_RETRIES) if hurried else limit
         self._deadline = anyio.current_time() + _MAX_OUTAGE_SECONDS
 
     @property
@@ -546,6 +587,9 @@ class _Retries:
             limit = min(limit, 1 if fault.kind is Kind.UNREACHABLE else _FEW_RETRIES)
         hopeless = self.provider_is_up or wait > MAX_WAIT_SECONDS
         self._left = 0 if hopeless else limit + 1 - self.failures
+        if self._hurried:
+            self._left = 0 if max(wait, fault.seconds) > _HURRIED_SECONDS else self._left
+            return wait
         self._probe_due = fault.kind in _AMBIGUOUS and self._left == 1
         if fault.kind is Kind.TRANSIENT and not self.provider_is_up:
             # This kind is the likeliest to be the request's doing, and each try may be billed.
@@ -573,7 +617,8 @@ def _reason(fault: Fault, target: Target) -> str:
         pattern = re.escape(key) if len(key) >= _SHORT_KEY_CHARS else rf"\b{re.escape(key)}\b"
         text = re.sub(pattern, "[key]", text)
     shown = "".join(c if c.isprintable() else " " for c in text[:_MAX_REASON_CHARS])
-    return " ".join(shown.split()) + ("..." if len(text) > _MAX_REASON_CHARS else "")
+    reason = " ".join(shown.split()) + ("..." if len(text) > _MAX_REASON_CHARS else "")
+    return f"{reason} [request {fault.request_id}]" if fault.request_id else reason
 
 
 def _error(kind: Kind, reason: str, endpoint: _Endpoint) -> LLMError:
@@ -585,8 +630,9 @@ def _error(kind: Kind, reason: str, endpoint: _Endpoint) -> LLMError:
         case Kind.OVERFLOW:
             return ContextOverflowError(f"the conversation is too long for {model}: {reason}")
         case Kind.KEY:
-            source = " or ".join((*variables[:1], "api_key"))
-            return FatalLLMError(f"{model} refused access; check the key in {source} ({reason})")
+            source = f"the key in {' or '.join((*variables[:1], 'api_key'))}"
+            source = "the credentials and what they permit" if target.credentials else source
+            return FatalLLMError(f"{model} refused access; check {source} ({reason})")
         case Kind.QUOTA:
             return FatalLLMError(f"{model} is out of credit or quota; check the account ({reason})")
         case Kind.MODEL:
@@ -616,7 +662,8 @@ def _error(kind: Kind, reason: str, endpoint: _Endpoint) -> LLMError:
 
 _BYTES_PER_TOKEN = 4
 _MAX_SCHEMAS_KEPT = 128
-_CACHE_MARKS = "cache marks"
+_CACHE_MARKS, _EFFORT = "cache marks", "effort"
+_ABOUT_EFFORT = re.compile(r"effort|(parameter|argument|field|input)\W+(\w+\W+)?reasoning\b")
 _OTHER_CAP = {"max_tokens": "max_completion_tokens", "max_completion_tokens": "max_tokens"}
 _UNSUPPORTED = re.compile("unsupported|not supported|unrecognized|unknown|not permitted")
 _ABOUT_FORMAT = re.compile(
@@ -657,11 +704,14 @@ class _Body:
 
     def __init__(self, dialect: _Dialect, request: LLMRequest, local: "LocalModel | None") -> None:
         self.dialect = dialect
+        if (messages := dialect.wire.with_fitting_ids(request.messages)) is not request.messages:
+            request = replace(request, messages=messages)
         self._request = request
         self._local = local
         self._refused = dialect.refused
         # Several servers never call a tool while the reply is held to a schema.
-        schema = None if request.tools and request.allow_tool_calls else request.output_schema
+        may_call = (request.tools or request.max_searches) and request.allow_tool_calls
+        schema = None if may_call else request.output_schema
         self._schema = b"" if schema is None else encode(schema)
         self._forms = dialect.forms_of(self._schema) if self._schema else []
 
@@ -672,9 +722,13 @@ class _Body:
             body["temperature"] = request.temperature
         if self._forms:
             wire.ask_for_json(body, self._forms[0])
+        if request.effort and _EFFORT not in self._refused:
+            wire.ask_for_effort(body, request.effort)
         for name in self._refused:
             if (value := body.pop(name, None)) is not None and name in _OTHER_CAP:
                 body[_OTHER_CAP[name]] = value
+        if wire.target.body:
+            merge(body, wire.target.body)
         if self._local:
             for name in body.keys() & {"messages", "tools"}:
                 body[name] = self._local.escape(body[name])
@@ -691,7 +745,11 @@ class _Body:
     def drop_refused(self, error: str) -> str | None:
         """Leave out the optional part that a server's error names, if any, and return its name."""
         wire = self.dialect.wire
-        names = [name for name in wire.optional if name in self._json]
+        if self._request.effort and _EFFORT not in self._refused and _ABOUT_EFFORT.search(error):
+            self._refused |= {_EFFORT}
+            return _EFFORT
+        # What the user has put there is not ours to leave out.
+        names = [n for n in wire.optional if n in self._json and n not in wire.target.body]
         # A cap only changes its name, once, and never just because its value is too high.
         renamed = not self._refused.isdisjoint(_OTHER_CAP)
         if "max_completion_tokens" in error and _UNSUPPORTED.search(error) and not renamed:
@@ -703,7 +761,7 @@ class _Body:
         if wire.cache_mark in error and _CACHE_MARKS not in self._refused:
             self._refused |= {_CACHE_MARKS}
             return _CACHE_MARKS
-        if wire.format_field in self._json and _ABOUT_FORMAT.search(error):
+        if self._forms and wire.format_field in self._json and _ABOUT_FORMAT.search(error):
             self._forms = self._forms[1:]
             return wire.format_field
         return None
@@ -728,6 +786,7 @@ _LINGER_SECONDS = 1
 _STALE_SECONDS = 1
 _ERROR_BODY_SECONDS = 10
 _MAX_BUFFERED_CHUNKS = 20_000
+_REQUEST_ID_HEADERS = ("request-id", "x-request-id", "x-amzn-requestid", "apim-request-id")
 _NOT_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError)
 # httpx lets some errors of the socket and of TLS through as they are.
 _NETWORK_ERRORS = (httpx.HTTPError, OSError, anyio.BrokenResourceError, anyio.EndOfStream)
@@ -786,9 +845,9 @@ class _Exchange:
         self, transport: httpx.AsyncBaseTransport, request: httpx.Request, reused: bool
     ) -> Turn:
         """Return the reply, or raise `Fault`."""
+        began, response = monotonic(), None
         try:
             with anyio.CancelScope(deadline=anyio.current_time() + self._timeout) as scope:
-                began = monotonic()
                 try:
                     response = await transport.handle_async_request(request)
                 except _NETWORK_ERRORS as error:
@@ -798,12 +857,13 @@ class _Exchange:
                 await self._read(response, scope)
             if scope.cancelled_caught:
                 self._cut_off = f"the reply stalled (timeout={self._timeout:g} seconds)"
-            if self.status >= 300:
+            if response and self.status >= 300:
                 raise read_error(self._error_body(response), self.status, response.headers)
-            if self._body and not self._cut_off:
+            if response and self._body and not self._cut_off:
                 self._take_whole(response)
             return self._turn()
         except Fault as fault:
+            fault.seconds, fault.request_id = monotonic() - began, _request_id(response)
             # Gateways send their 200 early, and then the provider's error inside the stream.
             refused = bool(fault.body) and not self._reader.size
             self._unbilled = refused or fault.kind in (Kind.UNREACHABLE, Kind.NO_FILES, Kind.STALE)
@@ -913,6 +973,11 @@ class _Exchange:
             return decode(body)
         except ValueError:
             return body.decode(errors="replace") or response.reason_phrase
+
+
+def _request_id(response: httpx.Response | None) -> str:
+    given = (response.headers.get(name, "") for name in _REQUEST_ID_HEADERS) if response else ()
+    return next((each for each in given if re.fullmatch(r"[\w.:-]{1,100}", each, re.ASCII)), "")
 
 
 def _no_response(error: Exception, stale: bool) -> Fault:
@@ -1073,6 +1138,8 @@ class _Pool:
         """Run the exchange on an idle connection, or on a new one if none is idle or `fresh`."""
         url, headers = self.prepared.get(wire) or self._prepare(wire)
         upload = exchange.upload
+        if self.target.credentials:
+            headers = await self._authorised(url, headers, upload.content)
         headers = [*headers, (b"content-length", b"%d" % len(upload.content))]
         request = httpx.Request("POST", url, headers=headers, stream=upload, extensions=_EXTENSIONS)
         if not isinstance(route, Route):
@@ -1096,10 +1163,28 @@ class _Pool:
             else:
                 await _close(transport)
 
+    async def _authorised(
+        self, url: httpx.URL, headers: list[tuple[bytes, bytes]], content: bytes
+    ) -> list[tuple[bytes, bytes]]:
+        target, given = self.target, {name.decode(): value.decode() for name, value in headers}
+        assert target.credentials
+        try:
+            given |= await target.credentials.headers(url, given, content)
+        except Exception as error:
+            reason = _reason(Fault(Kind.KEY, describe(error)), target)
+            raise OutageError(f"cannot get a key for {target.model}: {reason}") from None
+        keep_secret(target.secrets)
+        return [(name.encode(), value.encode()) for name, value in given.items()]
+
     def _prepare(self, wire: Wire) -> tuple[httpx.URL, list[tuple[bytes, bytes]]]:
-        base, key, name = self.target.url, self.target.key, self.target.provider.key_header
+        target = self.target
+        base, key, name = target.url, target.key, target.provider.key_header
         assert base is not None
-        url = base.copy_with(path=base.path.rstrip("/") + wire.path)
+        project = target.project or (target.credentials and target.credentials.project)
+        path = target.provider.path.format(
+            project=project, region=target.region, name=quote(target.name, safe="@")
+        )
+        url = base.copy_with(path=base.path.rstrip("/") + (path or wire.path))
         headers = {
             "host": url.netloc.decode(),
             "user-agent": "teamrunner",

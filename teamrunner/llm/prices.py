@@ -49,6 +49,7 @@ class Price:
         cache_read: For a million read from a prompt cache, if not as `input`.
         cache_write: For a million written to one, if not as `input`.
         per_call: A fee for each call.
+        per_search: The fee for a web search, if not the provider's usual one.
 
     Raises:
         TeamConfigError: An amount is negative or not a number.
@@ -60,6 +61,7 @@ class Price:
     cache_read: float | None = None
     cache_write: float | None = None
     per_call: float = 0.0
+    per_search: float | None = None
 
     def __post_init__(self) -> None:
         for part in fields(self):
@@ -102,6 +104,10 @@ class Tariff:
                 return price
         return tiers[0][1]
 
+    @property
+    def search_fee(self) -> float | None:
+        return self._price(0).per_search
+
     def cost(self, tokens: Tokens) -> float:
         return _cost(self._price(tokens.input), tokens)
 
@@ -123,9 +129,19 @@ class Pricing:
 
     A request does not show on which terms it will be served. So `max_cost` assumes the dearest
     that an account can have as its default until a reply has shown them, and then those seen.
+    `asked` are terms that every request asks for.
     """
 
-    def __init__(self, tariff: Tariff | None, provider_id: str = "", regional: bool = False):
+    def __init__(
+        self,
+        tariff: Tariff | None,
+        provider_id: str = "",
+        regional: bool = False,
+        asked: Terms | None = None,
+        search_fee: float | None = None,
+    ) -> None:
+        listed = tariff.search_fee if tariff else None
+        self.search_fee = (search_fee or 0) if listed is None else listed
         self._tariff = tariff
         self._regional = regional
         self._seen: frozenset[Tariff | None] = frozenset()
@@ -134,6 +150,9 @@ class Pricing:
             "priority" if provider_id == "openai" else "", "", provider_id == "anthropic"
         )
         self._possible = {self._under(Terms()), self._under(dearest) or self._under(Terms())}
+        self._asked = (self._under(asked),) if asked else ()
+        if asked:
+            self._possible.add(self._under(asked._replace(regional=dearest.regional)))
 
     def cost(self, tokens: Tokens, terms: Terms, charged: float | None) -> float | None:
         """Return a call's dollars, or `None` if they cannot be known."""
@@ -149,7 +168,7 @@ class Pricing:
 
     def max_cost(self, input_tokens: int, output_tokens: int) -> float | None:
         most = 0.0
-        for tariff in self._seen or self._possible:
+        for tariff in (*(self._seen or self._possible), *self._asked):
             if tariff is None:
                 return None
             most = max(most, tariff.max_cost(input_tokens, output_tokens))
@@ -223,10 +242,12 @@ def _tiers(rates: Any, markup: float) -> _Tiers:
     parts = (rates.input_mtok, rates.output_mtok, rates.cache_read_mtok, rates.cache_write_mtok)
     starts = {0} | {tier.start for part in parts for tier in getattr(part, "tiers", ())}
     fee = float(rates.requests_kcount or 0) / 1_000
+    searches = getattr(rates, "web_searches_kcount", None)
+    fees = {"per_call": fee} | ({} if searches is None else {"per_search": float(searches) / 1_000})
     tiers = []
     for start in sorted(starts):
         plain, output, read, written = (_rate(part, start, markup) for part in parts)
-        price = Price(plain or 0, output or 0, cache_read=read, cache_write=written, per_call=fee)
+        price = Price(plain or 0, output or 0, cache_read=read, cache_write=written, **fees)
         tiers.append((start, price))
     return tuple(tiers)
 

@@ -43,7 +43,8 @@ def may_be_billed(error: BaseException) -> bool:
     return getattr(error, "_billed", True)
 
 
-Stop = Literal["end", "length", "overflow", "bad_tool_call", "refusal", "other"]
+Stop = Literal["end", "length", "overflow", "bad_tool_call", "refusal", "paused", "other"]
+Effort = Literal["low", "medium", "high"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,6 +99,9 @@ class LLMRequest:
         output_schema: A JSON schema that the answer should fit. The caller still validates it.
         max_output_tokens: The cap on the reply, which budgets rely on.
         temperature: Sent only if given.
+        effort: How hard the model is to think. Sent only if given.
+        max_searches: How often the model may use its provider's web search in this turn.
+        has_fallback: Whether another model can take the call, so that an outage is not waited out.
         on_text: Takes each piece of the reply as it arrives.
         on_restart: A client awaits this before it repeats a try that may have been billed. It voids
             the pieces so far, and returns the output cap for the next try.
@@ -110,8 +114,24 @@ class LLMRequest:
     output_schema: dict[str, Any] | None = None
     max_output_tokens: int | None = None
     temperature: float | None = None
+    effort: Effort | None = None
+    max_searches: int = 0
+    has_fallback: bool = False
     on_text: Callable[[str], None] | None = None
     on_restart: Callable[[], Awaitable[int | None]] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class WebSearch:
+    """What a model searched the web for in one turn.
+
+    Attributes:
+        queries: One for each search.
+        sources: By address, the title of each page that it cites or, if it cites none, found.
+    """
+
+    queries: tuple[str, ...]
+    sources: dict[str, str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,12 +143,15 @@ class LLMResponse:
         usage: What the provider counted, or `None` if it counted nothing.
         stop: `end` for a whole turn, with or without tool calls. Any other value means that it is
             not whole: `length` if the output cap cut it off, `overflow` if the model's context
-            did, `bad_tool_call` if the provider could not read a call, `refusal`, or `other`.
+            did, `bad_tool_call` if the provider could not read a call, `refusal`, `paused` if it
+            goes on once the message is sent back, or `other`.
+        search: What it searched the web for, if anything.
     """
 
     message: Message
     usage: Usage | None = None
     stop: Stop = "end"
+    search: WebSearch | None = None
 
 
 @runtime_checkable
@@ -159,6 +182,9 @@ def model_name(client: LLMClient) -> str:
     name = getattr(client, "model", None)
     return name if isinstance(name, str) else type(client).__name__
 
+
+# While a fallback answers, the model that it stands in for. A replay is not held to which did.
+STANDS_IN_FOR: ContextVar[LLMClient | None] = ContextVar("teamrunner.first_model", default=None)
 
 Complete = Callable[[LLMRequest], Awaitable[LLMResponse]]
 

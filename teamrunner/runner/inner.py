@@ -16,6 +16,7 @@ from pydantic import Field
 from teamrunner.calls.call import CURRENT, ActiveCall, in_tool_call, tool_key
 from teamrunner.calls.executor import BuiltinExecutor, Opened, Resources
 from teamrunner.core.budget import A_SMALL_CALL, Amount, Budget
+from teamrunner.core.content import Attachment
 from teamrunner.core.errors import (
     BudgetExhausted,
     FatalError,
@@ -151,11 +152,17 @@ class InnerTeam(BuiltinExecutor):
         except TeamConfigError as error:
             raise TeamConfigError(f"{self._name}: {error}") from error
         workers = [opened.get(w.id) for w in self.setup.team.members_by_role(TeamRole.WORKER)]
+
+        def check_attachment(attachment: Attachment) -> None:
+            for each in opened.values():
+                each.check_attachment(attachment)
+
         return Opened(
             self._finish,
             tuple(dict.fromkeys(tool for each in workers if each for tool in each.tools)),
             tuple(model for each in opened.values() for model in each.models),
             reserves=all(each and each.reserves for each in workers),
+            check_attachment=check_attachment,
         )
 
     async def _finish(self, prompt: str) -> str:
@@ -165,6 +172,8 @@ class InnerTeam(BuiltinExecutor):
                 prompt = await _first_prompt(self.setup.store, call) or prompt
             # A prompt holds a goal and more, so the limit on goals does not apply to it.
             request = self.request(prompt, call)
+            if call and not request.attachments:
+                request = replace(request, attachments=call.attachments)
             if call and call.journal and self.setup.store:
                 request = _named(request, call, _run_id(call, prompt))
             with _one_deeper():

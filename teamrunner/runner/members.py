@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from teamrunner.calls.executor import BuiltinExecutor, Execute, Resources
+from teamrunner.calls.executor import BuiltinExecutor, Execute, Opened, Resources
 from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.roster import MemberInfo, TeamMember
 from teamrunner.core.text import quote
@@ -31,6 +31,8 @@ class OpenMember:
     hidden: "HiddenFiles | None" = None
     asks_for_copy: bool = False
     grants: Callable[[str], bool] | None = None
+    # What our own executor said of itself.
+    opened: Opened | None = None
 
 
 def binding_for(member_id: str, executor: object) -> Binding:
@@ -122,12 +124,14 @@ async def open_member(
         reads_cuts=opened.reads_cuts,
         writes=opened.writes,
         quotes=opened.quotes,
+        small=opened.small,
         instructions=zlib.crc32(opened.instructions.encode(errors="replace")),
     )
     return OpenMember(
         info,
         opened.execute,
-        built_in=True,
+        built_in=opened.reports is None,
+        opened=opened,
         workspace=binding.workspace,
         may_run=opened.may_run,
         hidden=opened.hidden,

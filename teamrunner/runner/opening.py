@@ -9,15 +9,16 @@ from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import anyio.to_thread
 
-from teamrunner.calls.call import CURRENT
+from teamrunner.calls.call import CURRENT, Blobs
 from teamrunner.calls.executor import Resources
 from teamrunner.calls.log import RunLog
 from teamrunner.core.budget import Account, Amount, Budget, Ledger
-from teamrunner.core.errors import RunBusyError, TeamConfigError
+from teamrunner.core.content import Attachment
+from teamrunner.core.errors import RunBusyError, TeamConfigError, listed
 from teamrunner.core.events import Event, Notice, RunEnded, RunStarted
 from teamrunner.core.roster import Copies, MemberInfo, Revision, TeamRole, Verification
 from teamrunner.core.stages import Purpose
@@ -36,10 +37,21 @@ from teamrunner.core.text import clean, quote
 from teamrunner.runner.candidates import quorum_of
 from teamrunner.runner.checks import gives_examples, name_of
 from teamrunner.runner.folders import in_workspace
+from teamrunner.runner.inputs import (
+    Inputs,
+    Projects,
+    check_same_files,
+    get_files,
+    get_projects,
+    put_files,
+    put_projects,
+    read_files,
+    survey_projects,
+)
 from teamrunner.runner.members import OpenMember, open_member
 from teamrunner.runner.setup import RunRequest
 from teamrunner.store.accounts import open_account
-from teamrunner.store.blobs import get_blob
+from teamrunner.store.blobs import RunBlobs, get_blob
 from teamrunner.store.protocol import InboxMessage, Journal, UnknownRunError, own
 from teamrunner.tools.redaction import redact
 from teamrunner.workspace.secrets import learn_secrets
@@ -68,6 +80,7 @@ class OpenRun:
     unread: Sequence[InboxMessage] = ()
     task_board: TeamTaskBoard = field(default_factory=TeamTaskBoard)
     revision: Revision | None = None
+    inputs: Inputs = field(default_factory=Inputs)
 
     def mask(self, text: str) -> str:
         return redact(text, self.secrets) if self.secrets else text
@@ -87,7 +100,7 @@ async def take_run(
         with suppress(UnknownRunError):
             events = await store.events(request.run_id)
             if events and isinstance(first := events[0], RunStarted):
-                await anyio.to_thread.run_sync(check_same_work, first, request.goal, request.tasks)
+                await anyio.to_thread.run_sync(_check_same, first, request)
             ended = events and isinstance(events[-1], RunEnded)
             if ended and request.only_reads(state := await _fold(request, events)):
                 return None, state
@@ -95,9 +108,14 @@ async def take_run(
     return journal, await _fold(request, stored) if stored else None
 
 
+def _check_same(started: RunStarted, request: RunRequest) -> None:
+    check_same_work(started, request.goal, request.tasks)
+    check_same_files(request.run_id, request.attachments, [f.blob for f in started.attachments])
+
+
 async def _fold(request: RunRequest, events: list[Event]) -> RunState:
     state = await anyio.to_thread.run_sync(RunState.fold, events)
-    await anyio.to_thread.run_sync(check_same_work, state.started, request.goal, request.tasks)
+    await anyio.to_thread.run_sync(_check_same, state.started, request)
     if state.is_cancelled and not (state.ended or request.reopen or request.message):
         # Its owner died as it stopped, and it is listed as cancelled.
         last = events[-1]
@@ -116,11 +134,15 @@ async def open_run(
     stored: RunState | None,
     resources: Resources,
     journal: Journal | None = None,
+    blobs: Blobs | None = None,
 ) -> OpenRun:
     started = stored.started if stored else None
     if request.workspace is not None or (started and started.workspace):
         request = await anyio.to_thread.run_sync(in_workspace, request, started)
     setup = request.setup
+    if setup.store:
+        blobs = RunBlobs(setup.store.blobs(request.run_id))
+    files = await _attachments(request, started, blobs)
     budget = request.budget or (stored.budget if stored else None) or setup.budget
     ledger = _ledger(budget, stored, await _open_account(request, started, resources, journal))
     if ledger and ledger.account:
@@ -131,6 +153,10 @@ async def open_run(
         )
         for member, binding in request.members
     }
+    for each in members.values():
+        if each.opened:
+            for file in files:
+                each.opened.check_attachment(file)
     workspace = setup.workspace or workers_folder(members)
     shared = setup.isolated_folder or workspace or _most_shared_folder(members)
     isolation = await _isolation(request, stored, members, shared)
@@ -166,10 +192,22 @@ async def open_run(
         repository = await resources.enter_async_context(opening)
     try:
         warnings = await _prepare_checks(request, state, repository, workspace, resources)
+        # A follow-up to finished work starts from the project as it is now.
+        is_new = not stored or (
+            request.message and stored.ended and stored.ended.stop_reason == "done"
+        )
+        projects = await get_projects(verification.project, blobs) if blobs and not is_new else {}
+        if not projects:
+            projects, said = await _survey(request, stored, members, infos, top, repository, mask)
+            warnings += said
+            key = await put_projects(projects, blobs) if blobs and projects else None
+            verification = replace(verification, project=key)
+        named = () if stored else request.stored_files or await put_files(files, blobs)
     except BaseException:
         if repository and not stored:
             await repository.withdraw()
         raise
+    warnings += _beyond_the_budget(members, ledger)
     workers = [info for info in infos if info.role is TeamRole.WORKER]
     if setup.isolation and all(info.usd_per_token and not info.tools for info in workers):
         warnings.append(
@@ -186,6 +224,10 @@ async def open_run(
         warnings += changes + _not_taken(request, stored)
     elif posted or len(board):
         state = _new_state(request, tuple(board), infos, budget, verification)
+    if revision:
+        revision = replace(revision, verification=verification)
+    else:
+        state.started.verification, state.started.attachments = verification, named
 
     notices = [
         Notice(mask(text)) for text in (*(repository.warnings if repository else ()), *warnings)
@@ -205,7 +247,59 @@ async def open_run(
         unread,
         board,
         revision,
+        Inputs(files, projects),
     )
+
+
+async def _attachments(
+    request: RunRequest, started: RunStarted | None, blobs: Blobs | None
+) -> tuple[Attachment, ...]:
+    if named := started.attachments if started else request.stored_files:
+        assert blobs
+        return await get_files(named, blobs)
+    if started or not request.attachments:
+        return ()
+    return await anyio.to_thread.run_sync(read_files, request.attachments)
+
+
+async def _survey(
+    request: RunRequest,
+    stored: RunState | None,
+    members: Mapping[str, OpenMember],
+    infos: Sequence[MemberInfo],
+    shared: Path | None,
+    repository: "RunRepository | None",
+    mask: Callable[[str], str],
+) -> tuple[Projects, list[str]]:
+    """Read the project in each folder that members work in."""
+    folders = {
+        info.id: cast(Path, members[info.id].workspace) for info in infos if info.own_workspace
+    }
+    if shared and (outer := CURRENT.get()) and outer.project and outer.workspace:
+        from teamrunner.workspace.layout import stand_in
+
+        # The task's copy may hold the edits of an earlier attempt.
+        if await anyio.to_thread.run_sync(stand_in, shared, outer.workspace) == outer.workspace:
+            return {"": outer.project}, []
+    if repository and repository.differs_from_checkout(resumed=stored is not None):
+        shared = await repository.head_workspace()
+    if not (folders := folders | ({"": shared} if shared else {})):
+        return {}, []
+    return await survey_projects(folders, mask)
+
+
+def _beyond_the_budget(members: Mapping[str, OpenMember], ledger: Ledger | None) -> list[str]:
+    """Warn of the other programs that a limit cannot bind."""
+    tokens, dollars, _ = ledger.room.limits() if ledger else (None, None, None)
+    reporting = {id_: each.opened.reports for id_, each in members.items() if each.opened}
+    warnings = []
+    for limit, what, silent in (
+        (dollars, "cost", ("tokens", "nothing")),
+        (tokens, "tokens", ("nothing",)),
+    ):
+        if limit is not None and (ids := [id_ for id_ in reporting if reporting[id_] in silent]):
+            warnings.append(f"the cap on {what} cannot bind {listed(ids)}, which may not report it")
+    return warnings
 
 
 async def _open_account(
@@ -367,6 +461,8 @@ def verification_of(
             else request.team.config.free_checks and gives_examples(request.goal or "")
         ),
         quorum=stored.started.verification.quorum if stored else quorum_of(setup.consensus),
+        protected=isolation.protected if isolation else (),
+        project=stored.started.verification.project if stored else None,
     )
 
 

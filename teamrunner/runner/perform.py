@@ -33,6 +33,7 @@ from teamrunner.core.errors import (
 )
 from teamrunner.core.forecast import kept_from
 from teamrunner.core.limits import MAX_REPLY_CHARS
+from teamrunner.core.project import Briefing
 from teamrunner.core.prompts import checks_are_of_use
 from teamrunner.core.questions import Question
 from teamrunner.core.stages import CallRequest, Purpose
@@ -44,7 +45,7 @@ from teamrunner.runner.candidates import Comparison
 from teamrunner.runner.checks import checked_verdict, syntax_check, with_note
 from teamrunner.runner.members import OpenMember
 from teamrunner.runner.opening import OpenRun
-from teamrunner.store.blobs import BlobStore, get_blob, put_blob
+from teamrunner.store.blobs import BlobStore, RunBlobs
 from teamrunner.store.protocol import Journal, StoreError
 
 if TYPE_CHECKING:
@@ -64,6 +65,10 @@ _SOURCES = {
     Purpose.LAND: "landing",
     Purpose.APPROVE: "approve_plan",
 }
+_SET_ASIDE = (
+    "So that the work gives you no orders, your folder has these as they were before it: {}. "
+    'The worker\'s version of each is beside it, with ".proposed" after its name.'
+)
 _OUTDATED = "Others have changed the files that this candidate did."
 _CALL_OF_UNKNOWN_COST = Usage(calls=1, cost_usd=None)
 _CALL_ALREADY_PRICED = Usage(calls=1)
@@ -120,7 +125,12 @@ class Performer:
         self._uncounted: dict[CallRequest, Usage] = {}
         # What the tools of each review in flight have returned, which it may quote.
         self._seen: dict[CallRequest, list[str]] = {}
-        self._unpriced: set[str] = set()
+        # Of those that are known to report no cost, the user has been told already.
+        self._unpriced = {
+            id_
+            for id_, each in run.members.items()
+            if each.opened and each.opened.reports not in (None, "cost")
+        }
         self._account = run.ledger.account if run.ledger else None
         self._changes: dict[str, Change] = {}
         # By task id and number, each candidate's change, in a run with no store to keep it.
@@ -198,6 +208,10 @@ class Performer:
             call.save_files = partial(self._loop.wait_for, self._save_work, request.task_id)
         call.journal, call.streams, call.mask = self._journal, self._streams, self._mask
         call.began, call.messenger = run.state.started.time, self._messenger
+        call.attachments = run.inputs.attachments
+        if projects := run.inputs.projects:
+            judged = self._worker_of(request.task) if request.purpose is Purpose.REVIEW else None
+            call.project = projects.get(judged or member.id) or projects.get("")
         call.was_interrupted = request.id in run.state.interrupted_calls
         if request.orders:
             self._seen[request] = [s["text"] for s in request.steps if s["kind"] == "result"]
@@ -293,12 +307,12 @@ class Performer:
 
     # What a call reports
 
-    def _report(self, request: CallRequest, activity: ev.Activity) -> None:
+    def _report(self, request: CallRequest, activity: ev.Activity | ev.Notice) -> None:
         # A thread may outlive the run, and its event loop too.
         if not self._state.ended:
             self._loop.run(self._record, request, activity)
 
-    def _record(self, request: CallRequest, activity: ev.Activity) -> None:
+    def _record(self, request: CallRequest, activity: ev.Activity | ev.Notice) -> None:
         self._emit(activity, request)
         if not isinstance(activity, ev.UsageReported):
             if isinstance(activity, ev.ToolReturned) and request in self._seen:
@@ -415,6 +429,21 @@ class Performer:
             call.is_thrown_away = judged not in self._in_place
             if call.is_thrown_away and request.member.writes and self._needs_no_copy(request):
                 call.make_copy = partial(repository.workspace, request.task.id, judging=True)
+            # Another program would obey the copy's own instructions, which the worker may write.
+            obeys = call.is_thrown_away and not member.built_in
+            if obeys and (moved := await repository.show_old_instructions(request.task.id)):
+                prompt += f"\n\n{_SET_ASIDE.format(listed(moved))}"
+        if call.project and not member.built_in:
+            briefing = Briefing(call.project)
+            # A function of the user's may have no way to open a file.
+            tree = briefing.tree() if member.opened else ""
+            parts = [
+                briefing.instructions(),
+                tree,
+                prompt,
+                briefing.reached_by(prompt, is_prose=True),
+            ]
+            prompt = "\n\n".join(filter(None, parts))
         if self._interceptors and not member.built_in:
             execute = partial(member.execute, prompt)
             reply = await through(self._interceptors, lambda i, on: i.executor(call, on), execute)
@@ -670,19 +699,13 @@ class _CallInCopy(ActiveCall):
         await super().save(step)
 
 
-class _StepJournal:
+class _StepJournal(RunBlobs):
     def __init__(self, journal: Journal, blobs: BlobStore) -> None:
+        super().__init__(blobs)
         self._journal = journal
-        self._blobs = blobs
 
     async def flush(self) -> None:
         await self._journal.flush()
-
-    async def put_blob(self, data: bytes) -> str:
-        return await put_blob(self._blobs, data)
-
-    async def get_blob(self, key: str) -> bytes:
-        return await get_blob(self._blobs, key)
 
 
 def _may_run(members: Mapping[str, OpenMember], member_id: str, command: str) -> bool:

@@ -189,6 +189,8 @@ class TeamRunner:
         Args:
             goal: What the team should achieve.
             tasks: A ready plan, in any form that a lead may use. Then no lead is needed.
+            attachments: Paths or `Attachment`s, which every member gets with the goal. They are
+                stored, so a resumed run needs none of the files.
             run_id: The run's name in events and logs. It is random if left out. With a
                 store, the call starts that run, resumes it, or returns its stored result.
             budget: The run's ceiling, in place of the runner's.
@@ -227,9 +229,10 @@ class TeamRunner:
             raise TeamConfigError(
                 "resume needs a journal; pass store=SQLiteStore(path) to the runner"
             )
-        if "tasks" in options:
-            raise TypeError("resume takes no tasks: a stored run has its own")
-        stored: RunOptions = {**options, "tasks": None, "run_id": checked_id("run_id", run_id)}
+        for name in options.keys() & {"tasks", "attachments"}:
+            raise TypeError(f"resume takes no {name}: a stored run has its own")
+        run_id = checked_id("run_id", run_id)
+        stored: RunOptions = {**options, "tasks": None, "attachments": None, "run_id": run_id}
         request = checked_request(self._setup, None, stored)
         if message is not None:
             request = replace(request, message=checked_text("the message", message, MAX_GOAL_CHARS))
@@ -284,6 +287,7 @@ def build_runner(spec: TeamSpec, runner_class: type[TeamRunner] = TeamRunner) ->
         runner = runner_class.with_agent(team, spec.agent, spec.workspace, **spec.options)
     else:
         runner = runner_class(team, **spec.options)
+        setup_of(runner).workspace = spec.workspace
     setup_of(runner).role_concurrency = spec.role_concurrency
     for member in spec.members:
         try:

@@ -15,6 +15,7 @@ from teamrunner.calls.executor import BuiltinExecutor
 from teamrunner.calls.interception import offline
 from teamrunner.calls.questions import ask_later
 from teamrunner.core.budget import Budget
+from teamrunner.core.content import StoredFile
 from teamrunner.core.errors import TeamConfigError, listed, unknown
 from teamrunner.core.events import Event
 from teamrunner.core.limits import MAX_METADATA_CHARS, checked_id, checked_text
@@ -26,6 +27,7 @@ from teamrunner.core.team import AgentTeam
 from teamrunner.core.text import clean, quote
 from teamrunner.runner.candidates import Consensus
 from teamrunner.runner.checks import Check, Checker
+from teamrunner.runner.inputs import GivenFiles, checked_files
 from teamrunner.runner.members import Binding, is_sync
 
 if TYPE_CHECKING:
@@ -66,6 +68,7 @@ class ToolOptions(ResumeOptions, total=False):
     """The keywords of `as_tool`."""
 
     tasks: ReadyPlan | None
+    attachments: GivenFiles | None
 
 
 class RunOptions(ToolOptions, total=False):
@@ -120,6 +123,9 @@ class RunRequest:
     reopen: bool = True
     account: str | None = None
     workspace: str | PathLike[str] | None = None
+    attachments: GivenFiles = ()
+    # In their place, those that a client has stored already.
+    stored_files: tuple[StoredFile, ...] = ()
 
     @property
     def team(self) -> AgentTeam:
@@ -203,6 +209,7 @@ def checked_request(setup: RunnerSetup, goal: str | None, options: RunOptions) -
         reopen=reopen,
         account=None if account is None else checked_id("account", account),
         workspace=options.get("workspace"),
+        attachments=checked_files(options.get("attachments")),
     )
 
 

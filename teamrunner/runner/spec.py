@@ -127,13 +127,26 @@ def default_team(
 ) -> TeamSpec:
     """Describe the team of `TeamRunner.create` and of the command line."""
     from teamrunner.agents.agent import Agent, AgentSession
-    from teamrunner.agents.options import checked_workspace
 
     if isinstance(agent, AgentSession):
         raise TeamConfigError(
             "agent is a session, which is one member; pass the Agent that made it, "
             "and its folder as workspace="
         )
+    agent = agent if isinstance(agent, Agent) else Agent(agent)
+    return built_in_team(agent, workspace, workers, config, options)
+
+
+def built_in_team(
+    agent: Agent | None,
+    workspace: Workspace,
+    workers: int,
+    config: TeamConfig | None,
+    options: Mapping[str, Any],
+) -> TeamSpec:
+    """Do the same. With no agent, each member must yet be given an executor."""
+    from teamrunner.agents.options import checked_workspace
+
     check_count("workers", workers)
     # Without the folder, no member would have a tool to change its copy with.
     if workspace is None:
@@ -142,7 +155,7 @@ def default_team(
         name="teamrunner",
         members=[built_in(role) for role in (TeamRole.LEAD, TeamRole.REVIEWER, TeamRole.WORKER)],
         config=TeamConfig(**DEFAULT_CONFIG) if config is None else config,
-        agent=agent if isinstance(agent, Agent) else Agent(agent),
+        agent=agent,
         workspace=checked_workspace(workspace),
         role_concurrency=workers,
         options=options,

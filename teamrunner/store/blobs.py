@@ -52,6 +52,19 @@ async def get_blob(blobs: BlobStore, key: str) -> bytes:
     return data
 
 
+class RunBlobs:
+    """A store's blobs, as a run's calls use them."""
+
+    def __init__(self, blobs: BlobStore) -> None:
+        self._blobs = blobs
+
+    async def put_blob(self, data: bytes) -> str:
+        return await put_blob(self._blobs, data)
+
+    async def get_blob(self, key: str) -> bytes:
+        return await get_blob(self._blobs, key)
+
+
 class FolderBlobs:
     """A `BlobStore` with one file for each blob. The first `put` makes the folder."""
 

@@ -17,7 +17,7 @@ from pydantic_core import to_json
 from teamrunner.calls.call import CURRENT, ActiveCall, Decide
 from teamrunner.calls.questions import LeftOpen
 from teamrunner.core.errors import FatalError, TeamConfigError, unknown
-from teamrunner.core.events import Activity, GuidanceGiven, UsageReported
+from teamrunner.core.events import Activity, GuidanceGiven, Notice, UsageReported
 from teamrunner.core.limits import MAX_DESCRIPTION_CHARS, check_count, checked_id, checked_text
 from teamrunner.core.questions import Answer, AskedQuestion, Question
 from teamrunner.core.roster import MemberInfo, TeamRole
@@ -243,7 +243,7 @@ class FakeCall(ActiveCall):
         context: Any,
         answers: Iterable[Answer] = (),
     ) -> None:
-        self._reports: list[Activity] = []
+        self._reports: list[Activity | Notice] = []
         super().__init__(run_id, request, workspace, context, self._reports.append)
         self.messenger = messenger = _FakeMessenger(answers)
         self.questions, self.notes = messenger.questions, messenger.notes

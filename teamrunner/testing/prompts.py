@@ -18,13 +18,21 @@ from pathlib import Path
 from teamrunner.agents import agent, definition, loop, talk
 from teamrunner.autoteam import prompts as planning
 from teamrunner.calls.call import CURRENT, ActiveCall
+from teamrunner.core import project
 from teamrunner.core.content import Attachment
 from teamrunner.core.plans import OUTPUT_ID
 from teamrunner.core.questions import Question
 from teamrunner.core.stages import CallRequest
 from teamrunner.core.text import NOT_THE_USER, cut
 from teamrunner.core.tool_schema import ToolSchema
-from teamrunner.llm.protocol import LLMClient, LLMRequest, Message, ToolCall, model_name
+from teamrunner.llm.protocol import (
+    STANDS_IN_FOR,
+    LLMClient,
+    LLMRequest,
+    Message,
+    ToolCall,
+    model_name,
+)
 from teamrunner.runner import inner
 from teamrunner.testing.recording import Part
 from teamrunner.tools import toolbox
@@ -34,6 +42,10 @@ from teamrunner.tools.permissions import BUILT_IN
 _SLOT_HEADINGS = ("Guidelines:\n", "Response style:\n")
 _ATTACHMENT_LINE = re.compile(r"(?:^|\n)\[the attachment .*\]$", re.MULTILINE)
 _BOARD = re.compile(rf"\n\n{re.escape(talk.BOARD)}\n\n<(board(?:-\d+)?)>\n.*?\n</\1>", re.DOTALL)
+_FILES, _INSTRUCTIONS = (
+    re.compile(rf"(?:\n\n|^){re.escape(words)}\n\n<([\w-]+)>\n.*?\n</\1>", re.DOTALL)
+    for words in (project.FILES, project.INSTRUCTIONS)
+)
 _GUIDANCE = re.compile(r"^<(?:user-guidance|member-note)", re.MULTILINE)
 _CONTEXT_LINES = 2
 # difflib takes quadratic time, and the start of a change says enough.
@@ -46,13 +58,19 @@ def of_model(client: LLMClient, request: LLMRequest, brief: str) -> list[Part]:
     """Return a request's parts, the lasting ones first.
 
     What depends on timing is left out: the budget's output cap, and the board with its tool.
-    So is the way out, which is the same for every worker.
+    So is the way out, which is the same for every worker, and the list of the project's files,
+    among which the recording itself may be.
     """
-    parts: list[Part] = [("model", model_name(client))]
+    parts: list[Part] = [("model", model_name(STANDS_IN_FOR.get() or client))]
     if request.temperature is not None:
         parts.append(("temperature", repr(float(request.temperature))))
+    if request.effort:
+        parts.append(("effort", request.effort))
+    if request.max_searches:
+        parts.append(("web", "allowed"))
     if request.system:
-        parts.append(_part("system", request.system, _share_of_system(request.system)))
+        system = _FILES.sub("", request.system)
+        parts.append(_part("system", system, _share_of_system(system)))
     ours = (talk.LEAVE_NOTE.schema, talk.REPORT_BLOCKED.schema)
     tools = {tool.name: tool for tool in request.tools if tool not in ours}
     for name, tool in sorted(tools.items()):
@@ -149,6 +167,8 @@ def brief_of(goal: str | None, request: CallRequest) -> str:
 
 def _share_of_system(text: str) -> str:
     ours = [each.prompt for each in definition.BUILTIN]
+    ours += [definition.for_a_small_model(each) for each in ours]
+    text = _INSTRUCTIONS.sub("", text)
     for words in (*ours, agent.IN_A_WORKSPACE, *planning.PLAIN_WORDS, *_SLOT_HEADINGS):
         text = text.replace(words, "")
     return "\n".join(filter(None, text.split("\n")))

@@ -17,7 +17,7 @@ from teamrunner.calls.interception import (
     installed,
 )
 from teamrunner.core.errors import TeamConfigError, unknown
-from teamrunner.core.events import Activity, CallWaiting, Event, GuidanceGiven, RunStopping
+from teamrunner.core.events import Activity, CallWaiting, Event, GuidanceGiven, Notice, RunStopping
 from teamrunner.core.limits import checked_id
 from teamrunner.core.questions import Answer, Question
 from teamrunner.core.stages import CallRequest
@@ -183,6 +183,7 @@ class _Recorder(RecordingInterceptor):
             response = await complete(request)
             message = response.message
             step.reply = Reply(message.text, [*message.tool_calls], response.stop, response.usage)
+            step.reply.search = response.search
             return response
 
     async def tool(
@@ -250,7 +251,7 @@ class _Recorder(RecordingInterceptor):
         scope.record.steps.append(step)
         call = CURRENT.get()
 
-        def report(activity: Activity) -> None:
+        def report(activity: Activity | Notice) -> None:
             if isinstance(activity, Report):
                 # A copy, as the run is about to stamp the event.
                 step.reports.append(replace(activity))

@@ -37,8 +37,10 @@ from teamrunner.llm.protocol import (
     BadRequestError,
     ContextOverflowError,
     FatalLLMError,
+    OutageError,
     RefusalError,
     ToolCall,
+    WebSearch,
     mark_billed,
     may_be_billed,
 )
@@ -57,6 +59,7 @@ _HEAD_BYTES = 1_000
 # An exception is stored as the first of these that it is. No other class is made from a file.
 _ERRORS: dict[Any, type[Exception]] = {
     "budget": BudgetExhausted,
+    "outage": OutageError,
     "fatal_llm": FatalLLMError,
     "overflow": ContextOverflowError,
     "refusal": RefusalError,
@@ -111,6 +114,7 @@ class Reply:
     usage: Usage | None = None
     is_error: bool = False
     attachments: Many[File] = field(default_factory=list)
+    search: WebSearch | None = None
 
 
 @dataclass(slots=True)
@@ -119,6 +123,7 @@ class Failure:
 
     kind: Literal[
         "budget",
+        "outage",
         "fatal_llm",
         "overflow",
         "refusal",

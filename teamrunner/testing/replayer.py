@@ -179,7 +179,7 @@ class _Replayer(RecordingInterceptor):
         if reply.text and request.on_text:
             request.on_text(reply.text)
         message = Message("assistant", reply.text, tuple(reply.tool_calls))
-        return LLMResponse(message, reply.usage, reply.stop)
+        return LLMResponse(message, reply.usage, reply.stop, reply.search)
 
     async def tool(
         self, tool_call: ToolCall, schema: ToolSchema | None, proceed: Proceed[ToolResult]

@@ -13,7 +13,7 @@ from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.text import quote
 from teamrunner.extras import advice
 from teamrunner.tools.tool import Tool, in_thread
-from teamrunner.workspace.process import checked_command, checked_env
+from teamrunner.workspace.process import checked_command, checked_env, checked_path
 
 SILENT_SECONDS = 600
 _SERVER_NAME = re.compile(r"[\w-]{1,40}", re.ASCII)
@@ -35,6 +35,9 @@ class MCPServer:
         label: str,
         name: str | None,
         timeout: float,
+        *,
+        cwd: str | None = None,
+        sse: bool = False,
     ) -> None:
         if name is not None and not (isinstance(name, str) and _SERVER_NAME.fullmatch(name)):
             raise TeamConfigError(
@@ -43,7 +46,7 @@ class MCPServer:
         if type(timeout) not in (int, float) or not 0 < timeout <= math.inf:
             raise TeamConfigError(f"timeout must be seconds above 0, not {timeout!r:.80}")
         self._target, self._settings = argv_or_url, env_or_headers
-        self._name, self._timeout = name, timeout
+        self._name, self._timeout, self._cwd, self._sse = name, timeout, cwd, sse
         # Arguments, paths and queries often hold keys, so messages show only a program or a host.
         self._label = label
 
@@ -53,10 +56,11 @@ class MCPServer:
         argv: Sequence[str | os.PathLike[str]],
         *,
         env: Mapping[str, str] | None = None,
+        cwd: str | os.PathLike[str] | None = None,
         name: str | None = None,
         timeout: float = SILENT_SECONDS,
     ) -> Self:
-        """A server that is started as a child process, outside the sandbox.
+        """A server that is started as a child process in `cwd`, outside the sandbox.
 
         It gets `env` and a few harmless variables such as PATH and HOME, and no others. Raises
         `TeamConfigError` unless `argv` is a list of words and `env` maps text to text.
@@ -65,7 +69,8 @@ class MCPServer:
             raise TeamConfigError(
                 'argv must be a list of words, as in ["mcp-server-git", "--repository", "."]'
             )
-        return cls(words, checked_env(env), words[0], name, timeout)
+        folder = None if cwd is None else checked_path("cwd", cwd)
+        return cls(words, checked_env(env), words[0], name, timeout, cwd=folder)
 
     @classmethod
     def http(
@@ -73,10 +78,13 @@ class MCPServer:
         url: str,
         *,
         headers: Mapping[str, str] | None = None,
+        sse: bool = False,
         name: str | None = None,
         timeout: float = SILENT_SECONDS,
     ) -> Self:
         """A server that speaks Streamable HTTP at `url`, and gets `headers` with each request.
+
+        With `sse`, it speaks the older transport of that name.
 
         Raises `TeamConfigError` for a URL that is not http(s), or a header that cannot be sent.
         """
@@ -88,7 +96,7 @@ class MCPServer:
         if not usable:
             raise TeamConfigError('the url of an MCP server must be like "https://host/mcp"')
         label = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
-        return cls(url.strip(), _checked_headers(headers), label, name, timeout)
+        return cls(url.strip(), _checked_headers(headers), label, name, timeout, sse=sse)
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[list[Tool]]:
@@ -104,10 +112,11 @@ class MCPServer:
             raise TeamConfigError(advice("mcp", error)) from error
         from teamrunner.tools.mcp_connection import HTTPConnection, StdioConnection
 
+        given = (self._settings, self._label, self._timeout)
         connection = (
-            HTTPConnection(self._target, self._settings, self._label, self._timeout)
+            HTTPConnection(self._target, *given, sse=self._sse)
             if isinstance(self._target, str)
-            else StdioConnection(self._target, self._settings, self._label, self._timeout)
+            else StdioConnection(self._target, *given, self._cwd)
         )
         async with connection.open(self._name) as tools:
             yield tools

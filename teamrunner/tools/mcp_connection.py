@@ -19,6 +19,7 @@ import anyio
 import httpx2
 from anyio.abc import TaskGroup
 from mcp import Client, MCPError, SessionNotFoundError, StdioServerParameters, stdio_client, types
+from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 
 from teamrunner.calls.log import logger
@@ -248,10 +249,15 @@ class StdioConnection(Connection):
     _reconnects = False
 
     def __init__(
-        self, argv: tuple[str, ...], env: dict[str, str], label: str, timeout: float
+        self,
+        argv: tuple[str, ...],
+        env: dict[str, str],
+        label: str,
+        timeout: float,
+        cwd: str | None,
     ) -> None:
         super().__init__(label, timeout, env.values())
-        self._server = StdioServerParameters(command=argv[0], args=list(argv[1:]), env=env)
+        self._server = StdioServerParameters(command=argv[0], args=list(argv[1:]), env=env, cwd=cwd)
 
     @asynccontextmanager
     async def open(self, name: str | None) -> AsyncIterator[list[Tool]]:
@@ -276,17 +282,19 @@ class StdioConnection(Connection):
 
 
 class HTTPConnection(Connection):
-    """A server that speaks Streamable HTTP."""
+    """A server that speaks Streamable HTTP, or the older SSE."""
 
     _reconnects = True
 
-    def __init__(self, url: str, headers: dict[str, str], label: str, timeout: float) -> None:
+    def __init__(
+        self, url: str, headers: dict[str, str], label: str, timeout: float, *, sse: bool
+    ) -> None:
         parts = urlsplit(url)
         # The token of "Bearer <token>" may be echoed alone.
         tokens = [value.rpartition(" ")[2] for value in headers.values()]
         in_url = [parts.password or "", parts.path, *(value for _, value in parse_qsl(parts.query))]
         super().__init__(label, timeout, [*headers.values(), *tokens, *in_url])
-        self._url, self._headers = url, headers
+        self._url, self._headers, self._sse = url, headers, sse
         self._status = 0
 
     async def _transport(self, stack: AsyncExitStack) -> Any:
@@ -307,6 +315,8 @@ class HTTPConnection(Connection):
             )
         )
         stack.push_async_callback(_close, http)
+        if self._sse:
+            return sse_client(self._url, httpx_client_factory=lambda *_, **__: http)
         return streamable_http_client(self._url, http_client=http, keep_open_on_network_error=True)
 
     async def _start_details(self) -> str:

@@ -249,6 +249,7 @@ def _feed(pipe: IO[bytes], text: str) -> None:
 
 # Quoting its output
 
+_TO_LINE_START = re.compile(r"\x1b\[[01]?G")
 _TERMINAL_CODES = re.compile(
     r"\x1b\[[0-?]*+[ -/]*+[@-~] | \x1b\][^\x07\x1b\n]*+(?:\x07|\x1b\\)? | \x1b[ -/]*+[0-~]"
     r"| [\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]",
@@ -256,11 +257,20 @@ _TERMINAL_CODES = re.compile(
 )
 
 
+def without_terminal_codes(output: str) -> str:
+    """Take out colours, and all but the last state of a progress bar. White space stays."""
+    lines = _TERMINAL_CODES.sub("", _TO_LINE_START.sub("\r", output)).split("\n")
+    return "\n".join([_last_drawn(line) if "\r" in line[:-1] else line for line in lines])
+
+
+def _last_drawn(line: str) -> str:
+    # A progress bar draws its line again after each carriage return.
+    return next(filter(str.strip, reversed(line.split("\r"))), "")
+
+
 def plain_output(output: str) -> str:
     """Return output as a terminal would leave it."""
-    lines = _TERMINAL_CODES.sub("", output).split("\n")
-    # A progress bar draws its line again after each carriage return.
-    return "\n".join(line.rstrip().rpartition("\r")[2] for line in lines).strip("\n")
+    return "\n".join(map(str.rstrip, without_terminal_codes(output).split("\n"))).strip("\n")
 
 
 def helpful_part(output: str, limit: int) -> str:

@@ -39,6 +39,7 @@ class Sandbox:
     _hidden: Sequence[Path]
     _secrets: HiddenFiles | None = None
     _writes: bool = True
+    has_network: bool = False
 
     def for_reading(self) -> "Sandbox":
         """Return the sandbox in which no command can write to its workspace."""
@@ -71,6 +72,7 @@ class Sandbox:
         Raises `StartError` if the folder to run in is missing, or too much is to be hidden.
         A program that is missing gives status 1 and a line from bubblewrap on stderr.
         """
+        network |= self.has_network
         options, layout = await anyio.to_thread.run_sync(
             self._options_for, workspace, writable and self._writes, cwd, network, read_only
         )

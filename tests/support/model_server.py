@@ -39,6 +39,7 @@ from tests.support.model_bodies import whole_body
 from tests.support.model_streams import STREAMS, error_body
 
 _WIRES = {"completions": "chat", "responses": "responses", "messages": "messages"}
+_WIRES |= {"streamRawPredict": "messages", "streamGenerateContent": "gemini"}
 
 
 @dataclass
@@ -52,11 +53,17 @@ class Request:
 
     @property
     def wire(self):
-        return _WIRES.get(self.path.partition("?")[0].rpartition("/")[2], "chat")
+        return _WIRES.get(re.split("[/:]", self.path.partition("?")[0])[-1], "chat")
 
     @property
     def turns(self):
         """The conversation as (role, text), with the roles system, user, assistant and tool."""
+        if self.wire == "gemini":
+            parts = [(t["role"], part) for t in self.body["contents"] for part in t["parts"]]
+            results = [
+                ("tool", str(p["functionResponse"])) for _, p in parts if "functionResponse" in p
+            ]
+            return [(role, part["text"]) for role, part in parts if "text" in part] + results
         system = self.body.get("system") or self.body.get("instructions")
         turns = [("system", _text(system))] if system else []
         for turn in self.body.get("messages") or self.body["input"]:
@@ -95,7 +102,7 @@ class Request:
     @property
     def tools(self):
         """The names of the tools on offer."""
-        return [tool.get("function", tool)["name"] for tool in self.body.get("tools", ())]
+        return [t.get("function", t).get("name") or t["type"] for t in self.body.get("tools", ())]
 
     @property
     def schema(self):
@@ -237,7 +244,7 @@ class ModelServer:
         await asyncio.sleep(reply.delay)
         while reply.hold and not reply.hold.is_set():  # noqa: ASYNC110
             await asyncio.sleep(0.002)
-        if reply.whole or not request.body.get("stream"):
+        if reply.whole or not (request.body.get("stream") or request.wire == "gemini"):
             # Frameworks share one pool across event loops, where a kept connection would go bad.
             headers = {"content-type": "application/json", "connection": "close"}
             return Raw(whole_body(request, reply), headers=headers)

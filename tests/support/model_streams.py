@@ -98,7 +98,12 @@ def responses(reply, number):
             fragments,
         )
     status = "completed" if reply.stop == "end" else "incomplete"
-    response = {"status": status, "output": output, "service_tier": reply.service_tier}
+    response = {
+        "id": f"r{number}",
+        "status": status,
+        "output": output,
+        "service_tier": reply.service_tier,
+    }
     if reply.stop != "end":
         reasons = {"length": "max_output_tokens", "refusal": "content_filter"}
         response["incomplete_details"] = {"reason": reasons.get(reply.stop, reply.stop)}
@@ -107,6 +112,7 @@ def responses(reply, number):
             "input_tokens": reply.input_tokens,
             "output_tokens": reply.output_tokens,
             "input_tokens_details": _cache_details(reply),
+            "total_tokens": reply.input_tokens + reply.output_tokens,
             **reply.more_usage,
         }
     error = reply.error
@@ -151,4 +157,13 @@ def messages(reply, number):
     return sse(*events), failure, sse(last, {"type": "message_stop"})
 
 
-STREAMS = {"chat": chat, "responses": responses, "messages": messages}
+def gemini(reply, number):
+    """Google's own format, which only its command line speaks."""
+    parts = [{"text": text} for text in _deltas(reply)]
+    parts += [{"functionCall": {"name": name, "args": args}} for name, args in reply.tool_calls]
+    said = {"content": {"role": "model", "parts": parts}, "finishReason": "STOP"}
+    usage = {"promptTokenCount": reply.input_tokens, "candidatesTokenCount": reply.output_tokens}
+    return b"", None, sse({"candidates": [said], "usageMetadata": usage})
+
+
+STREAMS = {"chat": chat, "responses": responses, "messages": messages, "gemini": gemini}

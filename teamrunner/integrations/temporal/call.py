@@ -11,7 +11,6 @@ from typing import Any, cast
 import anyio
 from anyio.lowlevel import checkpoint
 from temporalio import activity
-from temporalio.api.common.v1 import Payload
 from temporalio.api.workflow.v1 import PendingWorkflowTaskInfo
 from temporalio.client import WorkflowHandle
 from temporalio.service import RPCError
@@ -41,7 +40,7 @@ from teamrunner.integrations.temporal.messages import (
     News,
     Report,
 )
-from teamrunner.integrations.temporal.payloads import PayloadBlobs
+from teamrunner.integrations.temporal.payloads import PayloadBlobs, RunBlobs
 from teamrunner.runner.opening import OpenRun
 from teamrunner.runner.perform import Performer
 
@@ -72,7 +71,7 @@ async def make_call(run: OpenRun, call: CallInput, blobs: PayloadBlobs) -> CallO
     return reporter.output(ending)
 
 
-class _Reporter:
+class _Reporter(RunBlobs):
     """A call's journal. Events wait here until one must be durable, or else until the call ends.
 
     So a call that saves no step and asks nothing adds nothing to the history. News from the
@@ -80,12 +79,13 @@ class _Reporter:
     """
 
     def __init__(self, call: CallInput, run: OpenRun, blobs: PayloadBlobs) -> None:
+        super().__init__(blobs, activity.client())
         state, self._mask = run.state, run.mask
         self.messenger = _Messenger(state, self, call.other_tasks)
         # Cancelled to end the call, which the workflow starts again when it is time.
         self.scope = anyio.CancelScope()
         self._serial, self._id = call.serial, call.request.id
-        self._state, self._blobs = state, blobs
+        self._state = state
         self._run = _workflow()
         self._sent = 0
         self._unsent: list[ev.Event] = []
@@ -156,15 +156,6 @@ class _Reporter:
         if self.scope.cancel_called:
             await checkpoint()
             raise FatalError("the call has been stopped")
-
-    async def put_blob(self, data: bytes) -> str:
-        # Through the converter, since the user's codec may encrypt it.
-        (payload,) = await activity.client().data_converter.encode([data])
-        return await self._blobs.write(payload.SerializeToString(deterministic=True))
-
-    async def get_blob(self, key: str) -> bytes:
-        payload = Payload.FromString(await self._blobs.read(key))
-        return bytes(*await activity.client().data_converter.decode([payload]))
 
     async def catch_up(self) -> None:
         """Fetch the guidance, unless that has been done since this was last called."""

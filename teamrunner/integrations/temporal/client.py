@@ -67,7 +67,19 @@ from teamrunner.integrations.temporal.messages import (
     lines_of,
     state_of,
 )
-from teamrunner.integrations.temporal.payloads import PayloadBlobs, PayloadStore, with_blob_codec
+from teamrunner.integrations.temporal.payloads import (
+    PayloadBlobs,
+    PayloadStore,
+    RunBlobs,
+    with_blob_codec,
+)
+from teamrunner.runner.inputs import (
+    GivenFiles,
+    check_same_files,
+    checked_files,
+    put_files,
+    read_files,
+)
 from teamrunner.runner.setup import (
     ApprovePlan,
     OnEvent,
@@ -123,6 +135,7 @@ class StartOptions(_Options, total=False):
     """
 
     tasks: ReadyPlan | None
+    attachments: GivenFiles | None
     run_id: str | None
 
 
@@ -179,6 +192,7 @@ class TeamClient:
         """
         _check_names(options, StartOptions.__optional_keys__)
         run = _run_input(checked_text("the goal", goal, MAX_GOAL_CHARS), options)
+        given = checked_files(options.get("attachments"))
         # Each is a few bytes that Temporal keeps beside the run, whatever the goal's length.
         memo = {
             "goal": quote(run.goal),
@@ -190,6 +204,12 @@ class TeamClient:
                 latest = await self._latest(run.run_id)
                 stored = await self._stored(latest) if latest else None
                 if latest is None or (stored and not stored.pages):
+                    if given:
+                        files = await asyncio.to_thread(read_files, given)
+                        run.attachments = await put_files(
+                            files, RunBlobs(self._blobs, self._client)
+                        )
+                        memo["files"] = " ".join(f.blob for f in await put_files(files, None))
                     if await self._start_workflow(run, [], memo, latest):
                         return run.run_id
                     continue
@@ -197,6 +217,8 @@ class TeamClient:
                     raise another_goal(run.run_id, known["goal"])
                 if run.tasks is not None and known["tasks"] != memo["tasks"]:
                     raise other_tasks(run.run_id)
+                keys = known.get("files", "").split()
+                await asyncio.to_thread(check_same_files, run.run_id, given, keys)
                 if stored is None or await self._resume(run, latest, stored, options):
                     return run.run_id
 
@@ -216,7 +238,8 @@ class TeamClient:
         """
         _check_names(options, _Options.__optional_keys__)
         _check_on_event(on_event)
-        run = _run_input("", {**options, "tasks": None, "run_id": checked_id("run_id", run_id)})
+        run_id = checked_id("run_id", run_id)
+        run = _run_input("", {**options, "tasks": None, "attachments": None, "run_id": run_id})
         if message is not None:
             run.message = checked_text("the message", message, MAX_GOAL_CHARS)
         async with _in_time(run_id):

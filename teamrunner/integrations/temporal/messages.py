@@ -12,6 +12,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from teamrunner.core.budget import Amount, Budget
+from teamrunner.core.content import StoredFile
 from teamrunner.core.events import (
     BudgetLeft,
     Event,
@@ -90,6 +91,7 @@ class RunInput(BaseModel):
     stopped: bool = False
     heartbeat_timeout: float | None = None
     losses: dict[str, int] = {}
+    attachments: tuple[StoredFile, ...] = ()
 
 
 class Refusal(BaseModel):
@@ -157,6 +159,7 @@ class CallInput(BaseModel):
     news: News
     other_tasks: dict[str, str]
     answered: list[str]
+    attachments: tuple[StoredFile, ...] = ()
 
 
 class Report(BaseModel):

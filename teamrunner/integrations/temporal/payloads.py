@@ -120,3 +120,19 @@ def with_blob_codec(client: object, blobs: PayloadBlobs) -> Client:
     # The active config holds what plugins have set, and they must not set it twice.
     config["plugins"] = []
     return Client(**config)
+
+
+class RunBlobs:
+    """A run's files. They pass through the client's converter, whose codec may encrypt them."""
+
+    def __init__(self, blobs: PayloadBlobs, client: Client) -> None:
+        self._blobs = blobs
+        self._converter = client.data_converter
+
+    async def put_blob(self, data: bytes) -> str:
+        (payload,) = await self._converter.encode([data])
+        return await self._blobs.write(payload.SerializeToString(deterministic=True))
+
+    async def get_blob(self, key: str) -> bytes:
+        payload = Payload.FromString(await self._blobs.read(key))
+        return bytes(*await self._converter.decode([payload]))

@@ -43,8 +43,14 @@ from teamrunner.integrations.temporal.messages import (
     RunInput,
     state_of,
 )
-from teamrunner.integrations.temporal.payloads import PayloadBlobs, PayloadStore, with_blob_codec
+from teamrunner.integrations.temporal.payloads import (
+    PayloadBlobs,
+    PayloadStore,
+    RunBlobs,
+    with_blob_codec,
+)
 from teamrunner.integrations.temporal.workflow import RunWorkflow
+from teamrunner.runner.inputs import Inputs, get_files, get_projects
 from teamrunner.runner.members import OpenMember, open_member
 from teamrunner.runner.opening import OpenRun, open_run, verification_of, workers_folder
 from teamrunner.runner.runner import TeamRunner, setup_of
@@ -230,10 +236,11 @@ class _Activities:
             budget=run.budget,
             metadata=run.metadata,
             message=run.message,
+            stored_files=run.attachments,
         )
         check_roster(request.team, self.members, {"output_type": request.output_type})
         async with Resources() as resources:
-            opened = await open_run(request, stored, resources)
+            opened = await open_run(request, stored, resources, blobs=self._files())
         return OpenOutput(
             started=None if stored else opened.state.started,
             members=opened.infos,
@@ -252,7 +259,16 @@ class _Activities:
         state = await anyio.to_thread.run_sync(state_of, pages) if pages else None
         state = state or _empty_state(call, here)
         ledger = ledger_for(call.serial, call.room) if call.room else None
-        return OpenRun(request, state, self.members, self.secrets, self.workspace, ledger)
+        inputs = Inputs(
+            await get_files(call.attachments, blobs := self._files()),
+            await get_projects(call.verification.project, blobs),
+        )
+        return OpenRun(
+            request, state, self.members, self.secrets, self.workspace, ledger, inputs=inputs
+        )
+
+    def _files(self) -> RunBlobs:
+        return RunBlobs(self.blobs, activity.client())
 
     def _request_for(
         self, run_id: str, schema: dict[str, Any] | None, options: CallOptions

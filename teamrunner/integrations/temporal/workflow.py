@@ -440,7 +440,7 @@ class _Driver:
         self, event: ev.Event, request: CallRequest | None = None, sent: float | None = None
     ) -> None:
         was_stopping, now = self.state.stopping, workflow.time()
-        # A signal's step has no command, so a replay may join it to the next, and give it that time.
+        # A signal's step has no command, so a replay may join it to the next, with its time.
         now = min(max(sent, self.state.time or 0), now) if sent else now
         self._obey(self._scheduler.step(event, now, request))
         if self.state.stopping and not was_stopping:
@@ -476,6 +476,7 @@ class _Driver:
             was_interrupted=request.id in state.interrupted_calls,
             options=self._run.options,
             answered=sorted(state.answered),
+            attachments=state.started.attachments,
             other_tasks={task.id: task.description[:_DESCRIPTION_CHARS] for task in others},
             news=News(
                 seq=state.seq, questions=state.asked_in.get(request.id, []), guidance=state.guidance

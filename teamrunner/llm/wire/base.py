@@ -1,5 +1,6 @@
 """What a wire format implements, `Wire` and `Reader`, and the pieces that the formats share."""
 
+import hashlib
 import json
 import re
 import secrets
@@ -8,7 +9,7 @@ from abc import ABC, abstractmethod
 from base64 import b64encode
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, ClassVar
 
@@ -20,7 +21,7 @@ from teamrunner.core.limits import MAX_NESTING, too_deep
 from teamrunner.core.text import quote
 from teamrunner.llm import schemas
 from teamrunner.llm.prices import Terms, Tokens
-from teamrunner.llm.protocol import BadRequestError, LLMRequest, Message, Stop, ToolCall
+from teamrunner.llm.protocol import BadRequestError, LLMRequest, Message, Stop, ToolCall, WebSearch
 from teamrunner.llm.providers import Target
 
 Json = dict[str, Any]
@@ -35,6 +36,7 @@ _STOPS: dict[Stop, str] = {
         r"^(stop|stop_sequence|end|end_turn|end_of_turn|eo[sgt](_token)?|completed?"
         r"|normal|tool_use|tool_calls?|function_call)$"
     ),
+    "paused": r"^pause_turn$",
     "bad_tool_call": r"malformed_(function|tool)|unexpected_tool_call",
     "overflow": r"context|model_length",
     "length": r"length|max_\w*tokens|token_limit",
@@ -46,8 +48,8 @@ _STOPS: dict[Stop, str] = {
 class Turn:
     """A whole reply.
 
-    `raw` is what the wire format must be given back, and `charged` the dollars that the provider
-    says it took, if anything.
+    `raw` is what the wire format must be given back, `charged` the dollars that the provider says
+    it took, if anything, and `searches` how many it bills.
     """
 
     text: str
@@ -57,6 +59,8 @@ class Turn:
     raw: Any = None
     terms: Terms = Terms()  # noqa: RUF009 (it is immutable)
     charged: float | None = None
+    search: WebSearch | None = None
+    searches: int = 0
 
 
 class Reader(ABC):
@@ -102,6 +106,10 @@ class Wire(ABC):
     least_cap: ClassVar[int] = 1
     # The field that marks the end of a prefix to be cached, inside a message.
     cache_mark: ClassVar[str] = "cache_control"
+    # The path to the effort in a body.
+    effort_field: ClassVar[str]
+    # The pattern that the ids of tool calls must fit, if any.
+    call_ids: ClassVar[str] = ""
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -120,6 +128,29 @@ class Wire(ABC):
     @abstractmethod
     def media_part(self, attachment: Attachment) -> Json:
         """Write an image or a PDF as one part of a message's content."""
+
+    def ask_for_effort(self, body: Json, effort: str) -> None:
+        *outer, name = (self.provider.effort_field or self.effort_field).split(".")
+        merge(body, {outer[0]: {name: effort}} if outer else {name: effort})
+
+    def with_fitting_ids(self, messages: Sequence[Message]) -> Sequence[Message]:
+        """Rename the tool calls whose ids the server would refuse, which another model made."""
+        if len(messages) < 2 or not (pattern := self.provider.call_ids or self.call_ids):
+            return messages
+        fitting, seen, new = [], set[str](), dict[str | None, str]()
+        for place, message in enumerate(messages):
+            if calls := message.tool_calls:
+                ids = [call.id for call in calls]
+                unfit = [i for i in ids if i in seen or not re.fullmatch(pattern, i, re.ASCII)]
+                seen.update(ids)
+                new = {i: _new_id(place, i) for i in unfit if not self.own_raw(message)}
+                if new:
+                    renamed = (replace(call, id=new.get(call.id, call.id)) for call in calls)
+                    message = replace(message, tool_calls=tuple(renamed))
+            elif message.tool_call_id in new:
+                message = replace(message, tool_call_id=new[message.tool_call_id])
+            fitting.append(message)
+        return fitting
 
     def schema_forms(self, schema: Json) -> list[Json | None]:
         """Return what `ask_for_json` may be given for an output schema, the best first."""
@@ -148,15 +179,10 @@ class Wire(ABC):
         return [self.text_part(p) if isinstance(p, str) else self.media_part(p) for p in parts]
 
     def _check(self, attachment: Attachment, message: Message) -> None:
-        if message.role == "assistant":
-            why = "only user and tool turns can have one"
-        elif not self.provider.vision:
-            why = "it reads only text in UTF-8"
-        elif attachment.media_type not in MODEL_MEDIA_TYPES:
-            why = f"it reads only text in UTF-8 and {', '.join(MODEL_MEDIA_TYPES)}"
-        else:
-            return
-        raise BadRequestError(f"cannot send {attachment} to {self.target.model}: {why}")
+        why = why_unreadable(self.target, attachment)
+        why = "only user and tool turns can have one" if message.role == "assistant" else why
+        if why:
+            raise BadRequestError(f"cannot send {attachment} to {self.target.model}: {why}")
 
     def stop(self, turn: Turn, cap: int | None) -> Stop:
         """Return how a reply ended."""
@@ -170,6 +196,45 @@ class Wire(ABC):
         """Return the data in a message's `raw`, if this model wrote it in this format."""
         raw = message.raw
         return raw["data"] if isinstance(raw, dict) and raw.get("author") == self._author else None
+
+
+def why_unreadable(target: Target, attachment: Attachment) -> str:
+    """Say why a model cannot be sent the attachment, or return "" if it can."""
+    is_media = attachment.media_type in MODEL_MEDIA_TYPES
+    if target.provider.vision if is_media else isinstance(as_part(attachment), str):
+        return ""
+    also = f" and {', '.join(MODEL_MEDIA_TYPES)}" if target.provider.vision else ""
+    return f"it reads only text in UTF-8{also}"
+
+
+def _new_id(place: int, old: str) -> str:
+    """Make an id of the one shape that every server takes."""
+    return hashlib.sha256(ascii((place, old)).encode()).hexdigest()[:9]
+
+
+def merge(body: Json, fields: Mapping[str, Any]) -> None:
+    """Lay fields over a body. Objects are merged into copies, and `None` takes a field out."""
+    for name, value in fields.items():
+        if value is None:
+            body.pop(name, None)
+        elif isinstance(value, dict) and isinstance(old := body.get(name), dict):
+            body[name] = dict(old)
+            merge(body[name], value)
+        else:
+            body[name] = value
+
+
+def web_search(
+    queries: Sequence[Any], cited: Iterable[Json], found: Iterable[Json]
+) -> WebSearch | None:
+    """Sum up a turn's searches. A page is an object with a `url`, and perhaps a `title`."""
+    sources = [
+        {page["url"]: text_of(page.get("title")) for page in pages if text_of(page.get("url"))}
+        for pages in (cited, found)
+    ]
+    if not (queries or sources[0]):
+        return None
+    return WebSearch(tuple(map(text_of, queries)), sources[0] or sources[1])
 
 
 def encode(value: Any) -> bytes:

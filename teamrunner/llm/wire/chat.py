@@ -31,6 +31,8 @@ from teamrunner.llm.wire.errors import read_error
 # Reasons for which a server gave up a reply.
 _FAILURES = ("error", "network_error", "insufficient_system_resource", "abort")
 _CALL_OVERHEAD_CHARS = 100
+# What Gemini takes in place of its signature, on a call that another model made.
+_UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 
 
 @dataclass(slots=True)
@@ -162,6 +164,7 @@ class Chat(Wire):
     reader = _ChatReader
     optional = ("temperature", "stream_options", "prompt_cache_key", "cache_control", "tool_choice")
     format_field = "response_format"
+    effort_field = "reasoning_effort"
 
     def body(self, request: LLMRequest, cap: int | None, marks: bool) -> Json:
         # Claude caches only what it is told to, and OpenRouter passes that on.
@@ -239,6 +242,8 @@ class Chat(Wire):
         if raw := self.own_raw(message):
             turn |= raw["fields"]
             extras = raw["extras"]
+        elif message.tool_calls and self.provider.signs_calls:
+            extras = {message.tool_calls[0].id: _UNSIGNED}
         if message.tool_calls:
             turn["tool_calls"] = [
                 {

@@ -42,7 +42,12 @@ class Fault(Exception):
         body: The error that the server sent, if any, in lower case. It may hold the key.
         retry_after: The seconds that the server asked to wait.
         output: What the model wrote, if the error quotes it.
+        request_id: What the provider's support knows the request by, if it said.
+        seconds: How long the try took.
     """
+
+    request_id = ""
+    seconds = 0.0
 
     def __init__(
         self,

@@ -19,15 +19,19 @@ from teamrunner.llm.wire.base import (
     checked_tokens,
     dollars_charged,
     is_regional,
+    merge,
     parsed_arguments,
     refusal_text,
     stop_of,
     text_of,
     tool_calls,
+    web_search,
 )
 
 # The format requires a cap.
 DEFAULT_CAP = 16_000
+# Later versions run code to filter the results, which fewer models and clouds can.
+_WEB_SEARCH = {"type": "web_search_20250305", "name": "web_search"}
 
 _DELTA_FIELDS = {
     "text_delta": "text",
@@ -51,6 +55,10 @@ class _MessagesReader(Reader):
                 if (name := _DELTA_FIELDS.get(delta["type"])) and (piece := self.keep(delta[name])):
                     self._pieces[event["index"], name].append(piece)
                     return piece if name == "text" else ""
+                if citation := delta.get("citation"):
+                    self.keep(str(citation))
+                    block = self._blocks[event["index"]]
+                    block["citations"] = [*(block.get("citations") or ()), citation]
             case "content_block_start":
                 return self._begin(event["index"], event["content_block"])
             case "message_start":
@@ -85,7 +93,14 @@ class _MessagesReader(Reader):
         for name in ("input", "output", "cache_read_input", "cache_creation_input"):
             if (count := usage.get(f"{name}_tokens")) is not None:
                 self._usage[name] = count
-        for name in ("inference_geo", "speed", "cost", "is_byok", "cost_details"):
+        for name in (
+            "inference_geo",
+            "speed",
+            "cost",
+            "is_byok",
+            "cost_details",
+            "server_tool_use",
+        ):
             if (value := usage.get(name)) is not None:
                 self._usage[name] = value
 
@@ -116,13 +131,26 @@ class _MessagesReader(Reader):
         )
         for block, call in zip(used, calls, strict=True):
             block |= {"id": call.id, "input": parsed_arguments(call.arguments) or {}}
-        text = "".join(block["text"] for block in blocks if block["type"] == "text")
+        searched = [block for block in blocks if block["type"] == "server_tool_use"]
+        for block in searched:
+            block["input"] = parsed_arguments(block.pop("partial_json", "")) or block["input"]
+        results = (b["content"] for b in blocks if b["type"] == "web_search_tool_result")
+        search = web_search(
+            [block["input"].get("query") for block in searched],
+            (citation for block in blocks for citation in block.get("citations") or ()),
+            (page for pages in results if isinstance(pages, list) for page in pages),
+        )
+        billed = (usage.get("server_tool_use") or {}).get("web_search_requests")
+        billed = billed if type(billed) is int and billed >= 0 else len(searched)
+        # What it says on its way to a search is no part of the answer.
+        last = next((n for n, block in enumerate(blocks) if block in searched[-1:]), 0)
+        text = "".join(block["text"] for block in blocks[last:] if block["type"] == "text")
         raw = None
         if any(block["type"] not in ("text", "tool_use") for block in blocks):
             raw = [block for block in blocks if block["type"] != "text" or block["text"]]
         if stop == "refusal":
             text = self._explanation or text or refusal_text(self._stop)
-        return Turn(text, calls, stop, self._tokens(), raw, terms, charged)
+        return Turn(text, calls, stop, self._tokens(), raw, terms, charged, search, billed)
 
 
 class Messages(Wire):
@@ -130,8 +158,10 @@ class Messages(Wire):
     reader = _MessagesReader
     subset = schemas.ANTHROPIC
     headers: ClassVar[Mapping[str, str]] = {"anthropic-version": "2023-06-01"}
-    optional = ("temperature", "cache_control", "tool_choice")
+    optional = ("temperature", "cache_control", "tool_choice", "thinking")
     format_field = "output_config"
+    effort_field = "output_config.effort"
+    call_ids = r"[\w-]+"
 
     def body(self, request: LLMRequest, cap: int | None, marks: bool) -> Json:
         turns: list[Json] = []
@@ -152,11 +182,14 @@ class Messages(Wire):
         if request.system.strip():
             mark = {"cache_control": CACHED} if marks else {}
             body["system"] = [{"type": "text", "text": request.system, **mark}]
-        if request.tools:
-            body["tools"] = [
-                {"name": t.name, "description": t.description, "input_schema": t.parameters}
-                for t in request.tools
-            ]
+        tools: list[Json] = [
+            {"name": t.name, "description": t.description, "input_schema": t.parameters}
+            for t in request.tools
+        ]
+        if request.max_searches:
+            tools.append({**_WEB_SEARCH, "max_uses": request.max_searches})
+        if tools:
+            body["tools"] = tools
             if request.allow_tool_calls:
                 # A write costs extra, so a conversation is cached only if it may continue.
                 body["cache_control"] = CACHED
@@ -164,9 +197,14 @@ class Messages(Wire):
                 body["tool_choice"] = {"type": "none"}
         return body
 
+    def ask_for_effort(self, body: Json, effort: str) -> None:
+        super().ask_for_effort(body, effort)
+        # Without this, some models never think, whatever the effort.
+        body["thinking"] = {"type": "adaptive"}
+
     def ask_for_json(self, body: Json, schema: Json | None) -> None:
         if schema is not None:
-            body["output_config"] = {"format": {"type": "json_schema", "schema": schema}}
+            merge(body, {"output_config": {"format": {"type": "json_schema", "schema": schema}}})
 
     def media_part(self, attachment: Attachment) -> Json:
         kind = attachment.media_type

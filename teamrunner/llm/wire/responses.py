@@ -2,7 +2,7 @@
 
 import re
 
-from teamrunner.core.content import PDF, Attachment
+from teamrunner.core.content import Attachment, Part
 from teamrunner.llm.prices import Terms
 from teamrunner.llm.protocol import LLMRequest, Message, Stop
 from teamrunner.llm.wire.base import (
@@ -21,6 +21,7 @@ from teamrunner.llm.wire.base import (
     stop_of,
     text_of,
     tool_calls,
+    web_search,
 )
 from teamrunner.llm.wire.errors import read_error
 
@@ -73,7 +74,7 @@ class _ResponsesReader(Reader):
         for item, call in zip(called, calls, strict=True):
             item |= {"call_id": call.id, "arguments": sendable_arguments(call.arguments)}
 
-        parts = (part for content in contents if isinstance(content, list) for part in content)
+        parts = [part for content in contents if isinstance(content, list) for part in content]
         stop: Stop = "end"
         if any(part.get("type") == "refusal" for part in parts):
             stop = "refusal"
@@ -91,7 +92,16 @@ class _ResponsesReader(Reader):
         )
         keep = any(item["type"] == "reasoning" or item.get("phase") for item in items)
         terms, charged = Terms(text_of(response.get("service_tier"))), dollars_charged(usage)
-        return Turn(text, calls, stop, tokens, items if keep else None, terms, charged)
+        actions = [item.get("action") or {} for item in items if item["type"] == "web_search_call"]
+        # To open a page that it has found is no new search.
+        searches = [each for each in actions if each.get("type", "search") == "search"]
+        search = web_search(
+            [each.get("query") or "; ".join(each.get("queries") or ()) for each in searches],
+            (note for part in parts for note in part.get("annotations") or ()),
+            (page for each in searches for page in each.get("sources") or ()),
+        )
+        raw = items if keep else None
+        return Turn(text, calls, stop, tokens, raw, terms, charged, search, len(searches))
 
 
 class Responses(Wire):
@@ -99,6 +109,8 @@ class Responses(Wire):
     reader = _ResponsesReader
     optional = ("temperature", "prompt_cache_key", "tool_choice", "include")
     format_field = "text"
+    effort_field = "reasoning.effort"
+    call_ids = ".{1,64}"
     least_cap = 16
     cache_mark = "prompt_cache_breakpoint"
 
@@ -130,8 +142,12 @@ class Responses(Wire):
                 }
                 for tool in request.tools
             ]
-            if not request.allow_tool_calls:
-                body["tool_choice"] = "none"
+        if request.max_searches:
+            body["tools"] = [*body.get("tools", ()), {"type": "web_search"}]
+            body["max_tool_calls"] = request.max_searches
+            body["include"].append("web_search_call.action.sources")
+        if "tools" in body and not request.allow_tool_calls:
+            body["tool_choice"] = "none"
         if self.provider.cache_key:
             body["prompt_cache_key"] = cache_key(request)
         return body
@@ -150,13 +166,10 @@ class Responses(Wire):
         return "length" if used_up and turn.stop == "end" else turn.stop
 
     def text_part(self, text: str) -> Json:
-        return {"type": "input_text", "text": text}
+        return input_part(text)
 
     def media_part(self, attachment: Attachment) -> Json:
-        if attachment.media_type == PDF:
-            name = attachment.name or "file.pdf"
-            return {"type": "input_file", "filename": name, "file_data": data_url(attachment)}
-        return {"type": "input_image", "image_url": data_url(attachment), "detail": "auto"}
+        return input_part(attachment)
 
     def _items(self, message: Message) -> list[Json]:
         content = self.content(message)
@@ -172,6 +185,14 @@ class Responses(Wire):
             made = {"name": call.name, "arguments": sendable_arguments(call.arguments)}
             items.append({"type": "function_call", "call_id": call.id, **made})
         return items
+
+
+def input_part(part: Part) -> Json:
+    if isinstance(part, str):
+        return {"type": "input_text", "text": part}
+    if part.media_type.startswith("image/"):
+        return {"type": "input_image", "image_url": data_url(part), "detail": "auto"}
+    return {"type": "input_file", "filename": part.name or "file.pdf", "file_data": data_url(part)}
 
 
 def _caches_only_at_marks(name: str) -> bool:

@@ -12,6 +12,7 @@ from teamrunner.tools.tool import GuardedTool, Tool, ToolError
 from teamrunner.workspace.sandbox import Sandbox
 
 SHELL = "Run a command in a new shell in the workspace. Background jobs end with it."
+_SANDBOXED = {False: " There is no network, and git can only read.", True: " Git can only read."}
 _TYPE_WORDS = {"string": "a string", "integer": "a whole number from 0 up", "boolean": "a boolean"}
 
 
@@ -47,7 +48,7 @@ def workspace_tools(
     return [
         file_tool(
             "read",
-            "Read a text file. Each line is shown after its number and a tab.",
+            "Read a text file, an image or a PDF. Each line is shown after its number and a tab.",
             partial(files.read, workspace),
             {"path": path},
             {
@@ -93,7 +94,7 @@ def workspace_tools(
         ),
         _Builtin(
             "bash",
-            SHELL + (" There is no network, and git can only read." if sandbox else ""),
+            SHELL + (_SANDBOXED[sandbox.has_network] if sandbox else ""),
             run_command,
             {"command": _argument("string", "The command line")},
             {"timeout": _argument("integer", f"Seconds; default: {bash.DEFAULT_SECONDS}")},

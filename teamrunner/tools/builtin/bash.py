@@ -7,7 +7,7 @@ from pathlib import Path
 import anyio.to_thread
 
 from teamrunner.tools.tool import MAX_OUTPUT_CHARS, ToolError
-from teamrunner.workspace.process import StartError, run_process
+from teamrunner.workspace.process import StartError, run_process, without_terminal_codes
 from teamrunner.workspace.sandbox import Sandbox
 from teamrunner.workspace.strict import watched
 
@@ -40,7 +40,8 @@ async def run(root: Path, sandbox: Sandbox | None, command: str, timeout: int = 
         )
     except StartError as error:
         raise ToolError(str(error)) from None
-    lines = [finished.stdout.removesuffix("\n")] if finished.stdout else []
+    output = without_terminal_codes(finished.stdout)
+    lines = [output.removesuffix("\n")] if output else []
     if finished.status == 0:
         return "\n".join(lines) or "[exit status 0]"
     if finished.status is None:

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from difflib import get_close_matches
 from itertools import islice
 
+from teamrunner.core.content import Attachment, media_type_of
+from teamrunner.core.limits import MAX_ID_CHARS
 from teamrunner.tools.builtin.access import (
     Workspace,
     WorkspacePath,
@@ -25,7 +27,7 @@ _MAX_LINES_COMPARED = 5_000
 _MAX_CHARS_COMPARED = 120
 
 
-def read(workspace: Workspace, path: str, offset: int = 1, limit: int = 0) -> str:
+def read(workspace: Workspace, path: str, offset: int = 1, limit: int = 0) -> str | Attachment:
     file = workspace.locate(path)
     with _reported(file):
         try:
@@ -34,6 +36,10 @@ def read(workspace: Workspace, path: str, offset: int = 1, limit: int = 0) -> st
         except FileNotFoundError:
             workspace.reads.note(file, None)
             raise
+    if media_type := media_type_of(content):
+        workspace.reads.note(file, content)
+        name = "".join(filter(str.isprintable, file.name))[-MAX_ID_CHARS:].strip()
+        return Attachment(content, media_type, name)
     # Masked first, since a cut through a secret would leave half of it.
     text = workspace.mask.hide(_plain(_decoded(file, content)[1]))
     workspace.reads.note(file, content)

@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -174,6 +175,17 @@ _Rules = list[tuple[int, "_Patterns"]]
 
 def _files_under(start: WorkspacePath, checkpoint: Callable[[], None]) -> Iterator[WorkspacePath]:
     """Yield the regular files, a folder's own before its subfolders', following no link."""
+    for relative, entries, is_ignored in folders_under(start, checkpoint):
+        for entry in entries:
+            checkpoint()
+            if entry.is_file(follow_symlinks=False) and not is_ignored(entry.name):
+                yield WorkspacePath(start.root, relative / entry.name, start.shared)
+
+
+def folders_under(
+    start: WorkspacePath, checkpoint: Callable[[], None]
+) -> Iterator[tuple[PurePath, list[os.DirEntry[str]], Callable[[str], bool]]]:
+    """Yield each folder, what it holds besides folders, and whether git ignores a name there."""
     waiting = [(start.path, _rules_above(start))]
     while waiting:
         folder, rules = waiting.pop()
@@ -187,17 +199,21 @@ def _files_under(start: WorkspacePath, checkpoint: Callable[[], None]) -> Iterat
                 entries = sorted(scan, key=lambda entry: entry.name)
         except OSError:
             continue
-        inner = []
+        checkpoint()
+        inner, files = [], []
         for entry in entries:
-            checkpoint()
             if entry.name.lower() == ".git":
                 continue
-            if entry.is_dir(follow_symlinks=False):
-                if not _ignored(rules, f"{base}{entry.name}/"):
-                    inner.append((Path(entry), rules))
-            elif entry.is_file(follow_symlinks=False) and not _ignored(rules, base + entry.name):
-                yield WorkspacePath(start.root, relative / entry.name, start.shared)
+            if not entry.is_dir(follow_symlinks=False):
+                files.append(entry)
+            elif not _ignored(rules, f"{base}{entry.name}/"):
+                inner.append((Path(entry), rules))
+        yield relative, files, partial(_ignored_in, rules, base)
         waiting += reversed(inner)
+
+
+def _ignored_in(rules: _Rules, folder: str, name: str) -> bool:
+    return _ignored(rules, folder + name)
 
 
 def _rules_above(start: WorkspacePath) -> _Rules:

@@ -50,6 +50,11 @@ class Isolation:
         self.repo = Path(os.path.abspath(os.path.expanduser(checked_path(name, folder))))
         self._settings = Settings([self._pattern(each) for each in _texts("protect", protect)])
 
+    @property
+    def protected(self) -> tuple[str, ...]:
+        """The patterns of the paths that no task may change."""
+        return tuple(self._settings.protect)
+
     def _pattern(self, pattern: str) -> str:
         import bracex
 
@@ -121,6 +126,11 @@ class GitWorktrees(Isolation):
             setup=None if setup is None else checked_command("setup", setup),
             env=checked_env(env),
         )
+
+    @property
+    def base(self) -> str:
+        """Where a run's branch starts."""
+        return self._settings.base
 
     def __repr__(self) -> str:
         return f"GitWorktrees({str(self.repo)!r}, base={self._settings.base!r})"

@@ -4,6 +4,7 @@ One rule makes every step safe to repeat after a crash: while a worktree is open
 work, and otherwise the task's branch is, so that the files can be made again from it.
 """
 
+import re
 import threading
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
@@ -44,6 +45,12 @@ _FAILS_MERGED = (
     "Your workspace now holds both; make them pass."
 )
 _FAILS_NEW_CHECK = "Your change was approved, but fails a check that is new since; make it pass."
+
+# The instructions, settings and hooks that coding agents load from the folder that they start in.
+_GIVES_ORDERS = re.compile(
+    r"(^|/)((AGENTS|CLAUDE|GEMINI)(\.\w+)?\.md$|\.mcp\.json$|\.(claude|codex|gemini|cursor)(/|$))",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -184,6 +191,10 @@ class RunRepository:
                 tree.discard()
             else:
                 self.worktrees[tree.state.task_id] = tree
+
+    def differs_from_checkout(self, *, resumed: bool) -> bool:
+        """Whether the run's branch may be another project than the user's checkout shows."""
+        return not self._checkout.is_folder and (resumed or self._settings.base != "HEAD")
 
     @property
     def copies_all(self) -> bool:
@@ -427,6 +438,24 @@ class RunRepository:
                 return []
             await self._ensure_worktree(task_id)
             return await self._in_thread(read)
+
+    async def show_old_instructions(self, task_id: str) -> tuple[str, ...]:
+        """For a review, put back what would give its agent orders, and return those paths.
+
+        The worker's version of each is beside it, with ".proposed" after its name.
+        """
+
+        def show() -> tuple[str, ...]:
+            tree = self.worktrees[task_id]
+            commit, base = tree.shown
+            edits = self._edits_between(base, commit)
+            if edits := {path: edit for path, edit in edits.items() if _GIVES_ORDERS.search(path)}:
+                entries = {f"{path}.proposed": new for path, (_, new) in edits.items()}
+                entries |= {path: old for path, (old, _) in edits.items()}
+                tree.show(tree.tree_with(commit, entries), base)
+            return self.relative(edits)
+
+        return await self._in_thread(show) if self.has_work(task_id) else ()
 
     async def show_old_tests(self, task_id: str | None, judge: old_tests.Judge) -> Edits:
         """In the files that checks have just judged, put the tests back as before the run.
