@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from teamrunner.agents.coding import coding_agent as coding_agent
     from teamrunner.agents.command import CommandExecutor as CommandExecutor
     from teamrunner.agents.definition import AgentDefinition as AgentDefinition
+    from teamrunner.agents.mcp_file import load_mcp_servers as load_mcp_servers
     from teamrunner.agents.options import PromptSlots as PromptSlots
     from teamrunner.agents.options import TeamMemberOptions as TeamMemberOptions
     from teamrunner.agents.registry import AgentRegistry as AgentRegistry
@@ -90,7 +91,6 @@ if TYPE_CHECKING:
     from teamrunner.store.protocol import UnknownRunError as UnknownRunError
     from teamrunner.store.sqlite import SQLiteStore as SQLiteStore
     from teamrunner.tools.mcp import MCPServer as MCPServer
-    from teamrunner.tools.mcp_file import load_mcp_servers as load_mcp_servers
     from teamrunner.tools.permissions import ApprovalRequest as ApprovalRequest
     from teamrunner.tools.permissions import Permissions as Permissions
     from teamrunner.tools.tool import Tool as Tool
@@ -188,7 +188,7 @@ _HOMES = {
     "UnknownRunError": "store.protocol",
     "SQLiteStore": "store.sqlite",
     "MCPServer": "tools.mcp",
-    "load_mcp_servers": "tools.mcp_file",
+    "load_mcp_servers": "agents.mcp_file",
     "ApprovalRequest": "tools.permissions",
     "Permissions": "tools.permissions",
     "Tool": "tools.tool",

@@ -34,7 +34,7 @@ from teamrunner.core.errors import BudgetExhausted, FatalError, TeamConfigError
 from teamrunner.core.events import Notice, UsageReported
 from teamrunner.core.text import quote
 from teamrunner.core.usage import Usage
-from teamrunner.llm.providers import KEY_VARIABLES, PROVIDERS
+from teamrunner.llm.providers import KEY_VARIABLES
 from teamrunner.llm.wire.base import MALFORMED, Json, answer_text
 from teamrunner.tools.permissions import Approver, Permissions, Rule, RuleApprover
 from teamrunner.workspace.process import Finished, GivenCommand, checked_command, run_process
@@ -47,7 +47,14 @@ _KNOWN = {
 }
 _CLOUDS = {"CLAUDE_CODE_USE_BEDROCK": "|AWS_", "CLAUDE_CODE_USE_VERTEX": "|GOOGLE_|CLOUD_ML_"}
 # A saved login may be in the desktop's keyring, and a proxy may need a password.
-_FOR_ALL = r"|DBUS_SESSION_BUS_ADDRESS$|(?i:(HTTPS?|ALL)_PROXY)$"
+_FOR_KNOWN = r"|DBUS_SESSION_BUS_ADDRESS$|(?i:(HTTPS?|ALL)_PROXY)$"
+# Each provider's key, with all that says where it is to be sent. AWS's others are for far more.
+_FOR_ANY = "|".join(
+    [
+        *sorted({name.partition("_")[0] + "_" for name in KEY_VARIABLES} - {"AWS_"}),
+        "AWS_(BEARER_TOKEN_BEDROCK|BEDROCK_|(DEFAULT_)?REGION)",
+    ]
+)
 _ACP = "acp:"
 _SHELL_SYNTAX = re.compile(r"[|&;<>]+|2>.*")
 _LOGIN_SECONDS = 60
@@ -72,8 +79,7 @@ def coding_agent(
     if is_acp := words[0].startswith(_ACP):
         words = words_of([*filter(None, [words[0].removeprefix(_ACP)]), *words[1:]])
     if not (name := "" if is_acp else _known_name(words)):
-        variables = KEY_VARIABLES | {row.url_variable for row in PROVIDERS.values()}
-        env = {variable: os.environ[variable] for variable in variables & os.environ.keys()}
+        env = _variables(_FOR_ANY)
         if is_acp:
             return ACPExecutor(words, env=env, permissions=permissions, approver=approver)
         _refuse_limits(words[0], permissions)
@@ -82,7 +88,7 @@ def coding_agent(
     package, given = _KNOWN[name]
     if name == "claude":
         given += "".join(more for flag, more in _CLOUDS.items() if os.environ.get(flag))
-    env = {key: value for key, value in os.environ.items() if re.match(given + _FOR_ALL, key)}
+    env = _variables(given + _FOR_KNOWN)
     try:
         find_program(words[0], env)
     except TeamConfigError as error:
@@ -94,6 +100,10 @@ def coding_agent(
         return _ClaudeCode(words, env, permissions or Permissions(), granted)
     _refuse_limits(name, permissions)
     return _Codex(words, env)
+
+
+def _variables(pattern: str) -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if re.match(pattern, name)}
 
 
 def words_of(command: GivenCommand) -> list[str]:
@@ -324,8 +334,8 @@ class _ClaudeCode(_Driven):
             line = quote(self._reporter.safe(str(each["tool_input"].get("command"))))
             report(
                 Notice(
-                    f"{self._name} was refused the command {line}; permit it with --allow or an allow rule "
-                    "or, if Claude Code has no sandbox here, install bubblewrap and socat"
+                    f"{self._name} was refused the command {line}; permit it with --allow or an "
+                    "allow rule, or give Claude Code its sandbox: install bubblewrap and socat"
                 )
             )
         return [str(path) for use in calls.values() if (path := use["input"].get("file_path"))]

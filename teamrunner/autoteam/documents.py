@@ -198,7 +198,8 @@ def _parse(path: Path, text: str) -> object:
 def _parse_yaml(text: str) -> object:
     text = _PASTED_SPACES.sub(lambda found: found[0].replace("\xa0", " "), text)
     try:
-        return parse_yaml(text)
+        # No schema of ours says what its values are.
+        return parse_yaml(text, typed="extra_body")
     except YamlSyntaxError as error:
         tabs = "; indent with spaces, not tabs" if re.search(r"^ *\t", text, re.MULTILINE) else ""
         raise TeamConfigError(f"{error}{tabs}") from None

@@ -89,7 +89,7 @@ def _mcp_servers(settings: Settings) -> tuple[list[MCPServer], Settings]:
     """Return the servers of --mcp, and the settings with the digest of its files."""
     if not settings.mcp:
         return [], settings
-    from teamrunner.tools.mcp_file import read_servers
+    from teamrunner.agents.mcp_file import read_servers
 
     read = [
         read_servers(path, Path(settings.workspace or settings.folder)) for path in settings.mcp

@@ -6,8 +6,8 @@ import pytest
 from teamrunner import AgentTeam, TeamConfig, TeamRole, TeamRunner, current_call
 from teamrunner.agents import command
 from teamrunner.agents.command import CommandExecutor
-from teamrunner.calls.call import CURRENT, Call
 from teamrunner.core.errors import FatalError, TeamConfigError, TeamRunnerError
+from teamrunner.testing import fake_call
 from tests.support.repositories import put
 
 pytestmark = pytest.mark.anyio
@@ -46,11 +46,8 @@ async def test_it_runs_in_the_calls_workspace_or_else_the_current_folder(tmp_pat
     monkeypatch.chdir(tmp_path)
     executor = CommandExecutor(["./agent"])
     assert await executor.execute("") == str(tmp_path)
-    token = CURRENT.set(Call("run", None, tmp_path / "workspace", None, None))
-    try:
+    with fake_call(workspace=tmp_path / "workspace"):
         assert await executor.execute("") == str(tmp_path / "workspace")
-    finally:
-        CURRENT.reset(token)
     (tmp_path / "agent").unlink()
     with pytest.raises(FatalError, match="cannot start"):
         await executor.execute("")

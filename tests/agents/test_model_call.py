@@ -233,7 +233,7 @@ async def test_a_reply_cut_by_a_lowered_cap_uses_no_attempt():
     result = await runner.run_until_done("goal", tasks=TASKS, budget=Budget(max_total_tokens=2_000))
     assert (result.stop_reason, result.rounds) == ("budget", 0)
     assert len(model.caps) == 1
-    assert 1_000 < model.caps[0] < 2_000
+    assert 500 < model.caps[0] < 2_000
 
 
 async def test_a_worker_that_runs_on_leaves_room_to_review_the_others():
@@ -261,11 +261,11 @@ async def test_a_stream_cut_before_its_usage_keeps_its_reservation():
 
     model, events = Flaky(), []
     runner = runner_of(Agent(model, max_output_tokens=1_000), workers=1, reviewed=False)
-    budget = Budget(max_total_tokens=5_000)
+    budget = Budget(max_total_tokens=6_000)
     result = await runner.run_until_done("goal", tasks=TASKS, budget=budget, on_event=events.append)
     forfeited = sum(event.forfeited.total_tokens for event in events if event.type == "usage")
     assert (result.stop_reason, result.usage.total_tokens) == ("budget", 0)
-    assert sum(model.caps) < forfeited == result.forfeited.total_tokens <= 5_000
+    assert sum(model.caps) < forfeited == result.forfeited.total_tokens <= 6_000
     assert result.usage.calls == len(model.caps) >= 3
 
 

@@ -68,7 +68,9 @@ async def said(toolbox, call):
 async def test_another_agents_write_during_a_command_is_not_taken_for_the_commands(tmp_path):
     fill(tmp_path, {"a": "one"})
     os.mkfifo(tmp_path / "pipe")
-    tools = await AgentTools((), SHELL, None).open(AgentDefinition("a"), tmp_path, Resources())
+    tools = await AgentTools((), SHELL, None, False).open(
+        AgentDefinition("a"), tmp_path, Resources()
+    )
     mine, theirs = tools.toolbox(tmp_path), tools.toolbox(tmp_path)
     await said(mine, read("a"))
     async with anyio.create_task_group() as tasks:

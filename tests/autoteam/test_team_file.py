@@ -131,6 +131,15 @@ def test_the_stored_files_use_every_key():
     used = keys_in([yaml.safe_load(file.read_text()) for file in FORMAT_1.glob("*team.yaml")])
     used.add("in_place")  # It excludes worktrees, which the files have.
     used |= {"require", "free_checks", "consensus", "candidates", "quorum"}  # They are newer.
+    used |= {
+        "effort",
+        "fallback",
+        "web",
+        "wire_format",
+        "extra_headers",
+        "extra_body",
+        "per_search",
+    }
     shapes = [SCHEMA, *SCHEMA["$defs"].values()]
     assert {key for shape in shapes for key in shape.get("properties", ())} <= used
 

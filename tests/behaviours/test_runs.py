@@ -10,7 +10,16 @@ from pathlib import Path
 import anyio
 import pytest
 
-from teamrunner import Agent, Permissions, ToolCall, Verdict, ask_later, current_call
+from teamrunner import (
+    Agent,
+    Attachment,
+    Permissions,
+    TeamConfigError,
+    ToolCall,
+    Verdict,
+    ask_later,
+    current_call,
+)
 from teamrunner.testing import ScriptedModel, tool_call
 from tests.behaviours.hosts import HOSTS
 from tests.behaviours.teams import Hold, Shop, asks
@@ -139,3 +148,18 @@ async def run_until_killed(dies_at, kind, address, folder, run_id):
 
 if __name__ == "__main__":
     anyio.run(run_until_killed, *sys.argv[1:])
+
+
+async def test_attachments_outlive_their_files_and_the_life_that_read_them(host, tmp_path):
+    (file := tmp_path / "notes.txt").write_text("ü" * 5_000)
+    worker = Script("done")
+    await host.serve(worker)
+    await host.run("a", attachments=[file])
+    file.write_text("other")
+    with pytest.raises(TeamConfigError, match="other attachments"):
+        await host.run("a", attachments=[file])
+    file.unlink()
+    assert (await host.run("a", attachments=[file])).success
+    await host.resume(message="More.")
+    given = (Attachment("ü".encode() * 5_000, "text/plain", "notes.txt"),)
+    assert [call.attachments for call in worker.calls] == [given] * 2

@@ -1,13 +1,11 @@
 """Functions that a page or an example defines, and that running it alone would never call."""
 
 import asyncio
-import json
-import sys
 from pathlib import Path
 
 import pytest
 
-from teamrunner import Agent, AgentTeam, CommandExecutor, TeamRunner
+from teamrunner import Agent, AgentTeam, TeamRunner
 from teamrunner.cli.flags import EXAMPLE_MODEL as MODEL
 from tests.support.docs_runner import run_python, run_script
 from tests.support.manual import ROOT, to_run
@@ -16,30 +14,6 @@ from tests.support.obliging_model import oblige
 from tests.support.teams import runner_of
 
 pytestmark = pytest.mark.usefixtures("server")
-
-# Made up, in the shapes that the page takes from each product's documentation.
-CLAUDE = {
-    "result": "Done",
-    "is_error": False,
-    "modelUsage": {
-        name: {
-            "inputTokens": 3,
-            "cacheReadInputTokens": 2,
-            "cacheCreationInputTokens": 0,
-            "outputTokens": output,
-            "costUSD": 0.25,
-        }
-        for name, output in [("large", 2), ("small", 1)]
-    },
-}
-CODEX = [
-    {"type": "error", "message": "Reconnecting... 1/5"},
-    {"type": "item.completed", "item": {"type": "agent_message", "text": "Done"}},
-    {
-        "type": "turn.completed",
-        "usage": {"input_tokens": 10, "cached_input_tokens": 4, "output_tokens": 3},
-    },
-]
 
 
 def program_of(page):
@@ -71,37 +45,6 @@ def calling(server, *calls):
 
     server.answer = answer
     return results
-
-
-@pytest.mark.parametrize(
-    ("parser", "lines"),
-    [("parse_claude", [CLAUDE]), ("parse_codex", CODEX)],
-    ids=["claude", "codex"],
-)
-def test_a_parser_gives_the_answer_and_reports_usage(parser, lines):
-    parse = getattr(program_of("command-executors.md"), parser)
-
-    async def worker(prompt):
-        return parse("".join(f"{json.dumps(line)}\n" for line in lines))
-
-    result = finish(runner_of(worker))
-    assert (result.output, result.usage.total_tokens, result.usage.cached_tokens) == ("Done", 13, 4)
-
-
-@pytest.mark.parametrize(
-    ("parser", "lines"),
-    [
-        ("parse_claude", [CLAUDE | {"result": None, "is_error": True, "errors": ["No credit"]}]),
-        ("parse_codex", [CODEX[1], {"type": "turn.failed", "error": {"message": "No credit"}}]),
-        ("parse_codex", [CODEX[1], {"type": "error", "message": "No credit"}]),
-    ],
-)
-def test_a_failed_command_gives_its_own_reason_past_the_noise_on_stderr(parser, lines):
-    code = "import sys; print(sys.argv[1]); sys.exit('Reading prompt from stdin...')"
-    argv = [sys.executable, "-c", code, "\n".join(map(json.dumps, lines))]
-    command = CommandExecutor(argv, parse=getattr(program_of("command-executors.md"), parser))
-    result = asyncio.run(runner_of(command, max_rounds=1).run_until_done("Goal", tasks=["a"]))
-    assert "No credit" in result.rejected_tasks[0].error
 
 
 def test_the_own_client_answers():

@@ -1,7 +1,8 @@
 import anyio
 import pytest
 
-from teamrunner import BoardError, FatalError, PlanError, current_call
+from teamrunner import Agent, AgentDefinition, BoardError, FatalError, PlanError, current_call
+from teamrunner.testing import ScriptedModel
 from tests.support.teams import Script, echo, ids, labelled, plan, runner_of, task
 
 pytestmark = pytest.mark.anyio
@@ -132,14 +133,22 @@ async def test_a_task_posted_during_a_run_is_done_in_it(in_thread):
 
 
 @pytest.mark.parametrize(
-    ("goal", "is_one"),
-    [("Write a Python function that sorts", True), ("Write three functions that sort", False)],
+    ("model", "goal", "is_one"),
+    [
+        ("local/small", "Write a Python function that sorts", True),
+        ("local/small", "Write three functions that sort", False),
+        ("openai/large", "Write a Python function that sorts", False),
+    ],
 )
-async def test_a_lead_is_asked_for_one_task_for_one_function_and_for_new_ids(goal, is_one):
-    lead, worker = Script(plan(task("7")), plan(task("8"))), Script("", "sorted")
-    await runner_of(worker, lead=lead, max_rounds=1, max_replans=1).run_until_done(goal)
-    first, again = (call.output_schema["properties"]["tasks"] for call in lead.calls)
+async def test_a_small_lead_is_asked_for_one_task_for_one_function_and_for_new_ids(
+    model, goal, is_one
+):
+    lead, worker = ScriptedModel(lead=[plan(task("7")), plan(task("8"))]), Script("", "sorted")
+    lead.model = model
+    session = Agent(lead).session_for_agent(None, AgentDefinition("lead"))
+    await runner_of(worker, lead=session, max_rounds=1, max_replans=1).run_until_done(goal)
+    first, again = (request.output_schema["properties"]["tasks"] for request in lead.requests)
     assert (first["maxItems"] == 1, again["maxItems"] == 1) == (is_one, is_one)
     assert again["items"]["properties"]["id"]["minimum"] == 8
-    assert '{"id":8,' in lead.prompts[1]
+    assert '{"id":8,' in lead.requests[1].messages[0].text
     assert worker.prompts[1].startswith("Do all of this goal")

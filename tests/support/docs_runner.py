@@ -37,12 +37,12 @@ def as_a_reader(folder):
     """Work in an empty folder, with a home of its own and every model sent to the mock."""
     real_resolve = client.resolve
 
-    def resolve(model, base_url, api_key, wire):
+    def resolve(model, base_url, api_key, *more):
         if isinstance(model, str):
             model = re.sub("^local/", "ollama/", model)
             if model.startswith("azure/"):
                 base_url = base_url or server.url
-        return real_resolve(model, base_url, api_key or "a-key-for-the-mock", wire)
+        return real_resolve(model, base_url, api_key or "a-key-for-the-mock", *more)
 
     with ModelServer(oblige) as server, pytest.MonkeyPatch.context() as patch:
         isolate(patch, folder)

@@ -50,6 +50,7 @@ class Request:
     path: str
     headers: dict[str, str]
     body: dict[str, Any]
+    content: bytes = b""
 
     @property
     def wire(self):
@@ -134,6 +135,7 @@ class Reply:
     more_usage: dict = field(default_factory=dict)  # such as `cost` or `inference_geo`
     service_tier: str | None = None
     refusal: str | None = None  # the model's own words, in the place that the format has for them
+    search: tuple[str, str] | None = None  # a query of the provider's web search, and a cited URL
     parts: bool = False  # Chat's content as a list of parts, with the reasoning, as Mistral has it
     whole: bool = False  # not streamed, whatever the request asks for
     cut: bool = False  # drop the connection after the content, before the usage
@@ -281,8 +283,9 @@ class _Connection(asyncio.Protocol):
         headers = {k.lower(): v for k, _, v in (line.partition(": ") for line in lines)}
         if len(self.buffer) < end + 4 + int(headers.get("content-length", 0)):
             return
-        body, self.buffer = json.loads(self.buffer[end + 4 :] or "{}"), bytearray()
-        request = Request(len(self.server.requests) + 1, first.split()[1], headers, body)
+        content, self.buffer = bytes(self.buffer[end + 4 :]), bytearray()
+        body = json.loads(content or "{}")
+        request = Request(len(self.server.requests) + 1, first.split()[1], headers, body, content)
         self.server.requests.append(request)
         self.task = asyncio.create_task(self.serve(request))
 

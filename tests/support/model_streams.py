@@ -83,8 +83,26 @@ def responses(reply, number):
     if reply.reasoning is not None:
         sealed = {"summary": [], "encrypted_content": reply.reasoning}
         add({"type": "reasoning", "id": f"rs_{number}", **sealed})
+    notes = []
+    if reply.search:
+        action = {"type": "search", "query": reply.search[0]}
+        add(
+            {
+                "type": "web_search_call",
+                "id": f"ws_{number}",
+                "status": "completed",
+                "action": action,
+            }
+        )
+        place = {"start_index": 0, "end_index": 1}
+        notes = [{"type": "url_citation", "url": reply.search[1], "title": "A page", **place}]
     if deltas := _deltas(reply):
-        part = {"type": "output_text", "text": "".join(deltas), "annotations": [], "logprobs": []}
+        part = {
+            "type": "output_text",
+            "text": "".join(deltas),
+            "annotations": notes,
+            "logprobs": [],
+        }
         said = {"role": "assistant", "status": "completed", "content": [part]}
         add({"type": "message", "id": f"msg_{number}", **said}, "output_text", deltas)
     if reply.refusal:
@@ -137,8 +155,20 @@ def messages(reply, number):
         thought = {"type": "thinking_delta", "thinking": reply.reasoning}
         signature = {"type": "signature_delta", "signature": f"signed-{number}"}
         blocks.append(({"type": "thinking", "thinking": ""}, [thought, signature]))
+    cited = []
+    if reply.search:
+        page, id = {"url": reply.search[1], "title": "A page"}, f"srvtoolu_{number}"
+        query = {"type": "input_json_delta", "partial_json": json.dumps({"query": reply.search[0]})}
+        found = [{"type": "web_search_result", "encrypted_content": "sealed", **page}]
+        blocks += [
+            ({"type": "text", "text": ""}, [{"type": "text_delta", "text": "I will search."}]),
+            ({"type": "server_tool_use", "id": id, "name": "web_search", "input": {}}, [query]),
+            ({"type": "web_search_tool_result", "tool_use_id": id, "content": found}, []),
+        ]
+        place = {"type": "web_search_result_location", "encrypted_index": "i", "cited_text": "so"}
+        cited = [{"type": "citations_delta", "citation": place | page}]
     if deltas := [{"type": "text_delta", "text": text} for text in _deltas(reply)]:
-        blocks.append(({"type": "text", "text": ""}, deltas))
+        blocks.append(({"type": "text", "text": ""}, cited + deltas))
     for id, name, fragments in _calls(reply, number):
         deltas = [{"type": "input_json_delta", "partial_json": text} for text in fragments]
         blocks.append(({"type": "tool_use", "id": id, "name": name, "input": {}}, deltas))

@@ -1,5 +1,6 @@
 """Reading a file and its YAML within limits, with nothing guessed or silently dropped."""
 
+import json
 import os
 import re
 import stat
@@ -22,6 +23,7 @@ Value: TypeAlias = "str | list[Value] | dict[str, Value] | None"
 
 _PARSER = yaml.CBaseLoader if yaml.__with_libyaml__ else yaml.BaseLoader
 _NULLS = frozenset({"", "~", "null", "Null", "NULL"})
+_JSON_SCALAR = re.compile(r"(?ai)true|false|-?(0|[1-9]\d{0,30})(\.\d+)?(e[-+]?\d{1,2})?")
 # What comes along when text is pasted, and the parser's own complaint does not name.
 _PASTED = {
     r":\xa0": 'after ":" it needs a plain space, not a no-break one',
@@ -53,13 +55,15 @@ def read_text(path: Path) -> str:
         raise TeamConfigError(f"cannot be read: {error.strerror}") from None
 
 
-def parse_yaml(text: str, first_line: int = 1) -> Value:
+def parse_yaml(text: str, first_line: int = 1, typed: str | None = None) -> Value:
     """Return one YAML document. Every scalar but null stays text: `no` and `1.10` are as typed.
+
+    Only under the key `typed` are numbers, true and false read as JSON would read them.
 
     Raises `TeamConfigError`, naming the line, for bad syntax, a repeated key or a passed limit.
     """
     try:
-        return _Builder(yaml.parse(text, _PARSER), first_line).document()
+        return _Builder(yaml.parse(text, _PARSER), first_line, typed).document()
     except yaml.MarkedYAMLError as error:
         line = first_line + (error.problem_mark.line if error.problem_mark else 0)
         problem = f"line {line}: not valid YAML: {error.problem}"
@@ -72,7 +76,8 @@ def parse_yaml(text: str, first_line: int = 1) -> Value:
 class _Builder:
     """Builds values from the parser's events, so that limits hold before the rest is read."""
 
-    def __init__(self, events: Iterator[yaml.Event], first_line: int) -> None:
+    def __init__(self, events: Iterator[yaml.Event], first_line: int, typed: str | None) -> None:
+        self._typed, self._is_typed = typed, False
         self._events = events
         self._first_line = first_line
         self._anchors: dict[str, tuple[Value, int, int, int]] = {}
@@ -109,6 +114,8 @@ class _Builder:
                     "type a plain one"
                 )
             value = None if event.implicit[0] and event.value in _NULLS else event.value
+            if self._is_typed and event.implicit[0] and _JSON_SCALAR.fullmatch(event.value):
+                value = json.loads(event.value.lower())
         elif isinstance(event, yaml.SequenceStartEvent):
             value = [self._value(item, depth + 1) for item in self._children()]
         else:
@@ -122,6 +129,7 @@ class _Builder:
     def _mapping(self, depth: int) -> dict[str, Value]:
         own: dict[str, Value] = {}
         for event in self._children():
+            outer, self._is_typed = self._is_typed, False
             key = self._value(event, depth)
             if not isinstance(key, str):
                 raise YamlSyntaxError(f"{self._at(event)}: a key must be text")
@@ -130,7 +138,9 @@ class _Builder:
                 raise YamlSyntaxError(f"{self._at(event)}: indented with a no-break space")
             if key in own:
                 raise TeamConfigError(f"{self._at(event)}: {quote(key)} is given twice; keep one")
+            self._is_typed = outer or key == self._typed
             own[key] = value = self._value(next(self._events), depth)
+            self._is_typed = outer
             if key == "<<" and not all(isinstance(base, dict) for base in _as_list(value)):
                 raise YamlSyntaxError(f"{self._at(event)}: << takes a map or a list of maps")
         inherited: dict[str, Value] = {}

@@ -14,6 +14,7 @@ from pydantic import BaseModel
 from teamrunner import (
     Agent,
     AgentTeam,
+    Attachment,
     Budget,
     FatalError,
     Price,
@@ -370,3 +371,11 @@ for name in ("langgraph", "pydantic_ai", "openai_agents"):
 def test_a_missing_or_hidden_extra_names_its_command():
     said = subprocess.check_output([sys.executable, "-c", WITHOUT_THE_EXTRAS], text=True)
     assert said.split() == ["langchain-core", "pydantic-ai-slim", "openai-agents"]
+
+
+async def test_their_agent_gets_the_runs_attachments(framework, server):
+    image = Attachment(b"\x89PNG\r\n\x1a\npixels", "image/png")
+    files = [image, Attachment(b"%PDF-1", "application/pdf"), Attachment(b"Notes", "text/plain")]
+    assert (await run(framework.executor(framework.agent()), attachments=files)).success
+    assert server.requests[0].attachments == [(each.media_type, each.data) for each in files[:2]]
+    assert "<file>\nNotes\n</file>" in server.requests[0].prompt

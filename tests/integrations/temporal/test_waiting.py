@@ -222,3 +222,25 @@ async def test_a_saved_attachment_passes_through_ones_own_codec_and_comes_back(s
         assert (await site.client.result(waiting.run_id)).success
     assert [each for m in model.requests[-1].messages for each in m.attachments] == [picture]
     assert b"secret" not in b"".join(file.read_bytes() for file in site.payloads.iterdir())
+
+
+async def test_a_step_keeps_its_time_when_a_replay_joins_it_to_an_update(site):
+    hold = Hold()
+    model = ScriptedModel(tool_call("look"), tool_call("look"), tool_call("wait"), "done")
+
+    def look() -> str:
+        return "seen"
+
+    async def wait() -> str:
+        return await hold("")
+
+    async with site.worker(team_of(Agent(model, tools=[look, wait])), max_cached_workflows=0):
+        run_id, before = await site.client.start("Go", tasks=["a"]), []
+        async for event in site.client.follow(run_id):
+            before.append(event)
+            if event.type == "tool_called" and event.tool == "wait":
+                break
+        await site.client.tell(run_id, "Be brief.")
+        hold.open.set()
+        await site.client.result(run_id)
+    assert [event async for event in site.client.follow(run_id)][: len(before)] == before

@@ -3,20 +3,21 @@
 import os
 import re
 import shlex
-import stat
 from collections.abc import Mapping
 from hashlib import sha256
 from io import StringIO
 from pathlib import Path
 from typing import Any
 
+from teamrunner.agents.files.bounded_yaml import read_text
 from teamrunner.core.errors import TeamConfigError, unknown
 from teamrunner.core.text import clean, quote
 from teamrunner.extras import advice
 from teamrunner.tools.mcp import MCPServer
 from teamrunner.workspace.process import checked_path
 
-MAX_FILE_BYTES = 200_000
+# The parser is slow.
+MAX_FILE_CHARS = 200_000
 MAX_SERVERS = 50
 _VARIABLE = re.compile(r"\$\{([^{}]*?)(?::-([^{}]*))?\}")
 # By its `type`, the key that says where a server is.
@@ -38,7 +39,7 @@ def read_servers(path: str, workspace: Path) -> tuple[list[MCPServer], str]:
     """Return the servers, and a digest of what the file says."""
     place = path
     try:
-        document = _parsed(_text_of(Path(path)))
+        document = _parsed(read_text(Path(os.path.expanduser(path))))
         listed = _servers_in(document)
         reader, servers = _Reader(workspace, document.get("inputs")), []
         for name, keys in listed.items():
@@ -52,24 +53,9 @@ def read_servers(path: str, workspace: Path) -> tuple[list[MCPServer], str]:
     return servers, sha256(ascii(document).encode()).hexdigest()
 
 
-def _text_of(path: Path) -> str:
-    try:
-        if not stat.S_ISREG((path := Path(os.path.expanduser(path))).stat().st_mode):
-            raise TeamConfigError("it is not a regular file")
-        with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-        if len(data) > MAX_FILE_BYTES:
-            raise TeamConfigError(f"it has over {MAX_FILE_BYTES:,} bytes")
-        if "\0" in (text := data.decode("utf-8-sig")):
-            raise UnicodeError
-    except UnicodeError:
-        raise TeamConfigError("it is not UTF-8; save it as UTF-8 text") from None
-    except (OSError, ValueError) as error:
-        raise TeamConfigError(f"cannot read it: {getattr(error, 'strerror', error)}") from None
-    return text
-
-
 def _parsed(text: str) -> dict[str, Any]:
+    if len(text) > MAX_FILE_CHARS:
+        raise TeamConfigError(f"it has over {MAX_FILE_CHARS:,} characters")
     try:
         import json5
     except ImportError as error:
@@ -145,7 +131,7 @@ class _Reader:
 
         path = self._workspace / os.path.expanduser(self._text("envFile", written))
         try:
-            values = dotenv_values(stream=StringIO(_text_of(path), newline=None))
+            values = dotenv_values(stream=StringIO(read_text(path)))
         except TeamConfigError as error:
             raise TeamConfigError(f"envFile {path}: {error}") from None
         return {name: value for name, value in values.items() if value is not None}
