@@ -230,8 +230,9 @@ def _message(prompt: str) -> HumanMessage:
         if isinstance(part, str):
             blocks.append({"type": "text", "text": part})
         else:
-            kind = "image" if part.media_type.startswith("image/") else "file"
-            blocks.append({"type": kind, "base64": base64_of(part), "mime_type": part.media_type})
+            file = {"type": "file", "filename": part.name or "file.pdf"}
+            kind = {"type": "image"} if part.media_type.startswith("image/") else file
+            blocks.append({**kind, "base64": base64_of(part), "mime_type": part.media_type})
     return HumanMessage([{"type": "text", "text": prompt}, *blocks] if blocks else prompt)
 
 

@@ -111,7 +111,8 @@ def test_a_team_file_equips_the_team_and_each_member(cli, model, tmp_path, monke
         fallback: openai/second
         effort: Low
         extra_headers: {x-gate: "${GATE}"}
-        members: [{id: w, effort: high, wire_format: responses, extra_body: {seed: 1, a: ["1", True]}}]
+        members:
+          - {id: w, effort: high, wire_format: responses, extra_body: {seed: 1, a: ["1", True]}}
     """
     put(tmp_path, {"team.yaml": text})
     model.work = lambda request: "ok" if request.body["model"] == "second" else Failure(404)
