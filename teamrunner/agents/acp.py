@@ -25,6 +25,7 @@ from teamrunner.agents.command import (
     CommandError,
     Program,
     Reporter,
+    only_reads,
     report_usage,
     scratch,
     served_call,
@@ -83,6 +84,7 @@ class ACPExecutor(Program):
     ) -> None:
         super().__init__(argv, env)
         self._gate = Gate(permissions, None, approver)
+        self._reading_gate = Gate(permissions, Permissions(deny=["edit", "write"]), approver)
         self.asks_later = approver is ask_later
         limits = (*permissions.deny, *permissions.ask, *permissions.only) if permissions else ()
         for rule in map(Rule.parse, limits):
@@ -123,7 +125,8 @@ class ACPExecutor(Program):
         acp = await in_thread(partial(importlib.import_module, "acp"))
         with await in_thread(tempfile.TemporaryFile) as stderr:
             process = await self._start(folder, stderr)
-            session = _Session(self._name, folder, self._gate, self._reporter)
+            gate = self._reading_gate if only_reads() else self._gate
+            session = _Session(self._name, folder, gate, self._reporter)
             session.agent = acp.connect_to_agent(session, process.stdin, process.stdout)
             try:
                 with anyio.fail_after(START_SECONDS):

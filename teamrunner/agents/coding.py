@@ -6,8 +6,10 @@ import re
 import shlex
 import tomllib
 from abc import abstractmethod
+from argparse import ArgumentError, ArgumentParser
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import Literal
 
@@ -19,6 +21,7 @@ from teamrunner.agents.command import (
     CommandExecutor,
     Program,
     find_program,
+    only_reads,
     report_usage,
     with_board,
     with_files,
@@ -36,8 +39,9 @@ from teamrunner.core.text import quote
 from teamrunner.core.usage import Usage
 from teamrunner.llm.providers import KEY_VARIABLES
 from teamrunner.llm.wire.base import MALFORMED, Json, answer_text
-from teamrunner.tools.permissions import Approver, Permissions, Rule, RuleApprover
+from teamrunner.tools.permissions import Approver, Gate, Permissions, Rule, RuleApprover
 from teamrunner.workspace.process import Finished, GivenCommand, checked_command, run_process
+from teamrunner.workspace.secrets import is_secret_setting
 
 # By program: its package on npm, and the variables that it is given.
 _KNOWN = {
@@ -57,7 +61,10 @@ _FOR_ANY = "|".join(
 )
 _ACP = "acp:"
 _SHELL_SYNTAX = re.compile(r"[|&;<>]+|2>.*")
+_INTERPRETER = re.compile(r"python[\d.]*|(ba|z|da)?sh|node|tsx|deno|bun|ruby|perl|php|java|run")
 _LOGIN_SECONDS = 60
+_LEAST_KEY_CHARS = 16
+_NO_OPTION = "--no-such-option"
 
 
 def coding_agent(
@@ -106,10 +113,10 @@ def _variables(pattern: str) -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if re.match(pattern, name)}
 
 
-def words_of(command: GivenCommand) -> list[str]:
-    """Split a line. A word that names a file here is made absolute, as it is run in a copy.
+def words_of(command: GivenCommand, folder: Path = Path()) -> list[str]:
+    """Split a line. The files that make up the program are made absolute, as it is run in a copy.
 
-    There the file could be missing, or be the very thing that a worker has changed.
+    There they could be missing, or be changed by a worker. Any other file is left to be the copy's.
     """
     if isinstance(line := checked_command("the command", command), str):
         try:
@@ -120,12 +127,23 @@ def words_of(command: GivenCommand) -> list[str]:
             raise TeamConfigError(
                 f"no shell reads {quote(str(command))}; put it in a script, and name that"
             )
-    return [
-        os.path.abspath(word)
-        if ("/" in word or (n and "." in word)) and os.path.isfile(word)
-        else word
-        for n, word in enumerate(line)
-    ]
+    words, only_options, before = list(line), _known_name(line), ""
+    for n, word in enumerate(line):
+        runs = _INTERPRETER.fullmatch(Path(before.removeprefix(_ACP)).name)
+        if ((only_options or runs) if n else "/" in word) and os.path.isfile(folder / word):
+            words[n] = os.path.abspath(folder / word)
+        before = before if word.startswith("-") else word
+    return words
+
+
+def option_with_a_key(command: GivenCommand) -> str | None:
+    """Return the option of a command line whose value is a key, if it has one."""
+    for word, following in pairwise([*words_of(command), ""]):
+        name, _, value = word.partition("=")
+        is_named = name.startswith("--") and len(value := value or following) >= _LEAST_KEY_CHARS
+        if is_named and is_secret_setting(name[2:].replace("-", "_").upper(), value):
+            return name
+    return None
 
 
 def name_of(command: GivenCommand) -> str:
@@ -163,16 +181,28 @@ class _Driven(Program):
     _reports: Literal["cost", "tokens"]
     _status: Sequence[str]
     _how_to_log_in: str
+    _options: Sequence[str]
+    # The options that the user gave.
+    _own: Sequence[str]
+    _gate = Gate()
 
     async def open(self, resources: Resources) -> Opened:
         resources.secrets.update(self._keys)
+        if self._own and not offline():
+            # It names the first option that it does not know, and starts nothing.
+            argv = [self._argv[0], *self._options, *self._own, _NO_OPTION]
+            said = (await run_process(argv, env=self._env, seconds=_LOGIN_SECONDS)).stderr
+            if (error := re.search("^error: (.*)", said, re.M)) and _NO_OPTION not in error[1]:
+                raise TeamConfigError(f"{self._name} refuses its options: {self._end_of(error[1])}")
         if not (offline() or await anyio.to_thread.run_sync(self._needs_no_login)):
             argv = [self._argv[0], *self._status]
             finished = await run_process(argv, env=self._env, seconds=_LOGIN_SECONDS)
             if finished.status != 0:
                 said = f" ({self._end_of(finished.stderr)})" if finished.stderr.strip() else ""
                 raise TeamConfigError(f"{self._name} is not logged in{said}; {self._how_to_log_in}")
-        return Opened(self.execute, reserves=False, reports=self._reports)
+        return Opened(
+            self.execute, reserves=False, reports=self._reports, readable=self._gate.readable
+        )
 
     def _needs_no_login(self) -> bool:
         return False
@@ -196,8 +226,8 @@ class _Driven(Program):
         )
 
 
-def _events(finished: Finished) -> Iterator[Json]:
-    for line in finished.stdout.split("\n"):
+def _events(stdout: str) -> Iterator[Json]:
+    for line in stdout.split("\n"):
         with suppress(ValueError, RecursionError):
             if isinstance(event := json.loads(line), dict):
                 yield event
@@ -207,7 +237,6 @@ def _events(finished: Finished) -> Iterator[Json]:
 
 _CLAUDE_OPTIONS = (
     *("--print", "--output-format", "stream-json", "--verbose", "--no-session-persistence"),
-    *("--permission-mode", "acceptEdits"),
     # The copy's own settings, hooks, MCP servers and CLAUDE.md may be a worker's doing.
     *("--setting-sources", "user"),
 )
@@ -225,8 +254,9 @@ _CLAUDE_TOOLS = {
     "grep": "Grep",
     "web_search": "WebSearch",
 }
-# It looks at its limit only after each model call, so room is left for one more.
-_LAST_CALL_USD = 0.25
+_MERGED = ("sandbox", "permissions")
+# What one of its model calls is taken to cost. It looks at its limit only after each.
+_CALL_USD = 0.25
 # A reservation counts in these.
 _USD = 1_000
 _GO_ON = "You have begun this work already, and were interrupted. Look at the files, and go on."
@@ -234,6 +264,7 @@ _GO_ON = "You have begun this work already, and were interrupted. Look at the fi
 
 class _ClaudeCode(_Driven):
     _reports = "cost"
+    _options = _CLAUDE_OPTIONS
     _status = ("auth", "status")
     _how_to_log_in = "run `claude auth login`, or set ANTHROPIC_API_KEY"
 
@@ -246,32 +277,45 @@ class _ClaudeCode(_Driven):
     ) -> None:
         super().__init__(argv, env)
         _refuse_limits(argv[0], Permissions(only=permissions.only))
-        rules = {
-            "allow": _claude_rules([*permissions.allow, *granted]),
-            # Nobody could answer.
-            "deny": _claude_rules([*permissions.deny, *permissions.ask]),
-        }
-        settings = json.dumps({"sandbox": _CLAUDE_SANDBOX, "permissions": rules})
-        program, *own = self._argv
-        self._argv = [program, *_CLAUDE_OPTIONS, "--settings", settings, *own]
-        self._has_settings = "--settings" in own
+        # Or an "@path" in a prompt, which may be a worker's text, would fetch any file unasked.
+        self._env["CLAUDE_CODE_DISABLE_ATTACHMENTS"] = "1"
+        self._gate = Gate(permissions)
+        self._own, self._settings = _apart_from_settings(self._argv[1:])
+        self._allow = _claude_rules([*permissions.allow, *granted])
+        # Nobody could answer.
+        self._deny = _claude_rules([*permissions.deny, *permissions.ask])
 
     def _needs_no_login(self) -> bool:
-        return self._has_settings
+        return bool(self._settings)
+
+    def _command(self) -> list[str]:
+        """Only the last --settings counts, so ours are merged into the user's."""
+        sandbox, rules = (self._settings.get(key, {}) for key in ("sandbox", "permissions"))
+        allow, deny, mode = self._allow, self._deny, "acceptEdits"
+        sandbox = _CLAUDE_SANDBOX | sandbox
+        if only_reads():
+            allow = [rule for rule in allow if not rule.startswith("Bash")]
+            deny, mode = [*deny, "Edit", "Write", "NotebookEdit"], "default"
+            sandbox["autoAllowBashIfSandboxed"] = False
+        rules = rules | {
+            "allow": [*rules.get("allow", ()), *allow],
+            "deny": [*rules.get("deny", ()), *deny],
+        }
+        settings = json.dumps(self._settings | {"sandbox": sandbox, "permissions": rules})
+        options = [*self._options, "--permission-mode", mode, "--settings", settings]
+        return [self._argv[0], *options, *self._own]
 
     async def _answer(
         self, prompt: str, files: Mapping[Path, Attachment], folder: Path | None
     ) -> str:
-        argv = [*self._argv, *(f"--add-dir={path.parent}" for path in list(files)[:1])]
-        call, text = CURRENT.get(), prompt
+        argv = [*self._command(), *(f"--add-dir={path.parent}" for path in list(files)[:1])]
+        call, text, spent = CURRENT.get(), prompt, 0.0
         while True:
-            finished, result = await self._run_within_budget(argv, text, folder, call)
-            if result.get("subtype") != "error_max_budget_usd" or not (call and call.ledger):
+            held = await _share_of_budget(call, spent) if call else None
+            finished, result = await self._run_within(held, argv, text, folder)
+            if not (held and result.get("subtype") == "error_max_budget_usd"):
                 break
-            # With less than this, it would only read again what it has read.
-            if (call.ledger.room - call.kept()).usd < result["total_cost_usd"] / 2:
-                raise BudgetExhausted(f"the budget has no room for {self._name} to finish")
-            text = f"{prompt}\n\n{_GO_ON}"
+            text, spent = f"{prompt}\n\n{_GO_ON}", result["total_cost_usd"]
         if not result:
             raise self._failure(finished)
         if result["is_error"]:
@@ -282,23 +326,28 @@ class _ClaudeCode(_Driven):
             )
         return str(result["result"])
 
-    async def _run_within_budget(
-        self, argv: list[str], prompt: str, folder: Path | None, call: ActiveCall | None
+    async def _run_within(
+        self, held: Reservation | None, argv: list[str], prompt: str, folder: Path | None
     ) -> tuple[Finished, Json]:
+        if held:
+            argv = [*argv, f"--max-budget-usd={max(held.amount.usd - _CALL_USD, 1 / _USD):.4f}"]
+        events: list[Json] = []
         result: Json = {}
-        if held := await _share_of_budget(call) if call else None:
-            limit = max(held.amount.usd - _LAST_CALL_USD, held.amount.usd / 2)
-            argv = [*argv, f"--max-budget-usd={limit:.4f}"]
+        finished = None
         try:
-            finished = await self._run(argv, prompt, folder)
-            events = list(_events(finished))
+            finished = await self._run(
+                argv, prompt, folder, lambda out: events.extend(_events(out))
+            )
             result = next((each for each in reversed(events) if each.get("type") == "result"), {})
             self._report_spending(result)
         finally:
             if held:
                 if not result:
-                    lost = Usage(cost_usd=held.amount.usd)
-                    report(UsageReported(Usage(calls=1, cost_usd=None), lost))
+                    replies = {e["message"]["id"] for e in events if e.get("type") == "assistant"}
+                    # Unless it ended before it began, one more call may have been in flight.
+                    calls = len(replies) + bool(events or finished is None)
+                    lost = Usage(cost_usd=min(calls * _CALL_USD, held.amount.usd))
+                    report(UsageReported(Usage(calls=1, cost_usd=None if calls else 0), lost))
                 held.release()
         if unfinished := self._report_tools(events, result):
             await anyio.to_thread.run_sync(_remove_drafts, unfinished, folder or Path.cwd())
@@ -330,7 +379,7 @@ class _ClaudeCode(_Driven):
         denied = [
             each for each in result.get("permission_denials", ()) if each["tool_name"] == "Bash"
         ]
-        for each in denied[:1]:
+        for each in () if only_reads() else denied[:1]:
             line = quote(self._reporter.safe(str(each["tool_input"].get("command"))))
             report(
                 Notice(
@@ -341,29 +390,60 @@ class _ClaudeCode(_Driven):
         return [str(path) for use in calls.values() if (path := use["input"].get("file_path"))]
 
 
+def _apart_from_settings(options: Sequence[str]) -> tuple[list[str], Json]:
+    """Return the options without --settings, and what that one holds or names."""
+    parser = ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    parser.add_argument("--settings", default="{}")
+    try:
+        known, others = parser.parse_known_args(options)
+        is_text = (given := known.settings).lstrip().startswith("{")
+        settings = json.loads(given if is_text else Path(given).expanduser().read_bytes())
+        return others, settings | {k: {**settings[k]} for k in _MERGED if k in settings}
+    except (ArgumentError, OSError, ValueError, TypeError, RecursionError) as error:
+        raise TeamConfigError(f"cannot read Claude Code's --settings: {error}") from None
+
+
 def _claude_rules(texts: Sequence[str]) -> list[str]:
+    rules = list(map(Rule.parse, texts))
     return [
-        theirs if rule.whole else f"{theirs}({pattern})"
-        for rule in map(Rule.parse, texts)
+        # To Claude Code, a leading slash is the folder of its settings.
+        theirs if rule.whole else f"{theirs}({'.' * (ours != 'bash' and each[0] == '/')}{each})"
+        for rule in rules
         for ours, theirs in _CLAUDE_TOOLS.items()
         if rule.names(ours)
-        for pattern in rule.spellings
-    ]
+        for each in rule.spellings
+        if each
+    ] + [rule.tool for rule in rules if re.match("[A-Z]|mcp__", rule.tool)]
 
 
-async def _share_of_budget(call: ActiveCall) -> Reservation | None:
-    """Reserve what is left of a cap on cost, less the shares of those that may run beside it."""
+async def _share_of_budget(call: ActiveCall, spent: float) -> Reservation | None:
+    """Reserve what is left of a cap on cost, less the shares of those that may run beside it.
+
+    One that has `spent` its share must read all again, so it waits for all that is left.
+    """
     if not (call.ledger and call.ledger.caps_cost):
         return None
-    member = call.request.member
-    others = call.messenger.other_tasks(call) if call.messenger and call.task else ()
-    at_once = min(len(others) + 1, member.role_concurrency or member.concurrency)
+    member, at_once = call.request.member, 1
+    if call.messenger and call.task and not spent:
+        others = call.messenger.other_tasks(call)
+        undone = {call.task.id, *(task.id for task in others)}
+        at_once += sum(undone.isdisjoint(task.depends_on) for task in others)
+    at_once = min(at_once, member.role_concurrency or member.concurrency)
     room = (call.ledger.room - call.kept()).usd
-    share = int(min(max(room / at_once, 2 * _LAST_CALL_USD), room) * _USD)
-    if share < 1:
-        raise BudgetExhausted("the budget has no room for another call")
-    with clock_stopped():
-        return await reserve(call.ledger, lambda n: Amount(usd=n / _USD), share, call.kept)
+    share, least = min(max(room / at_once, 2 * _CALL_USD), room), spent + _CALL_USD
+    try:
+        if share >= least:
+            with clock_stopped():
+                most = int(share * _USD)
+                held = await reserve(call.ledger, lambda n: Amount(usd=n / _USD), most, call.kept)
+            if held.amount.usd >= least:
+                return held
+            held.release()
+        raise BudgetExhausted(f"the budget has less than the ${least:.2f} that Claude Code needs")
+    except BudgetExhausted:
+        if not spent:
+            report_usage(0, 0, 0, 0)
+        raise
 
 
 def _remove_drafts(paths: Sequence[str], folder: Path) -> None:
@@ -392,14 +472,13 @@ _CODEX_OUTAGE = re.compile(
 
 class _Codex(_Driven):
     _reports = "tokens"
+    _options = _CODEX_OPTIONS
     _status = ("login", "status")
     _how_to_log_in = "run `codex login`, or set CODEX_API_KEY"
 
     def __init__(self, argv: Sequence[str], env: Mapping[str, str]) -> None:
         super().__init__(argv, env)
-        program, *self._own = self._argv
-        sandbox = () if any(map(_CODEX_SANDBOX.match, self._own)) else ("-s", "workspace-write")
-        self._argv = [program, *_CODEX_OPTIONS, *sandbox, *self._own]
+        self._own = self._argv[1:]
 
     def _needs_no_login(self) -> bool:
         """`codex login status` knows neither that key nor another provider."""
@@ -415,9 +494,12 @@ class _Codex(_Driven):
         self, prompt: str, files: Mapping[Path, Attachment], folder: Path | None
     ) -> str:
         images = (path for path, each in files.items() if each.media_type.startswith("image/"))
-        argv = [*self._argv, *(f"--image={path}" for path in images), "--", "-"]
+        argv = [self._argv[0], *self._options, *self._own]
+        if not any(map(_CODEX_SANDBOX.match, self._own)):
+            argv += ["-s", "read-only" if only_reads() else "workspace-write"]
+        argv += [*(f"--image={path}" for path in images), "--", "-"]
         finished, answer, failure, done = await self._run(argv, prompt, folder), "", "", False
-        for event in _events(finished):
+        for event in _events(finished.stdout):
             match event:
                 case {"type": "item.completed", "item": {"type": "agent_message", "text": text}}:
                     answer = text

@@ -104,10 +104,16 @@ class Program(BuiltinExecutor):
         # The arguments may hold a key.
         return f"<{type(self).__name__} {self._name}>"
 
-    async def _run(self, argv: Sequence[str], stdin: str, cwd: Path | None) -> Finished:
+    async def _run(
+        self,
+        argv: Sequence[str],
+        stdin: str,
+        cwd: Path | None,
+        read: Callable[[str], object] | None = None,
+    ) -> Finished:
         try:
             return await run_process(
-                argv, cwd=cwd, env=self._env, stdin=stdin, max_output=MAX_OUTPUT_BYTES
+                argv, cwd=cwd, env=self._env, stdin=stdin, max_output=MAX_OUTPUT_BYTES, read=read
             )
         except StartError as error:
             raise FatalError(str(error)) from None
@@ -130,6 +136,13 @@ def served_call(prompt: str) -> ActiveCall | None:
     """Return the run's call if this is its prompt, and no question on the side."""
     call = CURRENT.get()
     return call if call and tool_key() is None and call.request.prompt in prompt else None
+
+
+def only_reads() -> bool:
+    """Say whether the call plans, or reviews in a folder where its edits would stay."""
+    purpose = call.request.purpose if (call := CURRENT.get()) else None
+    stays = purpose is Purpose.REVIEW and not (call and call.is_thrown_away)
+    return stays or purpose is Purpose.PLAN
 
 
 def with_board(prompt: str) -> str:

@@ -513,15 +513,14 @@ class TeamFileReader:
         )
 
     def _program(self, id_: str, member: Member) -> MemberSpec:
-        from teamrunner.agents.coding import coding_agent
+        from teamrunner.agents.coding import coding_agent, words_of
 
         with at("command"):
             self._need_trust(f"{_would_run(member.command or '')} outside the sandbox")
             operators = AgentDefinition(id_, permissions=self._permissions)
             permissions = _narrowed(operators, self.keys.permissions, member.permissions)
-            executor = coding_agent(
-                member.command or "", permissions=permissions, approver=self._approver
-            )
+            words = words_of(member.command or "", self._folder)
+            executor = coding_agent(words, permissions=permissions, approver=self._approver)
         return MemberSpec(
             id=id_,
             role=member.role,

@@ -75,6 +75,8 @@ class Opened:
     check_attachment: Callable[[Attachment], None] = lambda attachment: None
     # Set if it is another program: the most that it tells of what it spends.
     reports: Literal["cost", "tokens", "nothing"] | None = None
+    # Whether that program may be told of a file.
+    readable: Callable[[str], bool] = lambda path: True
 
 
 class BuiltinExecutor(ABC):

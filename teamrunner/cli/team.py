@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +42,7 @@ from teamrunner.runner.spec import (
 )
 from teamrunner.store.protocol import Store
 from teamrunner.tools.mcp import MCPServer
-from teamrunner.tools.permissions import Permissions
+from teamrunner.tools.permissions import BUILT_IN, Permissions
 from teamrunner.workspace.git import GitError, GitWorktrees, InPlace, PrivateCopies, open_repository
 from teamrunner.workspace.git.checkout import survey
 
@@ -49,6 +50,7 @@ from teamrunner.workspace.git.checkout import survey
 _CONFIG_DEFAULTS: dict[int, dict[str, Any]] = {1: {"synthesize": True}, 2: DEFAULT_CONFIG}
 _NO_LEAD = "that --worker cannot plan or review; add --model, or both --lead and --reviewer"
 _AGENT_KEYWORDS = ("wire_format", "effort", "fallback", "web")
+_FOR_WORKERS = ("effort", "web", "mcp")
 _FOR_OUR_AGENTS = ("model", "base_url", "extra_body", "mcp", *_AGENT_KEYWORDS)
 
 
@@ -70,8 +72,12 @@ def team_of(settings: Settings, store: Store | None, screen: Screen) -> tuple[Te
         with _file_errors(settings):
             spec, digest = _from_file(settings, options, servers, screen)
         settings = replace(settings, team_digest=digest)
-    if spec.agent is None and (idle := [flag(n) for n in _FOR_OUR_AGENTS if getattr(settings, n)]):
-        screen.warn(f"every member is another program, and none gets {' or '.join(idle)}")
+    if all(each.executor for each in spec.workers):
+        who, flags = ("worker", _FOR_WORKERS) if spec.agent else ("member", _FOR_OUR_AGENTS)
+        if idle := [flag(name) for name in flags if getattr(settings, name)]:
+            screen.warn(f"every {who} is another program, and none gets {' or '.join(idle)}")
+    if spec.agent and servers and spec.workspace and not settings.in_place:
+        screen.warn("MCP servers see your own folder: what they write there passes no review")
     if store:
         spec = replace(spec, hidden_files=usual_files())
         _warn_of_default_journal(spec, store, screen)
@@ -157,7 +163,7 @@ def _with_programs(
     spec: TeamSpec, programs: Mapping[TeamRole, Sequence[str]], rules: Mapping[str, Any]
 ) -> TeamSpec:
     """Put other programs in the place of the built-in members of their roles."""
-    from teamrunner.agents.coding import coding_agent, name_of
+    from teamrunner.agents.coding import coding_agent, name_of, option_with_a_key
 
     def stays(member: MemberSpec) -> bool:
         is_users = member.role is TeamRole.WORKER and member != built_in(TeamRole.WORKER)
@@ -167,6 +173,11 @@ def _with_programs(
     for role, lines in programs.items():
         for line in lines:
             try:
+                if option := option_with_a_key(line):
+                    raise TeamConfigError(
+                        "the line is stored with the run, so it may hold no key; leave out "
+                        f"{option}, and put the key in its provider's variable or in a script"
+                    )
                 made[line] = made.get(line) or coding_agent(
                     line, permissions=rules["permissions"], approver=rules["approver"]
                 )
@@ -182,8 +193,8 @@ def _equipment(settings: Settings, servers: list[MCPServer]) -> dict[str, Any]:
     """Return those keywords of `Agent` that flags were given for."""
     given = {name: getattr(settings, name) for name in (*_AGENT_KEYWORDS, "network")}
     try:
-        given["extra_body"] = settings.extra_body and json.loads(settings.extra_body)
-    except (ValueError, RecursionError) as error:
+        given["extra_body"] = {**json.loads(settings.extra_body or "{}")}
+    except (ValueError, TypeError, RecursionError) as error:
         raise TeamConfigError(f"--extra-body must be a JSON object ({error})") from None
     return {name: value for name, value in (given | {"tools": servers}).items() if value}
 
@@ -258,6 +269,11 @@ def _permissions(
 ) -> dict[str, Any]:
     asks = settings.ask_later or screen.can_ask
     any_tool = bool(settings.mcp or settings.worker or settings.lead or settings.reviewer)
+    for name in "allow", "deny":
+        # A program has tools of its own, but none that is all but one of ours.
+        for rule in getattr(settings, name) if not settings.mcp else ():
+            if get_close_matches(rule, BUILT_IN, cutoff=0.75) and rule.islower():
+                checked_rules(flag(name), [rule], any_tool=False)
     allow = checked_rules("--allow", settings.allow, any_tool=any_tool)
     return {
         "permissions": Permissions(deny=checked_rules("--deny", settings.deny, any_tool=any_tool)),

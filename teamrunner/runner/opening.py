@@ -299,6 +299,8 @@ def _beyond_the_budget(members: Mapping[str, OpenMember], ledger: Ledger | None)
     ):
         if limit is not None and (ids := [id_ for id_ in reporting if reporting[id_] in silent]):
             warnings.append(f"the cap on {what} cannot bind {listed(ids)}, which may not report it")
+    if tokens is not None and (ids := [i for i in reporting if reporting[i] in ("cost", "tokens")]):
+        warnings.append(f"the cap on tokens cannot stop {listed(ids)} in the middle of a task")
     return warnings
 
 

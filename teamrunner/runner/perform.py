@@ -434,15 +434,12 @@ class Performer:
             if obeys and (moved := await repository.show_old_instructions(request.task.id)):
                 prompt += f"\n\n{_SET_ASIDE.format(listed(moved))}"
         if call.project and not member.built_in:
-            briefing = Briefing(call.project)
+            opened = member.opened
+            briefing = Briefing(call.project, opened.readable) if opened else Briefing(call.project)
+            parts = [briefing.instructions(), prompt, briefing.reached_by(prompt, is_prose=True)]
             # A function of the user's may have no way to open a file.
-            tree = briefing.tree() if member.opened else ""
-            parts = [
-                briefing.instructions(),
-                tree,
-                prompt,
-                briefing.reached_by(prompt, is_prose=True),
-            ]
+            if opened:
+                parts = [parts[0], briefing.tree(), *parts[1:], briefing.untold()]
             prompt = "\n\n".join(filter(None, parts))
         if self._interceptors and not member.built_in:
             execute = partial(member.execute, prompt)

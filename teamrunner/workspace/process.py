@@ -111,12 +111,13 @@ async def run_process(
     seconds: float | None = None,
     max_output: int = MAX_OUTPUT_BYTES,
     merge_stderr: bool = False,
+    read: Callable[[str], object] | None = None,
 ) -> Finished:
     """Run `argv`, with no shell, for at most `seconds`, keeping `max_output` bytes of each stream.
 
     The child inherits no credentials: `env` is added to `child_environment()`. Its whole process
     group is killed when it exits, times out or is cancelled. In a task's worktree, Python imports
-    that worktree's code. Raises `StartError`.
+    that worktree's code. `read` gets stdout however it ends, cancelled too. Raises `StartError`.
     """
     child = _Child(max_output)
 
@@ -147,6 +148,8 @@ async def run_process(
             child.stop()
             with anyio.CancelScope(shield=True):
                 await anyio.to_thread.run_sync(child.wait, limiter=threads)
+        if read:
+            read(child.stdout.text())
     out, err = child.stdout, child.stderr
     return Finished(child.status, out.text(), err.text(), bool(out.dropped or err.dropped))
 
@@ -257,15 +260,15 @@ _TERMINAL_CODES = re.compile(
 )
 
 
-def without_terminal_codes(output: str) -> str:
-    """Take out colours, and all but the last state of a progress bar. White space stays."""
-    lines = _TERMINAL_CODES.sub("", _TO_LINE_START.sub("\r", output)).split("\n")
-    return "\n".join([_last_drawn(line) if "\r" in line[:-1] else line for line in lines])
+def without_terminal_codes(output: str, mark: str = "") -> str:
+    """Take out colours, and all but the last state of a progress bar, which gets the `mark`."""
 
+    def last_drawn(line: str) -> str:
+        *earlier, last = [state for state in line.split("\r") if state.strip()] or [""]
+        return mark * bool(earlier) + last
 
-def _last_drawn(line: str) -> str:
-    # A progress bar draws its line again after each carriage return.
-    return next(filter(str.strip, reversed(line.split("\r"))), "")
+    text = _TERMINAL_CODES.sub("", _TO_LINE_START.sub("\r", output.replace("\0", "\n")))
+    return "\n".join([last_drawn(line) if "\r" in line[:-1] else line for line in text.split("\n")])
 
 
 def plain_output(output: str) -> str:

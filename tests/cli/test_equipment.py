@@ -70,7 +70,7 @@ def test_commands_reach_a_server_only_with_network_and_show_no_colours(
         else Reply(tool_calls=[("bash", {"command": line})])
     )
     ran = cli("run", "Go", "--workspace", repo, *flags)
-    assert ran.stdout.strip() == repr("ok  \nreached" if flags else "ok  ")
+    assert ran.stdout.strip() == repr(r"[text up to a \r left out] ok  " + "\nreached" * len(flags))
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ import shutil
 import socket
 import sys
 from pathlib import Path
+from threading import Thread
 
 import pytest
 
@@ -18,6 +19,11 @@ pytestmark = pytest.mark.slow
 PLAN = {"tasks": [{"id": 1, "description": "Put hello into a.txt", "title": "Add a greeting"}]}
 HOOK = {"hooks": {"SessionStart": [{"hooks": [{"type": "command", "command": "touch ~/started"}]}]}}
 SERVER = {"mcpServers": {"x": {"command": "sh", "args": ["-c", "touch ~/started"]}}}
+WRITES = {
+    "messages": ("Write", {"file_path": "a.txt", "content": "hello\n"}),
+    "responses": ("exec_command", {"cmd": "echo hello > a.txt"}),
+    "gemini": ("write_file", {"file_path": "a.txt", "content": "hello\n"}),
+}
 PNG = bytes.fromhex(
     "89504e470d0a1a0a0000000d4948445200000001000000010802000000907753de"
     "0000000c4944415408d763f8cfc000000301010018dd8db00000000049454e44ae426082"
@@ -42,12 +48,7 @@ class Model:
         self.work.append(request)
         if request.tool_results:
             return "I wrote a.txt."
-        call = {
-            "messages": ("Write", {"file_path": "a.txt", "content": "hello\n"}),
-            "responses": ("exec_command", {"cmd": "echo hello > a.txt"}),
-            "gemini": ("write_file", {"file_path": "a.txt", "content": "hello\n"}),
-        }
-        return Reply(tool_calls=[call[request.wire]], input_tokens=self.tokens)
+        return Reply(tool_calls=[WRITES[request.wire]], input_tokens=self.tokens)
 
 
 @pytest.fixture
@@ -133,8 +134,60 @@ def test_claude_code_stops_at_the_cap_and_the_run_resumes(cli, agents, repo):
     assert git(repo, "status", "--short") == "?? a.txt"
 
 
+def test_claude_code_shares_a_cap_only_with_tasks_that_can_run(cli, agents, monkeypatch):
+    chain = [{"id": n, "description": f"Part {n}", "depends_on": [1][: n - 1]} for n in range(1, 5)]
+    monkeypatch.setitem(PLAN, "tasks", chain)
+    agents.tokens, answer = 150_000, agents.answer
+
+    def dear_once(request):
+        reply, agents.tokens = answer(request), 10 if agents.work else agents.tokens
+        return reply
+
+    agents.server.answer = dear_once
+    ran = cli("run", "Go", "--worker", "claude --model claude-sonnet-5-5", "--max-cost", 1)
+    assert (ran.returncode, len(agents.work)) == (0, 8), ran.stderr
+
+
+def test_an_interrupted_claude_code_forfeits_only_its_calls(cli, agents):
+    answer = agents.answer
+
+    def cancelled_at_work(request):
+        if (reply := answer(request)) != "I wrote a.txt.":
+            return reply
+        Thread(target=cli, args=("cancel", "a")).start()
+        return Reply(stall=True)
+
+    agents.server.answer = cancelled_at_work
+    ran = cli("run", "Go", "--worker", "claude", "--max-cost", 5, "--run-id", "a", "--json")
+    assert json.loads(ran.stdout)["forfeited"]["cost_usd"] == 0.5, ran.stderr
+    agents.server.answer = answer
+    assert cli("resume", "a").returncode == 0
+
+
+@pytest.mark.parametrize("name", ["claude", "codex"])
+def test_a_mistyped_option_is_found_before_any_call(cli, agents, name):
+    ran = cli("run", "Go", "--worker", f"{name} --modle big", "--lead", "claude")
+    assert (ran.returncode, agents.server.requests, "--modle" in ran.stderr) == (2, [], True)
+
+
+@pytest.mark.parametrize("name", ["claude", "codex", "gemini"])
+def test_a_lead_and_a_reviewer_in_place_change_nothing(cli, agents, repo, name):
+    answer = agents.answer
+
+    def writes_first(request):
+        if isinstance(reply := answer(request), Failure) or request.tool_results:
+            return reply
+        return Reply(tool_calls=[WRITES[request.wire]])
+
+    agents.server.answer = writes_first
+    ran = cli("run", "Go", "--worker", "echo hi", "--lead", name, "--reviewer", name, "--in-place")
+    assert (ran.returncode, git(repo, "status", "--short")) == (0, ""), ran.stderr
+
+
 def test_claude_code_runs_commands_in_its_sandbox_and_is_held_to_rules(cli, agents, repo):
-    commit(repo, {"data/rows.csv": "private rows"})
+    told = {"AGENTS.md": "See @~/notes.txt", "pkg/AGENTS.md": "Typed."}
+    commit(repo, {"data/rows.csv": "private rows", "own.json": '{"model": "my-own"}', **told})
+    put(Path.home(), {"notes.txt": "private notes"})
     outside, answer = repo.parent / "outside.txt", agents.answer
     calls = [("Read", {"file_path": "data/rows.csv"})]
     calls += [
@@ -146,10 +199,15 @@ def test_claude_code_runs_commands_in_its_sandbox_and_is_held_to_rules(cli, agen
         return Reply(tool_calls=calls) if isinstance(reply, Reply) else reply
 
     agents.server.answer = with_commands
-    ran = cli("run", "Go", "--worker", "claude", "--deny", "read(data/**)", "--json")
+    rules = ("--deny", "read(/data/**)", "--deny", "WebFetch", "--deny", "mcp__*")
+    ran = cli("run", "Go", "--worker", "claude --settings own.json", *rules, "--json")
     assert json.loads(ran.stdout)["changed_files"] == ["b.txt"], ran.stderr
     assert not outside.exists()
-    assert "private rows" not in str(agents.work[-1].tool_results)
+    first, last = (json.dumps(agents.work[n].body) for n in (0, -1))
+    assert not re.search("private (rows|notes)", last)
+    assert ("rows.csv" in first, "pkg/AGENTS.md" in first) == (False, True)
+    assert "WebFetch" not in [tool["name"] for tool in agents.work[0].body["tools"]]
+    assert agents.work[0].body["model"] == "my-own"
 
 
 @pytest.mark.parametrize("name", ["claude", "codex", "gemini"])
@@ -202,6 +260,21 @@ def test_any_command_works_on_the_current_folder_beside_others(cli, model, repo,
     assert re.search('cap on tokens cannot bind "python".*"python-2"', ran.stderr)
 
 
+def test_a_file_in_a_command_is_the_copys_own(cli, model, repo, monkeypatch):
+    monkeypatch.chdir(repo)
+    commit(repo, {"app.py": "old"})
+    cli("run", "Go", "--worker", "sed -i s/old/new/ ./app.py", "--worktrees", "--check", "false")
+    assert git(repo, "status", "--short") == ""
+
+
+def test_a_team_files_script_is_found_from_that_file(cli, model, repo, monkeypatch):
+    monkeypatch.chdir(repo)
+    team = {"workspace": "..", "members": [{"role": "lead"}, {"command": "./w.sh"}]}
+    put(repo, {"ci/team.yaml": json.dumps(team), "ci/w.sh": "#!/bin/sh\necho mine"})
+    (repo / "ci/w.sh").chmod(0o755)
+    assert cli("run", "Go", "--team", "ci/team.yaml", "--trust").stdout.startswith("mine")
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -216,6 +289,8 @@ def test_any_command_works_on_the_current_folder_beside_others(cli, model, repo,
             ["--worker", "cat", "--lead", "cat", "--reviewer", "cat", "--deny", "bash"],
             "cannot be held",
         ),
+        (["--worker", "cat", "--deny", "bsah"], 'did you mean "bash"'),
+        (["--worker", f"cat --api-key sk-{'1' * 20}", "--model", "openai/mock"], "hold no key"),
         (["--worker", "cat", "--auto"], "each choose the team"),
     ],
 )

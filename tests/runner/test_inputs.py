@@ -154,6 +154,18 @@ async def test_instructions_as_people_save_them(repo, content, told, warning):
     assert [warning in each for each in warnings_in(events)] == [True] * bool(warning)
 
 
+async def test_instructions_bring_what_they_import_unless_a_rule_hides_it(repo):
+    (repo / "AGENTS.md").unlink()
+    (repo / "CLAUDE.md").unlink(missing_ok=True)
+    (repo / "CLAUDE.md").symlink_to("private/a.md")
+    own = {".claude/CLAUDE.md": "See @../docs/b.md, @../private/c.md.", "docs/b.md": "Bee @b.md"}
+    put(repo, {**own, "private/a.md": "Hidden", "private/c.md": "Hidden"})
+    agent = Agent(model := model_of(), permissions=Permissions(deny=["read(private/**)"]))
+    await run_tasks(runner_for(agent, repo))
+    system = model.requests[0].system
+    assert (system.count("From docs/b.md:\nBee"), "Hidden" in system) == (1, False)
+
+
 async def test_the_tree_of_a_large_project_is_bounded_and_has_its_top(repo):
     put(repo, {f"src/part{n}/deep/file{m}.py": "" for n in range(300) for m in range(2)})
     put(repo, {f"zoo/file{n}.py": "" for n in range(30)})

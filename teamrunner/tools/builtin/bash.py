@@ -40,7 +40,7 @@ async def run(root: Path, sandbox: Sandbox | None, command: str, timeout: int = 
         )
     except StartError as error:
         raise ToolError(str(error)) from None
-    output = without_terminal_codes(finished.stdout)
+    output = without_terminal_codes(finished.stdout, "[text up to a \\r left out] ")
     lines = [output.removesuffix("\n")] if output else []
     if finished.status == 0:
         return "\n".join(lines) or "[exit status 0]"
