@@ -83,6 +83,8 @@ class ScriptedModel:
     async def complete(self, request):
         call = tr.current_call()
         step = sum(message.role == "assistant" for message in request.messages)
+        if step == 0 and call.task and call.task.id == "changelog":
+            await call.ask("Should the changelog call the default page size a breaking change?")
         reply = self._reply(call, step)
         dice = zlib.crc32(f"{call.task and call.task.id} {call.role} {step}".encode()) % 100
         words = reply.text.split(" ")
@@ -153,11 +155,11 @@ async def run_and_watch(runner):
                 console = Console(file=io.StringIO(), record=True, width=100, height=24)
                 console.print(Board(progress))
                 board = console.export_html(theme=THEME, code_format=TERMINAL, inline_styles=True)
-    assert run.result.success, run.result.error
+    assert run.result.stop_reason == "waiting", run.result.error
     return board
 
 
-def photograph(board, report):
+def photograph(board, address):
     quiet = ["background-networking", "component-update", "sync"]
     flags = [*(f"--disable-{name}" for name in quiet), "--no-first-run"]
     with sync_playwright() as playwright:
@@ -167,12 +169,13 @@ def photograph(board, report):
         cell = r'<span style="display: inline-block; width: 1ch">\g<0></span>'
         page.set_content(re.sub(r"[^\x00-\x7f]", cell, board))
         page.locator("pre").screenshot(path=IMAGES / "board.png", omit_background=True)
-        page.goto(report.as_uri())
-        graph = page.locator("#graph").bounding_box()
-        top = {"x": 0, "y": 0, "width": 1100, "height": graph["y"] + graph["height"] + 13}
-        page.screenshot(path=IMAGES / "report.png", clip=top, full_page=True)
+        page.goto(address.replace("#", "?run=paging#"))
+        page.wait_for_selector(".question button:enabled")
+        box = page.locator("#steer").bounding_box()
+        top = {"x": 0, "y": 0, "width": 1100, "height": box["y"] + box["height"] + 13}
+        page.screenshot(path=IMAGES / "page.png", clip=top, full_page=True)
     if shutil.which("pngquant"):
-        pictures = [IMAGES / "board.png", IMAGES / "report.png"]
+        pictures = [IMAGES / "board.png", IMAGES / "page.png"]
         subprocess.run(["pngquant", "--force", "--nofs", "--ext", ".png", *pictures], check=True)
 
 
@@ -182,9 +185,12 @@ def main():
         folder = Path(scratch)
         os.environ["XDG_DATA_HOME"] = str(folder / "data")
         board = anyio.run(run_and_watch, make_runner(folder))
-        command = ["report", "paging", "--store", "runs.db", "-o", "report.html"]
-        subprocess.run([sys.executable, "-m", "teamrunner", *command], cwd=folder, check=True)
-        photograph(board, folder / "report.html")
+        command = [sys.executable, "-m", "teamrunner", "ui", "--store", "runs.db"]
+        with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as ui:
+            try:
+                photograph(board, ui.stdout.readline().strip())
+            finally:
+                ui.terminate()
 
 
 if __name__ == "__main__":

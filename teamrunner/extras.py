@@ -24,6 +24,13 @@ REQUIREMENTS = {
     "pydantic-ai": ["pydantic-ai-slim>=2.82"],
     "temporal": ["temporalio>=1.38"],
     "vertex": ["google-auth[requests]>=2.40"],
+    "web": [
+        "a2a-sdk>=1.4",
+        "fastapi>=0.170",
+        "sse-starlette>=5",
+        "starlette>=1.11",
+        "uvicorn>=0.31.1",
+    ],
 }
 
 # The environments that uv makes have no pip.

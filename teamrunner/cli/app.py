@@ -331,6 +331,22 @@ def report(
 
 
 @app.command()
+def ui(
+    store: Store = None,
+    port: Annotated[int, Option(min=0, max=65_535, metavar="N", help="0 takes a free one.")] = 0,
+) -> Status:
+    """Serve a live page of the journal's runs, on this machine, and print its address.
+
+    There you follow a run of any process, see each attempt, answer questions and steer.
+    """
+    _import_extra("web")
+
+    from teamrunner.cli import journal, ui
+
+    return ui.ui(journal.store_at(store), port)
+
+
+@app.command()
 def delete(
     run_ids: Annotated[
         list[str], Argument(metavar="RUN_ID", help="As `teamrunner runs` lists them.")

@@ -159,8 +159,7 @@ def _journaled(attempt: Attempt) -> bytes:
 
 
 def report(run: RunRef, output: str, *, force: bool) -> Status:
-    from teamrunner.cli.report.facts import facts_of
-    from teamrunner.cli.report.page import MARK, page_of
+    from teamrunner.cli.report.page import MARK, page_of, read_facts
 
     file = None
     if output != "-":
@@ -169,12 +168,7 @@ def report(run: RunRef, output: str, *, force: bool) -> Status:
         replaceable = start is not None and (not start or MARK in start)
         file = output_file(output, run.store, force=force or replaceable)
     with run.errors():
-        # Asked first, so that a run which ends meanwhile is not taken for one that died.
-        running = run.is_running()
-        events = anyio.run(run.store.events, run.run_id)
-        if not events:
-            raise TeamConfigError(f"the run {quote(run.run_id)} has only just begun; try again")
-    page = page_of(facts_of(events, "running" if running else "interrupted", time.time()))
+        page = page_of(anyio.run(read_facts, run))
     if file is None:
         write_output(page)
         return Status.DONE

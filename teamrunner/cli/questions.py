@@ -54,7 +54,7 @@ def rows_of(question: Question, width: int | None) -> tuple[list[str], list[str]
     title = f"{asker(question.member_id, question.task_id)} asks:"
     if question.kind != "text":
         title = f"{title} {question.text}"
-    body = [row for line in _lines_of(question) for row in _wrapped(line, width, "  | ", "  : ")]
+    body = [row for line in lines_of(question) for row in _wrapped(line, width, "  | ", "  : ")]
     return _wrapped(title, width, "", "    "), body
 
 
@@ -76,7 +76,7 @@ def commands_for(question: Question, run: RunRef) -> list[str]:
     ]
 
 
-def _lines_of(question: Question) -> Iterator[str]:
+def lines_of(question: Question) -> Iterator[str]:
     arguments = question.arguments or {}
     if question.kind == "text":
         yield from question.text.split("\n")

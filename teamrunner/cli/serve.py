@@ -1,16 +1,14 @@
 """`teamrunner serve`: a team as an MCP server, on stdio or HTTP."""
 
-import logging
 import os
 import re
 import secrets
 import socket
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import (
     AbstractAsyncContextManager,
     asynccontextmanager,
-    contextmanager,
     nullcontext,
     suppress,
 )
@@ -20,17 +18,17 @@ from ipaddress import IPv4Address, IPv6Address, ip_address
 from typing import Any
 
 import anyio
-import uvicorn
 from mcp.server import Server
 from mcp.server.stdio import stdio_server
 from mcp.server.transport_security import TransportSecuritySettings
 from starlette.datastructures import Headers
 from starlette.responses import PlainTextResponse
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from teamrunner.calls.executor import Resources
 from teamrunner.cli.flags import Typed, budget_of
 from teamrunner.cli.journal import store_at, store_errors
+from teamrunner.cli.listening import LOOPBACK, has_token, listen, serve_http
 from teamrunner.cli.output import Status, in_flags, one_line
 from teamrunner.cli.screen import Screen
 from teamrunner.cli.settings import Settings
@@ -47,13 +45,11 @@ from teamrunner.runner.run import TeamRun
 TOKEN_VARIABLE = "TEAMRUNNER_MCP_TOKEN"
 _TOKEN = re.compile(r"[!-~]{16,1000}")
 _MAKE_ONE = 'make one with: python -c "import secrets; print(secrets.token_urlsafe())"'
-_LOOPBACK = IPv4Address("127.0.0.1")
 _MAX_GOAL_SHOWN = 100
 # Room for the longest goal, with every character escaped.
 _MAX_BODY_BYTES = 4 * 1024 * 1024
 _MAX_LINE_BYTES = 32 * 1024 * 1024
 _OWN_NAMES = ["127.0.0.1", "127.0.0.1:*", "localhost", "localhost:*"]
-_SECONDS_TO_CLOSE = 5
 
 
 def serve(typed: Typed, listen_at: tuple[str, int] | None) -> Status:
@@ -139,14 +135,14 @@ class Address:
     def checked(cls, host: str, port: int, token: str | None) -> "Address":
         """Raise `TeamConfigError` unless it is safe to listen there."""
         try:
-            address = _LOOPBACK if host == "localhost" else ip_address(host.strip("[]"))
+            address = LOOPBACK if host == "localhost" else ip_address(host.strip("[]"))
         except ValueError:
             raise TeamConfigError(
                 f"--host must be an IP address of this machine, with no port, not {quote(host)}"
             ) from None
-        if token is None and address != _LOOPBACK:
+        if token is None and address != LOOPBACK:
             raise TeamConfigError(
-                f"on any address but {_LOOPBACK}, set {TOKEN_VARIABLE} to a token that callers "
+                f"on any address but {LOOPBACK}, set {TOKEN_VARIABLE} to a token that callers "
                 f"must send; {_MAKE_ONE}"
             )
         # An empty one is a mistake in a script, and must not turn the token off.
@@ -155,17 +151,6 @@ class Address:
                 f"{TOKEN_VARIABLE} must be 16 to 1,000 ASCII characters with no space; {_MAKE_ONE}"
             )
         return cls(address, port, token)
-
-    def listen(self) -> socket.socket:
-        family = socket.AF_INET6 if self.host.version == 6 else socket.AF_INET
-        try:
-            return socket.create_server((str(self.host), self.port), family=family)
-        except OSError as error:
-            reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error
-            raise TeamConfigError(
-                f"cannot listen on {self.host}, port {self.port} ({reason}); "
-                "choose another --host or --port"
-            ) from None
 
     def url_of(self, listener: socket.socket) -> str:
         host = f"[{self.host}]" if self.host.version == 6 else self.host
@@ -192,7 +177,7 @@ def serve_until_stopped(
     if address is None:
         run_until_signal(partial(run, "on stdin and stdout", partial(_on_stdio, server, _Stdin())))
         return
-    with address.listen() as listener:
+    with listen(address.host, address.port) as listener:
         place = f"at {address.url_of(listener)}{' with a token' if address.token else ''}"
         run_until_signal(partial(run, place, partial(_on_http, server, listener, address.token)))
 
@@ -240,82 +225,12 @@ async def _on_http(server: Server[Any], listener: socket.socket, token: str | No
     app = server.streamable_http_app(
         transport_security=security, max_request_body_size=_MAX_BODY_BYTES
     )
-    guard = _TokenGuard(app, token)
-    config = uvicorn.Config(
-        guard,
-        ws="none",
-        log_config=None,
-        access_log=False,
-        timeout_graceful_shutdown=_SECONDS_TO_CLOSE,
-    )
-    web = _WebServer(config)
 
-    async def stop_when_cancelled() -> None:
-        try:
-            await anyio.sleep_forever()
-        finally:
-            web.should_exit = True
-            guard.close()
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        if token is None or scope["type"] == "lifespan" or has_token(Headers(scope=scope), token):
+            return await app(scope, receive, send)
+        wanted = 'send the token, as "Authorization: Bearer TOKEN"'
+        refusal = PlainTextResponse(wanted, 401, {"WWW-Authenticate": "Bearer"})
+        return await refusal(scope, receive, send)
 
-    async with anyio.create_task_group() as group:
-        group.start_soon(stop_when_cancelled)
-        with anyio.CancelScope(shield=True):
-            await web.serve([listener])
-            await guard.drained()
-        group.cancel_scope.cancel()
-    # The shield has hidden a signal's cancellation so far.
-    await anyio.lowlevel.checkpoint()
-
-
-class _WebServer(uvicorn.Server):
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """Leave them to the command. At a second one, uvicorn would not wait for the journal."""
-        yield
-
-
-class _TokenGuard:
-    """ASGI middleware that requires the token, and cancels open requests when it is closed."""
-
-    def __init__(self, app: ASGIApp, token: str | None) -> None:
-        self._app, self._token = app, token
-        self._open_requests: dict[anyio.CancelScope, anyio.Event] = {}
-        self._closed = False
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan":
-            await self._app(scope, receive, send)
-        elif not self._admits(Headers(scope=scope)):
-            wanted = 'send the token, as "Authorization: Bearer TOKEN"'
-            await PlainTextResponse(wanted, 401, {"WWW-Authenticate": "Bearer"})(
-                scope, receive, send
-            )
-        elif self._closed:
-            await PlainTextResponse("the server is stopping", 503)(scope, receive, send)
-        else:
-            with anyio.CancelScope() as request:
-                self._open_requests[request] = anyio.Event()
-                try:
-                    await self._app(scope, receive, send)
-                finally:
-                    self._open_requests.pop(request).set()
-
-    def close(self) -> None:
-        self._closed = True
-        # Both would complain of each response that is interrupted.
-        logging.getLogger("mcp").setLevel(logging.ERROR)
-        logging.getLogger("uvicorn.error").disabled = True
-        for request in self._open_requests:
-            request.cancel()
-
-    async def drained(self) -> None:
-        """Wait for the runs' journals and worktrees, which may take longer than uvicorn allows."""
-        for left in list(self._open_requests.values()):
-            await left.wait()
-
-    def _admits(self, headers: Headers) -> bool:
-        if self._token is None:
-            return True
-        scheme, _, sent = headers.get("authorization", "").partition(" ")
-        right = secrets.compare_digest(sent.strip().encode(), self._token.encode())
-        return right and scheme.lower() == "bearer"
+    await serve_http(guarded, listener)

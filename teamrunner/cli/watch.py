@@ -198,9 +198,7 @@ class RunDisplay:
         return Status.DONE if result.success else Status.NOT_DONE
 
     def _offer_resume(self, state: RunState) -> None:
-        # A resumed run keeps its flags, and so cannot get the check that its grade lacks.
-        lacks_grade = state.ended and state.ended.stop_reason == "low_assurance"
-        if state.can_resume and not lacks_grade and _settings_of(state):
+        if can_resume_here(state):
             flags = [*self.changed_flags, *["--json"] * self._as_json]
             self._screen.show(resume_line(self._run, state, flags), "bold")
 
@@ -219,7 +217,7 @@ class RunDisplay:
             screen.show(f"work that did not land: {command('diff', task_id)}", "yellow")
 
     def _print_branches(self, branch: str, result: TeamRunResult, state: RunState) -> None:
-        settings, screen = _settings_of(state), self._screen
+        settings, screen = settings_of(state), self._screen
         repository = Path(settings.repository) if settings and settings.repository else None
         if commits := [task.commit for task in result.done_tasks if task.commit]:
             screen.say(f"branch {branch} has {counted(len(commits), 'commit')}")
@@ -236,9 +234,15 @@ class RunDisplay:
                 screen.say(f"unlanded work on {task.id} is on the branch {task.branch}", "yellow")
 
 
+def can_resume_here(state: RunState) -> bool:
+    # A resumed run keeps its flags, and so cannot get the check that its grade lacks.
+    lacks_grade = state.ended and state.ended.stop_reason == "low_assurance"
+    return state.can_resume and not lacks_grade and bool(settings_of(state))
+
+
 def resume_line(run: RunRef, state: RunState, flags: Sequence[str] = ()) -> str:
     """Say how to resume a run: with these flags, and any others that it needs."""
-    if (settings := _settings_of(state)) is None:
+    if (settings := settings_of(state)) is None:
         return "to resume it, call `resume` in the Python program that started it"
     options = [*flags, *_doubled_limits(state)]
     if settings.url_withheld and not {"--base-url", "--model"} & set(flags):
@@ -247,12 +251,12 @@ def resume_line(run: RunRef, state: RunState, flags: Sequence[str] = ()) -> str:
 
 
 def follow_up_line(run: RunRef, state: RunState) -> str:
-    if _settings_of(state) is None:
+    if settings_of(state) is None:
         return "to ask for more, call `resume` with a message in the program that started it"
     return f"to ask for more: {run.command('resume', options=['--message', 'WHAT TO DO'])}"
 
 
-def _settings_of(state: RunState) -> Settings | None:
+def settings_of(state: RunState) -> Settings | None:
     with suppress(TeamConfigError):
         return Settings.stored(state.started.run_id, state.started.metadata)
     return None

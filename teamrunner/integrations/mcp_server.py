@@ -2,6 +2,7 @@
 
 import math
 import secrets
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
@@ -11,7 +12,6 @@ from typing import Any, Unpack
 import anyio
 from anyio.abc import TaskGroup
 
-from teamrunner.calls.executor import BuiltinExecutor
 from teamrunner.calls.task_group import plain_task_group
 from teamrunner.core import events as ev
 from teamrunner.core.errors import TeamConfigError, TeamRunnerError, describe, listed, unknown
@@ -19,11 +19,12 @@ from teamrunner.core.limits import MAX_GOAL_CHARS, check_count, checked_text
 from teamrunner.core.result import TeamRunResult
 from teamrunner.core.text import fence
 from teamrunner.extras import missing
+from teamrunner.integrations.progress import Progress
 from teamrunner.runner.inner import GOAL_DESCRIPTION, UNFINISHED, InnerTeam, TeamTool, answer_of
 from teamrunner.runner.relay import stop_waiting
 from teamrunner.runner.run import Run, TeamRun
 from teamrunner.runner.runner import TeamRunner, setup_of
-from teamrunner.runner.setup import RunnerSetup, ToolOptions
+from teamrunner.runner.setup import ToolOptions, shares_a_folder
 
 try:
     from mcp import MCPError, types
@@ -95,7 +96,7 @@ def server_for(
 ) -> Server[Any]:
     """Make a server whose tool has the name and docstring of `label`. `start` opens each run."""
     if max_runs is None:
-        max_runs = 1 if _shares_a_folder(setup_of(runner)) else _USUAL_MAX_RUNS
+        max_runs = 1 if shares_a_folder(setup_of(runner)) else _USUAL_MAX_RUNS
     check_count("max_runs", max_runs)
     tool = _TeamTool(start, label, max_runs, typed)
     return Server(
@@ -227,17 +228,6 @@ class _ServedRun:
             self._scope.deadline = anyio.current_time() + ABANDONED_SECONDS
 
 
-def _shares_a_folder(setup: RunnerSetup) -> bool:
-    """Say whether two runs at once would edit the same files."""
-    folders = {
-        each.workspace for each in setup.bindings.values() if isinstance(each, BuiltinExecutor)
-    }
-    # The runner's own folder is where command-line agents and users' executors work.
-    folders = {setup.isolated_folder or setup.workspace, *folders} - {None}
-    # Only one folder is copied: a member with another edits that in place.
-    return len(folders) > (0 if setup.in_place else 1)
-
-
 def _refusal(error: TeamRunnerError) -> types.CallToolResult:
     text = f"{UNFINISHED} (error): no work began.\n\n{fence('error', describe(error))}"
     return types.CallToolResult(content=[types.TextContent(text=text)], is_error=True)
@@ -264,70 +254,26 @@ def _answer(result: TeamRunResult, typed: bool) -> types.CallToolResult:
     )
 
 
-class _Progress:
+class _Progress(Progress):
     """A run's progress notifications: done tasks, out of all and one more for the run's end."""
 
     def __init__(self) -> None:
-        self.news = "starting"
+        super().__init__()
         # The session of the call that is waiting for the run, if there is one.
         self.session: ServerSession | None = None
-        self._tasks: set[str] = set()
-        self._done = 0
-        self._sent_since_done = 0
-        self._lands = False
+        self._sent: Counter[int] = Counter()
         self._sending = anyio.Lock()
 
-    @property
-    def line(self) -> str:
-        total = len(self._tasks)
-        return f"{self._done} of {total} done: {self.news}" if total else self.news
-
     async def update(self, event: ev.Event) -> None:
-        if news := self._apply(event):
-            self.news = news
+        if self.apply(event):
             await self.send()
-
-    def _apply(self, event: ev.Event) -> str | None:
-        match event:
-            case ev.RunStarted():
-                self._lands = event.verification.isolated
-                self._tasks.update(task.id for task in event.tasks if task.status != "done")
-                return f"run {event.run_id} started"
-            case ev.LeadAsked():
-                return "planning"
-            case ev.Planned():
-                self._tasks.update(task.id for task in event.tasks)
-                self._tasks.difference_update(id_ for task in event.tasks for id_ in task.replaces)
-                return "planned"
-            case ev.TaskPosted():
-                self._tasks.add(event.task_id)
-            case ev.TaskStarted():
-                which = f"attempt {event.attempt}"
-                which += f", candidate {event.candidate}" if event.candidate else ""
-                return f"{event.task_id} started by {event.member_id} ({which})"
-            case ev.TaskSubmitted():
-                return f"{event.task_id} is in review"
-            case ev.TaskFailed():
-                return f"{event.task_id} {'is blocked' if event.blocked else 'failed'}"
-            case ev.TaskRejected():
-                return f"{event.task_id} was rejected"
-            case ev.TaskApproved() if self._lands:
-                return f"{event.task_id} was approved"
-            case ev.TaskApproved() | ev.TaskLanded():
-                self._done, self._sent_since_done = self._done + 1, 0
-                return f"{event.task_id} is done"
-            case ev.CallWaiting():
-                return f"{event.task_id or 'the plan'} waits for a person's answer"
-            case ev.FinalChecksStarted():
-                return "running the final checks"
-        return None
 
     async def send(self) -> None:
         async with self._sending:
             # The protocol wants a higher number each time, so it creeps towards the next whole one.
-            sent, total = self._sent_since_done, len(self._tasks)
-            self._sent_since_done += 1
+            sent, total = self._sent[self.done], len(self.tasks)
+            self._sent[self.done] += 1
             if self.session:
                 await self.session.report_progress(
-                    self._done + sent / (sent + 100), total + 1 if total else None, self.line
+                    self.done + sent / (sent + 100), total + 1 if total else None, self.line
                 )

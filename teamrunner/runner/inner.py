@@ -271,7 +271,7 @@ def tool_of(
     name = _name_for(setup.team)[:MAX_NAME_CHARS] if name is None else name
     check_name(name)
     if description is None:
-        description = _description_of(setup.team)
+        description = description_of(setup.team)
 
     async def ask_team(goal: Annotated[str, Field(description=GOAL_DESCRIPTION)]) -> str:
         # Some frameworks end their whole run at a tool's exception, where a model could continue.
@@ -316,7 +316,7 @@ def _name_for(team: AgentTeam) -> str:
     return "_".join(["ask", *words, *([] if "team" in words else ["team"])])
 
 
-def _description_of(team: AgentTeam) -> str:
+def description_of(team: AgentTeam) -> str:
     workers = team.members_by_role(TeamRole.WORKER)
     skills = "; ".join(dict.fromkeys(w.description for w in workers if w.description))
     text = f"Give a goal to {quote(team.name)}, a team of agents, and get its work back."

@@ -26,7 +26,6 @@ from teamrunner.core.start import (
     check_require,
     check_revision,
     check_same_quorum,
-    check_same_work,
     first_plan,
     passed_over,
 )
@@ -40,7 +39,6 @@ from teamrunner.runner.folders import in_workspace
 from teamrunner.runner.inputs import (
     Inputs,
     Projects,
-    check_same_files,
     get_files,
     get_projects,
     put_files,
@@ -100,7 +98,7 @@ async def take_run(
         with suppress(UnknownRunError):
             events = await store.events(request.run_id)
             if events and isinstance(first := events[0], RunStarted):
-                await anyio.to_thread.run_sync(_check_same, first, request)
+                await anyio.to_thread.run_sync(request.check_is, first)
             ended = events and isinstance(events[-1], RunEnded)
             if ended and request.only_reads(state := await _fold(request, events)):
                 return None, state
@@ -108,14 +106,9 @@ async def take_run(
     return journal, await _fold(request, stored) if stored else None
 
 
-def _check_same(started: RunStarted, request: RunRequest) -> None:
-    check_same_work(started, request.goal, request.tasks)
-    check_same_files(request.run_id, request.attachments, [f.blob for f in started.attachments])
-
-
 async def _fold(request: RunRequest, events: list[Event]) -> RunState:
     state = await anyio.to_thread.run_sync(RunState.fold, events)
-    await anyio.to_thread.run_sync(_check_same, state.started, request)
+    await anyio.to_thread.run_sync(request.check_is, state.started)
     if state.is_cancelled and not (state.ended or request.reopen or request.message):
         # Its owner died as it stopped, and it is listed as cancelled.
         last = events[-1]

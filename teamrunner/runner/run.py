@@ -130,12 +130,12 @@ class Run:
         self.result: TeamRunResult | None = None
         self._failure: BaseException | None = None
         self._callback = Feed() if request.on_event else None
-        self._over = anyio.Event()
+        self.over = anyio.Event()
         self._while_waiting = while_waiting
 
     async def to_the_end(self) -> TeamRunResult:
         async with self.started() as run:
-            await self._over.wait()
+            await self.over.wait()
         return run.result
 
     @asynccontextmanager
@@ -205,7 +205,7 @@ class Run:
             # Only now is the run free, for a reader that wants to resume it.
             for feed in feeds:
                 feed.close()
-            self._over.set()
+            self.over.set()
 
     async def _wait(self) -> None:
         if self._while_waiting:

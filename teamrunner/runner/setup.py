@@ -17,17 +17,18 @@ from teamrunner.calls.questions import ask_later
 from teamrunner.core.budget import Budget
 from teamrunner.core.content import StoredFile
 from teamrunner.core.errors import TeamConfigError, listed, unknown
-from teamrunner.core.events import Event
+from teamrunner.core.events import Event, RunStarted
 from teamrunner.core.limits import MAX_METADATA_CHARS, checked_id, checked_text
 from teamrunner.core.replies import UnusableReply, find_json
 from teamrunner.core.roster import TeamMember, TeamRole
+from teamrunner.core.start import check_same_work
 from teamrunner.core.state import RunState
 from teamrunner.core.tasks import PlannedTask, Verdict
 from teamrunner.core.team import AgentTeam
 from teamrunner.core.text import clean, quote
 from teamrunner.runner.candidates import Consensus
 from teamrunner.runner.checks import Check, Checker
-from teamrunner.runner.inputs import GivenFiles, checked_files
+from teamrunner.runner.inputs import GivenFiles, check_same_files, checked_files
 from teamrunner.runner.members import Binding, is_sync
 
 if TYPE_CHECKING:
@@ -130,6 +131,12 @@ class RunRequest:
     @property
     def team(self) -> AgentTeam:
         return self.setup.team
+
+    def check_is(self, first: Event) -> None:
+        """Raise `TeamConfigError` unless it asks for the run that began so. It may block."""
+        assert isinstance(first, RunStarted)
+        check_same_work(first, self.goal, self.tasks)
+        check_same_files(self.run_id, self.attachments, [each.blob for each in first.attachments])
 
     def only_reads(self, stored: RunState) -> bool:
         """Say whether the stored run is left as it is, and its result returned."""
@@ -249,6 +256,17 @@ def setups_within(binding: Binding) -> Iterator[RunnerSetup]:
         yield setup
         for inner in setup.bindings.values():
             yield from setups_within(inner)
+
+
+def shares_a_folder(setup: RunnerSetup) -> bool:
+    """Say whether two runs at once would edit the same files."""
+    folders = {
+        each.workspace for each in setup.bindings.values() if isinstance(each, BuiltinExecutor)
+    }
+    # The runner's own folder is where command-line agents and users' executors work.
+    folders = {setup.isolated_folder or setup.workspace, *folders} - {None}
+    # Only one folder is copied: a member with another edits that in place.
+    return len(folders) > (0 if setup.in_place else 1)
 
 
 def checked_budget(budget: object) -> Budget | None:

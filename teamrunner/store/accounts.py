@@ -144,6 +144,12 @@ async def set_budget(store: AccountRows, name: str, budget: Budget) -> None:
         await account.sync()
 
 
+async def create(store: AccountRows, name: str) -> None:
+    """Make an account that only counts, unless there is one of this name."""
+    if await store.read_account(name) is None:
+        await _write(store, name, _Row(Budget()), 0)
+
+
 async def info(store: AccountRows, name: str) -> AccountInfo:
     _, row = await _read(store, checked_id("account", name))
     live, dead = row.reserved(time.time())

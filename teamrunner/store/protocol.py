@@ -371,12 +371,17 @@ async def post(store: Store, run_id: str, message: Message) -> None:
         raise already_answered(key or "")
 
 
-async def send(store: Store, run_id: str, message: Message) -> None:
-    """Hold a message to the stored run, and add it if it has an effect. Raises `InboxError`."""
+async def send(store: Store, run_id: str, message: Message, once: str | None = None) -> None:
+    """Hold a message to the stored run, and add it if it has an effect. Raises `InboxError`.
+
+    Of all that are sent with the same `once`, only the first is added.
+    """
     async with _viewing(store, run_id) as view:
         check_before_sending(state := view.state_for(message), message)
         has_effect = takes(state, message)
-    if has_effect:
+    if has_effect and once:
+        await store.add_message(checked_id(run_id), message, once)
+    elif has_effect:
         await post(store, checked_id(run_id), message)
         # The owner may have ended the run between our look at it and its last at the inbox.
         if isinstance(message, GuidanceGiven) and state.can_resume:

@@ -9,7 +9,7 @@ from teamrunner.cli.app import app
 from tests.support.manual import PAGES, ROOT
 
 GROUP = typer.main.get_command(app)
-OWN_PAGES = {"serve": "mcp-server.md", "report": "report.md", "eval": "eval.md"}
+OWN_PAGES = {"serve": "mcp-server.md", "ui": "page.md", "report": "page.md", "eval": "eval.md"}
 # Those of bash, git, uvicorn and other programs, and of the project's scripts.
 OTHER_PAGES = ("CONTRIBUTING.md", "benchmarks.md", "command-executors.md", "services.md")
 

@@ -67,7 +67,7 @@ def prepare_for(page):
             git(".", "init", "-q")
             commit(Path(), PROJECT)
             assert teamrunner("run", "Go", "--model", MODEL, "--run-id", "3f9c2a71be04") == 0
-        case "report.md":
+        case "page.md":
             assert teamrunner("run", "Go", "--model", MODEL, "--run-id", "3f9c2a71be04") == 0
         case "journal-format.md":
             words = ("--model", MODEL, "--run-id", "job-42", "--store", "runs.db")

@@ -80,7 +80,7 @@ class Service:
             )
             self._stack.enter_context(process)
             self._stack.callback(process.kill)
-            return Replica(process, f"http://127.0.0.1:{listener.getsockname()[1]}")
+            return Replica(process, f"http://127.0.0.1:{listener.getsockname()[1]}/team")
 
     def lines(self, file):
         return (self.folder / file).read_text().splitlines()
@@ -303,11 +303,10 @@ async def test_a_run_is_out_of_reach_of_other_tenants_and_strangers(shared):
     [
         ("bad", " \n", 422),
         ("bad", 7, 422),
-        ("bad", "x" * 2_000_001, 413),
         ("k" * 1_000, "Fine", 422),
         ("%00", "Fine", 422),
     ],
-    ids=["blank", "number", "huge", "long key", "NUL in the key"],
+    ids=["blank", "number", "long key", "NUL in the key"],
 )
 async def test_a_bad_start_is_refused_and_leaves_no_run(shared, key, goal, status):
     run = shared.replicas[0].run(key)

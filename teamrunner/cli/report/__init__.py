@@ -1,1 +1,1 @@
-"""A run as one HTML file. Python works out what happened, and the page's script draws it."""
+"""The page of a run, live or as a report. Python works out what happened, and a script draws it."""

@@ -1,8 +1,10 @@
-"""What a report says of a run: how it stands and why, and where its time and money went.
+"""What the page says of a run: how it stands and why, and where its time and money went.
 
 The facts are JSON values for the page's script. Tasks and members are named by their positions.
 """
 
+import re
+import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
@@ -11,24 +13,32 @@ from heapq import heappop, heappush
 from itertools import pairwise
 from typing import Any
 
-from teamrunner.cli.output import counted, dollars, duration, readable
-from teamrunner.cli.questions import rows_of
+from teamrunner.cli.journal import RunRef
+from teamrunner.cli.output import counted, dollars, duration, readable, verbatim
+from teamrunner.cli.questions import commands_for, lines_of, rows_of
+from teamrunner.cli.report.patches import between
 from teamrunner.cli.settings import design_usage
 from teamrunner.cli.summary import failed_check, reserved, skipped_checks, spending
 from teamrunner.cli.view import said
+from teamrunner.cli.watch import can_resume_here, follow_up_line, resume_line, settings_of
 from teamrunner.core import events as ev
 from teamrunner.core.assurance import MEANINGS
 from teamrunner.core.budget import Budget
 from teamrunner.core.errors import listed
+from teamrunner.core.inbox import Message, apply_unread
 from teamrunner.core.state import RunState
 from teamrunner.core.tasks import TaskStatus, TeamTask
-from teamrunner.core.text import cut, quote
+from teamrunner.core.text import quote
 from teamrunner.core.timeline import Span, Timeline, ToolSpan
 from teamrunner.core.usage import Usage
 
 Facts = dict[str, Any]
 
-_MAX_CAUSE_CHARS = 1_500
+# The lines of a check's output that say what failed, as test runners and compilers write them.
+_TELLING = re.compile(
+    r"^(?:[E>] |FAIL|not ok|.{0,200}?(?:Error\b|error[:\[]|[Aa]ssert|panic)).*", re.M
+)
+_TELLING_LINES = 8
 _ROLES = ("lead", "worker", "reviewer", "engine")
 _ACTIVITIES = (
     "plan",
@@ -37,6 +47,7 @@ _ACTIVITIES = (
     "wasted",
     "tests",
     "check",
+    "record",
     "review",
     "land",
     "output",
@@ -44,19 +55,27 @@ _ACTIVITIES = (
 )
 
 
-def facts_of(events: Sequence[ev.Event], status: str, now: float) -> Facts:
-    """Sum up a run's events. While its `status` is "running", calls in flight last until `now`."""
+def facts_of(
+    run: RunRef,
+    events: Sequence[ev.Event],
+    unread: Sequence[Message] = (),
+    now: float | None = None,
+    after: int = 0,
+) -> Facts:
+    """Sum up a run's events. `now` is given if it is running: calls in flight last until then."""
     assert isinstance(events[0], ev.RunStarted)
     timeline = Timeline(events[0])
     for event in events:
         timeline.apply(event)
     state, seconds = timeline.state, timeline.state.running_seconds
-    if status == "running" and not state.ended:
+    if now is not None and not state.ended:
         seconds += 0 if state.is_idle else max(now - timeline.updated_at, 0)
         for span in timeline.spans:
             span.end = seconds if span.outcome == "open" else span.end
     else:
         timeline.close()
+    if not state.is_over:
+        apply_unread(state, unread)
 
     reports = [event for event in events if isinstance(event, ev.UsageReported)]
     usages = [event.usage for event in reports]
@@ -70,27 +89,38 @@ def facts_of(events: Sequence[ev.Event], status: str, now: float) -> Facts:
         "seconds": seconds,
         "label": label,
         "headline": headline,
+        "seq": events[-1].seq,
         "causes": [
             {
                 "title": title,
-                "text": cut(text, _MAX_CAUSE_CHARS),
+                "text": text,
+                "telling": "\n".join(list(dict.fromkeys(_TELLING.findall(text)))[:_TELLING_LINES]),
                 "task": state.board.positions.get(task_id),
             }
             for title, text, task_id in (() if label == "Done" else _causes(timeline))
         ],
+        "questions": list(_questions(run, state)),
+        "next": [] if timeline.live else [line.split(": ", 1) for line in _next_steps(run, state)],
+        "can": {
+            "tell": state.can_resume and not state.is_cancelled,
+            "cancel": not (state.is_over or state.is_cancelled),
+            "resume": not timeline.live and label != "Waiting" and can_resume_here(state),
+            "followUp": not timeline.live and label != "Waiting" and bool(settings_of(state)),
+        },
         "warnings": list(dict.fromkeys(e.message for e in events if isinstance(e, ev.Notice))),
-        "inbox": list(_inbox(events)),
+        "inbox": list(_inbox([*events, *unread])),
         "output": state.output(),
         "maxRounds": state.config.max_rounds,
         "budgetUsd": state.budget and state.budget.max_cost_usd,
         "settings": _settings(state),
         "measure": _measure(usages),
         "spend": _spend(usages),
+        "unpriced": list(dict.fromkeys(e.member_id for e in reports if e.usage.cost_usd is None)),
         "activities": _activities(timeline, seconds, reports),
         "pauses": list(_pauses(events)),
         "members": members,
         "tasks": list(_tasks(timeline)),
-        "spans": list(_spans(timeline, members)),
+        "spans": list(_spans(timeline, members, after)),
     }
 
 
@@ -100,8 +130,13 @@ def facts_of(events: Sequence[ev.Event], status: str, now: float) -> Facts:
 def _headline(timeline: Timeline) -> tuple[str, str]:
     """Return the run's outcome as a label and as a sentence."""
     state = timeline.state
+    if state.is_cancelled and not state.is_over:
+        return "Not done", "The run was cancelled. It can be resumed."
     if (state.ended.stop_reason == "waiting") if state.ended else timeline.live and state.is_idle:
-        return "Waiting", f"The run waits for {counted(len(state.open_questions()), 'answer')}."
+        if questions := state.open_questions():
+            return "Waiting", f"The run waits for {counted(len(questions), 'answer')}."
+        if not timeline.live:
+            return "Answered", "The run has its answers, and waits to be resumed."
     if timeline.live:
         calls = counted(sum(span.outcome == "open" for span in timeline.spans), "call")
         return "Running", f"The run is still going, with {calls} in flight."
@@ -159,9 +194,6 @@ def _failure(state: RunState, stop_reason: ev.StopReason) -> str:
 def _causes(timeline: Timeline) -> Iterator[tuple[str, str, str]]:
     """Yield what went wrong: a title, the error or feedback itself, and the task's id, if any."""
     state, ended = timeline.state, timeline.state.ended
-    for question in state.open_questions():
-        (title,), body = rows_of(question, None)
-        yield title, "\n".join(body), question.task_id or ""
     if ended and ended.error and ended.stop_reason not in ("checks_failed", "blocked"):
         refused = ended.stop_reason in ("plan_refused", "low_assurance")
         yield "The reason given" if refused else "The error", ended.error, ""
@@ -182,6 +214,33 @@ def _causes(timeline: Timeline) -> Iterator[tuple[str, str, str]]:
     for task in state.board.tasks.values():
         if task.status is TaskStatus.IN_REVIEW and task.error:
             yield "got no verdict", task.error, task.id
+
+
+def _questions(run: RunRef, state: RunState) -> Iterator[Facts]:
+    for question in () if state.is_cancelled else state.open_questions():
+        yield {
+            "id": question.id,
+            "kind": question.kind,
+            "title": rows_of(question, None)[0][0],
+            "text": "\n".join(map(verbatim, lines_of(question))),
+            "commands": [line.split(": ", 1) for line in commands_for(question, run)],
+        }
+
+
+def _next_steps(run: RunRef, state: RunState) -> Iterator[str]:
+    """Yield what there is to do now, each with its command after a colon if it has one."""
+    verification, settings = state.started.verification, settings_of(state)
+    if can_resume_here(state) or (state.can_resume and not settings):
+        yield resume_line(run, state)
+    if any(task.commit for task in state.done_tasks()):
+        yield f"to see the changes: {run.command('diff')}"
+        if verification.branch:
+            place = ["-C", settings.repository] if settings and settings.repository else []
+            yield f"to merge them: {shlex.join(['git', *place, 'merge', verification.branch])}"
+    for task in state.exhausted()[:1] if verification.isolated else ():
+        yield f"to see the work that did not land: {run.command('diff', task.id)}"
+    if state.is_over and not (state.can_resume or (state.finished and not settings)):
+        yield follow_up_line(run, state)
 
 
 def _inbox(events: Sequence[ev.Event]) -> Iterator[list[str]]:
@@ -248,9 +307,8 @@ def _spend_in(spans: Iterable[Span]) -> Facts:
 
 
 def _measure(usages: Sequence[Usage]) -> str:
-    """Name what to compare calls by: dollars, unless tokens without a price would skew them."""
-    skewed = any(usage.total_tokens and usage.cost_usd is None for usage in usages)
-    if not skewed and any(usage.cost_usd for usage in usages):
+    """Name what to compare calls by."""
+    if any(usage.cost_usd for usage in usages):
         return "usd"
     return "tokens" if any(usage.total_tokens for usage in usages) else "calls"
 
@@ -265,12 +323,19 @@ def _activities(
     clock = _shared_clock(timeline.spans)
     activities: list[Facts] = []
     for name in _ACTIVITIES:
-        if spans := [s for s in timeline.spans if name == ("wasted" if s.wasted else s.kind)]:
+        if spans := [s for s in timeline.spans if name == ("wasted" if s.wasted else _kind(s))]:
             share = sum(clock[span.end] - clock[span.start] for span in spans)
             activities.append({"name": name, "seconds": share, "spend": _spend_in(spans)})
     idle = max(seconds - sum(each["seconds"] for each in activities), 0)
     stray = [e.usage for e in reports if e.call not in timeline.by_call]
     return [*activities, {"name": "other", "seconds": idle, "spend": _spend(stray)}]
+
+
+def _kind(span: Span) -> str:
+    """A call that passed with no check run has only recorded the change."""
+    checks = getattr(span.ended, "checks", ())
+    ran_none = span.outcome == "ok" and all(check.skipped for check in checks)
+    return "record" if span.kind in ("check", "final") and ran_none else span.kind
 
 
 def _shared_clock(spans: Sequence[Span]) -> dict[float, float]:
@@ -342,6 +407,7 @@ def _tasks(timeline: Timeline) -> Iterator[Facts]:
             "spend": _spend_in(spans),
         } | _not_empty(
             member=task.assigned_to,
+            blockedBy=[positions[id_] for id_ in blocked.get(task.id, ())],
             assurance=task.status is TaskStatus.DONE and task.assurance,
             baseline=task.baseline and ("passed" if task.baseline.passed else "failed"),
             acceptance=task.acceptance,
@@ -352,18 +418,15 @@ def _tasks(timeline: Timeline) -> Iterator[Facts]:
         )
 
 
-def _blocked(state: RunState) -> set[str]:
-    """Return the tasks that wait, directly or not, for one that has used up its attempts."""
-    dependents = defaultdict(list)
-    for task in state.board.tasks.values():
-        for needed in task.depends_on:
-            dependents[needed].append(task.id)
-    found: set[str] = set()
-    pending = [task.id for task in state.exhausted()]
-    while pending:
-        fresh = [id_ for id_ in dependents[pending.pop()] if id_ not in found]
-        found.update(fresh)
-        pending += fresh
+def _blocked(state: RunState) -> dict[str, list[str]]:
+    """Give each task the first few that it waits for, directly or not, and that will never pass."""
+    exhausted, tasks = {task.id for task in state.exhausted()}, state.board.tasks
+    needs = {id_: task.depends_on for id_, task in tasks.items()} if exhausted else {}
+    found: dict[str, list[str]] = {}
+    for id_ in TopologicalSorter(needs).static_order():
+        causes = (c for n in needs[id_] for c in ([n] if n in exhausted else found.get(n, ())))
+        if blockers := list(dict.fromkeys(causes))[:5]:
+            found[id_] = blockers
     return found
 
 
@@ -379,36 +442,49 @@ def _depths(tasks: Mapping[str, TeamTask]) -> dict[str, int]:
     return depths
 
 
-def _spans(timeline: Timeline, members: Sequence[Facts]) -> Iterator[Facts]:
+def _spans(timeline: Timeline, members: Sequence[Facts], after: int) -> Iterator[Facts]:
     lanes = {member["id"]: lane for lane, member in enumerate(members)}
+    # By task, the patch of its last attempt and the one before. Candidates all start alike.
+    diffs: dict[str | None, tuple[str | None, str, str]] = {}
     for span, row in zip(timeline.spans, _rows(timeline.spans), strict=True):
+        began, candidate = span.began, getattr(span.began, "candidate", 0)
         facts = {
-            "id": span.began.call,
-            "kind": span.kind,
+            "id": began.call,
+            "kind": _kind(span),
             "member": lanes[span.member_id],
             "row": row,
-            "task": timeline.state.board.positions.get(span.began.task_id or ""),
+            "task": timeline.state.board.positions.get(began.task_id or ""),
             "attempt": span.attempt,
             "start": round(span.start, 6),
             "end": round(span.end, 6),
             "outcome": span.outcome,
             "spend": _spend(span.usages),
-        } | _not_empty(
-            attemptId=span.began.attempt_id,
-            redo=span.redo,
-            candidate=getattr(span.began, "candidate", 0),
-            wasted=span.wasted,
-            text=span.text,
-            reply=getattr(span.ended, "reply", None),
-            checks=[asdict(check) for check in getattr(span.ended, "checks", ())],
-            tools=[_tool(tool) for tool in span.tools],
-        )
-        # An empty diff is kept, since it says that no file was changed.
-        if (diff := getattr(span.ended, "diff", None)) is not None:
-            facts["diff"] = diff
-        if span.kind == "plan" and isinstance(span.ended, ev.Planned | ev.PlanProposed):
-            facts["text"] = "\n".join(f"{task.id}: {task.description}" for task in span.ended.tasks)
+        } | _not_empty(redo=span.redo, candidate=candidate, wasted=span.wasted)
+        diff, earlier = getattr(span.ended, "diff", None), ""
+        if diff is not None and not candidate:
+            attempt_id, last, before = diffs.get(began.task_id, (None, "", ""))
+            earlier = before if attempt_id == began.attempt_id else last
+            diffs[began.task_id] = began.attempt_id, diff, earlier
+        if not (span.ended and span.ended.seq <= after):
+            facts["details"] = _details(span, diff, earlier)
         yield facts
+
+
+def _details(span: Span, diff: str | None, earlier: str) -> Facts:
+    details = _not_empty(
+        text=span.text,
+        reply=getattr(span.ended, "reply", None),
+        checks=[asdict(check) for check in getattr(span.ended, "checks", ())],
+        tools=[_tool(tool) for tool in span.tools],
+    )
+    # An empty diff is kept, since it says that no file was changed.
+    if diff is not None:
+        details |= (
+            {"diff": between(earlier, diff), "wholeDiff": diff} if earlier else {"diff": diff}
+        )
+    if span.kind == "plan" and isinstance(span.ended, ev.Planned | ev.PlanProposed):
+        details["text"] = "\n".join(f"{task.id}: {task.description}" for task in span.ended.tasks)
+    return details
 
 
 def _rows(spans: Sequence[Span]) -> Iterator[int]:

@@ -69,3 +69,12 @@ def failed_run(folder):
     """`bad` never passes, and two tasks wait behind it."""
     tasks = [task("a"), task("bad", "a"), task("next", "bad"), task("last", "next", "a")]
     return journal_of(folder, paid, tasks, reviewer=picky, max_rounds=2)
+
+
+def words(locator):
+    return " ".join(locator.inner_text().split())
+
+
+def panel_on(page, title):
+    page.locator("dialog[open] h2").get_by_text(title, exact=True).wait_for()
+    return page.locator("dialog")

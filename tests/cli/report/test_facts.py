@@ -9,6 +9,7 @@ import anyio.to_thread
 import pytest
 
 from teamrunner import Budget, FatalError, PlanError, SQLiteStore, Verdict, current_call
+from teamrunner.cli.journal import RunRef
 from teamrunner.cli.report import page
 from teamrunner.cli.report.facts import facts_of as facts_from
 from tests.cli.report.runs import (
@@ -43,7 +44,12 @@ def test_a_failed_run_names_the_task_its_last_feedback_and_what_it_blocked(tmp_p
     facts = facts_of(failed_run(tmp_path))
     assert facts["headline"] == '"bad" did not pass in 2 attempts, which blocked 2 other tasks.'
     assert facts["causes"] == [
-        {"task": 1, "title": "was rejected by reviewer on attempt 2", "text": "fault 2"}
+        {
+            "task": 1,
+            "title": "was rejected by reviewer on attempt 2",
+            "text": "fault 2",
+            "telling": "",
+        }
     ]
     assert [t["status"] for t in facts["tasks"]] == ["done", "rejected", "blocked", "blocked"]
     assert [t["depth"] for t in facts["tasks"]] == [0, 1, 2, 3]
@@ -62,12 +68,12 @@ def test_a_member_with_no_price_does_not_hide_what_the_others_cost(tmp_path):
     assert (facts["measure"], facts["spend"]["usd"], facts["spend"]["unpriced"]) == ("usd", 1, True)
 
 
-def test_tokens_with_no_price_make_tokens_the_measure(tmp_path):
+def test_with_no_price_at_all_tokens_are_the_measure(tmp_path):
     async def unpriced(prompt):
         current_call().report_usage(input_tokens=5)
         return "result"
 
-    facts = facts_of(journal_of(tmp_path, unpriced, [task("a")], reviewer=picky))
+    facts = facts_of(journal_of(tmp_path, unpriced, [task("a")], reviewer=Script("APPROVED")))
     assert facts["measure"] == "tokens"
 
 
@@ -122,7 +128,7 @@ def test_a_run_with_no_plan_keeps_each_of_the_leads_replies(tmp_path):
         journal_of(tmp_path, echo, lead=Script("one", "two", "three"))
     facts = facts_of(SQLiteStore(tmp_path / "runs.db"))
     assert "no usable plan" in facts["causes"][0]["text"]
-    assert [span["reply"] for span in facts["spans"]] == ["one", "two", "three"]
+    assert [span["details"]["reply"] for span in facts["spans"]] == ["one", "two", "three"]
 
 
 def test_a_replaced_task_leads_to_its_replacement_and_is_no_cause_of_failure(tmp_path):
@@ -173,7 +179,7 @@ def test_any_prefix_of_a_stored_run_has_a_report_whose_parts_add_up(tmp_path):
     for run_id in ("merged", "killed"):
         events = anyio.run(store.events, run_id)
         for count in range(1, len(events) + 1):
-            facts = facts_from(events[:count], "interrupted", 0)
+            facts = facts_from(RunRef(store, run_id), events[:count])
             for rows in (facts["activities"], facts["members"]):
                 calls = sum(row["spend"].get("calls", 0) for row in rows)
                 assert calls == facts["spend"].get("calls", 0)
@@ -186,7 +192,7 @@ def test_work_from_before_a_redo_is_kept_and_counts_as_rejected(tmp_path):
     ours = [span for span in facts["spans"] if span["task"] == 0]
     (bounce,) = (n for n, s in enumerate(ours) if (s["kind"], s["outcome"]) == ("land", "rejected"))
     before = [span for span in ours[:bounce] if span["kind"] == "work"][-1]
-    assert (before["wasted"], before["text"]) == (True, "wrote a")
+    assert (before["wasted"], before["details"]["text"]) == (True, "wrote a")
     assert [pause["reason"] for pause in facts["pauses"]] == ["error"]
 
 
@@ -203,10 +209,10 @@ def test_a_task_that_was_done_before_the_run_shows_its_result(tmp_path):
 def test_long_texts_are_cut_until_the_file_is_small_and_short_ones_stay(tmp_path, monkeypatch):
     worker = Script("a" * 150_000 + "end", "b" * 30_000, "short")
     store = journal_of(tmp_path, worker, [task("a"), task("b"), task("c")])
-    first, second, _ = (span["text"] for span in facts_of(store)["spans"])
+    first, second, _ = (span["details"]["text"] for span in facts_of(store)["spans"])
     assert ("50,003 characters cut" in first, first[-3:], len(second)) == (True, "end", 30_000)
 
     monkeypatch.setattr(page, "MAX_TOTAL_CHARS", 50_000)
     facts = facts_of(store)
-    assert (facts["cutTo"], facts["spans"][2]["text"]) == (12_500, "short")
-    assert all("characters cut" in span["text"] for span in facts["spans"][:2])
+    assert (facts["cutTo"], facts["spans"][2]["details"]["text"]) == (12_500, "short")
+    assert all("characters cut" in span["details"]["text"] for span in facts["spans"][:2])

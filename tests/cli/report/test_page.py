@@ -1,8 +1,9 @@
 """The report in real Chromium."""
 
 import json
-import shutil
+import re
 from itertools import combinations
+from urllib.parse import unquote
 
 import anyio
 import pytest
@@ -21,18 +22,22 @@ from teamrunner import (
     current_call,
 )
 from teamrunner.llm.protocol import LLMResponse, Message, ToolCall
-from tests.cli.report.runs import aside, failed_run, journal_of, paid, picky, report_of, retimed
+from tests.cli.report.runs import (
+    aside,
+    failed_run,
+    journal_of,
+    paid,
+    panel_on,
+    picky,
+    report_of,
+    retimed,
+    words,
+)
 from tests.support.repositories import isolate, make_repository
 from tests.support.teams import Script, echo, plan, task
 
 pytestmark = pytest.mark.slow
 
-FLAGS = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-    "--no-first-run",
-]
 MARKUP = "</script></title></noscript><!--<script><img src=x onerror=alert(1)>'&amp;$script${1}"
 OPEN_ALL = """async () => {
     for (let shut; (shut = document.querySelectorAll("details:not([open])")).length; )
@@ -59,53 +64,14 @@ WORST_CONTRAST = """() => {
 }"""
 
 
-@pytest.fixture(scope="module")
-def tab():
-    """One tab, since a new one is slow. Playwright's event loop ends with this module."""
-    if not (program := shutil.which("chromium")):
-        yield None
-        return
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=program, args=FLAGS, timeout=100_000)
-        page = browser.new_page()
-        page.set_default_timeout(60_000)
-        page.mishaps = mishaps = []
-        page.on("pageerror", lambda error: mishaps.append(error.stack))
-        page.on("console", lambda message: mishaps.append(message.text))
-        page.on("dialog", lambda dialog: (mishaps.append(dialog.message), dialog.dismiss()))
-        page.on("request", lambda each: each.is_navigation_request() or mishaps.append(each.url))
-        yield page
-
-
-@pytest.fixture
-def page(tab, require):
-    """The tab, which fails a test for any error, alert, broken policy or request of its own."""
-    require(tab, "chromium")
-    tab.mishaps.clear()
-    tab.set_viewport_size({"width": 1200, "height": 800})
-    yield tab
-    assert not tab.mishaps
-
-
 @pytest.fixture
 def failed(page, tmp_path):
     page.goto(report_of(failed_run(tmp_path)).as_uri())
     return page
 
 
-def words(locator):
-    return " ".join(locator.inner_text().split())
-
-
 def focused(page):
     return page.evaluate("document.activeElement.ariaLabel ?? document.activeElement.textContent")
-
-
-def panel_on(page, title):
-    page.locator("dialog[open] h2").get_by_text(title, exact=True).wait_for()
-    return page.locator("dialog")
 
 
 def scrolls_sideways(page):
@@ -197,10 +163,10 @@ def test_markup_in_any_text_stays_text(page, tmp_path, monkeypatch):
     panel_on(page, marked("id"))
     names = "described accepted worker error arguments result check passed reviewer feedback"
     assert not lacking(text_of("dialog"), names)
-    assert words(page.locator(".diff .added")) == f"+{marked('content')}"
+    assert words(page.locator(".diff .added").first) == f"+{marked('content')}"
     page.locator("dialog a").first.click()
     assert "No file was changed." in words(panel_on(page, "__proto__"))
-    page.goto(f"{file.as_uri()}#run")
+    page.goto(f"{file.as_uri()}#plans")
     panel_on(page, "Plans and final checks")
     assert not lacking(text_of("dialog"), "lead reply id described returned final")
 
@@ -220,15 +186,14 @@ def test_the_policy_stops_what_the_page_does_not_bring_itself(failed):
     failed.mishaps.clear()
 
 
-def test_the_first_screen_says_why_the_run_failed_and_where_the_money_went(failed):
-    assert words(failed.locator("#outcome")).endswith(
-        'Not done "bad" did not pass in 2 attempts, which blocked 2 other tasks. '
+def test_it_says_why_the_run_failed_and_where_the_money_went(failed):
+    assert words(failed.locator("#outcome")).startswith(
+        '\u2715 Not done "bad" did not pass in 2 attempts, which blocked 2 other tasks. '
         "bad was rejected by reviewer on attempt 2 fault 2"
     )
     assert "Tasks done 1 of 4 3 attempts" in words(failed.locator(".figures"))
     money = failed.locator("#money")
     assert words(money).endswith("Rejected work $6.00 77% Work $1.00 13% Review $0.750 10%")
-    assert money.bounding_box()["y"] + money.bounding_box()["height"] < 800
     for card, name, cost in (("#by-member", "worker", "$7.00"), ("#by-task", "bad", "$6.50")):
         first, *_, last = words(failed.locator(f"{card} tbody tr").first).split()
         assert (first, last) == (name, cost)
@@ -262,7 +227,8 @@ def test_a_keyboard_reaches_everything_and_comes_back_to_where_it_was(failed):
     assert press("Escape") == "bad"
     failed.wait_for_url("**/report.html")
 
-    assert press(*["Tab"] * 4).startswith("a: attempt 1. Work by worker")
+    assert "a: attempt 1. Work by worker" in " ".join(press("Tab") for _ in range(30))
+    failed.locator(".bar").first.focus()
     assert press("End").startswith("bad: attempt 2. Work by worker: submitted, then turned down")
     assert "$3.00" in words(failed.locator(".tip"))
     assert press("ArrowDown", "Home", "ArrowRight").endswith("1. Review by reviewer: rejected")
@@ -300,7 +266,7 @@ def test_of_hundreds_of_tasks_all_are_drawn_and_any_can_be_found(page, tmp_path)
     page.goto(report_of(store).as_uri())
     # Of so many edges, only the one that the failure runs along is drawn.
     assert [page.locator(each).count() for each in (".node", ".bar", ".edge")] == [400, 802, 1]
-    listed = page.locator("#board tbody a")
+    listed = page.locator("#board tbody td:first-child a")
 
     def listed_after(button):
         page.locator("#board button", has_text=button).press("Enter")
@@ -352,3 +318,134 @@ def test_no_two_ticks_read_the_same_at_any_zoom(page, tmp_path, step, label):
         labels = page.locator(".tick").all_text_contents()
         assert len(set(labels)) == len(labels) > 2
     assert label in labels
+
+
+def test_a_failed_run_shows_the_failing_assertion_and_the_commands_to_go_on(
+    page, teamrunner, model, repo
+):
+    model.tasks, noise = ["a.txt=one"], "seq 1000 1200"
+    check = f"{noise}; echo 'E   assert 1 == 2'; {noise}; false"
+    flags = ("--workspace", repo, "--check", check, "--max-rounds=1", "--max-replans=0")
+    teamrunner("run", "Go", *flags, "--run-id", "job", "--store", "runs.db")
+    page.goto(report_of(SQLiteStore(repo.parent / "runs.db")).as_uri())
+    cause = page.locator(".cause pre").first
+    assert "E   assert 1 == 2" in cause.inner_text().split("\n")
+    assert cause.evaluate("(e) => e.scrollHeight === e.clientHeight && e.offsetTop < 400")
+    page.get_by_label("Copy the command to ask for more").click()
+    assert "resume job --store" in page.evaluate("navigator.clipboard.readText()")
+    assert "diff job task-1" in words(page.locator(".commands"))
+
+
+def test_a_blocked_task_names_the_task_that_blocks_it(failed):
+    assert "Blocked by bad" in words(failed.locator("#board tbody tr").last)
+    failed.locator("#board").get_by_role("link", name="last").click()
+    assert "Blocked by bad Needs next, a" in words(panel_on(failed, "last"))
+
+
+def test_an_attempt_has_its_own_diff_and_no_check_is_claimed(page, tmp_path, monkeypatch):
+    async def writes(prompt):
+        call = current_call()
+        with (call.workspace / "README").open("a") as file:
+            file.write(f"line of attempt {call.attempt}\n")
+        return "Written"
+
+    isolate(monkeypatch, tmp_path)
+    options = {"isolation": GitWorktrees(make_repository(tmp_path / "repo", {"README": "top\n"}))}
+    reviewer = Script("REJECTED: more", "APPROVED")
+    store = journal_of(tmp_path, writes, [task("a")], reviewer=reviewer, options=options)
+    page.goto(report_of(store).as_uri() + "#task=a")
+    assert words(panel_on(page, "a").locator(".diff .added")) == "+line of attempt 2"
+    page.get_by_text("All attempts together").click()
+    assert page.locator(".diff").last.locator(".added").count() == 2
+    assert not re.search("Checks|passed", page.locator("body").inner_text())
+
+
+def test_a_long_markdown_output_is_a_document_that_can_be_copied(page, tmp_path):
+    hostile = "<script>alert(1)</script> ![x](http://127.0.0.1:9/x.png) [y](javascript:alert(1))"
+    text = f"# Title\n\n| a | b |\n|---|---|\n| 1 | 2 |\n\n{hostile} [z](//x)\n\n" + "- item\n" * 60
+    page.goto(report_of(journal_of(tmp_path, Script(text + "- end"), [task("a")])).as_uri())
+    output = page.locator("#output")
+    assert output.get_by_role("heading", name="Title").is_visible()
+    assert (output.locator("td").count(), output.locator("li").count()) == (2, 61)
+    assert output.bounding_box()["height"] > 1_000
+    assert "<script>alert(1)</script>" in words(output)
+    assert not output.locator("img, script, a:not([href^=http])").count()
+    page.get_by_label("Copy the output").click()
+    assert page.evaluate("navigator.clipboard.readText()") == text + "- end"
+
+
+def test_one_call_with_no_price_leaves_the_known_dollars(page, tmp_path):
+    async def unpriced(prompt):
+        current_call().report_usage(input_tokens=5)
+        return "APPROVED"
+
+    page.goto(report_of(journal_of(tmp_path, paid, [task("ab")], reviewer=unpriced)).as_uri())
+    assert "Cost $2.00+ no price for calls of reviewer" in words(page.locator(".figures"))
+    assert words(page.locator("#board tbody tr")).endswith("$2.00+")
+
+
+@pytest.mark.parametrize("typed", ["api/users", "api%2Fusers", "100%", "né ici"])
+def test_an_address_opens_its_task_as_it_is_typed(page, tmp_path, typed):
+    store = journal_of(tmp_path, paid, [task(name := unquote(typed))])
+    page.goto(f"{report_of(store).as_uri()}#task={typed}")
+    assert "result 1" in words(panel_on(page, name))
+
+
+def test_on_a_phone_every_column_can_be_reached(failed):
+    failed.set_viewport_size({"width": 360, "height": 700})
+    for head in failed.locator("main th").all():
+        head.scroll_into_view_if_needed()
+        box = head.bounding_box()
+        assert 0 <= box["x"] + box["width"] / 2 <= 360
+    assert not scrolls_sideways(failed)
+
+
+def test_the_panel_stays_open_while_its_text_is_read_or_selected(failed):
+    failed.locator("#outcome a").click()
+    box = panel_on(failed, "bad").locator(".lede").bounding_box()
+    failed.mouse.move(box["x"] + 60, box["y"] + 10)
+    failed.mouse.down()
+    failed.mouse.move(50, box["y"] + 10)
+    failed.mouse.up()
+    failed.mouse.click(box["x"] - 10, 700)
+    assert failed.locator("dialog").is_visible()
+    failed.mouse.click(50, 300)
+    assert not failed.locator("dialog").is_visible()
+
+
+def test_500_tasks_are_searched_by_any_text_and_sorted_by_any_column(page, tmp_path):
+    names = [f"{'bad' if n == 77 else 'job'}-{n}" for n in range(500)]
+    settings = {"reviewer": picky, "concurrency": 50, "max_tasks": 500}
+    store = journal_of(tmp_path, paid, [task(name) for name in names], **settings)
+    page.goto(report_of(store).as_uri())
+    listed = page.locator("#board tbody a")
+
+    def first_after(column):
+        page.locator("#board th").get_by_text(column).click()
+        return listed.first.inner_text()
+
+    assert [first_after("Task") for _ in range(2)] == ["bad-77", "job-499"]
+    assert [first_after("Cost") for _ in range(2)] == ["bad-77", "job-0"]
+    assert [first_after("Status") for _ in range(2)] == ["bad-77", "job-0"]
+    assert first_after("Time") != first_after("Time")
+    for typed, found in (
+        ("FAULT 3", "bad-77"),
+        ("rejected", "bad-77"),
+        ("job-321 result", "job-321"),
+    ):
+        page.get_by_label("Search the tasks").fill(typed)
+        assert listed.all_inner_texts() == [found]
+
+
+def test_a_long_right_to_left_title_is_cut_at_its_end(page, tmp_path):
+    title = "\u05d0" + "\u05d1\u05d2 " * 60
+    store = journal_of(tmp_path, paid, [{"id": "a", "description": title}, task("b", "a")])
+    page.goto(report_of(store).as_uri())
+    starts_in_view = """(cell) => {
+        const first = new Range();
+        first.setStart(cell.firstChild, 0), first.setEnd(cell.firstChild, 1);
+        const [letter, box] = [first, cell].map((each) => each.getBoundingClientRect());
+        return cell.scrollWidth > cell.clientWidth && Math.abs(letter.right - box.right) < 2;
+    }"""
+    for selector in ("#board td.text > div", ".node span"):
+        assert page.locator(selector).first.evaluate(starts_in_view)

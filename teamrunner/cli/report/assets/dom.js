@@ -1,7 +1,5 @@
 // Making elements. Text only ever becomes a text node or an attribute, and is never parsed.
 
-const run = JSON.parse(document.getElementById("facts").textContent);
-
 function filled(element, classes, parts) {
   if (classes.length) element.setAttribute("class", classes.join(" "));
   for (const part of parts.flat(Infinity)) {
@@ -39,13 +37,75 @@ function section(id, title, tools, ...content) {
 // Long text scrolls, so a keyboard has to be able to reach it.
 const block = (text, kind = "prose") => h(`pre.${kind}`, { tabindex: 0 }, text);
 
+function copyButton(text, name) {
+  const button = h("button.copy", { type: "button", "aria-label": `Copy ${name}`, "aria-live": "polite" }, "Copy");
+  const say = (word) => {
+    button.textContent = word;
+    setTimeout(() => (button.textContent = "Copy"), 2000);
+  };
+  const copy = async () => navigator.clipboard.writeText(text);
+  return filled(button, [], [{ click: () => copy().then(() => say("Copied"), () => say("Select it to copy")) }]);
+}
+
+// A node of Markdown is text, or a tag with its attributes and children. Python chose the tags.
+function marked(node) {
+  if (typeof node === "string") return node;
+  const [tag, attributes, ...children] = node;
+  if (tag === "pre") return h("div.snippet", block(children[0], "code"), copyButton(children[0], "the code"));
+  if (/^h\d$/.test(tag)) return h(`p.${tag}`, { role: "heading", "aria-level": 2 + Number(tag[1]), dir: "auto" }, children.map(marked));
+  const element = h(tag, attributes, /^(p|[ou]l|t[dh])$/.test(tag) && { dir: "auto" }, children.map(marked));
+  return tag === "table" ? h("div.scroller", { tabindex: 0 }, element) : element;
+}
+
+const documentOf = (text, nodes) => (nodes ? h("div.document", nodes.map(marked)) : h("pre.plain", text));
+
+// Puts `fresh` in the place of `old`, as the reader left that: opened, scrolled and focused.
+function swap(old, fresh) {
+  const all = (root, selector) => [...root.querySelectorAll(selector)];
+  const reachable = "a, button, summary, [tabindex], [role=button]";
+  const opened = all(old, "details").map((each) => each.open);
+  const scrolled = all(old, ".scroller, pre").map((each) => [each.scrollLeft, each.scrollTop]);
+  const focus = old.contains(document.activeElement) ? all(old, reachable).indexOf(document.activeElement) : -1;
+  old.replaceWith(fresh);
+  opened.forEach((open, n) => fresh.querySelectorAll("details")[n]?.show(open));
+  all(fresh, ".scroller, pre").forEach((each, n) => scrolled[n]?.some(Boolean) && each.scrollTo(...scrolled[n]));
+  const target = focus >= 0 && all(fresh, reachable)[focus];
+  if (target) target.tabIndex = 0;
+  if (target) target.focus({ preventScroll: true });
+}
+
+const isSelected = (element) => !getSelection().isCollapsed && getSelection().containsNode(element, true);
+
+// Keeps `parent`'s children in step with `parts`, each a name, what it shows, and how to make it.
+// One is made again only when that has changed, and never while text in it is selected.
+function reconcile(parent, parts) {
+  const old = new Map([...parent.children].map((child) => [child.partName, child]));
+  let place = parent.firstElementChild;
+  const names = new Set(parts.map(([name]) => name));
+  for (const [name, child] of old) {
+    if (names.has(name)) continue;
+    if (child === place) place = place.nextElementSibling;
+    child.remove();
+  }
+  for (const [name, shows, make] of parts) {
+    const key = JSON.stringify(shows);
+    const had = old.get(name);
+    if (had && had === place) place = place.nextElementSibling;
+    else if (had) parent.insertBefore(had, place);
+    if (had && (had.partKey === key || isSelected(had))) continue;
+    const element = Object.assign(make() || h("div", { hidden: "" }), { partName: name, partKey: key });
+    if (!had) parent.insertBefore(element, place);
+    else if (had !== element) swap(had, element);
+  }
+}
+
 // What is inside is made when it is first opened.
 function disclosure(summary, content, open = false) {
   const element = h("details", h("summary", summary));
   const fill = () => element.childElementCount === 1 && filled(element, [], [content()]);
   element.addEventListener("toggle", fill);
-  element.open = open;
-  if (open) fill();
+  element.show = (shown) => (element.open = shown) && fill();
+  element.show(open);
   return element;
 }
 

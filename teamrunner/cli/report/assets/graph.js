@@ -77,7 +77,7 @@ function graphNode({ task, x, y }, size) {
   return h(
     `div.node.${size.look}.${tone}`,
     { role: "button", "aria-label": `${task.id}: ${task.status}`, style },
-    size.look !== "cell" && [h("b", h("i", MARKS[tone]), task.replacedBy.length ? [h("s", task.id), " replaced"] : task.id), h("span", brief(task.description, 60))],
+    size.look !== "cell" && [h("b", h("i", MARKS[tone]), task.replacedBy.length ? [h("s", task.id), " replaced"] : task.id), h("span", { dir: "auto" }, brief(task.description, 60))],
   );
 }
 
@@ -96,9 +96,9 @@ function sizeOf(columns, wraps) {
 }
 
 function graph() {
-  if (!run.tasks.length) return null;
   const edgeCount = sum(run.tasks, (task) => sourcesOf(task).length);
-  const routed = run.tasks.length <= MAX_BOXES && edgeCount > 0;
+  if (!edgeCount) return null;
+  const routed = run.tasks.length <= MAX_BOXES;
   const { nodes, columns } = arrange(routed);
   const size = sizeOf(columns, !routed);
   const { width, height } = place(columns, size, !routed);
@@ -122,9 +122,7 @@ function graph() {
     open: ({ task }) => (location.hash = addressOf(task)),
     point: (node) => lit.replaceChildren(...(node ? touching(node) : []).map((route) => edge(route, size, ".lit"))),
   });
-  const note = !edgeCount
-    ? "No task waits for another"
-    : whole ? "Each task waits for those that lead to it from the left" : `${number(edgeCount)} in all; point at a task to see its own`;
+  const note = whole ? "Each task waits for those that lead to it from the left" : `${number(edgeCount)} in all; point at a task to see its own`;
   const statuses = [...new Set(run.tasks.map((task) => task.status))];
   const legend = size.look === "cell" && h("ul.legend", statuses.map((status) => h("li", h(`i.swatch.cell.${toneOf(status)}`), status)));
   return section("graph", "Dependencies", h("span.muted", note), h("div.scroller", plot), legend);

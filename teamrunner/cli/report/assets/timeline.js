@@ -7,6 +7,8 @@ const STOPS = {
   budget: "out of budget", timeout: "out of time", cancelled: "cancelled", error: "an error",
 };
 
+let zoom = 1;
+
 const spanName = (span) =>
   span.task ? `${span.task.id}: ${span.redo ? "redo of " : ""}attempt ${span.attempt}` : ACTIVITIES[span.kind];
 const spanSummary = (span) =>
@@ -25,7 +27,7 @@ function bar(span, rowHeight) {
   return h(
     `div.bar.${look}.is-${span.outcome}${labelled ? ".labelled" : ""}`,
     { role: "button", "aria-label": `${spanName(span)}. ${spanSummary(span)}`, style },
-    labelled && h("span", span.task?.id ?? span.kind),
+    labelled && h("span", { dir: "auto" }, span.task?.id ?? span.kind),
   );
 }
 
@@ -61,13 +63,13 @@ function timeline() {
     const style = { height: `${Math.max(rowsOf(member) * rowHeight, MAX_ROW)}px` };
     const lane = h("div.lane", { style, role: "group", "aria-label": member.id });
     for (const span of member.spans) marks.set(lane.appendChild(bar(span, rowHeight)), span);
-    names.append(h("div.lane", { style, title: member.id }, h("span", member.id)));
+    names.append(h("div.lane", { style, title: member.id }, h("span", { dir: "auto" }, member.id)));
     plot.append(lane);
   }
   for (const pause of run.pauses) plot.append(h("div.pause", { style: { left: share(pause.at, run.seconds) } }));
 
   const scroller = h("div.scroller", plot);
-  let zoom = 1;
+  plot.style.width = `${100 * zoom}%`;
   const drawAxis = () => axis.replaceChildren(...ticks(Math.max(2, (zoom * scroller.clientWidth) / 100)));
   const zoomBy = (factor) => () => {
     const middle = (scroller.scrollLeft + scroller.clientWidth / 2) / scroller.scrollWidth;
@@ -76,7 +78,8 @@ function timeline() {
     scroller.scrollLeft = middle * scroller.scrollWidth - scroller.clientWidth / 2;
     drawAxis();
   };
-  new ResizeObserver(drawAxis).observe(scroller);
+  const resizing = new ResizeObserver(() => (scroller.isConnected ? drawAxis() : resizing.disconnect()));
+  resizing.observe(scroller);
 
   const lanes = members.map((member) => member.spans);
   const keys = ["ArrowLeft", "ArrowRight", "ArrowUp", "ArrowDown"];

@@ -1,22 +1,24 @@
 // Numbers and names as the page shows them, and the links between the facts.
 
-for (const owner of [...run.tasks, ...run.members]) owner.spans = [];
-for (const task of run.tasks) task.dependents = [];
-for (const span of run.spans) {
-  span.task = run.tasks[span.task];
-  span.member = run.members[span.member];
-  span.seconds = span.end - span.start;
-  span.task?.spans.push(span);
-  span.member.spans.push(span);
-}
-for (const task of run.tasks) {
-  task.needs = task.needs.map((place) => run.tasks[place]);
-  task.replacedBy = task.replacedBy.map((place) => run.tasks[place]);
-  for (const needed of task.needs) needed.dependents.push(task);
-  for (const replacement of task.replacedBy) (replacement.replaces ??= []).push(task);
-}
-for (const owner of [...run.tasks, ...run.members]) {
-  owner.seconds = sum(owner.spans, (span) => span.seconds);
+let run = null;
+
+function adopt(facts) {
+  // The details of a call that has ended are sent once.
+  facts.spans.forEach((span, n) => (span.details ??= run.spans[n].details));
+  run = facts;
+  for (const owner of [...run.tasks, ...run.members]) owner.spans = [];
+  for (const task of run.tasks) task.dependents = [];
+  run.spans.forEach((span, place) => {
+    Object.assign(span, { place, task: run.tasks[span.task], member: run.members[span.member], seconds: span.end - span.start });
+    span.task?.spans.push(span);
+    span.member.spans.push(span);
+  });
+  for (const task of run.tasks) {
+    for (const name of ["needs", "replacedBy", "blockedBy"]) task[name] = (task[name] ?? []).map((place) => run.tasks[place]);
+    for (const needed of task.needs) needed.dependents.push(task);
+    for (const replacement of task.replacedBy) (replacement.replaces ??= []).push(task);
+  }
+  for (const owner of [...run.tasks, ...run.members]) owner.seconds = sum(owner.spans, (span) => span.seconds);
 }
 
 const ACTIVITIES = {
@@ -26,6 +28,7 @@ const ACTIVITIES = {
   wasted: "Rejected work",
   tests: "Blind tests",
   check: "Checks",
+  record: "Recording the change",
   review: "Review",
   land: "Landing",
   output: "Writing the output",
@@ -38,6 +41,7 @@ const OUTCOMES = {
   work: { ok: "submitted" },
   tests: { ok: "written" },
   check: { ok: "passed", rejected: "failed" },
+  record: { ok: "recorded" },
   review: { ok: "approved", failed: "no verdict" },
   land: { ok: "landed", rejected: "could not land" },
   output: { ok: "written" },
@@ -47,7 +51,7 @@ const TONES = {
   ok: "good", failed: "bad", cut: "warn", open: "busy",
   done: "good", rejected: "bad", blocked: "warn", interrupted: "warn", waiting: "warn",
   "to do": "idle", replaced: "idle",
-  Done: "good", "Not done": "bad", Interrupted: "warn", Waiting: "warn",
+  Done: "good", "Not done": "bad", Interrupted: "warn", Waiting: "warn", Answered: "warn",
 };
 const MARKS = { good: "\u2713", bad: "\u2715", warn: "!", busy: "\u25cf", idle: "\u25cb" };
 const DOT = " \u00b7 ";
@@ -82,7 +86,7 @@ function dollars({ usd = 0, unpriced }) {
 }
 
 // Dollars where prices are known, else tokens, else calls.
-const MEASURE = { usd: "Cost", tokens: "Tokens", calls: "Calls" }[run.measure];
+const measureName = () => ({ usd: "Cost", tokens: "Tokens", calls: "Calls" })[run.measure];
 const amountOf = (owner) => owner.spend[run.measure] ?? 0;
 const amount = (owner) => (run.measure === "usd" ? dollars(owner.spend) : number(amountOf(owner)));
 const spent = ({ spend }) => [spend.tokens && counted(spend.tokens, "token"), spend.usd && dollars(spend)];
@@ -98,5 +102,8 @@ const badge = (word, tone = toneOf(word)) =>
 const swatch = (activity) => h(`i.swatch.${activity}`);
 const addressOf = (task) => `#task=${encodeURIComponent(task.id)}`;
 const taskLink = (task) => h("a.id", { href: addressOf(task) }, task.id);
+const taskLinks = (tasks = []) => tasks.flatMap((task, n) => [n > 0 && ", ", taskLink(task)]);
+const dateOf = (seconds) => new Date(seconds * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+const capital = (text) => text[0].toUpperCase() + text.slice(1);
 const meter = (part, whole) => h("span.meter", h("i", { style: { width: share(part, whole) } }));
 
