@@ -83,8 +83,6 @@ class ScriptedModel:
     async def complete(self, request):
         call = tr.current_call()
         step = sum(message.role == "assistant" for message in request.messages)
-        if step == 0 and call.task and call.task.id == "changelog":
-            await call.ask("Should the changelog call the default page size a breaking change?")
         reply = self._reply(call, step)
         dice = zlib.crc32(f"{call.task and call.task.id} {call.role} {step}".encode()) % 100
         words = reply.text.split(" ")
@@ -112,7 +110,10 @@ class ScriptedModel:
         if step == 2:
             return Message("assistant", f"I wrote {path}, and left the other callers as they were.")
         tool, arguments = "read", {"path": "search.py"}
-        if step == 1:
+        if call.task.id == "changelog":
+            question = "Should the changelog call the default page size a breaking change?"
+            tool, arguments = "ask_user", {"question": question}
+        elif step == 1:
             tool, arguments = "write", {"path": path, "content": versions[call.attempt - 1]}
         return Message("assistant", "", (ToolCall(f"call-{step}", tool, json.dumps(arguments)),))
 
@@ -129,7 +130,7 @@ def make_runner(folder, max_rounds=3):
     tests = tr.CommandCheck(f"{shlex.quote(Path(sys.executable).name)} -m unittest")
     runner = tr.TeamRunner.with_agent(
         tr.AgentTeam("search", config),
-        tr.Agent(ScriptedModel()),
+        tr.Agent(ScriptedModel(), ask_user=True),
         repository,
         isolation=tr.GitWorktrees(repository),
         checks=[tests],

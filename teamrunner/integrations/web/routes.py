@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from importlib.metadata import version
 from typing import Annotated, Any, Literal
 
+import anyio
 from fastapi import Depends, FastAPI, Header, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
@@ -232,6 +233,8 @@ async def _as_sse(events: AsyncIterator[ev.Event]) -> AsyncIterator[bytes]:
                         {k: v for k, v in json.loads(data).items() if k not in private}
                     )
                 yield f"id: {event.seq}\nevent: {event.type}\ndata: {data}\n\n".encode()
+                # Or a backlog would all be written to a follower that has left.
+                await anyio.lowlevel.checkpoint()
     except TeamRunnerError as error:
         refusal_of(error)  # The stream ends, and its follower hears why when it comes back.
 

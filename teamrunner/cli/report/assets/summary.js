@@ -17,7 +17,7 @@ function masthead() {
 // Each line says what it is for, and has a command unless that is all there is to say.
 function commands(lines) {
   const line = ([words, command]) =>
-    h("li", h("span", capital(words)), command ? [h("code", command), copyButton(command, `the command ${words}`)] : ".");
+    h("li", h("span", capital(words).split("`").map((part, n) => (n % 2 ? h("span.id", part) : part))), command ? [h("code", command), copyButton(command, `the command ${words}`)] : ".");
   return lines.length > 0 && h("ul.commands", lines.map(line));
 }
 
@@ -42,7 +42,7 @@ function outcome() {
     rest.length > 0 && disclosure(`${number(rest.length)} more`, () => rest.map(cause)),
     run.warnings.length > 0 &&
       disclosure(counted(run.warnings.length, "warning"), warnings, run.warnings.length <= 2),
-    commands(run.next),
+    !(isLive && run.label === "Waiting") && commands(run.next),
   );
 }
 
