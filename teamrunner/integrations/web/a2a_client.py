@@ -12,7 +12,7 @@ import anyio
 import httpx
 from a2a import types as a2a
 from a2a.client import A2ACardResolver, A2AClientError, Client, ClientConfig, ClientFactory
-from a2a.utils.errors import A2AError, TaskNotFoundError
+from a2a.utils.errors import A2AError, InternalError, TaskNotFoundError
 from google.protobuf.json_format import MessageToDict
 
 from teamrunner.agents.command import served_call
@@ -213,11 +213,11 @@ class _Conversation:
         return await self._tried(get, TRIES)
 
     async def _tried(self, request: Callable[[], Awaitable[T]], tries: int) -> T:
-        """An agent that cannot be reached ends the run, which uses no attempt and can resume."""
+        """An agent that is away or busy ends the run, which uses no attempt and can resume."""
         while True:
             try:
                 return await request()
-            except (A2AClientError, TimeoutError) as error:
+            except (A2AClientError, InternalError, TimeoutError) as error:
                 if not (tries := tries - 1):
                     why = cut(describe(error), _MAX_ERROR_CHARS)
                     raise FatalError(f"cannot reach {self._name}: {why}") from None

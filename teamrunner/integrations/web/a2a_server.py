@@ -2,8 +2,9 @@
 
 import json
 import time
+from collections import Counter
 from collections.abc import AsyncGenerator, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from hashlib import sha256
 from importlib.metadata import version
@@ -53,9 +54,9 @@ _STATES = {
 }
 
 
-def add_a2a(api: FastAPI, runs: TenantRuns) -> None:
-    routes = create_jsonrpc_routes(_Handler(runs), "/a2a", _Context(), enable_v0_3_compat=True)
-    api.router.routes += routes
+def add_a2a(api: FastAPI, runs: TenantRuns, max_waiting: int) -> None:
+    handler = _Handler(runs, max_waiting)
+    api.router.routes += create_jsonrpc_routes(handler, "/a2a", _Context(), enable_v0_3_compat=True)
 
     @api.get(AGENT_CARD_WELL_KNOWN_PATH)
     async def agent_card(request: Request) -> dict[str, Any]:
@@ -104,19 +105,25 @@ def _as_a2a_errors() -> Iterator[None]:
 
 
 class _Handler(RequestHandler):
-    def __init__(self, runs: TenantRuns) -> None:
-        self._runs, self._store = runs, runs.store
+    def __init__(self, runs: TenantRuns, max_waiting: int) -> None:
+        self._runs, self._store, self._max_waiting = runs, runs.store, max_waiting
+        self._waiting: Counter[str] = Counter()
 
     async def on_message_send(
         self, params: a2a.SendMessageRequest, context: ServerCallContext
     ) -> a2a.Task:
         tenant, pause = context.state["caller"], _LEAST_PAUSE_SECONDS
-        with _as_a2a_errors():
+        at_once = (
+            params.configuration.return_immediately or self._waiting[tenant] >= self._max_waiting
+        )
+        self._waiting[tenant] += 1
+        with _as_a2a_errors(), ExitStack() as leaving:
+            leaving.callback(self._waiting.__isub__, Counter([tenant]))
             key = await self._take(tenant, params)
             while (run := await self._awake(tenant, key)).stop_reason is None:
                 # A server does not stop while a request is open, nor end one whose caller has left.
                 is_over = AppStatus.should_exit or await context.state["request"].is_disconnected()
-                if is_over or params.configuration.return_immediately:
+                if is_over or at_once:
                     break
                 await anyio.sleep(pause := min(pause * 1.2, _MOST_PAUSE_SECONDS))
             return await self._task(run)
@@ -204,9 +211,11 @@ class _Handler(RequestHandler):
         return message.task_id
 
     async def _start(self, tenant: str, key: str, goal: str, message: a2a.Message) -> None:
+        digest = sha256(message.SerializeToString(deterministic=True)).hexdigest()[:32]
         with suppress(UnknownRunError):
-            if (await self._runs.find(tenant, key)).goal == goal:
-                return
+            if (await self._runs.find(tenant, key)).metadata.get("message") != digest:
+                raise errors.InvalidParamsError("another message has had this messageId")
+            return
         files = [_file_of(part) for part in message.parts if not part.HasField("text")]
         labels = {"context_id": checked_id("contextId", message.context_id or key)}
         # A conversation goes on from its last task that is over.
@@ -214,7 +223,7 @@ class _Handler(RequestHandler):
             said = answer_of(await self._store.result(run.run_id))
             earlier = f"{fence('earlier-goal', run.goal)}\n\n{fence('earlier-answer', said)}"
             files.append(Attachment(earlier.encode(), "text/plain", "the conversation so far"))
-        await self._runs.start(tenant, key, goal, files, labels)
+        await self._runs.start(tenant, key, goal, files, labels | {"message": digest})
 
     # What it is told
 
@@ -272,7 +281,7 @@ def _state_of(run: RunInfo) -> a2a.TaskState:
 def _refuse_ended(run: RunInfo) -> None:
     if run.status == "ended":
         raise errors.UnsupportedOperationError(
-            "the task has ended; get it, or send a message with its contextId and no taskId"
+            "the task has ended, and takes no message; GetTask gives its outcome"
         )
 
 

@@ -22,7 +22,7 @@ class TeamApp:
         self._runs = runs
         self._api = api_for(runs, authenticate, max_streams)
         self._api.router.lifespan_context = self.lifespan
-        add_a2a(self._api, runs)
+        add_a2a(self._api, runs, max_streams)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._runs.open()
@@ -64,7 +64,7 @@ def app(
         options: From a tenant's name to keywords of `run_until_done`, such as its own `workspace`.
             Left out, `context` is that name.
         max_runs: The most runs of one tenant in this process. Past it, a start gets a 429.
-        max_streams: The same for its event streams and A2A requests.
+        max_streams: The same for its open streams.
 
     Raises:
         TeamConfigError: The runner has no store, or an argument is of the wrong kind.

@@ -2,20 +2,22 @@
 
 import json
 import logging
+import math
 from abc import ABC, abstractmethod
+from base64 import b64decode
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from importlib.metadata import version
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import anyio
 from fastapi import Depends, FastAPI, Header, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
-from pydantic import Base64Bytes, BaseModel, ConfigDict, Field, StrictBool
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictBool
 from sse_starlette import EventSourceResponse
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from teamrunner.calls.log import logger
 from teamrunner.core import events as ev
@@ -43,8 +45,8 @@ MAX_NAME_CHARS = 99
 MAX_BODY_BYTES, MAX_UPLOAD_BYTES = 2_000_000, 70_000_000
 # A follower that takes nothing for this long is dropped, and can come back with its last id.
 SEND_SECONDS = 30
-# What events say of the server: its folders and its PATH.
-_PRIVATE = {ev.RunStarted: ("verification", "workspace"), ev.RunResumed: ("revision",)}
+# What events say of the server: its folders, its PATH and its own notes.
+_PRIVATE = {ev.RunStarted: ("verification", "workspace", "metadata"), ev.RunResumed: ("revision",)}
 
 
 class TooManyError(TeamRunnerError):
@@ -88,6 +90,11 @@ class Runs(ABC):
 # Bodies
 
 
+def _from_base64(text: object) -> bytes:
+    # Pydantic's own type passes over what is not base64, and so would change the file.
+    return b64decode("".join(str(text).split()), validate=True)
+
+
 class _Body(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
@@ -95,7 +102,7 @@ class _Body(BaseModel):
 class File(_Body):
     name: str = ""
     media_type: str = Field(examples=["image/png"])
-    data: Base64Bytes
+    data: Annotated[bytes, BeforeValidator(_from_base64)] = Field(description="In plain base64.")
 
 
 class Start(_Body):
@@ -182,6 +189,7 @@ def api_for(runs: Runs, authenticate: Authenticate, max_streams: int) -> FastAPI
     async def show(run: Run) -> RunDetail:
         """Give a run's status, its open questions and, once it has ended, its result."""
         result = await store.result(run.run_id) if run.status == "ended" else None
+        result = result and result.model_copy(update={"metadata": {}})
         questions = [] if result else await store.questions(run.run_id)
         return RunDetail(**summary(run), questions=questions, result=result)
 
@@ -197,7 +205,7 @@ def api_for(runs: Runs, authenticate: Authenticate, max_streams: int) -> FastAPI
         if run.status == "ended" and not await anext(store.follow(run.run_id, last_event_id), None):
             return Response(status_code=204)
         events = store.follow(run.run_id, last_event_id)
-        return EventSourceResponse(_as_sse(events), send_timeout=SEND_SECONDS)
+        return EventSourceResponse(_as_sse(events))
 
     @api.post("/runs/{run_id}/answers/{question_id}", status_code=204)
     async def answer(run: Run, question_id: str, body: Approval | Reply) -> None:
@@ -280,30 +288,52 @@ class _Door:
         # Anything else, such as False or "", must not become one tenant that all strangers share.
         if len(checked_id("the tenant that authenticate gave", tenant)) > MAX_NAME_CHARS:
             raise TeamConfigError(f"a tenant's name has at most {MAX_NAME_CHARS} characters")
-        last = scope["path"].rpartition("/")[2]
-        streams = last in ("events", "a2a")
-        limit = MAX_UPLOAD_BYTES if request.method == "PUT" or last == "a2a" else MAX_BODY_BYTES
-        if refusal := self._refusal(request, limit, self._streams[tenant] if streams else 0):
-            return await _refusal(*refusal)(scope, receive, send)
-        limited = RequestBodyLimitMiddleware(self._app, limit)
-        self._streams[tenant] += streams
-        try:
-            return await limited({**scope, "teamrunner.tenant": tenant}, receive, send)
-        finally:
-            self._streams[tenant] -= streams
-            if not self._streams[tenant]:
-                del self._streams[tenant]
+        is_upload = request.method == "PUT" or scope["path"].endswith("/a2a")
+        limit = MAX_UPLOAD_BYTES if is_upload else MAX_BODY_BYTES
+        if refusal := _refusal_by_headers(request, limit):
+            return await refusal(scope, receive, send)
+        streaming = False
 
-    def _refusal(
-        self, request: Request, limit: int, streams: int
-    ) -> tuple[Literal[413, 415, 429], str] | None:
-        size, kind = (request.headers.get(f"content-{name}", "") for name in ("length", "type"))
-        if size.isdecimal() and int(size[:20]) > limit:
-            return 413, f"the body has over {limit:,} bytes"
-        # Any site can have a browser post a form with its user's cookies, but never JSON.
-        is_json = kind.partition(";")[0].strip().lower().endswith(("/json", "+json"))
-        if request.method == "POST" and "origin" in request.headers and not is_json:
-            return 415, "a browser must send Content-Type: application/json"
-        if streams >= self._max_streams:
-            return 429, f"you have {self._max_streams:,} streams open, which is the most"
-        return None
+        async def watched(message: Message) -> None:
+            nonlocal streaming, refusal
+            if b"text/event-stream" in dict(message.get("headers", ())).get(b"content-type", b""):
+                if self._streams[tenant] < self._max_streams:
+                    streaming, self._streams[tenant] = True, self._streams[tenant] + 1
+                else:
+                    refusal = _refusal(
+                        429, f"you have {self._max_streams:,} streams open, the most"
+                    )
+            elif message.get("status") == 413:
+                refusal = _too_large(limit)
+            if refusal:
+                answering.cancel()
+            else:
+                answering.deadline = anyio.current_time() + SEND_SECONDS
+                await send(message)
+                answering.deadline = math.inf
+
+        try:
+            with anyio.CancelScope() as answering:
+                limited = RequestBodyLimitMiddleware(self._app, limit)
+                await limited({**scope, "teamrunner.tenant": tenant}, receive, watched)
+        finally:
+            if streaming:
+                self._streams -= Counter([tenant])
+        return await refusal(scope, receive, send) if refusal else None
+
+
+def _refusal_by_headers(request: Request, limit: int) -> Response | None:
+    size, kind = (request.headers.get(f"content-{name}", "") for name in ("length", "type"))
+    if size.isdecimal() and int(size[:20]) > limit:
+        return _too_large(limit)
+    # Any site can have a browser post a form with its user's cookies, but never JSON.
+    must_be_json = size not in ("", "0") or (
+        request.method == "POST" and "origin" in request.headers
+    )
+    if must_be_json and not kind.partition(";")[0].strip().lower().endswith(("/json", "+json")):
+        return _refusal(415, "send JSON, with Content-Type: application/json")
+    return None
+
+
+def _too_large(limit: int) -> Response:
+    return _refusal(413, f"the body has over {limit:,} bytes")

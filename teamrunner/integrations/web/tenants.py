@@ -3,8 +3,8 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
@@ -14,8 +14,8 @@ import anyio
 
 from teamrunner.calls.log import logger
 from teamrunner.core.content import Attachment
-from teamrunner.core.errors import RunBusyError, TeamConfigError, describe
-from teamrunner.core.events import RunStopping
+from teamrunner.core.errors import FatalError, RunBusyError, TeamConfigError, describe
+from teamrunner.core.events import FollowedUp, RunStopping
 from teamrunner.core.limits import MAX_GOAL_CHARS, checked_id, checked_text
 from teamrunner.core.text import quote
 from teamrunner.integrations.web.routes import MAX_NAME_CHARS, Runs, TooManyError
@@ -112,29 +112,40 @@ class TenantRuns(Runs):
             await self.store.info(run_id)
         except UnknownRunError:
             await accounts.create(self.store, request.account or tenant)
-            with suppress(RunBusyError):
-                return await self._launch(tenant, request)
-        # It is a repeat, which must not undo a cancel. The first may not be stored yet.
+            with suppress(RunBusyError), _as_the_servers(but_for="attachment"):
+                await self._launch(tenant, request)
+        # It may be a repeat, which must not undo a cancel. The first may not be stored yet.
         if (first := await anext(self.store.follow(run_id), None)) is None:
             raise RunBusyError(f"the run {quote(key)} was being started or removed; try again")
         if self._labels(tenant).items() - getattr(first, "metadata", {}).items():
             raise RunBusyError(f"{quote(key)} is a run of another team; choose another id")
-        await anyio.to_thread.run_sync(request.check_is, first)
-        return None
+        try:
+            await anyio.to_thread.run_sync(request.check_is, first)
+        except TeamConfigError:
+            raise TeamConfigError(
+                f"the run {quote(key)} has another goal or other files; choose another id"
+            ) from None
 
     async def resume(self, tenant: str, run: RunInfo, message: str | None) -> None:
         if message is not None:
             message = checked_text("the message", message, MAX_GOAL_CHARS)
+            said = [e for e in await self.store.events(run.run_id) if isinstance(e, FollowedUp)]
+            if said and said[-1].message == message:
+                return  # It is a repeat, which must not be paid for again.
         request = self._request_for(tenant, run)
         unread = await self.store.unread(run.run_id) if run.status == "ended" else ()
-        if any(isinstance(each.message, RunStopping) for each in unread):
-            # A cancel that found the run stopped ends its next life, and this is the later word.
-            await Run(replace(request, reopen=True)).to_the_end()
-        await self._launch(tenant, replace(request, reopen=True, message=message))
+        try:
+            with _as_the_servers(but_for="follow-ups"):
+                # A cancel that found the run stopped would end its next life.
+                if any(isinstance(each.message, RunStopping) for each in unread):
+                    await Run(replace(request, reopen=True)).to_the_end()
+                await self._launch(tenant, replace(request, reopen=True, message=message))
+        except RunBusyError:
+            raise RunBusyError("the run is running; give it guidance, or cancel it") from None
 
     async def wake(self, tenant: str, run: RunInfo) -> None:
         """Resume a run that is `interrupted`, unless another has, or it must wait for room."""
-        with suppress(RunBusyError, TooManyError):
+        with suppress(RunBusyError, TooManyError), _as_the_servers():
             await self._launch(tenant, self._request_for(tenant, run))
 
     def _request_for(self, tenant: str, run: RunInfo) -> RunRequest:
@@ -146,7 +157,8 @@ class TenantRuns(Runs):
 
     def _request(self, tenant: str, goal: str | None, options: RunOptions) -> RunRequest:
         usual: RunOptions = {"account": tenant, "context": tenant}
-        return checked_request(self._setup, goal, {**usual, **options, "reopen": False})
+        with _as_the_servers(but_for="attachments; the most"):
+            return checked_request(self._setup, goal, {**usual, **options, "reopen": False})
 
     async def _launch(self, tenant: str, request: RunRequest) -> None:
         """Return once the run is stored and under way, or raise what kept it from opening."""
@@ -205,6 +217,17 @@ class TenantRuns(Runs):
                     _log("run_not_resumed", error, run_id=run.run_id)
                     resting[run.run_id] = now + _RETRY_SECONDS
             await anyio.sleep(_LOOK_SECONDS)
+
+
+@contextmanager
+def _as_the_servers(but_for: str | None = None) -> Iterator[None]:
+    """A mistake in the set-up is not the caller's to read, unless it is about what that sent."""
+    try:
+        yield
+    except TeamConfigError as error:
+        if but_for and but_for in str(error):
+            raise
+        raise FatalError(str(error)) from error
 
 
 def _run_id(tenant: str, key: str) -> str:

@@ -356,7 +356,7 @@ def test_an_attempt_has_its_own_diff_and_no_check_is_claimed(page, tmp_path, mon
     page.goto(report_of(store).as_uri() + "#task=a")
     assert words(panel_on(page, "a").locator(".diff .added")) == "+line of attempt 2"
     page.get_by_text("All attempts together").click()
-    assert page.locator(".diff").last.locator(".added").count() == 2
+    assert "+line of attempt 1 +line of attempt 2" in words(page.locator(".diff").nth(1))
     assert not re.search("Checks|passed", page.locator("body").inner_text())
 
 

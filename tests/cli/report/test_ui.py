@@ -8,7 +8,7 @@ import anyio
 import httpx
 import pytest
 
-from teamrunner import current_call
+from teamrunner import Question, current_call
 from tests.cli.report.runs import aside, journal_of, paid, panel_on, words
 from tests.support.model_server import Reply
 from tests.support.teams import task
@@ -75,6 +75,7 @@ def test_the_page_moves_with_a_run_and_keeps_the_readers_place(page, ui, teamrun
     page.locator("#outcome").get_by_text("Interrupted").wait_for()
     assert page.evaluate("getSelection().toString()") == "alpha"
     page.keyboard.press("Escape")
+    page.wait_for_url("**/?run=a")
     page.get_by_label("Search the tasks").fill("beta")
     free.set()
     process = teamrunner.start("resume", "a", "--store", "runs.db")
@@ -104,6 +105,40 @@ def test_a_question_of_a_python_program_is_answered_by_keyboard_on_a_phone(page,
     page.get_by_text("The run has its answers").wait_for()
     assert not page.get_by_role("button", name="Resume here").count()
     assert aside(anyio.run, store.unread, "job")[0].message.answer == "red"
+
+
+def test_a_second_click_does_not_approve_the_next_question(page, ui, tmp_path):
+    async def pays(prompt):
+        call = current_call()
+        await call.put(Question(id="", kind="tool", text="Pay?", arguments={"to": call.task.id}))
+
+    store = journal_of(tmp_path, pays, [task("a"), task("b")])
+    page.goto(ui.replace("#", "?run=job#"))
+    page.get_by_role("button", name="Approve").first.click()
+    page.wait_for_function("() => document.querySelectorAll('.question').length === 1")
+    assert page.get_by_role("button", name="Approve").is_disabled()
+    assert page.evaluate("document.activeElement.tagName") == "TEXTAREA"
+    assert len(aside(anyio.run, store.unread, "job")) == 1
+
+
+def test_a_run_that_ends_under_the_reader_leaves_nothing_stale_or_sent(page, ui, teamrunner, model):
+    flags = ("--store", "runs.db", "--run-id", "a")
+    model.work = Reply(stall=True)
+    process = teamrunner.start("run", "Go", *flags)
+    page.goto(ui)
+    page.get_by_role("link", name="running Go").click()
+    page.get_by_label("Guidance for the team").fill("Be brief")
+    page.evaluate("getSelection().selectAllChildren(document.querySelector('.verdict p'))")
+    process.kill()
+    model.work = "done"
+    assert teamrunner("resume", "a", "--store", "runs.db").returncode == 0
+    page.locator("#output h2").get_by_text("Output", exact=True).wait_for()
+    page.locator("h1").click()
+    page.get_by_text("Both tasks are done").wait_for()
+    calls = len(model.server.requests)
+    page.get_by_role("button", name="Send").click()
+    page.get_by_text("The run ended before this was sent").wait_for()
+    assert len(model.server.requests) == calls
 
 
 def test_a_wrong_token_a_foreign_host_and_a_foreign_origin_get_nothing(page, ui, tmp_path):

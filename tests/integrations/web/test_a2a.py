@@ -17,8 +17,9 @@ from starlette.applications import Starlette
 
 from teamrunner import Attachment, SQLiteStore, TeamConfigError, ask_later
 from teamrunner.integrations.web import A2AExecutor
+from teamrunner.integrations.web.a2a_server import _Handler
 from tests.store.recording import stored_runner
-from tests.support.web import served
+from tests.support.web import served, until
 
 pytestmark = pytest.mark.asyncio
 
@@ -73,6 +74,8 @@ async def test_a_message_that_is_sent_again_starts_and_answers_nothing_more(serv
     client = await connect(service)
     task, again = [await task_after(client, "ASK ASK", message_id="start") for _ in range(2)]
     assert task == again
+    with pytest.raises(errors.InvalidParamsError):
+        await send(client, "ASK ASK", a2a.Part(raw=b"another file"), message_id="start")
     for _ in range(2):
         task = await task_after(client, "red", task_id=task.id, message_id="answer")
         assert state_of(task) == "input_required"
@@ -213,6 +216,30 @@ async def test_a_card_that_leads_elsewhere_is_a_set_up_error(tmp_path):
         with pytest.raises(TeamConfigError, match="it leads to"):
             await runner.run_until_done("Go", tasks=["Go"])
     assert not remote.heard
+
+
+async def test_a_remote_that_is_busy_or_falters_uses_no_attempt_and_is_paid_once(
+    service, tmp_path, monkeypatch
+):
+    await (client := await service.serve(max_runs=1)).put("/runs/a", json={"goal": "HANG"})
+    member = A2AExecutor(service.url, headers={"Authorization": "Bearer north"})
+    runner = stored_runner(SQLiteStore(tmp_path / "own.db"), member)
+    result = await runner.run_until_done("Go", tasks=["Go"], run_id="a")
+    assert (result.stop_reason, result.rounds) == ("error", 0)
+    service.free.set()
+    await until(client, "a", "ended")
+    get, faults = _Handler.on_get_task, [errors.InternalError()]
+
+    async def falters(*arguments):
+        if faults:
+            raise faults.pop()
+        return await get(*arguments)
+
+    monkeypatch.setattr(_Handler, "on_get_task", falters)
+    service.free.clear()
+    asyncio.get_running_loop().call_later(0.5, service.free.set)
+    result = await runner.run_until_done("Go", tasks=["HANG"])
+    assert (result.rounds, len(service.calls), result.success) == (1, 2, True)
 
 
 async def test_a_served_team_is_a_member_given_its_token(service):

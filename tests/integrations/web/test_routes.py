@@ -10,6 +10,7 @@ import pytest
 
 from teamrunner import AgentTeam, Budget, InPlace, StoreError, TeamConfigError, TeamRunner
 from teamrunner.integrations import web
+from teamrunner.integrations.web import routes
 from tests.store.recording import stored_runner
 from tests.support.teams import Script, hang, plan, task
 from tests.support.web import by_token, client_of, served, until
@@ -54,6 +55,9 @@ async def test_a_run_is_started_answered_followed_and_followed_up(service):
     assert (await client.post("/runs/a b/resume", json={"message": "More"})).status_code == 202
     await until(client, "a b", "waiting")
     assert "More" in service.prompt
+    await client.post("/runs/a b/cancel")
+    assert (await client.post("/runs/a b/resume", json={"message": "More"})).status_code == 202
+    assert (await client.get("/runs/a b")).json()["stop_reason"] == "cancelled"
 
 
 async def test_every_route_gives_no_one_and_another_tenant_nothing(service):
@@ -61,11 +65,11 @@ async def test_every_route_gives_no_one_and_another_tenant_nothing(service):
     await owner.put("/runs/mine", json={"goal": "ASK in private"})
     (question,) = (before := await until(owner, "mine", "waiting"))["questions"]
     described = (await owner.get("/openapi.json")).json()["paths"]
-    routes = [(method, path) for path in described for method in described[path]]
-    assert len(routes) == len(service.app()._api.routes) - 2 > 8
+    known = [(method, path) for path in described for method in described[path]]
+    assert len(known) == len(service.app()._api.routes) - 2 > 8
     requests = [
         (method, path.format(run_id=key, question_id=question["id"]), {"text": "x"})
-        for method, path in [*routes, ("get", "/openapi.json")]
+        for method, path in [*known, ("get", "/openapi.json")]
         for key in ("mine", "north%2Fmine", "..%2Fnorth%2Fmine")
     ]
     message = {"messageId": "1", "taskId": "mine", "role": "ROLE_USER", "parts": [{"text": "x"}]}
@@ -156,7 +160,8 @@ async def test_each_tenant_has_its_own_options_and_budget(service, tmp_path):
         ({"json": {"goal": "x" * 100_001}}, 422, "shorten it to 100,000"),
         ({"json": {"gaol": "Go"}}, 422, "body.goal: Field required"),
         (with_files("image/png", "AAAA"), 422, "another type"),
-        (with_files("a/b", "A"), 422, "ase64"),
+        (with_files("a/b", "data:a/b;base64,AAAA"), 422, "ase64"),
+        ({"data": {"goal": "Go"}}, 415, "Content-Type"),
         (with_files("a/b", "", 21), 422, "at most 20"),
         ({"content": "[" * 100_000, "headers": {"Content-Type": "application/json"}}, 400, "body"),
         ({"url": "/runs/" + "k" * 100, "json": {"goal": "Go"}}, 422, "at most 99"),
@@ -217,6 +222,38 @@ async def test_a_caller_is_not_told_what_is_wrong_with_the_store(service, monkey
     rpc = await client.post("/a2a", json=call, headers={"A2A-Version": "1.0"})
     for response in (await client.get("/runs"), rpc):
         assert ("try again" in response.text, "db.internal" in response.text) == (True, False)
+
+
+async def test_a_caller_sees_nothing_of_the_servers_own(service, tmp_path):
+    own = {"workspace": tmp_path / "private", "metadata": {"note": "private"}}
+    client = await service.serve(options=lambda tenant: own)
+    failed = await client.put("/runs/a", json={"goal": "Go"})
+    (tmp_path / "private").mkdir()
+    await client.put("/runs/a", json={"goal": "Go"})
+    seen = [failed, await client.get("/runs/a/events"), await client.get("/runs/a")]
+    assert [(r.status_code, "private" in r.text) for r in seen] == [
+        (503, False),
+        *[(200, False)] * 2,
+    ]
+
+
+async def test_a_body_with_no_length_is_limited_too(service):
+    async def chunks():
+        yield b" " * 2_000_001
+
+    client, headers = await service.serve(), {"Content-Type": "application/json"}
+    response = await client.post("/runs/a/guidance", content=chunks(), headers=headers)
+    assert (response.status_code, "2,000,000" in response.text) == (413, True)
+
+
+async def test_a_follower_that_reads_nothing_is_dropped_and_holds_up_no_run(service, monkeypatch):
+    monkeypatch.setattr(routes, "SEND_SECONDS", 0.01)
+    await (client := await service.serve()).put("/runs/a", json={"goal": "HANG"})
+    scope = {"type": "http", "method": "GET", "path": "/runs/a/events", "query_string": b""}
+    async with (team := service.app()).lifespan():
+        await team(scope | {"headers": [(b"authorization", b"north")]}, lambda: hang(""), hang)
+    service.free.set()
+    await until(client, "a", "ended")
 
 
 async def test_a_set_up_that_cannot_work_is_refused_at_once(service):

@@ -134,7 +134,19 @@ function followAddress(moved) {
   wanted = null;
 }
 
-addEventListener("hashchange", () => followAddress(true));
+// An open panel is one step of the history, however many tasks are seen in it.
+let isAStep = false;
+addEventListener("hashchange", () => {
+  isAStep ||= !panel.open;
+  followAddress(true);
+  isAStep &&= panel.open;
+});
+panel.addEventListener("click", (event) => {
+  const link = event.target.closest("a[href^='#']");
+  if (!link || event.ctrlKey || event.metaKey) return;
+  event.preventDefault();
+  location.replace(link.href);
+});
 // A drag that selects text and ends outside is a click on the backdrop too.
 let pressedOutside = false;
 panel.addEventListener("pointerdown", (event) => (pressedOutside = event.target === panel));
@@ -149,4 +161,6 @@ panel.addEventListener("cancel", (event) => {
 function closePanel() {
   history.replaceState(null, "", location.href.split("#")[0]);
   panel.close();
+  if (isAStep) history.back();
+  isAStep = false;
 }

@@ -65,15 +65,19 @@ function swap(old, fresh) {
   const reachable = "a, button, summary, [tabindex], [role=button]";
   const opened = all(old, "details").map((each) => each.open);
   const scrolled = all(old, ".scroller, pre").map((each) => [each.scrollLeft, each.scrollTop]);
-  const focus = old.contains(document.activeElement) ? all(old, reachable).indexOf(document.activeElement) : -1;
+  const active = document.activeElement;
+  const alike = (root) => all(root, reachable).filter((each) => ["tagName", "value", "href"].every((name) => each[name] === active[name]));
+  const focus = alike(old).indexOf(active);
   old.replaceWith(fresh);
   opened.forEach((open, n) => fresh.querySelectorAll("details")[n]?.show(open));
   all(fresh, ".scroller, pre").forEach((each, n) => scrolled[n]?.some(Boolean) && each.scrollTo(...scrolled[n]));
-  const target = focus >= 0 && all(fresh, reachable)[focus];
+  const target = focus >= 0 && alike(fresh)[focus];
   if (target) target.tabIndex = 0;
   if (target) target.focus({ preventScroll: true });
 }
 
+// Whether a part was left as it was, because text in it is selected.
+let isStale = false;
 const isSelected = (element) => !getSelection().isCollapsed && getSelection().containsNode(element, true);
 
 // Keeps `parent`'s children in step with `parts`, each a name, what it shows, and how to make it.
@@ -91,8 +95,15 @@ function reconcile(parent, parts) {
     const key = JSON.stringify(shows);
     const had = old.get(name);
     if (had && had === place) place = place.nextElementSibling;
-    else if (had) parent.insertBefore(had, place);
-    if (had && (had.partKey === key || isSelected(had))) continue;
+    else if (had) {
+      const active = document.activeElement;
+      if (parent.insertBefore(had, place).contains(active)) active.focus({ preventScroll: true });
+    }
+    if (had?.partKey === key) continue;
+    if (had && isSelected(had)) {
+      isStale = true;
+      continue;
+    }
     const element = Object.assign(make() || h("div", { hidden: "" }), { partName: name, partKey: key });
     if (!had) parent.insertBefore(element, place);
     else if (had !== element) swap(had, element);

@@ -5,9 +5,9 @@ const isLive = stored === null;
 const runId = new URLSearchParams(location.search).get("run");
 // Twice, since a server decodes a path before it looks for slashes, and a browser resolves dots.
 const runPath = `runs/${encodeURIComponent(encodeURIComponent(runId).replaceAll(".", "%2E"))}`;
-const trouble = h("p.trouble", { role: "alert", hidden: "" });
+const troubleWords = h("span");
+const trouble = h("p.trouble", { role: "alert", hidden: "" }, troubleWords, runId !== null && h("a", { href: "./" }, "All runs"));
 const RUNS_LISTED = 50;
-// A question that has only just appeared must not get the click that was meant for another.
 const SETTLE_MS = 700;
 const NO_TOKEN = "Open the whole address that teamrunner ui printed. It has a new token each time that it starts.";
 
@@ -17,8 +17,19 @@ async function ask(path, body) {
   if (!response) throw new Error("The server does not answer. Is teamrunner ui still running?");
   if (response.status === 401) throw new Error(NO_TOKEN);
   if (!response.ok) throw new Error(capital((await response.json().catch(() => ({}))).detail ?? response.statusText));
-  return response.status === 200 ? response.json() : null;
+  const answer = response.status === 200 ? await response.json() : null;
+  await released;
+  return answer;
 }
+
+// A click is lost if its button is drawn again between the press and the release.
+let released = Promise.resolve();
+addEventListener("pointerdown", () => {
+  released = new Promise((resolve) => {
+    for (const end of ["pointerup", "pointercancel", "blur"]) addEventListener(end, () => setTimeout(resolve), { once: true });
+    setTimeout(resolve, 3000);
+  });
+});
 
 let lookNow = () => {};
 
@@ -29,7 +40,8 @@ async function keepLooking(look, pause) {
     let hurried = false;
     lookNow = () => (hurried = true);
     const error = await look().then(() => null, (failure) => failure);
-    Object.assign(trouble, { hidden: !error, textContent: error?.message });
+    trouble.hidden = !error;
+    troubleWords.textContent = error?.message;
     if (hurried) continue;
     await new Promise((resolve) => setTimeout((lookNow = resolve), Math.max(document.hidden ? 5000 : pause, 4 * (performance.now() - began))));
   }
@@ -56,14 +68,14 @@ function goLive() {
 
 // The runs
 
-const listing = { status: "", after: [] };
+const listing = history.state ?? { status: "", after: [] };
 const ENDINGS = { done: "good", waiting: "warn", interrupted: "warn", running: "busy", cancelled: "idle" };
 
 async function listRuns() {
   const query = new URLSearchParams(Object.entries({ status: listing.status, after: listing.after.at(-1), limit: RUNS_LISTED + 1 }).filter(([, value]) => value));
   const runs = await ask(`runs?${query}`);
   const change = (changes) => () => {
-    Object.assign(listing, changes);
+    history.replaceState(Object.assign(listing, changes), "");
     lookNow();
   };
   const filter = (status) => h("button", { click: change({ status, after: [] }), "aria-pressed": String(status === listing.status) }, status || "all");
@@ -79,7 +91,7 @@ async function listRuns() {
     "runs",
     "Runs",
     h("div.tools", ["", "running", "waiting", "interrupted", "ended"].map(filter)),
-    runs.length ? h("ul.runs", runs.slice(0, RUNS_LISTED).map(row)) : h("p.muted", "There are none yet. Start one with ", h("code", "teamrunner run GOAL"), ", and it appears here."),
+    runs.length ? h("ul.runs", runs.slice(0, RUNS_LISTED).map(row)) : h("p.muted", listing.status ? `None is ${listing.status}.` : ["There are none yet. Start one with ", h("code", "teamrunner run GOAL"), ", and it appears here."]),
     h(
       "div.tools.foot",
       listing.after.length > 0 && h("button", { click: change({ after: listing.after.slice(0, -1) }) }, "Newer"),
@@ -114,13 +126,20 @@ const textBox = (label, required) => h("textarea", { rows: 1, dir: "auto", place
 function answerForm({ id, kind }) {
   const box = textBox(kind === "text" ? "Your answer" : "Feedback, if you have any", kind === "text");
   const buttons = kind === "text" ? [h("button.main", "Answer")] : [h("button.main", { value: "yes" }, "Approve"), h("button", "Refuse")];
-  for (const button of buttons) button.disabled = true;
-  setTimeout(() => buttons.forEach((button) => (button.disabled = false)), SETTLE_MS);
   const send = async (button) => {
     await ask(`${runPath}/answers/${encodeURIComponent(id)}`, kind === "text" ? { text: box.value } : { approved: button.value === "yes", feedback: box.value });
     return "Answered.";
   };
   return form(send, box, buttons);
+}
+
+// A question that has only just appeared, or moved, must not get a click that was meant for another.
+let settling;
+function settle() {
+  const disable = (disabled) => main.querySelectorAll(".question button").forEach((button) => (button.disabled = disabled));
+  clearTimeout(settling);
+  disable(true);
+  settling = setTimeout(disable, SETTLE_MS, false);
 }
 
 function runButtons() {
@@ -133,18 +152,28 @@ function runButtons() {
 const steerBox = textBox("", true);
 const steerFor = h("select", { "aria-label": "Whom it is for" });
 const steerButton = h("button.main");
+// What the text in the box was typed as. It is never sent as anything else without a second yes.
+let isGuidance;
 const steerCard = section("steer", "Steer", null, form(async () => {
   const text = steerBox.value;
-  const isGuidance = run.can.tell;
+  if (isGuidance !== run.can.tell) {
+    isGuidance = run.can.tell;
+    steering();
+    throw new Error(isGuidance ? "The run is going again. Send this as guidance?" : "The run ended before this was sent.");
+  }
   await (isGuidance ? ask(`${runPath}/guidance`, { text, task_id: steerFor.value || null }) : ask(`${runPath}/resume`, { message: text }));
   if (steerBox.value === text) steerBox.value = "";
-  return isGuidance ? "Sent. The team reads it at its next step." : "The team is at work on it.";
+  const words = isGuidance ? "Sent. The team reads it at its next step." : "The team is at work on it.";
+  steering();
+  return words;
 }, steerBox, steerFor, steerButton));
 
 function steering() {
   const { tell, followUp } = run.can;
-  steerBox.placeholder = steerBox.ariaLabel = tell ? "Guidance for the team" : "Ask the team for more";
-  steerButton.textContent = tell ? "Send" : "Follow up";
+  if (!steerBox.value) isGuidance = tell;
+  steerBox.placeholder = steerBox.ariaLabel = isGuidance ? "Guidance for the team" : "Ask the team for more";
+  steerButton.textContent = isGuidance ? "Send" : "Follow up";
+  steerButton.disabled = !(isGuidance || followUp);
   // The one that is chosen stays, so that guidance for it cannot go to all.
   const ids = run.tasks.filter((task) => task.id === steerFor.value || !["done", "replaced"].includes(task.status)).map((task) => task.id);
   reconcile(steerFor, ["", ...ids].map((id) => [id, null, () => h("option", { value: id }, id ? `For ${brief(id, 40)}` : "For all")]));

@@ -3,7 +3,10 @@
 const main = h("main");
 
 function draw(facts) {
-  adopt(facts);
+  const asked = () => String(run?.questions.map(({ id }) => id));
+  const [before, hadFocus] = [asked(), main.contains(document.activeElement)];
+  if (facts) adopt(facts);
+  isStale = false;
   const moved = [run.seq, run.label, run.seconds];
   document.title = `${run.label}: ${brief(run.goal, 100)}`;
   tip.hidden = true;
@@ -23,7 +26,11 @@ function draw(facts) {
     ["settings", [run.settings, run.cutTo, run.spans.length > 0], settings],
   ]);
   followAddress();
+  if (isLive && asked() !== before) settle();
+  if (hadFocus && document.activeElement === document.body) main.querySelector(".question textarea, #outcome:not(:has(~ .question))")?.focus({ preventScroll: true });
 }
+
+document.addEventListener("selectionchange", () => isStale && run && getSelection().isCollapsed && released.then(() => draw()));
 
 document.body.append(trouble, main, panel, tip);
 if (isLive) goLive();

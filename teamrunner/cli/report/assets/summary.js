@@ -36,7 +36,7 @@ function outcome() {
   const warnings = () => h("ul", run.warnings.map((warning) => h("li", warning)));
   return h(
     `section.outcome.${toneOf(run.label)}`,
-    { id: "outcome", "aria-label": "Outcome" },
+    { id: "outcome", "aria-label": "Outcome", tabindex: -1 },
     h("div.verdict", badge(run.label), h("p", run.headline), isLive && runButtons()),
     run.causes.slice(0, CAUSES_SHOWN).map(cause),
     rest.length > 0 && disclosure(`${number(rest.length)} more`, () => rest.map(cause)),
