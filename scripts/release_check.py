@@ -8,13 +8,14 @@
     scripts   Both of the README's scripts, in a fresh clone with an empty home folder and no uv
     tests     The tests that lean most on dependencies, at their lowest versions and on Python 3.13
 
-The sdist and the wheel are always built and checked. It needs uv, git, the Temporal CLI, both
+The sdist and the wheel are always built and checked. It needs uv, git, openssl, Postgres, the Temporal CLI, both
 Pythons and the network, and it downloads local/tiny.
 """
 
 import asyncio
 import email
 import importlib
+import json
 import os
 import re
 import runpy
@@ -24,9 +25,11 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+import threading
 import tomllib
 import traceback
 import zipfile
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -34,13 +37,11 @@ GOAL = "Name the capital of France."
 TEAM_FILE = "name: docs\nmembers: [{id: writer}]\n"
 TEST_TOOLS = "blockbuster hypothesis jsonschema pytest pytest-asyncio pytest-timeout trio"
 TESTS = """
-    agents/files/test_bounded_yaml.py agents/files/test_yaml_forms.py agents/test_agent.py
-    autoteam/test_team_files.py calls cli/test_board.py cli/test_control_codes.py cli/test_run.py
-    core/test_plans.py core/test_verdicts.py llm/test_lifetime.py llm/test_prices.py
-    llm/test_providers.py llm/test_requests.py llm/test_schemas.py runner/test_cancellation.py
-    runner/test_events.py runner/test_result.py store/test_format_1.py store/test_journal.py
-    testing/test_recording.py tools/builtin/test_search.py tools/test_shell.py tools/test_tool.py
-    workspace/test_process.py
+    agents/files/test_bounded_yaml.py agents/test_agent.py autoteam/test_team_file.py calls
+    cli/test_control_codes.py cli/test_run.py cli/report/test_patches.py core/test_plans.py
+    llm/test_prices.py llm/test_schemas.py runner/test_cancellation.py store/test_fixtures.py
+    testing/test_recording.py tools/builtin/test_search.py tools/test_tool.py
+    workspace/test_process.py workspace/test_shell.py
 """
 
 
@@ -84,6 +85,69 @@ def use_base():
     flags = ("--model", "openai/gpt-4o-mini", "--workspace", ".", "--max-cost", "1")
     assert "finished work" in command("run", GOAL, *flags, "--run-id", "first")
     assert "</html>" in command("report", "first", "-o", "-")
+
+
+def use_web():
+    import httpx
+
+    from teamrunner import SQLiteStore, TeamRunner
+    from teamrunner.integrations import web
+    from tests.support.web import by_token, served
+
+    async def as_a_member():
+        runner = TeamRunner.create("openai/mock", store=SQLiteStore("runs.db"))
+        async with served(web.app(runner, authenticate=by_token)) as url:
+            member = web.A2AExecutor(url, headers={"Authorization": "Bearer north"})
+            assert "finished work" in await member.execute(GOAL)
+
+    asyncio.run(as_a_member())
+    serve = ["teamrunner", "ui", "--store", "runs.db"]
+    with subprocess.Popen(serve, stdout=subprocess.PIPE, text=True) as ui:
+        try:
+            url, _, token = ui.stdout.readline().strip().partition("#token=")
+            with httpx.Client(
+                headers={"Authorization": f"Bearer {token}"}, trust_env=False
+            ) as client:
+                assert "function goLive" in client.get(url).text
+                assert client.get(f"{url}runs").json()[0]["stop_reason"] == "done"
+        finally:
+            ui.terminate()
+
+
+def use_postgres():
+    import teamrunner.store.postgres
+
+    teamrunner.store.postgres.PostgresStore("postgresql://127.0.0.1/unopened")
+    from tests.support.postgres import Server
+
+    with Server() as server:
+        assert "finished work" in command("run", GOAL, "--store", server.new_database())
+
+
+def use_bedrock():
+    from teamrunner import Agent
+
+    os.environ.update(AWS_REGION="eu-west-1", AWS_ACCESS_KEY_ID="a", AWS_SECRET_ACCESS_KEY="b" * 40)
+    os.environ.update(AWS_EC2_METADATA_DISABLED="true")
+    finish(agent=Agent("bedrock/qwen.mock", base_url=os.environ["OPENAI_BASE_URL"][:-3]))
+
+
+def use_vertex():
+    from teamrunner import Agent
+
+    class Tokens(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["content-length"]))
+            self.wfile.write(b'HTTP/1.0 200 OK\r\n\r\n{"access_token": "a", "expires_in": 3600}')
+
+    tokens = HTTPServer(("127.0.0.1", 0), Tokens)
+    threading.Thread(target=tokens.serve_forever, daemon=True).start()
+    account = {"type": "service_account", "project_id": "a", "client_email": "a@example.com"}
+    account["private_key"] = run("openssl", "genpkey", "-quiet", "-algorithm", "RSA")
+    account["token_uri"] = f"http://127.0.0.1:{tokens.server_port}"
+    Path("account.json").write_text(json.dumps(account))
+    os.environ.update(GOOGLE_APPLICATION_CREDENTIALS="account.json", NO_GCE_CHECK="true")
+    finish(agent=Agent("vertex/mock", base_url=os.environ["OPENAI_BASE_URL"]))
 
 
 def use_local():
@@ -254,6 +318,7 @@ class Release:
         others = {
             "local": ["run", GOAL, "--model", "local/tiny"],
             "mcp": ["serve", "--model", "ollama/mock"],
+            "web": ["ui"],
             "temporal": ["worker", "--team", "team.yaml", "--payloads", "payloads"],
         }
         if extra in others:

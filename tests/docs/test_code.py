@@ -67,6 +67,9 @@ def prepare_for(page):
             git(".", "init", "-q")
             commit(Path(), PROJECT)
             assert teamrunner("run", "Go", "--model", MODEL, "--run-id", "3f9c2a71be04") == 0
+        case "quick-start.md":
+            git(".", "init", "-q")
+            commit(Path(), PROJECT)
         case "page.md":
             assert teamrunner("run", "Go", "--model", MODEL, "--run-id", "3f9c2a71be04") == 0
         case "journal-format.md":
