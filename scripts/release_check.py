@@ -8,8 +8,8 @@
     scripts   Both of the README's scripts, in a fresh clone with an empty home folder and no uv
     tests     The tests that lean most on dependencies, at their lowest versions and on Python 3.13
 
-The sdist and the wheel are always built and checked. It needs uv, git, openssl, Postgres, the Temporal CLI, both
-Pythons and the network, and it downloads local/tiny.
+The sdist and the wheel are always built and checked. It needs uv, git, openssl, Postgres, the
+Temporal CLI, both Pythons and the network, and it downloads local/tiny.
 """
 
 import asyncio
