@@ -127,9 +127,9 @@ def test_a_run_that_fails_quietly_is_noticed(server, mishaps):
     assert set(mishaps) == {"NameError: name 'misspelt' is not defined", "max_rounds"}
 
 
-def test_the_manual_names_the_commands_example_model_in_two_places():
+def test_the_manual_names_the_commands_example_model_in_few_places():
     naming = [page for page in PAGES if MODEL in page.read_text(encoding="utf-8")]
-    assert sorted(map(name_of, naming)) == ["README.md", "docs/models.md"]
+    assert sorted(map(name_of, naming)) == ["README.md", "docs/models.md", "docs/quick-start.md"]
 
 
 def test_what_runs_elsewhere_has_its_test():
