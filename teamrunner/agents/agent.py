@@ -1,6 +1,8 @@
 """`Agent`, and the sessions that it makes, which are the built-in executors."""
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+import tempfile
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -10,7 +12,7 @@ from typing import Any, Self
 import anyio.to_thread
 
 from teamrunner.agents.clients import Clients
-from teamrunner.agents.definition import AgentDefinition, for_a_small_model
+from teamrunner.agents.definition import AgentDefinition, for_a_small_model, is_built_in_reviewer
 from teamrunner.agents.loop import READ_CUT, Conversation, context_tokens
 from teamrunner.agents.model_call import Fallbacks, Models
 from teamrunner.agents.options import (
@@ -20,13 +22,6 @@ from teamrunner.agents.options import (
     check_effort,
     checked_workspace,
     system_prompt,
-)
-from teamrunner.agents.reviewing import (
-    IN_SCRATCH,
-    RUN_IT,
-    holds_code,
-    is_built_in_reviewer,
-    scratch_folder,
 )
 from teamrunner.agents.talk import (
     ASK_USER,
@@ -57,11 +52,13 @@ from teamrunner.llm.wire.base import why_unreadable
 from teamrunner.tools.permissions import BUILT_IN, Approver, Permissions
 
 DEFAULT_MAX_STEPS = 50
-_VARIED = 0.8
+_CANDIDATE_TEMPERATURE = 0.8
 # In one turn. A budget reserves for all of them.
 MAX_SEARCHES = 3
 # Without the folder's own path, so that all copies of a project share a provider's prompt cache.
 IN_A_WORKSPACE = 'You work in a project folder. Give paths relative to it: "." is its top.'
+RUN_IT = "Before you judge code, run it with bash, also on cases that the worker has not tried."
+IN_SCRATCH = "Your folder holds the result as result.md, and any Python in it as result.py."
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,7 +75,9 @@ class AgentParts:
 class Agent:
     """A model, tools and the operator's permissions, which any number of sessions share.
 
-    Connections close when the last run ends; `async with agent:` keeps them open between runs.
+    Its sessions share one client for each model, and so that client's limits. Connections close
+    when the last run ends; `async with agent:` keeps them open between runs. Your own `LLMClient`
+    is never opened or closed for you.
 
     Args:
         model: "provider/name", or an `LLMClient`.
@@ -95,6 +94,7 @@ class Agent:
         approver: An async function that answers the calls which the permissions `ask` about.
         ask_user: Whether, in a run, each member's model gets a tool to ask a person a question.
             A `local/` one with no other tool gets it only if its definition's `tools` names it.
+            It needs no permission, and `deny=["ask_user"]` takes it away.
         model_aliases: What names such as "sonnet" in agent files stand for.
         price: The price of `model`, in place of the listed one.
         max_output_tokens: The cap on each reply.
@@ -224,7 +224,9 @@ class AgentSession(BuiltinExecutor):
     async def execute(self, prompt: str) -> str:
         """Answer one prompt, in a fresh conversation, so that calls may overlap.
 
-        Outside a run and `async with agent:`, connections last for this call alone.
+        Outside a run and `async with agent:`, connections last for this call alone. Your own
+        executor may pass on an edited prompt: the call's schema applies while that still quotes
+        the required keys, and guidance is read while it holds the call's whole prompt.
 
         Raises:
             LLMError: The model gave no whole answer.
@@ -261,7 +263,7 @@ class AgentSession(BuiltinExecutor):
         is_bare = not names and any(map(_is_local, models))
         wants_to_ask = not is_bare or ASK_USER.name in (self.definition.tools or ())
         asks = parts.ask_user and wants_to_ask and tools.may_have(ASK_USER.name)
-        # For a model with no other tool, these would make a loop of a single call.
+        # With no other tool, offering these two would turn a single call into a loop.
         loops = bool(names) and self._max_steps > 1
         notes, blocks = (loops and tools.may_have(t.name) for t in (LEAVE_NOTE, REPORT_BLOCKED))
         session = _OpenSession(
@@ -276,7 +278,7 @@ class AgentSession(BuiltinExecutor):
             (*names, WEB_SEARCH) if searches else names,
             every,
             tools.command_test() if workspace and "bash" in names else None,
-            context_tokens=min(filter(None, map(context_tokens, every)), default=None),
+            context_tokens=context_tokens(*every),
             reads_cuts=self._max_steps > 1 and READ_CUT.name not in names,
             quotes=True,
             writes=toolbox.may_write(),
@@ -307,7 +309,7 @@ class _OpenSession:
     leaves_notes: bool
     may_block: bool
     fallbacks: Fallbacks = field(default_factory=Fallbacks)
-    # By model and subject, why it refused. Nobody pays to be refused twice.
+    # Each refusal, by model and task, so that the same request is not paid for twice.
     refusals: dict[object, str] = field(default_factory=dict)
     # Whether it is the built-in reviewer and, if that has no workspace, its tools for code.
     reviews: bool = False
@@ -320,8 +322,8 @@ class _OpenSession:
             return await self._answer(prompt, tools, folder)
         task = call.task if call and call.request.purpose is Purpose.REVIEW else None
         result = (task and task.result) or ""
-        if self.shell_alone and holds_code(result) and (shell := await self.shell_alone()):
-            async with scratch_folder(result) as scratch:
+        if self.shell_alone and _holds_code(result) and (shell := await self.shell_alone()):
+            async with _scratch_folder(result) as scratch:
                 return await self._answer(f"{prompt}\n\n{RUN_IT} {IN_SCRATCH}", shell, scratch)
         if not (call and call.is_thrown_away and call.request.prompt in prompt):
             tools = tools.for_reading()
@@ -330,13 +332,13 @@ class _OpenSession:
 
     async def _answer(self, prompt: str, tools: SessionTools, folder: Path | None) -> str:
         call = CURRENT.get()
-        # A tool may ask a question of its own, to which nothing of the run's call applies.
+        # A tool may send a prompt of its own, to which nothing of the run's call applies.
         asked = call.request if call and tool_key() is None else None
         client = self.models[bool(asked and asked.attempt > 1)]
         subject = (id(client), _subject_of(prompt, asked))
         if subject in self.refusals:
             raise RefusalError(self.refusals[subject])
-        # Nor is the run's guidance for a wrapper's question on the side.
+        # A wrapper's unrelated prompt gets none of the run's guidance either.
         served = call if asked and asked.prompt and asked.prompt in prompt else None
         talk, board = [ASK_USER] if self.asks_user and call and call.messenger else [], ""
         way_out, leaves_notes = "", False
@@ -351,7 +353,10 @@ class _OpenSession:
         # With no folder, there is little but the result to quote.
         if schema and served and served.task and _is_local(client) and not folder:
             schema = with_quotes_from(schema, served.task.result or "")
-        request = _varied(self.request, client) if asked and _is_redrawn(asked) else self.request
+        request = self.request
+        if asked and _is_redrawn(asked) and _has_low_temperature(request, client):
+            # Candidates would otherwise be one sample, and their agreement would prove nothing.
+            request = replace(request, temperature=_CANDIDATE_TEMPERATURE)
         briefing = None
         if served and served.project:
             briefing = Briefing(served.project, tools.gate.readable, context_tokens(client))
@@ -362,7 +367,7 @@ class _OpenSession:
             Models(client, self.fallbacks, self.tools.secrets),
             request,
             tools.toolbox(folder, call),
-            prompt + way_out if way_out else prompt,
+            prompt + way_out,
             talk=[*talk, LEAVE_NOTE] if board and leaves_notes else talk,
             board=board,
             attachments=served.attachments if served else (),
@@ -395,6 +400,30 @@ class _OpenSession:
         return await anyio.to_thread.run_sync(stand_in, self.workspace, call.workspace)
 
 
+def _holds_code(result: str) -> bool:
+    return "```" in result or result.startswith("def ") or "\ndef " in result
+
+
+@asynccontextmanager
+async def _scratch_folder(result: str) -> AsyncIterator[Path]:
+    """Put a result in a folder for the reviewer, which might fix code that it had to retype."""
+    from teamrunner.checks.sources import blocks_in
+
+    def fill() -> tempfile.TemporaryDirectory[str]:
+        made = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        code = "\n\n".join(blocks_in(result)) if "```" in result else result
+        for name, text in ("result.md", result), ("result.py", code):
+            Path(made.name, name).write_text(text + "\n", encoding="utf-8")
+        return made
+
+    folder = await anyio.to_thread.run_sync(fill)
+    try:
+        yield Path(folder.name)
+    finally:
+        with anyio.CancelScope(shield=True):
+            await anyio.to_thread.run_sync(folder.cleanup)
+
+
 def _is_redrawn(asked: CallRequest) -> bool:
     """Say whether a call asks again for what an earlier one gave, to get another sample."""
     if asked.purpose is Purpose.BLIND_TESTS:
@@ -403,10 +432,10 @@ def _is_redrawn(asked: CallRequest) -> bool:
     return is_candidate and (asked.candidate > 1 or asked.attempt > 1)
 
 
-def _varied(request: LLMRequest, client: LLMClient) -> LLMRequest:
-    """Raise a low temperature, at which candidates would be one sample, and agree for nothing."""
-    is_low = _is_local(client) if request.temperature is None else request.temperature < _VARIED
-    return replace(request, temperature=_VARIED) if is_low else request
+def _has_low_temperature(request: LLMRequest, client: LLMClient) -> bool:
+    if request.temperature is None:
+        return _is_local(client)
+    return request.temperature < _CANDIDATE_TEMPERATURE
 
 
 def _is_local(client: LLMClient) -> bool:

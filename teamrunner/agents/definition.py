@@ -96,6 +96,10 @@ REVIEWER = AgentDefinition(
 BUILTIN = (LEAD, WORKER, REVIEWER)
 
 
+def is_built_in_reviewer(definition: AgentDefinition) -> bool:
+    return (definition.name, definition.tools) == (REVIEWER.name, REVIEWER.tools)
+
+
 def for_a_small_model(prompt: str) -> str:
     """Keep only the first sentence of a built-in prompt. More would distract such a model."""
     for each in BUILTIN:

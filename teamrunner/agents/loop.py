@@ -52,6 +52,7 @@ from teamrunner.llm.protocol import (
     model_name,
 )
 from teamrunner.tools.permissions import BUILT_IN
+from teamrunner.tools.schemas import closed_object
 from teamrunner.tools.tool import Tool, ToolError
 from teamrunner.tools.toolbox import CHANGE_FILES, Toolbox, ToolResult
 
@@ -98,15 +99,10 @@ CUT_MARK = " characters cut; see them with "
 READ_CUT = ToolSchema(
     "read_cut",
     "Read a text that was cut, by the name that is given where it was cut.",
-    {
-        "type": "object",
-        "properties": {
-            "name": {"type": "string"},
-            "offset": {"type": "integer", "description": "The character to start at; default: 0"},
-        },
-        "required": ["name"],
-        "additionalProperties": False,
-    },
+    closed_object(
+        {"name": {"type": "string"}},
+        {"offset": {"type": "integer", "description": "The character to start at; default: 0"}},
+    ),
 )
 _TOO_MANY = ToolResult(f"Not run: a turn has {MAX_CALLS_IN_A_TURN} calls at most.", is_error=True)
 _INTERRUPTED = ToolResult(
@@ -194,7 +190,7 @@ class Conversation:
         if toolbox.schemas or cuts or talk:
             self._tools = (*toolbox.schemas, self._reader, *(tool.schema for tool in talk))
         # One output may take an eighth of the context.
-        context = min(filter(None, map(context_tokens, models.all)), default=None)
+        context = context_tokens(*models.all)
         shown = context * _CHARS_PER_TOKEN // 8 if context else SHOWN_CHARS
         self._shown = min(max(shown, _LEAST_SHOWN_CHARS), _MOST_SHOWN_CHARS)
 
@@ -229,7 +225,9 @@ class Conversation:
             reply = reply or await (self._loop(max_steps) if loops else self._single_turn())
             text = strip_reasoning(reply.text, self._prompt)
             if not loops or self.stopped or self._fits_schema(text):
-                text = self._final(text)
+                if self._remarks and not self._schema:
+                    # Some models report beside their last tool calls, and then only say "Done".
+                    text = prepend_reports(text, self._remarks)
             else:
                 if reply is not saved:
                     await self._steps.save_reply(saved := reply, self._counted)
@@ -279,10 +277,6 @@ class Conversation:
 
     def _fits_schema(self, text: str) -> bool:
         return self._schema is None or has_required_keys(text, least_of(self._schema))
-
-    def _final(self, text: str) -> str:
-        # Some models give their report beside their last tool calls, and then only say "Done".
-        return text if self._schema or not self._remarks else prepend_reports(text, self._remarks)
 
     def _add_reply(self, reply: Message) -> None:
         """Add a turn that is no answer to the history. One with no call gets one reminder."""
@@ -340,7 +334,7 @@ class Conversation:
             self._messages.append(Message("user", f"{text}\n\n{ANSWER_AGAIN}"))
 
     def _set_aside(self, answer: Message) -> None:
-        """Keep an answer that guidance has overtaken as a mere turn. It uses up no step."""
+        """Keep an answer that came before new guidance as an ordinary turn. It uses no step."""
         self._messages.append(answer)
         self._remarks.clear()
         self._reminded = False
@@ -382,7 +376,7 @@ class Conversation:
             try:
                 response = await self._models.call(request, None if pauses else counted)
             except (BadRequestError, ContextOverflowError) as error:
-                # To go on without them would be to answer another question.
+                # To continue without them would be to answer another question.
                 if len(request.messages) == 1 and request.messages[0].attachments:
                     model = model_name(self._models.first)
                     raise FatalLLMError(f"{model} cannot take the attachments: {error}") from None
@@ -649,10 +643,10 @@ class Conversation:
         self._add_results(calls, results, seconds=_Repeats.POLL_SECONDS)
 
 
-def context_tokens(client: LLMClient) -> int | None:
-    """Return the size of the model's context window, if its client knows it."""
-    tokens = getattr(client, "context_tokens", None)
-    return tokens if isinstance(tokens, int) and tokens > 0 else None
+def context_tokens(*clients: LLMClient) -> int | None:
+    """Return the smallest context window among the clients that know theirs."""
+    sizes = (getattr(client, "context_tokens", None) for client in clients)
+    return min((size for size in sizes if isinstance(size, int) and size > 0), default=None)
 
 
 def _may_be_due_to_attachments(

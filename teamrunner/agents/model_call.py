@@ -49,7 +49,7 @@ _AROUND_A_TURN = 16
 _AROUND_TOOLS = 600
 # No request can limit a search's results. This is taken for the most that one adds to the prompt.
 _TOKENS_A_SEARCH = 20_000
-# How long a model that has failed is passed over.
+# How long a model that has failed is skipped.
 REST_SECONDS = 60
 _TOO_FEW_TOKENS = "the budget left too few tokens for the whole reply"
 
@@ -74,10 +74,10 @@ class OutputCap:
 
 @dataclass(slots=True)
 class Fallbacks:
-    """An agent's models for when another fails, and until when each model rests, by its id."""
+    """An agent's fallback models and, by its id, until when each failed model is skipped."""
 
     clients: Sequence[LLMClient] = ()
-    resting: dict[int, float] = field(default_factory=dict)
+    skipped_until: dict[int, float] = field(default_factory=dict)
 
 
 class Models:
@@ -86,7 +86,7 @@ class Models:
     def __init__(self, first: LLMClient, fallbacks: Fallbacks, secrets: Collection[str]) -> None:
         self.first = first
         self.all = [first, *(each for each in fallbacks.clients if each is not first)]
-        self._resting = fallbacks.resting
+        self._skipped_until = fallbacks.skipped_until
         self._secrets = secrets
         self._caps = {id(each): OutputCap() for each in self.all}
 
@@ -97,16 +97,16 @@ class Models:
                 self.first, request, counted, self._caps[id(self.first)], self._secrets
             )
         now, failures = monotonic(), list[tuple[LLMClient, FatalLLMError]]()
-        order = sorted(self.all, key=lambda each: self._resting.get(id(each), 0) > now)
+        order = sorted(self.all, key=lambda each: self._skipped_until.get(id(each), 0) > now)
         for client in order:
             try:
                 return await self._call(client, replace(request, has_fallback=True), counted)
             except FatalLLMError as error:
                 failures.append((client, error))
-                if self._resting.get(id(client), 0) <= now:
+                if self._skipped_until.get(id(client), 0) <= now:
                     why = describe(error, partial(redact, secrets=self._secrets))
                     report(Notice(f"{model_name(client)} is passed over for now: {why}"))
-                self._resting[id(client)] = monotonic() + REST_SECONDS
+                self._skipped_until[id(client)] = monotonic() + REST_SECONDS
                 report(TextDelta("", restart=True))
         for client, failure in failures:
             if isinstance(failure, OutageError):
@@ -125,7 +125,7 @@ class Models:
             )
         finally:
             STANDS_IN_FOR.reset(token)
-        self._resting.pop(id(client), None)
+        self._skipped_until.pop(id(client), None)
         return response
 
 

@@ -57,10 +57,12 @@ class TeamMemberOptions:
 
     Attributes:
         model: "provider/name", an alias or an `LLMClient`.
-        workspace: A folder of the member's own. Its retries then stay with it.
+        workspace: A folder of the member's own, which it edits in place. Its retries stay with
+            it, and a reviewer elsewhere cannot read it.
         prompt_slots: Additions to the system prompt.
         max_steps: The most turns of the model in one piece of work.
-        concurrency: Calls at once, in each run. Only `add_lead` and its like use this.
+        concurrency: Calls at once, in each run: by default 1, or for a reviewer the workers' total.
+            Only `add_lead`, `add_worker` and `add_reviewer` use this.
         escalate_to: The model for every attempt after the first.
         effort: How hard its model is to think: `"low"`, `"medium"` or `"high"`.
         wire_format: As on `Agent`, for the member's own model. So are the next two.

@@ -32,7 +32,7 @@ class LoadReport:
     Attributes:
         loaded: Every definition, under the name that `get` finds it by.
         skipped: What was not a definition, or could not be read.
-        warnings: What was loaded otherwise than its author may expect. Each starts with a path.
+        warnings: Settings that were ignored or changed. Each starts with a path.
     """
 
     loaded: tuple[AgentDefinition, ...]
@@ -59,20 +59,19 @@ class AgentRegistry:
         does not exist or holds too many files. It blocks while it reads.
         """
         # Only programs that load files pay for importing YAML.
-        from teamrunner.agents.files.formats import read_collection
+        from teamrunner.agents.files.formats import read_definitions
 
-        collection = read_collection(_existing(path))
-        warnings = collection.warnings
+        found, skipped, warnings = read_definitions(_existing(path))
         loaded = []
-        for source, definition in _with_unique_names(collection.found, warnings):
+        for source, definition in _with_unique_names(found, warnings):
             earlier = self._sources.get(definition.name)
             if earlier and os.path.realpath(earlier) != os.path.realpath(source):
                 warnings.append(f"{source}: {quote(definition.name)} replaces the one in {earlier}")
             self.register(definition)
             self._sources[definition.name] = source
             loaded.append(definition)
-        skipped = tuple(SkippedFile(*each) for each in collection.skipped)
-        return LoadReport(tuple(loaded), skipped, tuple(map(clean, warnings)))
+        unread = tuple(SkippedFile(*each) for each in skipped)
+        return LoadReport(tuple(loaded), unread, tuple(map(clean, warnings)))
 
     def register(self, definition: AgentDefinition) -> None:
         """Add a definition, in place of any of its name, or raise `TeamConfigError`."""

@@ -1,4 +1,4 @@
-"""What a session hears and says while it works: guidance, questions, notes, and giving up.
+"""A session's messages during a run: guidance, `ask_user`, `leave_note` and `report_blocked`.
 
 The tools here act on the run and on nothing else. So they need no approval and no private copy,
 are safe to run again, and are not among those by which a lead or the scheduler tells members apart.
@@ -13,9 +13,11 @@ from teamrunner.core.errors import InboxError, TaskBlocked
 from teamrunner.core.events import GuidanceGiven, GuidanceRead
 from teamrunner.core.text import fence
 from teamrunner.core.window import Window
+from teamrunner.tools.schemas import closed_object
 from teamrunner.tools.tool import Tool, ToolError
 
 _SUBJECT_CHARS = 80
+_TEXT = {"type": "string"}
 BOARD = "These tasks of your team are unfinished too. Leave them to others."
 WAY_OUT = (
     "If the task cannot be done honestly, as when its tests contradict it, call report_blocked: "
@@ -40,12 +42,12 @@ class Listener:
         self._unread: list[GuidanceGiven] = []
 
     async def has_news(self) -> bool:
-        """Say whether an answer must wait for what has come. A note to all is not worth a turn."""
+        """Say whether new guidance must be read before an answer. A note to all need not be."""
         await self._look()
         return any(each.member_id is None or each.for_task for each in self._unread)
 
     async def read(self, cuts: dict[str, str]) -> str:
-        """Return what has come, in words, or "". What does not fit the model goes into `cuts`."""
+        """Return the new guidance as text, or "". What does not fit the model goes into `cuts`."""
         await self._look()
         if not (self._call and self._unread):
             return ""
@@ -113,35 +115,20 @@ REPORT_BLOCKED = Tool(
     "report_blocked",
     "Give up the task for good, and tell the user what makes it impossible and what they must "
     "decide or supply. Not for work that is only hard, or for an error that you can fix.",
-    {
-        "type": "object",
-        "properties": {"reason": {"type": "string"}},
-        "required": ["reason"],
-        "additionalProperties": False,
-    },
+    closed_object({"reason": _TEXT}),
     _report_blocked,
 )
 ASK_USER = Tool(
     "ask_user",
     "Ask the user, and wait for the answer. Use it only for what you cannot find out or sensibly "
     "decide yourself. They see nothing but the question.",
-    {
-        "type": "object",
-        "properties": {"question": {"type": "string"}},
-        "required": ["question"],
-        "additionalProperties": False,
-    },
+    closed_object({"question": _TEXT}),
     _ask_user,
 )
 LEAVE_NOTE = Tool(
     "leave_note",
     "Leave a short note for another task on the board, or with no task_id for all. "
     "Use it only for a finding or a change that affects their work.",
-    {
-        "type": "object",
-        "properties": {"text": {"type": "string"}, "task_id": {"type": "string"}},
-        "required": ["text"],
-        "additionalProperties": False,
-    },
+    closed_object({"text": _TEXT}, {"task_id": _TEXT}),
     _leave_note,
 )

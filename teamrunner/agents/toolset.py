@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING
 
 import anyio.to_thread
 
-from teamrunner.agents.definition import AgentDefinition
-from teamrunner.agents.reviewing import is_built_in_reviewer
+from teamrunner.agents.definition import AgentDefinition, is_built_in_reviewer
 from teamrunner.calls.call import ActiveCall, clock_stopped
 from teamrunner.calls.executor import Resources
 from teamrunner.calls.questions import ask_later
@@ -173,21 +172,15 @@ class SessionTools:
         if root is None and not (call and call.make_copy):
             return Toolbox(self.tools, self.gate, mask)
         from teamrunner.tools.builtin import workspace_tools
-        from teamrunner.tools.builtin.access import Reads
+        from teamrunner.tools.builtin.access import Reads, Workspace
 
         gate, reads = self.gate, Reads()
         if call:
             reads.recall(call.request.steps)
 
         def tools_in(folder: Path) -> list[Tool]:
-            ours = workspace_tools(
-                folder,
-                self.sandbox,
-                gate.readable,
-                opened=gate.opens_to_tools,
-                reads=reads,
-                mask=mask,
-            )
+            workspace = Workspace(folder, gate.readable, gate.opens_to_tools, reads, mask)
+            ours = workspace_tools(workspace, self.sandbox)
             return [*(tool for tool in ours if tool.name in self.built_in), *self.tools]
 
         tools = tools_in(root) if root else self.tools

@@ -5,6 +5,7 @@ from typing import Any, Self
 from teamrunner.autoteam.plan import GeneratedAgentConfig, Offer, TeamFormation, description_of
 from teamrunner.core.prompts import LAST_REPLY_CHARS
 from teamrunner.core.text import cut, fence
+from teamrunner.tools.schemas import closed_object
 
 _TOOL_SUMMARY_CHARS = 160
 # Providers refuse a schema with much longer enums.
@@ -78,12 +79,12 @@ def roster_schema(offer: Offer, *, in_stages: bool) -> dict[str, Any]:
     if len(offer.models) > 1:
         parameters["model"] = _one_of(list(offer.models))
     # No "system_prompt": one that is written with the task in view is about the task.
-    agent["parameters"] = _object(parameters)
-    return _object(
+    agent["parameters"] = closed_object(parameters)
+    return closed_object(
         {
             "reasoning": _text(400),
             "team_name": _text(60),
-            "agents": _list(_object(agent), offer.max_agents) | {"minItems": 1},
+            "agents": _list(closed_object(agent), offer.max_agents) | {"minItems": 1},
             "suggested_formation": _one_of([formation.value for formation in TeamFormation]),
         }
     )
@@ -128,12 +129,3 @@ def _one_of(names: list[str]) -> dict[str, Any]:
 
 def _list(items: dict[str, Any], most: int) -> dict[str, Any]:
     return {"type": "array", "items": items, "maxItems": most}
-
-
-def _object(properties: dict[str, Any]) -> dict[str, Any]:
-    return {
-        "type": "object",
-        "properties": properties,
-        "required": list(properties),
-        "additionalProperties": False,
-    }

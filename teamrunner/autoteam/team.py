@@ -56,6 +56,7 @@ class TeamResult(BaseModel):
         assurance: The evidence for that: `unverified`, `reviewed`, `agreed` or `checked`.
         member_results: By member id, the work that was accepted.
         member_errors: By member id, why work was not: the last error, or the reviewer's feedback.
+            A member that never started is in neither.
         changed_files: The paths in the workspace that accepted work changed.
         questions: Those that are open. Answer them in the store, and `execute` the same task with
             the same `run_id` again.
@@ -109,7 +110,7 @@ class TeamBuilder:
         return self
 
     def config(self, config: TeamConfig, /) -> Self:
-        """Set the attempts, the schedule and the time-out."""
+        """Set the attempts, the schedule and the time-out. With a lead, `synthesize` is on."""
         if not isinstance(config, TeamConfig):
             raise TeamConfigError(f"config must be a TeamConfig, not {type(config).__name__}")
         self._config = config
@@ -219,7 +220,7 @@ class Team:
             raise
 
     async def aclose(self) -> None:
-        """Let go of the connections. Tasks in progress finish, and your executors stay open."""
+        """Release the connections. Tasks in progress finish, and your executors stay open."""
         held, self._held, self._closed = self._held, None, True
         if held:
             await held.aclose()
@@ -241,10 +242,8 @@ class Team:
         same = task.strip() == self._mission.strip()
         goal = task if same else f"{task}\n\nThe team's mission: {self._mission}"
         checked_text("the task with the mission", goal, MAX_GOAL_CHARS)
-        runner, tasks = (
-            self._runner_for_a_task(),
-            None if self._lead else _tasks(task, self._spec.workers),
-        )
+        tasks = None if self._lead else _tasks(task, self._spec.workers)
+        runner = self._runner_for_a_task()
         return self._result_of(await runner.run_until_done(goal, tasks=tasks, **options))
 
     async def __aenter__(self) -> Self:

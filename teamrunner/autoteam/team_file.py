@@ -23,12 +23,12 @@ from pydantic import (
     WithJsonSchema,
     model_validator,
 )
-from pydantic.json_schema import GenerateJsonSchema
 
 from teamrunner.agents.agent import Agent, parts_of
 from teamrunner.agents.definition import MAX_PROMPT_CHARS, AgentDefinition
 from teamrunner.agents.options import Model, TeamMemberOptions, Workspace, checked_workspace
 from teamrunner.agents.registry import AgentRegistry
+from teamrunner.agents.talk import ASK_USER
 from teamrunner.autoteam.documents import (
     MAX_AGENTS,
     VERSION,
@@ -61,6 +61,7 @@ from teamrunner.runner.runner import TeamRunner, build_runner
 from teamrunner.runner.setup import RunnerOptions
 from teamrunner.runner.spec import MemberSpec, TeamSpec, built_in, free_id, slug
 from teamrunner.tools.permissions import BUILT_IN, Approver, Permissions
+from teamrunner.tools.tool import Untitled
 from teamrunner.workspace.environment import is_loopback
 from teamrunner.workspace.git import GitWorktrees, InPlace, Isolation, PrivateCopies
 from teamrunner.workspace.process import checked_command, shown
@@ -342,13 +343,8 @@ class TeamFile(Endpoint):
     """Patterns, from the workspace, of paths that no task may change."""
 
 
-class _ForEditors(GenerateJsonSchema):
-    def field_title_should_be_set(self, schema: object) -> bool:
-        return False
-
-
 def team_file_schema() -> dict[str, Any]:
-    schema = TeamFile.model_json_schema(schema_generator=_ForEditors)
+    schema = TeamFile.model_json_schema(schema_generator=Untitled)
     for shape in schema["$defs"].values():
         # Past its first sentence a docstring speaks of Python.
         shape["description"] = re.split(r"(?<=\.)\s+(?=Raises|`)|\n\n", shape["description"])[0]
@@ -718,7 +714,7 @@ def _by_id(written: Sequence[Member]) -> dict[str, Member]:
 def _check_tools(names: Iterable[str], agent: Agent, workspace: Path | None) -> None:
     pool = parts_of(agent).tools.pool
     own = [tool.name for tool in pool.tools]
-    known = [*BUILT_IN, WEB_SEARCH, *own]
+    known = [*BUILT_IN, WEB_SEARCH, ASK_USER.name, *own]
     for name in names:
         if name in BUILT_IN and not workspace and name not in own:
             raise TeamConfigError(f'{quote(name)} needs a folder to work in; add "workspace: ."')
@@ -775,13 +771,26 @@ def write_team_file(
 ) -> bool:
     """Write these members below the file's other keys. Return whether the file needs trust."""
     keys = {key: value for key, value in settings.items() if value}
-    needs_trust = not keys.keys().isdisjoint(("checks", "final_checks", "api_key_env"))
+    needs_trust = _needs_trust(keys, path.absolute().parent.resolve())
     comment = "Edit this team as you like, then run it with: teamrunner run GOAL --team THIS_FILE"
     lead_first = sorted(members, key=lambda member: member.role is not TeamRole.LEAD)
     document = {"name": name, **keys, "members": list(map(_keys_of, lead_first))}
     with at(path):
         write_document(path, document, comment + " --trust" * needs_trust)
     return needs_trust
+
+
+def _needs_trust(keys: Mapping[str, Any], folder: Path) -> bool:
+    """Whether `TeamFileReader` would refuse these settings of `teamrunner plan` without trust."""
+    workspace = (folder / keys.get("workspace", ".")).resolve()
+    provider, _, name = keys.get("model", "").partition("/")
+    return (
+        not keys.keys().isdisjoint(("checks", "final_checks", "api_key_env"))
+        or ("base_url" in keys and not is_loopback(_host(keys["base_url"])))
+        or (provider == "local" and "/" in name and not name.lower().endswith(".gguf"))
+        or ("worktrees" in keys and workspace != Path.cwd())
+        or not (workspace.is_relative_to(folder) or workspace.is_relative_to(Path.cwd()))
+    )
 
 
 def _keys_of(member: MemberSpec) -> dict[str, Any]:

@@ -170,7 +170,8 @@ class HTTPModelClient:
     def max_cost(self, input_tokens: int, output_tokens: int, searches: int = 0) -> float | None:
         """Return the most dollars that such a call can cost, or `None` if that is unknown.
 
-        It blocks to load the list of prices, unless the client has been opened.
+        It assumes the highest tier and rate that the call can meet, and rises once a gateway has
+        charged more. It blocks to load the list of prices, unless the client has been opened.
         """
         pricing = self._endpoint.pricing
         most = pricing.max_cost(input_tokens, output_tokens)
@@ -376,7 +377,7 @@ class _Call:
                 endpoint.dialect = _responses(target)
         body = _Body(endpoint.dialect, request, endpoint.local)
         retries: _Retries | None = None
-        switched_to_responses, why_switched = False, ""
+        why_switched = ""
         with ExitStack() as stack:
             while True:
                 if self._cap is not None and self._cap < body.dialect.wire.least_cap:
@@ -385,7 +386,7 @@ class _Call:
                 outcome = await self._try(body, self._cap, request.on_text, endpoint.timeout)
                 if isinstance(outcome, Turn):
                     body.remember_refusals()
-                    if switched_to_responses:
+                    if why_switched:
                         endpoint.dialect = body.dialect
                     return self._response(body.dialect.wire, outcome)
 
@@ -393,7 +394,7 @@ class _Call:
                 if fault.kind is Kind.BAD_CALL:
                     return LLMResponse(Message("assistant", fault.output), None, "bad_tool_call")
                 if responses := _responses_if_asked(fault, body.dialect.wire.target):
-                    body, switched_to_responses = _Body(responses, request, endpoint.local), True
+                    body = _Body(responses, request, endpoint.local)
                     why_switched = f"; Responses was tried because Chat Completions said {reason}"
                     self._log(logging.INFO, "model needs the Responses format", reason=reason)
                 elif fault.kind is Kind.INVALID and (name := body.drop_refused(fault.body)):
@@ -401,7 +402,7 @@ class _Call:
                     self._log(logging.INFO, event, parameter=name, reason=reason)
                 elif fault.kind in _RETRIED:
                     if retries is None:
-                        retries = _Retries(endpoint.max_retries, hurried=request.has_fallback)
+                        retries = _Retries(endpoint.max_retries, has_fallback=request.has_fallback)
                         # From the first failure on, the time that passes is the provider's doing.
                         stack.enter_context(clock_stopped())
                     await self._wait_to_retry(retries, fault, reason, body.dialect)
@@ -542,7 +543,7 @@ _FEW_RETRIES = 3
 _MAX_OUTAGE_SECONDS = 600
 _PROBE_AFTER_FAILURES = 6
 # For a call that another model can take.
-_HURRIED_RETRIES, _HURRIED_SECONDS = 2, 15
+_FALLBACK_RETRIES, _FALLBACK_SECONDS = 2, 15
 _MAX_REASON_CHARS = 600
 # A shorter key, such as "x" for a server that ignores it, would match inside ordinary words.
 _SHORT_KEY_CHARS = 8
@@ -559,12 +560,12 @@ class _Retries:
         provider_is_up: What the last probe found, or `None` before the first.
     """
 
-    def __init__(self, limit: int, *, hurried: bool = False) -> None:
+    def __init__(self, limit: int, *, has_fallback: bool = False) -> None:
         self.failures = 0
-        self._hurried = hurried
+        self._has_fallback = has_fallback
         self._probe_due = False
         self.provider_is_up: bool | None = None
-        self._limit = self._left = min(limit, _HURRIED_RETRIES) if hurried else limit
+        self._limit = self._left = min(limit, _FALLBACK_RETRIES) if has_fallback else limit
         self._deadline = anyio.current_time() + _MAX_OUTAGE_SECONDS
 
     @property
@@ -587,8 +588,8 @@ class _Retries:
             limit = min(limit, 1 if fault.kind is Kind.UNREACHABLE else _FEW_RETRIES)
         hopeless = self.provider_is_up or wait > MAX_WAIT_SECONDS
         self._left = 0 if hopeless else limit + 1 - self.failures
-        if self._hurried:
-            self._left = 0 if max(wait, fault.seconds) > _HURRIED_SECONDS else self._left
+        if self._has_fallback:
+            self._left = 0 if max(wait, fault.seconds) > _FALLBACK_SECONDS else self._left
             return wait
         self._probe_due = fault.kind in _AMBIGUOUS and self._left == 1
         if fault.kind is Kind.TRANSIENT and not self.provider_is_up:
@@ -1194,7 +1195,7 @@ class _Pool:
         }
         if key:
             headers[name] = f"Bearer {key}" if name == "authorization" else key
-        headers |= self.target.headers
+        headers |= target.headers
         self.prepared[wire] = url, [(k.encode(), value.encode()) for k, value in headers.items()]
         return self.prepared[wire]
 

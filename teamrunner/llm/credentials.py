@@ -23,7 +23,6 @@ _MAX_KEY_CHARS = 8_000
 # A request in flight may still have the one before.
 _KEYS_KEPT = 8
 _GOOGLE_SCOPE = "https://www.googleapis.com/auth/cloud-platform"
-_PROJECT_VARIABLES = ("GOOGLE_CLOUD_PROJECT", "ANTHROPIC_VERTEX_PROJECT_ID")
 NO_PROJECT = "vertex/ needs a project: set GOOGLE_CLOUD_PROJECT"
 
 
@@ -180,7 +179,7 @@ def google_region() -> str:
 
 
 def google_project() -> str:
-    return _setting(*_PROJECT_VARIABLES)
+    return _setting("GOOGLE_CLOUD_PROJECT", "ANTHROPIC_VERTEX_PROJECT_ID")
 
 
 def _setting(*variables: str) -> str:

@@ -96,6 +96,7 @@ class LLMRequest:
         system: The system prompt.
         tools: The tools that the model is told of.
         allow_tool_calls: If false, the tools stay declared, but the model is to answer in text.
+            Ollama ignores this.
         output_schema: A JSON schema that the answer should fit. The caller still validates it.
         max_output_tokens: The cap on the reply, which budgets rely on.
         temperature: Sent only if given.
@@ -144,7 +145,7 @@ class LLMResponse:
         stop: `end` for a whole turn, with or without tool calls. Any other value means that it is
             not whole: `length` if the output cap cut it off, `overflow` if the model's context
             did, `bad_tool_call` if the provider could not read a call, `refusal`, `paused` if it
-            goes on once the message is sent back, or `other`.
+            continues once the message is sent back, or `other`.
         search: What it searched the web for, if anything.
     """
 
@@ -161,7 +162,8 @@ class LLMClient(Protocol):
     Three more members are used if it has them: `model`, its name in traces and recordings;
     `context_tokens`, the size of its context window or `None`; and
     `max_cost(input_tokens, output_tokens)`, the most dollars that such a call can cost, without
-    which it cannot run under `Budget.max_cost_usd`.
+    which it cannot run under `Budget.max_cost_usd`. Under a budget, a call that fails or is
+    cancelled is charged all that it reserved, even if the client only wraps a built-in one.
     """
 
     async def complete(self, request: LLMRequest) -> LLMResponse:

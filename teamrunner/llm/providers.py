@@ -257,11 +257,8 @@ class Target:
     @property
     def secrets(self) -> set[str]:
         """The keys, and what may be one in the user's own headers."""
-        return (
-            {*self._fixed_secrets, *self.credentials.used}
-            if self.credentials
-            else self._fixed_secrets
-        )
+        fixed = self._fixed_secrets
+        return {*fixed, *self.credentials.used} if self.credentials else fixed
 
     @cached_property
     def _fixed_secrets(self) -> set[str]:
@@ -303,7 +300,7 @@ def resolve(
     model: str,
     base_url: str | None,
     api_key: APIKey | None,
-    wire: str | None,
+    wire: WireFormat | None,
     extra_headers: Mapping[str, str] | None = None,
     extra_body: Mapping[str, Any] | None = None,
 ) -> Target:
@@ -350,7 +347,7 @@ def resolve(
     if wire is None and endpoint == "/responses":
         wire = "responses"
     if wire is not None:
-        provider = replace(provider, wire=wire)  # type: ignore[arg-type]
+        provider = replace(provider, wire=wire)
     headers = _headers(Provider() if api_key == "" else provider, extra_headers)
     may_switch = wire is None and provider.wire == "chat" and not provider.path
     return Target(
@@ -369,11 +366,8 @@ def _cloud(prefix: str, *, has_key: bool) -> tuple[str, str, Credentials | None]
         return region, "", None if has_key else credentials.AWSCredentials(region)
     if not (project := credentials.google_project()) and has_key:
         raise TeamConfigError(credentials.NO_PROJECT)
-    return (
-        credentials.google_region(),
-        project,
-        None if has_key else credentials.GoogleCredentials(),
-    )
+    signer = None if has_key else credentials.GoogleCredentials()
+    return credentials.google_region(), project, signer
 
 
 def _vertex_host(region: str) -> str:

@@ -62,8 +62,9 @@ class MCPServer:
     ) -> Self:
         """A server that is started as a child process in `cwd`, outside the sandbox.
 
-        It gets `env` and a few harmless variables such as PATH and HOME, and no others. Raises
-        `TeamConfigError` unless `argv` is a list of words and `env` maps text to text.
+        It gets `env` and a few harmless variables such as PATH and HOME, and no others. At the
+        end its stdin is closed, and its process group is killed if it still runs two seconds later.
+        Raises `TeamConfigError` unless `argv` is a list of words and `env` maps text to text.
         """
         if not argv or isinstance(words := checked_command("argv", argv), str):
             raise TeamConfigError(

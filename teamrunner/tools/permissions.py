@@ -176,7 +176,7 @@ def _segments(path: str) -> list[str]:
 
 
 def _assignments(command: str) -> tuple[list[str], str]:
-    """Part `A=1 B=2 make test` into its assignments and the rest."""
+    """Split `A=1 B=2 make test` into its assignments and the rest."""
     words = command.split(" ")
     leading = list(takewhile(_ASSIGNMENT.match, words))
     return leading, " ".join(words[len(leading) :])
@@ -203,7 +203,11 @@ class Permissions:
 
     Deny beats ask, and ask beats allow. A call that no rule matches gets its tool's default,
     unless `allow` has patterns for that tool: then it is asked about. Secret files such as
-    `.env` are hidden, unless an `allow` rule names them, as `read(.env)` does.
+    `.env` are hidden, unless an `allow` rule names them, as `read(.env)` does. An `ask` rule
+    that names one lets the approver decide on each read, with its passwords still masked.
+
+    In a pattern `?` and brackets are plain text, and `ls *` or `ls:*` also matches a bare `ls`.
+    Path patterns in `deny` and `ask` ignore case.
 
     Attributes:
         allow: Calls that run unasked.
@@ -318,7 +322,7 @@ class ToolRules:
         """Judge a call by its paths or its command line, all of which must pass."""
         rules = [*self._allow, *self._only, *(rule for _, rule in self._limits)]
         if not subjects or kind is None or all(rule.whole for rule in rules):
-            return self._blind(default, "this call")
+            return self._without_patterns(default, "this call")
         judge = self._path if kind == "path" else self._command_line
         return strictest(judge(subject, default) for subject in subjects)
 
@@ -337,7 +341,8 @@ class ToolRules:
         try:
             parts = split(line)
         except Unreadable as error:
-            return self._blind(default, f"a command line that cannot be checked ({error})")
+            what = f"a command line that cannot be checked ({error})"
+            return self._without_patterns(default, what)
         # A limit may be about a whole line, as `curl * | sh` is.
         whole = [
             _limited(outcome, rule, f"matches {quote(line)}")
@@ -360,7 +365,7 @@ class ToolRules:
             return ALLOWED
         return self._unmatched(default, shown, f"bash({part.plain.replace(UNKNOWN, '*')})")
 
-    def _blind(self, default: Outcome, what: str) -> Decision:
+    def _without_patterns(self, default: Outcome, what: str) -> Decision:
         """Judge a call that no pattern can be tried on: each limit holds, and no pattern allows."""
         if self._only:
             return self._outside(what)
@@ -471,9 +476,8 @@ class Gate:
 
         Only allow rules count, so that a yes to a check need not give the agent a shell.
         """
-        rules = ToolRules(Permissions(allow=[rule.text for rule in self._granted]), "bash")
-        decisions = {line: rules.decide([line], "command", "ask") for line in commands}
-        if not (lines := [line for line, each in decisions.items() if each.outcome != "allow"]):
+        granted = Permissions(allow=[rule.text for rule in self._granted])
+        if not (lines := [line for line in dict.fromkeys(commands) if not _covers(granted, line)]):
             return
         reason = "there is no sandbox here, so a check runs the code that agents write, as you"
         try:
@@ -524,9 +528,7 @@ class Gate:
         """Whether `bash` would run the line with no sandbox, and with no person to ask."""
         outcome = self._decide("bash", [line], "command", "ask").outcome
         if outcome == "ask" and isinstance(self._approver, RuleApprover):
-            outcome = (
-                ToolRules(self._approver.granted, "bash").decide([line], "command", "ask").outcome
-            )
+            return _covers(self._approver.granted, line)
         return outcome == "allow"
 
     async def admit(
@@ -583,7 +585,7 @@ async def _ask(
     if approver is None:
         raise ToolError(
             f"Refused: {decision.reason}, and there is no approver to ask. "
-            f"To allow the call, the operator can {_way_out(tool, decision)}."
+            f"To allow the call, the operator can {_how_to_allow(tool, decision)}."
         )
     call = CURRENT.get()
     request = ApprovalRequest(
@@ -638,13 +640,17 @@ def _allows(rule: str, line: str) -> bool:
     if len(rule) > _MAX_GRANT_CHARS:
         return False
     try:
-        rules = ToolRules(Permissions(allow=[rule]), "bash")
+        return _covers(Permissions(allow=[rule]), line)
     except TeamConfigError:
         return False
-    return rules.decide([line], "command", "ask").outcome == "allow"
 
 
-def _way_out(tool: str, decision: Decision) -> str:
+def _covers(permissions: Permissions, line: str) -> bool:
+    """Whether the rules let a command line run with no sandbox and no question."""
+    return ToolRules(permissions, "bash").decide([line], "command", "ask").outcome == "allow"
+
+
+def _how_to_allow(tool: str, decision: Decision) -> str:
     if decision.grant is None:
         return "change those rules, or give the Agent an approver"
     rule = decision.grant if len(decision.grant) <= _MAX_GRANT_CHARS else tool

@@ -73,6 +73,16 @@ _VALUES: dict[str, Callable[[Any], bool]] = {
 }
 
 
+def closed_object(required: Schema, optional: Schema | None = None) -> Schema:
+    """Return the schema of an object that has these members and no others."""
+    return {
+        "type": "object",
+        "properties": required | (optional or {}),
+        "required": list(required),
+        "additionalProperties": False,
+    }
+
+
 def fit(parameters: Mapping[str, Any]) -> Schema:
     """Return a copy that providers accept, or raise `ValueError` with the reason."""
     try:

@@ -42,8 +42,8 @@ class Tool:
         name: Up to 64 ASCII letters, digits, `_` and `-`, beginning with a letter or `_`.
         description: What the model is told that it does.
         parameters: The JSON schema of an object. One that providers would refuse is loosened.
-        function: Sync or async, and called with that object's members as keywords. Their values
-            are not validated.
+        function: Sync or async, and called with that object's members as keywords. Only
+            `required` and `additionalProperties` are enforced, at the top level.
 
     Raises:
         TeamConfigError: An argument is not as described.
@@ -88,16 +88,19 @@ class Tool:
     def __repr__(self) -> str:
         return f"<Tool {self.name!r}>"
 
-
-class ValidatingTool(Tool):
-    """A tool that checks the values of its arguments too."""
-
-    def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
+    def _validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Turn a model's arguments into the function's keywords, or raise `ToolError`."""
-        return _check_names(self.schema, arguments)
+        schema = self.schema.parameters
+        if missing := [name for name in schema.get("required", ()) if name not in arguments]:
+            raise ToolError(f"missing {listed(missing)}")
+        if schema.get("additionalProperties") is False and "patternProperties" not in schema:
+            for name in arguments:
+                if name not in schema["properties"]:
+                    raise ToolError(unknown("argument", name, schema["properties"]))
+        return arguments
 
 
-class GuardedTool(ValidatingTool):
+class GuardedTool(Tool):
     """A built-in tool, whose calls a rule's pattern can tell apart.
 
     `subject` gives what patterns are matched against: each workspace-relative POSIX spelling of
@@ -185,24 +188,6 @@ def qualified_name(server: str, tool: str) -> str:
 # Calling a tool
 
 
-def keywords_for(tool: Tool, arguments: dict[str, Any]) -> dict[str, Any]:
-    """Turn a model's arguments into the function's keywords, or raise `ToolError`."""
-    if isinstance(tool, ValidatingTool):
-        return tool.validate(arguments)
-    return _check_names(tool.schema, arguments)
-
-
-def _check_names(tool: ToolSchema, arguments: dict[str, Any]) -> dict[str, Any]:
-    schema = tool.parameters
-    if missing := [name for name in schema.get("required", ()) if name not in arguments]:
-        raise ToolError(f"missing {listed(missing)}")
-    if schema.get("additionalProperties") is False and "patternProperties" not in schema:
-        for name in arguments:
-            if name not in schema["properties"]:
-                raise ToolError(unknown("argument", name, schema["properties"]))
-    return arguments
-
-
 async def call_tool(tool: Tool, keywords: dict[str, Any]) -> Any:
     call = functools.partial(tool.function, **keywords)
     result = call() if inspect.iscoroutinefunction(call) else await in_thread(call)
@@ -233,8 +218,11 @@ def tool(
 ) -> Any:
     """Mark a typed function or method, sync or async, as a tool. It can be called as before.
 
-    The name and description default to the function's name and docstring. Raises
-    `TeamConfigError` for a name that a provider would refuse.
+    The name and description default to the function's name and docstring. A parameter's
+    description comes from `Field(description=...)`, a string in `Annotated`, or a Google, NumPy or
+    Sphinx docstring. What a `functools.partial` fixes is hidden from the model, and your own
+    decorators must use `functools.wraps`. A sync tool runs to its end even if its run is cancelled.
+    Raises `TeamConfigError` for a name that a provider would refuse.
     """
     if name is not None:
         check_name(name)
@@ -302,7 +290,7 @@ def _is_marked(member: object) -> bool:
     return inspect.getattr_static(member, _MARK, None) is not None
 
 
-class FunctionTool(ValidatingTool):
+class FunctionTool(Tool):
     """A function whose signature is the schema, and whose arguments pydantic validates."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -316,7 +304,7 @@ class FunctionTool(ValidatingTool):
             raise TeamConfigError(f"the tool {quote(name)} yields; make it return its result")
         try:
             self._model = _arguments_model(name, function)
-            parameters = self._model.model_json_schema(schema_generator=_Untitled)
+            parameters = self._model.model_json_schema(schema_generator=Untitled)
         except (TypeError, ValueError, NameError, RuntimeError) as error:
             cause = str(error).partition("\n")[0]
             raise TeamConfigError(
@@ -333,8 +321,8 @@ class FunctionTool(ValidatingTool):
             description = (docstring.description or "").strip()
         super().__init__(name, description, parameters, function)
 
-    def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        super().validate(arguments)
+    def _validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        super()._validate(arguments)
         try:
             # As JSON, so that a strict date or tuple accepts the only form that a model can send.
             values = self._model.model_validate_json(to_json(arguments))
@@ -350,8 +338,8 @@ class FunctionTool(ValidatingTool):
         }
 
 
-class _Untitled(GenerateJsonSchema):
-    """Leaves out titles that only repeat a name, as every model call would pay for them."""
+class Untitled(GenerateJsonSchema):
+    """Leaves out titles that only repeat a name, which every model call would pay for."""
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False

@@ -41,7 +41,6 @@ from teamrunner.tools.tool import (
     ToolError,
     as_tools,
     call_tool,
-    keywords_for,
     qualified_name,
     rule_names,
 )
@@ -228,7 +227,7 @@ class Toolbox:
             arguments_json = self._mask.restore(arguments_json)
         try:
             arguments = unquoted(_parse(arguments_json), tool.schema.parameters)
-            keywords = keywords_for(tool, arguments)
+            keywords = tool._validate(arguments)  # noqa: SLF001
         except ToolError as error:
             raise ToolError(f'Bad arguments for "{name}": {error}') from None
         return tool, arguments, keywords

@@ -19,12 +19,14 @@ from teamrunner import (
     Price,
     TeamConfig,
     TeamConfigError,
+    TeamRole,
     ToolCall,
     load_team,
 )
-from teamrunner.autoteam.team_file import TeamFileReader, team_file_schema
+from teamrunner.autoteam.team_file import TeamFileReader, team_file_schema, write_team_file
 from teamrunner.checks.command import command_of
 from teamrunner.runner.runner import setup_of
+from teamrunner.runner.spec import built_in
 from tests.autoteam.rosters import Model, text_of
 from tests.support.model_server import ModelServer
 from tests.support.obliging_model import oblige
@@ -502,3 +504,26 @@ def test_a_mistake_names_its_key(load, keys, complaint):
     with pytest.raises(TeamConfigError) as caught:
         load(TEAM + keys, trust=True)
     assert complaint in str(caught.value)
+
+
+def test_a_member_can_list_ask_user_among_its_tools(write):
+    runner = load_team(write("model: ollama/x\nmembers: [{id: a, tools: [ask_user]}]"))
+    assert setup_of(runner).bindings["a"].definition.tools == ("ask_user",)
+
+
+@pytest.mark.parametrize(
+    ("settings", "needs_trust"),
+    [
+        ({"base_url": "http://localhost:8000", "workspace": "."}, False),
+        ({"workspace": "../elsewhere"}, False),
+        ({"base_url": "http://gateway.invalid"}, True),
+        ({"model": "local/owner/name"}, True),
+        ({"workspace": ".."}, True),
+        ({"workspace": ".", "worktrees": True}, True),
+    ],
+)
+def test_a_written_file_says_whether_it_needs_trust(write, settings, needs_trust):
+    path, members = write(""), [built_in(TeamRole.WORKER)]
+    assert write_team_file(path, "team", members, {"model": "ollama/x"} | settings) == needs_trust
+    with pytest.raises(TeamConfigError, match="trust=True") if needs_trust else nullcontext():
+        load_team(path)

@@ -8,7 +8,6 @@ import os
 import re
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -36,36 +35,29 @@ MAX_ENTRIES = 200_000
 _NEVER_ENTERED = frozenset({".git", ".venv", "venv", "node_modules", "site-packages", "__MACOSX"})
 
 
-@dataclass(slots=True)
-class Collection:
-    """What was found, in the order of the files. Names may repeat."""
-
-    found: list[tuple[Path, AgentDefinition]] = field(default_factory=list)
-    skipped: list[tuple[Path, str]] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-
-
-def read_collection(root: Path) -> Collection:
-    """Read a file, or all under a folder. Raises `TeamConfigError` if that holds too much."""
+def read_definitions(
+    root: Path,
+) -> tuple[list[tuple[Path, AgentDefinition]], list[tuple[Path, str]], list[str]]:
+    """Read a file or a folder. Return its definitions, what was skipped and why, and warnings."""
     files, unlisted = _find_files(root) if os.path.isdir(root) else ([root], {})
-    collection = Collection(skipped=list(unlisted.items()))
+    found, skipped, all_warnings = [], list(unlisted.items()), []
     for path in files:
         try:
             readers = _readers(path)
         except TeamConfigError as error:
-            collection.skipped.append((path, str(error)))
+            skipped.append((path, str(error)))
             continue
         for label, read in readers:
             warnings: list[str] = []
             try:
                 definition = read(warnings)
             except TeamConfigError as error:
-                collection.skipped.append((path, f"{label}{error}"))
+                skipped.append((path, f"{label}{error}"))
             else:
-                collection.found.append((path, definition))
+                found.append((path, definition))
                 warnings += _gains_over_built_in(definition)
-                collection.warnings += [f"{path}: {label}{w}" for w in dict.fromkeys(warnings)]
-    return collection
+                all_warnings += [f"{path}: {label}{each}" for each in dict.fromkeys(warnings)]
+    return found, skipped, all_warnings
 
 
 def _find_files(root: Path) -> tuple[list[Path], dict[Path, str]]:

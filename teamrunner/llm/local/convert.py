@@ -262,12 +262,8 @@ def _converted(tensor: _Tensor, config: _Config) -> NDArray[Any]:
         stored = _interleaved(stored, config.num_attention_heads)
     elif name.endswith("attn_k.weight"):
         stored = _interleaved(stored, config.num_key_value_heads)
-    blocks = []
-    for row in range(0, len(stored), _ROWS_AT_ONCE):
-        blocks.append(
-            gguf.quantize(_widened(stored[row : row + _ROWS_AT_ONCE]), tensor.quantisation)
-        )
-    return np.concatenate(blocks)
+    parts = (stored[row : row + _ROWS_AT_ONCE] for row in range(0, len(stored), _ROWS_AT_ONCE))
+    return np.concatenate([gguf.quantize(_widened(part), tensor.quantisation) for part in parts])
 
 
 def _widened(stored: NDArray[Any]) -> NDArray[np.float32]:

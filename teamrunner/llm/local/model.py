@@ -4,6 +4,7 @@ import json
 import os
 import re
 import secrets
+import struct
 import sys
 import threading
 import time
@@ -13,7 +14,7 @@ from dataclasses import dataclass, field
 from http.client import HTTPConnection, HTTPException
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import anyio
 import platformdirs
@@ -23,7 +24,6 @@ from anyio.lowlevel import checkpoint
 from teamrunner.core.errors import TeamConfigError, unknown
 from teamrunner.core.text import quote
 from teamrunner.extras import advice
-from teamrunner.llm.local.header import read_header
 from teamrunner.llm.protocol import FatalLLMError
 
 _ALIASES = {
@@ -89,9 +89,9 @@ class LocalModel:
         Raises as `file` does, and `TeamConfigError` for a file that llama.cpp cannot load.
         """
         path = await self.file()
-        header = await to_thread.run_sync(read_header, path)
-        self._control_token = _any_of([*_CHATML_TOKENS, *header.control_tokens])
-        self.context_tokens = context = min(header.context, _MAX_CONTEXT_TOKENS)
+        trained_context, control_tokens = await to_thread.run_sync(_read_header, path)
+        self._control_token = _any_of([*_CHATML_TOKENS, *control_tokens])
+        self.context_tokens = context = min(trained_context, _MAX_CONTEXT_TOKENS)
         self._users.add(user := object())
         try:
             address = await to_thread.run_sync(self._start, path, context)
@@ -290,3 +290,62 @@ def _threads() -> int:
     """Count the usable processors; past four, half are likely to be hyperthreads or slow cores."""
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return max(min(usable or 1, 4), (usable or 1) // 2)
+
+
+# A GGUF file's header. The `gguf` package takes seconds to read one, which would delay each start.
+
+_NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_STRING, _ARRAY = 8, 9
+_UNKNOWN_TOKEN, _CONTROL_TOKEN = 2, 3
+_MAX_KEYS = 10_000
+_MAX_ITEMS = 4_000_000
+_MAX_STRING_BYTES = 64_000_000
+
+
+def _read_header(path: Path) -> tuple[int, list[str]]:
+    """Return the model's context size and control tokens, or raise `TeamConfigError`."""
+    try:
+        with path.open("rb") as file:
+            fields = _fields(file)
+        tokens = fields["tokenizer.ggml.tokens"]
+        kinds = fields.get("tokenizer.ggml.token_type", ())
+        context = int(fields[f"{fields['general.architecture']}.context_length"])
+        pairs = zip(tokens, kinds, strict=False)
+        return context, [str(t) for t, kind in pairs if kind in (_UNKNOWN_TOKEN, _CONTROL_TOKEN)]
+    except OSError as error:
+        raise TeamConfigError(f"cannot read the model file {path}: {error.strerror}") from error
+    except (KeyError, TypeError, ValueError, struct.error) as error:
+        raise TeamConfigError(
+            f"{path} is not a language model in GGUF format, or is damaged; "
+            "delete it and download it again"
+        ) from error
+
+
+def _fields(file: BinaryIO) -> dict[str, Any]:
+    magic, version, _tensors, keys = struct.unpack("<4sIQQ", file.read(24))
+    if magic != b"GGUF" or version < 2 or keys > _MAX_KEYS:
+        raise ValueError("not a GGUF header")
+    return {_item(file, _STRING): _value(file) for _ in range(keys)}
+
+
+def _value(file: BinaryIO) -> Any:
+    (kind,) = _unpack(file, "<I")
+    if kind != _ARRAY:
+        return _item(file, kind)
+    kind, count = _unpack(file, "<IQ")
+    if count > _MAX_ITEMS:
+        raise ValueError("an array is too long")
+    return [_item(file, kind) for _ in range(count)]
+
+
+def _item(file: BinaryIO, kind: int) -> Any:
+    if kind != _STRING:
+        return _unpack(file, f"<{_NUMBERS[kind]}")[0]
+    (size,) = _unpack(file, "<Q")
+    if size > _MAX_STRING_BYTES:
+        raise ValueError("a string is too long")
+    return file.read(size).decode(errors="replace")
+
+
+def _unpack(file: BinaryIO, layout: str) -> tuple[Any, ...]:
+    return struct.unpack(layout, file.read(struct.calcsize(layout)))

@@ -82,8 +82,8 @@ class Reader(ABC):
 
     def keep(self, piece: Any) -> str:
         """Add a piece of text to `size`, and return it."""
-        self.size += len(text_of(piece))
-        return text_of(piece)
+        self.size += len(text := text_of(piece))
+        return text
 
 
 MALFORMED = (AttributeError, LookupError, TypeError, ValueError)
@@ -173,16 +173,13 @@ class Wire(ABC):
         parts = [*text, *map(as_part, message.attachments)]
         media = [part for part in parts if isinstance(part, Attachment)]
         for attachment in media:
-            self._check(attachment, message)
+            why = why_unreadable(self.target, attachment)
+            why = "only user and tool turns can have one" if message.role == "assistant" else why
+            if why:
+                raise BadRequestError(f"cannot send {attachment} to {self.target.model}: {why}")
         if not media:
             return "\n\n".join(map(str, parts))
         return [self.text_part(p) if isinstance(p, str) else self.media_part(p) for p in parts]
-
-    def _check(self, attachment: Attachment, message: Message) -> None:
-        why = why_unreadable(self.target, attachment)
-        why = "only user and tool turns can have one" if message.role == "assistant" else why
-        if why:
-            raise BadRequestError(f"cannot send {attachment} to {self.target.model}: {why}")
 
     def stop(self, turn: Turn, cap: int | None) -> Stop:
         """Return how a reply ended."""

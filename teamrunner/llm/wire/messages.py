@@ -33,6 +33,10 @@ DEFAULT_CAP = 16_000
 # Later versions run code to filter the results, which fewer models and clouds can.
 _WEB_SEARCH = {"type": "web_search_20250305", "name": "web_search"}
 
+_USAGE_FIELDS = (
+    *("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"),
+    *("inference_geo", "speed", "cost", "is_byok", "cost_details", "server_tool_use"),
+)
 _DELTA_FIELDS = {
     "text_delta": "text",
     "thinking_delta": "thinking",
@@ -90,27 +94,18 @@ class _MessagesReader(Reader):
 
     def _count(self, usage: Json) -> None:
         # Counts are running totals, and null means unchanged.
-        for name in ("input", "output", "cache_read_input", "cache_creation_input"):
-            if (count := usage.get(f"{name}_tokens")) is not None:
-                self._usage[name] = count
-        for name in (
-            "inference_geo",
-            "speed",
-            "cost",
-            "is_byok",
-            "cost_details",
-            "server_tool_use",
-        ):
+        for name in _USAGE_FIELDS:
             if (value := usage.get(name)) is not None:
                 self._usage[name] = value
 
     def _tokens(self) -> Tokens | None:
         usage = self._usage
-        read, written = usage.get("cache_read_input", 0), usage.get("cache_creation_input", 0)
-        parts = (usage.get("input"), read, written)
+        read = usage.get("cache_read_input_tokens", 0)
+        written = usage.get("cache_creation_input_tokens", 0)
+        parts = (usage.get("input_tokens"), read, written)
         if not all(type(part) is int for part in parts):
             return None
-        return checked_tokens(sum(parts), usage.get("output"), read, written)
+        return checked_tokens(sum(parts), usage.get("output_tokens"), read, written)
 
     def turn(self) -> Turn | None:
         if not self.done:

@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any, Literal
 
 from teamrunner.tools.builtin import bash, files, search
-from teamrunner.tools.builtin.access import Reads, Workspace, spellings
-from teamrunner.tools.redaction import Mask
+from teamrunner.tools.builtin.access import Workspace, spellings
+from teamrunner.tools.schemas import closed_object
 from teamrunner.tools.tool import GuardedTool, Tool, ToolError
 from teamrunner.workspace.sandbox import Sandbox
 
@@ -16,23 +15,9 @@ _SANDBOXED = {False: " There is no network, and git can only read.", True: " Git
 _TYPE_WORDS = {"string": "a string", "integer": "a whole number from 0 up", "boolean": "a boolean"}
 
 
-def workspace_tools(
-    root: Path,
-    sandbox: Sandbox | None,
-    readable: Callable[[str], bool] = lambda path: True,
-    *,
-    opened: Callable[[str], bool] = lambda path: False,
-    reads: Reads | None = None,
-    mask: Mask | None = None,
-) -> list[Tool]:
-    """Return the built-in tools for one call, working in `root`. Making them touches no file.
-
-    `glob` and `grep` show only the files whose workspace-relative POSIX path is `readable`, and
-    no file tool reaches a secret file that is not `opened`. Both are called in a thread.
-    """
-    workspace = Workspace(
-        root, readable, opened, reads or Reads(), Mask() if mask is None else mask
-    )
+def workspace_tools(workspace: Workspace, sandbox: Sandbox | None) -> list[Tool]:
+    """Return the built-in tools for one call. Making them touches no file."""
+    root = workspace.root
 
     async def run_command(command: str, **options: Any) -> str:
         command = workspace.mask.restore(command)
@@ -129,24 +114,19 @@ class _Builtin(GuardedTool):
         kind: Literal["path", "command"],
         default: Literal["allow", "ask"],
     ) -> None:
-        parameters = {
-            "properties": required | optional,
-            "required": list(required),
-            "additionalProperties": False,
-        }
         super().__init__(
             name,
             description,
-            parameters,
+            closed_object(required, optional),
             function,
-            subject=lambda arguments: subject(self.validate(arguments)),
+            subject=lambda arguments: subject(self._validate(arguments)),
             kind=kind,
             default=default,
         )
 
-    def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
+    def _validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
         # Models send null for an argument that they mean to leave out.
-        given = super().validate({k: v for k, v in arguments.items() if v is not None})
+        given = super()._validate({k: v for k, v in arguments.items() if v is not None})
         properties = self.schema.parameters["properties"]
         return {name: _typed(name, properties[name]["type"], given[name]) for name in given}
 

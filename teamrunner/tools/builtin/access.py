@@ -32,14 +32,14 @@ class Workspace:
     """A workspace as one call sees it: less its secrets, and with what the call has read of it.
 
     A search shows only `readable` paths. A secret file is hidden unless it is `opened`, or the
-    call has `created` it.
+    call has `created` it. Both functions take a relative POSIX path, and run in a thread.
     """
 
     root: Path
-    readable: Callable[[str], bool]
-    opened: Callable[[str], bool]
-    reads: Reads
-    mask: Mask
+    readable: Callable[[str], bool] = lambda path: True
+    opened: Callable[[str], bool] = lambda path: False
+    reads: Reads = field(default_factory=lambda: Reads())
+    mask: Mask = field(default_factory=Mask)
     created: set[str] = field(default_factory=set)
 
     def locate(self, path: str, *, writable: bool = False) -> WorkspacePath:
@@ -180,7 +180,10 @@ class Entry:
             return stream.read(self._check(os.fstat(stream.fileno())))
 
     def replace(self, content: bytes) -> None:
-        """Write the file in one step, so that a reader or a crash finds the old or the new."""
+        """Write the file in one step, so that a reader or a crash finds the old or the new.
+
+        A new file takes the old one's place, so other hard links keep the old content.
+        """
         if len(content) > MAX_FILE_BYTES:
             raise self._too_large(len(content))
         old = None
@@ -302,7 +305,7 @@ class Reads:
         self._lock = threading.Lock()
 
     def recall(self, steps: Iterable[dict[str, Any]]) -> None:
-        """Go on from a resumed call's saved steps. A read with no digest counts as changed."""
+        """Continue from a resumed call's saved steps. A read with no digest counts as changed."""
         for step in steps:
             for name, digest in step.get("seen", {}).items():
                 self._digests[name] = self._saved[name] = digest and bytes.fromhex(digest)
@@ -318,7 +321,7 @@ class Reads:
         return {name: None if digest is None else digest.hex() for name, digest in news.items()}
 
     def changed(self, root: Path) -> list[str]:
-        """Return the files read so far that are now otherwise under `root`. This blocks."""
+        """Return the files read so far that now differ under `root`. This blocks."""
         known = self._known(root)
         return sorted(name for name, digest in known.items() if _on_disk(root, name) != digest)
 

@@ -1,4 +1,7 @@
-"""The tools `glob` and `grep`. Both match with RE2, whose time is linear for any pattern."""
+"""The tools `glob` and `grep`. Both match with RE2, whose time is linear for any pattern.
+
+RE2 has no lookarounds or backreferences, and its word classes know only ASCII.
+"""
 
 import codecs
 import os

@@ -11,9 +11,8 @@ import anyio.from_thread
 
 from teamrunner.core.project import MAX_INSTRUCTION_CHARS, Folder, Project
 from teamrunner.core.text import clean, cut, quote
-from teamrunner.tools.builtin.access import Reads, Workspace, open_parent
+from teamrunner.tools.builtin.access import Workspace, open_parent
 from teamrunner.tools.builtin.search import folders_under
-from teamrunner.tools.redaction import Mask
 from teamrunner.tools.tool import ToolError
 from teamrunner.workspace.secrets import is_secret
 
@@ -30,7 +29,7 @@ _NAMES_AT_THE_TOP, _NAMES_BELOW = 40, 12
 
 def survey(root: Path, mask: Callable[[str], str]) -> tuple[Project, list[str]]:
     """Return the project, and a warning for what could not be read. Call it in a thread."""
-    workspace = Workspace(root, lambda path: True, lambda path: False, Reads(), Mask())
+    workspace = Workspace(root)
     folders, instructions, warnings = {}, dict[str, str](), list[str]()
     included = {}
     try:

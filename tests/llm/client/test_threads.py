@@ -119,9 +119,8 @@ def test_a_local_model_is_loaded_once_and_outlives_the_loop_that_loaded_it(
             await anyio.to_thread.run_sync(first_ended.wait)
             log.append((await client.complete(ask())).message.text)
 
-    header = SimpleNamespace(context=4_096, control_tokens=[])
     monkeypatch.setattr("teamrunner.llm.local.model._Server", Llama)
-    monkeypatch.setattr("teamrunner.llm.local.model.read_header", lambda path: header)
+    monkeypatch.setattr("teamrunner.llm.local.model._read_header", lambda path: (4_096, []))
     (tmp_path / "model.gguf").touch()
     agent = Agent(client := llm_client(f"local/{tmp_path}/model.gguf"))
     with ModelServer() as server, ThreadPoolExecutor(1) as pool:

@@ -1,6 +1,7 @@
 import pytest
 
 from teamrunner.tools.builtin import workspace_tools
+from teamrunner.tools.builtin.access import Workspace
 from teamrunner.tools.tool import call_tool
 
 
@@ -26,7 +27,9 @@ def call(root):
     """Call a tool as a model would, with tools made afresh, as each executor call makes them."""
 
     async def run(name, /, *, sandbox=None, readable=lambda path: True, **arguments):
-        tool = next(t for t in workspace_tools(root, sandbox, readable) if t.name == name)
-        return await call_tool(tool, tool.validate(arguments))
+        tool = next(
+            t for t in workspace_tools(Workspace(root, readable), sandbox) if t.name == name
+        )
+        return await call_tool(tool, tool._validate(arguments))
 
     return run

@@ -3,6 +3,7 @@ from contextlib import closing
 import pytest
 
 from teamrunner.tools.builtin import workspace_tools
+from teamrunner.tools.builtin.access import Workspace
 from teamrunner.tools.tool import ToolError
 from teamrunner.workspace.sandbox import find_sandbox
 from tests.support.lifeline import Lifeline
@@ -65,7 +66,7 @@ async def test_output_past_the_limit_keeps_both_ends(call):
 
 
 async def test_bash_needs_permission_exactly_where_it_could_write_outside(call, root, sandbox):
-    bash = workspace_tools(root, sandbox)[-1]
+    bash = workspace_tools(Workspace(root), sandbox)[-1]
     assert bash.subject({"command": "a && b"}) == ["a && b"]
     await call("bash", sandbox=sandbox, command="touch ../outside")
     escaped = (root.parent / "outside").exists()

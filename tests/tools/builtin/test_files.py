@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from teamrunner.tools.builtin import access, files, workspace_tools
+from teamrunner.tools.builtin.access import Workspace
 from teamrunner.tools.permissions import BUILT_IN
 from teamrunner.tools.tool import ToolError
 
@@ -19,7 +20,7 @@ CALLS = [
 
 
 def test_the_tools_are_those_named(root):
-    assert tuple(tool.name for tool in workspace_tools(root, None)) == BUILT_IN
+    assert tuple(tool.name for tool in workspace_tools(Workspace(root), None)) == BUILT_IN
 
 
 async def test_read_numbers_a_range_and_says_how_to_resume(call, put):
@@ -216,7 +217,7 @@ def test_permissions_see_a_path_as_written_and_as_resolved(root, put):
     put("secrets/key")
     (root / "docs").symlink_to("secrets")
     (root.parent / "alias").symlink_to(root)
-    tools = {tool.name: tool for tool in workspace_tools(root.parent / "alias", None)}
+    tools = {tool.name: tool for tool in workspace_tools(Workspace(root.parent / "alias"), None)}
     for path in ["./a/../docs//key", f"{root}/docs/key", f"{root.parent}/alias/docs/key"]:
         assert tools["read"].subject({"path": path}) == ["docs/key", "secrets/key"]
     assert tools["grep"].subject({"pattern": "a"}) == ["."]
