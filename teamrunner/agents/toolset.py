@@ -18,7 +18,14 @@ from teamrunner.calls.executor import Resources
 from teamrunner.calls.questions import ask_later
 from teamrunner.core.errors import TeamConfigError, listed
 from teamrunner.core.events import WEB_SEARCH
-from teamrunner.tools.permissions import BUILT_IN, RUNNING_PYTHON, Approver, Gate, Permissions
+from teamrunner.tools.permissions import (
+    BUILT_IN,
+    RUNNING_PYTHON,
+    Approver,
+    Gate,
+    Permissions,
+    bash_default,
+)
 from teamrunner.tools.redaction import MASK, Mask
 from teamrunner.tools.tool import Tool
 from teamrunner.tools.toolbox import CHANGE_FILES, Toolbox, ToolPool, ToolResult, is_wanted
@@ -159,8 +166,6 @@ class SessionTools:
 
     def command_test(self) -> Callable[[str], bool] | None:
         """Return a test of whether `bash` would run a line unasked, or `None` if it never would."""
-        from teamrunner.tools.builtin import bash_default
-
         default = bash_default(self.sandbox)
         if self.gate.asks_all("bash", default=default):
             return None
@@ -237,8 +242,6 @@ class _CopyOnWrite(Toolbox):
 
 
 def _runs_unasked(gate: Gate, sandbox: "Sandbox | None") -> bool:
-    from teamrunner.tools.builtin import bash_default
-
     if gate.denies_all("bash"):
         return False
     asks = gate.asks_all("bash", default=bash_default(sandbox))

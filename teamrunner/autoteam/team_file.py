@@ -493,12 +493,20 @@ class TeamFileReader:
                 options["isolation"] = self._isolation(workspace)
             registry, members = self._registry(), []
             for index, (id_, member) in enumerate(_by_id(keys.members).items()):
-                with at(place := f"members[{index}]"):
+                place = f"members[{index}]"
+                spec = MemberSpec(
+                    id=id_,
+                    role=member.role,
+                    needs=member.depends_on,
+                    concurrency=member.concurrency,
+                    timeout=member.timeout,
+                    source=f"{self.path}: {place}",
+                )
+                with at(place):
                     if agent and member.command is None:
-                        described = self._member(id_, member, registry, agent, workspace)
+                        members.append(self._with_agent(spec, member, registry, agent, workspace))
                     else:
-                        described = self._program(id_, member)
-                members.append(replace(described, source=f"{self.path}: {place}"))
+                        members.append(self._with_program(spec, member))
         return TeamSpec(
             name=keys.name or slug(self.path.stem) or "team",
             members=members,
@@ -508,27 +516,24 @@ class TeamFileReader:
             options={"budget": keys.budget} | options,
         )
 
-    def _program(self, id_: str, member: Member) -> MemberSpec:
+    def _with_program(self, spec: MemberSpec, member: Member) -> MemberSpec:
         from teamrunner.agents.coding import coding_agent, words_of
 
         with at("command"):
             self._need_trust(f"{_would_run(member.command or '')} outside the sandbox")
-            operators = AgentDefinition(id_, permissions=self._permissions)
+            operators = AgentDefinition(spec.id, permissions=self._permissions)
             permissions = _narrowed(operators, self.keys.permissions, member.permissions)
             words = words_of(member.command or "", self._folder)
             executor = coding_agent(words, permissions=permissions, approver=self._approver)
-        return MemberSpec(
-            id=id_,
-            role=member.role,
-            executor=executor,
-            description=member.description,
-            needs=member.depends_on,
-            concurrency=member.concurrency,
-            timeout=member.timeout,
-        )
+        return replace(spec, executor=executor, description=member.description)
 
-    def _member(
-        self, id_: str, member: Member, registry: AgentRegistry, agent: Agent, shared: Path | None
+    def _with_agent(
+        self,
+        spec: MemberSpec,
+        member: Member,
+        registry: AgentRegistry,
+        agent: Agent,
+        shared: Path | None,
     ) -> MemberSpec:
         with at("agent"):
             base = registry.get(member.agent or member.role.value)
@@ -549,17 +554,9 @@ class TeamFileReader:
             with at(key):
                 name = getattr(member, key)
                 clients[key] = name and parts_of(agent).clients.get(self._model(name))
-        return MemberSpec(
-            id=id_,
-            role=member.role,
-            definition=definition,
-            options=TeamMemberOptions(
-                workspace=own, effort=member.effort, **self._request_settings(member), **clients
-            ),
-            needs=member.depends_on,
-            concurrency=member.concurrency,
-            timeout=member.timeout,
-        )
+        settings = self._request_settings(member)
+        options = TeamMemberOptions(workspace=own, effort=member.effort, **settings, **clients)
+        return replace(spec, definition=definition, options=options)
 
     def _registry(self) -> AgentRegistry:
         registry = AgentRegistry()

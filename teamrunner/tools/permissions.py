@@ -281,6 +281,11 @@ class Decision:
 ALLOWED = Decision("allow")
 
 
+def bash_default(sandbox: object | None) -> Literal["allow", "ask"]:
+    """Return the decision on a command where the operator's rules make none."""
+    return "allow" if sandbox else "ask"
+
+
 def strictest(decisions: Iterable[Decision]) -> Decision:
     return max(decisions, key=lambda each: _STRICTNESS[each.outcome], default=ALLOWED)
 

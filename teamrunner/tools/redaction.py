@@ -36,7 +36,7 @@ def split_unsettled(text: str, secrets: Iterable[str]) -> tuple[str, str]:
     return text[:safe], text[safe:]
 
 
-class Mask(Collection[str]):
+class Mask:
     """The secrets that are kept from one call: all of `secrets`, which may grow, but the `opened`.
 
     A private key joins them when the call meets it, since its file may have any name.
@@ -54,14 +54,8 @@ class Mask(Collection[str]):
         self.shown = shown
         self._refused = False
 
-    def __contains__(self, secret: object) -> bool:
-        return (secret in self._secrets or secret in self._met) and secret not in self._opened
-
     def __iter__(self) -> Iterator[str]:
         return (secret for secret in (*self._secrets, *self._met) if secret not in self._opened)
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
 
     def hide(self, text: str) -> str:
         self._met.update(private_key_lines(text)[: MAX_VALUES - len(self._met)])

@@ -122,9 +122,12 @@ class GuardedTool(Tool):
         # These are made for each call, and their schemas are ours, so nothing is checked.
         self._schema = ToolSchema(name, description, {"type": "object", **parameters})
         self._function = function
-        self.subject = subject
+        self._subject = subject
         self.kind = kind
         self.default = default
+
+    def subject(self, arguments: dict[str, Any]) -> Sequence[str]:
+        return self._subject(self._validate(arguments))
 
 
 @dataclass(frozen=True, eq=False)

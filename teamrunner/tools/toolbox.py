@@ -147,7 +147,7 @@ class Toolbox:
     def __init__(self, tools: Iterable[Tool], gate: Gate, mask: Mask | None = None) -> None:
         self._tools = _by_name(tools)
         self._gate = gate
-        self._mask = Mask() if mask is None else mask
+        self._mask = mask or Mask()
         self.redact = self._mask.hide
         # Gives the digests of the files that its tools have seen since it was last called.
         self.newly_seen: Callable[[], dict[str, str | None]] = dict

@@ -1,11 +1,12 @@
 """The tools that an agent gets with a workspace."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 from teamrunner.tools.builtin import bash, files, search
 from teamrunner.tools.builtin.access import Workspace, spellings
+from teamrunner.tools.permissions import bash_default
 from teamrunner.tools.schemas import closed_object
 from teamrunner.tools.tool import GuardedTool, Tool, ToolError
 from teamrunner.workspace.sandbox import Sandbox
@@ -30,69 +31,57 @@ def workspace_tools(workspace: Workspace, sandbox: Sandbox | None) -> list[Tool]
     file_tool = partial(_Builtin, subject=path_of, kind="path", default="allow")
     path = _argument("string", "File path, relative to the workspace")
     within = _argument("string", "Folder or file to search; default: the whole workspace")
+    offset = _argument("integer", "First line to show, from 1")
+    limit = _argument("integer", "Number of lines to show")
+    old = _argument("string", "The exact text, without line numbers")
+    new = _argument("string", "The text to put in its place")
+    glob = _argument("string", "Such as *.py, src/**/*.{ts,tsx}, or * for all")
+    regex = _argument("string", "Regular expression")
+    only = _argument("string", "Search only these files, such as *.py")
+    case = _argument("boolean", "Default: false")
+    command = _argument("string", "The command line")
+    timeout = _argument("integer", f"Seconds; default: {bash.DEFAULT_SECONDS}")
     return [
         file_tool(
             "read",
             "Read a text file, an image or a PDF. Each line is shown after its number and a tab.",
+            closed_object({"path": path}, {"offset": offset, "limit": limit}),
             partial(files.read, workspace),
-            {"path": path},
-            {
-                "offset": _argument("integer", "First line to show, from 1"),
-                "limit": _argument("integer", "Number of lines to show"),
-            },
         ),
         file_tool(
             "write",
             "Create a file, or replace all of its content. Missing folders are created.",
+            closed_object({"path": path, "content": _argument("string", "The whole new content")}),
             partial(files.write, workspace),
-            {"path": path, "content": _argument("string", "The whole new content")},
-            {},
         ),
         file_tool(
             "edit",
             "Replace one piece of text in a file. It must occur exactly once.",
+            closed_object({"path": path, "old_string": old, "new_string": new}),
             partial(files.edit, workspace),
-            {
-                "path": path,
-                "old_string": _argument("string", "The exact text, without line numbers"),
-                "new_string": _argument("string", "The text to put in its place"),
-            },
-            {},
         ),
         file_tool(
             "glob",
             "List the files whose path matches a pattern. Skips files that git ignores.",
+            closed_object({"pattern": glob}, {"path": within}),
             partial(search.glob, workspace),
-            {"pattern": _argument("string", "Such as *.py, src/**/*.{ts,tsx}, or * for all")},
-            {"path": within},
         ),
         file_tool(
             "grep",
             "Find the lines that match a regular expression. Skips files that git ignores.",
+            closed_object({"pattern": regex}, {"path": within, "glob": only, "ignore_case": case}),
             partial(search.grep, workspace),
-            {"pattern": _argument("string", "Regular expression")},
-            {
-                "path": within,
-                "glob": _argument("string", "Search only these files, such as *.py"),
-                "ignore_case": _argument("boolean", "Default: false"),
-            },
         ),
         _Builtin(
             "bash",
             SHELL + (_SANDBOXED[sandbox.has_network] if sandbox else ""),
+            closed_object({"command": command}, {"timeout": timeout}),
             run_command,
-            {"command": _argument("string", "The command line")},
-            {"timeout": _argument("integer", f"Seconds; default: {bash.DEFAULT_SECONDS}")},
             subject=lambda arguments: [arguments["command"]],
             kind="command",
             default=bash_default(sandbox),
         ),
     ]
-
-
-def bash_default(sandbox: Sandbox | None) -> Literal["allow", "ask"]:
-    """Return the decision on a command where the operator's rules make none."""
-    return "allow" if sandbox else "ask"
 
 
 def _argument(kind: str, description: str) -> dict[str, str]:
@@ -101,28 +90,6 @@ def _argument(kind: str, description: str) -> dict[str, str]:
 
 class _Builtin(GuardedTool):
     """A tool whose function and subject both see arguments of the types in its schema."""
-
-    def __init__(
-        self,
-        name: str,
-        description: str,
-        function: Callable[..., Any],
-        required: dict[str, dict[str, str]],
-        optional: dict[str, dict[str, str]],
-        *,
-        subject: Callable[[dict[str, Any]], Sequence[str]],
-        kind: Literal["path", "command"],
-        default: Literal["allow", "ask"],
-    ) -> None:
-        super().__init__(
-            name,
-            description,
-            closed_object(required, optional),
-            function,
-            subject=lambda arguments: subject(self._validate(arguments)),
-            kind=kind,
-            default=default,
-        )
 
     def _validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
         # Models send null for an argument that they mean to leave out.
