@@ -12,14 +12,20 @@ from typing import TYPE_CHECKING
 
 import anyio.to_thread
 
-from teamrunner.agents.definition import AgentDefinition
-from teamrunner.agents.reviewing import is_built_in_reviewer
+from teamrunner.agents.definition import AgentDefinition, is_built_in_reviewer
 from teamrunner.calls.call import ActiveCall, clock_stopped
 from teamrunner.calls.executor import Resources
 from teamrunner.calls.questions import ask_later
 from teamrunner.core.errors import TeamConfigError, listed
 from teamrunner.core.events import WEB_SEARCH
-from teamrunner.tools.permissions import BUILT_IN, RUNNING_PYTHON, Approver, Gate, Permissions
+from teamrunner.tools.permissions import (
+    BUILT_IN,
+    RUNNING_PYTHON,
+    Approver,
+    Gate,
+    Permissions,
+    bash_default,
+)
 from teamrunner.tools.redaction import MASK, Mask
 from teamrunner.tools.tool import Tool
 from teamrunner.tools.toolbox import CHANGE_FILES, Toolbox, ToolPool, ToolResult, is_wanted
@@ -160,8 +166,6 @@ class SessionTools:
 
     def command_test(self) -> Callable[[str], bool] | None:
         """Return a test of whether `bash` would run a line unasked, or `None` if it never would."""
-        from teamrunner.tools.builtin import bash_default
-
         default = bash_default(self.sandbox)
         if self.gate.asks_all("bash", default=default):
             return None
@@ -173,21 +177,15 @@ class SessionTools:
         if root is None and not (call and call.make_copy):
             return Toolbox(self.tools, self.gate, mask)
         from teamrunner.tools.builtin import workspace_tools
-        from teamrunner.tools.builtin.access import Reads
+        from teamrunner.tools.builtin.access import Reads, Workspace
 
         gate, reads = self.gate, Reads()
         if call:
             reads.recall(call.request.steps)
 
         def tools_in(folder: Path) -> list[Tool]:
-            ours = workspace_tools(
-                folder,
-                self.sandbox,
-                gate.readable,
-                opened=gate.opens_to_tools,
-                reads=reads,
-                mask=mask,
-            )
+            workspace = Workspace(folder, gate.readable, gate.opens_to_tools, reads, mask)
+            ours = workspace_tools(workspace, self.sandbox)
             return [*(tool for tool in ours if tool.name in self.built_in), *self.tools]
 
         tools = tools_in(root) if root else self.tools
@@ -244,8 +242,6 @@ class _CopyOnWrite(Toolbox):
 
 
 def _runs_unasked(gate: Gate, sandbox: "Sandbox | None") -> bool:
-    from teamrunner.tools.builtin import bash_default
-
     if gate.denies_all("bash"):
         return False
     asks = gate.asks_all("bash", default=bash_default(sandbox))

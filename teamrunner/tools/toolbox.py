@@ -41,7 +41,6 @@ from teamrunner.tools.tool import (
     ToolError,
     as_tools,
     call_tool,
-    keywords_for,
     qualified_name,
     rule_names,
 )
@@ -148,7 +147,7 @@ class Toolbox:
     def __init__(self, tools: Iterable[Tool], gate: Gate, mask: Mask | None = None) -> None:
         self._tools = _by_name(tools)
         self._gate = gate
-        self._mask = Mask() if mask is None else mask
+        self._mask = mask or Mask()
         self.redact = self._mask.hide
         # Gives the digests of the files that its tools have seen since it was last called.
         self.newly_seen: Callable[[], dict[str, str | None]] = dict
@@ -228,7 +227,7 @@ class Toolbox:
             arguments_json = self._mask.restore(arguments_json)
         try:
             arguments = unquoted(_parse(arguments_json), tool.schema.parameters)
-            keywords = keywords_for(tool, arguments)
+            keywords = tool._validate(arguments)  # noqa: SLF001
         except ToolError as error:
             raise ToolError(f'Bad arguments for "{name}": {error}') from None
         return tool, arguments, keywords
