@@ -78,7 +78,7 @@ class Call:
 
     @property
     def task(self) -> TeamTask | None:
-        """The task to do or to review; `None` while the lead plans."""
+        """The task to do or to review, which must not be changed; `None` while the lead plans."""
         return self._request.task
 
     @property
@@ -327,7 +327,10 @@ _TOOL: ContextVar[_InTool | None] = ContextVar("teamrunner.tool", default=None)
 
 
 def current_call() -> Call:
-    """Return the call being served. Raises `LookupError` outside an executor or a tool."""
+    """Return the call being served. Raises `LookupError` outside an executor or a tool.
+
+    It also works in a thread that `anyio.to_thread.run_sync` started.
+    """
     if (call := CURRENT.get()) is None:
         raise LookupError("current_call() works only inside an executor or tool that a run called")
     return call.variant(tool_key=key) if (key := tool_key()) else call

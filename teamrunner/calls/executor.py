@@ -43,7 +43,7 @@ class Resources(AsyncExitStack):
 
 @dataclass(frozen=True, slots=True)
 class Opened:
-    """A built-in executor that is ready for one run."""
+    """An executor that is ready for one run. A user's has only `execute`."""
 
     execute: Execute
     tools: tuple[str, ...] = ()

@@ -7,6 +7,8 @@ import gc
 import os
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import TYPE_CHECKING, Annotated, Literal, NoReturn
 
@@ -174,12 +176,11 @@ def resume(
     """Resume a run that waits, was stopped or was killed, or ask a finished one for more.
 
     No flag needs repeating, and one that is given replaces the run's. A limit counts all that the
-    run has spent so far.
+    run has spent so far. To raise max_calls or max_seconds, edit the team file.
     """
     from teamrunner.cli.run import resume
 
-    stored = _run_in(store, run_id)
-    with stored.errors():
+    with _run_in(store, run_id) as stored:
         return resume(stored.state(), typed_flags(context), stored)
 
 
@@ -207,8 +208,8 @@ def answer(
 
     if yes and no:
         raise TeamConfigError("--yes and --no each answer the question; keep one")
-    run, approved = _run_in(store, run_id), yes if yes or no else None
-    with run.errors():
+    approved = yes if yes or no else None
+    with _run_in(store, run_id) as run:
         if approved is None and text is None:
             return inbox.list_questions(run, question_id, as_json=as_json)
         if question_id is None:
@@ -231,8 +232,7 @@ def tell(
     """Give a run guidance while it works, or for when it is resumed."""
     from teamrunner.cli import inbox
 
-    run = _run_in(store, run_id)
-    with run.errors():
+    with _run_in(store, run_id) as run:
         return inbox.tell(run, text, task)
 
 
@@ -241,8 +241,7 @@ def cancel(run_id: RunId, store: Store = None) -> Status:
     """Stop a run, whichever process has it. Its work is kept, and it can be resumed."""
     from teamrunner.cli import inbox
 
-    run = _run_in(store, run_id)
-    with run.errors():
+    with _run_in(store, run_id) as run:
         return inbox.cancel(run)
 
 
@@ -262,7 +261,11 @@ def runs(
     store: Store = None,
     as_json: Annotated[bool, Option("--json", help="Print the list as JSON.")] = False,
 ) -> Status:
-    """List the runs in the journal, the latest first."""
+    """List the runs in the journal, the latest first.
+
+    An interrupted run was stopped or killed, or has its answer: `resume` continues it. An ended
+    run is listed with its stop reason.
+    """
     from teamrunner.cli import history, journal
 
     return history.list_runs(journal.store_at(store), status, limit, after, as_json=as_json)
@@ -277,8 +280,7 @@ def show(run_id: RunId, store: Store = None, as_json: AsJson = False) -> Status:
     from teamrunner.cli.screen import Screen
     from teamrunner.cli.watch import RunDisplay
 
-    stored = _run_in(store, run_id)
-    with stored.errors():
+    with _run_in(store, run_id) as stored:
         return RunDisplay(stored, Screen(), as_json=as_json).follow()
 
 
@@ -296,7 +298,8 @@ def diff(
     """
     from teamrunner.cli import history
 
-    return history.diff(_run_in(store, run_id), task_id)
+    with _run_in(store, run_id) as run:
+        return history.diff(run, task_id)
 
 
 @app.command()
@@ -307,7 +310,8 @@ def undo(run_id: RunId, store: Store = None) -> Status:
     """
     from teamrunner.cli import history
 
-    return history.undo(_run_in(store, run_id))
+    with _run_in(store, run_id) as run:
+        return history.undo(run)
 
 
 @app.command()
@@ -327,7 +331,8 @@ def report(
     """
     from teamrunner.cli import history
 
-    return history.report(_run_in(store, run_id), output, force=force)
+    with _run_in(store, run_id) as run:
+        return history.report(run, output, force=force)
 
 
 @app.command()
@@ -355,8 +360,8 @@ def delete(
 ) -> Status:
     """Remove runs from the journal, for good.
 
-    What `undo` needs goes too, and git branches stay. If one is unknown or still running,
-    none is removed.
+    Their inner runs and what `undo` needs go too. Git branches stay, and so do the worktrees of a
+    run that was killed. If one is unknown or still running, none is removed.
     """
     from teamrunner.cli import history, journal
 
@@ -388,7 +393,10 @@ def plan(
     force: Annotated[bool, Option("--force", help="Replace the file if it exists.")] = False,
     **_: object,
 ) -> Status:
-    """Have a model design a team for a task, and show it. Nothing is run."""
+    """Have a model design a team for a task, and show it. Nothing is run.
+
+    The formation is for a Team in Python. With `run`, a lead always assigns the tasks.
+    """
     typed = checked_flags(context)
     if output is None and typed.keys() & _SAVED_BY_PLAN:
         raise TeamConfigError("checks and where tasks work only go into a team file; add -o FILE")
@@ -408,6 +416,7 @@ def agents(
     """List the agents that --agents would load.
 
     Each is shown with its file, tools and model. What was skipped, and any warnings, come last.
+    The exit status is 1 if there is no agent.
     """
     from teamrunner.agents.registry import AgentRegistry, LoadReport
 
@@ -499,6 +508,7 @@ def worker(
     """Serve a team on Temporal, until interrupted.
 
     Start one on each machine. The namespace, key and TLS come from Temporal's own settings.
+    A tool call that needs permission is refused. At Ctrl-C the calls in flight get time to end.
     """
     _import_extra("temporal")
 
@@ -540,7 +550,8 @@ def evaluate(
     """Measure how often a team is right, wrong or not done, on goals of your own.
 
     The team's flags are those of `run`, and a limit holds for all cases together. The same command
-    resumes, and pays only for what is new or has changed. Exit status: 0 once all are scored.
+    resumes, and pays only for what is new or has changed. After changing a program that the team
+    calls, name another --store. Exit status: 0 once all are scored.
     """
     typed = checked_flags(context)
 
@@ -549,10 +560,12 @@ def evaluate(
     return evaluate(cases, typed)
 
 
-def _run_in(store: str | None, run_id: str) -> "RunRef":
+@contextmanager
+def _run_in(store: str | None, run_id: str) -> Iterator["RunRef"]:
     from teamrunner.cli.journal import RunRef, store_at
 
-    return RunRef(store_at(store), run_id)
+    with (run := RunRef(store_at(store), run_id)).errors():
+        yield run
 
 
 def _import_extra(integration: str) -> None:

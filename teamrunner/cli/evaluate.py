@@ -6,6 +6,7 @@ a change leads to a new run, and scoring needs no state of its own.
 
 import hashlib
 import json
+import math
 import os
 import re
 import shutil
@@ -13,11 +14,11 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import anyio
 
@@ -26,8 +27,16 @@ from teamrunner.agents.definition import AgentDefinition
 from teamrunner.cli.cases import Case, Snapshot, read_cases
 from teamrunner.cli.flags import Typed, budget_of
 from teamrunner.cli.journal import RunRef, default_path, store_at, usual_files
-from teamrunner.cli.output import Status, counted, in_flags, one_line, write_error, write_output
-from teamrunner.cli.scores import Score, Tally, table
+from teamrunner.cli.output import (
+    Status,
+    counted,
+    dollars,
+    duration,
+    in_flags,
+    one_line,
+    write_error,
+    write_output,
+)
 from teamrunner.cli.screen import Screen
 from teamrunner.cli.settings import Settings, file_of
 from teamrunner.cli.signals import run_until_signal
@@ -37,7 +46,9 @@ from teamrunner.core.errors import FatalError, PlanError, TeamConfigError, TeamR
 from teamrunner.core.result import result_of
 from teamrunner.core.roster import TeamConfig, TeamRole
 from teamrunner.core.state import RunState
+from teamrunner.core.tasks import Assurance
 from teamrunner.core.text import quote
+from teamrunner.core.usage import NO_USAGE, Usage
 from teamrunner.llm.client import target_of
 from teamrunner.runner.runner import TeamRunner, build_runner
 from teamrunner.runner.setup import RunOptions
@@ -61,6 +72,114 @@ _GAVE_UP = ("the lead gave no usable", "no verdict on")
 _OVERLOADED = re.compile(r" failed after \d+ tries: HTTP (?:429|50[234]|529)\b")
 # These say where a team's files are, and its digest has what they hold.
 _PLACES = ("folder", "workspace", "team", "agents")
+# A pending case has no result yet, through no fault of the team's.
+Outcome = Literal["right", "wrong", "not_done", "pending"]
+_SCORED: tuple[Outcome, ...] = ("right", "wrong", "not_done")
+_Z_95 = 1.96
+
+
+@dataclass(frozen=True, slots=True)
+class Score:
+    """How one team did on one case. `run_id` is `None` if its run has not begun."""
+
+    case: str
+    outcome: Outcome = "pending"
+    reason: str = ""
+    output: str = ""
+    run_id: str | None = None
+    usage: Usage = NO_USAGE
+    seconds: float = 0
+    assurance: Assurance = "unverified"
+
+
+@dataclass(slots=True)
+class Tally:
+    """One team's scores, by the case's name."""
+
+    team: str
+    scores: dict[str, Score] = field(default_factory=dict)
+
+    def count(self, *outcomes: Outcome) -> int:
+        return sum(score.outcome in outcomes for score in self.scores.values())
+
+    @property
+    def usage(self) -> Usage:
+        return sum((score.usage for score in self.scores.values()), NO_USAGE)
+
+    @property
+    def seconds(self) -> float:
+        return sum(score.seconds for score in self.scores.values())
+
+    def shares(self) -> dict[str, tuple[int, int]]:
+        """Return each count that has an interval, with what it is a share of."""
+        shares: dict[str, tuple[int, int]] = {
+            each: (self.count(each), self.count(*_SCORED)) for each in _SCORED
+        }
+        return shares | {"right_when_done": (self.count("right"), self.count("right", "wrong"))}
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "team": self.team,
+            **{each: self.count(each) for each in _SCORED},
+            "pending": self.count("pending"),
+            "intervals": {name: interval(*share) for name, share in self.shares().items()},
+            **_spending(self.usage, self.seconds),
+            "results": [
+                {
+                    "id": score.case,
+                    "outcome": score.outcome,
+                    "reason": score.reason,
+                    "output": score.output,
+                    "run_id": score.run_id,
+                    "assurance": score.assurance,
+                    **_spending(score.usage, score.seconds),
+                }
+                for score in self.scores.values()
+            ],
+        }
+
+
+def _spending(usage: Usage, seconds: float) -> dict[str, Any]:
+    return {"tokens": usage.total_tokens, "cost_usd": usage.cost_usd, "seconds": round(seconds, 3)}
+
+
+def interval(count: int, total: int) -> tuple[float, float]:
+    """Return Wilson's 95% interval for a share, which holds for few cases too."""
+    if not total:
+        return 0, 1
+    squared = _Z_95**2
+    middle = count + squared / 2
+    reach = _Z_95 * math.sqrt(count * (total - count) / total + squared / 4)
+    low, high = ((middle + side) / (total + squared) for side in (-reach, reach))
+    return abs(round(low, 4)), round(high, 4)
+
+
+def table(tallies: Sequence[Tally]) -> str:
+    """Lay the teams out side by side, one in each column."""
+    pending = any(tally.count("pending") for tally in tallies)
+    columns = [["", *(name.replace("_when_", " when ") for name in tallies[0].shares())]]
+    columns[0] += [*["pending"] * pending, "tokens", "cost", "time"]
+    for tally in tallies:
+        usage = tally.usage
+        columns.append(
+            [
+                one_line(tally.team),
+                *(_share(*share) for share in tally.shares().values()),
+                *[f"{tally.count('pending'):,}"] * pending,
+                f"{usage.total_tokens:,}",
+                dollars(usage.cost_usd).removeprefix("cost "),
+                duration(tally.seconds),
+            ]
+        )
+    padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
+    return "\n".join("   ".join(row).rstrip() for row in zip(*padded, strict=True))
+
+
+def _share(count: int, total: int) -> str:
+    if not total:
+        return "-"
+    low, high = interval(count, total)
+    return f"{count:,} of {total:,} ({low:.0%} to {high:.0%})"
 
 
 class _Unattended(Screen):
@@ -121,7 +240,7 @@ class _Trial:
 
 
 def evaluate(name: str, typed: Typed) -> Status:
-    """Run what the journal lacks, score all, and print the tallies even if that is cut short."""
+    """Run what the journal lacks, score all, and print the tallies even after an interrupt."""
     cases, screen, store = read_cases(name), _Unattended(), store_at(typed.get("store"))
     teams = _teams(typed, store, screen)
     sandbox = _sandbox_for(cases, typed)

@@ -129,7 +129,9 @@ class TeamFlags:
     web: bool = _switch("Let workers use their provider's web search, and pay its fees.")
     network: bool = _switch("Let commands and checks in the sandbox use the network.")
     mcp: list[str] = _repeated("FILE", "Start the MCP servers in this .mcp.json, for their tools.")
-    agents: list[str] = _repeated("DIR", "Agent files to take the members from.")
+    agents: list[str] = _repeated(
+        "DIR", "Agent files to take the members from. One whose model is unusable gets --model."
+    )
     auto: bool = _switch("Have the model design a team for the goal first.")
     team: str | None = _flag(None, "FILE", "Run the team in this file. Flags override it.")
     trust: bool = _switch("Let the team file run commands, and name servers and folders.")

@@ -120,8 +120,7 @@ def undo(run: RunRef) -> Status:
 
 
 def _isolated_state(run: RunRef) -> RunState:
-    with run.errors():
-        state = run.state()
+    state = run.state()
     if not state.started.verification.isolated:
         raise TeamConfigError(
             f"the run {quote(run.run_id)} worked in place or had no workspace, so no change to a "
@@ -167,8 +166,7 @@ def report(run: RunRef, output: str, *, force: bool) -> Status:
         start = _start_of(output_file(output, run.store, force=True))
         replaceable = start is not None and (not start or MARK in start)
         file = output_file(output, run.store, force=force or replaceable)
-    with run.errors():
-        page = page_of(anyio.run(read_facts, run))
+    page = page_of(anyio.run(read_facts, run))
     if file is None:
         write_output(page)
         return Status.DONE

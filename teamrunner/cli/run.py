@@ -5,6 +5,8 @@ import secrets
 from contextlib import chdir, suppress
 from dataclasses import asdict, replace
 
+import anyio
+
 from teamrunner.calls.questions import ask_later
 from teamrunner.cli.flags import Typed, budget_of, text_of
 from teamrunner.cli.journal import RunRef, store_at
@@ -64,13 +66,14 @@ def _start(goal: str, settings: Settings, typed: Typed, run: RunRef) -> Status:
 
         roster, spent = design_roster(goal, spec, typed, run, screen)
         spec, settings = with_roster(spec, roster), replace(settings, roster=roster)
+        # Kept apart, as the result's `usage` counts only the run.
         metadata["design_usage"] = asdict(spent)
     metadata |= settings.as_metadata()
     runner, budget = runner_of(spec, settings), _budget(typed, spec.options.get("budget"), spent)
     options: RunOptions = {"run_id": run.run_id, "budget": budget, "metadata": metadata}
     options["attachments"] = files
     display = RunDisplay(run, screen, as_json="as_json" in typed)
-    return display.run_to_end(_request(runner, goal, settings, options))
+    return anyio.run(display.run_to_end, _request(runner, goal, settings, options))
 
 
 def resume(stored: RunState, typed: Typed, run: RunRef) -> Status:
@@ -106,9 +109,9 @@ def resume(stored: RunState, typed: Typed, run: RunRef) -> Status:
         budget = _budget(typed, base, design_usage(started.metadata))
         request = _request(runner, started.goal, settings, {"run_id": run.run_id, "budget": budget})
         if not stored.is_cancelled and run.latest_state().is_cancelled:
-            # A cancel that found the run stopped ends its next life, and this is the later word.
+            # Use up a cancel that came while the run was stopped, as this resume overrides it.
             run_until_signal(Run(request).to_the_end)
-        return display.run_to_end(replace(request, message=message))
+        return anyio.run(display.run_to_end, replace(request, message=message))
 
 
 def _request(runner: TeamRunner, goal: str, settings: Settings, options: RunOptions) -> RunRequest:

@@ -36,7 +36,7 @@ from teamrunner.runner.spec import (
     MemberSpec,
     TeamSpec,
     built_in,
-    built_in_team,
+    default_team,
     free_id,
     slug,
 )
@@ -134,7 +134,7 @@ def _from_flags(
     if settings.allow and not (folder or servers):
         screen.warn("--allow does nothing without --workspace, which brings the tools")
     config = _with_flags(TeamConfig(**_CONFIG_DEFAULTS[settings.version]), settings)
-    spec = built_in_team(agent, folder, settings.workers, config, options)
+    spec = default_team(agent, folder, settings.workers, config, options)
     if settings.roster:
         return with_roster(spec, settings.roster)
     if agent:

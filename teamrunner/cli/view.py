@@ -4,7 +4,6 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from rich.cells import cell_len
 from rich.console import Console, ConsoleOptions, RenderResult
@@ -19,30 +18,20 @@ from teamrunner.core.text import quote
 from teamrunner.core.timeline import Span, Timeline
 from teamrunner.core.usage import NO_USAGE
 
-
-class _Look(NamedTuple):
-    mark: str
-    word: str
-    style: str
-
-
-# How each status is drawn. When rows are too few, the first of these get them.
+# Each status's mark and style. When rows are too few, the first of these get them.
 _LOOKS = {
-    look.word: look
-    for look in (
-        _Look("?", "waiting", "yellow"),
-        _Look("●", "working", "cyan"),
-        _Look("↻", "redo", "yellow"),
-        _Look("◐", "checking", "magenta"),
-        _Look("◐", "in review", "magenta"),
-        _Look("◐", "landing", "green"),
-        _Look("◐", "approved", "green"),
-        _Look("✗", "rejected", "red"),
-        _Look("✗", "blocked", "yellow"),
-        _Look("○", "to do", "dim"),
-        _Look("✓", "done", "green"),
-        _Look("✗", "replaced", "dim"),
-    )
+    "waiting": ("?", "yellow"),
+    "working": ("●", "cyan"),
+    "redo": ("↻", "yellow"),
+    "checking": ("◐", "magenta"),
+    "in review": ("◐", "magenta"),
+    "landing": ("◐", "green"),
+    "approved": ("◐", "green"),
+    "rejected": ("✗", "red"),
+    "blocked": ("✗", "yellow"),
+    "to do": ("○", "dim"),
+    "done": ("✓", "green"),
+    "replaced": ("✗", "dim"),
 }
 _RANKS = {word: rank for rank, word in enumerate(_LOOKS)}
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
@@ -143,12 +132,13 @@ class Board:
         return ", ".join(sorted(members)) or task.assigned_to or ""
 
     def _row(self, task: TeamTask, width: int, id_width: int, member_width: int) -> Text:
-        look, most = _LOOKS[self.timeline.status(task)], self.timeline.state.config.max_rounds
-        mark = _spinner() if self._is_busy(task) and look.word != "waiting" else look.mark
+        status, most = self.timeline.status(task), self.timeline.state.config.max_rounds
+        mark, style = _LOOKS[status]
+        mark = _spinner() if self._is_busy(task) and status != "waiting" else mark
         attempt = f"{task.attempts}/{most}" if task.attempts else ""
-        cells = [Text(mark, look.style), _cell(task.id, id_width, "bold")]
+        cells = [Text(mark, style), _cell(task.id, id_width, "bold")]
         if width >= _WIDTH_FOR_STATUS:
-            cells.append(_cell(look.word, len("in review"), look.style))
+            cells.append(_cell(status, len("in review"), style))
         cells.append(
             _cell(attempt, len(f"{most}/{most}"), "yellow" if task.attempts > 1 else "dim")
         )

@@ -64,15 +64,12 @@ class RunDisplay:
         state = run.latest_state()
         return self.print_result(result_of(state), state)
 
-    def run_to_end(self, request: RunRequest) -> Status:
+    async def run_to_end(self, request: RunRequest) -> Status:
         """Run and show a run, ask its questions, print its result, and return the exit status.
 
         A signal stops the run. Its journal and worktrees get all the time that they need, and the
         process then ends within a second of printing the work so far.
         """
-        return anyio.run(self._run_to_end, request)
-
-    async def _run_to_end(self, request: RunRequest) -> Status:
         self._queue = queue = QuestionQueue(self._screen) if self._screen.can_ask else None
         opening = Run(request, streamed=True, while_waiting=queue.emptied if queue else None)
         screen, scope, run, failure = self._screen, anyio.CancelScope(), None, None

@@ -1,7 +1,8 @@
 """The final answer of a reply, in a form in which equal answers compare equal.
 
 In doubt there is none: two replies that are wrongly taken to agree do more harm than two that are
-wrongly taken to differ.
+wrongly taken to differ. So 3/2 equals 1.5, "Yes, it is." equals "true" and "(b)" equals "B) Paris",
+but 1/3 is not 0.33 and 5 km is not 5000 m. In JSON, the order of keys does not matter.
 """
 
 import json

@@ -95,7 +95,7 @@ class Amount:
         return fits and min(self.tokens, self.usd, self.calls) > 0
 
     def fits_in(self, room: "Amount") -> float:
-        """Return how many times."""
+        """Return how many times this amount fits in `room`."""
         pairs = ((self.tokens, room.tokens), (self.usd, room.usd), (self.calls, room.calls))
         return min(0 if left <= 0 else left / each if each else math.inf for each, left in pairs)
 
@@ -185,7 +185,7 @@ class Ledger:
 
     @property
     def own_room(self) -> Amount:
-        """The same, less the account, whose ceiling may change at any time."""
+        """`room` without the account, whose ceiling may change at any time."""
         room = self.limit - self.spent
         return room & (self.parent.own_room - self._kept()) if self.parent else room
 

@@ -102,12 +102,10 @@ def as_part(attachment: Attachment) -> Part:
 
 def max_tokens(attachment: Attachment) -> int:
     """Return the most input tokens that a provider may bill for it. Budgets reserve this."""
-    part = as_part(attachment)
-    return len(part.encode()) if isinstance(part, str) else _pages(part) * _MAX_PAGE_TOKENS
-
-
-def _pages(attachment: Attachment) -> int:
-    return (_pdf_pages(attachment.data) or _MAX_PDF_PAGES) if attachment.media_type == PDF else 1
+    if isinstance(part := as_part(attachment), str):
+        return len(part.encode())
+    pages = (_pdf_pages(part.data) or _MAX_PDF_PAGES) if part.media_type == PDF else 1
+    return pages * _MAX_PAGE_TOKENS
 
 
 def _pdf_pages(data: bytes) -> int:

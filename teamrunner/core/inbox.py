@@ -6,6 +6,7 @@ error, and the scheduler does so again, since the run may have moved on meanwhil
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 
 from teamrunner.core.errors import InboxError, TeamConfigError, listed, unknown
 from teamrunner.core.events import GuidanceGiven, Notice, QuestionAnswered, RunStopping
@@ -23,6 +24,7 @@ from teamrunner.core.tasks import TaskStatus, TeamTask, Verdict
 from teamrunner.core.text import quote
 
 Message = QuestionAnswered | GuidanceGiven | RunStopping
+_text = partial(checked_text, error=InboxError)
 
 
 def answer_message(question_id: object, value: object) -> QuestionAnswered:
@@ -169,7 +171,3 @@ def _why_settled(state: RunState, task: TeamTask) -> str | None:
     if state.is_exhausted(task) and not (state.may_replan or state.unplanned):
         return "has used up its attempts"
     return None
-
-
-def _text(name: str, value: object, limit: int) -> str:
-    return checked_text(name, value, limit, InboxError)

@@ -16,7 +16,9 @@ class Question:
 
     Attributes:
         id: What to answer it by. It stands for just this plan, tool call or text.
-        kind: `plan` and `tool` take a `Verdict`, and `text` takes text.
+        kind: `plan` and `tool` take a `Verdict`, and `text` takes text. The model gets the feedback
+            on a tool call. A refused plan goes back to the lead, and the feedback on an approved
+            one is guidance for all.
         text: The question, in words.
         task_id: The task that waits, if it is one.
         member_id: Who asks, or whose plan it is.

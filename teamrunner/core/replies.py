@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -114,8 +113,9 @@ def find_json(text: str) -> list[Found]:
         except ValueError:
             pass
     found: list[Found] = []
-    repairable = _MAX_REPAIRED_CHARS
-    for start, end in _spans(text):
+    repairable, end = _MAX_REPAIRED_CHARS, 0
+    while opening := _OPENING.search(text, end):
+        start, end = opening.start(), _end_of_value(text, opening.start())
         if len(found) == _MAX_VALUES:
             raise UnusableReply(f"the reply holds more than {_MAX_VALUES} JSON values")
         if _CONTINUATION.match(text, end) and text[start] == "{":
@@ -132,13 +132,6 @@ def find_json(text: str) -> list[Found]:
                 item.broken = f"the JSON is not valid: {error}"
         found.append(item)
     return found
-
-
-def _spans(text: str) -> Iterator[tuple[int, int]]:
-    end = 0
-    while opening := _OPENING.search(text, end):
-        end = _end_of_value(text, opening.start())
-        yield opening.start(), end
 
 
 def _end_of_value(text: str, start: int) -> int:

@@ -12,7 +12,6 @@ from teamrunner.core import prompts
 from teamrunner.core.assurance import grade_of, is_below
 from teamrunner.core.commits import commit_message
 from teamrunner.core.errors import PlanError, listed
-from teamrunner.core.evidence import with_evidence
 from teamrunner.core.limits import MAX_REPLY_CHARS, TRIES
 from teamrunner.core.outputs import is_hollow, read_output
 from teamrunner.core.plans import (
@@ -38,7 +37,7 @@ from teamrunner.core.tasks import (
     feedback_of,
 )
 from teamrunner.core.text import clean, cut, quote
-from teamrunner.core.verdicts import read_verdict
+from teamrunner.core.verdicts import read_verdict, with_evidence
 from teamrunner.core.window import Window
 
 # The event that begins a call, and the request for it.
@@ -66,18 +65,18 @@ def plan(state: RunState, lead: MemberInfo) -> Start:
     if lead.small and _is_one_piece(state):
         room = min(room, 1)
     flags = ["combines"] if room + len(posted) > 1 else []
-    checked = verification.checks or verification.final_checks or prompts.checks_are_of_use(workers)
-    if checked and state.has_files and not _is_replan(state):
+    has_checks = bool(verification.checks or verification.final_checks)
+    may_add_checks = prompts.checks_are_of_use(workers)
+    if (has_checks or may_add_checks) and state.has_files and not _is_replan(state):
         flags.append("changes_tests")
     follows_up = state.planned and bool(state.unplanned)
     notes = prompts.results_so_far(state.board.parts(), state.written_output) if follows_up else []
     notes += prompts.why_plan_again(
         failed, state.failed_checks, state.returned_plans, follows_up=follows_up
     )
-    unchecked = not (verification.checks or verification.final_checks)
     best: Assurance = "reviewed" if state.reviewers.members else "unverified"
     best = "agreed" if verification.quorum else best
-    if unchecked and prompts.checks_are_of_use(workers) and is_below(best, state.config.require):
+    if may_add_checks and not has_checks and is_below(best, state.config.require):
         notes.append(prompts.CHECKS_REQUIRED)
     window, attempt = Window(lead), len(state.plan_failures) + 1
     failure = state.plan_failures[-1] if state.plan_failures else None
@@ -403,7 +402,8 @@ def answered(
             return (ev.PlanProposed if asks_first else ev.Planned)(tasks, member_id=member_id)
         if request.purpose is Purpose.WORK:
             if request.member.role is TeamRole.LEAD:
-                reply = _output(reply, rules)
+                model = rules.output_type
+                reply = read_output(reply, model)[0] if model else _prose(reply)
             else:
                 _prose(reply)
             return ev.TaskSubmitted(reply, task_id=task.id, member_id=member_id)
@@ -585,10 +585,6 @@ def _plan(reply: str, state: RunState, rules: ReplyRules) -> tuple[PlannedTask, 
     if _is_replan(state):
         hand_down_changes_tests(tasks, state.board.tasks)
     return tasks
-
-
-def _output(reply: str, rules: ReplyRules) -> str:
-    return read_output(reply, rules.output_type)[0] if rules.output_type else _prose(reply)
 
 
 def _prose(reply: str) -> str:

@@ -28,9 +28,10 @@ class TeamConfig:
         max_rounds: The most attempts that one task gets.
         max_tasks: The most tasks on a run's board.
         schedule: `rounds` reviews only while no worker is busy; `pipelined` reviews at once.
-        call_timeout: Seconds for one executor call, or `None` for no limit.
+        call_timeout: Seconds for one executor call, or `None` for no limit. Waits for an answer, a
+            rate limit or the budget do not count.
         max_replans: How often in a run the lead may replace failed tasks or add new ones.
-        synthesize: Whether the lead writes the output from the results.
+        synthesize: Whether the lead writes the output from the results, in a task "(output)".
         require: The least `assurance` with which a result is done.
         free_checks: Whether changed files must still parse, and the goal's examples are run.
     """

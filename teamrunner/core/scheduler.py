@@ -110,7 +110,7 @@ class Scheduler:
         elif self.outcome is None:
             if isinstance(event, ev.Asking):
                 if request in self.in_flight:
-                    self._hear(event, request)
+                    self._on_asking(event, request)
             elif isinstance(event, ev.RunStopping):
                 if self.state.stopping is None:
                     self._record(event)
@@ -279,7 +279,7 @@ class Scheduler:
 
     # Questions and guidance
 
-    def _hear(self, event: ev.Asking, request: CallRequest) -> None:
+    def _on_asking(self, event: ev.Asking, request: CallRequest) -> None:
         state = self.state
         event.task_id, event.member_id = request.task_id, request.member.id
         match event:
@@ -362,7 +362,7 @@ class Scheduler:
         for asked in self.state.asked_in.get(request.id, ()):
             self._askers.pop(asked.question.id, None)
 
-    # The end, and the books
+    # Ending the run, and recording events
 
     def _stop_reason(self) -> tuple[ev.StopReason, str | None]:
         """Say why the run ends, and what went wrong if that needs words."""

@@ -111,7 +111,7 @@ class GoalContext:
     """What a check needs of the run, to run one task's code.
 
     Attributes:
-        amended: Whether the user has said more since, which may overrule them.
+        amended: Whether the user has said more since, which may overrule the goal's examples.
         alone: Whether the task is the run's only one.
         to_come: The descriptions of other tasks that are not done yet.
         given: The results that the task was given.

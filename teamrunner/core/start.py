@@ -90,7 +90,9 @@ def other_tasks(run_id: str) -> TeamConfigError:
     )
 
 
-def passed_over(started: RunStarted, config: TeamConfig, metadata: dict[str, Any]) -> list[str]:
+def ignored_settings(
+    started: RunStarted, config: TeamConfig, metadata: dict[str, Any]
+) -> list[str]:
     """Return a warning for each setting that is given anew, but that a stored run keeps."""
     now = asdict(config)
     warnings = [
@@ -129,7 +131,7 @@ def check_revision(
     if not _same_schema(stored.started.output_schema, revision.output_schema):
         misfits += _output_misfits(stored, output_type)
         warnings.append("its output_type has changed")
-    _refuse(stored, misfits)
+    refuse_misfits(stored, misfits)
     if stored.config.require and _changed_checks(was, now):
         undone = [t for t in stored.tasks() if not (t.status is TaskStatus.DONE or t.replaced_by)]
         check_reachable(stored.started, members, now, undone if stored.planned else None)
@@ -147,7 +149,8 @@ def check_same_quorum(stored: RunState, now: Quorum | None) -> list[str]:
     """A stored run keeps its numbers. Candidates that two keys have seen cannot be compared."""
     was = stored.started.verification.quorum
     if was and was.key != (now and now.key):
-        _refuse(stored, [f"its consensus had {f'the key {was.key}' if was.key else 'no key'}"])
+        key = f"the key {was.key}" if was.key else "no key"
+        refuse_misfits(stored, [f"its consensus had {key}"])
     if was == now:
         return []
     kept = f"{was.size} of {was.candidates} candidates" if was else "no candidates"
@@ -169,10 +172,10 @@ def check_fits_stored(
         misfits.append("it ran without approve_plan")
     if not _same_schema(stored.started.output_schema, output_schema):
         misfits.append("its output_type has changed")
-    _refuse(stored, misfits)
+    refuse_misfits(stored, misfits)
 
 
-def _refuse(stored: RunState, misfits: list[str]) -> None:
+def refuse_misfits(stored: RunState, misfits: list[str]) -> None:
     if misfits:
         raise TeamConfigError(
             f"the stored run {quote(stored.started.run_id)} does not fit: "

@@ -13,7 +13,7 @@ from typing import Any
 
 from teamrunner.core import events as ev
 from teamrunner.core.assurance import grade_of, is_below, vouching, weakest
-from teamrunner.core.budget import NOTHING, ONE_CALL, Amount
+from teamrunner.core.budget import NOTHING, ONE_CALL, UNLIMITED, Amount
 from teamrunner.core.errors import BoardError
 from teamrunner.core.limits import TRIES
 from teamrunner.core.plans import PlanRules
@@ -157,7 +157,7 @@ class Board:
                 self.offer(task)
 
     def disown(self) -> None:
-        """Let go of the run that chose the takers, and of its rules."""
+        """Detach the board from its run, so that only `assignee` limits who may take a task."""
         self._takers = _assignee_of
 
     def waiting_redos(self) -> list[str]:
@@ -949,7 +949,7 @@ class RunState:
             self._revise(event.revision)
         self.budget, self.out_of_budget, self.ended = event.budget, False, None
         if self.budget_left is not None:
-            self.budget_left = Amount.up_to(None, None, None)
+            self.budget_left = UNLIMITED
         if self.stopping and self.stopping.reason != "plan_refused":
             self.stopping = None
         # The lead and the reviewers get their tries afresh.
@@ -1094,16 +1094,15 @@ class RunState:
     @property
     def has_open_work(self) -> bool:
         """Whether a worker or a reviewer is still to be called on one of the workers' tasks."""
-        judging = (Purpose.BLIND_TESTS, Purpose.CHECK, Purpose.REVIEW) * bool(
-            self.reviewers.members
-        )
-        stages = (Purpose.WORK, *judging)
+        stages = [Purpose.WORK]
+        if self.reviewers.members:
+            stages += [Purpose.BLIND_TESTS, Purpose.CHECK, Purpose.REVIEW]
         ids = [id_ for stage in stages for id_ in self.waiting[stage].tickets]
         ids += [id_ for id_, call in self.parked.items() if id_ and call.purpose in stages]
         return any(id_ not in self.board.output_tasks for id_ in ids)
 
     def guidance_in_prompt(self, call_id: str | None, member_id: str) -> int:
-        """Count it. A session that resumes keeps its prompt, and reads the rest at a step."""
+        """Count the guidance in a call's prompt. A resumed session keeps its first prompt."""
         steps = self.steps.get(call_id)
         resumes = steps and steps[0].member_id == member_id
         return self._prompted_with.get(call_id, 0) if resumes else len(self.guidance)

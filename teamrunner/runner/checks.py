@@ -43,7 +43,8 @@ def checked_checks(option: str, given: Iterable[Check]) -> tuple[Check, ...]:
     for check in checks:
         if isinstance(check, str):
             raise TeamConfigError(f"{option} holds text; write CommandCheck({quote(check)})")
-        if not (_is_function(check) or _is_command(check)):
+        is_async = callable(check) and not isinstance(check, type) and not is_sync(check)
+        if not (is_async or _is_command(check)):
             raise TeamConfigError(
                 f"each of {option} must be a CommandCheck or an async function, not {check!r:.80}"
             )
@@ -87,8 +88,10 @@ class Checker:
         self._probed = False
         self._sandbox: Sandbox | None = None
 
-    def commands(self, *, final: bool) -> "list[CheckCommand]":
-        checks = self.final_checks if final else self.checks
+    def commands(self, *, final: bool | None = None) -> "list[CheckCommand]":
+        """Return the commands among the final checks, the tasks' checks or, by default, both."""
+        both = self.checks + self.final_checks
+        checks = both if final is None else self.final_checks if final else self.checks
         return [_command_of(check) for check in checks if not callable(check)]
 
     async def probe(
@@ -98,26 +101,24 @@ class Checker:
 
         Return a warning for each that would run other programs than under the run's `last_path`.
         """
-        given = (*self.commands(final=False), *self.commands(final=True))
         warnings = []
-        for command in (*given, *map(_command_of, own)):
+        for command in (*self.commands(), *map(_command_of, own)):
             try:
                 await command.probe(workspace, await self._find_sandbox(), last_path)
-            except TeamConfigError as error:
-                try:
-                    await command.probe(workspace, await self._find_sandbox())
-                except TeamConfigError:
-                    # This one names the environment that the run had, if that is the cause.
-                    raise error from None
+            except TeamConfigError:
+                # The first error names the PATH that the run had, if that is the cause.
+                if await self.obstacle(command, workspace):
+                    raise
                 warnings.append(
                     f"PATH has changed, so the check {quote(command.name)} now runs other programs"
                 )
         return warnings
 
-    async def obstacle(self, line: str, workspace: Path | None) -> str | None:
-        """Say why a command that a lead wrote cannot start, if it cannot."""
+    async def obstacle(self, check: "CheckCommand | str", workspace: Path | None) -> str | None:
+        """Say why a command cannot start, if it cannot."""
         try:
-            await _command_of(line).probe(workspace, await self._find_sandbox())
+            command = _command_of(check) if isinstance(check, str) else check
+            await command.probe(workspace, await self._find_sandbox())
         except TeamConfigError as error:
             return str(error)
         return None
@@ -203,9 +204,10 @@ class Checker:
         from teamrunner.tools.permissions import RUNNING_PYTHON
         from teamrunner.workspace.secrets import HiddenFiles
 
+        executor = worker.executor if worker else None
         if sandbox := await self._find_sandbox():
-            return True, sandbox.hiding((worker and worker.hidden) or HiddenFiles())
-        return bool(worker and worker.grants and worker.grants(RUNNING_PYTHON)), None
+            return True, sandbox.hiding((executor and executor.hidden) or HiddenFiles())
+        return bool(executor and executor.grants and executor.grants(RUNNING_PYTHON)), None
 
     async def for_output(
         self, output: str, workspace: Path | None, seconds: float | None
@@ -275,10 +277,6 @@ async def _call(
             raise
         return Verdict(False, f"`{name}` failed with {describe(error, _mask)}")
     return Verdict(False, f"`{name}` failed: it did not end within {seconds:g} seconds")
-
-
-def _is_function(check: object) -> bool:
-    return callable(check) and not isinstance(check, type) and not is_sync(check)
 
 
 def takes_two_arguments(check: Callable[..., object]) -> bool:

@@ -1,5 +1,7 @@
 """A run's own workspace: the runner's set-up, as it is for that folder. This reads the disk."""
 
+from collections import Counter
+from collections.abc import Iterable
 from copy import copy
 from dataclasses import replace
 from pathlib import Path
@@ -62,11 +64,14 @@ def _folder_of(binding: Binding) -> Path | None:
 def _shared_folder(setup: RunnerSetup) -> Path | None:
     """Return the folder that a run's own takes the place of."""
     workers = setup.team.members_by_role(TeamRole.WORKER)
-    folders = [folder for each in workers if (folder := _folder_of(setup.bindings[each.id]))]
-    most = max(folders, key=folders.count, default=None)
-    if most and len(folders) > 1 and folders.count(most) == 1:
-        most = None
-    return setup.isolated_folder or setup.workspace or most
+    folders = (_folder_of(setup.bindings[each.id]) for each in workers)
+    return setup.isolated_folder or setup.workspace or most_shared(folders)
+
+
+def most_shared(folders: Iterable[Path | None]) -> Path | None:
+    """Return the workers' only folder, or else the commonest if two or more have it."""
+    counts = Counter(filter(None, folders))
+    return next((f for f, count in counts.most_common(1) if count > 1 or len(counts) == 1), None)
 
 
 def _moved(setup: RunnerSetup, old: Path | None, new: Path) -> RunnerSetup:
@@ -116,8 +121,7 @@ def _binding_in(binding: BuiltinExecutor, folder: Path, setup: RunnerSetup) -> B
 
 def _refuse_checks_of(setup: RunnerSetup, folder: Path) -> None:
     """Such a check would judge the runner's folder, whatever the run had done in its own."""
-    checker = setup.checker
-    for check in (*checker.commands(final=False), *checker.commands(final=True)):
+    for check in setup.checker.commands():
         if check.cwd.is_absolute() and check.cwd.resolve().is_relative_to(folder):
             raise TeamConfigError(
                 f"the check {quote(check.name)} runs in {check.cwd}, and not in the run's "

@@ -25,7 +25,6 @@ from teamrunner.core.errors import (
     TeamConfigError,
     TeamRunnerError,
     describe,
-    unknown,
 )
 from teamrunner.core.events import Event, RunStarted, StopReason, ToolCalled, ToolReturned
 from teamrunner.core.limits import MAX_GOAL_CHARS, checked_text
@@ -44,6 +43,7 @@ from teamrunner.runner.setup import (
     RunOptions,
     RunRequest,
     ToolOptions,
+    check_option_names,
     checked_request,
     refuse_unanswerable,
 )
@@ -266,7 +266,13 @@ def tool_of(
 ) -> TeamTool:
     from teamrunner.tools.tool import MAX_NAME_CHARS, check_name
 
-    inner = InnerTeam(setup, _checked(options))
+    if "run_id" in options:
+        raise TeamConfigError(
+            "as_tool takes no run_id, since each call of the tool is a run of its own; "
+            "to find those runs in a store, give them metadata="
+        )
+    check_option_names(options, ToolOptions.__optional_keys__)
+    inner = InnerTeam(setup, cast(RunOptions, dict(options)))
     inner.checked()
     name = _name_for(setup.team)[:MAX_NAME_CHARS] if name is None else name
     check_name(name)
@@ -298,17 +304,6 @@ def team_behind(tool: object) -> InnerTeam | None:
         case (marked, InnerTeam() as team) if marked is tool:
             return team
     return None
-
-
-def _checked(options: ToolOptions) -> RunOptions:
-    if "run_id" in options:
-        raise TeamConfigError(
-            "as_tool takes no run_id, since each call of the tool is a run of its own; "
-            "to find those runs in a store, give them metadata="
-        )
-    for name in options.keys() - ToolOptions.__optional_keys__:
-        raise TypeError(unknown("option", name, sorted(ToolOptions.__optional_keys__)))
-    return cast(RunOptions, dict(options))
 
 
 def _name_for(team: AgentTeam) -> str:

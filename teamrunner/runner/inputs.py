@@ -63,7 +63,7 @@ def checked_files(given: object) -> GivenFiles:
 
 
 def read_files(given: GivenFiles) -> tuple[Attachment, ...]:
-    """Blocks, or raises `TeamConfigError`."""
+    """Read attachments from the disk, which blocks. Raises `TeamConfigError`."""
     files, room = [], MAX_TOTAL_BYTES
     for each in given:
         files.append(each if isinstance(each, Attachment) else _read(os.fspath(each)))

@@ -2,37 +2,26 @@
 
 import inspect
 import zlib
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from teamrunner.calls.executor import BuiltinExecutor, Execute, Opened, Resources
 from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.roster import MemberInfo, TeamMember
 from teamrunner.core.text import quote
 
-if TYPE_CHECKING:
-    from teamrunner.workspace.secrets import HiddenFiles
-
 Binding = BuiltinExecutor | Execute
 
 
 @dataclass(frozen=True, slots=True)
 class OpenMember:
-    """A member and its executor, ready for one run. The defaults are those of a user's executor."""
+    """A member and its executor, ready for one run. `built_in` is false for other people's code."""
 
     info: MemberInfo
-    execute: Execute
+    executor: Opened
     built_in: bool = False
     workspace: Path | None = None
-    may_run: Callable[[str], bool] | None = None
-    hidden: "HiddenFiles | None" = None
-    asks_for_copy: bool = False
-    grants: Callable[[str], bool] | None = None
-    # What our own executor said of itself.
-    opened: Opened | None = None
 
 
 def binding_for(member_id: str, executor: object) -> Binding:
@@ -105,7 +94,7 @@ async def open_member(
 ) -> OpenMember:
     place = (member.id, member.role, member.concurrency, member.description, member.timeout)
     if not isinstance(binding, BuiltinExecutor):
-        return OpenMember(MemberInfo(*place), binding)
+        return OpenMember(MemberInfo(*place), Opened(binding))
     opened = await binding.open(resources)
     rates = [_rates(model) for model in opened.models]
     if caps_cost and None in rates:
@@ -127,17 +116,7 @@ async def open_member(
         small=opened.small,
         instructions=zlib.crc32(opened.instructions.encode(errors="replace")),
     )
-    return OpenMember(
-        info,
-        opened.execute,
-        built_in=opened.reports is None,
-        opened=opened,
-        workspace=binding.workspace,
-        may_run=opened.may_run,
-        hidden=opened.hidden,
-        grants=opened.grants,
-        asks_for_copy=opened.asks_for_copy,
-    )
+    return OpenMember(info, opened, opened.reports is None, binding.workspace)
 
 
 def _rates(model: object) -> tuple[float, float] | None:

@@ -2,7 +2,6 @@
 
 import os
 import secrets
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
 from copy import deepcopy
@@ -27,7 +26,8 @@ from teamrunner.core.start import (
     check_revision,
     check_same_quorum,
     first_plan,
-    passed_over,
+    ignored_settings,
+    refuse_misfits,
 )
 from teamrunner.core.state import RunState
 from teamrunner.core.tasks import PlannedTask, TaskStatus, TeamTask
@@ -35,7 +35,7 @@ from teamrunner.core.team import TeamTaskBoard, handle_of
 from teamrunner.core.text import clean, quote
 from teamrunner.runner.candidates import quorum_of
 from teamrunner.runner.checks import gives_examples, name_of
-from teamrunner.runner.folders import in_workspace
+from teamrunner.runner.folders import in_workspace, most_shared
 from teamrunner.runner.inputs import (
     Inputs,
     Projects,
@@ -60,7 +60,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True)
 class OpenRun:
-    """All that a run's calls are made with. It must take its board before the next await."""
+    """All that a run's calls need. Its owner must claim `task_board` before the next await."""
 
     request: RunRequest
     state: RunState
@@ -115,7 +115,7 @@ async def _fold(request: RunRequest, events: list[Event]) -> RunState:
         state.apply(RunEnded("cancelled", None, run_id=last.run_id, seq=last.seq, time=last.time))
     if request.only_reads(state):
         # Nothing more is opened for a finished run, and it has no more events to warn in.
-        RunLog(request.run_id).write(map(Notice, _not_taken(request, state)))
+        RunLog(request.run_id).write(map(Notice, _ignored_changes(request, state)))
         board = _free_board(request, state)
         handle_of(board).lend(state.board, None)
         handle_of(board).take_back(used=state.planned)
@@ -147,11 +147,10 @@ async def open_run(
         for member, binding in request.members
     }
     for each in members.values():
-        if each.opened:
-            for file in files:
-                each.opened.check_attachment(file)
+        for file in files:
+            each.executor.check_attachment(file)
     workspace = setup.workspace or workers_folder(members)
-    shared = setup.isolated_folder or workspace or _most_shared_folder(members)
+    shared = setup.isolated_folder or workspace or most_shared(_workers_folders(members))
     isolation = await _isolation(request, stored, members, shared)
     folder = shared if isolation else None
     verification = verification_of(request, stored, isolation, folder)
@@ -200,7 +199,7 @@ async def open_run(
         if repository and not stored:
             await repository.withdraw()
         raise
-    warnings += _beyond_the_budget(members, ledger)
+    warnings += _uncapped_programs(members, ledger)
     workers = [info for info in infos if info.role is TeamRole.WORKER]
     if setup.isolation and all(info.usd_per_token and not info.tools for info in workers):
         warnings.append(
@@ -214,7 +213,7 @@ async def open_run(
     board = _free_board(request, stored)
     warnings += _posted_too_late(request.team.task_board)
     if stored:
-        warnings += changes + _not_taken(request, stored)
+        warnings += changes + _ignored_changes(request, stored)
     elif posted or len(board):
         state = _new_state(request, tuple(board), infos, budget, verification)
     if revision:
@@ -281,10 +280,10 @@ async def _survey(
     return await survey_projects(folders, mask)
 
 
-def _beyond_the_budget(members: Mapping[str, OpenMember], ledger: Ledger | None) -> list[str]:
+def _uncapped_programs(members: Mapping[str, OpenMember], ledger: Ledger | None) -> list[str]:
     """Warn of the other programs that a limit cannot bind."""
     tokens, dollars, _ = ledger.room.limits() if ledger else (None, None, None)
-    reporting = {id_: each.opened.reports for id_, each in members.items() if each.opened}
+    reporting = {id_: each.executor.reports for id_, each in members.items()}
     warnings = []
     for limit, what, silent in (
         (dollars, "cost", ("tokens", "nothing")),
@@ -330,10 +329,7 @@ async def _check_folder(stored: RunState, now: Verification) -> list[str]:
     if not (old and new) or old == new:
         return []
     if await anyio.Path(old).is_dir() and not await anyio.Path(old).samefile(new):
-        raise TeamConfigError(
-            f"the stored run {quote(stored.started.run_id)} does not fit: its workspace was "
-            f"{old}, not {new}; set it up as it was, or start a new run"
-        )
+        refuse_misfits(stored, [f"its workspace was {old}, not {new}"])
     return [clean(f"the run's workspace has moved from {old} to {new}")]
 
 
@@ -519,6 +515,7 @@ def _posted_for_another(board: TeamTaskBoard, stored: RunState) -> bool:
 
 
 def _posted_too_late(board: TeamTaskBoard) -> list[str]:
+    """Return a warning, once, for tasks that were posted after the board's run had ended."""
     handle = handle_of(board)
     late, handle.late = handle.late, 0
     if not late:
@@ -529,9 +526,9 @@ def _posted_too_late(board: TeamTaskBoard) -> list[str]:
     ]
 
 
-def _not_taken(request: RunRequest, stored: RunState) -> list[str]:
+def _ignored_changes(request: RunRequest, stored: RunState) -> list[str]:
     """Return a warning for all that the caller has changed to no effect."""
-    warnings = passed_over(stored.started, request.team.config, request.metadata)
+    warnings = ignored_settings(stored.started, request.team.config, request.metadata)
     if _posted_for_another(request.team.task_board, stored):
         warnings.append("the stored run keeps its own tasks; those posted wait for a new run")
     ran_out = stored.ended and stored.ended.stop_reason in ("budget", "timeout")
@@ -587,11 +584,6 @@ def workers_folder(members: Mapping[str, OpenMember]) -> Path | None:
     return folders.pop() if len(folders) == 1 else None
 
 
-def _most_shared_folder(members: Mapping[str, OpenMember]) -> Path | None:
-    counts = Counter(filter(None, _workers_folders(members)))
-    return next((folder for folder, count in counts.most_common(1) if count > 1), None)
-
-
 def _workers_folders(members: Mapping[str, OpenMember]) -> list[Path | None]:
     return [each.workspace for each in members.values() if each.info.role is TeamRole.WORKER]
 
@@ -611,7 +603,7 @@ async def _prepare_checks(
     lines = dict.fromkeys(task.check for task in tasks if task.check)
     if not (lines or checker.checks or checker.final_checks):
         return []
-    commands = (*checker.commands(final=False), *checker.commands(final=True))
+    commands = checker.commands()
     if resources.check_gates and (commands or lines):
         from teamrunner.workspace.process import shown
 

@@ -110,12 +110,8 @@ class Performer:
         self._folders: dict[str | None, Path | None] = {
             id_: member.workspace for id_, member in run.members.items()
         }
-        # The members who keep to a folder of their own, in a run where the others work on copies.
-        self._in_place: set[str | None] = set()
-        if run.state.started.verification.copies:
-            self._in_place = {
-                id_ for id_, own in self._folders.items() if own not in (None, run.workspace)
-            }
+        # The members who keep to a folder of their own, while the others work on copies.
+        self._in_place = {info.id for info in run.infos if info.own_workspace}
         # Why each check that the lead wrote cannot start, or None if it can.
         self._obstacles: dict[str, str | None] = {}
         self._rules = requests.ReplyRules(
@@ -125,11 +121,9 @@ class Performer:
         self._uncounted: dict[CallRequest, Usage] = {}
         # What the tools of each review in flight have returned, which it may quote.
         self._seen: dict[CallRequest, list[str]] = {}
-        # Of those that are known to report no cost, the user has been told already.
+        # The members that report no cost, and of which the user has been warned.
         self._unpriced = {
-            id_
-            for id_, each in run.members.items()
-            if each.opened and each.opened.reports not in (None, "cost")
+            id_ for id_, each in run.members.items() if each.executor.reports not in (None, "cost")
         }
         self._account = run.ledger.account if run.ledger else None
         self._changes: dict[str, Change] = {}
@@ -237,9 +231,8 @@ class Performer:
             folder = await self._workspace_for(request)
         # One that cannot start has not failed for lack of the work, and so gives no grade.
         with suppress(FatalError):
-            hidden = self._members[request.member.id].hidden
-            result = await self._checker.own_check(task, folder, hidden)
-            result = replace(result, output=self._mask(result.output))
+            hidden = self._members[request.member.id].executor.hidden
+            result = self._masked(await self._checker.own_check(task, folder, hidden))
             self._emit(ev.BaselineChecked(result, task_id=task.id), None)
 
     def _intercepted(self, call: ActiveCall) -> Awaitable[object]:
@@ -404,7 +397,8 @@ class Performer:
         if not (repository and repository.copies_all) or request.member.id in self._in_place:
             return False
         member = self._members.get(request.member.id)
-        asks = member and member.asks_for_copy and request.purpose in (Purpose.WORK, Purpose.REVIEW)
+        asks = member and member.executor.asks_for_copy
+        asks = asks and request.purpose in (Purpose.WORK, Purpose.REVIEW)
         reads = asks or not request.member.writes or request.purpose is Purpose.APPROVE
         return bool(reads) and not (task and repository.has_work(task.id))
 
@@ -434,18 +428,17 @@ class Performer:
             if obeys and (moved := await repository.show_old_instructions(request.task.id)):
                 prompt += f"\n\n{_SET_ASIDE.format(listed(moved))}"
         if call.project and not member.built_in:
-            opened = member.opened
-            briefing = Briefing(call.project, opened.readable) if opened else Briefing(call.project)
+            briefing = Briefing(call.project, member.executor.readable)
             parts = [briefing.instructions(), prompt, briefing.reached_by(prompt, is_prose=True)]
             # A function of the user's may have no way to open a file.
-            if opened:
+            if member.executor.reports:
                 parts = [parts[0], briefing.tree(), *parts[1:], briefing.untold()]
             prompt = "\n\n".join(filter(None, parts))
         if self._interceptors and not member.built_in:
-            execute = partial(member.execute, prompt)
+            execute = partial(member.executor.execute, prompt)
             reply = await through(self._interceptors, lambda i, on: i.executor(call, on), execute)
         else:
-            reply = await member.execute(prompt)
+            reply = await member.executor.execute(prompt)
         # A lead's check that cannot start would end the run, after its task was paid for.
         if request.purpose is Purpose.PLAN and checks_are_of_use(
             self._state.workers.members.values()
@@ -530,7 +523,7 @@ class Performer:
         if context and not results:
             worker = self._members.get(task.history[-1].member_id)
             results = await self._checker.for_examples(context, work, workspace, worker)
-        return tuple(replace(each, output=self._mask(each.output)) for each in results)
+        return tuple(map(self._masked, results))
 
     async def _land(self, call: ActiveCall, task: TeamTask) -> ev.Event:
         from teamrunner.workspace.git import Landed
@@ -612,11 +605,13 @@ class Performer:
             results = await self._checker.for_output(self._state.output(), workspace, seconds)
         else:
             worker = self._members.get(task.assigned_to or "")
-            results = await self._checker.for_task(
-                task, workspace, seconds, worker.hidden if worker else None
-            )
-        # The caller's checks can read secret files, and what they print goes to models.
-        return tuple(replace(each, output=self._mask(each.output)) for each in results)
+            hidden = worker.executor.hidden if worker else None
+            results = await self._checker.for_task(task, workspace, seconds, hidden)
+        return tuple(map(self._masked, results))
+
+    def _masked(self, result: CheckResult) -> CheckResult:
+        """Checks can read secret files, and what they print goes to models."""
+        return replace(result, output=self._mask(result.output))
 
     def _has_checks(self, task: TeamTask) -> bool:
         return bool(self._checker.checks or task.check)
@@ -706,8 +701,8 @@ class _StepJournal(RunBlobs):
 
 
 def _may_run(members: Mapping[str, OpenMember], member_id: str, command: str) -> bool:
-    member = members.get(member_id)
-    return bool(member and member.may_run and member.may_run(command))
+    may_run = members[member_id].executor.may_run if member_id in members else None
+    return bool(may_run and may_run(command))
 
 
 def _timed_out(request: CallRequest) -> ev.Event:

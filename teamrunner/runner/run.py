@@ -1,9 +1,9 @@
-"""One run on anyio: its life from opening to result, and the driver that makes its calls."""
+"""One run on anyio, from opening to result: the driver that makes its calls, and its inbox."""
 
 import logging
 import math
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
 from contextvars import copy_context
 from typing import Any
@@ -20,11 +20,12 @@ from teamrunner.calls.questions import RunMessenger
 from teamrunner.calls.task_group import Bell, plain_task_group
 from teamrunner.core import events as ev
 from teamrunner.core import requests
-from teamrunner.core.errors import BoardError, PlanError, TeamRunnerError, describe
+from teamrunner.core.errors import BoardError, InboxError, PlanError, TeamRunnerError, describe
 from teamrunner.core.inbox import (
     Message,
     answer_message,
     cancel_message,
+    check_before_sending,
     check_follow_up,
     guidance_message,
     held_a_secret,
@@ -40,15 +41,15 @@ from teamrunner.core.state import RESUMABLE, RunState
 from teamrunner.core.tasks import Verdict
 from teamrunner.core.team import TeamTaskBoard, handle_of
 from teamrunner.runner.feed import Feed
-from teamrunner.runner.inbox import Inbox, run_has_ended
 from teamrunner.runner.opening import OpenRun, open_run, take_run
 from teamrunner.runner.perform import Performer
 from teamrunner.runner.setup import OnEvent, RunRequest
-from teamrunner.store.protocol import StoreError, send
+from teamrunner.store.protocol import InboxMessage, StoreError, post, send
 
 # Runs while only an answer can move the run on, and is cancelled once one has. If it returns
 # first, the run stops with `waiting`.
 WhileWaiting = Callable[["TeamRun"], Awaitable[object]]
+_RUN_HAS_ENDED = "the run has ended, and with no store it cannot be resumed"
 
 
 class TeamRun:
@@ -143,7 +144,7 @@ class Run:
         """Run beside the block, and stop the run if it outlasts that."""
         async with plain_task_group() as group:
             try:
-                await group.start(self._live, name="teamrunner run")
+                await group.start(self._open_and_drive, name="teamrunner run")
             finally:
                 # A run that is cancelled as it starts has events too.
                 if self._callback and self.request.on_event and (self.driver or self.result):
@@ -163,7 +164,7 @@ class Run:
         elif store := self.request.setup.store:
             await send(store, self.request.run_id, message)
         elif not isinstance(message, ev.RunStopping):
-            raise run_has_ended()
+            raise InboxError(_RUN_HAS_ENDED)
 
     def raise_failure(self) -> None:
         """Raise, once, what kept the run from getting a plan."""
@@ -171,7 +172,7 @@ class Run:
         if failure:
             raise failure
 
-    async def _live(self, *, task_status: TaskStatus[None]) -> None:
+    async def _open_and_drive(self, *, task_status: TaskStatus[None]) -> None:
         request = self.request
         feeds = [feed for feed in (self.stream, self._callback) if feed]
         try:
@@ -281,9 +282,7 @@ class Driver:
             async with plain_task_group() as self._calls:
                 remarks = [*run.notices, *self._budget_left()]
                 if state.seq:
-                    unread = [without_secrets(each.message, self.mask) for each in run.unread]
-                    if unread != [each.message for each in run.unread]:
-                        remarks.append(held_a_secret())
+                    unread = [self.inbox.masked(m.message, remarks.append) for m in run.unread]
                     step = self._scheduler.resume(
                         run.infos,
                         run.budget,
@@ -297,12 +296,12 @@ class Driver:
                 else:
                     self._obey(self._scheduler.start(remarks, time.time()))
                 started()
-                start, beside = self._calls.start_soon, self._beside_the_calls
-                start(beside, self._messenger.stand_by, name="teamrunner questions")
+                start, in_background = self._calls.start_soon, self._in_background
+                start(in_background, self._messenger.stand_by, name="teamrunner questions")
                 if run.journal:
-                    start(beside, self.inbox.listen, name="teamrunner inbox")
+                    start(in_background, self.inbox.listen, name="teamrunner inbox")
                 limit = state.budget.max_seconds if state.budget else None
-                await self._watch(
+                await self._enforce_time_limit(
                     math.inf if limit is None else limit - state.running_seconds, wait
                 )
                 self.stop("timeout")
@@ -310,16 +309,15 @@ class Driver:
             with anyio.CancelScope(shield=True):
                 await self._finish()
 
-    async def _watch(self, seconds: float, wait: Callable[[], Awaitable[None]]) -> None:
-        """Return after this many seconds of work. Whenever the run is idle, `wait` or stop it."""
+    async def _enforce_time_limit(
+        self, seconds: float, wait: Callable[[], Awaitable[None]]
+    ) -> None:
+        """Return after this many seconds of work. An idle run gets to `wait`, and then stops."""
 
-        async def give_up(change: int) -> None:
+        async def stop_unless_answered(change: int) -> None:
             try:
                 # A reader that answers each question as it hears of it must not be too late.
-                for feed in self._feeds:
-                    await feed.caught_up()
-                await wait()
-                await self.inbox.read()
+                await self.caught_up(wait)
             except Exception as error:
                 self.fail(error, "waiting for an answer")
             except anyio.get_cancelled_exc_class():
@@ -339,12 +337,12 @@ class Driver:
                 return
             seconds, change = deadline - anyio.current_time(), self._idle_changes
             async with plain_task_group() as group:
-                group.start_soon(give_up, change)
+                group.start_soon(stop_unless_answered, change)
                 while change == self._idle_changes:
                     await self._idle_changed.wait()
                 group.cancel_scope.cancel()
 
-    async def _beside_the_calls(self, work: Callable[[], Awaitable[None]]) -> None:
+    async def _in_background(self, work: Callable[[], Awaitable[None]]) -> None:
         try:
             await work()
         except Exception as error:
@@ -353,10 +351,12 @@ class Driver:
             if not self._calls.cancel_scope.cancel_called:
                 raise
 
-    async def caught_up(self) -> None:
-        """Return once each reader has dealt with every event, and all that was sent has come."""
+    async def caught_up(self, then: Callable[[], Awaitable[None]] | None = None) -> None:
+        """Wait for each reader to deal with every event, await `then`, and read the inbox."""
         for feed in self._feeds:
             await feed.caught_up()
+        if then:
+            await then()
         await self.inbox.read()
 
     def receive(self, message: Message, number: int = 0) -> bool:
@@ -384,7 +384,7 @@ class Driver:
         return self._loop.run(self._post, entry)
 
     def _post(self, entry: dict[str, Any]) -> str:
-        if self._scheduler.outcome or self.state.stopping:
+        if self.is_ending:
             raise BoardError("cannot post the task: the run is ending")
         if self.state.proposal is not None:
             raise BoardError("cannot post a task while a plan waits for approval")
@@ -476,3 +476,66 @@ class Driver:
         # These refer back to us, which would leave all the run's work to the garbage collector.
         del self._performer, self._messenger, self.inbox
         self._interceptors = ()
+
+
+class Inbox:
+    """A running run's inbox. `deliver` gets each message once, in order, with its stored number.
+
+    `deliver` returns False once the run is ending, and what is stored then waits for its resume.
+    With a store, what is sent in this process goes through the store too. Its order there decides
+    between two answers, so that whoever is not refused has given the answer that counts.
+    """
+
+    def __init__(
+        self,
+        run: OpenRun,
+        deliver: Callable[[Message, int], bool],
+        warn: Callable[[ev.Notice], None],
+    ) -> None:
+        self._state = run.state
+        self._run_id, self._journal = run.request.run_id, run.journal
+        self._store = run.request.setup.store if run.journal else None
+        self._deliver, self._warn, self._mask = deliver, warn, run.mask
+        self._delivered = run.unread[-1].number if run.unread else 0
+
+    async def send(self, message: Message) -> None:
+        """Return once the run has the message, or its store has. Raises `InboxError`."""
+        check_before_sending(self._state, message)
+        message = self.masked(message)
+        if not (self._store and self._journal):
+            if not (self._deliver(message, 0) or isinstance(message, ev.RunStopping)):
+                raise InboxError(_RUN_HAS_ENDED)
+            return
+        await self._journal.flush()
+        await post(self._store, self._run_id, message)
+        await self.read()
+
+    async def read(self) -> None:
+        """Deliver all that has been posted by now."""
+        if self._store:
+            self._take(await self._store.unread(self._run_id))
+
+    async def undelivered(self) -> list[Message]:
+        """Return what came as the run was ending. It stays in the store, for a follow-up."""
+        # If the store is down, writing the run's end will say so.
+        with suppress(StoreError):
+            posted = await self._store.unread(self._run_id) if self._store else ()
+            return [self.masked(each.message) for each in posted if each.number > self._delivered]
+        return []
+
+    async def listen(self) -> None:
+        """Deliver messages as they come, until cancelled. Raises `StoreError`."""
+        while self._journal:
+            self._take([await self._journal.receive()])
+
+    def _take(self, posted: Iterable[InboxMessage]) -> None:
+        for each in posted:
+            is_new = each.number > self._delivered
+            if is_new and self._deliver(self.masked(each.message), each.number):
+                self._delivered = each.number
+
+    def masked(self, message: Message, warn: Callable[[ev.Notice], None] | None = None) -> Message:
+        """Mask the run's secrets, with a warning if there were any."""
+        if (masked := without_secrets(message, self._mask)) != message:
+            (warn or self._warn)(held_a_secret())
+        return masked

@@ -104,6 +104,14 @@ class TeamRunner:
         Raises:
             TeamConfigError: An argument cannot work, such as a model with no key.
         """
+        from teamrunner.agents.agent import Agent, AgentSession
+
+        if isinstance(agent, AgentSession):
+            raise TeamConfigError(
+                "agent is a session, which is one member; pass the Agent that made it, "
+                "and its folder as workspace="
+            )
+        agent = agent if isinstance(agent, Agent) else Agent(agent)
         spec = default_team(agent, workspace, workers, config, options)
         return cast("Self", build_runner(spec, cls))
 
@@ -139,7 +147,10 @@ class TeamRunner:
         return self.team.task_board
 
     def bind_session(self, member_id: str, executor: AgentExecutor | Execute | TeamRunner) -> None:
-        """Give a member its executor, or a team. Raises `TeamConfigError` if either will not do."""
+        """Give a member its executor, or a team. Raises `TeamConfigError` if either is unusable.
+
+        Runs at once share the executor, so its calls may overlap. It is never opened or closed.
+        """
         member_id = member_of(self.team, member_id).id
         # A team's tool would pass off "did not finish" as a result, so its team is bound instead.
         team = (
@@ -199,7 +210,8 @@ class TeamRunner:
             output_type: A pydantic model for the lead to write the output as.
             context: Any object, which executors get as `current_call().context`.
             metadata: JSON data that goes onto the result, and is stored with the run.
-            on_event: A function, sync or async, that gets each event in order.
+            on_event: A function, sync or async, that gets each event in order, before the run
+                returns. After a cancellation it has 5 seconds for each.
             approve_plan: An async function from each plan's tasks to a `Verdict`. It may raise
                 `PlanRefused`.
             reopen: If false, a stored run that was cancelled, failed or ran out of budget or time
@@ -223,7 +235,9 @@ class TeamRunner:
 
         Only the calls that were in flight are made again. A `budget` replaces the stored one and
         counts the run's whole life. A `message` asks for more, of a finished run too: the lead
-        plans it on top of the done work. It raises as `run_until_done` does, and `UnknownRunError`.
+        plans it on top of the done work, with `max_tasks` and `max_replans` afresh. With no lead,
+        it becomes a task after all others, and failed tasks are tried again. Until it is finished,
+        the same message counts once. It raises as `run_until_done` does, and `UnknownRunError`.
         """
         if self._setup.store is None:
             raise TeamConfigError(
@@ -243,7 +257,8 @@ class TeamRunner:
     ) -> AbstractAsyncContextManager[TeamRun]:
         """Run like `run_until_done`, inside an `async with` block that can read the events.
 
-        Leaving the block early stops the run, and its `result` holds the work so far.
+        Leaving the block early stops the run, and its `result` holds the work so far. An
+        exception in the block does the same, and comes out as itself.
         """
         goal = checked_text("the goal", goal, MAX_GOAL_CHARS)
         return Run(checked_request(self._setup, goal, options), streamed=True).started()

@@ -186,8 +186,7 @@ def checked_request(setup: RunnerSetup, goal: str | None, options: RunOptions) -
     team, bindings = setup.team, setup.bindings
     for prepare in setup.before_run:
         prepare()
-    for name in options.keys() - RunOptions.__optional_keys__:
-        raise TypeError(unknown("option", name, sorted(RunOptions.__optional_keys__)))
+    check_option_names(options, RunOptions.__optional_keys__)
     check_roster(team, bindings, options)
     if setup.isolation:
         _refuse_inner_isolation(setup)
@@ -218,6 +217,11 @@ def checked_request(setup: RunnerSetup, goal: str | None, options: RunOptions) -
         workspace=options.get("workspace"),
         attachments=checked_files(options.get("attachments")),
     )
+
+
+def check_option_names(options: Mapping[str, object], known: frozenset[str]) -> None:
+    for name in options.keys() - known:
+        raise TypeError(unknown("option", name, sorted(known)))
 
 
 def refuse_unanswerable(request: RunRequest) -> None:

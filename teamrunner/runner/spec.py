@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
     from teamrunner.agents.agent import Agent, AgentSession
     from teamrunner.agents.definition import AgentDefinition
-    from teamrunner.agents.options import Model, TeamMemberOptions, Workspace
+    from teamrunner.agents.options import TeamMemberOptions, Workspace
     from teamrunner.agents.registry import AgentRegistry
 
 # How the default team's config differs from `TeamConfig()`.
@@ -119,32 +119,13 @@ class TeamSpec:
 
 
 def default_team(
-    agent: Agent | Model,
-    workspace: Workspace,
-    workers: int,
-    config: TeamConfig | None,
-    options: Mapping[str, Any],
-) -> TeamSpec:
-    """Describe the team of `TeamRunner.create` and of the command line."""
-    from teamrunner.agents.agent import Agent, AgentSession
-
-    if isinstance(agent, AgentSession):
-        raise TeamConfigError(
-            "agent is a session, which is one member; pass the Agent that made it, "
-            "and its folder as workspace="
-        )
-    agent = agent if isinstance(agent, Agent) else Agent(agent)
-    return built_in_team(agent, workspace, workers, config, options)
-
-
-def built_in_team(
     agent: Agent | None,
     workspace: Workspace,
     workers: int,
     config: TeamConfig | None,
     options: Mapping[str, Any],
 ) -> TeamSpec:
-    """Do the same. With no agent, each member must yet be given an executor."""
+    """Describe the default team. With no agent, the caller must give each member an executor."""
     from teamrunner.agents.options import checked_workspace
 
     check_count("workers", workers)

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from teamrunner.cli import cases, evaluate
-from teamrunner.cli.scores import interval
+from teamrunner.cli.evaluate import interval
 from tests.support.model_server import Failure
 
 SUM = {"goal": "Add 2 and 2", "expect": 4}

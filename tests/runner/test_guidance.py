@@ -102,7 +102,7 @@ async def test_guidance_that_is_in_the_store_as_the_run_ends_warns(tmp_path, mon
         await store.tell("job", SAID)
         return "3 feet"
 
-    monkeypatch.setattr("teamrunner.runner.inbox.Inbox.listen", too_slow)
+    monkeypatch.setattr("teamrunner.runner.run.Inbox.listen", too_slow)
     _, events = await run(runner_of(worker, store=store), "A", run_id="job")
     (warning,) = warnings_in(events)
     assert "nobody has read it" in warning
