@@ -1,5 +1,6 @@
 import logging
 import re
+from dataclasses import fields
 from pathlib import Path
 from typing import get_args
 
@@ -85,12 +86,16 @@ async def test_events_survive_json():
     assert {"text_delta", "tool_returned", "task_failed", "warning"} <= {e.type for e in seen}
 
 
-def test_the_manual_lists_every_event():
+def test_the_manual_lists_every_event_with_its_fields():
     page = (Path(__file__).parents[2] / "docs" / "events.md").read_text(encoding="utf-8")
-    assert set(re.findall(r"^\| `(\w+)` \| `([A-Z]\w+)` \|", page, re.MULTILINE)) == {
-        (kind.__dataclass_fields__["type"].default, kind.__name__)
-        for kind in get_args(events.Event)
-    }
+    listed = dict(re.findall(r"`(\w+)\(([\w, ]*)\)`", page))
+    named_otherwise = {"usage": "UsageReported", "warning": "Notice"}
+    for kind in get_args(events.Event):
+        *own, type_ = (each for each in fields(kind) if not each.kw_only)
+        assert listed.pop(type_.default) == ", ".join(each.name for each in own)
+        usual = type_.default.title().replace("_", "")
+        assert kind.__name__ == named_otherwise.get(type_.default, usual)
+    assert not listed
 
 
 async def test_leaving_the_block_early_stops_the_run_and_keeps_its_work():
