@@ -50,6 +50,7 @@ def page_of(names: list[Name]) -> str:
         parts.append(f"## {title}")
         if title == f"`{_EVENTS}`":
             parts.append("`Event` is the union of the classes in [Events](events.md#every-event).")
+            parts.append(_event_table([name for name in names if name.kind == "event"]))
         parts += [_error_table(members)] if title == _ERRORS else map(_entry, members)
     page = "\n\n".join(part.strip() for part in parts) + "\n"
     # `Tool` and `tool` have one anchor, and the later gets a number.
@@ -68,6 +69,15 @@ def _error_table(errors: list[Name]) -> str:
         for each in sorted(errors, key=lambda each: len(each.bases))
     )
     return "\n".join(["| Error | Is also | Meaning |", "|---|---|---|", *rows])
+
+
+def _event_table(events: list[Name]) -> str:
+    def meaning(event: Name) -> str:
+        prose, notes, _ = _described(event)
+        return " ".join([*prose, *(f"`{key}`: {text}" for key, text in notes.items())])
+
+    rows = (f"| `{each.name}` | {meaning(each)} |" for each in events)
+    return "\n".join(["| Event | Meaning |", "|---|---|", *rows])
 
 
 def _bases(name: Name) -> str:

@@ -58,7 +58,7 @@ def reword(monkeypatch):
             shout(planning, name, lambda old, new: planning.Prompt.about(old.subject, [new]))
         shout(agent, "IN_A_WORKSPACE")
         shout(files, "write")
-        shout(inner, "_description_of")
+        shout(inner, "description_of")
         shout(toolbox, "NO_OUTPUT")
         monkeypatch.setattr(planning, "PLAIN_WORDS", ("You are: ", "Do it."))
         monkeypatch.setattr(
