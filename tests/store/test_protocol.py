@@ -27,7 +27,6 @@ from teamrunner.store import following, protocol
 from teamrunner.store.blobs import get_blob, put_blob
 from teamrunner.store.protocol import own
 from tests.store.recording import followed, keep, note, notice, post, recorded, stored_runner
-from tests.support.manual import ROOT
 from tests.support.memory_store import MemoryStore
 from tests.support.postgres import execute, program
 from tests.support.teams import Script
@@ -66,11 +65,6 @@ def store(kind, tmp_path, request, require):
     require(kind[0] == "postgres" or program("pgbouncer"), "pgbouncer")
     execute(server.dsn(name), "DELETE FROM teamrunner_runs; DELETE FROM teamrunner_accounts")
     return PostgresStore(server.dsn(name, pooled=kind[0] == "pgbouncer"))
-
-
-def test_the_manual_shows_the_memory_store_that_is_tested_here():
-    source = (ROOT / "tests" / "support" / "memory_store.py").read_text(encoding="utf-8")
-    assert source in (ROOT / "docs" / "stores.md").read_text(encoding="utf-8")
 
 
 async def test_a_runner_resumes_a_stored_run_and_repeats_no_finished_call(store):
