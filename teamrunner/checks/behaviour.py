@@ -36,7 +36,7 @@ _STOPPED = ("stopped", "not_run")
 _DOCUMENT = re.compile(r"(?i)\.(md|rst)$")
 _ASKS_FOR_CODE = re.compile(r"(?i)\b(functions?|python|implement\w*|code)\b")
 _CALLED = re.compile(r"(?<![\w.])([a-z_]\w{2,}+)\((?!s\))")
-_NO_PART_OF_THE_WORK = re.compile(r"_|test|main$")
+_HELPER_OR_TEST = re.compile(r"_|test|main$")
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +49,7 @@ class Function:
 
 
 def functions_in_result(result: str, orders: str, given: Iterable[str]) -> list[Function]:
-    """Return the functions that are the point of a result, if any are. This blocks."""
+    """Return the functions that a result was written to deliver, if any. This blocks."""
     modules = list(filter(None, map(module_of, blocks_in(result) or [result])))
     whole = ast.Module([statement for each in modules for statement in each.body], [])
     known = context_of(orders, given)
@@ -62,7 +62,7 @@ def functions_in_result(result: str, orders: str, given: Iterable[str]) -> list[
     has_class = any(isinstance(statement, ast.ClassDef) for statement in whole.body)
     # Prose may show code in passing, and tests of a function say little of a class beside it.
     if not names and _ASKS_FOR_CODE.search(orders) and not has_class:
-        own = {name: node for name, node in new.items() if not _NO_PART_OF_THE_WORK.match(name)}
+        own = {name: node for name, node in new.items() if not _HELPER_OR_TEST.match(name)}
         used = {text for f in own.values() for text in parts_of(f, whole) - {ast.unparse(f)}}
         names = [name for name, node in own.items() if ast.unparse(node) not in used]
     code = Code(tuple(map(ast.unparse, (*known, whole))))
@@ -188,7 +188,7 @@ async def behaviour_of(
         ran = (await run_calls(function.code, [test.call for test in own] * 2, sandbox)).outcomes
         for test, first, second in zip(own, ran, ran[len(own) :], strict=False):
             call = mask(cut(test.call, _MAX_TEST_CHARS))
-            if first.kind == "object" or first.of_the_place:
+            if first.kind == "object" or first.environmental:
                 why = f"what {call} gives cannot be compared here: {mask(first.text)}"
                 return Likeness("prose", why=why)
             if stopped := next((o for o in (first, second) if o.kind in _STOPPED), None):

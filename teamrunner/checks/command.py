@@ -4,9 +4,10 @@ import os
 import re
 import shlex
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import dropwhile
 from pathlib import Path
 
@@ -62,6 +63,16 @@ class CommandCheck:
     It runs in the workspace, or in `cwd` from there, for at most `timeout` seconds, with the
     task's result or the run's output on stdin. `env` adds variables, and `network` lets it out
     of the sandbox's own network. Raises `TeamConfigError` for a wrong argument.
+
+    Every part counts: in pipes, loops, subshells, `$(...)` and `sh -c`. Exempt are a part whose
+    status the line tests, and a background job that is killed or outlives the line by 2 seconds.
+    A called script or an `eval` counts only by its own status. A command of several lines stops
+    at the first failure. With no workspace it runs in the current folder, read-only in the
+    sandbox. Of over 1 MB of output, the start and the end are kept.
+
+    Before a run, a missing program or `cwd`, a line that cannot be parsed, or an absolute path into
+    a folder that is copied raises `TeamConfigError`. Each command in `checks` is then run once, and
+    a failure is a warning.
 
     Attributes:
         name: The command on one line, as prompts and each `CheckResult` give it.
@@ -138,7 +149,7 @@ class CheckCommand:
             lambda: (
                 self._missing_path(workspace)
                 or self._path_outside_copy(workspace)
-                or self._changed_program(first_path)
+                or (None if "PATH" in self.env else _displaced_program(self.command, first_path))
             )
         )
         problem = problem or await self._missing_program(workspace, sandbox)
@@ -196,17 +207,6 @@ class CheckCommand:
                     )
         return None
 
-    def _changed_program(self, first_path: str | None) -> str | None:
-        if not first_path or "PATH" in self.env:
-            return None
-        if not (displaced := _displaced_program(self.command, first_path)):
-            return None
-        then, now = displaced
-        return (
-            f"the run began with {then}, and PATH now gives {now or 'no such program'}; "
-            f"activate that environment, or put {then.parent} first on PATH"
-        )
-
     async def _missing_module(self, workspace: Path | None, sandbox: Sandbox | None) -> str | None:
         for python, module in _python_tools(self.command):
             argv = [python, "-c", _HAS_MODULE, module]
@@ -247,22 +247,18 @@ class CheckCommand:
         seconds: float | None,
     ) -> Finished:
         folder = await anyio.to_thread.run_sync(self._folder, workspace)
-        if sandbox is None:
-            return await run_process(
-                argv, cwd=folder, env=self.env, stdin=stdin, seconds=seconds, merge_stderr=True
+        run: Callable[..., Awaitable[Finished]] = run_process
+        if sandbox:
+            root = workspace or Path(await anyio.Path.cwd())
+            run = partial(
+                sandbox.run,
+                workspace=root,
+                writable=workspace is not None,
+                read_only=[] if folder.is_relative_to(root) else [folder],
+                network=self.network,
             )
-        root = workspace or Path(await anyio.Path.cwd())
-        return await sandbox.run(
-            argv,
-            workspace=root,
-            writable=workspace is not None,
-            cwd=folder,
-            read_only=[] if folder.is_relative_to(root) else [folder],
-            network=self.network,
-            env=self.env,
-            stdin=stdin,
-            seconds=seconds,
-            merge_stderr=True,
+        return await run(
+            argv, cwd=folder, env=self.env, stdin=stdin, seconds=seconds, merge_stderr=True
         )
 
     def _verdict(self, finished: Finished) -> Verdict:
@@ -315,13 +311,10 @@ def _python_tools(command: Command) -> Iterator[tuple[str, str]]:
             yield from ((words[0], module) for module in _PYTHON_TOOLS.intersection(words[2:3]))
 
 
-def _displaced_program(command: Command, first_path: str) -> tuple[Path, Path | None] | None:
-    """Find a program that is still where `first_path` had it, but that PATH no longer leads to.
-
-    Return it, and what its name leads to now. This reads the disk.
-    """
+def _displaced_program(command: Command, first_path: str | None) -> str | None:
+    """Describe a program that `first_path` led to, and PATH no longer does. This reads the disk."""
     line, path = shown(command), os.environ.get("PATH", "")
-    if path == first_path or _SETS_ITS_OWN_PATH.search(line):
+    if not first_path or path == first_path or _SETS_ITS_OWN_PATH.search(line):
         return None
     names = re.findall(r"(?<![\w./+-])\w[\w.+-]*+(?!/)", line)
     if _INDIRECT.search(line) or any("/" in program for program in programs(command)):
@@ -329,7 +322,10 @@ def _displaced_program(command: Command, first_path: str) -> tuple[Path, Path | 
     for name in dict.fromkeys(names):
         then, now = _which(name, first_path), _which(name, path)
         if then and not (now and _identity(then) == _identity(now)):
-            return then, now
+            return (
+                f"the run began with {then}, and PATH now gives {now or 'no such program'}; "
+                f"activate that environment, or put {then.parent} first on PATH"
+            )
     return None
 
 

@@ -31,8 +31,8 @@ _WALL_FACTOR = 4
 # The system calls clone, fork and vfork.
 _FORKS = {"x86_64": (56, 57, 58), "aarch64": (220,)}
 _CLONE3, _CLONE_THREAD = 435, 0x10000
-# Errors that come of the place where the code runs, and say nothing about the code.
-_OF_THE_PLACE = (ImportError, OSError)
+# These come from where the code runs, and say nothing about the code.
+_ENVIRONMENTAL = (ImportError, OSError)
 
 
 def main() -> None:
@@ -96,7 +96,7 @@ def _load(job: Mapping[str, Any]) -> "tuple[dict[str, Any], list[dict[str, Any]]
         try:
             statements = ast.parse(source).body
         except SyntaxError as error:
-            errors.append(_error(error) | {"of_the_place": True})
+            errors.append(_error(error) | {"environmental": True})
             continue
         for statement in statements:
             if job["definitions_only"] and not _defines(statement):
@@ -186,7 +186,7 @@ def _error(error: BaseException) -> "dict[str, Any]":
         "kind": "error",
         "text": f"{type(error).__name__}: {error}".removesuffix(": ")[:_MAX_ERROR_CHARS],
         "classes": [each.__name__ for each in type(error).__mro__],
-        "of_the_place": any(isinstance(each, _OF_THE_PLACE) for each in causes),
+        "environmental": any(isinstance(each, _ENVIRONMENTAL) for each in causes),
     }
 
 

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Literal
 
@@ -52,13 +52,13 @@ class Outcome:
             is anything else, or over 20,000 characters, and its `text` is only for showing.
             `error` was raised. `stopped` met a limit or ended the process. `not_run` says nothing.
         classes: The names of an error's class and of its bases.
-        of_the_place: Whether an error is for want of a module, a file, a process or the network.
+        environmental: Whether an error is due to a missing module, file, process or network.
     """
 
     kind: Literal["value", "object", "error", "stopped", "not_run"]
     text: str
     classes: tuple[str, ...] = ()
-    of_the_place: bool = False
+    environmental: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,24 +139,12 @@ async def _start(
     empty = None if workspace else await anyio.to_thread.run_sync(tempfile.TemporaryDirectory)
     folder = Path(empty.name) if empty else workspace
     assert folder
+    run = partial(run_process, cwd=folder)
+    if sandbox:
+        run = partial(sandbox.run, workspace=folder, writable=False)
     try:
-        if sandbox is None:
-            return await run_process(
-                argv,
-                cwd=folder,
-                env=_ENVIRONMENT,
-                stdin=job,
-                seconds=most,
-                max_output=_MAX_OUTPUT_BYTES,
-            )
-        return await sandbox.run(
-            argv,
-            workspace=folder,
-            writable=False,
-            env=_ENVIRONMENT,
-            stdin=job,
-            seconds=most,
-            max_output=_MAX_OUTPUT_BYTES,
+        return await run(
+            argv, env=_ENVIRONMENT, stdin=job, seconds=most, max_output=_MAX_OUTPUT_BYTES
         )
     finally:
         if empty:

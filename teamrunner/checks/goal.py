@@ -1,4 +1,4 @@
-"""The free check that a task's code meets the goal's examples: which code is held, and to what."""
+"""The free check that a task's code meets the examples in the goal."""
 
 import ast
 import math
@@ -66,8 +66,8 @@ class GoalCheck:
             if not any(each.function.encode() in new for each in self.examples):
                 continue
             was, now = module_of(old or b""), module_of(new)
-            for name, node in self._tried(now):
-                earlier = dict(self._tried(was)).get(name)
+            for name, node in self._with_examples(now):
+                earlier = dict(self._with_examples(was)).get(name)
                 assert now
                 if was and earlier and parts_of(earlier, was) == parts_of(node, now):
                     continue
@@ -82,13 +82,13 @@ class GoalCheck:
         """
         known = context_of(self.goal, given)
         blocks = list(filter(None, map(module_of, blocks_in(result) or [result])))
-        earlier = [pair for module in known for pair in self._tried(module)]
+        earlier = [pair for module in known for pair in self._with_examples(module)]
         context, sources = tuple(map(ast.unparse, known)), list(map(ast.unparse, blocks))
         versions = []
         for number, block in enumerate(blocks):
-            for name, node in self._tried(block):
+            for name, node in self._with_examples(block):
                 olds = [old for each, old in earlier if each == name]
-                if any(_same(old, node) for old in olds):
+                if any(ast.unparse(old) == ast.unparse(node) for old in olds):
                     continue
                 # It comes last too, so that its definitions hold over those of later blocks.
                 again = sources[number : number + 1] if number < len(blocks) - 1 else []
@@ -102,7 +102,7 @@ class GoalCheck:
         begins = re.compile(rf"(?m)^def ({names})\(")
         return any(begins.search(block) and not module_of(block) for block in blocks_in(result))
 
-    def _tried(self, module: ast.Module | None) -> Iterator[tuple[str, FunctionNode]]:
+    def _with_examples(self, module: ast.Module | None) -> Iterator[tuple[str, FunctionNode]]:
         names = {each.function for each in self.examples}
         for name, node in functions_in(module).items():
             # A stub in a file is wrong only if no other task is there to fill it in.
@@ -137,7 +137,7 @@ class GoalCheck:
 
     async def _try(self, version: Version, sandbox: Sandbox | None) -> "_Tally":
         examples = [each for each in self.examples if each.function == version.function]
-        examples = await self._not_of_the_past(examples, version.before, sandbox)
+        examples = await self._without_old_behaviour(examples, version.before, sandbox)
         ran = await run_calls(version.code, [each.call for each in examples], sandbox)
         tally = _Tally()
         for example, outcome in zip(examples, ran.outcomes, strict=True):
@@ -153,7 +153,7 @@ class GoalCheck:
                 tally.failures.append(f"{call}{where} should {wanted} {expected}, but {came}")
         return tally
 
-    async def _not_of_the_past(
+    async def _without_old_behaviour(
         self, examples: Sequence[Example], before: Code | None, sandbox: Sandbox | None
     ) -> list[Example]:
         """Leave out what may be the behaviour that is to change: the old code shows which."""
@@ -173,7 +173,7 @@ class GoalCheck:
 
     def _is_in_doubt(self, example: Example, outcome: Outcome, ran: Execution) -> bool:
         """Say whether good code could have missed the example, here or as it is written."""
-        if outcome.kind == "not_run" or outcome.of_the_place:
+        if outcome.kind == "not_run" or outcome.environmental:
             return True
         if any("OSError" in each.classes for each in ran.load_errors):
             return True
@@ -246,10 +246,6 @@ def _equal(got: object, expected: object, *, rounded: bool) -> bool:
         alike = got.keys() == expected.keys()
         return alike and all(_equal(got[key], expected[key], rounded=rounded) for key in got)
     return got == expected
-
-
-def _same(one: FunctionNode, other: FunctionNode) -> bool:
-    return ast.unparse(one) == ast.unparse(other)
 
 
 def _works_on(name: str, description: str) -> bool:

@@ -52,6 +52,11 @@ _LIMIT_REACHED = re.compile(
 class LangGraphExecutor(Adapter):
     """Runs a compiled graph, or any other runnable, for each prompt.
 
+    The run's `context` is a graph's `runtime.context`, or else `configurable["context"]`. Each call
+    has a new `thread_id` unless `config` gives one. Only calls of LangChain models are counted. A
+    tool's error as the last message, or LangChain's stock message at a limit, fails the attempt.
+    A sync node cannot be cancelled, but its further model calls are refused.
+
     Args:
         input: Makes the input from the prompt. Without it a graph gets the prompt as its one
             message, and any other runnable gets the text.

@@ -38,6 +38,10 @@ class OpenAIAgentsExecutor(Adapter):
 
     `options` go to `Runner.run`, and `price` replaces the model's listed price. Raises
     `TeamConfigError` for what is not an agent.
+
+    An agent behind the SDK's `as_tool` is counted when it returns, and has a cost only with
+    `price`. One that a guardrail or a tool runs itself is not counted. For a tool's `FatalError`
+    to end the run, make the tool with `failure_error_function=None`.
     """
 
     def __init__(self, agent: Agent[Any], *, price: Price | None = None, **options: Any) -> None:

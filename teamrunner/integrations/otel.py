@@ -91,6 +91,13 @@ def tracing(
     The provider is the global one unless given. With `content`, spans also hold goals, prompts,
     replies, tools' arguments and results, and the text of errors. Raises `TeamConfigError` for an
     argument of another type.
+
+    Beside the `gen_ai` attributes, ours start with `teamrunner.`. A run has `run.id`,
+    `stop_reason` and `assurance`. A task has `task.id`, `task.status`, `task.attempts` and
+    `task.assurance`. A call has `call.id`, `attempt.id`, `attempt`, `purpose` and, if it judges,
+    `passed`. Questions, answers, guidance and follow-ups are span events. `error.type` is an
+    exception's class, a `stop_reason`, `timeout`, `unusable_reply`, `tool_error`, `rejected` or
+    `blocked`.
     """
     if not isinstance(tracer_provider, TracerProvider | None):
         kind = type(tracer_provider).__name__

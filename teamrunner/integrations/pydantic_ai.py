@@ -47,7 +47,8 @@ class PydanticAIExecutor(Adapter):
     """Runs the agent for each prompt, with the run's `context` as its `deps`.
 
     `options` go to `agent.run`, and `price` replaces the cost that Pydantic AI works out. Raises
-    `TeamConfigError` for what is not an agent.
+    `TeamConfigError` for what is not an agent. An agent that a tool runs is counted if it is given
+    `usage=ctx.usage`, but the budget cannot stop it. A `UserError` ends the run.
     """
 
     def __init__(

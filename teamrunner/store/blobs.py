@@ -1,9 +1,7 @@
 """Long texts and files, kept under the SHA-256 of their bytes."""
 
 import hashlib
-import os
 import re
-import tempfile
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
@@ -81,11 +79,8 @@ class FolderBlobs:
             raise KeyError(f"no blob {key} in {self._folder}") from None
 
     def _write(self, key: str, data: bytes) -> None:
+        from teamrunner.workspace.saving import replace_file
+
         # Written even if it is there, so that its age says when a run last needed it.
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
-            with open(draft := Path(scratch, key), "wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(self._folder / key)
+        replace_file(self._folder / key, data)

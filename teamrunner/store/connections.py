@@ -29,7 +29,7 @@ from psycopg.conninfo import conninfo_to_dict
 from psycopg.pq import DiagnosticField, ExecStatus, Format
 from psycopg.pq.abc import PGconn, PGresult
 
-from teamrunner.core.errors import TeamConfigError, describe
+from teamrunner.core.errors import TeamConfigError
 from teamrunner.store.protocol import StoreError
 
 T = TypeVar("T")
@@ -178,11 +178,6 @@ class Connections:
     def _note_trouble(self, since: float) -> None:
         first, last = self._trouble
         self._trouble = first if since - last < _CALM_SECONDS else since, time.monotonic()
-
-    def explain(self, verb: str, error: Exception) -> StoreError:
-        if isinstance(error, StoreError):
-            return StoreError(*error.args)
-        return StoreError(f"cannot {verb} the journal {self.address}: {describe(error)}")
 
     def _failure(self, error: Exception) -> StoreError:
         state = getattr(error, "sqlstate", None)

@@ -184,7 +184,7 @@ class Database:
     def identity(self, suffix: str = "") -> tuple[int, int] | None:
         """Say which file has the journal's name now or, with a suffix, that of a companion."""
         try:
-            status = os.stat(f"{self._path}{suffix}")
+            status = self._beside(suffix).stat()
         except (FileNotFoundError, NotADirectoryError):
             return None
         return (status.st_dev, status.st_ino) if suffix or status.st_size else None

@@ -99,7 +99,7 @@ class BatchJournal:
         self._closed = False
 
     def begin(self, writer: "Writer", head: Head, posted: int) -> None:
-        """Go on from where the run was when it was taken."""
+        """Resume from where the run was when it was taken."""
         self._writer = writer
         self._last.head, self._received = head, head.acknowledged
         self.heard_of(posted)
@@ -326,9 +326,6 @@ class Writer:
             for journal in list(self.journals.values()):
                 journal.error = journal.error or error
         self._next_poll = time.monotonic() + POLL_SECONDS
-        self._wake_ready()
-
-    def _wake_ready(self) -> None:
         with self.mutex:
             waiting = list(self._waiting.items())
         _wake((woken, journal) for woken, (journal, ready) in waiting if journal.error or ready())

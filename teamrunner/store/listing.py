@@ -26,7 +26,7 @@ MAX_FILTER_KEYS = 20
 
 
 class Head(NamedTuple):
-    """How far a run has come. `cancelled`: it has taken a cancel, and was not resumed since."""
+    """A run's latest stored state. `cancelled`: it has read a cancel, and not resumed since."""
 
     batches: int = 0
     updated_at: float = 0.0

@@ -19,7 +19,7 @@ import anyio
 from pydantic_core import to_json
 
 from teamrunner.calls.task_group import plain_task_group
-from teamrunner.core.errors import TeamConfigError
+from teamrunner.core.errors import TeamConfigError, describe
 from teamrunner.core.events import Event, QuestionAnswered, RunStopping, parse_event
 from teamrunner.core.inbox import Message
 from teamrunner.core.text import clean, quote
@@ -222,7 +222,8 @@ class PostgresStore(Store):
 
     It connects at its first use, and makes its tables if they are not there. It opens at most six
     connections, works through a pooler in transaction mode, and need not be closed. Once it has
-    reached the database, it waits up to two minutes for one that is restarting.
+    reached the database, it waits up to two minutes for one that is restarting. A wrong address or
+    password raises `StoreError` at the first use, within 5 seconds for each host.
 
     Args:
         dsn: A URL such as `postgresql://user:password@host/database`, or libpq's `key=value` form.
@@ -286,15 +287,13 @@ class PostgresStore(Store):
     async def read(self, run_id: str, cursor: int = 0) -> EventPage:
         # Each new run reads itself once it is taken, which is not worth a statement.
         owner = self._backend.owners.get(run_id := checked_id(run_id))
-        if owner and owner.has_run and owner.is_empty and not owner.error:
+        if owner and owner.is_taken and owner.is_empty and not owner.error:
             return EventPage(owned=True)
         rows = await self._database.query(_READ, {"run": run_id.encode(), "cursor": cursor})
         if not rows:
             return EventPage()
-        (started_at, owned, batches, _), bodies = (
-            rows[0],
-            [row[-1] for row in rows if row[-1] is not None],
-        )
+        started_at, owned, batches, _ = rows[0]
+        bodies = [body for *_, body in rows if body is not None]
         if len(bodies) != max(0, min(batches - cursor, _BATCHES_PER_PAGE)):
             raise self._backend.damaged(run_id)
         events = await anyio.to_thread.run_sync(self._backend.parse, bodies) if bodies else []
@@ -401,14 +400,14 @@ class PostgresStore(Store):
                 rows = self._database.shared(_TAKE, values, impatient)
             except pg.Outage:
                 # It may have been taken all the same.
-                owner.may_have_run = True
+                owner.may_be_taken = True
                 raise
             if not rows:
                 raise busy(run_id)
             ((posted, *head),) = rows
             owner.begin(writer, Head(*head), posted)
             owner.leased(since, backend.lease_seconds * _SURE_PART)
-            owner.has_run = owner.may_have_run = True
+            owner.is_taken = owner.may_be_taken = True
             writer.journals[run_id] = owner
 
     def _leave(self, owner: "_Owner", since: float) -> None:
@@ -418,11 +417,11 @@ class PostgresStore(Store):
         backend, values = self._backend, {"run": owner.run_id.encode(), "owner": owner.token}
         with owner.moving:
             owner.has_left = True
-        if owner.has_run:
+        if owner.is_taken:
             assert backend.writer
             owner.close()
             del backend.writer.journals[owner.run_id]
-        if owner.may_have_run:
+        if owner.may_be_taken:
             with suppress(StoreError):
                 pg.retrying(partial(self._database.shared, _RELEASE, values), impatient)
         if backend.owners.get(owner.run_id) is owner:
@@ -437,7 +436,7 @@ class _Owner(BatchJournal):
         self.token = _token()
         # A take that is cancelled goes on in its thread, and must be over before it is undone.
         self.moving = threading.Lock()
-        self.has_run = self.may_have_run = self.has_left = False
+        self.is_taken = self.may_be_taken = self.has_left = False
         self._deadline = math.inf
 
     def wait_at_most(self, seconds: float) -> None:
@@ -544,7 +543,9 @@ class _Backend:
         raise self.damaged(run_id)
 
     def explain(self, verb: str, error: Exception) -> StoreError:
-        return self.database.explain(verb, error)
+        if isinstance(error, StoreError):
+            return StoreError(*error.args)
+        return StoreError(f"cannot {verb} the journal {self.database.address}: {describe(error)}")
 
     def parse(self, bodies: Sequence[bytes]) -> list[Event]:
         try:
@@ -589,7 +590,7 @@ class _Blobs:
 
     async def put(self, key: str, data: bytes) -> None:
         owner = self._backend.owners.get(self._run_id)
-        token = owner.token if owner and owner.has_run else None
+        token = owner.token if owner and owner.is_taken else None
         values = {"run": self._run_id.encode(), "owner": token, "key": key.encode(), "data": data}
         if not await self._backend.query(self._run_id, _PUT_BLOB, values):
             raise _lost(self._run_id) if token else unknown_run(self._run_id)

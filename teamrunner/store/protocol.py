@@ -135,11 +135,14 @@ class Store(ABC):
 
     @abstractmethod
     async def read(self, run_id: str, cursor: int = 0) -> EventPage:
-        """Return a run's stored events: from the first, or from the `cursor` of an earlier page."""
+        """Return a run's stored events: from the first, or from the `cursor` of an earlier page.
+
+        Find out `owned` before you read the events. An unknown run's `started_at` is `None`.
+        """
 
     @abstractmethod
     async def find(self, query: RunQuery) -> list[RunInfo]:
-        """Return what `query.select` would of all the runs that have a stored event."""
+        """Return what `query.select` would of all runs with an event. See `RunInfo.of`."""
 
     @abstractmethod
     async def remove(self, run_ids: Collection[str]) -> None:
@@ -178,7 +181,7 @@ class Store(ABC):
         return cursors.keys()
 
     def _watching(self, run_id: str) -> AbstractAsyncContextManager[None]:
-        """Surround a run that was taken, to hear of a cancel that its shielded end keeps out."""
+        """Wrap an owned run, so that a store sees a cancellation which the run shields from."""
         return nullcontext()
 
     @cached_property
@@ -214,11 +217,11 @@ class Store(ABC):
 
     async def events(self, run_id: str) -> list[Event]:
         """Return the events that a run has stored so far."""
-        return (await _read_on(self, checked_id(run_id), EventPage()))[0]
+        return (await _read_rest(self, checked_id(run_id), EventPage()))[0]
 
     async def result(self, run_id: str) -> TeamRunResult:
         """Return a run's result, or its work so far. Raises `RunBusyError` while it runs."""
-        events, page = await _read_on(self, run_id := checked_id(run_id), EventPage())
+        events, page = await _read_rest(self, run_id := checked_id(run_id), EventPage())
         if page.owned and not (events and isinstance(events[-1], RunEnded)):
             raise busy(run_id)
         state = await anyio.to_thread.run_sync(RunState.fold, events)
@@ -279,17 +282,13 @@ class Store(ABC):
         """
         copies: dict[str, set[Copies]] = {}
         async with AsyncExitStack() as taken:
-
-            async def take_all(run_ids: list[str]) -> None:
-                # Reading first refuses a damaged or unknown run before anything is touched.
-                new = {id_: _copies_in(await self.events(id_)) for id_ in run_ids}
-                for id_ in new:
-                    await taken.enter_async_context(self.take(id_))
-                copies.update(new)
-
             level = [checked_id(id_) for id_ in (run_id, *more)]
             while level:
-                await take_all(level)
+                # Reading first refuses a damaged or unknown run before anything is touched.
+                new = {id_: _copies_in(await self.events(id_)) for id_ in level}
+                for id_ in new:
+                    await taken.enter_async_context(self.take(id_))
+                copies |= new
                 inner = [run.run_id for id_ in level for run in await self.runs(parent=id_)]
                 level = [id_ for id_ in inner if id_ not in copies]
             with anyio.CancelScope(shield=True):
@@ -315,14 +314,7 @@ async def own(
         with suppress(UnknownRunError):
             parent = outer[0] if (await store.read(outer[0])).started_at == outer[1] else None
     async with AsyncExitStack() as taken:
-        handover = _Handover(store, run_id)
-        while True:
-            try:
-                journal = await taken.enter_async_context(store.take(run_id, parent))
-                break
-            except RunBusyError:
-                if not await handover.is_near():
-                    raise
+        journal = await _take_when_free(store, run_id, parent, taken)
         stored = await store.events(run_id)
         if not (stored or create):
             raise unknown_run(run_id)
@@ -330,38 +322,35 @@ async def own(
             yield journal, stored
 
 
-class _Handover:
-    """Watches a busy run. Whoever answers and then resumes may meet the owner that is stopping."""
-
-    def __init__(self, store: Store, run_id: str) -> None:
-        self._store = store
-        self._run_id = run_id
-        self._page = EventPage()
-        self._turn: RunStopping | RunEnded | RunResumed | None = None
-        self._deadline = anyio.current_time() + _HANDOVER_SECONDS
-
-    async def is_near(self) -> bool:
-        """Say whether to ask for the run again, after a pause if it still has its owner."""
+async def _take_when_free(
+    store: Store, run_id: str, parent: str | None, taken: AsyncExitStack
+) -> Journal:
+    """Wait briefly for an owner that is stopping, as whoever answers and then resumes may meet."""
+    page, turn, deadline = EventPage(), None, anyio.current_time() + _HANDOVER_SECONDS
+    while True:
+        try:
+            return await taken.enter_async_context(store.take(run_id, parent))
+        except RunBusyError as error:
+            refusal = error
         try:
             # An owner that has missed an answer may not have stored its stop yet.
-            unread = await self._store.unread(self._run_id)
-            events, self._page = await _read_on(self._store, self._run_id, self._page)
+            unread = await store.unread(run_id)
+            events, page = await _read_rest(store, run_id, page)
         except UnknownRunError:
-            return False
+            raise refusal from None
         for event in events:
             if isinstance(event, RunStopping | RunEnded | RunResumed):
-                self._turn = event
+                turn = event
         answered = any(isinstance(each.message, QuestionAnswered) for each in unread)
-        match self._turn:
+        match turn:
             # A resume that came before a cancel must not undo it.
             case RunStopping("cancelled", interrupted=False) | RunEnded("cancelled", _, False):
-                return False
+                raise refusal
             case RunResumed() | None if not answered:
-                return False
-        if anyio.current_time() > self._deadline:
-            return False
-        await anyio.sleep(_HANDOVER_PAUSE_SECONDS if self._page.owned else 0)
-        return True
+                raise refusal
+        if anyio.current_time() > deadline:
+            raise refusal
+        await anyio.sleep(_HANDOVER_PAUSE_SECONDS if page.owned else 0)
 
 
 async def post(store: Store, run_id: str, message: Message) -> None:
@@ -372,7 +361,7 @@ async def post(store: Store, run_id: str, message: Message) -> None:
 
 
 async def send(store: Store, run_id: str, message: Message, once: str | None = None) -> None:
-    """Hold a message to the stored run, and add it if it has an effect. Raises `InboxError`.
+    """Check a message against the stored run, and add it if it has an effect. Raises `InboxError`.
 
     Of all that are sent with the same `once`, only the first is added.
     """
@@ -420,7 +409,7 @@ class _View:
                 self._answered.add(each.message.question_id)
             else:
                 self._others.append(each.message)
-        events, self._page = await _read_on(store, run_id, self._page)
+        events, self._page = await _read_rest(store, run_id, self._page)
         if events:
             self.state = await anyio.to_thread.run_sync(_folded, self.state, events)
         elif self.state is None:
@@ -507,7 +496,7 @@ async def _next_page(store: Store, run_id: str, last: EventPage) -> EventPage:
     return page
 
 
-async def _read_on(store: Store, run_id: str, page: EventPage) -> tuple[list[Event], EventPage]:
+async def _read_rest(store: Store, run_id: str, page: EventPage) -> tuple[list[Event], EventPage]:
     """Return all the events after a page, and the last page without its own."""
     events: list[Event] = []
     while True:

@@ -6,14 +6,7 @@ Each read opens a connection of its own, in a thread. One `Writer` commits for a
 import os
 import threading
 from collections import Counter
-from collections.abc import (
-    AsyncIterator,
-    Callable,
-    Collection,
-    Iterator,
-    Mapping,
-    Sequence,
-)
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, closing
 from functools import partial
 from itertools import islice
@@ -57,7 +50,8 @@ class SQLiteStore(Store):
 
     The first run creates the file and its folders; reading creates nothing. There is nothing to
     close. Every method raises `StoreError` for a file that is not a journal, is damaged or is of a
-    newer format. Each `delete` rewrites the file, so give many runs to one call.
+    newer format. Each `delete` rewrites the file, so give many runs to one call. That needs room
+    for two more copies of the file, holds up other writes, and gives up after 20 seconds.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -118,14 +112,10 @@ class SQLiteStore(Store):
         return _Blobs(self._database, checked_id(run_id))
 
     async def read_account(self, name: str) -> tuple[int, bytes] | None:
-        return await _in_thread(self._database, "read", self._read_account, clean(name))
+        return await _look_up(self._database, db.read_account, clean(name))
 
     async def write_account(self, name: str, data: bytes, version: int) -> bool:
-        def write() -> bool:
-            with closing(_connect(self._database)) as connection:
-                return db.write_account(connection, clean(name), data, version)
-
-        return await _in_thread(self._database, "write", write)
+        return await _write(self._database, db.write_account, clean(name), data, version)
 
     def local_files(self) -> list[Path]:
         return self._database.files()
@@ -236,11 +226,10 @@ class SQLiteStore(Store):
             answer = cancel = 0
             if has_inbox and not head.is_over:
                 answer, cancel = db.last_answer_and_cancel(connection, run_id)
-            unread = {
-                "answered": answer > head.acknowledged,
-                "cancelled": cancel > head.acknowledged,
-            }
-            yield info_of(run_id, summary, head, owned=run_id in owned, **unread)
+            answered, cancelled = answer > head.acknowledged, cancel > head.acknowledged
+            yield info_of(
+                run_id, summary, head, owned=run_id in owned, answered=answered, cancelled=cancelled
+            )
 
     def _remove(self, run_ids: Collection[str]) -> None:
         database = self._database
@@ -262,12 +251,6 @@ class SQLiteStore(Store):
             if migration.is_due(connection):
                 return []
             return list(db.read_messages(connection, run_id, max(read, after)))
-
-    def _read_account(self, name: str) -> tuple[int, bytes] | None:
-        if not self._database.exists():
-            return None
-        with self._database.reading() as connection:
-            return None if migration.is_due(connection) else db.read_account(connection, name)
 
     def _reading(self, run_id: str) -> AbstractContextManager[Connection]:
         if not self._database.exists():
@@ -300,24 +283,12 @@ class _Blobs:
         self._run_id = run_id
 
     async def put(self, key: str, data: bytes) -> None:
-        await _in_thread(self._database, "write", self._put, key, data)
+        await _write(self._database, db.write_blob, self._run_id, key, data)
 
     async def get(self, key: str) -> bytes:
-        if (data := await _in_thread(self._database, "read", self._get, key)) is None:
+        if (data := await _look_up(self._database, db.read_blob, self._run_id, key)) is None:
             raise KeyError(f"run {quote(self._run_id)} has no blob {key}")
         return data
-
-    def _put(self, key: str, data: bytes) -> None:
-        with closing(_connect(self._database)) as connection:
-            db.write_blob(connection, self._run_id, key, data)
-
-    def _get(self, key: str) -> bytes | None:
-        if not self._database.exists():
-            return None
-        with self._database.reading() as connection:
-            if migration.is_due(connection):
-                return None
-            return db.read_blob(connection, self._run_id, key)
 
 
 class _Backend:
@@ -377,3 +348,23 @@ async def _in_thread(database: Database, verb: str, function: Callable[..., T], 
             return function(*args)
 
     return await anyio.to_thread.run_sync(run)
+
+
+async def _look_up(database: Database, read: Callable[..., T], *args: object) -> T | None:
+    """Read from a table that a missing file, or one of format 1, does not have."""
+
+    def run() -> T | None:
+        if not database.exists():
+            return None
+        with database.reading() as connection:
+            return None if migration.is_due(connection) else read(connection, *args)
+
+    return await _in_thread(database, "read", run)
+
+
+async def _write(database: Database, write: Callable[..., T], *args: object) -> T:
+    def run() -> T:
+        with closing(_connect(database)) as connection:
+            return write(connection, *args)
+
+    return await _in_thread(database, "write", run)

@@ -11,8 +11,8 @@ import re
 import threading
 import warnings
 from collections import Counter, defaultdict, deque
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import cache
@@ -77,7 +77,8 @@ def replay(
     `RecordingError` for a file that cannot be used.
 
     A file from another version of teamrunner is held only to what you wrote, not to teamrunner's
-    own wording. If that differs, the block ends with a `ReplayWarning`.
+    own wording. If that differs, the block ends with a `ReplayWarning`. A recorded time-out or
+    cancellation is played at once, and only a cancelled run may leave recorded calls unmade.
     """
     replayer = _Replayer(file_path("a recording", path).absolute(), _patterns(ignore))
     try:
@@ -223,16 +224,11 @@ class _Replayer(RecordingInterceptor):
 
     async def note(self, call: ActiveCall, note: ev.GuidanceGiven, proceed: Proceed[None]) -> None:
         scope, text = self.scope.get(), self.scrub(note.text)
-        if not (
-            found := [each for each in scope.exchanges if each.note and each.note.text == text]
-        ):
+        found = [each for each in scope.exchanges if each.note and each.note.text == text]
+        if not found:
             return await proceed()
-        scope.exchanges.remove(found[0])
-        try:
-            await scope.wait(found[0].at)
+        async with scope.playing(found[0]):
             return await proceed()
-        finally:
-            scope.passed(found[0].at)
 
     async def guidance(self, start: int, proceed: Proceed[News]) -> News:
         """Give a session what it read before its next recorded step, whatever has come by now."""
@@ -240,12 +236,8 @@ class _Replayer(RecordingInterceptor):
         due = min((step.at for step, _ in scope.steps.values()), default=math.inf)
         if not (found := [each for each in scope.exchanges if each.read and each.at < due]):
             return [], start
-        scope.exchanges.remove(found[0])
-        try:
-            await scope.wait(found[0].at)
-        finally:
-            scope.passed(found[0].at)
-        return found[0].read, found[0].count
+        async with scope.playing(found[0]):
+            return found[0].read, found[0].count
 
 
 class _Scope:
@@ -310,6 +302,16 @@ class _Scope:
                 mark_billed(error, False)
             raise
 
+    @asynccontextmanager
+    async def playing(self, exchange: Exchange) -> AsyncIterator[None]:
+        """Wait until a note or guidance is due, and hold back later ones until the block ends."""
+        self.exchanges.remove(exchange)
+        try:
+            await self.wait(exchange.at)
+            yield
+        finally:
+            self.passed(exchange.at)
+
     def take_run(self, team: str, run_id: str, goal: str | None) -> RunRecord:
         """Return the team's likeliest run. One with another goal will show that in a diff."""
         goal = goal and self._comparable(goal)
@@ -323,7 +325,7 @@ class _Scope:
         self._runs = [run for run in self._runs if run is not found]
         return found
 
-    def join_later_lives(self, run: RunRecord) -> None:
+    def join_resumes(self, run: RunRecord) -> None:
         """Add to a run that stopped for an answer all that it did each time that it was resumed."""
         for later in [each for each in self._runs if each.run_id == run.run_id]:
             if run.waited:
@@ -484,7 +486,7 @@ class _ReplayedRun(RunInterceptor):
         self._recorded: list[_ReplayedCall] = []
         # A call that the budget refused may have been made again, with the same id.
         self._by_id: defaultdict[str, deque[_ReplayedCall]] = defaultdict(deque)
-        # The user's guidance that has come in this life, and no recorded piece was matched with.
+        # The user's guidance that has come since this start, and is not yet matched.
         self._told: Counter[tuple[str, str | None]] = Counter()
         self._by_request: dict[CallRequest, _ReplayedCall] = {}
         self._unjudged_attempts: set[str | None] = set()
@@ -492,7 +494,7 @@ class _ReplayedRun(RunInterceptor):
     def began(self, run: DrivenRun) -> None:
         self.driver = run
         if not run.journaled:
-            self._outer.join_later_lives(self.record)
+            self._outer.join_resumes(self.record)
         self._take_calls()
 
     def _take_calls(self) -> None:

@@ -57,7 +57,7 @@ async def test_no_call_starts_if_the_run_was_lost_in_the_wait_for_its_account(st
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("step", "calls"), [("_ensure_worktree", 0), ("_candidate", 1)])
+@pytest.mark.parametrize(("step", "calls"), [("_ensure_worktree", 0), ("_propose", 1)])
 async def test_nothing_starts_or_lands_if_the_run_was_lost_while_git_worked(
     store, tmp_path, monkeypatch, step, calls
 ):

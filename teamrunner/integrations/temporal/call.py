@@ -1,4 +1,4 @@
-"""One call in an activity: what it reports to the workflow, and what it draws from there."""
+"""One call in an activity: what it reports to the workflow, and the credit that it gets there."""
 
 import asyncio
 import time
@@ -65,7 +65,7 @@ async def make_call(run: OpenRun, call: CallInput, blobs: PayloadBlobs) -> CallO
         async with plain_task_group() as group:
             group.start_soon(perform, name="teamrunner call")
             group.start_soon(reporter.messenger.stand_by, name="teamrunner questions")
-            await reporter.keep_in_touch()
+            await reporter.report_and_poll()
     # Nobody would hear what a thread that outlives the call reports.
     run.state.ended = ev.RunEnded("done", None)
     return reporter.output(ending)
@@ -165,7 +165,7 @@ class _Reporter(RunBlobs):
                 await self._poll()
         self._has_fresh_news = False
 
-    async def keep_in_touch(self) -> None:
+    async def report_and_poll(self) -> None:
         """Report what the call does not wait to have reported, and fetch the inbox's answers."""
         while not self.scope.cancel_called:
             if any(isinstance(event, ev.Asking) for event in self._unsent):

@@ -110,7 +110,7 @@ _MAX_CONTEXT_CHARS = 100_000
 # An eleventh update in flight makes the server abort the other ten, so a crowd gets none through.
 _UPDATES_AT_ONCE = 3
 _SENDERS: WeakValueDictionary[object, asyncio.Semaphore] = WeakValueDictionary()
-_NOT_HERE = {
+_UNSUPPORTED = {
     "account": "an account's budget is kept in a store, which a run on Temporal does not have; "
     "give the run a budget=",
     "workspace": "a run on Temporal works in its workers' workspace; "
@@ -119,6 +119,7 @@ _NOT_HERE = {
 }
 
 
+# Not `ResumeOptions`, or type checkers would accept the keywords in `_UNSUPPORTED`.
 class _Options(TypedDict, total=False):
     budget: Budget | None
     output_type: type[BaseModel] | None
@@ -129,10 +130,7 @@ class _Options(TypedDict, total=False):
 
 
 class StartOptions(_Options, total=False):
-    """The keywords of `start` and `run_until_done`, which mean what they do on `TeamRunner`.
-
-    But `context` must be JSON data, and `approve_plan` can only be `ask_later`.
-    """
+    """The keywords of `start` and `run_until_done`, which mean what they do on `TeamRunner`."""
 
     tasks: ReadyPlan | None
     attachments: GivenFiles | None
@@ -188,7 +186,8 @@ class TeamClient:
         A `run_id` that is under way or finished is left as it is, and one that stopped for
         `waiting`, `budget`, `timeout`, `cancelled` or `error` is resumed. Another goal or other
         `tasks` under the same id raise `TeamConfigError`, and a plan that no team could use
-        raises `PlanError`.
+        raises `PlanError`. `context` must be JSON data of up to 100,000 characters, and
+        `approve_plan` can only be `ask_later`.
         """
         _check_names(options, StartOptions.__optional_keys__)
         run = _run_input(checked_text("the goal", goal, MAX_GOAL_CHARS), options)
@@ -199,7 +198,7 @@ class TeamClient:
             "digest": _digest(run.goal),
             "tasks": _digest(run.model_dump_json(include={"tasks"}, exclude_defaults=True)),
         }
-        async with _in_time(run.run_id):
+        async with _worker_deadline(run.run_id):
             while True:
                 latest = await self._latest(run.run_id)
                 stored = await self._stored(latest) if latest else None
@@ -242,7 +241,7 @@ class TeamClient:
         run = _run_input("", {**options, "tasks": None, "attachments": None, "run_id": run_id})
         if message is not None:
             run.message = checked_text("the message", message, MAX_GOAL_CHARS)
-        async with _in_time(run_id):
+        async with _worker_deadline(run_id):
             while stored := await self._stored(latest := await self._known(run_id)):
                 if not stored.pages or await self._resume(run, latest, stored, options):
                     break
@@ -351,7 +350,7 @@ class TeamClient:
             yield parse_event(line)
 
     async def _send(self, run_id: str, message: Message) -> None:
-        async with _in_time(run_id):
+        async with _worker_deadline(run_id):
             while True:
                 _refuse_if_stranded(latest := await self._known(run_id))
                 if not latest.is_open and (stored := await self._stored(latest)):
@@ -490,7 +489,7 @@ async def _state_with_unread(output: RunOutput) -> RunState:
 
 
 @asynccontextmanager
-async def _in_time(run_id: str) -> AsyncIterator[None]:
+async def _worker_deadline(run_id: str) -> AsyncIterator[None]:
     """Temporal's client would wait for ever for a worker to take an update."""
     try:
         async with asyncio.timeout(_WORKER_SECONDS):
@@ -579,10 +578,10 @@ def _workflow_id(run_id: str) -> str:
 
 def _check_names(options: Mapping[str, object], known: frozenset[str]) -> None:
     for name in options.keys() - known:
-        if name not in _NOT_HERE:
+        if name not in _UNSUPPORTED:
             raise TypeError(unknown("option", name, sorted(known)))
         if options[name] is not None:
-            raise TeamConfigError(f"{name}= cannot be used here: {_NOT_HERE[name]}")
+            raise TeamConfigError(f"{name}= cannot be used here: {_UNSUPPORTED[name]}")
 
 
 def _check_on_event(on_event: object) -> None:

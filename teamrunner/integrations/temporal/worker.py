@@ -13,9 +13,7 @@ from typing import Any
 import anyio
 from pydantic import BaseModel
 from temporalio import activity
-from temporalio.client import (
-    Client,
-)
+from temporalio.client import Client
 from temporalio.service import RPCError
 from temporalio.worker import Worker
 
@@ -100,9 +98,10 @@ async def team_worker(
         approve_plan: As on `run_until_done`, for a run that is given none.
         heartbeat_timeout: Seconds of silence after which a worker's calls are made again.
         worker_options: For `temporalio.worker.Worker`, such as `max_concurrent_activities`.
+            On leaving the block, calls get `graceful_shutdown_timeout` (25 seconds) to end.
 
     Raises:
-        TeamConfigError: The set-up is wrong, or has worktrees.
+        TeamConfigError: The set-up is wrong, or has copies or worktrees.
     """
     request = _checked_request(runner, context, approve_plan)
     least, most = _LEAST_HEARTBEAT_TIMEOUT, _MOST_HEARTBEAT_TIMEOUT
@@ -188,7 +187,7 @@ class _Activities:
 
     @activity.defn(name=messages.OPEN_ACTIVITY)
     async def open(self, text: str, *pages: str) -> str:
-        """Hold a new or resumed run to this worker's set-up, before anything is paid for."""
+        """Check a new or resumed run against this worker's set-up, before anything is paid for."""
         async with _heartbeats():
             try:
                 opened = await self._open(RunInput.model_validate_json(text), pages)

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from teamrunner.core.errors import listed
 from teamrunner.core.text import clean, quote
-from teamrunner.workspace.git.command import Edits, Git, literal
+from teamrunner.workspace.git.command import Edits, Git, blob_sizes, literal, read_blobs
+from teamrunner.workspace.git.swap import LINK
 from teamrunner.workspace.layout import worktrees_home
 from teamrunner.workspace.secrets import is_secret
 
@@ -21,7 +22,6 @@ _CUT = "\n[... the rest of the diff was cut ...]"
 _MARKER = r"^(<{7}|>{7}|\|{7})( |\r?$)"
 # A heading's underline, and markers of a size set in .gitattributes, count only after a conflict.
 _LEFT_OVER = r"^={7}\r?$|^(<{8,}|>{8,}) [0-9a-f]{40}"
-_LINK_MODE = "120000"
 LEFT_OUT = "[left out, as "
 
 
@@ -61,7 +61,7 @@ class Protection:
             if not entries:
                 warnings.append(f"protect has {quote(pattern)}, which matches no file yet")
             for modes, path in zip(entries[::2], entries[1::2], strict=True):
-                if modes.split()[1] == _LINK_MODE:
+                if modes.split()[1] == LINK:
                     target = Path(os.path.realpath(git.cwd / path))
                     if git.cwd in target.parents:
                         self._specs.append(f":(literal){target.relative_to(git.cwd).as_posix()}")
@@ -126,19 +126,13 @@ def contents(git: Git, edits: Edits, suffixes: Collection[str], prefix: str) -> 
         if new.startswith("100") and path.startswith(prefix)
         if splitext(path)[1].lower() in suffixes
     }
-    if not (names := dict.fromkeys(name for pair in blobs.values() for name in pair if name)):
-        return []
-    sizes, room = {}, _MAX_READ_BYTES
-    for line in git("cat-file", "--batch-check", stdin="\n".join(names)).split("\n"):
-        name, kind, *size = line.split()
-        if kind == "blob" and int(size[0]) <= min(MAX_FILE_BYTES, room):
-            sizes[name] = int(size[0])
-            room -= sizes[name]
-    data = git("cat-file", "--batch", stdin="\n".join(sizes)).encode(errors="surrogateescape")
-    read, end = {}, 0
-    for name, count in sizes.items():
-        start = data.index(b"\n", end) + 1
-        read[name], end = data[start : start + count], start + count + 1
+    names = dict.fromkeys(name for pair in blobs.values() for name in pair if name)
+    wanted, room = {}, _MAX_READ_BYTES
+    for name, size in blob_sizes(git, names).items():
+        if size <= min(MAX_FILE_BYTES, room):
+            wanted[name] = size
+            room -= size
+    read = dict(read_blobs(git, wanted))
     return [
         ChangedFile(path.removeprefix(prefix), read.get(old), read[new])
         for path, (old, new) in blobs.items()
@@ -183,7 +177,7 @@ def refusal(
     links = (
         path
         for path, (_, new) in edits.items()
-        if new.startswith(_LINK_MODE)
+        if new.startswith(LINK)
         and git("cat-file", "blob", new[7:]).startswith(f"{worktrees_home()}/")
     )
     if stray := list(links):

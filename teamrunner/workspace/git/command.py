@@ -10,7 +10,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -141,6 +141,22 @@ def edits_between(git: Git, old: str, new: str) -> Edits:
         before, after = (f"{words[n]} {words[n + 2]}" if int(words[n]) else "" for n in (0, 1))
         edits[path] = (before, after)
     return edits
+
+
+def blob_sizes(git: Git, hashes: Collection[str]) -> dict[str, int]:
+    """Return the size of each of these blobs that git has."""
+    text = git("cat-file", "--batch-check", stdin="\n".join(hashes)) if hashes else ""
+    lines = map(str.split, text.splitlines())
+    return {hash_: int(size[0]) for hash_, kind, *size in lines if kind == "blob"}
+
+
+def read_blobs(git: Git, sizes: Mapping[str, int]) -> Iterator[tuple[str, bytes]]:
+    """Yield the hash and the content of each of these blobs, from one call of git."""
+    text = git("cat-file", "--batch=", stdin="\n".join(sizes)) if sizes else ""
+    data, at = text.encode(errors="surrogateescape"), 1
+    for hash_, size in sizes.items():
+        yield hash_, data[at : at + size]
+        at += size + 2
 
 
 def literal(path: str) -> str:

@@ -78,7 +78,13 @@ class PrivateCopies(Isolation):
     """Gives each task a copy of `folder` as it is then, and writes approved work to the folder.
 
     A runner with a workspace does this by itself. Name it for executors of your own, or to have a
-    change refused if its path matches a pattern in `protect`.
+    change refused if its path matches a pattern in `protect`. Those are `.gitignore` patterns with
+    braces and without `!`. They ignore case, and also cover what a matching link leads to.
+
+    In a copy, ignored files and compiled programs are dated 2000, so that `make` rebuilds them.
+    Commands get a `PYTHONPATH` that points an editable install at the copy. Without the sandbox
+    that misses `python -I` and a line that replaces `PYTHONPATH`. It never reaches a process that
+    your own function starts.
 
     Raises `TeamConfigError` for a wrong argument. The folder is examined when a run starts.
 
@@ -100,6 +106,12 @@ class GitWorktrees(Isolation):
     path that matches a pattern in `protect` is refused. `setup` is a shell line or an argv that
     runs in each new worktree, outside the sandbox, with `env`. `share` names ignored folders or
     files to link into each worktree. Paths and patterns are relative to `repo`.
+
+    `setup` may take 30 minutes, and its edits to tracked files are undone. It does not run before
+    each check, so a check must build what depends on the change. Ignored files that a worker
+    writes are deleted before the checks, unless it used `git add --force`. A submodule is empty
+    unless `setup` fetches it by an absolute URL, and cannot be edited. A follow-up lands on the
+    same branch, which first moves to `base` if it has been merged there.
 
     Raises `TeamConfigError` for a wrong argument. The repository is examined when a run starts.
 

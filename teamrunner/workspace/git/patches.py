@@ -17,7 +17,7 @@ from teamrunner.core.errors import TeamConfigError, listed
 from teamrunner.core.text import clean, quote
 from teamrunner.workspace.git import swap
 from teamrunner.workspace.git.branches import Branches, work_message
-from teamrunner.workspace.git.command import Edits, Git
+from teamrunner.workspace.git.command import Edits, Git, blob_sizes, read_blobs
 from teamrunner.workspace.git.worktree import remove, tree_with
 from teamrunner.workspace.secrets import is_secret
 
@@ -67,16 +67,13 @@ class PatchWriter:
     def _encode(self, patch: Patch) -> tuple[bytes, list[str]]:
         # No store gets a secret. Such work can then resume only where it was done.
         entries = (e for path, edit in patch.edits.items() if not is_secret(path) for e in edit)
-        sizes = _sizes(self._git, set(_hashes(entries)) - self._stored)
-        wanted, total = [], 0
+        sizes = blob_sizes(self._git, set(_hashes(entries)) - self._stored)
+        wanted, total = {}, 0
         for hash_ in sorted(sizes, key=sizes.__getitem__):
             if (total := total + sizes[hash_]) <= MAX_BYTES:
-                wanted.append(hash_)
-        contents, at = {}, 0
-        output = self._git("cat-file", "--batch=", stdin=_lines(wanted)) if wanted else ""
-        data = output.encode(errors="surrogateescape")
-        for hash_ in wanted:
-            content, at = data[at + 1 : at + 1 + sizes[hash_]], at + sizes[hash_] + 2
+                wanted[hash_] = sizes[hash_]
+        contents = {}
+        for hash_, content in read_blobs(self._git, wanted):
             if self._mask(text := content.decode(errors="replace")) == text:
                 contents[hash_] = base64.b64encode(content).decode()
         whole = replace(patch, contents=contents, earlier=self._keys)
@@ -179,7 +176,7 @@ class Restorer:
         stream = b"".join(b"blob\ndata %d\n%s\n" % (len(each), each) for each in contents)
         self._git("fast-import", "--quiet", stdin=stream.decode(errors="surrogateescape"))
         needs = {path: _hashes(edit[side] for side in sides) for path, edit in patch.edits.items()}
-        there = _sizes(self._git, {hash_ for hashes in needs.values() for hash_ in hashes})
+        there = blob_sizes(self._git, {hash_ for hashes in needs.values() for hash_ in hashes})
         lost = [path for path, hashes in needs.items() if not there.keys() >= set(hashes)]
         if lost and not patch.landed:
             raise TeamConfigError(
@@ -192,13 +189,3 @@ class Restorer:
 def _hashes(entries: Iterable[str]) -> list[str]:
     # A submodule's entry is no file.
     return [entry[7:] for entry in entries if entry and not entry.startswith("16")]
-
-
-def _lines(hashes: Iterable[str]) -> str:
-    return "".join(f"{hash_}\n" for hash_ in hashes)
-
-
-def _sizes(git: Git, hashes: set[str]) -> dict[str, int]:
-    """Return the size of each of these that git has."""
-    text = git("cat-file", "--batch-check", stdin=_lines(hashes)) if hashes else ""
-    return {words[0]: int(words[2]) for words in map(str.split, text.splitlines()) if words[2:]}

@@ -47,7 +47,7 @@ _FAILS_MERGED = (
 _FAILS_NEW_CHECK = "Your change was approved, but fails a check that is new since; make it pass."
 
 # The instructions, settings and hooks that coding agents load from the folder that they start in.
-_GIVES_ORDERS = re.compile(
+_AGENT_FILES = re.compile(
     r"(^|/)((AGENTS|CLAUDE|GEMINI)(\.\w+)?\.md$|\.mcp\.json$|\.(claude|codex|gemini|cursor)(/|$))",
     re.IGNORECASE,
 )
@@ -88,7 +88,7 @@ class Shelved:
 
 
 @dataclass(frozen=True, slots=True)
-class _Candidate:
+class _Proposal:
     """A child of the run's `head` that can take its place, or `None` if that changes nothing.
 
     If `merged`, the task's checks have not seen those files.
@@ -141,7 +141,6 @@ class RunRepository:
     Attributes:
         worktrees: The worktree of each task that has one, from an earlier process too.
         warnings: What the user should know. A clean-up that fails later adds to it.
-        restored: Whether its branches were made from patches, as the run last ran elsewhere.
         is_idle: Says whether no call is using a task's worktree, which may then go to another.
     """
 
@@ -174,7 +173,7 @@ class RunRepository:
         self._free: list[Worktree] = []
         self._at_head: Worktree | None = None
         self._slot_numbers = count(1)
-        # The tasks whose files nobody has had since they were put in order.
+        # The tasks whose worktrees have not been handed out since they were reset.
         self._untouched: set[str] = set()
         self._snapshotted: set[str] = set()
         # What a task takes with it from one worktree to the next.
@@ -440,7 +439,7 @@ class RunRepository:
             return await self._in_thread(read)
 
     async def show_old_instructions(self, task_id: str) -> tuple[str, ...]:
-        """For a review, put back what would give its agent orders, and return those paths.
+        """For a review, put back the files that instruct a coding agent, and return those paths.
 
         The worker's version of each is beside it, with ".proposed" after its name.
         """
@@ -449,7 +448,7 @@ class RunRepository:
             tree = self.worktrees[task_id]
             commit, base = tree.shown
             edits = self._edits_between(base, commit)
-            if edits := {path: edit for path, edit in edits.items() if _GIVES_ORDERS.search(path)}:
+            if edits := {path: edit for path, edit in edits.items() if _AGENT_FILES.search(path)}:
                 entries = {f"{path}.proposed": new for path, (_, new) in edits.items()}
                 entries |= {path: old for path, (old, _) in edits.items()}
                 tree.show(tree.tree_with(commit, entries), base)
@@ -602,14 +601,14 @@ class RunRepository:
             needs_files = judged or unchecked or self.has_work(task_id)
             if task_id not in self.branches.landed and needs_files:
                 await self._ensure_worktree(task_id)
-                candidate = await self._in_thread(self._candidate, task_id, message, judged)
-                if isinstance(candidate, Bounced):
-                    return candidate
-                commit, tree = candidate.commit, self.worktrees[task_id]
-                if verify and (candidate.merged or unchecked):
-                    await self._in_thread(tree.show, commit or candidate.head, candidate.head)
+                proposal = await self._in_thread(self._propose, task_id, message, judged)
+                if isinstance(proposal, Bounced):
+                    return proposal
+                commit, tree = proposal.commit, self.worktrees[task_id]
+                if verify and (proposal.merged or unchecked):
+                    await self._in_thread(tree.show, commit or proposal.head, proposal.head)
                     if (feedback := await verify(tree.path)) is not None:
-                        why = _FAILS_MERGED if candidate.merged else _FAILS_NEW_CHECK
+                        why = _FAILS_MERGED if proposal.merged else _FAILS_NEW_CHECK
                         return Bounced(f"{why}\n{feedback}")
                 if confirm:
                     await confirm()
@@ -619,7 +618,7 @@ class RunRepository:
                 outcome = await self._in_thread(self._land, task_id, commit)
         return outcome
 
-    def _candidate(self, task_id: str, message: str, judged: str | None) -> _Candidate | Bounced:
+    def _propose(self, task_id: str, message: str, judged: str | None) -> _Proposal | Bounced:
         tree, branches = self.worktrees[task_id], self.branches
         nested = [] if tree.state.recorded else self._record(task_id)
         if refusal := self._refusal(task_id, nested)[0]:
@@ -640,10 +639,10 @@ class RunRepository:
                 return Bounced(merge.explanation)
         files = merge.tree if moved else branches.tree_of(work)
         if files == branches.tree_of(head) and not tree.state.modes:
-            return _Candidate(None, head, moved)
-        # Our own repository needs no words, and so holds none that the user may want deleted.
+            return _Proposal(None, head, moved)
+        # Our own repository keeps no task text, which the user may later want deleted.
         message = "Land" if self._user_folder else message
-        return _Candidate(branches.commit(files, [head], message), head, moved)
+        return _Proposal(branches.commit(files, [head], message), head, moved)
 
     def _land(self, task_id: str, commit: str | None) -> Landed | Bounced:
         if commit and self._user_folder:

@@ -420,7 +420,7 @@ def history_path(top: Path) -> Path:
 
 
 def undo(copies: Copies, landed: Collection[str]) -> Undone:
-    """Take out of its folder a run that has `landed` these commits, and any that it hid by dying.
+    """Revert the commits that a run has `landed`, and any that it was killed before reporting.
 
     Raises `TeamConfigError` or `GitError`.
     """
@@ -434,7 +434,8 @@ def undo(copies: Copies, landed: Collection[str]) -> Undone:
         branches.read()
         here = set(branches.landed.values())
         # A run that came from another machine has made its commits again.
-        if not (here >= set(landed) or here | _restored(branches) >= set(landed)):
+        restored = (branches.note_of(commit).get("was") for commit in here)
+        if not (here >= set(landed) or {*here, *restored} >= set(landed)):
             raise TeamConfigError(
                 f"the earlier state of the files is no longer in {history.path}; undo the run on "
                 "the machine where it last ran, or see what it changed with `teamrunner diff`"
@@ -445,10 +446,6 @@ def undo(copies: Copies, landed: Collection[str]) -> Undone:
         if branches.landed:
             history.git("update-ref", _refs_of(copies.key)[-1], branches.head)
         return folder.undo()
-
-
-def _restored(branches: Branches) -> set[str]:
-    return {branches.note_of(commit).get("was") or "" for commit in branches.landed.values()}
 
 
 def branches_of(copies: Copies, site: str | None = None) -> Branches | None:

@@ -170,14 +170,14 @@ class Worktree:
         for path in self._checkout.shared:
             link = self.top / path
             # A change may have put a link, or a file, where the link's folder was.
-            if Path(os.path.realpath(link.parent)) == link.parent and not link.parent.is_file():
+            if _is_direct(str(link.parent)) and not link.parent.is_file():
                 link.parent.mkdir(parents=True, exist_ok=True)
                 with suppress(FileExistsError):
                     link.symlink_to(self._checkout.top / path)
         if not os.path.lexists(self.path):
             self.path.mkdir(parents=True)
         for path in self._checkout.empty:
-            if os.path.realpath(self.top / path) == str(self.top / path):
+            if _is_direct(str(self.top / path)):
                 with suppress(OSError):
                     (self.top / path).mkdir(parents=True)
         if self._checkout.is_folder:
@@ -197,7 +197,7 @@ class Worktree:
             self.git.answer("checkout-index", "-fuq", "-z", "--stdin", stdin=paths)
         self.discarded = sorted(dirty)
         folders = self._folders()
-        found = [path for path in self._of_the_work(found) if folders.get(path) != _SUBMODULE_MODE]
+        found = [path for path in self._by_worker(found) if folders.get(path) != _SUBMODULE_MODE]
         nested = [path[:-1] for path in found if path.endswith("/")]
         nested += [path for path in self._nested(folders) if path not in self.state.setup_paths]
         update_index(self.git, found)
@@ -210,11 +210,11 @@ class Worktree:
         remove(self.slot / "peek.lock")
         git = self.git.using(GIT_INDEX_FILE=str(shutil.copy2(self._index, self.slot / "peek")))
         found = set(changed_files(git, self._checkout.left_out)) - self._checkout.scratch
-        update_index(git, paths := self._of_the_work(found))
+        update_index(git, paths := self._by_worker(found))
         files = (path for path in {*paths, *self.state.modes} if _holds_file(self.top, path))
         return git("write-tree"), self._unusual_modes(files) if self._checkout.is_folder else {}
 
-    def _of_the_work(self, changed: Iterable[str]) -> list[str]:
+    def _by_worker(self, changed: Iterable[str]) -> list[str]:
         # Checks would see an edit to a file that `setup` made, so it is part of the change.
         theirs = {path for path, old in self.state.stamps.items() if old == self._stamp(path)}
         return [
@@ -224,7 +224,6 @@ class Worktree:
         ]
 
     def tree_with(self, commit: str, entries: Mapping[str, str]) -> str:
-        """Return the commit's tree with these entries in place of its own."""
         return tree_with(self.git, self.slot / "scratch", commit, entries)
 
     def _set_modes_and_times(self) -> None:
@@ -304,7 +303,7 @@ class Worktree:
             elif os.path.isdir(folder) and os.listdir(folder):
                 found.append(path)
         # What lies behind a link is not ours to judge, or to remove.
-        return [path for path in found if os.path.realpath(self.top / path) == str(self.top / path)]
+        return [path for path in found if _is_direct(str(self.top / path))]
 
     def _sweep(self) -> Iterator[str]:
         """Remove and yield what is neither in the index nor made by `setup`."""
@@ -322,7 +321,7 @@ class Worktree:
             for path in set(new) - set(self.state.setup_files):
                 remove(self.top / path)
         for path in self._checkout.shared:
-            if (link := self.top / path).parent == Path(os.path.realpath(link.parent)):
+            if _is_direct(str((link := self.top / path).parent)):
                 with suppress(NotADirectoryError):
                     remove(link)
 
