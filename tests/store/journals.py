@@ -23,8 +23,10 @@ PRAGMA journal_mode = WAL;
 def without_ids(event):
     fields = json.loads(event.to_json())
     del fields["attempt_id"], fields["call"]
-    for task in fields["tasks"] if event.type == "run_started" else ():
-        for attempt in task["history"]:
+    if event.type == "run_started":
+        # It is the key of a blob, and format 1 has no blobs.
+        del fields["verification"]["project"]
+        for attempt in (attempt for task in fields["tasks"] for attempt in task["history"]):
             del attempt["id"]
     return json.dumps(fields)
 
