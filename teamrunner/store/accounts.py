@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Hashable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import anyio
 from anyio.lowlevel import EventLoopToken, current_token
@@ -25,9 +25,6 @@ from teamrunner.core.limits import checked_id
 from teamrunner.core.text import quote
 from teamrunner.core.usage import Usage
 
-if TYPE_CHECKING:
-    from teamrunner.store.protocol import Store
-
 # A process that has not renewed its hold for this long is taken for dead, and nobody waits for it.
 # A wrong clock can so stop a run early, but never lets one pass the ceiling.
 HOLD_SECONDS = 20.0
@@ -37,6 +34,14 @@ _POLL_SECONDS = 0.1
 _FORGET_SECONDS = 3_600
 _CLOSING_SECONDS = 10
 _Confirm = Callable[[], Coroutine[Any, Any, None]]
+
+
+class AccountRows(Protocol):
+    """What accounts need of a store."""
+
+    async def read_account(self, name: str) -> tuple[int, bytes] | None: ...
+
+    async def write_account(self, name: str, data: bytes, version: int) -> bool: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,7 +103,7 @@ def _json() -> TypeAdapter[_Row]:
     return TypeAdapter(_Row)
 
 
-async def _read(store: "Store", name: str) -> tuple[int, _Row]:
+async def _read(store: AccountRows, name: str) -> tuple[int, _Row]:
     if (found := await store.read_account(name)) is None:
         raise TeamConfigError(
             f"the account {quote(name)} has no budget; check its name, or give it one with "
@@ -114,14 +119,14 @@ def _parsed(name: str, data: bytes) -> _Row:
         raise FatalError(f"the account {quote(name)} is damaged; restore the store") from None
 
 
-async def _write(store: "Store", name: str, row: _Row, version: int) -> bool:
+async def _write(store: AccountRows, name: str, row: _Row, version: int) -> bool:
     if not (written := await store.write_account(name, _json().dump_json(row), version)):
         # Or two processes could keep meeting.
         await anyio.sleep(random.random() / 100)
     return written
 
 
-async def set_budget(store: "Store", name: str, budget: Budget) -> None:
+async def set_budget(store: AccountRows, name: str, budget: Budget) -> None:
     name = checked_id("account", name)
     if not isinstance(budget, Budget):
         raise TeamConfigError(f"budget must be a Budget, not {type(budget).__name__}")
@@ -139,13 +144,13 @@ async def set_budget(store: "Store", name: str, budget: Budget) -> None:
         await account.sync()
 
 
-async def create(store: "Store", name: str) -> None:
+async def create(store: AccountRows, name: str) -> None:
     """Make an account that only counts, unless there is one of this name."""
     if await store.read_account(name) is None:
         await _write(store, name, _Row(Budget()), 0)
 
 
-async def info(store: "Store", name: str) -> AccountInfo:
+async def info(store: AccountRows, name: str) -> AccountInfo:
     _, row = await _read(store, checked_id("account", name))
     live, dead = row.reserved(time.time())
     amounts = (row.spent, row.forfeited + dead, live)
@@ -167,7 +172,7 @@ class _Request:
 class _Account:
     """An account as all the runs on one event loop use it. One write serves all that wait."""
 
-    def __init__(self, store: "Store", name: str) -> None:
+    def __init__(self, store: AccountRows, name: str) -> None:
         self.runs = 0
         # What all others have left of the ceiling, as the row last said.
         self._room = NOTHING
@@ -351,7 +356,9 @@ class RunAccount:
 
 
 @asynccontextmanager
-async def open_account(store: "Store", name: str, confirm: _Confirm) -> AsyncIterator[RunAccount]:
+async def open_account(
+    store: AccountRows, name: str, confirm: _Confirm
+) -> AsyncIterator[RunAccount]:
     """Let a run spend from an account. Raises `TeamConfigError` if that has no budget.
 
     `confirm` raises unless the run is still this process's.
