@@ -67,3 +67,50 @@ BY_HAND = (
     Entrant("By hand: aiohttp", "aiohttp", "aiohttp", "on_aiohttp", "import aiohttp"),
 )
 ENTRANTS = (OURS, *PEERS, *BY_HAND)
+
+
+@dataclass(frozen=True, slots=True)
+class Team:
+    """A product's default team, for T(N).
+
+    Attributes:
+        lacks: What it does not do, as it is driven here.
+        reviews: Whether each result gets a verdict. Only then is a task first done wrongly.
+        queues: Whether it takes all tasks from one reply, and itself keeps four at work.
+        most_tasks: The largest goal that it is given.
+    """
+
+    name: str
+    environment: str
+    package: str
+    module: str
+    lacks: str
+    reviews: bool = False
+    queues: bool = False
+    most_tasks: int = 200
+
+
+OUR_TEAM = Team(OURS.name, "teamrunner", "teamrunner", "team_ours", "", reviews=True, queues=True)
+PEER_TEAMS = (
+    Team("LangGraph", "supervisor", "langgraph", "team_langgraph", "Review, journal", queues=True),
+    Team("Agno", "agno", "agno", "team_agno", "Review, journal, a queue of tasks"),
+    # Its manager stops after 25 replies.
+    Team(
+        "CrewAI",
+        "crewai",
+        "crewai",
+        "team_crewai",
+        "Review, journal, a queue of tasks",
+        most_tasks=64,
+    ),
+    # Every member is sent every tool result, so 30 tasks overflow the model's context.
+    Team(
+        "Microsoft Agent Framework",
+        "magentic",
+        "agent_framework_core",
+        "team_magentic",
+        "Review, journal, parallel work, streaming of the manager's replies",
+        most_tasks=16,
+    ),
+)
+TEAMS = (OUR_TEAM, *PEER_TEAMS)

@@ -13,26 +13,30 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[2]
 HOME = ROOT / ".venv-benchmarks"
 
-_OPENAI = "openai==3.76.1"
+_OPENAI = "openai==3.77.0"
 _LANGGRAPH = "langgraph==1.3.6"
+_LANGCHAIN = [_LANGGRAPH, "langchain-openai==1.8.11", _OPENAI]
+_MICROSOFT = ["agent-framework-core==1.26.0", "agent-framework-openai==1.18.2", _OPENAI]
 # The least that each library's makers offer for calling an OpenAI model.
 PINS = {
     "agno": ["agno==3.1.10", _OPENAI],
-    "agent-framework": ["agent-framework-core==1.26.0", "agent-framework-openai==1.18.2", _OPENAI],
-    "openai-agents": ["openai-agents==0.28.0", _OPENAI],
-    "langgraph": [_LANGGRAPH, "langchain-openai==1.8.11", _OPENAI],
+    "agent-framework": _MICROSOFT,
+    "magentic": [*_MICROSOFT, "agent-framework-orchestrations==1.4.2"],
+    "openai-agents": ["openai-agents==0.30.0", _OPENAI],
+    "langgraph": _LANGCHAIN,
+    "supervisor": [*_LANGCHAIN, "langchain==1.7.1"],
     "langgraph-sqlite": [_LANGGRAPH, "langgraph-checkpoint-sqlite==3.1.2"],
     "langgraph-postgres": [
         _LANGGRAPH,
         "langgraph-checkpoint-postgres==3.3.0",
         "psycopg[binary,pool]==3.3.11",
     ],
-    "pydantic-ai": ["pydantic-ai-slim[openai]==2.82.0", _OPENAI],
+    "pydantic-ai": ["pydantic-ai-slim[openai]==2.85.0", _OPENAI],
     "crewai": ["crewai==1.15.44", "openai==2.54.0"],
     "aiohttp": ["aiohttp==3.14.5"],
 }
 # This holds the versions of all that those packages need in turn.
-RELEASED_BEFORE = "2026-12-26T00:00:00Z"
+RELEASED_BEFORE = "2027-01-01T00:00:00Z"
 _UV = "uv==0.13.15"
 
 # A sample inherits no variable, so no key, proxy or tracing setting of the user's reaches it.

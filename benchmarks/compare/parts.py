@@ -1,19 +1,27 @@
 """What is measured. A part is a list of cases, whose samples are taken in turns."""
 
+import math
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
 
-from benchmarks import mock_model
-from benchmarks.compare.entrants import CREWAI, ENTRANTS, FLOOR, OURS, Entrant
+from benchmarks import mock_model, team_model
+from benchmarks.compare.entrants import CREWAI, ENTRANTS, FLOOR, OURS, TEAMS, Entrant, Team
 from benchmarks.compare.environments import Failed, installed, python_of, run_module
 from benchmarks.compare.results import Sample
 from benchmarks.samples.idling import SHAPES
-from benchmarks.workload import calls_in
+from benchmarks.team_model import Script
+from benchmarks.team_workload import STEPS, WORKERS, goal
+from benchmarks.workload import MODEL, calls_in
 
 SLOTS = 64
 FEW_SLOTS = 4
 LATENCY = 0.2
+# The median seconds before a reply in T(16), and the sigma of their logarithm.
+TEAM_LATENCY, TEAM_SIGMA = 0.4, 0.5
+# Every reply to the command's equal tasks takes this long.
+EQUAL_SECONDS = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +46,15 @@ def parts(quick: bool) -> dict[str, list[Case]]:
         return (tasks // 20, slots // 4) if quick else (tasks, slots)
 
     small, middle, large = (100, 200, 400) if quick else (1_000, 10_000, 100_000)
+    few, many, pace = (5, 10, 0.1) if quick else (16, 200, 1)
     return {
+        "team": [_team_case(each, few, TEAM_LATENCY * pace) for each in TEAMS],
+        "team_cpu": [_team_case(each, min(many, each.most_tasks), 0) for each in TEAMS],
+        "command": [
+            _command_case("equal tasks", "command", few, EQUAL_SECONDS * pace),
+            _command_case("one task", "command", 1),
+            _command_case("script", "script", 0),
+        ],
         "imports": [_import_case(each) for each in ENTRANTS],
         "calls": [_http_case(each, *sized(each, 2_000, SLOTS)) for each in ENTRANTS],
         "deltas": [
@@ -90,6 +106,57 @@ def call_over_http(
         # The plan comes first and alone; after it every slot is always busy.
         taken["over_ideal"] = taken["seconds"] / (seconds * (1 + (calls_in(tasks) - 1) / slots))
     return taken | {"most_in_flight": seen["most_in_flight"]}
+
+
+def run_team(python: str, team: Team, tasks: int, median: float) -> Sample:
+    """Take one sample of T(tasks). Raises `Failed` if the server saw any other work."""
+    script = Script(median, TEAM_SIGMA, team.reviews, tasks if team.queues else WORKERS)
+    with team_model.serving(script) as url:
+        taken = run_module(python, "benchmarks.samples.teaming", team.module, url, tasks)
+        seen = mock_model.counts(url)
+    _check_team(team.name, seen, tasks, STEPS, errs=team.reviews)
+    return taken | team_model.bill(seen) | {"calls": sum(seen["calls"].values())}
+
+
+def run_command(python: str, who: str, tasks: int, seconds: float) -> Sample:
+    """Time a whole process, whose tasks need no tools and are right at once."""
+    with team_model.serving(Script(seconds)) as url:
+        start = time.time()
+        run_module(python, "benchmarks.samples.commanding", who, url, MODEL, goal(tasks))
+        took = time.time() - start
+        seen = mock_model.counts(url)
+    _check_team(who, seen, tasks, 0, errs=False)
+    return {
+        "seconds": took,
+        # The plan, each worker's tasks in turn, and the last review.
+        "least": seconds * (1 + math.ceil(tasks / WORKERS) + 1),
+        "first_ms": (seen["first_at"] - start) * 1e3,
+        "calls": sum(seen["calls"].values()),
+    }
+
+
+def _check_team(name: str, seen: Sample, tasks: int, steps: int, *, errs: bool) -> None:
+    try:
+        team_model.check_work(seen, tasks, steps, errs=errs)
+    except mock_model.OtherWork as error:
+        raise Failed(f"{name} did other work than T({tasks}): {error}") from None
+
+
+def _team_case(team: Team, tasks: int, median: float) -> Case:
+    python = partial(python_of, team.environment)
+
+    def take() -> Sample:
+        return run_team(python(), team, tasks, median) | installed(team.environment, team.package)
+
+    return Case(team.name, take, python, tasks, WORKERS)
+
+
+def _command_case(row: str, who: str, tasks: int, seconds: float = 0) -> Case:
+    def take(seconds: float = seconds) -> Sample:
+        return run_command(python_of(OURS.environment), who, tasks, seconds)
+
+    # A first run compiles bytecode.
+    return Case(row, take, partial(take, 0), tasks)
 
 
 @cache

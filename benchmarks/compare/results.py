@@ -42,3 +42,6 @@ class Results:
     def workload(self, part: str, row: str) -> str:
         sample = self.samples(part, row=row)[0]
         return f"W({sample['tasks']}, {sample['slots']})"
+
+    def goal(self, part: str, row: str) -> str:
+        return f"T({self.samples(part, row=row)[0]['tasks']})"

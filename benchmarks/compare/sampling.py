@@ -18,7 +18,7 @@ _MEASURED = (
     *("teamrunner/**/*.py", "benchmarks/contestants/*.py", "benchmarks/samples/*.py"),
     *(f"benchmarks/{name}.py" for name in ("workload", "mock_model", "schedule", "many_runs")),
     *(f"benchmarks/compare/{name}.py" for name in ("entrants", "environments", "parts")),
-    "benchmarks/soak_gauges.py",
+    *("benchmarks/soak_gauges.py", "benchmarks/team_*.py"),
 )
 
 

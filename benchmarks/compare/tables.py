@@ -5,14 +5,14 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from benchmarks.compare.entrants import ENTRANTS, FLOOR, OURS, Entrant
+from benchmarks.compare.entrants import ENTRANTS, FLOOR, OURS, TEAMS, Entrant, Team
 from benchmarks.compare.environments import Failed
 from benchmarks.compare.parts import FEW_SLOTS, SLOTS
 from benchmarks.compare.results import Results
 from benchmarks.compare.targets import PLANS, SCHEDULES, Target, over_floor, targets
 from benchmarks.samples.idling import SHAPES
 
-# The columns of the peers' table, which are also the panels of the chart.
+# The columns of the peers' table.
 COLUMNS = {
     "CPU ms a call": ("calls", "cpu_ms"),
     "Peak MB": ("calls", "peak_mb"),
@@ -26,6 +26,7 @@ def blocks(results: Results) -> dict[str, str]:
     every = {
         "setting": setting,
         "targets": _targets,
+        "teams": _teams,
         "peers": _peers,
         **{part: write for part, write in _BY_PART.items() if results.has(part)},
     }
@@ -47,7 +48,7 @@ def number(value: float) -> str:
     return f"{value:,.{2 if value < 9.995 else 1 if value < 99.95 else 0}f}"
 
 
-def smaller_sizes(results: Results) -> dict[str, str]:
+def _smaller_sizes(results: Results) -> dict[str, str]:
     """Return the workload of each entrant that ran at another size than ours."""
     return {
         each.name: size
@@ -98,9 +99,53 @@ def verdicts(found: Iterable[Target]) -> str:
     return table(("teamrunner's", "Against", "Ratio", "Target", "Holds"), rows) if rows else ""
 
 
+def _teams(results: Results) -> str:
+    if not (parts := [part for part in ("team", "team_cpu") if results.has(part)]):
+        return ""
+
+    def row(team: Team) -> dict[str, str]:
+        def values(part: str, figure: str, scale: float = 1) -> list[float]:
+            return [value * scale for value in results.values(part, figure, row=team.name)]
+
+        cells = {"": f"{team.name} {results.values(parts[0], 'version', row=team.name)[0]}"}
+        if "team" in parts:
+            cells |= {
+                f"Seconds, {results.goal('team', OURS.name)}": spread(values("team", "seconds")),
+                "Calls": f"{statistics.median(values('team', 'calls')):.0f}",
+                "Input, k tokens": number(statistics.median(values("team", "sent", 1e-3))),
+                "From the cache": f"{statistics.median(values('team', 'cached')):.0%}",
+                "Billed as, k tokens": number(statistics.median(values("team", "billed", 1e-3))),
+            }
+        if "team_cpu" in parts:
+            ours, size = (results.goal("team_cpu", name) for name in (OURS.name, team.name))
+            cpu = spread(values("team_cpu", "cpu_ms"))
+            cells[f"CPU ms a task, {ours}"] = cpu if size == ours else f"{cpu}, at {size}"
+        return cells | {"Goes without": team.lacks}
+
+    rows = list(map(row, TEAMS))
+    return table(list(rows[0]), (list(each.values()) for each in rows))
+
+
+def _command(results: Results) -> str:
+    tasks = results.sizes("command")[-1]
+    names = {
+        "Calls for a goal of one task": ("one task", "calls"),
+        f"Seconds for {tasks} equal tasks": ("equal tasks", "seconds"),
+        "The least possible": ("equal tasks", "least"),
+        "ms from its start to its first request": ("one task", "first_ms"),
+        "The same for a script with httpx and pydantic": ("script", "first_ms"),
+    }
+
+    def cell(row: str, figure: str) -> str:
+        values = results.values("command", figure, row=row)
+        return f"{max(values):g}" if figure in ("calls", "least") else spread(values)
+
+    return table(("`teamrunner run`", ""), ((name, cell(*at)) for name, at in names.items()))
+
+
 def _peers(results: Results) -> str:
     columns = {head: source for head, source in COLUMNS.items() if results.has(source[0])}
-    smaller, sized = smaller_sizes(results), results.has("imports")
+    smaller, sized = _smaller_sizes(results), results.has("imports")
 
     def row(entrant: Entrant) -> list[str]:
         name = entrant.name
@@ -191,6 +236,7 @@ def _runs(results: Results) -> str:
 
 
 _BY_PART = {
+    "command": _command,
     "deltas": _deltas,
     "engine": _engine,
     "journal": _journal,

@@ -1,13 +1,14 @@
 """The targets. Each is a ratio of medians that were taken in turns within one part."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from benchmarks.compare.entrants import FLOOR, OURS, PEERS
+from benchmarks.compare.entrants import FLOOR, OURS, PEER_TEAMS, PEERS
 from benchmarks.compare.results import Results
 from benchmarks.samples.idling import SHAPES
 
 SCHEDULES = ("rounds", "pipelined")
+DEFAULT_SCHEDULE = "pipelined"
 # The prefixes of the schedule's figures.
 PLANS = {"": "Independent", "dependent_": "With dependencies"}
 
@@ -32,11 +33,14 @@ def targets(results: Results) -> list[Target]:
 def _beside_peers(results: Results, part: str, figure: str, measure: str, most: float) -> Target:
     # A peer at a smaller size has fewer calls in flight, which brings it nearer to the ideal.
     size = results.workload(part, OURS.name)
-    medians = {
-        peer.name: results.median(part, figure, row=peer.name)
-        for peer in PEERS
-        if part != "wall" or results.workload(part, peer.name) == size
-    }
+    peers = [p.name for p in PEERS if part != "wall" or results.workload(part, p.name) == size]
+    return _beside_best(results, part, figure, peers, measure, most)
+
+
+def _beside_best(
+    results: Results, part: str, figure: str, peers: Iterable[str], measure: str, most: float
+) -> Target:
+    medians = {name: results.median(part, figure, row=name) for name in peers}
     best = min(medians, key=medians.__getitem__)
     ratio = results.median(part, figure, row=OURS.name) / medians[best]
     return Target(measure, f"the best peer, {best}", ratio, most)
@@ -45,6 +49,31 @@ def _beside_peers(results: Results, part: str, figure: str, measure: str, most: 
 def over_floor(results: Results, part: str) -> float:
     ours, floor = (results.median(part, "cpu_ms", row=each.name) for each in (OURS, FLOOR))
     return ours / floor
+
+
+def _team(results: Results) -> Iterator[Target]:
+    size, peers = results.goal("team", OURS.name), [each.name for each in PEER_TEAMS]
+    yield _beside_best(results, "team", "seconds", peers, f"Wall time, {size}", 1)
+    yield _beside_best(results, "team", "billed", peers, f"Billed input, {size}", 0.5)
+    cached = results.median("team", "cached", row=OURS.name)
+    yield Target(f"Input read from the cache, {size}", "all its input", cached, 1, 0.8)
+
+
+def _team_cpu(results: Results) -> Iterator[Target]:
+    size, peers = results.goal("team_cpu", OURS.name), [each.name for each in PEER_TEAMS]
+    yield _beside_best(results, "team_cpu", "cpu_ms", peers, f"CPU a task, {size}", 0.333)
+
+
+def _command(results: Results) -> Iterator[Target]:
+    def median(row: str, figure: str) -> float:
+        return results.median("command", figure, row=row)
+
+    yield Target("Calls for a goal of one task", "3", median("one task", "calls") / 3, 1)
+    measure = f"Time for {results.sizes('command')[-1]} equal tasks, by the command"
+    ratio = median("equal tasks", "seconds") / median("equal tasks", "least")
+    yield Target(measure, "the least possible", ratio, 1.1)
+    ratio = median("one task", "first_ms") / median("script", "first_ms")
+    yield Target("Time from the command's start to its first request", "a script's", ratio, 1.5)
 
 
 def _calls(results: Results) -> Iterator[Target]:
@@ -87,6 +116,10 @@ def _journal(results: Results) -> Iterator[Target]:
 
 
 def _schedule(results: Results) -> Iterator[Target]:
+    for (plan, kind), most in zip(PLANS.items(), (1.3, 1.05), strict=True):
+        ratio = results.median("schedule", f"{plan}{DEFAULT_SCHEDULE}_to_bound")
+        measure = f"Simulated time on the default schedule, {kind.lower()}"
+        yield Target(measure, "the lower bound", ratio, most)
     for schedule in SCHEDULES:
         ratios = [
             results.median("schedule", f"{plan}{schedule}_real")
@@ -110,6 +143,9 @@ def _runs(results: Results) -> Iterator[Target]:
 
 
 _BY_PART = {
+    "team": _team,
+    "team_cpu": _team_cpu,
+    "command": _command,
     "calls": _calls,
     "wall": _wall,
     "imports": _imports,

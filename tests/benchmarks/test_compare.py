@@ -15,6 +15,8 @@ from benchmarks.compare.parts import Case, parts
 from benchmarks.compare.results import Results
 from benchmarks.compare.sampling import current_setting, measure
 from benchmarks.compare.tables import fill
+from benchmarks.compare.targets import DEFAULT_SCHEDULE
+from teamrunner.runner.spec import DEFAULT_CONFIG
 
 SETTING = {"date": "2030-01-02", "machine": "a machine", "commit": "abc1234", "stamp": "one"}
 COSTS = {
@@ -25,6 +27,7 @@ COSTS = {
     "chained": 2,
     "journal": 1,
     "looping": 4,
+    "one task": 20,
 }
 SCHEDULE = {
     f"{plan}{way}_{figure}": 1.0
@@ -72,6 +75,8 @@ class Bench:
             cost *= 2
         figures = dict.fromkeys(("cpu_ms", "peak_mb", "ms", "cpu_us", "bytes", "seconds"), cost)
         figures["over_ideal"] = 1 if case.row == "CrewAI" else cost
+        figures |= {"billed": cost * 1e3, "sent": 9e4, "cached": 0.75, "calls": 3}
+        figures |= {"first_ms": cost, "least": 16}
         figures |= {"version": "1.2", "installed_mb": 30}
         return {"schedule": SCHEDULE, "runs": RUNS}.get(part, figures)
 
@@ -84,6 +89,14 @@ def bench(tmp_path, monkeypatch):
 def test_the_page_gets_each_target_with_its_ratio_and_verdict(bench):
     page = bench.run()
     for row in (
+        "Wall time, T(16) | the best peer, Agno | 0.400 | at most 1 | yes",
+        "Billed input, T(16) | the best peer, Agno | 0.400 | at most 0.5 | yes",
+        "Input read from the cache, T(16) | all its input | 0.750 | 0.8 to 1 | **no**",
+        "CPU a task, T(200) | the best peer, Agno | 0.400 | at most 0.333 | **no**",
+        "Calls for a goal of one task | 3 | 1.000 | at most 1 | yes",
+        "16 equal tasks, by the command | the least possible | 1.250 | at most 1.1 | **no**",
+        "its first request | a script's | 2.000 | at most 1.5 | **no**",
+        "default schedule, with dependencies | the lower bound | 1.000 | at most 1.05 | yes",
         "CPU a model call, W(2000, 64) | the best peer, Agno | 0.400 | at most 0.5 | yes",
         "CPU a model call, W(2000, 64) | the httpx floor | 2.000 | at most 1.5 | **no**",
         "Peak memory, W(2000, 64) | the best peer, Agno | 0.400 | at most 0.8 | yes",
@@ -112,10 +125,20 @@ def test_the_page_gets_medians_ranges_and_a_chart_and_keeps_its_own_words(bench)
     assert "| `rounds`, real | 1.00 | 0.90 |" in page
     own_words = partial(re.sub, r"(?s)<!-- measured.*?<!-- end -->", "")
     assert own_words(page) == own_words(before)
-    assert len(set(re.findall(r"<!-- measured: (\w+) -->\n\n[^<]", page))) == 9
+    assert len(set(re.findall(r"<!-- measured: (\w+) -->\n\n[^<]", page))) >= 11
     words = list(ElementTree.parse(bench.picture).getroot().itertext())
-    assert {"teamrunner", "Agno", "Peak MB", "4.00", "10.0"} <= set(words)
+    assert {"teamrunner", "Agno", "The wait, seconds", "4.00", "10.0"} <= set(words)
+    assert "The default team" in words
     assert bench.run("--report") == page
+
+
+def test_the_teams_table_says_who_ran_smaller_and_what_each_goes_without(bench):
+    cells = "| 3 | 90.0 | 75% | 20.0 | 20.0 (10.0 to 30.0), at T(64) | Review, journal"
+    assert cells in bench.run()
+
+
+def test_the_schedule_that_is_judged_is_the_commands_default():
+    assert DEFAULT_CONFIG["schedule"] == DEFAULT_SCHEDULE
 
 
 @pytest.mark.parametrize("flags", [["--quick"], ["--only", "calls"], ["--report"]])
@@ -148,6 +171,7 @@ def test_a_part_begins_afresh_on_request_or_after_a_change(bench):
     ("file", "afresh"),
     [
         ("teamrunner/core/state.py", True),
+        ("benchmarks/team_model.py", True),
         ("benchmarks/compare/entrants.py", True),
         ("benchmarks/compare/environments.py", True),
         ("benchmarks/compare/parts.py", True),

@@ -64,4 +64,4 @@ def test_a_script_prints_what_its_table_and_targets_need(part, script, flags, tm
         "done": True,
     }
     assert part in blocks(results)
-    assert [each.ratio > 0 for each in targets(results)] == [True, True]
+    assert {each.ratio > 0 for each in targets(results)} == {True}
