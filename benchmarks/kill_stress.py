@@ -4,8 +4,9 @@
 
 In each round two replica processes compete for two runs, which have built-in agents with tools,
 worktrees and one account. A lead plans four tasks: one needs another and is rejected once, and two
-change the same line. This process answers each plan and each call of the tool `note`, raises the
-account's cap a little whenever a run stops at it, and replaces each replica that it kills.
+change the same line. One run makes each attempt out of candidates. This process answers each plan
+and each call of the tool `note`, raises the account's cap a little whenever a run stops at it, and
+replaces each replica that it kills.
 
 The mock model server and the tool keep books of their own, which outlive the kills. A seed fixes
 the event that each kill follows and the delay after it; what the process is doing just then also
@@ -37,6 +38,7 @@ from teamrunner import (
     AgentRegistry,
     AgentTeam,
     Budget,
+    Consensus,
     GitWorktrees,
     Permissions,
     RunBusyError,
@@ -53,6 +55,7 @@ from tests.support import postgres, repositories
 from tests.support.model_server import ModelServer, Reply, Request
 
 RUNS = ("north", "south")
+DRAWS_CANDIDATES = "south"
 WORKERS = 2
 KILLS_A_ROUND = 12
 LEASE_SECONDS = 3
@@ -70,6 +73,7 @@ PHASES = {
     "reviews": (("checks_started", "review_started"), 15, 0.02),
     "merges": (("landing_started", "task_bounced"), 7, 0.08),
     "ending": (("run_stopping",), 6, 0.01),
+    "candidates": (("candidate_checked", "candidates_compared"), 12, 0.05),
 }
 PLAN = [
     {"id": id_, "description": f"Write part-{id_}", "depends_on": ["a"] * (id_ == "b")}
@@ -146,6 +150,9 @@ def live(folder, address, url, schedule, life, pipe):
     async def no_markers(task, workspace):
         return Verdict("<<<<" not in await anyio.Path(workspace, "shared").read_text(), "markers")
 
+    def own_file(task, workspace):
+        return (workspace / task.id).read_text()
+
     def tell(event):
         pipe.send(event.stop_reason if event.type == "run_ended" else event.type)
 
@@ -164,6 +171,7 @@ def live(folder, address, url, schedule, life, pipe):
             folder / run,
             registry,
             checks=[no_markers],
+            consensus=Consensus(3, key=own_file) if run == DRAWS_CANDIDATES else None,
             isolation=GitWorktrees(folder / run),
             store=store,
         )
@@ -349,6 +357,13 @@ def check_the_end(repo, result, checkout):
     assert not (left := list(repo.parent.glob("data/teamrunner/worktrees/*/*/"))), left
 
 
+def check_candidates(result):
+    """All candidates are alike, so a third would mean that a kill had lost or spoilt one."""
+    comparisons = [each.comparison for task in result.done_tasks for each in task.history]
+    assert set(comparisons) == {"2 of 2 candidates are alike"}, comparisons
+    return {"attempts that two candidates agreed on": len(comparisons)}
+
+
 async def one_round(folder, address, seed, most_kills):
     repos = {
         run: repositories.make_repository(folder / run, {"shared": "by-nobody"}) for run in RUNS
@@ -361,6 +376,8 @@ async def one_round(folder, address, seed, most_kills):
     for run in RUNS:
         result, books = await played.store.result(run), [s for s in played.sent if s.run == run]
         check_the_end(repos[run], result, checkouts[run])
+        if run == DRAWS_CANDIDATES:
+            tally.update(check_candidates(result))
         events = await played.store.events(run)
         repeats = repeats_in(books, played.killed, played.lost_leases, events)
         assert len(books) - repeats <= result.usage.calls <= len(books), "usage did not carry over"

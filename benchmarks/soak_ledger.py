@@ -20,6 +20,20 @@ def tasks_in(order: int) -> int:
     return LARGEST_PLAN if order % 20 == 0 else 1 + order % 2
 
 
+def asks(order: int) -> bool:
+    return order % 5 == 1
+
+
+def draws_candidates(order: int) -> bool:
+    """Small plans only: the mock mends a draft that it is shown, and candidates start afresh."""
+    return order % 7 == 3 and tasks_in(order) < LARGEST_PLAN
+
+
+def calls_of(order: int) -> int:
+    """Two candidates agree, so they add one call to each task."""
+    return calls_in(tasks_in(order)) + draws_candidates(order) * tasks_in(order)
+
+
 def goal_of(order: int) -> str:
     return f"{goal(tasks_in(order))} For order {order}."
 
@@ -37,6 +51,7 @@ class Ledger:
 
     runs: Counter[str] = field(default_factory=Counter)
     usage: Usage = field(default_factory=Usage)
+    agreed: int = 0
     # Runs that got no plan raise, and so report no usage.
     unplanned: int = 0
     # Runs that an outage ended. It cancels their other calls, which the server may yet answer.
@@ -45,7 +60,7 @@ class Ledger:
 
     def enter(self, order: int, result: TeamRunResult) -> None:
         self.usage += result.usage
-        outputs, tokens = wanted(order), calls_in(tasks_in(order)) * (INPUT_TOKENS + OUTPUT_TOKENS)
+        outputs, tokens = wanted(order), calls_of(order) * (INPUT_TOKENS + OUTPUT_TOKENS)
         if not result.success:
             if _gave_up(result, outputs):
                 self.runs["gave_up"] += 1
@@ -58,6 +73,7 @@ class Ledger:
             self._lose(order, f"it counted {result.usage.total_tokens} tokens, not {tokens}")
         else:
             self.runs["right"] += 1
+            self.agreed += all(task.assurance == "agreed" for task in result.done_tasks)
 
     def enter_error(self, order: int, error: Exception) -> None:
         if isinstance(error.__cause__ if isinstance(error, PlanError) else error, LLMError):
