@@ -8,6 +8,7 @@ from benchmarks import soak, soak_gauges
 from benchmarks.soak_gauges import Reading, growth
 from benchmarks.soak_ledger import Ledger, wanted
 from teamrunner import PlanError, current_call
+from tests.support.postgres import program
 from tests.support.teams import runner_of
 
 pytestmark = pytest.mark.slow
@@ -34,6 +35,13 @@ def test_every_run_gets_its_own_output_through_every_kind_of_fault(soaked, optio
     status, report = soaked("--faults", "0.3", "--retries", "30", *options)
     assert (status, report["in_turn"]["right"], report["at_once"]["right"]) == (0, 4, 8)
     assert len(report["in_turn"]["faults"] | report["at_once"]["faults"]) == 8
+
+
+@pytest.mark.parametrize("store", [[], ["--journal"], ["--postgres"]], ids=str)
+def test_some_runs_wait_for_an_answer_and_some_draw_candidates(soaked, store, require):
+    require("--postgres" not in store or program("postgres"), "postgres")
+    status, report = soaked("--faults", "0", *store)
+    assert (status, report["at_once"]["questions"], report["at_once"]["agreed"]) == (0, 2, 1)
 
 
 def test_runs_whose_retries_ran_out_say_so_and_are_counted_apart(soaked):
