@@ -1,6 +1,7 @@
 """What this process holds, as Linux and Python report it, and whether that has grown."""
 
 import gc
+import json
 import os
 import sys
 from collections.abc import Sequence
@@ -8,12 +9,15 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from pydantic_core import from_json
+
 # The allocator gives memory back in large pieces, so RSS moves a little without any leak.
 RSS_GROWTH = 1.05
 # An open connection is about 80 objects, and a fault closes or replaces one.
 OBJECTS_A_SOCKET = 120
+# With a store, readings on asyncio rise and fall by about 1,100.
 # trio prunes its spent deadlines, of five objects each, only once it has a thousand.
-SPARE_OBJECTS = {"asyncio": 1_000, "trio": 7_000}
+SPARE_OBJECTS = {"asyncio": 2_000, "trio": 7_000}
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +34,9 @@ class Reading:
 def read() -> Reading:
     # This cache keeps up to 4,096 names alive, and fills slowly.
     sys._clear_type_cache()
+    # pydantic's cache of 16,384 strings takes in each run's id. It cannot be emptied, so fill it.
+    for start in range(0, 200_000, 1_000):
+        from_json(json.dumps([f"filler {n}" for n in range(start, start + 1_000)]))
     gc.collect()
     objects, targets = sys.getallocatedblocks(), []
     for name in os.listdir("/proc/self/fd"):

@@ -3,6 +3,7 @@ import sys
 from dataclasses import replace
 
 import pytest
+from pydantic_core import from_json
 
 from benchmarks import soak, soak_gauges
 from benchmarks.soak_gauges import Reading, growth
@@ -79,7 +80,7 @@ async def test_the_ledger_finds_wrong_usage_other_failures_and_missing_runs(anyi
 
 
 @pytest.mark.parametrize(
-    "risen", [{"mb": 64}, {"objects": 302_000}, {"sockets": 5}, {"files": 8}, {"threads": 3}]
+    "risen", [{"mb": 64}, {"objects": 303_000}, {"sockets": 5}, {"files": 8}, {"threads": 3}]
 )
 def test_a_gauge_that_rose_is_named_even_if_it_fell_again(risen):
     [found] = growth(STEADY, [replace(STEADY, **risen), STEADY], "asyncio", sockets=4, threads=2)
@@ -91,3 +92,10 @@ def test_the_gauges_see_kept_strings():
     before = soak_gauges.read()
     kept = [f"run {n}" for n in range(100_000)]
     assert soak_gauges.read().objects - before.objects > len(kept) / 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the gauges read /proc")
+def test_the_gauges_pass_over_strings_that_only_pydantic_keeps():
+    before = soak_gauges.read()
+    from_json(json.dumps([f"run {n}" for n in range(100_000)]))
+    assert soak_gauges.read().objects - before.objects < 1_000
