@@ -3,11 +3,13 @@ import sys
 from dataclasses import replace
 
 import pytest
+from pydantic_core import from_json
 
 from benchmarks import soak, soak_gauges
 from benchmarks.soak_gauges import Reading, growth
 from benchmarks.soak_ledger import Ledger, wanted
 from teamrunner import PlanError, current_call
+from tests.support.postgres import program
 from tests.support.teams import runner_of
 
 pytestmark = pytest.mark.slow
@@ -34,6 +36,13 @@ def test_every_run_gets_its_own_output_through_every_kind_of_fault(soaked, optio
     status, report = soaked("--faults", "0.3", "--retries", "30", *options)
     assert (status, report["in_turn"]["right"], report["at_once"]["right"]) == (0, 4, 8)
     assert len(report["in_turn"]["faults"] | report["at_once"]["faults"]) == 8
+
+
+@pytest.mark.parametrize("store", [[], ["--journal"], ["--postgres"]], ids=str)
+def test_some_runs_wait_for_an_answer_and_some_draw_candidates(soaked, store, require):
+    require("--postgres" not in store or program("postgres"), "postgres")
+    status, report = soaked("--faults", "0", *store)
+    assert (status, report["at_once"]["questions"], report["at_once"]["agreed"]) == (0, 2, 1)
 
 
 def test_runs_whose_retries_ran_out_say_so_and_are_counted_apart(soaked):
@@ -71,7 +80,7 @@ async def test_the_ledger_finds_wrong_usage_other_failures_and_missing_runs(anyi
 
 
 @pytest.mark.parametrize(
-    "risen", [{"mb": 64}, {"objects": 302_000}, {"sockets": 5}, {"files": 8}, {"threads": 3}]
+    "risen", [{"mb": 64}, {"objects": 303_000}, {"sockets": 5}, {"files": 8}, {"threads": 3}]
 )
 def test_a_gauge_that_rose_is_named_even_if_it_fell_again(risen):
     [found] = growth(STEADY, [replace(STEADY, **risen), STEADY], "asyncio", sockets=4, threads=2)
@@ -83,3 +92,10 @@ def test_the_gauges_see_kept_strings():
     before = soak_gauges.read()
     kept = [f"run {n}" for n in range(100_000)]
     assert soak_gauges.read().objects - before.objects > len(kept) / 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the gauges read /proc")
+def test_the_gauges_pass_over_strings_that_only_pydantic_keeps():
+    before = soak_gauges.read()
+    from_json(json.dumps([f"run {n}" for n in range(100_000)]))
+    assert soak_gauges.read().objects - before.objects < 1_000
