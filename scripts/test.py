@@ -10,7 +10,7 @@ from environment import ROOT, launch
 
 EXTRAS = [
     *("bedrock", "dev", "langgraph", "local", "mcp", "openai-agents"),
-    *("otel", "postgres", "pydantic-ai", "temporal", "vertex"),
+    *("otel", "postgres", "pydantic-ai", "temporal", "vertex", "web"),
 ]
 
 if __name__ == "__main__":

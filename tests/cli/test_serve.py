@@ -296,7 +296,7 @@ def test_a_port_in_use_is_named(cli):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         ran = cli("serve", "--http", "--port", taken.getsockname()[1])
     assert ran.returncode == 2
-    assert "choose another --host or --port" in ran.stderr
+    assert "choose another --port" in ran.stderr
 
 
 def test_a_missing_extra_is_named(cli, monkeypatch):

@@ -62,7 +62,8 @@ def prepare_for(page):
     match page.name:
         case "benchmarks.md":
             cases = Path("benchmarks", "first_goals.jsonl")
-            put(Path(), {str(cases): (ROOT / cases).read_text("utf-8").partition("\n")[0]})
+            case = (ROOT / cases).read_text("utf-8").partition("\n")[0]
+            put(Path(), dict.fromkeys((str(cases), "quality/humaneval-report.jsonl"), case))
         case "cli.md":
             git(".", "init", "-q")
             commit(Path(), PROJECT)

@@ -96,7 +96,8 @@ STOPS = {
     "overflow": ["model_context_window_exceeded", "model_length"],
     "refusal": ["SAFETY", "sensitive", "content_filter: RECITATION", "guardrail_intervened"],
     "bad_tool_call": ["function_call_filter: MALFORMED_FUNCTION_CALL", "UNEXPECTED_TOOL_CALL"],
-    "other": ["pause_turn", "incomplete", "stopped_early", "reasoning_deadline_exceeded"],
+    "paused": ["pause_turn"],
+    "other": ["incomplete", "stopped_early", "reasoning_deadline_exceeded"],
 }
 
 

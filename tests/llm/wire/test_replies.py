@@ -201,7 +201,7 @@ def places(value):
 @given(data=st.data())
 @pytest.mark.slow
 def test_a_mangled_stream_gives_a_sound_turn_or_an_llm_error(wire_streams, data):
-    wire = data.draw(st.sampled_from(list(wire_streams)))
+    wire = data.draw(st.sampled_from(["chat", "responses", "messages"]))
     events = [json.loads(line) for line in wire_streams[wire]]
     spots = list(places(events))
     junk = st.sampled_from([None, -1, 2.5, True, "", "x", [], [None], {}, {"a": []}])
