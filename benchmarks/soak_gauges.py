@@ -17,7 +17,7 @@ RSS_GROWTH = 1.05
 OBJECTS_A_SOCKET = 120
 # With a store, readings on asyncio rise and fall by about 1,100.
 # trio prunes its spent deadlines, of five objects each, only once it has a thousand.
-SPARE_OBJECTS = {"asyncio": 2_000, "trio": 7_000}
+SPARE_OBJECTS = {"asyncio": 1_000, "trio": 7_000}
 
 
 @dataclass(frozen=True, slots=True)

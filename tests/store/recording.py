@@ -74,7 +74,7 @@ def fill_disk(monkeypatch):
 
     def cramped(database):
         connection = writing(database)
-        connection.execute("PRAGMA max_page_count = 20")
+        connection.execute("PRAGMA max_page_count = 24")
         return connection
 
     monkeypatch.setattr(Database, "writing", cramped)
