@@ -74,7 +74,8 @@ def fill_disk(monkeypatch):
 
     def cramped(database):
         connection = writing(database)
-        connection.execute("PRAGMA max_page_count = 24")
+        # An empty journal has 23.
+        connection.execute("PRAGMA max_page_count = 32")
         return connection
 
     monkeypatch.setattr(Database, "writing", cramped)

@@ -227,8 +227,10 @@ async def test_many_runs_share_six_connections_which_go_with_the_store(postgres_
     await anyio.to_thread.run_sync(store._backend.writer.join)
     idle = [connection for _, connection in store._database._idle]
     del store, taken, group
-    gc.collect()
-    assert all(connection.closed for connection in idle)
+    # A thread lets go of its last job a moment after that has returned.
+    with anyio.fail_after(30):
+        while not all(connection.closed for connection in idle):
+            await anyio.to_thread.run_sync(gc.collect)
 
 
 def test_one_store_serves_several_event_loops_at_once_and_in_turn(store):

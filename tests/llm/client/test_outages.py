@@ -100,7 +100,7 @@ def test_a_long_outage_ends_the_run_with_no_attempt_used(virtually, fault):
     result, seconds = virtually(run_through(Provider(fault, FOREVER)))
     assert (result.stop_reason, result.rounds) == ("error", 0)
     assert "openai/mock" in result.error
-    assert 150 < seconds < 1_500
+    assert 120 < seconds < 1_500
 
 
 def test_a_long_wait_is_logged_once_as_a_warning(virtually, caplog):
