@@ -162,15 +162,14 @@ class Run:
         if "You review" in prompt:
             return self._review(prompt)
         if "read_part" in tools or "You do the task" in prompt:
-            return self._work(request, prompt, STEPS if "read_part" in tools else 0)
+            return self._work(prompt, STEPS if "read_part" in tools else 0)
         return self._orchestrate(prompt, _text(request["messages"][-1]))
 
-    def _work(self, request: Request, prompt: str, steps: int) -> Reply:
+    def _work(self, prompt: str, steps: int) -> Reply:
         item = _item(prompt)
         attempt = 1 + (item in self._rejected)
-        results = "".join(_text(each) for each in request["messages"] if each["role"] == "tool")
         for part in range(1, steps + 1):
-            if read_part(item, part, _WHY) not in results:
+            if read_part(item, part, _WHY) not in prompt:
                 arguments = {"item": item, "part": part, "why": _WHY}
                 return Reply(f"work {item} {attempt} {part}", "", [("read_part", arguments)])
         wrong = self._script.errs and item % WRONG_EVERY == 0 and attempt == 1
@@ -294,9 +293,17 @@ def check_work(seen: dict[str, Any], tasks: int, steps: int, *, errs: bool) -> N
 
 def bill(seen: dict[str, Any]) -> dict[str, float]:
     """Return the input tokens sent, the share that was cached, and what they cost in fresh ones."""
+
+    def cost(tokens: Counter[str]) -> float:
+        return tokens["input"] - tokens["cached"] * (1 - CACHED_PRICE)
+
     total = sum(map(Counter, seen["tokens"].values()), Counter())
-    sent, cached = total["input"], total["cached"]
-    return {"sent": sent, "cached": cached / sent, "billed": sent - cached * (1 - CACHED_PRICE)}
+    return {
+        "sent": total["input"],
+        "cached": total["cached"] / total["input"],
+        "billed": cost(total),
+        "for_reviews": cost(Counter(seen["tokens"].get("review"))),
+    }
 
 
 class Server(Model):

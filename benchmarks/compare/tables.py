@@ -115,6 +115,7 @@ def _teams(results: Results) -> str:
                 "Input, k tokens": number(statistics.median(values("team", "sent", 1e-3))),
                 "From the cache": f"{statistics.median(values('team', 'cached')):.0%}",
                 "Billed as, k tokens": number(statistics.median(values("team", "billed", 1e-3))),
+                "Of that, reviews": f"{statistics.median(values('team', 'for_reviews', 1e-3)):.0f}",
             }
         if "team_cpu" in parts:
             ours, size = (results.goal("team_cpu", name) for name in (OURS.name, team.name))

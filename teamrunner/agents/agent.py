@@ -43,13 +43,14 @@ from teamrunner.core.project import Briefing
 from teamrunner.core.prompts import with_quotes_from
 from teamrunner.core.roster import TeamRole
 from teamrunner.core.stages import CallRequest, Purpose
+from teamrunner.core.tool_schema import BUILT_IN
 from teamrunner.llm.client import check_can_search, target_of
 from teamrunner.llm.credentials import APIKey
 from teamrunner.llm.prices import Price
 from teamrunner.llm.protocol import Effort, LLMClient, LLMRequest, RefusalError, model_name
 from teamrunner.llm.providers import WireFormat
 from teamrunner.llm.wire.base import why_unreadable
-from teamrunner.tools.permissions import BUILT_IN, Approver, Permissions
+from teamrunner.tools.permissions import Approver, Permissions
 
 DEFAULT_MAX_STEPS = 50
 _CANDIDATE_TEMPERATURE = 0.8

@@ -38,7 +38,7 @@ from teamrunner.core.events import WEB_SEARCH, ToolCalled, ToolReturned
 from teamrunner.core.project import Briefing
 from teamrunner.core.prompts import least_of
 from teamrunner.core.text import clean, cut, fence, not_the_users, quote
-from teamrunner.core.tool_schema import ToolSchema
+from teamrunner.core.tool_schema import BUILT_IN, ToolSchema
 from teamrunner.llm.protocol import (
     BadRequestError,
     ContextOverflowError,
@@ -51,7 +51,6 @@ from teamrunner.llm.protocol import (
     WebSearch,
     model_name,
 )
-from teamrunner.tools.permissions import BUILT_IN
 from teamrunner.tools.schemas import closed_object
 from teamrunner.tools.tool import Tool, ToolError
 from teamrunner.tools.toolbox import CHANGE_FILES, Toolbox, ToolResult

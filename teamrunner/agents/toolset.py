@@ -18,8 +18,8 @@ from teamrunner.calls.executor import Resources
 from teamrunner.calls.questions import ask_later
 from teamrunner.core.errors import TeamConfigError, listed
 from teamrunner.core.events import WEB_SEARCH
+from teamrunner.core.tool_schema import BUILT_IN
 from teamrunner.tools.permissions import (
-    BUILT_IN,
     RUNNING_PYTHON,
     Approver,
     Gate,

@@ -52,6 +52,7 @@ from teamrunner.core.errors import TeamConfigError, unknown
 from teamrunner.core.events import WEB_SEARCH
 from teamrunner.core.roster import TeamConfig, TeamRole
 from teamrunner.core.text import quote
+from teamrunner.core.tool_schema import BUILT_IN
 from teamrunner.llm.client import llm_client
 from teamrunner.llm.prices import Price
 from teamrunner.llm.protocol import Effort
@@ -60,7 +61,7 @@ from teamrunner.runner.candidates import Consensus
 from teamrunner.runner.runner import TeamRunner, build_runner
 from teamrunner.runner.setup import RunnerOptions
 from teamrunner.runner.spec import MemberSpec, TeamSpec, built_in, free_id, slug
-from teamrunner.tools.permissions import BUILT_IN, Approver, Permissions
+from teamrunner.tools.permissions import Approver, Permissions
 from teamrunner.tools.tool import Untitled
 from teamrunner.workspace.environment import is_loopback
 from teamrunner.workspace.git import GitWorktrees, InPlace, Isolation, PrivateCopies

@@ -11,9 +11,9 @@ from teamrunner.core.errors import TeamConfigError, unknown
 from teamrunner.core.events import WEB_SEARCH
 from teamrunner.core.questions import Question
 from teamrunner.core.tasks import Verdict
+from teamrunner.core.tool_schema import BUILT_IN
 from teamrunner.tools.builtin.access import spellings
 from teamrunner.tools.permissions import (
-    BUILT_IN,
     ApprovalRequest,
     Decision,
     Permissions,

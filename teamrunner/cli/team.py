@@ -28,6 +28,7 @@ from teamrunner.core.errors import TeamConfigError
 from teamrunner.core.prompts import MAX_LISTED
 from teamrunner.core.roster import TeamConfig, TeamRole
 from teamrunner.core.text import quote
+from teamrunner.core.tool_schema import BUILT_IN
 from teamrunner.runner.candidates import Consensus
 from teamrunner.runner.checks import Checker
 from teamrunner.runner.runner import TeamRunner, build_runner
@@ -42,7 +43,7 @@ from teamrunner.runner.spec import (
 )
 from teamrunner.store.protocol import Store
 from teamrunner.tools.mcp import MCPServer
-from teamrunner.tools.permissions import BUILT_IN, Permissions
+from teamrunner.tools.permissions import Permissions
 from teamrunner.workspace.git import GitError, GitWorktrees, InPlace, PrivateCopies, open_repository
 from teamrunner.workspace.git.checkout import survey
 

@@ -8,7 +8,7 @@ so that a provider can cache it.
 import json
 import re
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import islice
 from typing import Any
 
@@ -26,6 +26,7 @@ from teamrunner.core.tasks import (
     functions_of,
 )
 from teamrunner.core.text import code_fence, fence
+from teamrunner.core.tool_schema import BUILT_IN
 from teamrunner.core.window import Part, Quote, Window
 
 # The most workers that a lead can be expected to choose among.
@@ -114,6 +115,8 @@ _QUOTE_CHARS = 100
 _MAX_QUOTES = 200
 _INLINE_ARGUMENT_CHARS = 300
 _ESCAPES = {ord(char): f"\\u{ord(char):04x}" for char in "<\x85\u2028\u2029"}
+_EARLIER_CALL = "earlier-tool-call"
+_AS_BELOW = "[The same output as this call has further down.]"
 _OUTCOMES = {True: "ok", False: "failed", None: "interrupted"}
 
 
@@ -356,8 +359,12 @@ def work(
     updates: Updates = NO_UPDATES,
     candidate: int = 0,
     whole: bool = False,
+    tools: Collection[str] = (),
 ) -> str:
-    """With `whole`, the task is the lead's only one, and may leave some of the goal out."""
+    """With `whole`, the task is the lead's only one, and may leave some of the goal out.
+
+    `tools` are the worker's own.
+    """
     parts: list[Part] = [
         "Do all of this goal." if whole else "Background: your team is working on this goal.",
         fence("goal", goal),
@@ -379,6 +386,8 @@ def work(
             "The existing tests judge your work as they are now, so a change to them or to what "
             "runs them will not help. You may add tests."
         )
+    if task.history and not (candidate or redo):
+        parts += _calls_made(task.history, tools)
     if task.history:
         parts += _afresh(task, candidate) if candidate else _what_went_wrong(task, redo=redo)
     parts += _said(updates)
@@ -512,10 +521,10 @@ def evidence(task: TeamTask, *, has_tools: bool) -> list[Part]:
     if attempt.diff is not None:
         parts.append(Quote("diff", attempt.diff or NO_CHANGE, "diff"))
     # An attempt starts from the files that the last one left.
-    if calls := [quote for each in earlier for quote in _tool_calls(each, "earlier-tool-call")]:
-        parts.append(calls)
-    if has_tools or attempt.tool_calls:
-        parts.append(_tool_calls(attempt, "tool-call") or fence("tool-calls", NO_TOOL_CALL))
+    if calls := [*_tool_calls(earlier, _EARLIER_CALL), *_tool_calls([attempt], "tool-call")]:
+        parts.append(_without_repeats(calls))
+    if has_tools and not attempt.tool_calls:
+        parts.append(fence("tool-calls", NO_TOOL_CALL))
     if attempt.checks:
         numbered = enumerate(attempt.checks, 1)
         parts.append(
@@ -526,16 +535,50 @@ def evidence(task: TeamTask, *, has_tools: bool) -> list[Part]:
     )
 
 
-def _tool_calls(attempt: Attempt, tag: str) -> list[Quote]:
-    """The first line in each tag is the engine's own, so no tool's output can pass for it."""
+def _tool_calls(
+    attempts: Sequence[Attempt], tag: str, in_full: Collection[str] | None = None
+) -> list[Quote]:
+    """The first line in each tag is the engine's own, so no tool's output can pass for it.
+
+    If tools are named `in_full`, the calls of all others get only that line.
+    """
     quotes = []
-    for number, use in enumerate(attempt.tool_calls, 1):
-        call, text = f"{use.tool} {use.arguments}", use.output or ""
-        if len(call) > _INLINE_ARGUMENT_CHARS:
-            call, text = f"{call[:_INLINE_ARGUMENT_CHARS]}...", f"Called: {call}\nReturned: {text}"
-        heading = f"{' '.join(call.split())} -> {_OUTCOMES[use.succeeded]}" + "\n" * bool(text)
-        quotes.append(Quote(f"tool-call-{attempt.number}.{number}", text, tag, heading, log=True))
+    for attempt in attempts:
+        for number, use in enumerate(attempt.tool_calls, 1):
+            call, text = f"{use.tool} {use.arguments}", use.output or ""
+            if len(call) > _INLINE_ARGUMENT_CHARS:
+                text = f"Called: {call}\nReturned: {text}"
+                call = f"{call[:_INLINE_ARGUMENT_CHARS]}..."
+            if in_full is not None and use.tool not in in_full:
+                text = ""
+            heading = f"{' '.join(call.split())} -> {_OUTCOMES[use.succeeded]}" + "\n" * bool(text)
+            name = f"tool-call-{attempt.number}.{number}"
+            quotes.append(Quote(name, text, tag, heading, log=True))
     return quotes
+
+
+def _without_repeats(calls: list[Quote]) -> list[Quote]:
+    last = {(call.heading, call.text): call for call in calls}
+    return [
+        call
+        if last[call.heading, call.text] is call or len(call.text) <= len(_AS_BELOW)
+        else replace(call, text=_AS_BELOW)
+        for call in calls
+    ]
+
+
+def _calls_made(attempts: Sequence[Attempt], tools: Collection[str]) -> list[Part]:
+    """Spare a retry the steps that were paid for, and keep it from repeating their effects.
+
+    It is shown no output of a tool that it may not use, nor of files, which may have changed.
+    """
+    if not (calls := _tool_calls(attempts, _EARLIER_CALL, {*tools} - {*BUILT_IN})):
+        return []
+    return [
+        "These tool calls were made for this task already. Use what they returned, and repeat one "
+        "only if you need it anew.",
+        _without_repeats(calls),
+    ]
 
 
 def _what_went_wrong(task: TeamTask, *, redo: bool) -> list[Part]:

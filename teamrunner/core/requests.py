@@ -181,6 +181,7 @@ def _work(state: RunState, member: MemberInfo, task: TeamTask) -> Start:
             protected=started.verification.protected,
             old_tests_judge=judged,
             whole=_is_whole_goal(state, task),
+            tools=member.tools,
             redo=redo,
             updates=updates,
             candidate=candidate,

@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+# The tools that a workspace brings.
+BUILT_IN = ("read", "write", "edit", "glob", "grep", "bash")
+
 
 @dataclass(frozen=True, slots=True)
 class ToolSchema:

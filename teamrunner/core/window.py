@@ -12,6 +12,8 @@ DEFAULT_CONTEXT_TOKENS = 128_000
 _BYTES_PER_TOKEN = 1.5
 # A member that can read the rest is shown this part of the room of each log, as all of it is paid.
 _LOG_SHARE, _LEAST_LOG_BYTES = 1 / 40, 2_000
+# The latest logs of a list get so many such parts between them, and older ones only their ends.
+_LIST_SHARES, _OLD_LOG_BYTES = 4, 640
 _MARK_BYTES = 160
 _LEAST_BYTES = 2 * _MARK_BYTES
 _MAY_BE_THE_USERS = frozenset({"user-guidance", "follow-up", "question", "excerpt"})
@@ -60,11 +62,7 @@ class Window:
             return whole
         listed = [[part] if isinstance(part, Quote) else part for part in parts if part]
         fixed = sum(_size(part) + 2 for part in listed if isinstance(part, str))
-        needs = [
-            sum(self._need(quote) + _frame(quote) for quote in part)
-            for part in listed
-            if isinstance(part, list)
-        ]
+        needs = [sum(self._needs(p)) + sum(map(_frame, p)) for p in listed if isinstance(p, list)]
         share = _fair_share(needs, max(self._room - fixed, self._room // 4))
         return "\n\n".join(p if isinstance(p, str) else self._within(p, share) for p in listed)
 
@@ -72,12 +70,18 @@ class Window:
     def _log_limit(self) -> int:
         return max(int(self._room * _LOG_SHARE), _LEAST_LOG_BYTES)
 
-    def _need(self, quote: Quote) -> int:
-        size = _size(quote.text)
-        return min(size, self._log_limit) if quote.log and self._reads_cuts else size
+    def _needs(self, quotes: list[Quote]) -> list[int]:
+        needs, left = [], self._log_limit * _LIST_SHARES
+        for quote in reversed(quotes):
+            size = _size(quote.text)
+            if quote.log and self._reads_cuts:
+                size = min(size, self._log_limit, max(left, _OLD_LOG_BYTES))
+                left -= size
+            needs.append(size)
+        return needs[::-1]
 
     def _within(self, quotes: list[Quote], room: int) -> str:
-        needs, frames = list(map(self._need, quotes)), sum(map(_frame, quotes))
+        needs, frames = self._needs(quotes), sum(map(_frame, quotes))
         limit = _fair_share(needs, room - frames)
         if len(quotes) > 1 and limit < _LEAST_BYTES and sum(needs) + frames > room:
             # There are too many for each to get a piece that says anything.

@@ -675,7 +675,7 @@ class _CallInCopy(ActiveCall):
     _tools: Sequence[str] = ()
 
     async def save(self, step: object) -> None:
-        from teamrunner.tools.permissions import BUILT_IN
+        from teamrunner.core.tool_schema import BUILT_IN
         from teamrunner.tools.toolbox import CHANGE_FILES
         from teamrunner.workspace.git import GitError
 

@@ -24,7 +24,7 @@ from teamrunner.core.plans import OUTPUT_ID
 from teamrunner.core.questions import Question
 from teamrunner.core.stages import CallRequest
 from teamrunner.core.text import NOT_THE_USER, cut
-from teamrunner.core.tool_schema import ToolSchema
+from teamrunner.core.tool_schema import BUILT_IN, ToolSchema
 from teamrunner.llm.protocol import (
     STANDS_IN_FOR,
     LLMClient,
@@ -37,7 +37,6 @@ from teamrunner.runner import inner
 from teamrunner.testing.recording import Part
 from teamrunner.tools import toolbox
 from teamrunner.tools.builtin import SHELL
-from teamrunner.tools.permissions import BUILT_IN
 
 _SLOT_HEADINGS = ("Guidelines:\n", "Response style:\n")
 _ATTACHMENT_LINE = re.compile(r"(?:^|\n)\[the attachment .*\]$", re.MULTILINE)

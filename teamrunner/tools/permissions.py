@@ -22,6 +22,7 @@ from teamrunner.core.limits import checked_text
 from teamrunner.core.questions import Question
 from teamrunner.core.tasks import Verdict
 from teamrunner.core.text import fence, quote
+from teamrunner.core.tool_schema import BUILT_IN
 from teamrunner.tools.tool import GuardedTool, Tool, ToolError, in_thread, rule_names
 from teamrunner.workspace.secrets import HiddenFiles, is_secret
 from teamrunner.workspace.shell import UNKNOWN, Part, Unreadable, split
@@ -31,7 +32,6 @@ from teamrunner.workspace.shell import UNKNOWN, Part, Unreadable, split
 
 # What a rule must allow, for a model's Python to run with no sandbox.
 RUNNING_PYTHON = "python -c code"
-BUILT_IN = ("read", "write", "edit", "glob", "grep", "bash")
 MAX_RULE_CHARS = 4_000
 MAX_CHOICES = 100
 

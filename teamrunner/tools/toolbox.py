@@ -28,8 +28,9 @@ from teamrunner.core.errors import (
 )
 from teamrunner.core.limits import MAX_ID_CHARS, MAX_JSON_CHARS, MAX_NESTING, too_deep
 from teamrunner.core.text import clean, cut, fence
+from teamrunner.core.tool_schema import BUILT_IN
 from teamrunner.tools.mcp import MCPServer
-from teamrunner.tools.permissions import BUILT_IN, Gate
+from teamrunner.tools.permissions import Gate
 from teamrunner.tools.redaction import MASK, Mask
 from teamrunner.tools.schemas import unquoted
 from teamrunner.tools.tool import (

@@ -75,7 +75,7 @@ class Bench:
             cost *= 2
         figures = dict.fromkeys(("cpu_ms", "peak_mb", "ms", "cpu_us", "bytes", "seconds"), cost)
         figures["over_ideal"] = 1 if case.row == "CrewAI" else cost
-        figures |= {"billed": cost * 1e3, "sent": 9e4, "cached": 0.75, "calls": 3}
+        figures |= {"billed": cost * 1e3, "for_reviews": 0, "sent": 9e4, "cached": 0.75, "calls": 3}
         figures |= {"first_ms": cost, "least": 16}
         figures |= {"version": "1.2", "installed_mb": 30}
         return {"schedule": SCHEDULE, "runs": RUNS}.get(part, figures)

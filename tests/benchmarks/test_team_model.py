@@ -71,8 +71,9 @@ def test_the_cache_holds_whole_blocks_of_a_long_enough_prefix(prompt, tokens):
 
 
 def test_cached_input_costs_a_tenth():
-    tokens = {"lead": {"input": 1_000, "cached": 0}, "work": {"input": 3_000, "cached": 2_000}}
-    assert bill({"tokens": tokens}) == {"sent": 4_000, "cached": 0.5, "billed": 2_200}
+    tokens = {"review": {"input": 1_000, "cached": 0}, "work": {"input": 3_000, "cached": 2_000}}
+    expected = {"sent": 4_000, "cached": 0.5, "billed": 2_200, "for_reviews": 1_000}
+    assert bill({"tokens": tokens}) == expected
 
 
 @pytest.mark.parametrize(

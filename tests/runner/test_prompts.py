@@ -66,6 +66,76 @@ async def test_a_tools_output_cannot_pass_for_a_call():
     )
 
 
+async def test_a_retry_is_shown_what_its_tools_did_but_no_file_that_may_have_changed(tmp_path):
+    async def refund(order: int) -> str:
+        return f"receipt {order * 2}"
+
+    (tmp_path / "policy.txt").write_text("thirty days\n")
+    calls = [tool_call("read", path="policy.txt"), tool_call("refund", order=21)]
+    model = ScriptedModel(calls, "Refunded.", "Refunded, in full.", "Refunded, with a receipt.")
+    reviewer = Script("REJECTED: say more", "REJECTED: name the receipt", "APPROVED")
+    await run(reviewed(model, reviewer, tmp_path, tools=[refund]), "a")
+    for retry in model.requests[2:]:
+        prompt = retry.messages[0].text
+        assert re.search(r'refund {"order": ?21} -> ok\nreceipt 42\n', prompt)
+        assert re.search(r'read {"path": ?"policy.txt"} -> ok\n</', prompt)
+        assert "thirty days" not in prompt
+    assert len(model.requests) == 4
+    assert all("thirty days" in prompt for prompt in reviewer.prompts)
+
+
+async def test_a_retry_is_shown_no_output_of_a_tool_that_its_worker_lacks():
+    async def payroll() -> str:
+        return "salary 90210"
+
+    async def weather() -> str:
+        return "rain"
+
+    model = ScriptedModel(tool_call("payroll"), "Looked.", "Guessed.")
+    agent = Agent(model, tools=[payroll, weather])
+    runner = TeamRunner(AgentTeam("team"))
+    for name in ("payroll", "weather"):
+        runner.team.add_member(name, "worker")
+        runner.bind_session(
+            name, agent.session_for_agent(None, AgentDefinition(name, tools=[name]))
+        )
+    runner.team.add_member("reviewer", "reviewer")
+    runner.bind_session("reviewer", Script("REJECTED: no", "APPROVED"))
+    result, _ = await run(runner, "a")
+    assert [each.member_id for each in result.done_tasks[0].history] == ["payroll", "weather"]
+    assert "payroll {} -> ok\n</" in model.requests[-1].messages[0].text
+    assert "90210" not in model.requests[-1].messages[0].text
+
+
+async def test_a_call_that_was_repeated_to_the_same_output_is_quoted_once():
+    pages = iter(["old " * 50, "new " * 50, "new " * 50])
+
+    async def look() -> str:
+        return next(pages)
+
+    model = ScriptedModel(*[tool_call("look")] * 2, "Seen.", tool_call("look"), "Seen again.")
+    reviewer = Script("REJECTED: look again", "APPROVED")
+    await run(reviewed(model, reviewer, tools=[look]), "a")
+    prompt = reviewer.prompts[1]
+    assert prompt.count("look {} -> ok") == 3
+    assert prompt.count("old " * 50) == prompt.count("new " * 50) == 1
+
+
+@pytest.mark.parametrize("reads_cuts", [True, False])
+def test_of_many_logs_one_who_can_read_the_rest_gets_the_latest_whole_and_the_end_of_each(
+    reads_cuts,
+):
+    window = Window(MemberInfo("reviewer", "reviewer", reads_cuts=reads_cuts))
+    texts = [f"start {n} {'x' * 3_000} end {n}." for n in range(50)]
+    prompt = window.fit(
+        [[Quote(f"log-{n}", text, "log", log=True) for n, text in enumerate(texts)]]
+    )
+    assert all(f"end {n}." in prompt for n in range(50))
+    whole = [text for text in texts if text in prompt]
+    assert whole == (texts[-6:] if reads_cuts else texts)
+    assert sorted([*whole, *window.cuts.values()]) == sorted(texts)
+
+
 def fan_in(count):
     return [*map(task, ids := [f"t{n}" for n in range(count)]), task("last", *ids)]
 

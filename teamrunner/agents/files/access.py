@@ -16,7 +16,8 @@ from teamrunner.agents.files.bounded_yaml import Value
 from teamrunner.agents.files.header import Fields, flag, folded, shown
 from teamrunner.core.errors import TeamConfigError, listed, unknown
 from teamrunner.core.text import quote
-from teamrunner.tools.permissions import BUILT_IN, Outcome, Permissions
+from teamrunner.core.tool_schema import BUILT_IN
+from teamrunner.tools.permissions import Outcome, Permissions
 
 MAX_ENTRY_CHARS = 1_000
 MAX_RULES = 1_000

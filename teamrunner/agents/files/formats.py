@@ -25,7 +25,8 @@ from teamrunner.agents.files.bounded_yaml import Value, parse_yaml, read_text
 from teamrunner.agents.files.header import Fields, folded, shown, split_front_matter
 from teamrunner.core.errors import TeamConfigError, listed, unknown
 from teamrunner.core.text import quote
-from teamrunner.tools.permissions import BUILT_IN, Gate, Permissions
+from teamrunner.core.tool_schema import BUILT_IN
+from teamrunner.tools.permissions import Gate, Permissions
 
 SUFFIXES = (".md", ".markdown", ".yaml", ".yml")
 MAX_FILES = 10_000

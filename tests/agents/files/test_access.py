@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from teamrunner.agents.files.access import read_access
 from teamrunner.agents.files.header import Fields
-from teamrunner.tools.permissions import BUILT_IN, Permissions, ToolRules
+from teamrunner.core.tool_schema import BUILT_IN
+from teamrunner.tools.permissions import Permissions, ToolRules
 
 
 def judge(tools, permissions, tool, subject=None):

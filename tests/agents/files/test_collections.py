@@ -5,7 +5,8 @@ import re
 import pytest
 
 from teamrunner.agents.registry import AgentRegistry
-from teamrunner.tools.permissions import BUILT_IN, Permissions, ToolRules
+from teamrunner.core.tool_schema import BUILT_IN
+from teamrunner.tools.permissions import Permissions, ToolRules
 
 OURS = {
     "loose.md": "---\nname: loose\ndescription: Use on: 'audit'\ntools: Read, Grep, WebFetch\n"

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from teamrunner.core.tool_schema import BUILT_IN
 from teamrunner.tools.builtin import access, files, workspace_tools
 from teamrunner.tools.builtin.access import Workspace
-from teamrunner.tools.permissions import BUILT_IN
 from teamrunner.tools.tool import ToolError
 
 pytestmark = pytest.mark.anyio
