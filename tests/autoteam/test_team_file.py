@@ -30,6 +30,7 @@ from teamrunner.runner.spec import built_in
 from tests.autoteam.rosters import Model, text_of
 from tests.support.model_server import ModelServer
 from tests.support.obliging_model import oblige
+from tests.support.stored_fields import only_like
 
 ROOT = Path(__file__).parents[2]
 FORMAT_1 = ROOT / "tests" / "data" / "format-1"
@@ -38,6 +39,7 @@ SCHEMA = json.loads((ROOT / "docs" / "team-file.schema.json").read_text())
 ONE_WORKER = "members: [{id: a}]\n"
 SECRET = "sk-live-0123456789abcdef"
 VERIFIED = (FORMAT_1 / "verified-team.yaml").read_text()
+NEWER = (FORMAT_1.parent / "format-2" / "team.yaml").read_text()
 TEAM = "model: ollama/x\nmembers: [{id: a}]\n"
 
 
@@ -124,24 +126,21 @@ async def test_format_1_gives_each_model_its_endpoint_key_and_price(write):
     assert TeamFileReader(path, trust=False).keys.price == price
 
 
+def test_the_keys_that_came_later_are_read_whole(write):
+    path, given = write(NEWER), yaml.safe_load(NEWER)
+    read = TeamFileReader(path, trust=True).keys.model_dump(mode="json")
+    assert only_like(given, read | {"version": 1}) == given
+    _, config, _, members, _ = all_of(load_team(path, trust=True))
+    assert (config.require, [*members]) == ("agreed", ["lead", "writer", "reviewer"])
+
+
 def test_the_stored_files_use_every_key():
     def keys_in(value):
         if isinstance(value, dict):
             return {*value, *keys_in(list(value.values()))}
         return set().union(*map(keys_in, value)) if isinstance(value, list) else set()
 
-    used = keys_in([yaml.safe_load(file.read_text()) for file in FORMAT_1.glob("*team.yaml")])
-    used.add("in_place")  # It excludes worktrees, which the files have.
-    used |= {"require", "free_checks", "consensus", "candidates", "quorum"}  # They are newer.
-    used |= {
-        "effort",
-        "fallback",
-        "web",
-        "wire_format",
-        "extra_headers",
-        "extra_body",
-        "per_search",
-    }
+    used = keys_in([yaml.safe_load(text) for text in (TEXT, VERIFIED, NEWER)])
     shapes = [SCHEMA, *SCHEMA["$defs"].values()]
     assert {key for shape in shapes for key in shape.get("properties", ())} <= used
 

@@ -133,7 +133,7 @@ def test_the_page_gets_medians_ranges_and_a_chart_and_keeps_its_own_words(bench)
 
 
 def test_the_teams_table_says_who_ran_smaller_and_what_each_goes_without(bench):
-    cells = "| 3 | 90.0 | 75% | 20.0 | 20.0 (10.0 to 30.0), at T(64) | Review, journal"
+    cells = "| 3 | 90.0 | 75% | 20.0 | 0 | 20.0 (10.0 to 30.0), at T(64) | Review, journal"
     assert cells in bench.run()
 
 

@@ -169,8 +169,9 @@ def test_a_team_files_own_limits_are_raised_in_the_file(cli, tmp_path):
     assert cli(*ran.resume_command).returncode == 0
 
 
-def test_settings_of_format_1_are_still_read():
-    stored = json.loads(FORMAT_1.read_text())
+@pytest.mark.parametrize("folder", ["format-1", "format-2"])
+def test_settings_of_each_format_are_still_read(folder):
+    stored = json.loads((FORMAT_1.parents[1] / folder / FORMAT_1.name).read_text())
     again = Settings.stored("job", stored).as_metadata()["command_line"]
     assert {name: again[name] for name in stored["command_line"]} == stored["command_line"]
     assert design_usage(stored) == Usage(900, 100, 300, 2, 0.25)
