@@ -137,7 +137,7 @@ def _check_answer(state: RunState, message: QuestionAnswered) -> None:
     if kind != "text" and not isinstance(message.answer, Verdict):
         raise InboxError(
             f"question {quote(id_)} asks for approval; "
-            "answer with Verdict(True), or Verdict(False, feedback)"
+            "answer with a Verdict, which has `approved` and `feedback`, and not with text"
         )
 
 

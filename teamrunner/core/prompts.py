@@ -360,10 +360,11 @@ def work(
     candidate: int = 0,
     whole: bool = False,
     tools: Collection[str] = (),
+    replaced: Sequence[TeamTask] = (),
 ) -> str:
     """With `whole`, the task is the lead's only one, and may leave some of the goal out.
 
-    `tools` are the worker's own.
+    `tools` are the worker's own, and `replaced` the failed tasks that this one stands in for.
     """
     parts: list[Part] = [
         "Do all of this goal." if whole else "Background: your team is working on this goal.",
@@ -386,8 +387,8 @@ def work(
             "The existing tests judge your work as they are now, so a change to them or to what "
             "runs them will not help. You may add tests."
         )
-    if task.history and not (candidate or redo):
-        parts += _calls_made(task.history, tools)
+    if (task.history or replaced) and not (candidate or redo):
+        parts += _calls_made(task, replaced, tools)
     if task.history:
         parts += _afresh(task, candidate) if candidate else _what_went_wrong(task, redo=redo)
     parts += _said(updates)
@@ -521,7 +522,8 @@ def evidence(task: TeamTask, *, has_tools: bool) -> list[Part]:
     if attempt.diff is not None:
         parts.append(Quote("diff", attempt.diff or NO_CHANGE, "diff"))
     # An attempt starts from the files that the last one left.
-    if calls := [*_tool_calls(earlier, _EARLIER_CALL), *_tool_calls([attempt], "tool-call")]:
+    calls = _tool_calls(earlier, _EARLIER_CALL)
+    if calls := calls + _tool_calls([attempt], "tool-call", attempt.number):
         parts.append(_without_repeats(calls))
     if has_tools and not attempt.tool_calls:
         parts.append(fence("tool-calls", NO_TOOL_CALL))
@@ -536,14 +538,14 @@ def evidence(task: TeamTask, *, has_tools: bool) -> list[Part]:
 
 
 def _tool_calls(
-    attempts: Sequence[Attempt], tag: str, in_full: Collection[str] | None = None
+    attempts: Sequence[Attempt], tag: str, first: int = 1, in_full: Collection[str] | None = None
 ) -> list[Quote]:
     """The first line in each tag is the engine's own, so no tool's output can pass for it.
 
     If tools are named `in_full`, the calls of all others get only that line.
     """
     quotes = []
-    for attempt in attempts:
+    for place, attempt in enumerate(attempts, first):
         for number, use in enumerate(attempt.tool_calls, 1):
             call, text = f"{use.tool} {use.arguments}", use.output or ""
             if len(call) > _INLINE_ARGUMENT_CHARS:
@@ -552,7 +554,7 @@ def _tool_calls(
             if in_full is not None and use.tool not in in_full:
                 text = ""
             heading = f"{' '.join(call.split())} -> {_OUTCOMES[use.succeeded]}" + "\n" * bool(text)
-            name = f"tool-call-{attempt.number}.{number}"
+            name = f"tool-call-{place}.{number}"
             quotes.append(Quote(name, text, tag, heading, log=True))
     return quotes
 
@@ -567,16 +569,23 @@ def _without_repeats(calls: list[Quote]) -> list[Quote]:
     ]
 
 
-def _calls_made(attempts: Sequence[Attempt], tools: Collection[str]) -> list[Part]:
+def _calls_made(task: TeamTask, replaced: Sequence[TeamTask], tools: Collection[str]) -> list[Part]:
     """Spare a retry the steps that were paid for, and keep it from repeating their effects.
 
     It is shown no output of a tool that it may not use, nor of files, which may have changed.
     """
-    if not (calls := _tool_calls(attempts, _EARLIER_CALL, {*tools} - {*BUILT_IN})):
+    # What a replaced task did to files is gone with its copy.
+    attempts = [
+        replace(each, tool_calls=tuple(use for use in each.tool_calls if use.tool not in BUILT_IN))
+        for old in replaced
+        for each in old.history
+    ]
+    in_full = {*tools} - {*BUILT_IN}
+    if not (calls := _tool_calls(attempts + task.history, _EARLIER_CALL, in_full=in_full)):
         return []
     return [
-        "These tool calls were made for this task already. Use what they returned, and repeat one "
-        "only if you need it anew.",
+        "These tool calls were made for this work already, and nothing has undone their effects "
+        "outside the project. Use what they returned, and repeat one only if it must happen again.",
         _without_repeats(calls),
     ]
 

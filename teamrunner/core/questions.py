@@ -1,6 +1,7 @@
 """What a run asks a person, and what it is told."""
 
-from dataclasses import dataclass
+import json
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from teamrunner.core.tasks import PlannedTask, Verdict
@@ -62,3 +63,25 @@ class AskedQuestion:
     def is_about_the_plan(self) -> bool:
         """Whether it is the approval of this run's plan, and not of an inner team's."""
         return self.question.kind == "plan" and not self.tool_keys
+
+
+class ToolVerdicts:
+    """The latest verdict on each tool call, since a retry may ask for the same one again."""
+
+    def __init__(self) -> None:
+        self._latest: dict[str, AskedQuestion] = {}
+
+    def add(self, asked: AskedQuestion) -> None:
+        self._latest[_tool_call_of(asked.question)] = asked
+
+    def noted_in(self, question: Question, call: str) -> Question:
+        """Return the question with a word on what was said when another call asked the same."""
+        earlier = self._latest.get(_tool_call_of(question)) if question.kind == "tool" else None
+        if not (earlier and isinstance(earlier.answer, Verdict)) or earlier.call == call:
+            return question
+        said = "approved, and may have run" if earlier.answer.approved else "refused"
+        return replace(question, text=f"{question.text} Earlier, this same call was {said}.")
+
+
+def _tool_call_of(question: Question) -> str:
+    return json.dumps([question.tool, question.arguments], sort_keys=True)

@@ -182,6 +182,7 @@ def _work(state: RunState, member: MemberInfo, task: TeamTask) -> Start:
             old_tests_judge=judged,
             whole=_is_whole_goal(state, task),
             tools=member.tools,
+            replaced=_replaced_by(state, task),
             redo=redo,
             updates=updates,
             candidate=candidate,
@@ -356,6 +357,11 @@ def _is_replan(state: RunState) -> bool:
 
 def _needed_by(state: RunState, task: TeamTask) -> list[TeamTask]:
     return [state.board.tasks[id_] for id_ in task.depends_on] if task.depends_on else []
+
+
+def _replaced_by(state: RunState, task: TeamTask) -> list[TeamTask]:
+    ids = sorted(state.board.replaces.get(task.id, ()), key=state.board.positions.__getitem__)
+    return [state.board.tasks[id_] for id_ in ids]
 
 
 def _is_typed_output(state: RunState, task: TeamTask) -> bool:

@@ -17,7 +17,7 @@ from teamrunner.core.budget import NOTHING, ONE_CALL, UNLIMITED, Amount
 from teamrunner.core.errors import BoardError
 from teamrunner.core.limits import TRIES
 from teamrunner.core.plans import PlanRules
-from teamrunner.core.questions import AskedQuestion, Question
+from teamrunner.core.questions import AskedQuestion, Question, ToolVerdicts
 from teamrunner.core.queue import Pool, Takers, TaskQueue
 from teamrunner.core.roster import MemberInfo, Revision, TeamRole
 from teamrunner.core.stages import STAGES, TASK_STAGES, Purpose, Stage, call_id
@@ -374,6 +374,7 @@ class RunState:
         # The questions of calls that have not ended, and the ids of all that ever had an answer.
         self.questions: dict[str, AskedQuestion] = {}
         self.answered: set[str] = set()
+        self.tool_verdicts = ToolVerdicts()
         self.asked_in: dict[str | None, list[AskedQuestion]] = {}
         # How many calls in flight wait for the inbox alone.
         self._unattended = 0
@@ -604,6 +605,8 @@ class RunState:
         self._unpark(asked.task_id)
         if isinstance(answer := event.answer, str):
             self._text_answers.setdefault(asked.task_id, []).append(asked)
+        elif asked.question.kind == "tool":
+            self.tool_verdicts.add(asked)
         elif asked.is_about_the_plan and answer.approved and answer.feedback:
             # "Yes, but" goes to no lead, so it is for those who do the work.
             self.guidance.append(ev.GuidanceGiven(answer.feedback, seq=event.seq))

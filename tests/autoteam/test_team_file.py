@@ -130,8 +130,8 @@ def test_the_keys_that_came_later_are_read_whole(write):
     path, given = write(NEWER), yaml.safe_load(NEWER)
     read = TeamFileReader(path, trust=True).keys.model_dump(mode="json")
     assert only_like(given, read | {"version": 1}) == given
-    _, config, _, members, _ = all_of(load_team(path, trust=True))
-    assert (config.require, [*members]) == ("agreed", ["lead", "writer", "reviewer"])
+    team = load_team(path, trust=True).team
+    assert (team.config.require, {*team.members}) == ("agreed", {"lead", "writer", "reviewer"})
 
 
 def test_the_stored_files_use_every_key():

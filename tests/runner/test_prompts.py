@@ -84,6 +84,39 @@ async def test_a_retry_is_shown_what_its_tools_did_but_no_file_that_may_have_cha
     assert all("thirty days" in prompt for prompt in reviewer.prompts)
 
 
+@pytest.mark.parametrize(
+    ("answer", "word"), [(True, "approved, and may have run"), (False, "refused")]
+)
+async def test_a_replacement_and_a_person_are_told_of_the_same_call_before(tmp_path, answer, word):
+    async def refund(order: int) -> str:
+        return "paid"
+
+    async def approver(request):
+        return answer
+
+    first = [tool_call("write", path="a.txt", content="a"), tool_call("refund", order=1)]
+    second = [tool_call("refund", order=1), tool_call("refund", order=2)]
+    replies = iter([first, "Done.", second, "Done."])
+    model = ScriptedModel(lambda _: next(replies))
+    agent = Agent(model, tools=[refund], permissions=Permissions(ask=["refund"]), approver=approver)
+    runner = TeamRunner.with_agent(
+        AgentTeam("t", TeamConfig(max_rounds=1, max_replans=1)), agent, tmp_path
+    )
+    runner.add_worker("worker")
+    plan = '{"tasks": [{"id": "b", "description": "Another way"}]}'
+    for role, script in ("lead", Script(plan)), ("reviewer", Script("REJECTED: no", "APPROVED")):
+        runner.team.add_member(role, role)
+        runner.bind_session(role, script)
+    result, events = await run(runner, "a")
+    prompt = model.requests[2].messages[0].text
+    assert result.success
+    assert ("refund {" in prompt, "a.txt" in prompt) == (True, False)
+    asked = [event.question for event in events if event.type == "question_asked"]
+    told = [each.arguments for each in asked if each.text.endswith(f"this same call was {word}.")]
+    assert (len(asked), told) == (3, [{"order": 1}])
+    assert "same call" not in asked[0].text
+
+
 async def test_a_retry_is_shown_no_output_of_a_tool_that_its_worker_lacks():
     async def payroll() -> str:
         return "salary 90210"
