@@ -11,7 +11,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any, Protocol, TypeVar, get_args
 
 import anyio
@@ -92,7 +91,6 @@ class BatchJournal:
         self.error: Exception | None = None
         self.failed = self.reported = False
         self._parent = parent
-        self._serialisers = _serialisers()
         self._last = Batch(self, Head(), Head(), taken=True, settled=True)
         self._received = self._posted = 0
         self._sure_until: tuple[float, float] | None = None
@@ -145,7 +143,7 @@ class BatchJournal:
             if self.refusal:
                 raise self.refusal
             # A value of the wrong type could be written, but not read back.
-            lines = [self._serialisers[type(event)](event, warnings="error") for event in kept]
+            lines = [_SERIALISERS[type(event)](event, warnings="error") for event in kept]
             summary = self._summary_of(kept[0]) if self.is_empty else None
         except Exception as error:
             self.error = error
@@ -216,10 +214,19 @@ class BatchJournal:
         return Summary(body, first.time, labels_of(from_json(body)["metadata"], self._parent))
 
 
-@cache
-def _serialisers() -> dict[type, Callable[..., bytes]]:
-    """For each kind of event, what writes the JSON of `to_json` without searching the union."""
-    return {kind: TypeAdapter(kind).serializer.to_json for kind in get_args(Event)}
+class _Serialisers(dict[type, Callable[..., bytes]]):
+    """For each kind of event, what writes the JSON of `to_json` without searching the union.
+
+    Each is slow to make, and most runs meet few of the kinds.
+    """
+
+    def __missing__(self, kind: type) -> Callable[..., bytes]:
+        if kind not in get_args(Event):
+            raise KeyError(kind)
+        return self.setdefault(kind, TypeAdapter(kind).serializer.to_json)
+
+
+_SERIALISERS = _Serialisers()
 
 
 class Writer:
