@@ -52,6 +52,8 @@ _LAST_WRITE_BYTES = 64 * 2**10
 _SPARE_DESCRIPTORS = 32
 # Python lets go of the GIL for each statement, and a busy event loop is slow to give it back.
 _ROWS_PER_STATEMENT = 200
+# Each number of rows makes another statement, and a cached one keeps a copy of its last values.
+_CACHED_STATEMENTS = 16
 
 _CHECKED_BODY = "checksum INTEGER NOT NULL, body TEXT NOT NULL"
 _RUN_TABLES = {
@@ -296,6 +298,7 @@ class Database:
             timeout=_BUSY_SECONDS,
             isolation_level=None,
             check_same_thread=False,
+            cached_statements=_CACHED_STATEMENTS,
         )
         try:
             connection.text_factory = bytes

@@ -43,6 +43,9 @@ T = TypeVar("T")
 
 _EVENTS_PER_PAGE = 1_000
 _RUNS_PER_STATEMENT = 500
+# The allocator keeps what a thread has freed, and each busy spell has a new writer's thread. That
+# seldom reads a page twice, so SQLite's 2 MB would be kept many times over for nothing.
+_WRITER_CACHE_KIB = 256
 
 
 class SQLiteStore(Store):
@@ -298,6 +301,7 @@ class _Backend:
         self._database = database
         with ExitStack() as on_failure:
             self._connection = on_failure.enter_context(closing(_connect(database)))
+            self._connection.execute(f"PRAGMA cache_size = -{_WRITER_CACHE_KIB}")
             self._last_message = db.last_message_id(self._connection)
             self.file, self._log = database.identity(), database.identity("-wal")
             on_failure.pop_all()
