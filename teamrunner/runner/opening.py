@@ -50,7 +50,7 @@ from teamrunner.runner.members import OpenMember, open_member
 from teamrunner.runner.setup import RunRequest
 from teamrunner.store.accounts import open_account
 from teamrunner.store.blobs import RunBlobs, get_blob
-from teamrunner.store.protocol import InboxMessage, Journal, UnknownRunError, own
+from teamrunner.store.protocol import InboxMessage, Journal, UnknownRunError, local_files_of, own
 from teamrunner.tools.redaction import redact
 from teamrunner.workspace.secrets import learn_secrets
 
@@ -175,7 +175,7 @@ async def open_run(
     if top := folder or workspace:
         await learn_secrets(top, resources)
     mask = partial(redact, secrets=resources.secrets)
-    journal_files = await anyio.to_thread.run_sync(setup.store.local_files) if setup.store else []
+    journal_files = await local_files_of(setup.store)
     repository = None
     if isolation:
         opening = _open_repository(

@@ -14,7 +14,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
+from threading import get_ident
 from typing import Any, Protocol
+from weakref import WeakValueDictionary
 
 import anyio
 from anyio.lowlevel import current_token
@@ -65,6 +67,9 @@ _HANDOVER_SECONDS = 5
 _HANDOVER_PAUSE_SECONDS = 0.05
 # A store remembers the state of this many runs, if they have this many events, for the inbox.
 _KEPT_VIEWS, _LONG_RUN_EVENTS = 16, 200
+# Each thread keeps memory of its own, and more would mostly wait for the GIL.
+_THREADS_PER_PURPOSE = 3
+_limiters: WeakValueDictionary[tuple[int, int, str], anyio.CapacityLimiter] = WeakValueDictionary()
 
 
 class StoreError(FatalError):
@@ -296,6 +301,19 @@ class Store(ABC):
                 await self.remove(list(copies))
         for key in [key for key in list(self._views) if key[0] in copies]:
             self._views.pop(key, None)
+
+
+def limiter_of(owner: object, purpose: str) -> anyio.CapacityLimiter:
+    """Return what bounds an object's threads for one purpose, on this event loop."""
+    if (limiter := _limiters.get(key := (id(owner), get_ident(), purpose))) is None:
+        limiter = _limiters[key] = anyio.CapacityLimiter(_THREADS_PER_PURPOSE)
+    return limiter
+
+
+async def local_files_of(store: Store | None) -> list[Path]:
+    if store is None or type(store).local_files is Store.local_files:
+        return []
+    return await anyio.to_thread.run_sync(store.local_files, limiter=limiter_of(store, "files"))
 
 
 @asynccontextmanager

@@ -1,6 +1,7 @@
 """`SQLiteStore`, which keeps runs in one file.
 
 Each read opens a connection of its own, in a thread. One `Writer` commits for all the store's runs.
+Scans, look-ups and other writes have a few threads each, so that none waits behind another kind.
 """
 
 import os
@@ -12,7 +13,7 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 from sqlite3 import Connection
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import anyio
 
@@ -35,6 +36,7 @@ from teamrunner.store.protocol import (
     UnknownRunError,
     busy,
     checked_id,
+    limiter_of,
     unknown_run,
 )
 from teamrunner.workspace.saving import file_path
@@ -94,13 +96,13 @@ class SQLiteStore(Store):
         # Each new run reads itself once it is taken, which is not worth a connection.
         if (journal := self._journals.get(run_id := checked_id(run_id))) and journal.is_empty:
             return EventPage(owned=True)
-        return await _in_thread(self._database, "read", self._read, run_id, cursor)
+        return await _in_thread(self._database, "scan", self._read, run_id, cursor)
 
     async def find(self, query: RunQuery) -> list[RunInfo]:
-        return await _in_thread(self._database, "read", self._find, query)
+        return await _in_thread(self._database, "scan", self._find, query)
 
     async def changed(self, cursors: Mapping[str, int]) -> Collection[str]:
-        return await _in_thread(self._database, "read", self._changed, cursors)
+        return await _in_thread(self._database, "look up", self._changed, cursors)
 
     async def remove(self, run_ids: Collection[str]) -> None:
         await run_to_completion(partial(self._remove, run_ids))
@@ -109,7 +111,7 @@ class SQLiteStore(Store):
         return await _in_thread(self._database, "write", self._add_message, run_id, message, key)
 
     async def unread(self, run_id: str, after: int = 0) -> list[InboxMessage]:
-        return await _in_thread(self._database, "read", self._unread, checked_id(run_id), after)
+        return await _in_thread(self._database, "look up", self._unread, checked_id(run_id), after)
 
     def blobs(self, run_id: str) -> BlobStore:
         return _Blobs(self._database, checked_id(run_id))
@@ -333,7 +335,7 @@ class _Backend:
             with self._database.reading() as connection:
                 return db.read_message(connection, run_id, number)
 
-        return await _in_thread(self._database, "read", read)
+        return await _in_thread(self._database, "look up", read)
 
     def explain(self, verb: str, error: Exception) -> StoreError:
         explained = self._database.explain(verb, error)
@@ -346,12 +348,17 @@ def _chunks(items: Iterator[T], size: int) -> Iterator[list[T]]:
         yield some
 
 
-async def _in_thread(database: Database, verb: str, function: Callable[..., T], *args: object) -> T:
+async def _in_thread(
+    database: Database,
+    purpose: Literal["scan", "look up", "write"],
+    function: Callable[..., T],
+    *args: object,
+) -> T:
     def run() -> T:
-        with database.explaining(verb):
+        with database.explaining("write" if purpose == "write" else "read"):
             return function(*args)
 
-    return await anyio.to_thread.run_sync(run)
+    return await anyio.to_thread.run_sync(run, limiter=limiter_of(database, purpose))
 
 
 async def _look_up(database: Database, read: Callable[..., T], *args: object) -> T | None:
@@ -363,7 +370,7 @@ async def _look_up(database: Database, read: Callable[..., T], *args: object) ->
         with database.reading() as connection:
             return None if migration.is_due(connection) else read(connection, *args)
 
-    return await _in_thread(database, "read", run)
+    return await _in_thread(database, "look up", run)
 
 
 async def _write(database: Database, write: Callable[..., T], *args: object) -> T:

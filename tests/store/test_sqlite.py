@@ -27,7 +27,7 @@ from teamrunner import (
 from teamrunner.store.blobs import put_blob
 from teamrunner.store.protocol import own
 from tests.store.recording import files_of, followed, keep, notice, post, recorded, stored_runner
-from tests.support.teams import Script
+from tests.support.teams import Script, plan, task
 
 pytestmark = pytest.mark.anyio
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX files")
@@ -366,3 +366,41 @@ async def test_to_wait_for_a_message_reads_nothing_until_there_is_one(store, mon
         await anyio.wait_all_tasks_blocked()
         monkeypatch.undo()
         await post(store)
+
+
+# Threads
+
+
+async def test_slow_listings_take_three_threads_and_hold_up_no_run(store, monkeypatch):
+    find, listing, free = SQLiteStore._find, [], threading.Event()
+
+    def slow(*arguments):
+        listing.append(threading.current_thread())
+        free.wait()
+        return find(*arguments)
+
+    monkeypatch.setattr(SQLiteStore, "_find", slow)
+    async with anyio.create_task_group() as group:
+        try:
+            for _ in range(50):
+                group.start_soon(store.runs)
+            await anyio.wait_all_tasks_blocked()
+            runner = stored_runner(store, lead=Script(plan(task("a"))))
+            assert (await runner.run_until_done("Write it", run_id="job")).success
+            await put_blob(store.blobs("job"), b"data")
+            assert len(listing) == 3
+        finally:
+            free.set()
+    assert len(listing) == 50
+
+
+async def test_writes_that_wait_for_the_file_hold_up_no_read(store):
+    await keep(store, events := (await recorded())[0])
+    async with anyio.create_task_group() as group:
+        with closing(sqlite3.connect(store.path)) as other:
+            other.execute("BEGIN IMMEDIATE")
+            for _ in range(50):
+                group.start_soon(post, store)
+            await anyio.wait_all_tasks_blocked()
+            assert (await store.events("job"), await store.unread("job")) == (events, [])
+    assert len(await store.unread("job")) == 50
