@@ -22,7 +22,7 @@ from rich.console import Console
 from rich.terminal_theme import TerminalTheme
 
 import teamrunner as tr
-from teamrunner.cli.view import Board
+from teamrunner.cli.board import Board
 from teamrunner.core.timeline import Timeline
 from teamrunner.llm.protocol import LLMResponse, Message, ToolCall
 

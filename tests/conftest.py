@@ -58,6 +58,7 @@ def no_real_providers(monkeypatch):
 def logging_as_it_was(monkeypatch):
     """The command takes over the logs of its process, which may be ours."""
     monkeypatch.setattr(logging, "lastResort", logging.lastResort)
+    monkeypatch.setattr("teamrunner.calls.log.show_warning", None)
     yield
     structlog.reset_defaults()
 

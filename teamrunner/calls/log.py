@@ -5,7 +5,7 @@ Goals, prompts and results stay out of them.
 
 import logging
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from teamrunner.core import events as ev
@@ -45,14 +45,34 @@ _LINES: dict[type, tuple[int, tuple[str, ...]]] = {
 }
 
 
+# Set by the command, which shows warnings as plain sentences and so need not load structlog.
+show_warning: Callable[[str], None] | None = None
+
+
+class _Warnings:
+    """Gives `show` each warning or error, except about a run, whose events say the same."""
+
+    def __init__(self, show: Callable[[str], None], context: dict[str, Any]) -> None:
+        self._show, self._context = show, context
+
+    def warning(self, event: str, **fields: object) -> None:
+        if "run_id" not in (fields := self._context | fields):
+            details = ", ".join(f"{name}: {value}" for name, value in fields.items())
+            self._show(f"{event} ({details})" if details else event)
+
+    error = warning
+
+
 def logger(level: int, **context: Any) -> Any | None:
-    """Return a structlog logger bound to `context`, or `None` if nobody listens at `level`."""
+    """Return a logger like structlog's, bound to `context`, or `None` if none hears `level`."""
     # structlog is slow to import, and a program that has not imported it has not configured it.
     if (loaded := sys.modules.get("structlog")) and loaded.is_configured():
         log = loaded.get_logger(_NAME).bind(**context)
         # Only some of structlog's wrapper classes can say which levels they drop.
         enabled = getattr(type(log), "is_enabled_for", None)
         return log if enabled is None or enabled(log, level) else None
+    if show_warning:
+        return _Warnings(show_warning, context) if level >= logging.WARNING else None
 
     standard = logging.getLogger(_NAME)
     if not (standard.hasHandlers() and standard.isEnabledFor(level)):

@@ -9,6 +9,7 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import copy
 from importlib import import_module
 from typing import TYPE_CHECKING, Annotated, Literal, NoReturn
 
@@ -63,6 +64,9 @@ AsJson = Annotated[
     bool, Option("--json", help="Print the whole result as JSON, in place of the output.")
 ]
 
+# A little more than the objects that a run's imports make.
+_OBJECTS_AT_START = 120_000
+
 app = typer.Typer(
     add_completion=False,
     rich_markup_mode=None,
@@ -74,15 +78,41 @@ app = typer.Typer(
 def main() -> NoReturn:
     """Run the command in `sys.argv`, and exit."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    _skip_first_collection()
     status = _status_of(sys.argv[1:] or ["--help"])
     # Or Python would end by searching every imported module for cycles, which is slow.
     gc.freeze()
     sys.exit(status)
 
 
+def _skip_first_collection() -> None:
+    """Keep the collector from searching what the imports make, which stays to the end anyway."""
+    usual = gc.get_threshold()
+
+    def resume(*_: object) -> None:
+        gc.freeze()
+        gc.set_threshold(*usual)
+        gc.callbacks.remove(resume)
+
+    gc.set_threshold(_OBJECTS_AT_START)
+    gc.callbacks.append(resume)
+
+
+def _app_for(subcommand: str) -> typer.Typer:
+    """Leave out the other subcommands, for each of which Typer would build a parser."""
+    narrowed = copy(app)
+    narrowed.registered_commands = [
+        each
+        for each in app.registered_commands
+        if each.callback and subcommand == (each.name or each.callback.__name__)
+    ]
+    return narrowed if narrowed.registered_commands else app
+
+
 def _status_of(arguments: list[str]) -> int:
+    chosen = _app_for(arguments[0]) if arguments else app
     try:
-        return int(app(arguments, prog_name="teamrunner", standalone_mode=False) or Status.DONE)
+        return int(chosen(arguments, prog_name="teamrunner", standalone_mode=False) or Status.DONE)
     except typer.TyperException as error:
         context = getattr(error, "ctx", None)
         command = context.command_path if context else "teamrunner"

@@ -12,7 +12,6 @@ from teamrunner.core.events import WEB_SEARCH
 from teamrunner.core.questions import Question
 from teamrunner.core.tasks import Verdict
 from teamrunner.core.tool_schema import BUILT_IN
-from teamrunner.tools.builtin.access import spellings
 from teamrunner.tools.permissions import (
     ApprovalRequest,
     Decision,
@@ -80,6 +79,8 @@ class FlagApprover(RuleApprover):
         if request.tool == "bash":
             return rules.decide([request.arguments["command"]], "command", "ask")
         if request.tool in BUILT_IN and self._workspace:
+            from teamrunner.tools.builtin.access import spellings
+
             path = request.arguments.get("path")
             return rules.decide(spellings(self._workspace, path or "."), "path", "ask")
         return rules.decide((), None, "ask")

@@ -9,11 +9,9 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import asdict
+from typing import TYPE_CHECKING
 
 import anyio
-from rich.cells import cell_len
-from rich.console import Console
-from rich.text import Text
 
 from teamrunner.calls.task_group import Bell, plain_task_group
 from teamrunner.cli.journal import RunRef
@@ -25,6 +23,9 @@ from teamrunner.core.questions import Answer, Question
 from teamrunner.core.state import RunState
 from teamrunner.core.tasks import Verdict
 from teamrunner.runner.run import TeamRun
+
+if TYPE_CHECKING:
+    from rich.console import Console
 
 # A terminal drops what is typed past this in one line.
 _MAX_LINE_BYTES = 4_096
@@ -105,6 +106,8 @@ def _wrapped(line: str, width: int | None, margin: str, next_margin: str) -> lis
     text = verbatim(line)
     if width is None:
         return [margin + text]
+    from rich.cells import cell_len
+
     rows, start, used, room = [], 0, len(margin), max(width, 20) - 1
     for place, character in enumerate(text):
         # Terminals differ on marks that take no cell of their own, so each is given one.
@@ -134,12 +137,14 @@ class Prompt:
         if (keyboard := open_keyboard()) is None:
             return None
         try:
-            with self._screen.held() as console:
+            with self._screen.terminal.held() as console:
                 return await self._ask(question, keyboard, console)
         finally:
             os.close(keyboard)
 
-    async def _ask(self, question: Question, keyboard: int, console: Console) -> Answer | None:
+    async def _ask(self, question: Question, keyboard: int, console: "Console") -> Answer | None:
+        from rich.text import Text
+
         title, body = rows_of(question, console.width)
         console.print(Text("\n".join(title), "bold yellow"), soft_wrap=True)
         if body:

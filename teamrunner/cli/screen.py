@@ -3,24 +3,19 @@
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterator, MutableMapping
-from contextlib import contextmanager
-from typing import Any, NoReturn
+from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING
 
-import structlog
-from rich.console import Console, RenderableType
-from rich.live import Live
-from rich.text import Text
-
+from teamrunner.calls import log
 from teamrunner.cli.output import MAX_LINE_CHARS, harmless, in_flags, one_line, silence
 from teamrunner.core.errors import describe
 
+if TYPE_CHECKING:
+    from teamrunner.cli.terminal import Terminal
 
-class _Console(Console):
-    def on_broken_pipe(self) -> None:
-        # Rich would exit, but paid work should continue though nobody reads its progress.
-        self.quiet = True
-        silence(sys.stderr)
+# With these, Rich may style what goes to a pipe too.
+_STYLE_VARIABLES = ("FORCE_COLOR", "TTY_COMPATIBLE")
 
 
 class _LastResort(logging.Handler):
@@ -56,17 +51,18 @@ class Screen:
     """Writes to stderr. Once one is made, every logged warning is shown through it."""
 
     def __init__(self) -> None:
-        self.console = _Console(stderr=True, markup=False, emoji=False, highlight=False)
-        self.is_terminal = self.console.file.isatty()
-        self.can_redraw = self.is_terminal and self.console.is_interactive
-        self._board: RenderableType | None = None
-        self._live: Live | None = None
-        self._held: list[Text] | None = None
+        self.is_terminal = sys.stderr is not None and sys.stderr.isatty()
+        self.can_redraw = self.is_terminal and self.terminal.is_interactive
+        self._is_styled = self.is_terminal or any(map(os.environ.get, _STYLE_VARIABLES))
         logging.lastResort = _LastResort(self.say)
-        structlog.configure(
-            processors=[self._show_log],
-            wrapper_class=structlog.make_filtering_bound_logger(logging.WARNING),
-        )
+        log.show_warning = self.warn
+
+    @cached_property
+    def terminal(self) -> "Terminal":
+        # Rich is slow to import, and a pipe does without it.
+        from teamrunner.cli.terminal import Terminal
+
+        return Terminal()
 
     @property
     def can_ask(self) -> bool:
@@ -78,7 +74,7 @@ class Screen:
 
     @property
     def width(self) -> int | None:
-        return self.console.width if self.is_terminal else None
+        return self.terminal.width if self.is_terminal else None
 
     def say(self, message: str, style: str = "") -> None:
         """Show one line, whatever the message holds."""
@@ -86,69 +82,15 @@ class Screen:
 
     def show(self, text: str, style: str = "") -> None:
         """Show text with its lines and spaces as they are, such as a command to paste."""
-        line = Text(harmless(text), style)
-        if not text:
-            return
-        if self._held is None:
-            self.console.print(line, soft_wrap=True)
-        else:
-            self._held.append(line)
+        if text and self._is_styled:
+            self.terminal.show(harmless(text), style)
+        elif text and sys.stderr is not None:
+            try:
+                sys.stderr.write(f"{harmless(text).expandtabs()}\n")
+                sys.stderr.flush()
+            except BrokenPipeError:
+                # Paid work should continue though nobody reads its progress.
+                silence(sys.stderr)
 
     def warn(self, message: str) -> None:
         self.say(f"warning: {in_flags(message)}", "yellow")
-
-    @contextmanager
-    def showing(self, board: RenderableType) -> Iterator[None]:
-        """Keep the board below all else, and leave its last state behind."""
-        self._board = board
-        self._start_live()
-        try:
-            yield
-        finally:
-            self._stop_live()
-            self._board = None
-            self.console.print(board)
-            self.console.line()
-
-    def redraw(self) -> None:
-        if self._live:
-            self._live.refresh()
-
-    @contextmanager
-    def held(self) -> Iterator[Console]:
-        """Give the terminal to a question. What is said meanwhile comes afterwards."""
-        self._stop_live()
-        held: list[Text] = []
-        self._held = held
-        try:
-            yield self.console
-        finally:
-            self._held = None
-            for line in held:
-                self.console.print(line, soft_wrap=True)
-            self._start_live()
-
-    def _start_live(self) -> None:
-        if self._board is not None and self._held is None:
-            self._live = Live(
-                self._board,
-                console=self.console,
-                auto_refresh=False,
-                transient=True,
-                redirect_stdout=False,
-                redirect_stderr=False,
-            )
-            self._live.start(refresh=True)
-
-    def _stop_live(self) -> None:
-        live, self._live = self._live, None
-        if live:
-            live.stop()
-
-    def _show_log(self, _logger: object, _level: str, entry: MutableMapping[str, Any]) -> NoReturn:
-        # What is logged about a run is in its events too.
-        if "run_id" not in entry:
-            message = entry.pop("event")
-            details = ", ".join(f"{name}: {value}" for name, value in entry.items())
-            self.warn(f"{message} ({details})" if details else message)
-        raise structlog.DropEvent

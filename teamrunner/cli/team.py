@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import anyio.to_thread
 import typer
@@ -17,7 +17,6 @@ from teamrunner.agents.agent import Agent
 from teamrunner.agents.definition import AgentDefinition
 from teamrunner.agents.options import checked_workspace
 from teamrunner.agents.registry import AgentRegistry
-from teamrunner.checks import CommandCheck
 from teamrunner.cli.approval import FlagApprover, checked_rules
 from teamrunner.cli.flags import NO_MODEL, flag
 from teamrunner.cli.journal import usual_files
@@ -44,8 +43,9 @@ from teamrunner.runner.spec import (
 from teamrunner.store.protocol import Store
 from teamrunner.tools.mcp import MCPServer
 from teamrunner.tools.permissions import Permissions
-from teamrunner.workspace.git import GitError, GitWorktrees, InPlace, PrivateCopies, open_repository
-from teamrunner.workspace.git.checkout import survey
+
+if TYPE_CHECKING:
+    from teamrunner.workspace.git import InPlace, Isolation
 
 # By the format of a run's settings, how the command's defaults differed from TeamConfig's.
 _CONFIG_DEFAULTS: dict[int, dict[str, Any]] = {1: {"synthesize": True}, 2: DEFAULT_CONFIG}
@@ -63,6 +63,8 @@ def team_of(settings: Settings, store: Store | None, screen: Screen) -> tuple[Te
     options: dict[str, Any] = {"store": store}
     for name, lines in ("checks", settings.check), ("final_checks", settings.final_check):
         if lines:
+            from teamrunner.checks import CommandCheck
+
             options[name] = [CommandCheck(line, network=settings.network) for line in lines]
     if settings.candidates:
         options["consensus"] = Consensus(settings.candidates)
@@ -82,9 +84,7 @@ def team_of(settings: Settings, store: Store | None, screen: Screen) -> tuple[Te
     if store:
         spec = replace(spec, hidden_files=usual_files())
         _warn_of_default_journal(spec, store, screen)
-    isolation = spec.options.get("isolation")
-    repository = str(isolation.repo) if isinstance(isolation, GitWorktrees) else None
-    return spec, replace(settings, repository=repository)
+    return spec, replace(settings, repository=_repository(spec))
 
 
 def runner_of(spec: TeamSpec, settings: Settings) -> TeamRunner:
@@ -117,13 +117,8 @@ def _from_flags(
     folder = checked_workspace(
         settings.workspace or (settings.folder if settings.worktrees else None)
     )
-    if settings.in_place:
-        options["isolation"] = InPlace()
-    elif folder and settings.worktrees:
-        base = "HEAD" if settings.base is None else settings.base
-        options["isolation"] = GitWorktrees(folder, base=base, protect=settings.protect)
-    elif folder and settings.protect:
-        options["isolation"] = PrivateCopies(folder, protect=settings.protect)
+    if isolation := _isolation(settings, folder):
+        options["isolation"] = isolation
     rules = _permissions(settings, folder, options["store"], screen)
     model, programs = settings.model or settings.usual_model, _programs(settings)
     agent = None
@@ -142,6 +137,28 @@ def _from_flags(
         definitions = _with_usable_models(_load_agents(settings.agents, screen), agent, screen)
         spec = _with_definitions(spec, definitions)
     return _with_programs(spec, programs, rules) if any(programs.values()) else spec
+
+
+def _isolation(settings: Settings, folder: Path | None) -> "InPlace | Isolation | None":
+    if not (folder or settings.in_place):
+        return None
+    from teamrunner.workspace.git import GitWorktrees, InPlace, PrivateCopies
+
+    if settings.in_place or not folder:
+        return InPlace()
+    if settings.worktrees:
+        base = "HEAD" if settings.base is None else settings.base
+        return GitWorktrees(folder, base=base, protect=settings.protect)
+    return PrivateCopies(folder, protect=settings.protect) if settings.protect else None
+
+
+def _repository(spec: TeamSpec) -> str | None:
+    """Return the folder that the team's worktrees are made of, if it has any."""
+    if (isolation := spec.options.get("isolation")) is None:
+        return None
+    from teamrunner.workspace.git import GitWorktrees
+
+    return str(isolation.repo) if isinstance(isolation, GitWorktrees) else None
 
 
 def _programs(settings: Settings) -> dict[TeamRole, list[str]]:
@@ -205,6 +222,7 @@ def _from_file(
 ) -> tuple[TeamSpec, str]:
     """Return the file's team with the typed flags laid over it, and the file's digest."""
     from teamrunner.autoteam.team_file import TeamFileReader, Worktrees, withheld
+    from teamrunner.workspace.git import PrivateCopies
 
     defaults = _CONFIG_DEFAULTS[settings.version]
     file = TeamFileReader(settings.team or "", trust=settings.trust, config=defaults)
@@ -285,7 +303,10 @@ def _permissions(
 
 def _warn_of_default_journal(spec: TeamSpec, store: Store, screen: Screen) -> None:
     """Warn if commands can reach the default journal. The run warns of its own."""
-    edited = set(map(spec.folder_of, spec.members))
+    if not any(edited := set(map(spec.folder_of, spec.members))):
+        return
+    from teamrunner.workspace.git import InPlace
+
     if not isinstance(spec.options.get("isolation"), InPlace):
         edited.discard(spec.workspace)
     journal = spec.hidden_files[0]
@@ -362,6 +383,15 @@ def with_roster(spec: TeamSpec, roster: Sequence[DesignedMember]) -> TeamSpec:
 
 async def check_can_run(spec: TeamSpec) -> None:
     """Raise `TeamConfigError` if a run could not make its copies or start its checks."""
+    from teamrunner.workspace.git import (
+        GitError,
+        GitWorktrees,
+        InPlace,
+        PrivateCopies,
+        open_repository,
+    )
+    from teamrunner.workspace.git.checkout import survey
+
     folders = set(map(spec.folder_of, spec.workers)) - {None}
     workspace = spec.workspace or (folders.pop() if len(folders) == 1 else None)
     isolation = spec.options.get("isolation")

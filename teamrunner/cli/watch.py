@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from pathlib import Path
 
 import anyio
@@ -15,7 +15,7 @@ from teamrunner.cli.screen import Screen
 from teamrunner.cli.settings import Settings, design_usage
 from teamrunner.cli.signals import cancelled_by_signals, exit_soon, run_until_signal
 from teamrunner.cli.summary import spending, write_result, write_summary
-from teamrunner.cli.view import Board, inbox_line, lines_for
+from teamrunner.cli.view import inbox_line, lines_for
 from teamrunner.core import events as ev
 from teamrunner.core.errors import FatalError, PlanError, TeamConfigError
 from teamrunner.core.result import TeamRunResult, result_of
@@ -24,8 +24,6 @@ from teamrunner.core.state import RunState
 from teamrunner.core.timeline import Timeline
 from teamrunner.runner.run import Run, TeamRun
 from teamrunner.runner.setup import RunRequest
-from teamrunner.workspace.git.command import Git, GitError
-from teamrunner.workspace.git.user_folder import branches_of
 
 _FRAME_SECONDS = 0.1
 _FILES_SHOWN = 10
@@ -113,7 +111,7 @@ class RunDisplay:
                         if self._timeline is None:
                             self._timeline = await self._catch_up(event)
                             if screen.can_redraw:
-                                stack.enter_context(screen.showing(Board(self._timeline)))
+                                stack.enter_context(self._board(self._timeline))
                                 group.start_soon(self._animate)
                             if self._queue and isinstance(events, TeamRun):
                                 group.start_soon(self._queue.serve, events)
@@ -123,10 +121,15 @@ class RunDisplay:
                         self._timeline.close()
                 group.cancel_scope.cancel()
 
+    def _board(self, timeline: Timeline) -> AbstractContextManager[None]:
+        from teamrunner.cli.board import Board
+
+        return self._screen.terminal.showing(Board(timeline))
+
     async def _animate(self) -> None:
         while True:
             await anyio.sleep(_FRAME_SECONDS)
-            self._screen.redraw()
+            self._screen.terminal.redraw()
 
     async def _catch_up(self, first: ev.Event) -> Timeline:
         """Fold what came before the first event, which for a resumed run is in the middle."""
@@ -200,6 +203,8 @@ class RunDisplay:
             self._screen.show(resume_line(self._run, state, flags), "bold")
 
     def _print_files(self, result: TeamRunResult, copies: Copies) -> None:
+        from teamrunner.workspace.git.user_folder import branches_of
+
         screen, command = self._screen, self._run.command
         if files := result.changed_files:
             more = f" and {len(files) - _FILES_SHOWN:,} more" * (len(files) > _FILES_SHOWN)
@@ -219,7 +224,7 @@ class RunDisplay:
         if commits := [task.commit for task in result.done_tasks if task.commit]:
             screen.say(f"branch {branch} has {counted(len(commits), 'commit')}")
             if repository:
-                width = min(screen.console.width, _MAX_STAT_WIDTH)
+                width = min(screen.terminal.width, _MAX_STAT_WIDTH)
                 screen.show(_diffstat(repository, commits, width), "dim")
             place = ["-C", str(repository)] if repository not in (None, self._shell_folder) else []
             merge = shlex.join(["git", *place, "merge", branch])
@@ -271,6 +276,8 @@ def _doubled_limits(state: RunState) -> Iterator[str]:
 
 def _diffstat(repository: Path, commits: list[str], width: int) -> str:
     """Return what the commits changed, or nothing if they or the repository are gone."""
+    from teamrunner.workspace.git.command import Git, GitError
+
     git = Git("git", repository)
     try:
         # The commits are in plan order, and not in the order of landing.

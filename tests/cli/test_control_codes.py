@@ -11,14 +11,15 @@ import sys
 import unicodedata
 
 import pytest
-import structlog
 
 from teamrunner import PlannedTask, TeamConfig, TeamRole
 from teamrunner import events as ev
+from teamrunner.calls.log import logger
 from teamrunner.cli.app import _status_of
+from teamrunner.cli.board import Board
 from teamrunner.cli.output import harmless
 from teamrunner.cli.screen import Screen
-from teamrunner.cli.view import Board, lines_for
+from teamrunner.cli.view import lines_for
 from teamrunner.core.roster import MemberInfo, Verification
 from teamrunner.core.tasks import CheckResult
 from teamrunner.core.timeline import Timeline
@@ -101,7 +102,7 @@ def test_every_event_as_a_board_and_as_lines(in_terminal):
         screen, progress = Screen(), Timeline(started)
         for event in events:
             progress.apply(event)
-            screen.console.print(Board(progress))
+            screen.terminal.print(Board(progress))
             for line in lines_for(event, progress):
                 screen.say(line)
 
@@ -170,7 +171,7 @@ def test_a_designed_team_and_an_agents_file(in_terminal, model, tmp_path):
 def test_what_any_package_logs(in_terminal, monkeypatch):
     def log(_):
         Screen()
-        structlog.get_logger().warning(coded("ours"), detail=coded("detail"))
+        logger(logging.WARNING).warning(coded("ours"), detail=coded("detail"))
         # With no parent, pytest's handlers do not take the record.
         forged = coded("theirs") + "\nto resume: a command of theirs"
         logging.Logger("other").error(forged, exc_info=OSError(coded("raised")))

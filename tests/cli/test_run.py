@@ -188,3 +188,47 @@ def test_what_the_budget_gave_up_on_interrupted_calls_is_shown(cli, model):
     tokens = json.loads(ran.stdout)["forfeited"]["total_tokens"]
     assert tokens > 0
     assert f"the budget also counts {tokens:,} tokens" in ran.stderr
+
+
+# Prints what is loaded when the command first connects, which is to the model.
+_AT_FIRST_REQUEST = """
+import os, sys
+def report(event, _):
+    if event == "socket.connect":
+        print(*sys.modules, flush=True)
+        os._exit(0)
+sys.addaudithook(report)
+"""
+
+
+@pytest.mark.slow
+def test_the_first_request_waits_for_no_import_that_it_can_do_without(teamrunner, monkeypatch):
+    # httpx imports Rich for a command of its own, if Click is installed.
+    before = f"{_AT_FIRST_REQUEST}sys.modules['click'] = None\n"
+    for name in "FORCE_COLOR", "TTY_COMPATIBLE":
+        monkeypatch.delenv(name, raising=False)
+    loaded = set(teamrunner("run", "Go", before=before).stdout.split())
+    assert "httpcore" in loaded
+    assert not loaded & {"filelock", "pygments", "rich", "structlog", "tree_sitter", "yaml"}
+    ours = ("autoteam", "checks", "integrations", "tools.builtin", "workspace.git")
+    assert not loaded & {f"teamrunner.{name}" for name in ours}
+
+
+@pytest.mark.slow
+def test_the_collector_works_as_usual_once_the_command_has_started(teamrunner):
+    before = """
+import atexit, gc
+usual = gc.get_threshold()
+@atexit.register
+def report():
+    many = [[] for _ in range(200_000)]
+    print(gc.isenabled(), gc.get_threshold() == usual, gc.callbacks)
+"""
+    assert teamrunner("--version", before=before).stdout.endswith("\nTrue True []\n")
+
+
+@pytest.mark.parametrize("forced", ["", "1"])
+def test_a_pipe_gets_styles_only_if_they_are_forced(cli, monkeypatch, forced):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("FORCE_COLOR", forced)
+    assert ("\x1b[" in cli("run", "Go").stderr) == bool(forced)

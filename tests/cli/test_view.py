@@ -8,7 +8,7 @@ from rich.console import Console
 
 from teamrunner import PlannedTask, TeamConfig, TeamRole, Usage
 from teamrunner import events as ev
-from teamrunner.cli.view import Board
+from teamrunner.cli.board import Board
 from teamrunner.core.roster import MemberInfo, Verification
 from teamrunner.core.tasks import CheckResult
 from teamrunner.core.timeline import Timeline
