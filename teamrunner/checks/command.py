@@ -187,7 +187,7 @@ class CheckCommand:
             return None
         return (
             f"{quote(program)} is in your folder but not in a task's copy; "
-            "with worktrees, commit it or name its folder in share"
+            "do without worktrees, commit it, or name its folder in share"
         )
 
     def _path_outside_copy(self, workspace: Path | None) -> str | None:

@@ -10,7 +10,15 @@ import anyio
 
 from teamrunner.cli.flags import RUNS_SHOWN
 from teamrunner.cli.journal import RunRef, command_line, name_of, output_file, store_flag
-from teamrunner.cli.output import Status, counted, harmless, one_line, stdout_width, write_output
+from teamrunner.cli.output import (
+    Status,
+    both_ends,
+    counted,
+    harmless,
+    one_line,
+    stdout_width,
+    write_output,
+)
 from teamrunner.cli.screen import Screen
 from teamrunner.core.errors import TeamConfigError, unknown
 from teamrunner.core.state import RunState
@@ -97,7 +105,8 @@ def diff(run: RunRef, task_id: str | None) -> Status:
     for task in tasks.values() if task_id is None else ():
         unlanded = task.history[:-1] if task.id in state.landed else task.history
         if any(attempt.diff for attempt in unlanded) or (branches and task.id in branches.tips):
-            screen.show(f"work that did not land: {run.command('diff', task.id)}", "dim")
+            what = "earlier attempts" if task.id in state.landed else "work that did not land"
+            screen.show(f"{what}: {run.command('diff', task.id)}", "dim")
     return Status.DONE
 
 
@@ -145,7 +154,7 @@ def _outcome(attempt: Attempt) -> str:
     if attempt.verdict and attempt.verdict.approved:
         return "approved"
     if attempt.verdict:
-        return f"rejected: {one_line(attempt.verdict.feedback, _MAX_REASON_CHARS)}"
+        return f"rejected: {both_ends(attempt.verdict.feedback, _MAX_REASON_CHARS)}"
     if attempt.blocked:
         return f"blocked: {one_line(attempt.error or '', _MAX_REASON_CHARS)}"
     return (

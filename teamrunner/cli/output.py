@@ -26,7 +26,8 @@ _FLAGS = {
     r"^max_cost_usd (.*), or None": r"--max-cost \1",
     r"^model (?=must|is empty|has)": "--model ",
     r"^the workspace\b": "--workspace",
-    r"give it with price=Price\(.*": "use --max-total-tokens in place of --max-cost",
+    r"give it with price=Price\(.*": "give it in a team file, or cap with --max-total-tokens",
+    r"(?<=name its folder )in share": "under worktrees.share in a team file",
     r"\b(another|a new) run_id\b": r"\1 --run-id",
     r"^run_id\b": "--run-id",
     r"^extra_body\b": "--extra-body",
@@ -126,6 +127,13 @@ def verbatim(line: str) -> str:
 def one_line(text: str, limit: int = 1_000) -> str:
     line = harmless(" ".join(text[:limit].split()))
     return f"{line}..." if len(text) > limit else line
+
+
+def both_ends(text: str, limit: int) -> str:
+    """Cut the middle out of a text such as a check's output, which says the most at its end."""
+    if len(text) <= limit:
+        return one_line(text, limit)
+    return f"{one_line(text, limit // 3)} {one_line(text[limit // 3 - limit :], limit)}"
 
 
 def readable(arguments: str) -> str:

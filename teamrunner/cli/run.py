@@ -83,8 +83,10 @@ def resume(stored: RunState, typed: Typed, run: RunRef) -> Status:
     first = Settings.stored(run.run_id, started.metadata)
     display = RunDisplay(run, screen, as_json="as_json" in typed)
     if not (stored.can_resume or message):
-        screen.show(f"run {run.run_id} has ended already; {follow_up_line(run, stored)}", "dim")
-        return display.print_result(result_of(stored), stored)
+        result = result_of(stored)
+        more = f"; {follow_up_line(run, stored)}" * result.success
+        screen.show(f"run {run.run_id} has ended already{more}", "dim")
+        return display.print_result(result, stored)
 
     if first.workspace and (copies := started.verification.copies):
         # An earlier resume may have moved it.
@@ -94,9 +96,7 @@ def resume(stored: RunState, typed: Typed, run: RunRef) -> Status:
         # What has been put to a person is not refused for them, for want of a terminal.
         settings = replace(settings, ask_later=True)
     display.changed_flags = list(settings.changes(first, typed))
-    # Checks with no workspace run in the current folder, and a team file may name paths in it.
-    needs_folder = first.team or first.check or first.final_check or first.worktrees
-    if needs_folder and not settings.workspace and not os.path.isdir(first.folder):
+    if settings.needs_folder and not os.path.isdir(first.folder):
         raise TeamConfigError(f"the run began in {first.folder}, which is gone; put it back")
     with chdir(first.folder if os.path.isdir(first.folder) else os.curdir):
         spec, _ = team_of(settings, run.store, screen)

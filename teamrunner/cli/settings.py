@@ -149,10 +149,18 @@ class Settings(TeamFlags):
                     yield from (flag(name), each)
 
     def conflicts(self, stored: "Settings") -> list[str]:
-        """Return the flags that differ, of those that cannot change."""
+        """Name what differs, of all that cannot change."""
         # The same id in another folder is more likely a clash of names than a move.
         fixed = (name for name in TEAM_FLAGS if name not in _CHANGEABLE or name == "workspace")
-        return [flag(name) for name in fixed if getattr(self, name) != getattr(stored, name)]
+        flags = [flag(name) for name in fixed if getattr(self, name) != getattr(stored, name)]
+        moved = stored.needs_folder and self.folder != stored.folder
+        return flags + [f"current folder ({stored.folder})"] * moved
+
+    @property
+    def needs_folder(self) -> bool:
+        """Whether the folder that the run began in stands in for a workspace."""
+        users = self.team, self.worktrees, self.check, self.final_check, self.lead, self.reviewer
+        return not self.workspace and any(users)
 
 
 def design_usage(metadata: Mapping[str, Any]) -> Usage:

@@ -51,7 +51,9 @@ def write_summary(result: TeamRunResult, state: RunState, screen: Screen) -> Non
         screen.say(f"not done{tally}: {_reason(result, state)}", style)
     screen.say(spending(result.usage), "dim")
     if amount := reserved(result.forfeited):
-        screen.say(f"the budget also counts {amount}, for calls that ended uncounted", "yellow")
+        screen.say(
+            f"the budget also counts {amount}, as the most that broken-off calls cost", "yellow"
+        )
 
 
 def skipped_checks(state: RunState) -> list[str]:
@@ -149,7 +151,7 @@ def _reason(result: TeamRunResult, state: RunState) -> str:
             too = f", and so {listed(behind)} could not start" if behind else ""
             return f"{listed(state.board.blocked)} cannot be done as it stands{too}"
         case "max_rounds" if result.rejected_tasks:
-            advice = "raise --max-rounds, or choose a stronger --model"
+            advice = "a new run can have more --max-rounds, or a stronger --model"
             if "changes_tests" in (result.rejected_tasks[0].feedback or ""):
                 advice = "if those files are meant to change, say so in the goal"
             return f"{_did_not_pass(result.rejected_tasks)}; {advice}"

@@ -1,6 +1,6 @@
 """A run's progress in words: a plain line for each step."""
 
-from teamrunner.cli.output import counted, in_flags, one_line
+from teamrunner.cli.output import both_ends, counted, in_flags, one_line
 from teamrunner.core import events as ev
 from teamrunner.core.stages import Purpose
 from teamrunner.core.state import RunState
@@ -128,7 +128,7 @@ def _step(event: ev.Event, state: RunState) -> str | None:
         case ev.TaskBounced():
             return f"could not land, and gets a redo: {_short(event.reason)}"
         case ev.TaskRejected():
-            return f"rejected: {_short(event.feedback)}"
+            return f"rejected: {both_ends(event.feedback, _MAX_LINE_CHARS)}"
     return None
 
 

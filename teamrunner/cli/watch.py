@@ -192,8 +192,9 @@ class RunDisplay:
         self._offer_resume(state)
         if result.stop_reason == "waiting" and not state.is_cancelled:
             return Status.WAITING
-        if result.stop_reason == "blocked":
+        if result.stop_reason == "blocked" or not (result.success or state.can_resume):
             self._screen.show(follow_up_line(self._run, state), "bold")
+        if result.stop_reason == "blocked":
             return Status.BLOCKED
         return Status.DONE if result.success else Status.NOT_DONE
 
@@ -221,16 +222,18 @@ class RunDisplay:
     def _print_branches(self, branch: str, result: TeamRunResult, state: RunState) -> None:
         settings, screen = settings_of(state), self._screen
         repository = Path(settings.repository) if settings and settings.repository else None
-        if commits := [task.commit for task in result.done_tasks if task.commit]:
-            screen.say(f"branch {branch} has {counted(len(commits), 'commit')}")
-            if repository:
-                width = min(screen.terminal.width, _MAX_STAT_WIDTH)
-                screen.show(_diffstat(repository, commits, width), "dim")
+        commits = sum(bool(task.commit) for task in result.done_tasks)
+        width = min(screen.terminal.width, _MAX_STAT_WIDTH)
+        if not commits:
+            screen.say(f"no change has landed on the branch {branch}")
+        elif (stat := _diffstat(repository, branch, width) if repository else "") is None:
+            screen.say(f"its work landed on the branch {branch}, which is gone")
+        else:
+            screen.say(f"branch {branch} has {counted(commits, 'commit')}")
+            screen.show(stat, "dim")
             place = ["-C", str(repository)] if repository not in (None, self._shell_folder) else []
             merge = shlex.join(["git", *place, "merge", branch])
             screen.show(f"to merge it{'' if result.success else ' as it is'}: {merge}", "bold")
-        else:
-            screen.say(f"no change has landed on the branch {branch}")
         for task in state.board.tasks.values():
             if task.branch not in (None, branch):
                 screen.say(f"unlanded work on {task.id} is on the branch {task.branch}", "yellow")
@@ -246,7 +249,7 @@ def resume_line(run: RunRef, state: RunState, flags: Sequence[str] = ()) -> str:
     """Say how to resume a run: with these flags, and any others that it needs."""
     if (settings := settings_of(state)) is None:
         return "to resume it, call `resume` in the Python program that started it"
-    options = [*flags, *_doubled_limits(state)]
+    options = [*flags, *doubled_limits(state)]
     if settings.url_withheld and not {"--base-url", "--model"} & set(flags):
         options += ["--base-url", "URL"]
     return f"to resume: {run.command('resume', options=options)}"
@@ -264,7 +267,7 @@ def settings_of(state: RunState) -> Settings | None:
     return None
 
 
-def _doubled_limits(state: RunState) -> Iterator[str]:
+def doubled_limits(state: RunState) -> Iterator[str]:
     """Yield flags that double the limits of a run that stopped for its budget."""
     if state.budget and state.ended and state.ended.stop_reason == "budget":
         design = design_usage(state.started.metadata)
@@ -274,15 +277,13 @@ def _doubled_limits(state: RunState) -> Iterator[str]:
             yield from ("--max-total-tokens", str(2 * (tokens + design.total_tokens)))
 
 
-def _diffstat(repository: Path, commits: list[str], width: int) -> str:
-    """Return what the commits changed, or nothing if they or the repository are gone."""
+def _diffstat(repository: Path, branch: str, width: int) -> str | None:
+    """Return what a merge of the branch would bring, if git can say, or `None` if it is gone."""
     from teamrunner.workspace.git.command import Git, GitError
 
-    git = Git("git", repository)
+    git, ref = Git("git", repository), f"refs/heads/{branch}"
+    options = ("--no-ext-diff", "--no-textconv", f"--stat={width}", f"--stat-count={_FILES_SHOWN}")
     try:
-        # The commits are in plan order, and not in the order of landing.
-        first, last = (git("merge-base", how, *commits) for how in ("--octopus", "--independent"))
-        options = ("--no-ext-diff", "--no-textconv", f"--stat={width}")
-        return git("diff", *options, f"--stat-count={_FILES_SHOWN}", f"{first}^", last, "--")
+        return git("diff", *options, f"HEAD...{ref}", "--") if git("for-each-ref", ref) else None
     except GitError:
         return ""

@@ -128,6 +128,21 @@ def test_an_id_is_not_used_for_another_command(cli, model, stopped, arguments, o
     assert f"began with another {other}; choose a new --run-id" in ran.stderr
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [["--worktrees"], ["--check", "true"], []])
+def test_an_id_is_not_used_in_another_folder_if_the_folder_matters(
+    cli, go_elsewhere, request, monkeypatch, flags
+):
+    if "--worktrees" in flags:
+        monkeypatch.chdir(request.getfixturevalue("repo"))
+    assert cli("run", "Go", "--run-id", "job", *flags).returncode == 0
+    go_elsewhere()
+    ran = cli("run", "Go", "--run-id", "job", *flags)
+    assert (ran.returncode, "another current folder" in ran.stderr) == (
+        (2, True) if flags else (0, False)
+    )
+
+
 def test_no_key_is_stored(cli, model, stopped, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-secret-0123456789")
     url = f"{model.server.url}?key=secret-in-url"

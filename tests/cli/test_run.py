@@ -46,9 +46,10 @@ def test_a_run_that_is_not_done_says_why_and_marks_what_was_rejected(cli, model)
         1,
         "did alpha job\n\n[rejected: task-2]\ndid beta job\n",
     )
-    assert ran.stderr.splitlines()[-2].startswith(
-        'not done (1 of 2 tasks done): "task-2" did not pass in 2 attempts (too short); raise --max'
+    assert ran.stderr.splitlines()[-3].startswith(
+        'not done (1 of 2 tasks done): "task-2" did not pass in 2 attempts (too short); a new run'
     )
+    assert cli(*ran.after("to ask for more")[1:3]).stderr.count("to ask for more") == 1
 
 
 def test_a_lead_with_no_plan_is_not_done_and_its_cost_is_shown(cli, model):
@@ -84,7 +85,7 @@ def test_a_refused_key_is_a_wrong_setup(cli, model):
         (["Go", "--allow", "bash(ls"], "--allow: the permission rule"),
         (["Go", "--allow", "bsh"], 'did you mean "bash"?'),
         (["Go", "--max-cost", "nan"], "--max-cost must be dollars above 0, not nan"),
-        (["Go", "--max-cost", "1"], "use --max-total-tokens"),
+        (["Go", "--max-cost", "1"], "cap with --max-total-tokens"),
         (["Go", "--check", " "], "the command of --check or --final-check is empty"),
         (["Go", "--final-check", "no-such-program"], 'no program "no-such-program"'),
         (["Go", "--worktrees"], "git"),

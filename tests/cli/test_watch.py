@@ -1,12 +1,13 @@
 """What is shown of a run's checks and branches."""
 
 import json
+import re
 import subprocess
 
 import pytest
 
 from tests.support.model_server import Failure
-from tests.support.repositories import fingerprint
+from tests.support.repositories import fingerprint, git
 
 
 @pytest.mark.slow
@@ -29,9 +30,12 @@ def test_a_run_ends_with_its_branch_what_changed_and_a_command_that_merges_it(cl
         " b.txt | 1 +",
         " 2 files changed, 2 insertions(+)",
     ]
+    assert cli("show", "job").stderr.splitlines()[-5:] == lines[-5:]
     subprocess.run(lines[-1].removeprefix("to merge it: "), shell=True, check=True)
     assert (repo / "b.txt").read_text() == "two\n"
-    assert cli("show", "job").stderr.splitlines()[-5:] == lines[-5:]
+    assert "files changed" not in cli("show", "job").stderr
+    git(repo, "branch", "-d", "teamrunner/job")
+    assert cli("show", "job").stderr.endswith("on the branch teamrunner/job, which is gone\n")
 
 
 @pytest.mark.slow
@@ -61,7 +65,7 @@ def test_a_failed_check_is_shown_with_the_branch_of_its_unlanded_work(cli, repo)
     ran = cli("run", "Go", *flags, "--max-replans", "0", "--check", check)
     assert ran.returncode == 1
     assert "failed with exit status 3\n  | no  b\n  | please\nnot done (1 of 2" in ran.stderr
-    assert ran.stderr.endswith("on task-2 is on the branch teamrunner-work/job/task-2\n")
+    assert "on task-2 is on the branch teamrunner-work/job/task-2\n" in ran.stderr
     assert ran.after("to merge it as it is")[-1] == "teamrunner/job"
     assert "to resume" not in ran.stderr
 
@@ -83,7 +87,7 @@ def test_a_failed_final_check_is_shown_and_gets_the_output(cli):
         1,
         "[not done: a final check failed]\nthe final answer\n",
     )
-    assert ran.stderr.splitlines()[-4:-1] == [
+    assert ran.stderr.splitlines()[-5:-2] == [
         "final check: `cat; false` failed with exit status 1",
         "  | the final answer",
         'not done (2 of 2 tasks done): the final check "cat; false" failed',
@@ -96,3 +100,4 @@ def test_of_a_long_output_the_terminal_gets_little_and_the_result_all(cli):
     ran = cli("run", "Go", *flags, "--check", "(seq 20000; exit 1) | cat")
     assert (len(ran.stderr) < 20_000, "  | 20000\n" in ran.stderr) == (True, True)
     assert r"\n10000\n" in ran.stdout
+    assert re.search(r"rejected: .*failed.* 20000 ", ran.stderr)

@@ -24,7 +24,7 @@ from teamrunner import (
     load_team,
 )
 from teamrunner import events as ev
-from teamrunner.cli import view
+from teamrunner.cli import board
 from teamrunner.cli.flags import EXAMPLE_MODEL as MODEL
 from teamrunner.core.roster import MemberInfo
 from teamrunner.core.timeline import Timeline
@@ -118,7 +118,7 @@ def test_the_diagram_of_a_tasks_states(shown):
 
 @shows("cli.md", "Write the migration guide")
 def test_the_live_board(shown, monkeypatch):
-    monkeypatch.setattr(view, "time", SimpleNamespace(time=lambda: 5, monotonic=lambda: 0.25))
+    monkeypatch.setattr(board, "time", SimpleNamespace(time=lambda: 5, monotonic=lambda: 0.25))
     seats = (MemberInfo("worker", TeamRole.WORKER, 4), MemberInfo("reviewer", TeamRole.REVIEWER, 4))
     goal, *rows = shown.splitlines()
     progress = Timeline(ev.RunStarted(goal, "team", TeamConfig(), seats, (), None, {}))
@@ -139,7 +139,7 @@ def test_the_live_board(shown, monkeypatch):
     ):
         progress.apply(event)
     console = Console(file=io.StringIO(), width=80, height=24)
-    console.print(view.Board(progress))
+    console.print(board.Board(progress))
     assert console.file.getvalue() == shown
 
 

@@ -20,7 +20,13 @@ from teamrunner.cli.report.patches import between
 from teamrunner.cli.settings import design_usage
 from teamrunner.cli.summary import failed_check, reserved, skipped_checks, spending
 from teamrunner.cli.view import said
-from teamrunner.cli.watch import can_resume_here, follow_up_line, resume_line, settings_of
+from teamrunner.cli.watch import (
+    can_resume_here,
+    doubled_limits,
+    follow_up_line,
+    resume_line,
+    settings_of,
+)
 from teamrunner.core import events as ev
 from teamrunner.core.assurance import MEANINGS
 from teamrunner.core.budget import Budget
@@ -81,6 +87,7 @@ def facts_of(
     usages = [event.usage for event in reports]
     members = _members(events, timeline.spans, reports)
     label, headline = _headline(timeline)
+    stopped = not timeline.live and label != "Waiting"
     return {
         "id": state.started.run_id,
         "team": state.started.team,
@@ -104,8 +111,9 @@ def facts_of(
         "can": {
             "tell": state.can_resume and not state.is_cancelled,
             "cancel": not (state.is_over or state.is_cancelled),
-            "resume": not timeline.live and label != "Waiting" and can_resume_here(state),
-            "followUp": not timeline.live and label != "Waiting" and bool(settings_of(state)),
+            # The page cannot raise a budget.
+            "resume": stopped and can_resume_here(state) and not any(doubled_limits(state)),
+            "followUp": stopped and bool(settings_of(state)),
         },
         "warnings": list(dict.fromkeys(e.message for e in events if isinstance(e, ev.Notice))),
         "inbox": list(_inbox([*events, *unread])),

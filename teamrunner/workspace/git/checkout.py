@@ -93,10 +93,9 @@ def survey(root: Path, share: Sequence[str]) -> Checkout:
     try:
         repository = _Repository(find_git(root))
     except GitError as error:
-        raise TeamConfigError(
-            f"{root} is not in a git checkout that can be used; "
-            f"for a new project, run `git init` there and commit your files ({error})"
-        ) from None
+        is_new = not any((folder / ".git").exists() for folder in (root, *root.parents))
+        why = "for a new project, run `git init` there and commit your files" if is_new else error
+        raise TeamConfigError(f"{root} is not in a git checkout that can be used; {why}") from None
     git, top, prefix = repository.git, repository.top, repository.prefix
     shared = tuple(prefix + path for path in share)
     dirty = bool(git("status", "--porcelain", "-unormal", "--ignore-submodules=dirty", limit=100))

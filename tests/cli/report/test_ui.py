@@ -107,6 +107,14 @@ def test_a_question_of_a_python_program_is_answered_by_keyboard_on_a_phone(page,
     assert aside(anyio.run, store.unread, "job")[0].message.answer == "red"
 
 
+def test_a_run_with_no_budget_left_offers_the_command_and_no_button(page, ui, teamrunner):
+    teamrunner("run", "Do both jobs", "--store", "runs.db", "--max-total-tokens", "1")
+    page.goto(ui)
+    page.get_by_role("link", name="Do both jobs").click()
+    page.get_by_text("--max-total-tokens 2").wait_for()
+    assert not page.get_by_role("button", name="Resume here").count()
+
+
 def test_a_second_click_does_not_approve_the_next_question(page, ui, tmp_path):
     async def pays(prompt):
         call = current_call()

@@ -52,6 +52,8 @@ async def test_a_wrong_setting_is_refused_with_nothing_changed(repo, options, me
 async def test_a_folder_that_is_no_usable_checkout_is_refused(tmp_path, repo, monkeypatch):
     await refused(GitWorktrees(tmp_path / "missing"), "is not a folder")
     await refused(GitWorktrees(tmp_path / "home"), "git init")
+    put(tmp_path, {"broken/.git": "gitdir: gone"})
+    await refused(GitWorktrees(tmp_path / "broken"), "used; .*not a git repository")
     git(tmp_path, "init", "-q", "empty")
     await refused(GitWorktrees(tmp_path / "empty"), "has no commits")
     put(repo, {"new/file": ""})
