@@ -186,7 +186,8 @@ class Database:
     def identity(self, suffix: str = "") -> tuple[int, int] | None:
         """Say which file has the journal's name now or, with a suffix, that of a companion."""
         try:
-            status = self._beside(suffix).stat()
+            # Each commit asks three times, and a `Path` takes longer to make than this does.
+            status = os.stat(f"{self._path}{suffix}")
         except (FileNotFoundError, NotADirectoryError):
             return None
         return (status.st_dev, status.st_ino) if suffix or status.st_size else None

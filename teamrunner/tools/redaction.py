@@ -102,6 +102,8 @@ class Mask:
 
 
 def _found_in(text: str, secrets: Iterable[str]) -> list[str]:
+    if len(text) < MIN_SECRET_CHARS:
+        return []
     return [
         spelling
         for secret in tuple(secrets)

@@ -31,6 +31,7 @@ from teamrunner.llm.wire.errors import read_error
 # Reasons for which a server gave up a reply.
 _FAILURES = ("error", "network_error", "insufficient_system_resource", "abort")
 _CALL_OVERHEAD_CHARS = 100
+_BARE = frozenset({"index", "type", "function"})
 # What Gemini takes in place of its signature, on a call that another model made.
 _UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 
@@ -88,29 +89,35 @@ class _ChatReader(Reader):
         return text
 
     def _take_others(self, delta: Json, whole: bool) -> str:
+        for place, fragment in enumerate(fragments := delta.get("tool_calls") or ()):
+            self._take_call(fragment, place if whole else fragment.get("index"))
+        if fragments and len(delta) == 1:
+            return ""
         for name in ("reasoning_content", "reasoning"):
             if isinstance(piece := delta.get(name), str):
                 self._reasoning.setdefault(name, []).append(self.keep(piece))
         for detail in delta.get("reasoning_details") or ():
             self.keep(str(detail))
             self._details.append(dict(detail))
-        for place, fragment in enumerate(delta.get("tool_calls") or ()):
-            self._take_call(fragment, place if whole else fragment.get("index"))
         refused = self.keep(delta.get("refusal"))
         self._refused |= bool(refused)
         return refused
 
     def _take_call(self, fragment: Json, index: Any) -> None:
         function = fragment.get("function") or {}
+        call, arguments = self._call_at.get(index), function.get("arguments")
+        # Nearly every fragment is only an index and a piece of the arguments.
+        if call and type(arguments) is str and len(function) == 1 and fragment.keys() <= _BARE:
+            call.arguments.append(arguments)
+            self.size += len(arguments)
+            return
         call_id, name = self.keep(fragment.get("id")), self.keep(function.get("name"))
-        call = self._call_at.get(index)
         # Gemini omits or repeats the index, and may send no id: then a second name is a new call.
         if call is None or (call_id != call.id if call_id else name and call.name and not call.id):
             call = self._call_at[index] = _Call(call_id)
             self._calls.append(call)
             self.size += _CALL_OVERHEAD_CHARS
         call.name = call.name or name
-        arguments = function.get("arguments")
         if isinstance(arguments, dict):
             arguments = json.dumps(arguments)
         call.arguments.append(self.keep(arguments))

@@ -4,10 +4,14 @@ httpx-sse (0.4.3) has no such limit: it holds a line that never ends until memor
 refuses a stream of another content type, and takes over twice the processor time for each event.
 """
 
+import re
+
 from teamrunner.llm.wire.errors import Fault, Kind
 
 # One event may repeat the whole reply, as the last one of a Responses stream does.
 MAX_EVENT_BYTES = 20_000_000
+_CR = ord("\r")
+_WHOLE_EVENT = re.compile(rb"^(?:event:.*\n)?data:(.*)\n\n", re.MULTILINE)
 
 
 class EventSplitter:
@@ -24,15 +28,18 @@ class EventSplitter:
         if not chunk:
             return []
         if self._after_cr:
-            chunk = chunk.removeprefix(b"\n")
-        self._after_cr = chunk.endswith(b"\r")
-        # On bytes this breaks at CR and LF only. On text it would also break at U+2028.
-        lines = chunk.splitlines()
-        if _is_one_event(lines) and chunk.endswith(b"\n") and not (self._line or self._data):
-            # Nearly every chunk is one whole event, and this is the hottest path of a call.
-            check_size(len(chunk))
-            return [event] if (event := lines[-2][5:].strip()) else []
-        rest = lines.pop() if lines and not chunk.endswith((b"\n", b"\r")) else b""
+            chunk, self._after_cr = chunk.removeprefix(b"\n"), False
+        if _CR in chunk:
+            self._after_cr = chunk.endswith(b"\r")
+            chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        if not (self._line or self._data) and len(chunk) <= MAX_EVENT_BYTES:
+            # Nearly every chunk is whole events of one line, and this is a call's hottest path.
+            if (one := _WHOLE_EVENT.match(chunk)) and one.end() == len(chunk):
+                return [event] if (event := one[1].strip()) else []
+            parts = _WHOLE_EVENT.split(chunk)
+            if not any(parts[::2]):
+                return list(filter(None, map(bytes.strip, parts[1::2])))
+        *lines, rest = chunk.split(b"\n")
         if lines and self._line:
             lines[0] = bytes(self._line) + lines[0]
             self._line.clear()
@@ -50,11 +57,6 @@ class EventSplitter:
                 data.clear()
         check_size(len(data) + len(self._line))
         return events
-
-
-def _is_one_event(lines: list[bytes]) -> bool:
-    named = len(lines) == 3 and lines[0].startswith(b"event:")
-    return (named or len(lines) == 2) and not lines[-1] and lines[-2].startswith(b"data:")
 
 
 def check_size(size: int) -> None:
