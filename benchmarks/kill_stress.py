@@ -225,10 +225,9 @@ class Round:
         self.sent.append(Sent(run, int(life), time.time(), self.cap, request))
         return model(request)
 
-    async def play(self, most_kills):
-        phases = [*PHASES, *self.rng.sample(list(PHASES)[2:], KILLS_A_ROUND - len(PHASES))]
+    async def play(self, phases):
         # Each is a phase, and how many of its events are still to pass.
-        self.due = [[name, self.rng.randint(0, PHASES[name][1])] for name in phases[:most_kills]]
+        self.due = [[name, self.rng.randint(0, PHASES[name][1])] for name in phases]
         await self.raise_cap()
         with ModelServer(self.model) as server, anyio.fail_after(600):
             async with anyio.create_task_group() as group:
@@ -364,12 +363,12 @@ def check_candidates(result):
     return {"attempts that two candidates agreed on": len(comparisons)}
 
 
-async def one_round(folder, address, seed, most_kills):
+async def one_round(folder, address, seed, phases):
     repos = {
         run: repositories.make_repository(folder / run, {"shared": "by-nobody"}) for run in RUNS
     }
     checkouts = {run: repositories.fingerprint(repo) for run, repo in repos.items()}
-    await (played := Round(folder, address, seed)).play(most_kills)
+    await (played := Round(folder, address, seed)).play(phases)
     tally = Counter(f"kills in {phase}" for phase in played.killed.values())
     tally.update(kills=len(played.killed), runs=len(RUNS))
     tally.update({"leases that a living replica lost": len(played.lost_leases)})
@@ -397,22 +396,28 @@ async def keep_events(address):
 
 async def all_rounds(server, kills, first_seed):
     async def play():
-        nonlocal left
-        while left:
-            seed, most = next(seeds), min(left, KILLS_A_ROUND)
-            left -= most
+        while due:
+            seed, phases = next(seeds), due[:KILLS_A_ROUND]
+            del due[:KILLS_A_ROUND]
             with tempfile.TemporaryDirectory() as folder:
                 address = server.new_database() if server else f"{folder}/runs.db"
                 try:
-                    counts = await one_round(Path(folder), address, seed, most)
+                    counts = await one_round(Path(folder), address, seed, phases)
                 except Exception as error:
                     kept = await keep_events(address)
-                    error.add_note(f"in the round with --seed {seed} --kills {most}; see {kept}")
+                    error.add_note(
+                        f"in the round with seed {seed} and kills in {phases}; see {kept}"
+                    )
                     raise
-            left += most - counts["kills"]
+            # A kill whose moment never came is left to another round.
+            made = Counter({phase: counts[f"kills in {phase}"] for phase in phases})
+            due.extend((Counter(phases) - made).elements())
             tally.update(counts)
 
-    tally, left, seeds = Counter(), kills, count(first_seed)
+    tally, seeds, rng, due = Counter(), count(first_seed), random.Random(first_seed), []
+    while len(due) < kills:
+        due += [*PHASES, *rng.sample(list(PHASES)[2:], KILLS_A_ROUND - len(PHASES))]
+    del due[kills:]
     async with anyio.create_task_group() as group:
         for _ in range(ROUNDS_AT_ONCE):
             group.start_soon(play)
