@@ -4,6 +4,7 @@ import os
 import secrets
 from contextlib import chdir, suppress
 from dataclasses import asdict, replace
+from pathlib import Path
 
 import anyio
 
@@ -79,16 +80,20 @@ def _start(goal: str, settings: Settings, typed: Typed, run: RunRef) -> Status:
 def resume(stored: RunState, typed: Typed, run: RunRef) -> Status:
     """Resume a stored run, with any message, or else print the result of one that has ended."""
     message = text_of("the message", typed["message"]) if "message" in typed else None
-    started, screen = stored.started, Screen()
+    started, copies, screen = stored.started, stored.started.verification.copies, Screen()
     first = Settings.stored(run.run_id, started.metadata)
     display = RunDisplay(run, screen, as_json="as_json" in typed)
     if not (stored.can_resume or message):
+        if copies:
+            from teamrunner.workspace.git.user_folder import refuse_if_undone
+
+            refuse_if_undone(Path(copies.folder), copies.key)
         result = result_of(stored)
         more = f"; {follow_up_line(run, stored)}" * result.success
         screen.show(f"run {run.run_id} has ended already{more}", "dim")
         return display.print_result(result, stored)
 
-    if first.workspace and (copies := started.verification.copies):
+    if first.workspace and copies:
         # An earlier resume may have moved it.
         first = replace(first, workspace=copies.folder)
     settings = first.changed(typed)

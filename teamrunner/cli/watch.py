@@ -204,10 +204,12 @@ class RunDisplay:
             self._screen.show(resume_line(self._run, state, flags), "bold")
 
     def _print_files(self, result: TeamRunResult, copies: Copies) -> None:
-        from teamrunner.workspace.git.user_folder import branches_of
+        from teamrunner.workspace.git.user_folder import branches_of, is_undone
 
         screen, command = self._screen, self._run.command
-        if files := result.changed_files:
+        if (branches := branches_of(copies)) and is_undone(Path(copies.folder), copies.key):
+            screen.say("the run was undone, and its changes taken back", "yellow")
+        elif files := result.changed_files:
             more = f" and {len(files) - _FILES_SHOWN:,} more" * (len(files) > _FILES_SHOWN)
             screen.say(
                 f"changed {counted(len(files), 'file')}: {', '.join(files[:_FILES_SHOWN])}{more}"
@@ -216,7 +218,7 @@ class RunDisplay:
             screen.show(f"to take them back: {command('undo')}", "dim")
         else:
             screen.say("no file was changed", "dim")
-        for task_id in branches.tips if (branches := branches_of(copies)) else ():
+        for task_id in branches.tips if branches else ():
             screen.show(f"work that did not land: {command('diff', task_id)}", "yellow")
 
     def _print_branches(self, branch: str, result: TeamRunResult, state: RunState) -> None:

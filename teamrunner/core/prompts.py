@@ -574,9 +574,10 @@ def _calls_made(task: TeamTask, replaced: Sequence[TeamTask], tools: Collection[
 
     It is shown no output of a tool that it may not use, nor of files, which may have changed.
     """
-    # What a replaced task did to files is gone with its copy.
+    # What a replaced task did to files is gone with its copy, or else is there to be read.
+    on_files = {*BUILT_IN} - {"bash"}
     attempts = [
-        replace(each, tool_calls=tuple(use for use in each.tool_calls if use.tool not in BUILT_IN))
+        replace(each, tool_calls=tuple(use for use in each.tool_calls if use.tool not in on_files))
         for old in replaced
         for each in old.history
     ]
@@ -585,7 +586,8 @@ def _calls_made(task: TeamTask, replaced: Sequence[TeamTask], tools: Collection[
         return []
     return [
         "These tool calls were made for this work already, and nothing has undone their effects "
-        "outside the project. Use what they returned, and repeat one only if it must happen again.",
+        "outside the project. Use any output that is shown, and repeat such an effect only if it "
+        "must happen again. Read files and run tests anew, as you need.",
         _without_repeats(calls),
     ]
 

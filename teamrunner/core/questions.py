@@ -66,20 +66,21 @@ class AskedQuestion:
 
 
 class ToolVerdicts:
-    """The latest verdict on each tool call, since a retry may ask for the same one again."""
+    """Whether each tool call was ever approved, since a retry may ask for the same one again."""
 
     def __init__(self) -> None:
-        self._latest: dict[str, AskedQuestion] = {}
+        self._approved: dict[str, bool] = {}
 
-    def add(self, asked: AskedQuestion) -> None:
-        self._latest[_tool_call_of(asked.question)] = asked
+    def add(self, question: Question, verdict: Verdict) -> None:
+        call = _tool_call_of(question)
+        self._approved[call] = verdict.approved or self._approved.get(call, False)
 
-    def noted_in(self, question: Question, call: str) -> Question:
-        """Return the question with a word on what was said when another call asked the same."""
-        earlier = self._latest.get(_tool_call_of(question)) if question.kind == "tool" else None
-        if not (earlier and isinstance(earlier.answer, Verdict)) or earlier.call == call:
+    def noted_in(self, question: Question) -> Question:
+        """Return the question with a word on what was said when the same was asked before."""
+        approved = self._approved.get(_tool_call_of(question)) if question.kind == "tool" else None
+        if approved is None:
             return question
-        said = "approved, and may have run" if earlier.answer.approved else "refused"
+        said = "approved, and may have run" if approved else "refused"
         return replace(question, text=f"{question.text} Earlier, this same call was {said}.")
 
 

@@ -285,7 +285,7 @@ class Scheduler:
         match event:
             case ev.QuestionAsked(question=question):
                 if question.id not in state.questions:
-                    event.question = state.tool_verdicts.noted_in(question, request.id)
+                    event.question = state.tool_verdicts.noted_in(question)
                     self._record(event, request)
                 self._askers[question.id] = request
                 self._hand_over(question.id)

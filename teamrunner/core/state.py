@@ -606,7 +606,7 @@ class RunState:
         if isinstance(answer := event.answer, str):
             self._text_answers.setdefault(asked.task_id, []).append(asked)
         elif asked.question.kind == "tool":
-            self.tool_verdicts.add(asked)
+            self.tool_verdicts.add(asked.question, answer)
         elif asked.is_about_the_plan and answer.approved and answer.feedback:
             # "Yes, but" goes to no lead, so it is for those who do the work.
             self.guidance.append(ev.GuidanceGiven(answer.feedback, seq=event.seq))

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 
 import anyio
-from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
+from anyio.lowlevel import checkpoint
 
 from teamrunner.calls.task_group import Bell, plain_task_group
 from teamrunner.core.events import Event, TextDelta
@@ -16,7 +16,6 @@ DROP_DELTAS_AT = 1_000
 HOLD_CALLS_AT = 2_000
 # Once a run is cancelled, a callback that takes this long over one event gets no more.
 PATIENCE_SECONDS = 5.0
-_EVENTS_A_TURN = 16
 
 
 class Feed:
@@ -28,7 +27,6 @@ class Feed:
         self._filled = Bell()
         self._drained = Bell()
         self._starved = False
-        self._taken = 0
 
     def put(self, events: Iterable[Event]) -> None:
         if self._closed:
@@ -93,12 +91,7 @@ class Feed:
         return self
 
     async def __anext__(self) -> Event:
-        # A turn of the event loop costs more than an event does, so a backlog takes fewer.
-        self._taken += 1
-        if self._events and self._taken % _EVENTS_A_TURN:
-            await checkpoint_if_cancelled()
-        elif self._events or self._closed:
-            await checkpoint()
+        await checkpoint()
         while not self._events:
             if self._closed:
                 raise StopAsyncIteration

@@ -14,7 +14,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
-from threading import get_ident
 from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
@@ -69,7 +68,9 @@ _HANDOVER_PAUSE_SECONDS = 0.05
 _KEPT_VIEWS, _LONG_RUN_EVENTS = 16, 200
 # Each thread keeps memory of its own, and more would mostly wait for the GIL.
 _THREADS_PER_PURPOSE = 3
-_limiters: WeakValueDictionary[tuple[int, int, str], anyio.CapacityLimiter] = WeakValueDictionary()
+_limiters: WeakValueDictionary[tuple[int, object, str], anyio.CapacityLimiter] = (
+    WeakValueDictionary()
+)
 
 
 class StoreError(FatalError):
@@ -305,7 +306,7 @@ class Store(ABC):
 
 def limiter_of(owner: object, purpose: str) -> anyio.CapacityLimiter:
     """Return what bounds an object's threads for one purpose, on this event loop."""
-    if (limiter := _limiters.get(key := (id(owner), get_ident(), purpose))) is None:
+    if (limiter := _limiters.get(key := (id(owner), current_token(), purpose))) is None:
         limiter = _limiters[key] = anyio.CapacityLimiter(_THREADS_PER_PURPOSE)
     return limiter
 

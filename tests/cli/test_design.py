@@ -152,7 +152,7 @@ def test_a_signal_stops_the_design(teamrunner, model):
         (("run", "x", "--team", "t.yaml", "--workers", "4"), "--team chooses the workers"),
         (("run", "x", "--auto", "--agents", "."), "--auto and --agents each choose the team"),
         (("run", "x", "--max-agents", "2"), "--max-agents does nothing without --auto"),
-        (("run", "x", "--auto", "--max-cost", "1"), "use --max-total-tokens"),
+        (("run", "x", "--auto", "--max-cost", "1"), "cap with --max-total-tokens"),
         (("plan", "x", "--check", "true"), "add -o FILE"),
         (("plan", " "), "the task is empty"),
         (("plan", "x", "--max-agents", "0"), "--max-agents"),

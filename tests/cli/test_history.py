@@ -151,6 +151,14 @@ def test_diff_shows_each_attempt_at_a_task(cli, ran):
 
 
 @pytest.mark.slow
+def test_an_undone_run_does_not_pass_for_done_work(cli, ran):
+    cli("undo", "r")
+    again, shown = cli("resume", "r"), cli("show", "r").stderr
+    assert (again.returncode, "with another --run-id" in again.stderr) == (2, True)
+    assert ("was undone" in shown, "to take them back" in shown) == (True, False)
+
+
+@pytest.mark.slow
 def test_undo_names_a_file_that_was_edited_since_and_leaves_it(cli, ran):
     put(ran[0], {"alpha.txt": "mine\n"})
     undone = cli("undo", "r")

@@ -259,7 +259,7 @@ async def test_a_team_files_permissions_and_worktrees_hold(on_stdio, repo, model
         ([*HTTP, "--token", TOKEN], None, "No such option"),
         ([], None, "add --http"),
         ([*HTTP, "--tool-name", "my team"], None, "my team"),
-        ([*HTTP, "--max-cost", "1"], None, "use --max-total-tokens"),
+        ([*HTTP, "--max-cost", "1"], None, "cap with --max-total-tokens"),
         ([*HTTP, "--worktrees"], None, "git"),
         ([*HTTP, "--check", "no-such-program"], None, "no-such-program"),
         ([*HTTP, "--store", "."], None, "is not a file"),

@@ -117,6 +117,25 @@ async def test_a_replacement_and_a_person_are_told_of_the_same_call_before(tmp_p
     assert "same call" not in asked[0].text
 
 
+async def test_a_refused_repeat_does_not_hide_that_the_call_ran(tmp_path):
+    async def refund(order: int) -> str:
+        return "paid"
+
+    async def approver(request):
+        return next(answers)
+
+    answers, model = (
+        iter([True, False, False]),
+        ScriptedModel(*[tool_call("refund", order=1)] * 3, "Done."),
+    )
+    agent = Agent(model, tools=[refund], permissions=Permissions(ask=["refund"]), approver=approver)
+    runner = TeamRunner.with_agent(AgentTeam("t"), agent)
+    runner.add_worker("worker")
+    _, events = await run(runner, "a")
+    asked = [event.question.text for event in events if event.type == "question_asked"]
+    assert ["may have run" in text for text in asked] == [False, True, True]
+
+
 async def test_a_retry_is_shown_no_output_of_a_tool_that_its_worker_lacks():
     async def payroll() -> str:
         return "salary 90210"

@@ -404,3 +404,11 @@ async def test_writes_that_wait_for_the_file_hold_up_no_read(store):
             await anyio.wait_all_tasks_blocked()
             assert (await store.events("job"), await store.unread("job")) == (events, [])
     assert len(await store.unread("job")) == 50
+
+
+def test_a_store_serves_one_kind_of_event_loop_after_another(tmp_path):
+    store = SQLiteStore(tmp_path / "runs.db")
+    # The error keeps the frames of the first loop alive.
+    with pytest.raises(UnknownRunError) as kept:
+        anyio.run(store.result, "job", backend="asyncio")
+    assert anyio.run(store.runs, backend="trio") == [], kept

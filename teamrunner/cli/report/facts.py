@@ -87,7 +87,8 @@ def facts_of(
     usages = [event.usage for event in reports]
     members = _members(events, timeline.spans, reports)
     label, headline = _headline(timeline)
-    stopped = not timeline.live and label != "Waiting"
+    # The page cannot raise a budget.
+    may_go_on = not (timeline.live or label == "Waiting" or any(doubled_limits(state)))
     return {
         "id": state.started.run_id,
         "team": state.started.team,
@@ -111,9 +112,8 @@ def facts_of(
         "can": {
             "tell": state.can_resume and not state.is_cancelled,
             "cancel": not (state.is_over or state.is_cancelled),
-            # The page cannot raise a budget.
-            "resume": stopped and can_resume_here(state) and not any(doubled_limits(state)),
-            "followUp": stopped and bool(settings_of(state)),
+            "resume": may_go_on and can_resume_here(state),
+            "followUp": may_go_on and bool(settings_of(state)),
         },
         "warnings": list(dict.fromkeys(e.message for e in events if isinstance(e, ev.Notice))),
         "inbox": list(_inbox([*events, *unread])),

@@ -258,7 +258,7 @@ def _open_on_folder(run: _Run) -> tuple[RunRepository, str | None]:
 
     run.cleanup.callback(close)
     if run.resume:
-        refuse_if_undone(history, run.name)
+        refuse_if_undone(top, run.name)
     past, patches = run.past, _patches_of(run)
     if patches is not None:
         if lost := [id_ for id_ in past.landed if not (id_ in patches and patches[id_].landed)]:

@@ -454,18 +454,25 @@ def branches_of(copies: Copies, site: str | None = None) -> Branches | None:
     with suppress(GitError, TeamConfigError):
         if site and site != site_of(Path(copies.folder)):
             return None
-        git = find_git(path).using(path, **_ENVIRONMENT, GIT_DIR=str(path))
-        branches = Branches(git, copies.key, path, path)
+        branches = Branches(_git_at(path), copies.key, path, path)
         branches.read()
         return branches
     return None
 
 
-def refuse_if_undone(history: History, key: str) -> None:
-    if history.git("for-each-ref", _refs_of(key)[-1]):
+def _git_at(history: Path) -> Git:
+    return find_git(history).using(history, **_ENVIRONMENT, GIT_DIR=str(history))
+
+
+def is_undone(folder: Path, key: str) -> bool:
+    path = history_path(folder)
+    return path.exists() and bool(_git_at(path)("for-each-ref", _refs_of(key)[-1]))
+
+
+def refuse_if_undone(folder: Path, key: str) -> None:
+    if is_undone(folder, key):
         raise TeamConfigError(
-            "the run was undone, so the folder lacks the work that it would build on; "
-            "start a new run"
+            "the run was undone, so the folder lacks its work; start a new run, with another run_id"
         )
 
 

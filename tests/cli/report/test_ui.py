@@ -112,7 +112,8 @@ def test_a_run_with_no_budget_left_offers_the_command_and_no_button(page, ui, te
     page.goto(ui)
     page.get_by_role("link", name="Do both jobs").click()
     page.get_by_text("--max-total-tokens 2").wait_for()
-    assert not page.get_by_role("button", name="Resume here").count()
+    for name in "Resume here", "Follow up":
+        assert not page.get_by_role("button", name=name).count()
 
 
 def test_a_second_click_does_not_approve_the_next_question(page, ui, tmp_path):
